@@ -1,0 +1,25 @@
+"""Fast, exact mixed Hessian-vector products for GANs and other games."""
+
+from curvgan import data, models
+from curvgan._backends import BACKENDS
+from curvgan._backends.finite_difference import FiniteDifference
+from curvgan._errors import CurvganError, CurvganWarning
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan._game.mixed import mixed_hvp
+from curvgan._linalg.operator import Operator
+from curvgan._rules.scope import fast_double_backward
+
+__all__ = [
+    "BACKENDS",
+    "CurvganError",
+    "CurvganWarning",
+    "FiniteDifference",
+    "Game",
+    "Linearization",
+    "Operator",
+    "data",
+    "fast_double_backward",
+    "mixed_hvp",
+    "models",
+]

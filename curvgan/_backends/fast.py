@@ -1,0 +1,9 @@
+"""Double backward through our own derivative rules."""
+
+from curvgan._backends.autograd import AutogradDerivatives
+from curvgan._rules import gates
+from curvgan._rules.scope import FAST, Rules
+
+
+class FastDerivatives(AutogradDerivatives):
+    rules: Rules = {**FAST, **gates.RULES}

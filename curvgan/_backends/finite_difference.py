@@ -1,0 +1,122 @@
+"""Central differences of the gradient."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._backends.kinks import FrozenKinks
+from curvgan._backends.replay import ReplayedDerivatives
+from curvgan._errors import CurvganError, UnsupportedError
+from curvgan._evaluation.closure import Evaluation
+from curvgan._evaluation.program import Program
+from curvgan._layout import Pieces
+
+_LADDER_RATIO = 6.0
+_LADDER_RUNGS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class FiniteDifference:
+    """The finite-difference backend with settings of your own: pass it as ``backend=``.
+
+    Args:
+        step: How far the parameters move along the unit vector. By default it is chosen for each product.
+        dtype: The least precision in which the gradient is replayed. ``torch.float64`` makes a reference for a
+            float32 model, with the same data and the same random draws.
+    """
+
+    step: float | None = None
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if self.step is not None and not (isinstance(self.step, int | float) and 0 < self.step < math.inf):
+            raise CurvganError(
+                f"The step must be a positive number, not {self.step!r}. Leave it out to have it chosen."
+            )
+        if self.dtype not in (torch.float32, torch.float64):
+            raise CurvganError(f"Finite differences need dtype torch.float32 or torch.float64, not {self.dtype!r}.")
+
+    def __call__(self, evaluation: Evaluation) -> "_Differences":
+        return _Differences(evaluation, self)
+
+
+class _Estimate(NamedTuple):
+    slope: Pieces
+    size: float
+    truncation: float  # a guess at the relative error from too long a step
+    rounding: float  # the absolute error from too short a step
+
+
+class _Differences(ReplayedDerivatives):
+    def __init__(self, evaluation: Evaluation, settings: FiniteDifference) -> None:
+        super().__init__(evaluation)
+        self._step = settings.step
+        self._dtype = torch.promote_types(settings.dtype, evaluation.parameters[0].dtype)
+        self._origins: dict[Program, tuple[FrozenKinks, Pieces]] = {}
+
+    def _derivative(self, gradient: Program, direction: Pieces) -> Pieces:
+        parameters = self._evaluation.parameters
+        peak = max((float(piece.abs().max()) for piece in direction.values() if piece.numel()), default=0.0)
+        if peak == 0:
+            return {index: torch.zeros_like(parameters[index]) for index in gradient.outputs}
+        scaled = {index: piece.to(self._dtype) / peak for index, piece in direction.items()}  # no underflow in the norm
+        length = _norm(scaled.values())
+        unit = {index: piece / length for index, piece in scaled.items()}
+        if self._step is not None:
+            slope = self._estimate(gradient, unit, self._step).slope
+        else:
+            # Long enough to survive being added to the weights that it moves.
+            weights = _norm(parameters[index] * (piece != 0) for index, piece in unit.items())
+            eps = torch.finfo(self._dtype).eps
+            slope = _search(lambda h: self._estimate(gradient, unit, h), eps ** (1 / 3) * max(1, weights / 25), eps)
+        return {index: (piece * length * peak).to(parameters[index].dtype) for index, piece in slope.items()}
+
+    def _estimate(self, gradient: Program, unit: Pieces, step: float) -> _Estimate:
+        if gradient not in self._origins:
+            kinks = FrozenKinks()
+            self._origins[gradient] = kinks, gradient.run({}, self._dtype, kinks.observe)
+        kinks, centre = self._origins[gradient]
+        ahead, behind = (
+            gradient.run({index: h * piece for index, piece in unit.items()}, self._dtype, kinks.replay)
+            for h in (step, -step)
+        )
+        slope = {index: (ahead[index] - behind[index]) / (2 * step) for index in centre}
+        size = _norm(slope.values())
+        bend = _norm(ahead[index] + behind[index] - 2 * centre[index] for index in centre) / (2 * step)
+        noise = torch.finfo(self._dtype).eps * _norm(centre[index] for index in gradient.affected(unit)) / step
+        return _Estimate(slope, size, (bend / size) ** 2 if size else 0.0, noise)
+
+
+def _search(estimate: Callable[[float], _Estimate], step: float, eps: float) -> Pieces:
+    """Take the first step if its error looks small; else walk to where neighbouring steps agree best."""
+    target = math.sqrt(eps)
+    best = previous = estimate(step)
+    if best.truncation <= target and best.rounding <= target * best.size:
+        return best.slope
+    too_short = best.rounding >= best.size * min(best.truncation, 0.1)
+    least = math.inf
+    for _ in range(_LADDER_RUNGS):
+        step *= _LADDER_RATIO if too_short else 1 / _LADDER_RATIO
+        current = estimate(step)
+        gap = _norm(current.slope[index] - previous.slope[index] for index in current.slope)
+        longer, shorter = (current, previous) if too_short else (previous, current)
+        error = max(gap, longer.rounding) / longer.size if longer.size else math.inf
+        if error < least:
+            best, least = (longer if gap < 10 * shorter.rounding else shorter), error
+        if least <= target or (least < target**0.25 and error > least):
+            break
+        previous = current
+    if least > target**0.5 and not best.size <= 10 * best.rounding:  # the latter is a zero, lost in rounding
+        raise UnsupportedError(
+            "Finite differences settle at no step size: the loss is too rough or too badly scaled at this point. "
+            "Use backend='fast'."
+        )
+    return best.slope
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(torch.linalg.vector_norm(tensor.detach())) for tensor in tensors))

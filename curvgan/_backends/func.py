@@ -1,0 +1,22 @@
+"""Forward over reverse: ``torch.func.jvp`` of the gradient.
+
+The transform runs over a recording of the gradient and never over the user's modules, so running statistics,
+random draws and writes to ``.data`` need no special care.
+"""
+
+import torch
+
+from curvgan._backends.forward_mode import execute_with_tangents
+from curvgan._backends.replay import ReplayedDerivatives
+from curvgan._evaluation.program import Program
+from curvgan._layout import Pieces
+
+
+class FuncDerivatives(ReplayedDerivatives):
+    create_graph = True
+
+    def _derivative(self, gradient: Program, direction: Pieces) -> Pieces:
+        origin = {index: torch.zeros_like(piece) for index, piece in direction.items()}
+        return torch.func.jvp(lambda shift: gradient.run(shift, None, execute_with_tangents), (origin,), (direction,))[
+            1
+        ]

@@ -1,0 +1,69 @@
+"""What the backends share that differentiate a recording of the gradient."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from curvgan._evaluation.closure import Evaluation
+from curvgan._evaluation.program import Program
+from curvgan._evaluation.tape import Tape
+from curvgan._layout import Pieces
+from curvgan._rules.scope import Rules
+
+
+class ReplayedDerivatives(ABC):
+    rules: Rules = {}
+    create_graph = False  # some operators choose a differentiable backward formula only when this is on
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        self._evaluation = evaluation
+        self._tape = Tape(evaluation)
+        self._recorded: dict[tuple[int, tuple[int, ...]], tuple[Pieces, Program]] = {}
+        evaluation.run(self.rules, self._tape.recording())
+        with torch.enable_grad():
+            self._tape.inspect(evaluation.losses)
+
+    @abstractmethod
+    def _derivative(self, gradient: Program, direction: Pieces) -> Pieces:
+        """The directional derivative of a recorded gradient."""
+
+    def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
+        return dict(self._record(loss, wrt)[0])
+
+    def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
+        self._record(loss, rows)
+
+    def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        total: Pieces = {}
+        for loss, vector in vectors.items():
+            _, program = self._record(loss, wrt)
+            affected = program.affected(vector)
+            if affected:
+                with self._evaluation.differentiating(), torch.no_grad():
+                    derivative = self._derivative(program, vector)
+                for index in affected:
+                    total[index] = total[index] + derivative[index] if index in total else derivative[index]
+        return total
+
+    def _record(self, loss: int, wrt: Sequence[int]) -> tuple[Pieces, Program]:
+        indices = tuple(index for index in wrt if index in self._evaluation.reach[loss])
+        if (loss, indices) not in self._recorded:
+            gradient = self._backward(loss, indices) if indices else {}
+            with torch.no_grad():
+                program = self._tape.program(gradient)
+            self._recorded[loss, indices] = {index: piece.detach() for index, piece in gradient.items()}, program
+        return self._recorded[loss, indices]
+
+    def _backward(self, loss: int, indices: Sequence[int]) -> Pieces:
+        with self._evaluation.differentiating():
+            output = self._evaluation.losses[loss]
+            # Given edges and no tensors, autograd.grad leaves the tape's function mode on for custom backwards.
+            root, *leaves = map(get_gradient_edge, (output, *(self._evaluation.parameters[i] for i in indices)))
+            seed = torch.ones_like(output)
+            with self._tape.recording():
+                results = torch.autograd.grad(
+                    [root], leaves, [seed], retain_graph=True, create_graph=self.create_graph, allow_unused=True
+                )
+        return {index: result for index, result in zip(indices, results, strict=True) if result is not None}

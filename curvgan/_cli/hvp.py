@@ -1,0 +1,60 @@
+"""``curvgan hvp``."""
+
+from dataclasses import asdict, dataclass
+
+from curvgan._cli.options import GameOptions, require_positive
+from curvgan._cli.output import heading, progress, write_json
+from curvgan._measure.comparison import BlockComparison, Row, compare_backends
+from curvgan._text import console, milliseconds, number, table
+
+_HEADERS = (
+    "backend",
+    "set-up\nms",
+    "product\nms",
+    "speed-up\non stock",
+    "gradient\npasses",
+    "peak\nMiB",
+    "relative\nerror",
+)
+
+
+@dataclass(kw_only=True)
+class Hvp(GameOptions):
+    """Compare the backends on the mixed Hessian-vector product, in both directions."""
+
+    repeats: int = 5
+    """Timed products for each backend and direction. The median is reported."""
+
+    def run(self) -> int:
+        require_positive("--repeats", self.repeats)
+        game, batch = self.build()
+        with progress() as report:
+            blocks = compare_backends(game, batch, rounds=self.repeats, report=report)
+        header, out = self.header(game), console()
+        out.print(heading(header))
+        for block in blocks:
+            out.print(
+                f"\nBlock ({block.row}, {block.column}), vector on {block.column}. "
+                f"One gradient pass takes {milliseconds(block.gradient_pass_ms)} ms."
+            )
+            out.print(table(_HEADERS, (_cells(row, block) for row in block.backends)))
+            if block.reference is None:
+                out.print("No float64 reference could be computed for this loss, so errors are not shown.")
+            for row in block.backends:
+                if row.refusal:
+                    out.print(f"{row.backend} refused: {row.refusal}")
+        out.print("\nStock is the autograd backend. Errors are against a float64 reference.")
+        write_json(self.json, {**header, "blocks": [asdict(block) for block in blocks]})
+        return 0 if all(any(row.refusal is None for row in block.backends) for block in blocks) else 1
+
+
+def _cells(row: Row, block: BlockComparison) -> list[str]:
+    return [
+        row.backend,
+        milliseconds(row.setup_ms),
+        milliseconds(row.product_ms),
+        number(row.speedup_over_autograd, ".2f", "x"),
+        number(row.gradient_passes, ".2f"),
+        number(None if row.peak_bytes is None else row.peak_bytes / 2**20, ",.1f"),
+        "reference" if row.backend == block.reference == "autograd" else number(row.relative_error, ".1e"),
+    ]

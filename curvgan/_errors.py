@@ -1,0 +1,33 @@
+"""The package's error and warning types."""
+
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class CurvganError(Exception):
+    """Base of every error that curvgan raises on purpose. The message names the cause and the fix."""
+
+
+class CurvganWarning(UserWarning):
+    """Base of every warning that curvgan gives."""
+
+
+class UnsupportedError(CurvganError):
+    """One backend cannot differentiate this loss, though the game may be sound."""
+
+
+class NotFiniteError(CurvganError):
+    """A loss, gradient, product or step holds NaN or infinity."""
+
+
+def warn(message: str) -> None:
+    """Warn at the caller's line outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CurvganWarning, stacklevel=level)

@@ -1,0 +1,24 @@
+"""Reads autograd graphs."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> list[Node]:
+    """Every node that these tensors depend on, once."""
+    found = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
+    seen = set(found)
+    for node in found:
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def reached(nodes: Iterable[Node], parameters: Sequence[Tensor]) -> set[int]:
+    """The indices of the parameters whose leaves are among ``nodes``."""
+    leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return {index for index, parameter in enumerate(parameters) if id(parameter) in leaves}

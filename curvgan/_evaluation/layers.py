@@ -1,0 +1,68 @@
+"""Knows which layer is running, and which one made each autograd node."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.autograd.graph import Node
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from curvgan._torch_internals import next_node_number, node_number
+
+
+class Layer(NamedTuple):
+    name: str
+    type: str
+
+
+def describe(operator: str, layer: Layer | None) -> str:
+    return operator if layer is None else f"{operator} in layer {layer.name} ({layer.type})"
+
+
+class LayerTracker:
+    """``names`` maps a module's ``id`` to its path. A module that no player owns is named after its class."""
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        self._names = dict(names)
+        self._stack: list[Layer | None] = [None]
+        self._starts: list[int] = []
+        self._makers: list[Layer | None] = [None]
+
+    @property
+    def current(self) -> Layer | None:
+        return self._stack[-1]
+
+    def maker(self, node: Node) -> Layer | None:
+        return self._makers[bisect_right(self._starts, node_number(node))]
+
+    @contextmanager
+    def tracking(self, on_call: Callable[[nn.Module], None]) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread:
+                self._stack.append(self._layer(module))
+                self._note_change()
+                on_call(module)
+
+        def leave(*_: Any) -> None:
+            if threading.get_ident() == thread:
+                self._stack.pop()
+                self._note_change()
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield
+
+    def _layer(self, module: nn.Module) -> Layer:
+        kind = type(module).__name__
+        if id(module) not in self._names:
+            for path, child in module.named_modules(prefix=kind):
+                self._names.setdefault(id(child), path)
+        return Layer(self._names[id(module)], kind)
+
+    def _note_change(self) -> None:
+        self._starts.append(next_node_number())
+        self._makers.append(self.current)

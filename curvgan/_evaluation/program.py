@@ -1,0 +1,132 @@
+"""A recorded run as straight-line code, replayable at displaced parameters and in a wider dtype.
+
+Memory is modelled as PyTorch has it: a slot is a storage and a ``View`` is a window on one. So views are never
+replayed, and in-place operations reach every alias.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._evaluation.layers import Layer, describe
+from curvgan._layout import Pieces
+from curvgan._torch_internals import tensors_in, tree_leaves, tree_map_only
+
+
+@dataclass(frozen=True)
+class View:
+    slot: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    is_complex: bool
+    is_conj: bool
+    is_neg: bool
+
+
+@dataclass(eq=False)
+class Step:
+    """One operator call. Its arguments hold a ``View`` where a tensor depends on the parameters."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    creates: Sequence[View | None] = ()  # one entry per tensor returned; None where it is no new storage
+    changes: frozenset[int] = frozenset()
+    layer: Layer | None = None
+    parameter: int | None = None  # set where the step adds this parameter's displacement to its one argument
+
+    def __post_init__(self) -> None:
+        self.reads = {leaf.slot for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, View)}
+        self.writes = self.changes | {view.slot for view in self.creates if view is not None}
+
+    def __str__(self) -> str:
+        return describe(str(self.op), self.layer)
+
+
+# Carries out a step on real arguments.
+Executor = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def execute(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return step.op(*args, **kwargs)
+
+
+def family(op: Any) -> str:
+    """An operator's name, without its overload or its in-place underscore."""
+    return op.overloadpacket.__name__.removesuffix("_")
+
+
+class Program:
+    """The steps that ``outputs`` need. Parameters are displaced by index, and outputs are keyed alike."""
+
+    def __init__(self, steps: Sequence[Step], outputs: Mapping[int, View]) -> None:
+        self.outputs = outputs
+        needed = {view.slot for view in outputs.values()}
+        plan = []
+        for step in reversed(steps):
+            if step.writes & needed:
+                plan.append((step, (step.reads | step.writes) - needed))
+                needed |= step.reads
+        self._plan = plan[::-1]  # each step, with the slots that die after it
+
+    def affected(self, parameters: Iterable[int]) -> list[int]:
+        """The outputs that depend on any of these parameters."""
+        displaced, moved = set(parameters), set[int]()
+        for step, _ in self._plan:
+            if step.parameter in displaced or step.reads & moved:
+                moved |= step.writes
+        return [key for key, view in self.outputs.items() if view.slot in moved]
+
+    def run(self, displacement: Pieces, at_least: torch.dtype | None = None, executor: Executor = execute) -> Pieces:
+        memory: dict[int, Tensor] = {}
+
+        def resolve(leaf: View | Tensor | torch.dtype) -> Any:
+            if isinstance(leaf, View):
+                return _window(memory[leaf.slot], leaf)
+            if isinstance(leaf, Tensor):
+                return leaf.to(_widen(leaf.dtype, at_least))
+            return _widen(leaf, at_least)
+
+        for step, dead in self._plan:
+            args, kwargs = tree_map_only((View, Tensor, torch.dtype), resolve, (step.args, step.kwargs))
+            if step.parameter is None:
+                for view, tensor in zip(step.creates, tensors_in(executor(step, args, kwargs)), strict=False):
+                    if view is not None:
+                        memory[view.slot] = _laid_out(tensor, view)
+            elif step.parameter in displacement:
+                args[0].add_(displacement[step.parameter])
+            for slot in dead:
+                memory.pop(slot, None)
+        return {key: resolve(view) for key, view in self.outputs.items()}
+
+
+def _widen(dtype: torch.dtype, at_least: torch.dtype | None) -> torch.dtype:
+    inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.promote_types(dtype, at_least) if inexact and at_least is not None else dtype
+
+
+def _laid_out(tensor: Tensor, view: View) -> Tensor:
+    """A kernel for another dtype may choose other strides than the recorded windows assume."""
+    if tensor.shape != view.size:  # a workspace, which only its own backward kernel reads
+        return tensor
+    same = all(size == 1 or a == b for size, a, b in zip(view.size, view.stride, tensor.stride(), strict=True))
+    if same and tensor.storage_offset() == view.offset:
+        return tensor
+    extent = view.offset + 1 + sum((size - 1) * stride for size, stride in zip(view.size, view.stride, strict=True))
+    return tensor.new_zeros(max(extent, 0)).as_strided(view.size, view.stride, view.offset).copy_(tensor)
+
+
+def _window(base: Tensor, view: View) -> Tensor:
+    base = base.conj() if base.is_conj() else base
+    if view.is_complex and not base.is_complex():
+        strides = (*(2 * stride for stride in view.stride), 1)
+        base = torch.view_as_complex(base.as_strided((*view.size, 2), strides, 2 * view.offset))
+    elif base.is_complex() and not view.is_complex:
+        base = torch.view_as_real(base)
+    if (base.shape, base.stride(), base.storage_offset()) != (view.size, view.stride, view.offset):
+        base = base.as_strided(view.size, view.stride, view.offset)
+    return base.conj() if view.is_conj else -base if view.is_neg else base

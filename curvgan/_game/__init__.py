@@ -1,0 +1,1 @@
+"""Players, games and their linearizations."""

@@ -1,0 +1,78 @@
+"""One mixed product in one call."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor
+
+from curvgan._backends import BackendChoice
+from curvgan._errors import CurvganError
+from curvgan._game.game import Game
+from curvgan._game.players import Player
+from curvgan._layout import Layout
+from curvgan._linalg.operator import require_like
+
+
+def mixed_hvp(
+    loss_fn: Callable[[], Tensor],
+    G: Player,
+    D: Player,
+    vector: Tensor | Iterable[Tensor | None] | None = None,
+    *,
+    backend: BackendChoice = "auto",
+) -> tuple[Tensor, ...]:
+    """Return ``d2f/dG dD . v`` as one tensor per trainable parameter of ``G``, with no sign flipped.
+
+    Args:
+        loss_fn: Takes no argument and returns the scalar ``f``. It is called once.
+        G: The player whose parameters index the result. Swap the two for the other direction.
+        D: The player whose parameters index the vector.
+        vector: Flat, or one tensor per parameter of ``D``, where ``None`` is zero. The default is ``df/dD``.
+        backend: As for ``Game``.
+
+    For several products at one point, ``Game.linearize`` keeps the graph.
+    """
+
+    def scalar() -> Tensor:
+        value = loss_fn()
+        if isinstance(value, Mapping):
+            raise CurvganError("loss_fn returned a dict, not a scalar. Use curvgan.Game for a loss per player.")
+        return value
+
+    # With D as the maximiser, the row player's loss is f itself.
+    game = Game({"G": G, "D": D}, scalar if callable(loss_fn) else loss_fn, maximize="D", backend=backend)
+    layout = game._players.layout()
+    flat = None if vector is None else _flatten(vector, layout, list(game._players.owned("D")))
+    with game.linearize() as point:
+        product = point.block("G", "D") @ (point.grad("D").neg_() if flat is None else flat)
+    return tuple(layout.split(product, ["G"]).values())
+
+
+def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: list[Tensor]) -> Tensor:
+    indices, size = layout.indices(["D"]), layout.size(["D"])
+    if isinstance(vector, Tensor) or not isinstance(vector, Iterable) or hasattr(vector, "__array__"):
+        require_like(vector, "The vector", layout.dtype, layout.device)
+        assert isinstance(vector, Tensor)
+        if vector.shape != (size,):
+            raise CurvganError(
+                f"The vector has shape {tuple(vector.shape)}, but a flat one needs size {size}, the number of "
+                "trainable elements of the second player. Pass that, or a list with one tensor per parameter."
+            )
+        return vector
+    parts = list(vector)
+    if len(parts) == len(owned):
+        parts = [part for part, parameter in zip(parts, owned, strict=True) if parameter.requires_grad]
+    if len(parts) != len(indices):
+        raise CurvganError(
+            f"The vector has {len(parts)} tensors, but the second player has {len(indices)} trainable parameters. "
+            "Pass one tensor for each, in the order of parameters()."
+        )
+    pieces = {index: part for index, part in zip(indices, parts, strict=True) if part is not None}
+    for index, part in pieces.items():
+        what, shape = f"Tensor {index - indices[0]} of the vector", layout.parameters[index].shape
+        require_like(part, what, layout.dtype, layout.device)
+        if part.shape != shape:
+            raise CurvganError(
+                f"{what} has shape {tuple(part.shape)}, but its parameter has {tuple(shape)}. "
+                "Follow the order of the second player's parameters()."
+            )
+    return layout.join(pieces, ["D"]).detach()

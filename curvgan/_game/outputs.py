@@ -1,0 +1,66 @@
+"""Reads what a game's loss returned."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._torch_internals import tree_leaves, tree_map_only
+
+
+def read(output: Any, players: Sequence[str], maximize: str | None) -> tuple[list[Tensor], Any]:
+    """The scalars to differentiate, one in a zero-sum game and else one a player, and the detached ``aux``."""
+    output, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+    if isinstance(output, Mapping):
+        if maximize is not None:
+            raise CurvganError(
+                "The loss returned a dict, which makes the game general-sum, but maximize= declares it zero-sum. "
+                "Remove maximize=, or return one scalar."
+            )
+        if set(output) != set(players):
+            raise CurvganError(
+                f"The loss returned the keys {list(output)}, but the players are {list(players)}. "
+                "Return one loss for each player, and anything else as (losses, aux)."
+            )
+        return [_scalar(output[player], f"The loss of {player!r}") for player in players], _detached(aux)
+    scalar = _scalar(output, "The loss")
+    if maximize is None:
+        raise CurvganError(
+            "The loss returned one scalar, but the game does not say who maximises it. For a zero-sum game of two "
+            f"players pass maximize={players[0]!r} or maximize={players[1]!r}; else return a dict {{player: loss}}."
+        )
+    return [scalar], _detached(aux)
+
+
+def _scalar(value: Any, what: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise CurvganError(
+            f"{what} is a {type(value).__name__}, not a scalar tensor. Return the tensor itself, without .item(); "
+            "a loss for each player goes in a dict {player: loss}."
+        )
+    if value.numel() != 1:
+        raise CurvganError(
+            f"{what} has shape {tuple(value.shape)} and is not a scalar. Reduce it with .mean() or .sum()."
+        )
+    if not value.is_floating_point():
+        raise CurvganError(f"{what} has dtype {value.dtype}. Return a real floating-point scalar.")
+    return value.reshape(()) if value.dim() else value
+
+
+def _detached(aux: Any) -> Any:
+    if not any(isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf) for leaf in tree_leaves(aux)):
+        return aux
+    return tree_map_only(object, _detached_leaf, aux)
+
+
+def _detached_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach()
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        leaf = copy.copy(leaf)
+        for field in dataclasses.fields(leaf):
+            object.__setattr__(leaf, field.name, _detached(getattr(leaf, field.name)))
+    return leaf

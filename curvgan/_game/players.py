@@ -1,0 +1,111 @@
+"""Who owns which parameters."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+from curvgan._errors import CurvganError
+from curvgan._layout import Layout
+
+Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+
+
+class Players:
+    """Holds modules and not their parameters, so that freezing or replacing one takes effect at the next point."""
+
+    def __init__(self, players: Mapping[str, Player]) -> None:
+        if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(name, str) for name in players):
+            raise CurvganError("A game needs two players or more, by name: Game({'G': G, 'D': D}, loss, ...).")
+        self.names = tuple(players)
+        self._members = {name: _members(name, player) for name, player in players.items()}
+        self.modules = [m for members in self._members.values() for m in members.values() if isinstance(m, nn.Module)]
+        self._refuse_sharing()
+
+    def require(self, player: object) -> str:
+        if not isinstance(player, str) or player not in self.names:
+            shown = repr(player) if isinstance(player, str) else f"of type {type(player).__name__}"
+            raise CurvganError(f"Unknown player {shown}. Name one of {', '.join(map(repr, self.names))}.")
+        return player
+
+    def owned(self, player: str) -> dict[Tensor, str]:
+        """A player's parameters, frozen ones too, each once and in order, with their paths."""
+        paths: dict[Tensor, str] = {}
+        for prefix, member in self._members[player].items():
+            named = member.named_parameters(prefix) if isinstance(member, nn.Module) else [(prefix, member)]
+            for path, parameter in named:
+                paths.setdefault(parameter, path)
+        return paths
+
+    def module_names(self) -> dict[int, str]:
+        """The path of every module, by its ``id``."""
+        names: dict[int, str] = {}
+        for members in self._members.values():
+            for prefix, member in members.items():
+                for path, module in member.named_modules(prefix=prefix) if isinstance(member, nn.Module) else ():
+                    names.setdefault(id(module), path)
+        return names
+
+    def layout(self) -> Layout:
+        """The parameters that are trainable now."""
+        trainable = self._refuse_sharing()
+        for player, paths in trainable.items():
+            if not paths:
+                raise CurvganError(
+                    f"Player {player!r} has no trainable parameter. If it was frozen for the other player's step, "
+                    "call requires_grad_(True) on it: Game separates the players itself."
+                )
+        _require_uniform({parameter: path for paths in trainable.values() for parameter, path in paths.items()})
+        return Layout({player: list(paths) for player, paths in trainable.items()})
+
+    def _refuse_sharing(self) -> dict[str, dict[Tensor, str]]:
+        trainable = {name: {p: path for p, path in self.owned(name).items() if p.requires_grad} for name in self.names}
+        owners: dict[Tensor, tuple[str, str]] = {}
+        for player, paths in trainable.items():
+            for parameter, path in paths.items():
+                other, other_path = owners.setdefault(parameter, (player, path))
+                if other != player:
+                    raise CurvganError(
+                        f"Players {other!r} and {player!r} share a parameter ({other_path} is {path}), but each "
+                        "parameter needs one owner. Give the other player only the modules that it trains."
+                    )
+        return trainable
+
+
+def _members(name: str, player: Player) -> dict[str, nn.Module | Tensor]:
+    if isinstance(player, nn.Module | Tensor):
+        members = {name: player}
+    elif isinstance(player, set | frozenset):
+        raise CurvganError(f"Player {name!r} is a set, whose order changes between runs. Pass a list.")
+    elif isinstance(player, Mapping):
+        members = {f"{name}.{key}": member for key, member in player.items()}
+    else:
+        listed = player if isinstance(player, Iterable) else [player]
+        members = {f"{name}.{position}": member for position, member in enumerate(listed)}
+    if not members:
+        raise CurvganError(f"Player {name!r} is empty. If it is an iterator that was used up, pass the module itself.")
+    for path, member in members.items():
+        if not isinstance(member, nn.Module | Tensor):
+            raise CurvganError(
+                f"Player {name!r} holds a {type(member).__name__}. Pass a module, a parameter or a list of them."
+            )
+        if isinstance(member, Tensor) and not member.is_leaf:
+            raise CurvganError(
+                f"{path} is the result of an operation, not a parameter. Pass the leaf that it came from."
+            )
+    return members
+
+
+def _require_uniform(paths: Mapping[Tensor, str]) -> None:
+    first, first_path = next(iter(paths.items()))
+    for parameter, path in paths.items():
+        if nn.parameter.is_lazy(parameter):
+            raise CurvganError(f"{path} belongs to a lazy module that has no shape yet. Call the module once first.")
+        if not parameter.is_floating_point():
+            raise CurvganError(
+                f"{path} has dtype {parameter.dtype}. Store it as real numbers, with torch.view_as_real."
+            )
+        for what, ours, theirs in (("dtype", parameter.dtype, first.dtype), ("device", parameter.device, first.device)):
+            if ours != theirs:
+                raise CurvganError(
+                    f"{path} has {what} {ours}, but {first_path} has {theirs}. Give all players one {what} with .to()."
+                )

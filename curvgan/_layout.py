@@ -1,0 +1,49 @@
+"""Flat vectors and their pieces, one per trainable parameter."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+# One tensor per parameter index. A missing index is a zero that is known without computing it.
+Pieces = dict[int, Tensor]
+
+
+class Layout:
+    """Numbers the players' parameters, and converts between pieces and flat, row-major vectors."""
+
+    def __init__(self, players: Mapping[str, Sequence[Tensor]]) -> None:
+        self.players = tuple(players)
+        self.parameters: list[Tensor] = []
+        self._indices: dict[str, range] = {}
+        for player, parameters in players.items():
+            self._indices[player] = range(len(self.parameters), len(self.parameters) + len(parameters))
+            self.parameters += parameters
+        self._shapes = [parameter.shape for parameter in self.parameters]
+        self.dtype = self.parameters[0].dtype
+        self.device = self.parameters[0].device
+
+    def indices(self, players: Iterable[str]) -> tuple[int, ...]:
+        return tuple(index for player in players for index in self._indices[player])
+
+    def size(self, players: Iterable[str]) -> int:
+        return sum(self._shapes[index].numel() for index in self.indices(players))
+
+    def split(self, vector: Tensor, players: Iterable[str]) -> Pieces:
+        """Views of ``vector`` in the shapes of these players' parameters."""
+        indices = self.indices(players)
+        parts = vector.split([self._shapes[index].numel() for index in indices])
+        return {index: part.view(self._shapes[index]) for index, part in zip(indices, parts, strict=True)}
+
+    def join(self, pieces: Pieces, players: Iterable[str]) -> Tensor:
+        """A new flat vector of these players' pieces."""
+        return torch.cat([piece.reshape(-1) for piece in self.complete(pieces, players)])
+
+    def complete(self, pieces: Pieces, players: Iterable[str]) -> list[Tensor]:
+        """One dense tensor for each of these players' parameters."""
+        return [
+            pieces[index].to_dense()
+            if index in pieces
+            else torch.zeros(self._shapes[index], dtype=self.dtype, device=self.device)
+            for index in self.indices(players)
+        ]

@@ -1,0 +1,130 @@
+"""Every backend on one game: time, memory and error."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._backends import BACKENDS, BackendChoice
+from curvgan._backends.finite_difference import FiniteDifference
+from curvgan._errors import UnsupportedError
+from curvgan._game import outputs
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan._linalg.operator import relative_error
+from curvgan._measure.meters import interleaved, peak_bytes, timed
+
+# Receives what is being done, and the fraction of all work that is finished.
+Reporter = Callable[[str, float], None]
+
+
+@dataclass
+class Row:
+    """One backend on one block. The numbers are ``None`` where the backend refused."""
+
+    backend: str
+    setup_ms: float | None = None
+    product_ms: float | None = None
+    speedup_over_autograd: float | None = None
+    gradient_passes: float | None = None
+    peak_bytes: int | None = None
+    relative_error: float | None = None
+    refusal: str | None = None
+
+
+@dataclass
+class BlockComparison:
+    row: str
+    column: str
+    reference: str | None
+    gradient_pass_ms: float
+    backends: list[Row]
+
+
+def compare_backends(
+    game: Game, batch: Sequence[Any], *, rounds: int, report: Reporter = lambda *_: None
+) -> list[BlockComparison]:
+    """Measure each mixed block's product with the column player's gradient."""
+    blocks = list(permutations(game.players, 2))
+    total = len(blocks) * (1 + 3 * len(BACKENDS) + rounds * (len(BACKENDS) + 1))
+    done = 0
+
+    def tick(label: str, work: int = 1) -> None:
+        nonlocal done
+        done += work
+        report(label, min(done / total, 1.0))
+
+    return [_Block(game, batch, row, column).compare(rounds, tick) for row, column in blocks]
+
+
+def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
+    """One forward pass and the field, in plain PyTorch."""
+    with game._preserved():
+        scalars, _ = outputs.read(game.loss(*batch), game.players, game.maximize)
+        owners = game.players if game.maximize is None else [None]
+        for scalar, owner in zip(scalars, owners, strict=True):
+            if scalar.requires_grad:
+                torch.autograd.grad(scalar, game.parameters(owner), retain_graph=True, allow_unused=True)
+
+
+class _Block:
+    def __init__(self, game: Game, batch: Sequence[Any], row: str, column: str) -> None:
+        self._game, self._batch, self._row, self._column = game, batch, row, column
+        with game._preserved(), game.linearize(*batch, backend="auto") as point:
+            gradient = point.grad(column)
+        self._vector = gradient if gradient.any() else torch.ones_like(gradient)
+
+    def compare(self, rounds: int, tick: Callable[..., None]) -> BlockComparison:
+        device, label = self._vector.device, f"block ({self._row}, {self._column})"
+        tick(f"{label}: float64 reference", 0)
+        reference_name, reference = self._reference()
+        tick(label)
+        rows = [Row(backend) for backend in BACKENDS]
+        products: dict[str | None, Callable[[], object]] = {None: partial(gradient_pass, self._game, self._batch)}
+        with ExitStack() as points:
+            for row in rows:
+                tick(f"{label}: setting up {row.backend}", 0)
+                try:
+                    row.peak_bytes = peak_bytes(partial(self._once, row.backend), device)  # also the warm-up
+                    point, row.setup_ms = timed(partial(self._set_up, row.backend), device)
+                    product = partial(self._product, points.enter_context(point))
+                    result = product()
+                except UnsupportedError as error:
+                    row.refusal, row.peak_bytes, row.setup_ms = str(error), None, None
+                else:
+                    row.relative_error = None if reference is None else relative_error(result, reference)
+                    products[row.backend] = product
+                tick(label, 3)
+            times = interleaved(products, device, rounds=rounds, warmup=0, tick=partial(tick, f"{label}: timing"))
+        for row in rows:
+            if row.backend in times:
+                row.product_ms = times[row.backend]
+                row.gradient_passes = row.product_ms / times[None]
+                row.speedup_over_autograd = times["autograd"] / row.product_ms if "autograd" in times else None
+        return BlockComparison(self._row, self._column, reference_name, times[None], rows)
+
+    def _reference(self) -> tuple[str | None, Tensor | None]:
+        try:
+            if self._vector.dtype == torch.float64:  # exact to rounding, which differences are not
+                return "autograd", self._once("autograd")
+            return "finite-difference", self._once(FiniteDifference(dtype=torch.float64))
+        except UnsupportedError:
+            return None, None
+
+    def _set_up(self, backend: BackendChoice) -> Linearization:
+        with self._game._preserved():  # so that every backend sees the same draws and buffers
+            point = self._game.linearize(*self._batch, backend=backend)
+        point._prepare({self._row: [self._column]})
+        return point
+
+    def _product(self, point: Linearization) -> Tensor:
+        return point.block(self._row, self._column) @ self._vector
+
+    def _once(self, backend: BackendChoice) -> Tensor:
+        with self._set_up(backend) as point:
+            return self._product(point)

@@ -1,0 +1,76 @@
+"""Stopwatch, memory gauge and a record of the machine."""
+
+import gc
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from curvgan._torch_internals import profiler_events
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+    """The result of ``work`` and its wall time in milliseconds, with the device idle at both ends."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    result = work()
+    synchronize(device)
+    return result, (time.perf_counter() - start) * 1e3
+
+
+def interleaved(
+    contestants: Mapping[Key, Callable[[], object]],
+    device: torch.device,
+    *,
+    rounds: int,
+    warmup: int = 1,
+    tick: Callable[[], None] = lambda: None,
+) -> dict[Key, float]:
+    """Median milliseconds. Contestants take turns, so that a drift in the machine's speed hits all alike."""
+    times: dict[Key, list[float]] = {key: [] for key in contestants}
+    for _ in range(warmup + rounds):
+        for key, work in contestants.items():
+            times[key].append(timed(work, device)[1])
+            tick()
+    return {key: statistics.median(values[warmup:]) for key, values in times.items()}
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most memory that PyTorch's allocator holds during ``work``, above what it held before."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profiler_events(profile_memory=True) as events:
+        work()
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "device": str(device),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

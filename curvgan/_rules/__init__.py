@@ -1,0 +1,1 @@
+"""Derivative rules, and the scope that routes PyTorch's functions to them."""

@@ -1,0 +1,64 @@
+"""Activation checkpointing under our rules.
+
+A checkpoint reruns its region during the backward pass, when our scope is no longer active, and would then save
+other tensors than the first run did. Both remedies swap the checkpoint's saved-tensor hooks for the rest of its region.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+
+from curvgan._torch_internals import (
+    Hooks,
+    replace_saved_tensor_hooks,
+    saved_tensor_hooks,
+    version,
+    without_function_modes,
+)
+
+
+def recompute_within(scope: AbstractContextManager[Any]) -> None:
+    """Make the enclosing checkpoint, if any, recompute inside ``scope``."""
+    hooks = _checkpoint_hooks()
+    if hooks is None:
+        return
+    pack, unpack = hooks
+
+    def unpack_in_scope(packed: Any) -> Tensor:
+        with scope:
+            return unpack(packed)
+
+    replace_saved_tensor_hooks((pack, unpack_in_scope))
+
+
+def keep_saved_tensors() -> None:
+    """Make the enclosing checkpoint, if any, keep its tensors.
+
+    A kept second-order graph would hold the recomputed ones anyway, and each rerun would advance the buffers again.
+    """
+    if _checkpoint_hooks() is not None:
+        replace_saved_tensor_hooks(KEEP)
+
+
+def _checkpoint_hooks() -> Hooks | None:
+    hooks = saved_tensor_hooks()
+    if hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint":
+        return hooks
+    return None
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    with without_function_modes():
+        # An output that held its own node would never be freed.
+        return tensor.detach() if tensor.requires_grad else tensor, version(tensor)
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    tensor, saved_version = packed
+    if version(tensor) != saved_version:  # hooks turn autograd's own check off
+        raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+    return tensor
+
+
+KEEP: Hooks = (_pack, _unpack)

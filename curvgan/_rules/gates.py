@@ -1,0 +1,51 @@
+"""ReLU and LeakyReLU without the tensors of zeros that their stock second derivatives send down the graph.
+
+A parameter that those zeros alone would reach gets no gradient at all, which plain ``autograd.grad`` reports as an
+error. So this rule serves the ``fast`` backend, and not ``fast_double_backward()``.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: float, inplace: bool) -> Tensor:
+        y = F.leaky_relu(x, slope, inplace) if slope else F.relu(x, inplace)
+        if inplace:
+            ctx.mark_dirty(x)
+        ctx.set_materialize_grads(False)
+        # Stock LeakyReLU saves its input, so callers may change its output in place.
+        ctx.save_for_backward(x if slope else y)
+        ctx.slope = slope
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
+        signs = ctx.saved_tensors[0].detach()
+        if ctx.slope:
+            return torch.ops.aten.leaky_relu_backward(grad, signs, ctx.slope, False), None, None
+        return torch.ops.aten.threshold_backward(grad, signs, 0), None, None
+
+
+def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    if negative_slope < 0 or (inplace and input.is_leaf):
+        return NotImplemented
+    return _Gate.apply(input, negative_slope, inplace)
+
+
+def _relu(input: Tensor, inplace: bool = False) -> Any:
+    return _leaky_relu(input, 0.0, inplace)
+
+
+RULES: dict[Any, Any] = {
+    F.leaky_relu: _leaky_relu,
+    **dict.fromkeys([F.relu, torch.relu, Tensor.relu], _relu),
+    **dict.fromkeys([torch.relu_, Tensor.relu_], partial(_relu, inplace=True)),
+}

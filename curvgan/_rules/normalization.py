@@ -1,0 +1,112 @@
+"""Routes batch, instance and layer normalisation to the BatchNorm rule.
+
+PyTorch's own second derivatives of these layers treat the saved statistics as constants, so a third derivative,
+which any gradient penalty needs, comes out wrong.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curvgan._rules.batch_norm import batch_norm
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if input.dim() < 2 or not _per_channel(input, running_mean, running_var, weight, bias):
+        return NotImplemented
+    if training and input.numel() > input.shape[1] and eps > 0:
+        return batch_norm(input, weight, bias, running_mean, running_var, momentum, eps)
+    if not training and running_mean is not None and running_var is not None:
+        return _affine(input, running_mean, running_var, weight, bias, eps)
+    return NotImplemented
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats:
+        return _batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    if math.prod(input.shape[2:]) < 2 or not _per_channel(input, running_mean, running_var, weight, bias):
+        return NotImplemented
+    batch = len(input)
+    weights, biases, means, variances = (
+        None if t is None else t.repeat(batch) for t in (weight, bias, running_mean, running_var)
+    )
+    y = batch_norm(input.contiguous().view(1, -1, *input.shape[2:]), weights, biases, means, variances, momentum, eps)
+    for running, per_sample in ((running_mean, means), (running_var, variances)):
+        if running is not None and per_sample is not None:
+            running.data.copy_(per_sample.view(batch, -1).mean(0))
+    return y.view(input.shape)
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    shape = tuple(normalized_shape)
+    shapes = [input.shape[-len(shape) :], *(t.shape for t in (weight, bias) if t is not None)]
+    if input.numel() == 0 or any(other != shape for other in shapes):
+        return NotImplemented
+    rows = input.contiguous().view(1, -1, math.prod(shape)).to(torch.promote_types(input.dtype, torch.float32))
+    y = batch_norm(rows, None, None, None, None, 0.0, eps).view(input.shape)
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    return y if input.is_cuda and torch.is_autocast_enabled("cuda") else y.to(input.dtype)
+
+
+def _per_channel(x: Tensor, *vectors: Tensor | None) -> bool:
+    """The native kernel checks no sizes, so malformed calls go to PyTorch's front end for its errors."""
+    return x.numel() > 0 and x.is_floating_point() and all(v is None or v.shape == x.shape[1:2] for v in vectors)
+
+
+def _affine(x: Tensor, mean: Tensor, var: Tensor, gamma: Tensor | None, beta: Tensor | None, eps: float) -> Tensor:
+    channel = (-1,) + (1,) * (x.dim() - 2)
+    scale = (var + eps).rsqrt() if gamma is None else gamma * (var + eps).rsqrt()
+    y = (x - mean.view(channel)) * scale.view(channel)
+    return (y if beta is None else y + beta.view(channel)).to(x.dtype)
+
+
+def _in_aten_order(rule: Any) -> Any:
+    """Adapt a rule to ``torch.batch_norm`` and ``torch.instance_norm``, which order their arguments otherwise."""
+
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 9:
+            return NotImplemented
+        x, weight, bias, running_mean, running_var, on_batch, momentum, eps, _ = args
+        return rule(x, running_mean, running_var, weight, bias, on_batch, momentum, eps)
+
+    return adapted
+
+
+RULES = {
+    F.batch_norm: _batch_norm,
+    F.instance_norm: _instance_norm,
+    F.layer_norm: _layer_norm,
+    torch.batch_norm: _in_aten_order(_batch_norm),
+    torch.instance_norm: _in_aten_order(_instance_norm),
+    torch.layer_norm: _layer_norm,
+}

@@ -1,0 +1,79 @@
+"""The scope in which calls to PyTorch's functions go to our rules."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from curvgan._rules import convolution, normalization
+from curvgan._rules.checkpointing import keep_saved_tensors, recompute_within
+from curvgan._torch_internals import in_transform
+
+# A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
+Rules = Mapping[Any, Callable[..., Any]]
+
+FAST: Rules = {**convolution.RULES, **normalization.RULES}
+
+
+class Routing(TorchFunctionMode):
+    """Sends differentiable calls on plain tensors to ``rules``."""
+
+    def __init__(self, rules: Rules, *, recompute: bool) -> None:
+        super().__init__()
+        self._rules = rules
+        self._recompute = recompute
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._recompute:
+            recompute_within(self)
+        else:
+            keep_saved_tensors()
+        rule = self._rules.get(func)
+        if rule is not None and _differentiable(*args, *kwargs.values()):
+            result = rule(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+
+def _differentiable(*args: Any) -> bool:
+    tensors = [t for arg in args for t in (arg if type(arg) in (list, tuple) else (arg,)) if isinstance(t, Tensor)]
+    return (
+        torch.is_grad_enabled()
+        and any(t.requires_grad for t in tensors)
+        and all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors)
+        and not in_transform()
+    )
+
+
+@contextmanager
+def routed(rules: Rules, *, recompute: bool) -> Iterator[None]:
+    """Apply ``rules`` in this thread. Checkpointed regions are recomputed under them, or else keep their tensors."""
+    with ExitStack() as stack:
+        # A compiled module has no second derivative. None exists before Dynamo, a slow import, is loaded.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(Routing(rules, recompute=recompute))
+        yield
+
+
+@contextmanager
+def fast_double_backward() -> Iterator[None]:
+    """Make whatever runs its forward pass in this block cheap to differentiate twice.
+
+    Differentiate with plain ``torch.autograd.grad`` or ``.backward()``, inside the block or after it::
+
+        with curvgan.fast_double_backward():
+            scores = D(images)
+        (slope,) = torch.autograd.grad(scores.sum(), images, create_graph=True)
+        slope.square().sum().backward()
+
+    The block holds for the thread that enters it. It also works as a decorator.
+    """
+    with routed(FAST, recompute=True):
+        yield

@@ -1,0 +1,101 @@
+"""Every use of PyTorch's private API. ``tests/test_torch_internals.py`` pins the behaviour relied on."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def engine_needs(node: Node) -> bool:
+    """Whether the running backward pass will use a gradient sent to this non-leaf node."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_custom_forward() -> bool:
+    """Whether a custom Function's ``forward`` is running: unlike ``no_grad``, it turns forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform or a forward-mode level is active."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """The count of in-place changes that autograd has seen."""
+    return tensor._version
+
+
+def saved_tensor_hooks() -> Hooks | None:
+    """The innermost active pair of ``saved_tensors_hooks``."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def replace_saved_tensor_hooks(hooks: Hooks) -> None:
+    """Swap the innermost pair. Whoever installed the old pair removes the new one in its place."""
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    """The arguments that an ATen operator's schema declares as changed in place."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield from tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def profiler_events(**options: Any) -> Iterator[list[Any]]:
+    """Profile the block, then fill the list with the raw events. The public summary is far slower to build."""
+    events: list[Any] = []
+    profiler = torch.autograd.profiler.profile(**options)
+    with _muted_stderr():
+        profiler.__enter__()
+    try:
+        yield events
+    finally:
+        with _muted_stderr():
+            profiler.__exit__(None, None, None)
+    assert profiler.kineto_results is not None
+    events += sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+
+
+@contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """The profiler logs each start and stop from C++, and reads its log level only while torch is imported."""
+    with ExitStack() as stack:
+        saved = os.dup(2)
+        stack.callback(os.close, saved)
+        stack.callback(os.dup2, saved, 2)
+        os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 2)
+        yield

@@ -1,0 +1,27 @@
+"""The shipped sample of Fashion-MNIST. ``FASHION_MNIST_LICENSE`` beside this file has its licence and credit."""
+
+from importlib.resources import files
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+
+SAMPLE_SIZE = 2048
+
+
+def fashion_mnist(count: int = SAMPLE_SIZE, *, size: int = 28, channels: int = 1) -> tuple[Tensor, Tensor]:
+    """The first ``count`` Fashion-MNIST training images, as float32 in [-1, 1], and their class labels.
+
+    Images are resized bilinearly to ``size``, and their grey level is repeated over ``channels``.
+    """
+    if not 1 <= count <= SAMPLE_SIZE:
+        raise CurvganError(f"The shipped sample has {SAMPLE_SIZE} images. Ask for 1 to {SAMPLE_SIZE}, not {count}.")
+    if size < 1 or channels < 1:
+        raise CurvganError(f"size and channels must be positive, not {size} and {channels}.")
+    with files("curvgan.data").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as archive:
+        images, labels = (torch.from_numpy(archive[key][:count]) for key in ("images", "labels"))
+    images = F.interpolate(images[:, None] / 127.5 - 1, size, mode="bilinear", antialias=True).clamp_(-1, 1)
+    return images.repeat(1, channels, 1, 1), labels.long()

@@ -1,0 +1,9 @@
+"""Built-in generators and discriminators. Each function returns the pair ``(G, D)``.
+
+A generator's ``latent_shape`` is the shape of one noise sample, and a discriminator returns one logit per image.
+"""
+
+from curvgan.models._dcgan import dcgan, dcgan_plain
+from curvgan.models._small import small
+
+__all__ = ["dcgan", "dcgan_plain", "small"]

@@ -1,0 +1,51 @@
+"""DCGAN (Radford, Metz and Chintala 2016), and its bare convolutions."""
+
+from itertools import pairwise
+
+from torch import nn
+
+from curvgan._errors import CurvganError
+from curvgan.models._networks import Discriminator, Generator
+
+SIZES = (16, 32, 64, 128)
+
+
+def dcgan(*, size: int = 64, channels: int = 3, width: int = 64, latent: int = 100) -> tuple[Generator, Discriminator]:
+    """DCGAN for square images in [-1, 1], with BatchNorm and the paper's initialisation.
+
+    ``width`` is the channel count next to the image. It doubles each time the resolution halves.
+    """
+    if size not in SIZES:
+        raise CurvganError(f"dcgan has no image size {size!r}. Choose one of {SIZES}.")
+    for name, value in (("channels", channels), ("width", width), ("latent", latent)):
+        if not isinstance(value, int) or value < 1:
+            raise CurvganError(f"dcgan needs a positive integer for {name}, not {value!r}.")
+    ups, downs = _convolutions(size, channels, width, latent, bias=False)
+    generator: list[nn.Module] = []
+    for up in ups[:-1]:
+        generator += [up, nn.BatchNorm2d(up.out_channels), nn.ReLU(inplace=True)]
+    discriminator: list[nn.Module] = [downs[0], nn.LeakyReLU(0.2, inplace=True)]
+    for down in downs[1:-1]:
+        discriminator += [down, nn.BatchNorm2d(down.out_channels), nn.LeakyReLU(0.2, inplace=True)]
+    for layer in (*ups, *downs):
+        nn.init.normal_(layer.weight, 0.0, 0.02)
+    for norm in (*generator, *discriminator):
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.normal_(norm.weight, 1.0, 0.02)
+    return Generator([*generator, ups[-1], nn.Tanh()], (latent, 1, 1)), Discriminator([*discriminator, downs[-1]])
+
+
+def dcgan_plain() -> tuple[Generator, Discriminator]:
+    """The ten convolutions of the 64x64 DCGAN, with biases and nothing between them."""
+    ups, downs = _convolutions(64, 3, 64, 100, bias=True)
+    return Generator(ups, (100, 1, 1)), Discriminator(downs)
+
+
+def _convolutions(
+    size: int, channels: int, width: int, latent: int, *, bias: bool
+) -> tuple[list[nn.ConvTranspose2d], list[nn.Conv2d]]:
+    widths = [channels, *(width << level for level in range(SIZES.index(size) + 2))]
+    ups = [nn.ConvTranspose2d(latent, widths[-1], 4, bias=bias)]
+    ups += [nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=bias) for wide, narrow in pairwise(reversed(widths))]
+    downs = [nn.Conv2d(narrow, wide, 4, 2, 1, bias=bias) for narrow, wide in pairwise(widths)]
+    return ups, [*downs, nn.Conv2d(widths[-1], 1, 4, bias=bias)]
