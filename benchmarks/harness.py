@@ -1,0 +1,42 @@
+"""Flags and output that the benchmarks share. It needs nothing beyond torch, so it runs on bare GPU machines."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from curvgan._measure.meters import environment
+
+Record = Mapping[str, str | float | None]
+
+
+def parser(description: str | None, *, cpu_batch: int, gpu_batch: int) -> argparse.ArgumentParser:
+    gpu = torch.cuda.is_available()
+    result = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    result.add_argument("--device", type=torch.device, default="cuda" if gpu else "cpu", help="where to run")
+    result.add_argument("--batch-size", type=int, default=gpu_batch if gpu else cpu_batch, help="images in a batch")
+    result.add_argument("--rounds", type=int, default=50 if gpu else 9, help="timed turns for each contestant")
+    result.add_argument("--json", type=Path, help="also write the results and the environment here")
+    return result
+
+
+def publish(settings: argparse.Namespace, tables: Mapping[str, Sequence[Record]]) -> None:
+    """Print Markdown tables, ready for the docs."""
+    context: dict[str, Any] = environment(settings.device)
+    context |= {key: value for key, value in vars(settings).items() if key not in ("device", "json")}
+    print(", ".join(f"{key} {value}" for key, value in context.items()))
+    for title, records in tables.items():
+        lines = [list(records[0]), ["---"] * len(records[0]), *(map(_cell, record.values()) for record in records)]
+        print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+    if settings.json:
+        settings.json.parent.mkdir(parents=True, exist_ok=True)
+        settings.json.write_text(json.dumps({"format_version": 1, "environment": context, "tables": tables}, indent=2))
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}" if value >= 0.01 else f"{value:.1e}"
+    return "" if value is None else str(value)

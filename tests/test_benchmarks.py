@@ -1,0 +1,24 @@
+import json
+
+import torch
+
+import curvgan
+from benchmarks import products
+from tests import oracles
+
+
+def run(benchmark, tmp_path, *flags):
+    path = tmp_path / "result.json"
+    benchmark.main(["--width", "2", "--batch-size", "2", "--rounds", "1", "--json", str(path), *flags])
+    return json.loads(path.read_text())["tables"]
+
+
+def test_the_products_benchmark_runs(tmp_path):
+    rows = {row["contestant"]: row for row in run(products, tmp_path, "--backends", "fast")["Vector on G"]}
+    assert rows["floor"]["MFLOP an image"] == rows["fast"]["MFLOP an image"] < rows[products.STOCK]["MFLOP an image"]
+
+
+def test_the_floor_does_the_needed_work():
+    G, D = curvgan.models.dcgan()
+    for column in "GD":
+        assert round(oracles.convolution_flops(products.floor(G, D, torch.randn(1, 100, 1, 1), column)) / 1e6) == 1241

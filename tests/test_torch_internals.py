@@ -1,0 +1,63 @@
+"""Pins the private behaviour that the package relies on, so that a new PyTorch fails here first."""
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from curvgan import _torch_internals as internals
+
+
+def test_the_engine_tells_which_gradients_it_needs():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            seen.append((internals.in_custom_forward(), internals.in_backward()))
+            return a + b
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(([internals.engine_needs(node) for node, _ in ctx.next_functions], internals.in_backward()))
+            return grad, grad
+
+    a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    torch.autograd.grad(Probe.apply(a * 1, b * 1), b)
+    assert seen == [(True, False), ([False, True], True)]
+    with torch.no_grad():
+        assert not internals.in_custom_forward()
+
+
+def test_transforms_are_detected():
+    seen = [internals.in_transform()]
+    torch.func.vmap(lambda x: seen.append(internals.in_transform()) or x)(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(internals.in_transform())
+    assert seen == [False, True, True]
+
+
+def test_nodes_are_numbered_and_changes_counted():
+    number = internals.next_node_number()
+    y = torch.ones(2, requires_grad=True) * 2
+    assert internals.node_number(y.grad_fn) == number
+    assert [internals.version(y), internals.version(y.add_(1))] == [0, 1]
+
+
+def test_saved_tensor_hooks_can_be_swapped():
+    first, second = (lambda t: t, lambda t: t), (lambda t: t, lambda t: t)
+    with saved_tensors_hooks(*first):
+        assert internals.saved_tensor_hooks() == first
+        internals.replace_saved_tensor_hooks(second)
+        assert internals.saved_tensor_hooks() == second
+    assert internals.saved_tensor_hooks() is None
+
+
+def test_schemas_tell_what_is_written():
+    a, b = torch.ones(1), torch.ones(1)
+    assert [t is a for t in internals.written_tensors(torch.ops.aten.add_.Tensor, (a, b), {})] == [True]
+
+
+def test_the_profiler_gives_raw_events_in_silence(capfd):
+    with internals.profiler_events(profile_memory=True) as events:
+        torch.ones(1000)
+    assert 4000 in [event.nbytes() for event in events if event.name() == "[memory]"]
+    assert capfd.readouterr().err == ""
