@@ -5,6 +5,7 @@ BIN := .venv/bin
 
 run: .venv/ready
 	$(BIN)/curvgan hvp
+	$(BIN)/curvgan profile --plot out/profile.png
 
 test: .venv/ready
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -8,6 +8,7 @@ from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import mixed_hvp
 from curvgan._linalg.operator import Operator
+from curvgan._profiler.measure import profile
 from curvgan._rules.scope import fast_double_backward
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "fast_double_backward",
     "mixed_hvp",
     "models",
+    "profile",
 ]

@@ -46,6 +46,11 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def saved_weight(node: Any) -> Tensor:
+    """The weight that a stock convolution's node holds."""
+    return node._saved_weight
+
+
 def version(tensor: Tensor) -> int:
     """The count of in-place changes that autograd has seen."""
     return tensor._version

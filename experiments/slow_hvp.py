@@ -11,7 +11,7 @@ import tyro
 
 import curvgan
 from curvgan._measure.meters import environment, interleaved
-from curvgan._text import console, milliseconds, table
+from curvgan._text import Table, as_text, milliseconds
 
 PAIRS = {"small": curvgan.models.small, "dcgan-plain": curvgan.models.dcgan_plain}
 
@@ -47,16 +47,15 @@ def main(
     torch.manual_seed(0)
     out.parent.mkdir(parents=True, exist_ok=True)
     batch_size, rounds = (2, 1) if quick else (batch_size, 5)
-    screen = console()
     times = {}
     for name in PAIRS:
-        screen.print(f"Timing {name} at batch {batch_size}...")
+        print(f"Timing {name} at batch {batch_size}...")
         times[name] = measure(name, batch_size, torch.device(device), rounds)
     small, plain = times.values()
     rows = [
         (key, milliseconds(small[key]), milliseconds(plain[key]), f"{plain[key] / small[key]:.1f}") for key in small
     ]
-    screen.print(table(("ms", *PAIRS, "ratio"), rows))
+    print(as_text([Table(("ms", *PAIRS, "ratio"), rows)]))
     record = {
         "format_version": 1,
         "environment": environment(torch.device(device)),

@@ -62,6 +62,23 @@ def test_a_slip_gets_one_line_and_a_status(flags, status, message, own, capsys):
     assert message in line
 
 
+def test_profile_writes_every_output(own, tmp_path, capsys):
+    files = {flag: tmp_path / name for flag, name in (("--json", "p.json"), ("--plot", "p.png"), ("--trace", "t.json"))}
+    flags = [str(word) for pair in files.items() for word in pair]
+    assert main(["profile", "--model", f"{own}:build", "--block", "all", *flags]) == 0
+    assert "[bold]G Linear" in capsys.readouterr().out
+    report = json.loads(files["--json"].read_text())
+    assert (report["backend"], report["compared"][0]["backend"], report["block"]) == ("autograd", "fast", None)
+    assert files["--plot"].read_bytes().startswith(b"\x89PNG")
+    assert json.loads(files["--trace"].read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize("flags", [["--block", "G"], ["--backend", "quick"], ["--plot", "chart.txt"]])
+def test_profile_refuses_bad_flags(flags, own, capsys):
+    assert main(["profile", "--model", f"{own}:build", *flags]) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+
+
 def test_the_module_runs_and_bad_usage_exits_with_two():
     result = subprocess.run([sys.executable, "-m", "curvgan", "hvp", "--dtype", "int8"], capture_output=True, text=True)
     assert result.returncode == 2

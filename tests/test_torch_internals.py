@@ -42,6 +42,13 @@ def test_nodes_are_numbered_and_changes_counted():
     assert [internals.version(y), internals.version(y.add_(1))] == [0, 1]
 
 
+def test_a_convolution_node_shows_its_weight():
+    x, weight = torch.ones(1, 1, 3, requires_grad=True), torch.ones(2, 1, 2, requires_grad=True)
+    (slope,) = torch.autograd.grad(torch.conv1d(x, weight).sum(), x, create_graph=True)
+    assert slope.grad_fn.name() == "ConvolutionBackwardBackward0"
+    assert internals.saved_weight(slope.grad_fn).shape == weight.shape
+
+
 def test_saved_tensor_hooks_can_be_swapped():
     first, second = (lambda t: t, lambda t: t), (lambda t: t, lambda t: t)
     with saved_tensors_hooks(*first):

@@ -25,3 +25,7 @@ def resolve(choice: BackendChoice) -> Backend:
     if choice not in ("auto", *BACKENDS):
         raise CurvganError(f"Unknown backend {choice!r}. Choose one of {', '.join(map(repr, ('auto', *BACKENDS)))}.")
     return _REGISTRY[AUTO if choice == "auto" else choice]
+
+
+def name_of(choice: BackendChoice) -> str:
+    return "finite-difference" if isinstance(choice, FiniteDifference) else AUTO if choice == "auto" else choice

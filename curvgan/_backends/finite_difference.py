@@ -45,10 +45,14 @@ class FiniteDifference:
 
 
 class _Estimate(NamedTuple):
+    step: float
     slope: Pieces
     size: float
     truncation: float  # a guess at the relative error from too long a step
     rounding: float  # the absolute error from too short a step
+
+    def is_within(self, target: float) -> bool:
+        return self.truncation <= target and self.rounding <= target * self.size
 
 
 class _Differences(ReplayedDerivatives):
@@ -57,6 +61,7 @@ class _Differences(ReplayedDerivatives):
         self._step = settings.step
         self._dtype = torch.promote_types(settings.dtype, evaluation.parameters[0].dtype)
         self._origins: dict[Program, tuple[FrozenKinks, Pieces]] = {}
+        self._good_steps: dict[tuple[Program, tuple[int, ...]], float] = {}
 
     def _derivative(self, gradient: Program, direction: Pieces) -> Pieces:
         parameters = self._evaluation.parameters
@@ -69,11 +74,20 @@ class _Differences(ReplayedDerivatives):
         if self._step is not None:
             slope = self._estimate(gradient, unit, self._step).slope
         else:
-            # Long enough to survive being added to the weights that it moves.
-            weights = _norm(parameters[index] * (piece != 0) for index, piece in unit.items())
-            eps = torch.finfo(self._dtype).eps
-            slope = _search(lambda h: self._estimate(gradient, unit, h), eps ** (1 / 3) * max(1, weights / 25), eps)
+            slope = self._with_chosen_step(gradient, unit)
         return {index: (piece * length * peak).to(parameters[index].dtype) for index, piece in slope.items()}
+
+    def _with_chosen_step(self, gradient: Program, unit: Pieces) -> Pieces:
+        eps, key = torch.finfo(self._dtype).eps, (gradient, tuple(unit))
+        step = self._good_steps.get(key)
+        if step is None:
+            # Long enough to survive being added to the weights that it moves.
+            weights = _norm(self._evaluation.parameters[index] * (piece != 0) for index, piece in unit.items())
+            step = eps ** (1 / 3) * max(1, weights / 25)
+        found = _search(lambda h: self._estimate(gradient, unit, h), step, math.sqrt(eps))
+        if found.is_within(math.sqrt(eps)):
+            self._good_steps[key] = found.step
+        return found.slope
 
     def _estimate(self, gradient: Program, unit: Pieces, step: float) -> _Estimate:
         if gradient not in self._origins:
@@ -88,20 +102,21 @@ class _Differences(ReplayedDerivatives):
         size = _norm(slope.values())
         bend = _norm(ahead[index] + behind[index] - 2 * centre[index] for index in centre) / (2 * step)
         noise = torch.finfo(self._dtype).eps * _norm(centre[index] for index in gradient.affected(unit)) / step
-        return _Estimate(slope, size, (bend / size) ** 2 if size else 0.0, noise)
+        return _Estimate(step, slope, size, (bend / size) ** 2 if size else 0.0, noise)
 
 
-def _search(estimate: Callable[[float], _Estimate], step: float, eps: float) -> Pieces:
-    """Take the first step if its error looks small; else walk to where neighbouring steps agree best."""
-    target = math.sqrt(eps)
+def _search(estimate: Callable[[float], _Estimate], step: float, target: float) -> _Estimate:
+    """Take the first step whose error looks small; else walk to where neighbouring steps agree best."""
     best = previous = estimate(step)
-    if best.truncation <= target and best.rounding <= target * best.size:
-        return best.slope
+    if best.is_within(target):
+        return best
     too_short = best.rounding >= best.size * min(best.truncation, 0.1)
     least = math.inf
     for _ in range(_LADDER_RUNGS):
         step *= _LADDER_RATIO if too_short else 1 / _LADDER_RATIO
         current = estimate(step)
+        if current.is_within(target):
+            return current
         gap = _norm(current.slope[index] - previous.slope[index] for index in current.slope)
         longer, shorter = (current, previous) if too_short else (previous, current)
         error = max(gap, longer.rounding) / longer.size if longer.size else math.inf
@@ -115,7 +130,7 @@ def _search(estimate: Callable[[float], _Estimate], step: float, eps: float) -> 
             "Finite differences settle at no step size: the loss is too rough or too badly scaled at this point. "
             "Use backend='fast'."
         )
-    return best.slope
+    return best
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:

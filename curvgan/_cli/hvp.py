@@ -1,11 +1,12 @@
 """``curvgan hvp``."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from curvgan._cli.options import GameOptions, require_positive
 from curvgan._cli.output import heading, progress, write_json
 from curvgan._measure.comparison import BlockComparison, Row, compare_backends
-from curvgan._text import console, milliseconds, number, table
+from curvgan._text import Block, Table, as_text, milliseconds, number
 
 _HEADERS = (
     "backend",
@@ -22,7 +23,7 @@ _HEADERS = (
 class Hvp(GameOptions):
     """Compare the backends on the mixed Hessian-vector product, in both directions."""
 
-    repeats: int = 5
+    repeats: int = 3
     """Timed products for each backend and direction. The median is reported."""
 
     def run(self) -> int:
@@ -30,22 +31,22 @@ class Hvp(GameOptions):
         game, batch = self.build()
         with progress() as report:
             blocks = compare_backends(game, batch, rounds=self.repeats, report=report)
-        header, out = self.header(game), console()
-        out.print(heading(header))
-        for block in blocks:
-            out.print(
-                f"\nBlock ({block.row}, {block.column}), vector on {block.column}. "
-                f"One gradient pass takes {milliseconds(block.gradient_pass_ms)} ms."
-            )
-            out.print(table(_HEADERS, (_cells(row, block) for row in block.backends)))
-            if block.reference is None:
-                out.print("No float64 reference could be computed for this loss, so errors are not shown.")
-            for row in block.backends:
-                if row.refusal:
-                    out.print(f"{row.backend} refused: {row.refusal}")
-        out.print("\nStock is the autograd backend. Errors are against a float64 reference.")
+        header = self.header(game)
+        footer = "Stock is the autograd backend. Errors are against a float64 reference."
+        print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))
         write_json(self.json, {**header, "blocks": [asdict(block) for block in blocks]})
         return 0 if all(any(row.refusal is None for row in block.backends) for block in blocks) else 1
+
+
+def _describe(block: BlockComparison) -> Iterator[Block]:
+    yield (
+        f"Block ({block.row}, {block.column}), vector on {block.column}. "
+        f"One gradient pass takes {milliseconds(block.gradient_pass_ms)} ms."
+    )
+    yield Table(_HEADERS, [_cells(row, block) for row in block.backends])
+    if block.reference is None:
+        yield "No float64 reference could be computed for this loss, so errors are not shown."
+    yield from (f"{row.backend} refused: {row.refusal}" for row in block.backends if row.refusal)
 
 
 def _cells(row: Row, block: BlockComparison) -> list[str]:

@@ -13,9 +13,10 @@ import tyro
 
 from curvgan._cli.hvp import Hvp
 from curvgan._cli.options import UsageError
+from curvgan._cli.profile import Profile
 from curvgan._errors import CurvganError
 
-COMMANDS: dict[str, Any] = {"hvp": Hvp}
+COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile}
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 
 

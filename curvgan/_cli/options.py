@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 import tyro
 
+from curvgan._backends import resolve
 from curvgan._builtin_games import GAMES, Built
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
@@ -83,6 +84,14 @@ class GameOptions:
 def require_positive(flag: str, value: int) -> None:
     if value < 1:
         raise UsageError(f"{flag} must be at least 1, not {value}.")
+
+
+def require_backends(names: Iterable[str]) -> None:
+    try:
+        for name in names:
+            resolve(name)
+    except CurvganError as error:
+        raise UsageError(error) from None
 
 
 def require_writable(flag: str, path: Path | None) -> None:

@@ -39,6 +39,16 @@ class LayerTracker:
         return self._makers[bisect_right(self._starts, node_number(node))]
 
     @contextmanager
+    def inside(self, layer: Layer | None) -> Iterator[None]:
+        self._stack.append(layer)
+        self._note_change()
+        try:
+            yield
+        finally:
+            self._stack.pop()
+            self._note_change()
+
+    @contextmanager
     def tracking(self, on_call: Callable[[nn.Module], None]) -> Iterator[None]:
         thread = threading.get_ident()
 

@@ -60,6 +60,12 @@ def family(op: Any) -> str:
     return op.overloadpacket.__name__.removesuffix("_")
 
 
+def is_alias(op: Any) -> bool:
+    """Whether an operator only makes another window on its argument's memory."""
+    undeclared = family(op) in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+    return op.is_view or torch.Tag.inplace_view in op.tags or undeclared
+
+
 class Program:
     """The steps that ``outputs`` need. Parameters are displaced by index, and outputs are keyed alike."""
 

@@ -18,7 +18,7 @@ from curvgan._errors import UnsupportedError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.graph import nodes_behind, reached
 from curvgan._evaluation.layers import describe
-from curvgan._evaluation.program import Program, Step, View, family
+from curvgan._evaluation.program import Program, Step, View, family, is_alias
 from curvgan._rules.checkpointing import KEEP
 from curvgan._torch_internals import (
     TorchDispatchMode,
@@ -40,7 +40,6 @@ _CONSTANT = frozenset(
     "rand_like randn_like randint_like bernoulli normal uniform random multinomial poisson binomial exponential "
     "geometric cauchy log_normal sign floor ceil round trunc heaviside floor_divide".split()
 )
-_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _LEAVES_PYTORCH = frozenset(
     {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item, Tensor.__float__, Tensor.data_ptr}
 )
@@ -114,7 +113,7 @@ class Tape:
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             self._adopt(tensor)
-        if op.is_view or torch.Tag.inplace_view in op.tags or family(op) in _UNDECLARED_VIEWS:
+        if is_alias(op):
             return self._alias(op, args, kwargs)
         written = list(written_tensors(op, args, kwargs))
         self._blank.difference_update(map(_storage, written))

@@ -1,0 +1,49 @@
+"""``curvgan profile``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from curvgan._cli.options import GameOptions, UsageError, require_backends, require_positive, require_writable
+from curvgan._cli.output import heading, progress, require_image, write_json
+from curvgan._profiler.measure import profile
+
+
+@dataclass(kw_only=True)
+class Profile(GameOptions):
+    """Show which layers a Hessian-vector product spends its time in, and why."""
+
+    backend: tuple[str, ...] = ("autograd", "fast")
+    """One backend, or several to see side by side."""
+    block: tuple[str, ...] = ()
+    """The row and the column player, or 'all' for the whole Jacobian. By default the first two players."""
+    repeats: int = 3
+    """Timed products for each backend. Medians are reported."""
+    plot: Path | None = None
+    """Save a bar chart of the layers, as PNG, SVG or PDF."""
+    trace: Path | None = None
+    """Save a timeline for Perfetto."""
+    full: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Print every row, however cheap."""
+
+    def run(self) -> int:
+        require_positive("--repeats", self.repeats)
+        require_backends(self.backend)
+        require_image("--plot", self.plot)
+        require_writable("--trace", self.trace)
+        game, batch = self.build()
+        block = None if self.block == ("all",) else self.block or game.players[:2]
+        if block is not None and (len(block) != 2 or not set(block) <= set(game.players)):
+            raise UsageError(f"--block takes 'all', or a row and a column from: {', '.join(game.players)}.")
+        with progress() as report:
+            report("profiling", 0)
+            result = profile(game, *batch, block=block, backend=self.backend, repeats=self.repeats)
+        header = self.header(game)
+        print(heading(header), result.text(full=self.full, width=None), sep="\n\n")
+        write_json(self.json, {**header, **result.to_dict()})
+        for path, save in ((self.plot, result.save_chart), (self.trace, result.save_trace)):
+            if path is not None:
+                save(path)
+                print(f"\nSaved {path}")
+        return 0

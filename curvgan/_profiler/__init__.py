@@ -1,0 +1,1 @@
+"""Maps the time and the work of a product to layers."""

@@ -1,0 +1,110 @@
+"""Knows at each moment, in any pass, which layer the running work belongs to.
+
+An autograd node belongs to the layer that was current when it was made, and that layer is current again while the
+node runs. So the nodes of a double backward lead back to the forward pass.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from curvgan._evaluation.graph import nodes_behind
+from curvgan._evaluation.layers import Layer, LayerTracker
+from curvgan._profiler.clock import Clock
+from curvgan._torch_internals import in_backward, in_custom_forward, next_node_number, node_number, tensors_in
+
+LOSS = Layer("(loss)", "Python")
+ACCUMULATION = Layer("(gradient accumulation)", "autograd")
+FLAT_VECTORS = Layer("(flat vectors)", "curvgan")
+UNATTRIBUTED = Layer("(unattributed)", "unknown")
+
+
+class Span(NamedTuple):
+    layer: Layer
+    start_ms: float
+    ms: float
+
+
+class Attribution(LayerTracker):
+    def __init__(self, names: Mapping[int, str], clock: Clock) -> None:
+        super().__init__(names)
+        self.calls: Counter[Layer] = Counter()
+        self.after_node: Callable[[Node, list[Tensor], list[Tensor]], None] | None = None
+        self._clock = clock
+        self._first_node = next_node_number()
+        self._changes: list[tuple[Layer | None, Any]] = []
+
+    def owner(self, layer: Layer | None) -> Layer:
+        return LOSS if layer is None else layer
+
+    def forward(self, loss: Callable[[], Any], spans: list[Span]) -> Any:
+        """Call the loss, and add its timeline to ``spans``."""
+        with self.tracking(lambda _: self.calls.update([self.owner(self.current)])), self._timeline(None, spans):
+            return loss()
+
+    def backward(self, work: Callable[[], object]) -> list[Span]:
+        """The timeline of work that differentiates the loss."""
+        spans: list[Span] = []
+        with self._timeline(FLAT_VECTORS, spans):
+            work()
+        return spans
+
+    @contextmanager
+    def _timeline(self, outer: Layer | None, spans: list[Span]) -> Iterator[None]:
+        self._changes.clear()
+        # A GPU's backward thread would number its nodes apart from this one's.
+        with torch.autograd.set_multithreading_enabled(False), self.inside(outer), _Calls(self):
+            yield
+        times = [(layer, self._clock.ms(stamp)) for layer, stamp in self._changes]
+        spans += [Span(self.owner(layer), start, end - start) for (layer, start), (_, end) in pairwise(times)]
+
+    def _note_change(self) -> None:
+        super()._note_change()
+        self._changes.append((self.current, self._clock.stamp()))
+
+    def on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.autograd.grad:
+            with ExitStack() as hooks:
+                for node in nodes_behind(tensors_in(args[0])):
+                    if node.next_functions:
+                        hooks.enter_context(node.register_prehook(partial(self._enter_node, node)))
+                        hooks.enter_context(node.register_hook(partial(self._leave_node, node)))
+                with self.inside(ACCUMULATION):
+                    return func(*args, **kwargs)
+        name = getattr(func, "__name__", "call").strip("_")
+        if self.current is not None or name == "get" or in_custom_forward() or in_backward():
+            return func(*args, **kwargs)
+        with self.inside(_function(name)):
+            return func(*args, **kwargs)
+
+    def _enter_node(self, node: Node, _: Any) -> None:
+        made_here = self._first_node <= node_number(node) < next_node_number()
+        self._stack[-1] = (self.maker(node) or _function(node.name())) if made_here else UNATTRIBUTED
+        self._note_change()
+
+    def _leave_node(self, node: Node, results: Any, received: Any) -> None:
+        if self.after_node is not None:
+            self.after_node(node, tensors_in(results), tensors_in(received))
+        self._stack[-1] = ACCUMULATION
+        self._note_change()
+
+
+def _function(name: str) -> Layer:
+    return Layer(f"(loss) {name.removesuffix('Backward')}", "function")
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self, attribution: Attribution) -> None:
+        super().__init__()
+        self._attribution = attribution
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._attribution.on_call(func, args, kwargs or {})

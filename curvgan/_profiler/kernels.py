@@ -1,0 +1,151 @@
+"""Every operator that one product launches: its time, its work, and whether anything uses its result."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import flop_registry
+
+from curvgan._evaluation.layers import Layer
+from curvgan._evaluation.program import family, is_alias
+from curvgan._profiler.attribution import Attribution
+from curvgan._profiler.clock import Clock
+from curvgan._profiler.records import SWAPPED, Convolution
+from curvgan._torch_internals import (
+    TorchDispatchMode,
+    saved_weight,
+    tensors_in,
+    without_function_modes,
+    written_tensors,
+)
+
+aten = torch.ops.aten
+Storages = set[StorageWeakRef]
+
+
+@dataclass
+class Kernel:
+    name: str
+    layer: Layer
+    reads: Storages
+    writes: Storages
+    stamps: tuple[Any, Any] | None = None  # None where the entry only links storages
+    parts: list[tuple[Storages, int, Convolution | None]] = field(default_factory=list)  # FLOPs, by result
+    start_ms: float = 0.0
+    ms: float = 0.0
+    flops: int = 0
+    wasted_flops: int = 0
+    wasted_ms: float = 0.0
+
+
+def record(
+    product: Callable[[], Tensor], attribution: Attribution, clock: Clock, given: Iterable[Tensor]
+) -> tuple[list[Kernel], Counter[Layer]]:
+    """The product's kernels, and the bytes that each layer keeps for it, not counting the ``given`` tensors."""
+    recorder = _Recorder(attribution, clock, _storages(given))
+    attribution.after_node = recorder.after_node
+    results: list[Tensor] = []
+    with recorder:
+        attribution.backward(lambda: results.append(product()))
+    attribution.after_node = None
+
+    needed = _storages(results)
+    for kernel in reversed(recorder.kernels):
+        used = not kernel.writes or bool(kernel.writes & needed)
+        if kernel.stamps is not None:
+            kernel.start_ms, end = map(clock.ms, kernel.stamps)
+            kernel.ms = end - kernel.start_ms
+            _share_out(kernel, used, needed)
+        if used:
+            needed |= kernel.reads
+    return [kernel for kernel in recorder.kernels if kernel.stamps is not None], recorder.kept
+
+
+def _share_out(kernel: Kernel, used: bool, needed: Storages) -> None:
+    kernel.flops = sum(flops for _, flops, _ in kernel.parts)
+    for storages, flops, convolution in kernel.parts:
+        wasted = not storages & needed
+        kernel.wasted_flops += flops * wasted
+        if convolution is not None:
+            convolution.ms, convolution.wasted = kernel.ms * flops / max(kernel.flops, 1), wasted
+            convolution.flops_per_second = flops / max(convolution.ms, 1e-6) * 1e3
+    kernel.wasted_ms = kernel.ms * (kernel.wasted_flops / max(kernel.flops, 1) if used else 1)
+
+
+def _storages(tensors: Iterable[Tensor]) -> Storages:
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if tensor.layout == torch.strided}
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, attribution: Attribution, clock: Clock, given: Storages) -> None:
+        super().__init__()
+        self.kernels: list[Kernel] = []
+        self.kept: Counter[Layer] = Counter()
+        self._attribution, self._clock, self._known = attribution, clock, given
+        self._node_start, self._imported = 0, False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with without_function_modes():
+            start = self._clock.stamp()
+            result = op(*args, **kwargs)
+            stamps = start, self._clock.stamp()
+            if op is aten.lift_fresh.default or "empty" in family(op):  # contents that no operator computed
+                self._known |= _storages(tensors_in(result))
+                self._imported = True
+            elif not is_alias(op):
+                self._note(op, args, kwargs, result, stamps)
+        return result
+
+    def _note(self, op: Any, args: Any, kwargs: Any, result: Any, stamps: tuple[Any, Any]) -> None:
+        layer, inputs = self._attribution.owner(self._attribution.current), tensors_in((args, kwargs))
+        for tensor in inputs:
+            if not _storages([tensor]) <= self._known:
+                self._known |= _storages([tensor])
+                self.kept[layer] += tensor.untyped_storage().nbytes()
+        writes = _storages([*tensors_in(result), *written_tensors(op, args, kwargs)])
+        self._known |= writes
+        reads = set() if family(op).endswith("_like") else _storages(inputs)
+        self.kernels.append(Kernel(family(op), layer, reads, writes, stamps, _parts(op, args, kwargs, result)))
+
+    def after_node(self, node: Node, results: list[Tensor], received: list[Tensor]) -> None:
+        own, imported = self.kernels[self._node_start :], self._imported
+        self._node_start, self._imported = len(self.kernels), False
+        if node.name() == "ConvolutionBackwardBackward0":
+            weight = list(saved_weight(node).shape)
+            for *_, convolution in (part for kernel in own for part in kernel.parts):
+                if convolution is not None and convolution.kind == "forward" and convolution.kernel != weight:
+                    convolution.kind = SWAPPED
+        elif isinstance(node, BackwardCFunction) and results and (imported or not _storages(results) <= self._known):
+            # A custom backward that brings values in from outside PyTorch may have used anything that it saw.
+            seen = _storages(received).union(*(kernel.writes for kernel in own))
+            self.kernels.append(Kernel("link", self._attribution.owner(None), seen, _storages(results)))
+
+
+def _parts(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> list[tuple[Storages, int, Convolution | None]]:
+    count = flop_registry.get(op.overloadpacket)
+    if count is None:
+        return []
+    if op is aten.convolution.default:
+        flops = count(*args, out_val=result)
+        kind = "transposed" if args[6] else "forward"
+        return [(_storages([result]), flops, _convolution(kind, args[0], args[1], args[3], args[5], flops))]
+    if op is aten.convolution_backward.default:
+        parts: list[tuple[Storages, int, Convolution | None]] = []
+        for position, kind in enumerate(("input grad", "weight grad")):
+            if args[10][position]:
+                flops = count(*args[:10], [position == 0, position == 1, False], out_val=result)
+                convolution = _convolution(kind, args[1], args[2], args[4], args[6], flops)
+                parts.append((_storages([result[position]]), flops, convolution))
+        return parts
+    return [(_storages(tensors_in(result)), count(*args, **kwargs, out_val=result), None)]
+
+
+def _convolution(kind: str, x: Tensor, kernel: Tensor, stride: Any, dilation: Any, flops: int) -> Convolution:
+    return Convolution(kind, list(x.shape), list(kernel.shape), list(stride), list(dilation), flops)

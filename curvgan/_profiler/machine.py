@@ -1,0 +1,29 @@
+"""The yardsticks that findings compare against."""
+
+import torch
+import torch.nn.functional as F
+
+from curvgan._measure.meters import interleaved
+from curvgan._profiler.records import Machine
+
+_CHAIN = 200
+
+
+def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
+    """The rate of a well-shaped convolution, and the cost of an autograd node that does next to nothing."""
+    batch, channels, side = (128, 256, 32) if device.type == "cuda" else (8, 128, 16)
+    x, weight = (
+        torch.ones(size, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        for size in ((batch, channels, side, side), (channels, channels, 3, 3))
+    )
+    with torch.inference_mode(False), torch.enable_grad():
+        end = start = torch.ones(2, device=device, dtype=dtype, requires_grad=True)
+        for _ in range(_CHAIN):
+            end = end * 1.0
+        end = end.sum()
+        work = {
+            "convolution": lambda: F.conv2d(x, weight, padding=1),
+            "chain": lambda: torch.autograd.grad(end, start, retain_graph=True),
+        }
+        ms = interleaved(work, device, rounds=5)
+    return Machine(2 * weight.numel() * batch * side**2 / ms["convolution"] * 1e3, ms["chain"] / _CHAIN)

@@ -1,0 +1,73 @@
+"""What a profile holds. Field names are the JSON keys."""
+
+from dataclasses import dataclass, field
+
+SWAPPED = "swapped"  # stock's weight term: batch and channels exchanged, and a gradient map as the kernel
+
+
+@dataclass
+class Convolution:
+    """One convolution that the product launched."""
+
+    kind: str
+    input: list[int]
+    kernel: list[int]
+    stride: list[int]
+    dilation: list[int]
+    flops: int
+    ms: float = 0.0
+    flops_per_second: float = 0.0
+    wasted: bool = False
+
+
+@dataclass
+class Row:
+    """One layer, without its children, summed over its calls."""
+
+    name: str
+    type: str
+    calls: int = 0
+    forward_ms: float = 0.0
+    backward_ms: float = 0.0
+    hvp_ms: float = 0.0
+    wasted_ms: float = 0.0
+    hvp_flops: int = 0
+    wasted_flops: int = 0
+    kernels: int = 0
+    kept_bytes: int = 0
+    convolutions: list[Convolution] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.type}" if self.calls else self.name
+
+
+@dataclass
+class Finding:
+    layer: str
+    cause: str
+    share: float  # of the product's time
+    evidence: str
+    advice: str
+
+
+@dataclass
+class Machine:
+    """What the device reaches at best, measured beside the profile."""
+
+    flops_per_second: float
+    launch_ms: float
+
+
+@dataclass
+class Run:
+    """One backend's product. Only the first four fields are measured where ``totals_only`` is set."""
+
+    backend: str
+    total_ms: float
+    setup_ms: float
+    totals_only: bool
+    instrumented_ms: float | None = None
+    attributed_fraction: float = 0.0
+    layers: list[Row] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
