@@ -1,8 +1,9 @@
 """Fast, exact mixed Hessian-vector products for GANs and other games."""
 
-from curvgan import data, models
+from curvgan import data, losses, models
 from curvgan._backends import BACKENDS
 from curvgan._backends.finite_difference import FiniteDifference
+from curvgan._check.verdict import check
 from curvgan._errors import CurvganError, CurvganWarning
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
@@ -19,8 +20,10 @@ __all__ = [
     "Game",
     "Linearization",
     "Operator",
+    "check",
     "data",
     "fast_double_backward",
+    "losses",
     "mixed_hvp",
     "models",
     "profile",

@@ -1,6 +1,6 @@
 """Flat vectors and their pieces, one per trainable parameter."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ class Layout:
 
     def indices(self, players: Iterable[str]) -> tuple[int, ...]:
         return tuple(index for player in players for index in self._indices[player])
+
+    def owners(self, indices: Collection[int]) -> set[str]:
+        return {player for player, own in self._indices.items() if any(index in own for index in indices)}
 
     def size(self, players: Iterable[str]) -> int:
         return sum(self._shapes[index].numel() for index in self.indices(players))

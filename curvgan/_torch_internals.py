@@ -16,6 +16,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 without_function_modes = torch._C.DisableTorchFunction
+fused_weight_norm = torch._weight_norm
 
 
 def engine_needs(node: Node) -> bool:
@@ -44,6 +45,11 @@ def next_node_number() -> int:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def function_of(node: Any) -> type[torch.autograd.Function]:
+    """The custom Function that made this node."""
+    return node._forward_cls
 
 
 def saved_weight(node: Any) -> Tensor:

@@ -11,7 +11,7 @@ def error(value, reference):
 
 
 def flat(tensors):
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch.cat([tensor.to_dense().reshape(-1) for tensor in tensors])
 
 
 def grad(output, inputs, **options):

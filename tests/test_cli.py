@@ -15,6 +15,10 @@ def build(batch_size, dtype):
     game = curvgan.Game({"[bold]G": G, "D": D}, lambda z: D(G(z).tanh()).square().mean(), maximize="D")
     return game, (torch.randn(batch_size, 2, dtype=dtype),)
 
+def detached():
+    G, D = torch.nn.Linear(2, 3), torch.nn.Linear(3, 1)
+    return curvgan.Game({"G": G, "D": D}, lambda z: D(G(z).detach()).sum(), maximize="G"), torch.ones(2)
+
 def crashes():
     return 1 / 0
 
@@ -46,7 +50,7 @@ def test_hvp_runs_a_users_game(own, tmp_path, capsys):
     [
         (["--model", "dcgam"], 2, "Unknown model 'dcgam'"),
         (["--model", "missing.py:build"], 2, "no file missing.py"),
-        (["--model", "{own}:biuld"], 2, "It defines: build, crashes, wrong"),
+        (["--model", "{own}:biuld"], 2, "It defines: build, detached, crashes, wrong"),
         (["--model", "{own}:wrong"], 2, "Return (game, batch)"),
         (["--model", "{own}:crashes"], 1, "ZeroDivisionError: division by zero ("),
         (["--batch-size", "0"], 2, "at least 1"),
@@ -77,6 +81,17 @@ def test_profile_writes_every_output(own, tmp_path, capsys):
 def test_profile_refuses_bad_flags(flags, own, capsys):
     assert main(["profile", "--model", f"{own}:build", *flags]) == 2
     assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize(("function", "status"), [("build", 0), ("detached", 1)])
+def test_check_exits_with_its_verdict(function, status, own, tmp_path):
+    assert main(["check", "--model", f"{own}:{function}", "--json", str(tmp_path / "check.json")]) == status
+    assert json.loads((tmp_path / "check.json").read_text())["ok"] is (status == 0)
+
+
+@pytest.mark.parametrize("command", ["profile", "check"])
+def test_cyclegan_works_with(command):
+    assert main([command, "--model", "cyclegan", "--batch-size", "1", "--backend", "fast"]) == 0
 
 
 def test_the_module_runs_and_bad_usage_exits_with_two():

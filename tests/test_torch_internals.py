@@ -21,7 +21,9 @@ def test_the_engine_tells_which_gradients_it_needs():
             return grad, grad
 
     a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
-    torch.autograd.grad(Probe.apply(a * 1, b * 1), b)
+    y = Probe.apply(a * 1, b * 1)
+    torch.autograd.grad(y, b)
+    assert internals.function_of(y.grad_fn) is Probe
     assert seen == [(True, False), ([False, True], True)]
     with torch.no_grad():
         assert not internals.in_custom_forward()

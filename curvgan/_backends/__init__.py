@@ -14,6 +14,7 @@ _REGISTRY: dict[str, Backend] = {
     "fast": FastDerivatives,
 }
 BACKENDS = tuple(_REGISTRY)
+EAGER_BACKENDS = BACKENDS
 AUTO = "fast"
 
 BackendChoice = str | FiniteDifference

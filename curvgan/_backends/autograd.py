@@ -1,24 +1,55 @@
 """Stock double backward: the baseline."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from curvgan._errors import UnsupportedError
+from curvgan._evaluation import guards
 from curvgan._evaluation.closure import Evaluation
+from curvgan._evaluation.layers import Layer, describe
 from curvgan._layout import Pieces
-from curvgan._rules.scope import Rules
+from curvgan._rules.normalization import STOCK_RULES
+from curvgan._rules.scope import CURES, Rules
 
 
 class AutogradDerivatives:
     """Keeps each gradient's graph, so that a product is one backward pass seeded with the vector."""
 
-    rules: Rules = {}
+    rules: Rules = {**CURES, **STOCK_RULES}
+    way_out = "If the loss has a gradient in plain PyTorch, use backend='fast'."
 
-    def __init__(self, evaluation: Evaluation) -> None:
+    def __init__(self, evaluation: Evaluation, observer: AbstractContextManager[Any] | None = None) -> None:
         self._evaluation = evaluation
         self._kept: dict[int, tuple[set[int], Pieces]] = {}
-        evaluation.run(self.rules)
+        nodes = evaluation.run(self.rules, observer)
+        self._custom = guards.custom_nodes(nodes)
+        # Gradients are still right, so only a product raises this.
+        self._refusal = guards.refusal_of_third_derivative(nodes)
+        for node in filter(guards.is_once_differentiable, self._custom):
+            self._refuse(node, "is marked once_differentiable")
+
+    def custom_functions(self) -> list[tuple[str, Layer | None]]:
+        return [(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node)) for node in self._custom]
+
+    def _refuse(self, node: Node, reason: str) -> None:
+        culprit = describe(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node))
+        self._refusal = (
+            f"{culprit} {reason}, so double backward would drop its terms. Write its backward in differentiable "
+            "PyTorch operations, or use backend='finite-difference'."
+        )
+
+    def _vet_backward(self, node: Node, results: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
+        """A backward is linear in what it receives, so a result that is cut off from it was computed elsewhere."""
+        cut = [result for result in results if result is not None and not result.requires_grad]
+        traceable = all(g is not None and g.requires_grad for g in received)
+        if self._refusal is None and traceable and any(result.any() for result in cut):
+            self._refuse(node, "has a backward that autograd cannot follow")
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
         gradient = self._kept_gradient(loss, wrt)
@@ -35,6 +66,8 @@ class AutogradDerivatives:
                 if index in gradient and gradient[index].requires_grad:
                     outputs.append(gradient[index])
                     seeds.append(piece)
+        if self._refusal is not None:
+            raise UnsupportedError(self._refusal)
         return self._backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
 
     def _kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
@@ -45,16 +78,27 @@ class AutogradDerivatives:
             covered = covered | needed
             self._kept.pop(loss, None)
             del gradient
-            gradient = self._backward([self._evaluation.losses[loss]], None, sorted(covered), create_graph=True)
+            output = self._evaluation.losses[loss]
+            with ExitStack() as hooks, torch.inference_mode(False):
+                for node in self._custom:
+                    hooks.enter_context(node.register_hook(partial(self._vet_backward, node)))
+                # A seed that needs a gradient shows whether each custom backward passes its history on.
+                seed = torch.ones_like(output, requires_grad=bool(self._custom))
+                gradient = self._backward([output], [seed], sorted(covered), create_graph=True)
             self._kept[loss] = covered, gradient
         return gradient
 
     def _backward(
-        self, outputs: list[Tensor], seeds: list[Tensor] | None, wrt: Sequence[int], *, create_graph: bool
+        self, outputs: list[Tensor], seeds: list[Tensor], wrt: Sequence[int], *, create_graph: bool
     ) -> Pieces:
         inputs = [self._evaluation.parameters[index] for index in wrt]
-        with self._evaluation.differentiating():
-            results = torch.autograd.grad(
-                outputs, inputs, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
-            )
+        try:
+            with self._evaluation.differentiating():
+                results = torch.autograd.grad(
+                    outputs, inputs, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+                )
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UnsupportedError(f"Double backward failed: {error}\n{self.way_out}") from error
         return {index: result for index, result in zip(wrt, results, strict=True) if result is not None}

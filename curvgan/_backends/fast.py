@@ -7,3 +7,4 @@ from curvgan._rules.scope import FAST, Rules
 
 class FastDerivatives(AutogradDerivatives):
     rules: Rules = {**FAST, **gates.RULES}
+    way_out = "If the loss has a gradient in plain PyTorch, use backend='finite-difference'."

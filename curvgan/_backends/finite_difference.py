@@ -44,6 +44,11 @@ class FiniteDifference:
         return _Differences(evaluation, self)
 
 
+def exact_on_the_same_piece(evaluation: Evaluation) -> "_Differences":
+    """Float64 differences with the gates as the model's own precision set them, so that no flipped gate adds error."""
+    return _Differences(evaluation, FiniteDifference(dtype=torch.float64), native_gates=True)
+
+
 class _Estimate(NamedTuple):
     step: float
     slope: Pieces
@@ -56,8 +61,9 @@ class _Estimate(NamedTuple):
 
 
 class _Differences(ReplayedDerivatives):
-    def __init__(self, evaluation: Evaluation, settings: FiniteDifference) -> None:
+    def __init__(self, evaluation: Evaluation, settings: FiniteDifference, *, native_gates: bool = False) -> None:
         super().__init__(evaluation)
+        self._native_gates = native_gates
         self._step = settings.step
         self._dtype = torch.promote_types(settings.dtype, evaluation.parameters[0].dtype)
         self._origins: dict[Program, tuple[FrozenKinks, Pieces]] = {}
@@ -92,7 +98,11 @@ class _Differences(ReplayedDerivatives):
     def _estimate(self, gradient: Program, unit: Pieces, step: float) -> _Estimate:
         if gradient not in self._origins:
             kinks = FrozenKinks()
-            self._origins[gradient] = kinks, gradient.run({}, self._dtype, kinks.observe)
+            centre = gradient.run({}, None if self._native_gates else self._dtype, kinks.observe)
+            if self._native_gates:
+                kinks.widen(self._dtype)
+                centre = gradient.run({}, self._dtype, kinks.replay)
+            self._origins[gradient] = kinks, centre
         kinks, centre = self._origins[gradient]
         ahead, behind = (
             gradient.run({index: h * piece for index, piece in unit.items()}, self._dtype, kinks.replay)
@@ -108,7 +118,7 @@ class _Differences(ReplayedDerivatives):
 def _search(estimate: Callable[[float], _Estimate], step: float, target: float) -> _Estimate:
     """Take the first step whose error looks small; else walk to where neighbouring steps agree best."""
     best = previous = estimate(step)
-    if best.is_within(target):
+    if best.is_within(target) or not math.isfinite(best.rounding):  # the latter: the gradient itself is not finite
         return best
     too_short = best.rounding >= best.size * min(best.truncation, 0.1)
     least = math.inf

@@ -1,16 +1,79 @@
 """Forward-mode derivatives of single operators, also of those that PyTorch gives only a reverse formula."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from curvgan._errors import UnsupportedError
-from curvgan._evaluation.program import Step, execute
+from curvgan._evaluation.program import Executor, Step, execute, family
+from curvgan._torch_internals import tensors_in, tree_map_only
+
+_WRONG_FORWARD_FORMULA = frozenset({"triangular_solve"})
+
+
+def is_discrete(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def operands(args: Any, kwargs: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in((args, kwargs)) if not is_discrete(tensor)]
+
+
+def on_operands(step: Step, call: Any, executor: Executor) -> Callable[..., list[Tensor]]:
+    """The step as a pure function of its ``operands``."""
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        remaining = (tensor.clone() if step.changes else tensor for tensor in tensors)
+        replaced = tree_map_only(Tensor, lambda t: t if is_discrete(t) else next(remaining), call)
+        return tensors_in(executor(step, *replaced))
+
+    return function
 
 
 def execute_with_tangents(step: Step, args: Any, kwargs: Any) -> Any:
     """Execute a step under ``torch.func.jvp``."""
+    if family(step.op) not in _WRONG_FORWARD_FORMULA:
+        try:
+            return execute(step, args, kwargs)
+        except RuntimeError as error:
+            if step.changes:
+                raise _unsupported(step) from error
     try:
-        return execute(step, args, kwargs)
-    except NotImplementedError as error:
-        raise UnsupportedError(
-            f"PyTorch has no forward-mode derivative for {step}, which the 'func' backend needs. Use backend='fast'."
-        ) from error
+        return _ByReverse.apply(step, (args, kwargs), *operands(args, kwargs))
+    except RuntimeError as error:
+        raise _unsupported(step) from error
+
+
+def _unsupported(step: Step) -> UnsupportedError:
+    return UnsupportedError(f"PyTorch has no forward-mode derivative for {step}. Use backend='fast'.")
+
+
+class _ByReverse(torch.autograd.Function):
+    """A vector-Jacobian product is linear in its vector, so its own transpose is the tangent."""
+
+    @staticmethod
+    def forward(step: Step, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(result.clone() for result in on_operands(step, call, execute)(*tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        step, call, *tensors = inputs
+        ctx.function, ctx.discrete = on_operands(step, call, execute), [is_discrete(result) for result in output]
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: Any, _step: None, _call: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        moving = [position for position, tangent in enumerate(tangents) if tangent is not None]
+
+        def smooth(*tensors: Tensor) -> list[Tensor]:
+            moved = dict(zip(moving, tensors, strict=True))
+            results = ctx.function(*(moved.get(position, t) for position, t in enumerate(ctx.saved_tensors)))
+            return [result for result in results if not is_discrete(result)]
+
+        values, pull_back, *_ = torch.func.vjp(smooth, *(ctx.saved_tensors[position] for position in moving))
+        push_forward = torch.func.vjp(pull_back, [torch.zeros_like(value) for value in values])[1]
+        results = iter(push_forward(tuple(tangents[position] for position in moving))[0])
+        return tuple(None if discrete else next(results) for discrete in ctx.discrete)

@@ -4,16 +4,14 @@ A step across a ReLU's kink changes the gradient by an amount that does not shri
 operator with a kink is replaced by its tangent at the point, and every discrete result keeps its value there.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from curvgan._backends.forward_mode import execute_with_tangents, is_discrete, on_operands, operands
 from curvgan._evaluation.program import Step, execute, family
-from curvgan._torch_internals import tensors_in, tree_map_only
-
-aten = torch.ops.aten
+from curvgan._torch_internals import tensors_in
 
 _KINKED = frozenset(
     """
@@ -43,11 +41,16 @@ class FrozenKinks:
         if family(step.op) in _GATES:
             self._operands[step] = [args[1].clone()]
         elif family(step.op).removesuffix("_backward") in _KINKED:
-            self._operands[step] = [tensor.clone() for tensor in _operands(args, kwargs)]
+            self._operands[step] = [tensor.clone() for tensor in operands(args, kwargs)]
         result = execute(step, args, kwargs)
-        if discrete := [tensor.clone() for tensor in tensors_in(result) if _is_discrete(tensor)]:
+        if discrete := [tensor.clone() for tensor in tensors_in(result) if is_discrete(tensor)]:
             self._discrete[step] = discrete
         return result
+
+    def widen(self, dtype: torch.dtype) -> None:
+        """Prepare to replay in a wider dtype than was observed."""
+        for tensors in self._operands.values():
+            tensors[:] = [tensor.to(torch.promote_types(tensor.dtype, dtype)) for tensor in tensors]
 
     def replay(self, step: Step, args: Any, kwargs: Any) -> Any:
         if family(step.op) in _GATES:
@@ -57,28 +60,18 @@ class FrozenKinks:
         else:
             result = execute(step, args, kwargs)
         if step in self._discrete:
-            for tensor, frozen in zip(filter(_is_discrete, tensors_in(result)), self._discrete[step], strict=True):
+            for tensor, frozen in zip(filter(is_discrete, tensors_in(result)), self._discrete[step], strict=True):
                 tensor.copy_(frozen)
         return result
 
 
-def _is_discrete(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _operands(args: Any, kwargs: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in((args, kwargs)) if not _is_discrete(tensor)]
-
-
 def _along_tangent(step: Step, args: Any, kwargs: Any, origin: list[Tensor]) -> Any:
-    def function(*operands: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        remaining = (tensor.clone() if step.changes else tensor for tensor in operands)
-        replace: Callable[[Tensor], Tensor] = lambda t: t if _is_discrete(t) else next(remaining)  # noqa: E731
-        results = tensors_in(execute(step, *tree_map_only(Tensor, replace, (args, kwargs))))
-        return [tensor for tensor in results if not _is_discrete(tensor)], results
+    def function(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        results = on_operands(step, (args, kwargs), execute_with_tangents)(*tensors)
+        return [tensor for tensor in results if not is_discrete(tensor)], results
 
-    shifts = tuple(now - then for now, then in zip(_operands(args, kwargs), origin, strict=True))
+    shifts = tuple(now - then for now, then in zip(operands(args, kwargs), origin, strict=True))
     derivative: Any = torch.func.jvp(function, tuple(origin), shifts, has_aux=True)
     changes, results = iter(derivative[1]), derivative[2]
-    moved = [tensor if _is_discrete(tensor) else tensor + next(changes) for tensor in results]
+    moved = [tensor if is_discrete(tensor) else tensor + next(changes) for tensor in results]
     return args[0].copy_(moved[0]) if step.changes else moved

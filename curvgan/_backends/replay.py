@@ -10,18 +10,19 @@ from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Program
 from curvgan._evaluation.tape import Tape
 from curvgan._layout import Pieces
-from curvgan._rules.scope import Rules
+from curvgan._rules import indexing, normalization
+from curvgan._rules.scope import CURES, Rules
 
 
 class ReplayedDerivatives(ABC):
-    rules: Rules = {}
+    rules: Rules = {**CURES, **normalization.RULES, **indexing.DENSE_RULES}
     create_graph = False  # some operators choose a differentiable backward formula only when this is on
 
     def __init__(self, evaluation: Evaluation) -> None:
         self._evaluation = evaluation
         self._tape = Tape(evaluation)
         self._recorded: dict[tuple[int, tuple[int, ...]], tuple[Pieces, Program]] = {}
-        evaluation.run(self.rules, self._tape.recording())
+        self._nodes = evaluation.run(self.rules, self._tape.recording())
         with torch.enable_grad():
             self._tape.inspect(evaluation.losses)
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 import tyro
 
+from curvgan._cli.check import Check
 from curvgan._cli.hvp import Hvp
 from curvgan._cli.options import UsageError
 from curvgan._cli.profile import Profile
 from curvgan._errors import CurvganError
 
-COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile}
+COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile, "check": Check}
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 
 

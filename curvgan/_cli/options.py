@@ -27,7 +27,7 @@ class UsageError(CurvganError):
 @dataclass(kw_only=True)
 class GameOptions:
     model: str = "dcgan"
-    """dcgan, dcgan-plain, small, or path/to/file.py:function for your own game."""
+    """dcgan, dcgan-plain, small, cyclegan, or path/to/file.py:function for your own game."""
     batch_size: int = 16
     """Samples in the batch."""
     device: str = "cpu"

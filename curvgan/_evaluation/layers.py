@@ -1,6 +1,7 @@
 """Knows which layer is running, and which one made each autograd node."""
 
 import threading
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +10,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from curvgan._torch_internals import next_node_number, node_number
+
+_EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
 
 
 class Layer(NamedTuple):
@@ -20,6 +24,13 @@ class Layer(NamedTuple):
 
 def describe(operator: str, layer: Layer | None) -> str:
     return operator if layer is None else f"{operator} in layer {layer.name} ({layer.type})"
+
+
+def before_each_module(hook: Callable[[nn.Module, Any], None]) -> RemovableHandle:
+    # Installed once: any change to the filters makes Python repeat the warnings that it has already shown.
+    if not any(message and message.pattern == _EXTRA_HOOK_CALL for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", _EXTRA_HOOK_CALL)
+    return register_module_forward_pre_hook(hook)
 
 
 class LayerTracker:
@@ -63,7 +74,7 @@ class LayerTracker:
                 self._stack.pop()
                 self._note_change()
 
-        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+        with before_each_module(enter), register_module_forward_hook(leave, always_call=True):
             yield
 
     def _layer(self, module: nn.Module) -> Layer:

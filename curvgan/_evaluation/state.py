@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.modules.module import register_module_forward_pre_hook
 
+from curvgan._evaluation.layers import before_each_module
 from curvgan._torch_internals import version, without_function_modes
 
 
@@ -76,7 +76,7 @@ def preserved(roots: Iterable[nn.Module], device: torch.device) -> Iterator[None
     """Undo the block's effect on the random state, on ``roots`` and on every other module that it calls."""
     modules, randomness = ModuleState(roots), RandomState(device)
     try:
-        with register_module_forward_pre_hook(lambda module, _: modules.add(module)):
+        with before_each_module(lambda module, _: modules.add(module)):
             yield
     finally:
         modules.restore()

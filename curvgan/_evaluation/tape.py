@@ -63,10 +63,10 @@ class Tape:
         self._slots: dict[StorageWeakRef | None, int] = {}  # the storages that depend on the parameters
         self._adopted: set[tuple[int, StorageWeakRef | None]] = set()
         self._cut: dict[int, Tensor] = {}  # aliases of such storages that autograd treats as constants
+        self._resolved: dict[int, Tensor] = {}  # conjugates that the dispatcher wrote out, below autograd
         self._constants: set[StorageWeakRef | None] = set()  # made here, and independent of the parameters
         self._blank: set[StorageWeakRef | None] = set()  # allocated here, and not yet written to
         self._refusal: str | None = None
-        self.roundoff = 0.0  # of the coarsest dtype recorded
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -102,8 +102,9 @@ class Tape:
             replace_saved_tensor_hooks(KEEP)
         result = func(*args, **kwargs)
         if not _opaque():
-            for tensor in tensors_in(result):
-                if not tensor.requires_grad:
+            results = tensors_in(result)
+            if not any(tensor.requires_grad for tensor in results):  # else they are saved for the backward pass
+                for tensor in results:
                     self._cut_off(tensor)
         elif func in _LEAVES_PYTORCH and args[0].is_floating_point() and self._is_tracked(args[0]):
             self._refuse(f"a custom Function that leaves PyTorch through .{func.__name__}()")
@@ -112,6 +113,9 @@ class Tape:
     def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
+            if tensor.requires_grad and tensor.layout != torch.strided:
+                self._refuse(f"{op} on a sparse tensor")
+                return op(*args, **kwargs)
             self._adopt(tensor)
         if is_alias(op):
             return self._alias(op, args, kwargs)
@@ -169,6 +173,8 @@ class Tape:
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in outputs):
             self._refuse(f"{op}, whose result is sparse or nested")
             return result
+        if op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
+            self._resolved[id(result)] = result
 
         # Fused random operators become a product with what they drew.
         if family(op) == "native_dropout":
@@ -179,6 +185,10 @@ class Tape:
             stored_args = stored_args[0], args[1].clone()
         elif torch.Tag.nondeterministic_seeded in op.tags and "attention" not in family(op):
             self._refuse(f"the random operator {op}")
+        elif family(op) in ("scatter_reduce", "index_reduce") and "prod" in map(str, args[4:]):
+            self._refuse(f"{op} with products, whose derivative formula branches at zeros")
+        elif family(op) == "linalg_eig":
+            self._refuse(f"{op}, whose eigenvectors have no fixed order or phase")
         elif op is aten._local_scalar_dense.default and in_backward() and args[0].is_floating_point():
             self._refuse("a derivative formula that turns a tensor into a Python number")
 
@@ -207,8 +217,6 @@ class Tape:
         if _storage(tensor) in self._slots:
             return None
         self._slots[_storage(tensor)] = len(self._slots)
-        if tensor.is_floating_point():
-            self.roundoff = max(self.roundoff, torch.finfo(tensor.dtype).eps)
         return self._view(tensor)
 
     def _view(self, t: Tensor) -> View:
@@ -221,7 +229,7 @@ class Tape:
     def _is_live(self, tensor: Tensor) -> bool:
         if not self._is_tracked(tensor):
             return False
-        if _opaque():
+        if _opaque() or id(tensor) in self._resolved:
             return True
         if not tensor.requires_grad:
             self._cut_off(tensor)

@@ -1,5 +1,6 @@
 """Players and the loss that couples them."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -63,6 +64,11 @@ class Game:
         """
         chosen = resolve(self.backend if backend is None else backend)
         return Linearization(self._players, lambda: self.loss(*batch), self.maximize, chosen)
+
+    def _with_loss(self, loss: Callable[..., Any]) -> "Game":
+        twin = copy.copy(self)
+        twin.loss = loss
+        return twin
 
     def _preserved(self) -> AbstractContextManager[None]:
         """A block whose evaluations leave no trace in buffers or in the random state."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ from curvgan._linalg.operator import Operator
 
 # For each row player, the column players whose blocks are present.
 Pattern = Mapping[str, Sequence[str]]
+
+RECONNECT = (
+    "If the loss calls fake.detach() or makes fakes under no_grad, remove that: curvgan separates the players itself."
+)
 
 
 class Linearization:
@@ -58,6 +63,10 @@ class Linearization:
             raise
         self.aux = aux.pop()
         self._reach = evaluation.reach
+        self._dtypes = evaluation.dtypes
+        self._empty_blocks: set[tuple[str, str]] = set()
+        self._warned: set[str] = set()
+        self._warn_if_never_called(evaluation)
         self._state_before = evaluation.state_before
         self._fingerprint = Fingerprint(self._layout.parameters)
 
@@ -125,7 +134,7 @@ class Linearization:
         v = self._layout.split(vector, columns)
         pieces: Pieces = {}
         for scalar, rows, present in self._passes(pattern):
-            pieces |= self._open().hessian_product({scalar: {i: v[i] for i in present}}, rows)
+            pieces |= self._hessian_product({scalar: {i: v[i] for i in present}}, rows)
         return self._signed(self._layout.join(pieces, pattern), list(pattern))
 
     def _transposed_product(self, pattern: Pattern, columns: Sequence[str], vector: Tensor) -> Tensor:
@@ -141,8 +150,28 @@ class Linearization:
             vectors: dict[int, Pieces] = {}
             for row in rows:
                 vectors.setdefault(self._scalar[row], {}).update({i: u[i] for i in layout.indices([row])})
-            pieces |= self._open().hessian_product(vectors, layout.indices(targets))
+            pieces |= self._hessian_product(vectors, layout.indices(targets))
         return layout.join(pieces, columns)
+
+    def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        pieces = [piece for vector in vectors.values() for piece in vector.values()]
+        if torch.float16 in self._dtypes:  # too narrow a range for a very short or long vector
+            length = torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]).norm()
+            scale = float(length) or 1.0
+            unit = {
+                loss: {i: (v.double() / scale).to(v.dtype) for i, v in vector.items()}
+                for loss, vector in vectors.items()
+            }
+            result = {i: (p.double() * scale).to(p.dtype) for i, p in self._open().hessian_product(unit, wrt).items()}
+        else:
+            result = self._open().hessian_product(vectors, wrt)
+        moved = {index for vector in vectors.values() for index in vector}
+        if not result:
+            rows, columns = (self._layout.owners(indices) for indices in (wrt, moved))
+            self._empty_blocks.update(product(rows, columns))
+            if not self._warned and rows.isdisjoint(columns) and len(self.players) == 2:
+                self._warn(self.players[0], f"No term of the loss joins {self.players[0]!r} with {self.players[1]!r}")
+        return result
 
     def _signed(self, vector: Tensor, players: Sequence[str]) -> Tensor:
         """Negate the maximiser's part in place."""
@@ -181,19 +210,28 @@ class Linearization:
                     "and the weights, and for a log or a division at zero; compute losses from logits."
                 )
 
+    def _warn_if_never_called(self, evaluation: Evaluation) -> None:
+        used = {self._layout.parameters[index] for reach in self._reach for index in reach}
+        for player, path, module in self._players.named_members():
+            trainable = {parameter for parameter in module.parameters() if parameter.requires_grad}
+            if trainable and used.isdisjoint(trainable) and evaluation.called.isdisjoint(map(id, module.modules())):
+                self._warned.update(self.players)
+                warn(
+                    f"The loss never calls {path} ({type(module).__name__}), so it is disconnected and its derivatives "
+                    f"are zero. Call this very module inside the loss, not a copy, or leave it out of {player!r}."
+                )
+
     def _warn_if_disconnected(self, pattern: Pattern) -> None:
         for row, present in pattern.items():
             others = [column for column in present if column != row]
-            if others and self._reach[self._scalar[row]].isdisjoint(self._layout.indices(others)):
-                warn(disconnected(f"The loss of {row!r}", others))
+            for needed in ([row], others) if others else ():
+                if self._reach[self._scalar[row]].isdisjoint(self._layout.indices(needed)):
+                    self._warn(row, f"The loss of {row!r} does not depend on {' or '.join(map(repr, needed))}")
 
-
-def disconnected(loss: str, players: Sequence[str]) -> str:
-    return (
-        f"{loss} does not depend on {' or '.join(map(repr, players))}, so the mixed block is disconnected and zero. "
-        "If the loss calls fake.detach() or makes fakes under no_grad, remove that: "
-        "curvgan separates the players itself."
-    )
+    def _warn(self, player: str, cause: str) -> None:
+        if player not in self._warned:
+            self._warned.add(player)
+            warn(f"{cause}, so the mixed block is disconnected and zero. {RECONNECT}")
 
 
 def require_finite(what: str, results: Sequence[Tensor], vectors: Sequence[Tensor] = ()) -> None:

@@ -1,6 +1,6 @@
 """Who owns which parameters."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ class Players:
             raise CurvganError("A game needs two players or more, by name: Game({'G': G, 'D': D}, loss, ...).")
         self.names = tuple(players)
         self._members = {name: _members(name, player) for name, player in players.items()}
-        self.modules = [m for members in self._members.values() for m in members.values() if isinstance(m, nn.Module)]
+        self.modules = [module for *_, module in self.named_members()]
         self._refuse_sharing()
 
     def require(self, player: object) -> str:
@@ -36,20 +36,24 @@ class Players:
                 paths.setdefault(parameter, path)
         return paths
 
+    def named_members(self) -> Iterator[tuple[str, str, nn.Module]]:
+        """The player, the path and the module, for each module that was given."""
+        for player, members in self._members.items():
+            yield from ((player, path, member) for path, member in members.items() if isinstance(member, nn.Module))
+
     def module_names(self) -> dict[int, str]:
         """The path of every module, by its ``id``."""
         names: dict[int, str] = {}
-        for members in self._members.values():
-            for prefix, member in members.items():
-                for path, module in member.named_modules(prefix=prefix) if isinstance(member, nn.Module) else ():
-                    names.setdefault(id(module), path)
+        for _, prefix, member in self.named_members():
+            for path, module in member.named_modules(prefix=prefix):
+                names.setdefault(id(module), path)
         return names
 
     def layout(self) -> Layout:
         """The parameters that are trainable now."""
         trainable = self._refuse_sharing()
         for player, paths in trainable.items():
-            if not paths:
+            if not any(nn.parameter.is_lazy(parameter) or parameter.numel() for parameter in paths):
                 raise CurvganError(
                     f"Player {player!r} has no trainable parameter. If it was frozen for the other player's step, "
                     "call requires_grad_(True) on it: Game separates the players itself."

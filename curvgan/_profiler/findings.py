@@ -46,11 +46,11 @@ def _about(row: Row, machine: Machine, stock: bool, measured: float) -> Iterator
     if slow_share >= 2 * NOTABLE_SHARE:
         worst = max(slow, key=lambda c: c.ms)
         evidence = (
-            f"A {worst.kind} convolution with kernel {shape(worst.kernel)} and dilation {shape(worst.dilation)} runs at "
-            f"{worst.flops_per_second / 1e9:,.0f} GFLOP/s, where this machine reaches "
+            f"A {worst.kind} convolution with kernel {shape(worst.kernel)} and dilation {shape(worst.dilation)} "
+            f"runs at {worst.flops_per_second / 1e9:,.0f} GFLOP/s, where this machine reaches "
             f"{machine.flops_per_second / 1e9:,.0f}."
         )
-        advice = _USE_FAST if worst.kind == SWAPPED else "The library is slow at this shape. Try backend='compiled'."
+        advice = _USE_FAST if worst.kind == SWAPPED else "This shape suits the library badly. Try backend='compiled'."
         yield Finding(row.name, "slow convolution", slow_share, evidence, advice)
 
     swarming = row.kernels >= SWARM_KERNELS * max(row.calls, 1) and not row.hvp_flops

@@ -90,6 +90,13 @@ def _affine(x: Tensor, mean: Tensor, var: Tensor, gamma: Tensor | None, beta: Te
     return (y if beta is None else y + beta.view(channel)).to(x.dtype)
 
 
+def _with_own_statistics(input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
+    """Stock eval mode saves the running statistics by reference, and a later training call changes them unseen."""
+    if options["training"] or running_mean is None or running_var is None:
+        return NotImplemented
+    return F.batch_norm(input, running_mean.clone(), running_var.clone(), **options)
+
+
 def _in_aten_order(rule: Any) -> Any:
     """Adapt a rule to ``torch.batch_norm`` and ``torch.instance_norm``, which order their arguments otherwise."""
 
@@ -102,7 +109,9 @@ def _in_aten_order(rule: Any) -> Any:
     return adapted
 
 
-RULES = {
+STOCK_RULES: dict[Any, Any] = {F.batch_norm: _with_own_statistics}
+
+RULES: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     F.layer_norm: _layer_norm,

@@ -1,22 +1,43 @@
 """The scope in which calls to PyTorch's functions go to our rules."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from curvgan._rules import convolution, normalization
+from curvgan._rules import (
+    composed,
+    convolution,
+    criteria,
+    indexing,
+    normalization,
+    roots,
+    sampling,
+    saturation,
+    unfused,
+)
 from curvgan._rules.checkpointing import keep_saved_tensors, recompute_within
 from curvgan._torch_internals import in_transform
 
 # A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
 Rules = Mapping[Any, Callable[..., Any]]
 
-FAST: Rules = {**convolution.RULES, **normalization.RULES}
+# For operators whose stock second derivative is missing or wrong. Every backend applies these.
+CURES: Rules = {
+    function: rule
+    for module in (composed, criteria, indexing, roots, sampling, saturation, unfused)
+    for function, rule in module.RULES.items()
+}
+FAST: Rules = {**CURES, **convolution.RULES, **normalization.RULES}
+
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
+_signature = cache(inspect.signature)
 
 
 class Routing(TorchFunctionMode):
@@ -26,6 +47,7 @@ class Routing(TorchFunctionMode):
         super().__init__()
         self._rules = rules
         self._recompute = recompute
+        self.dtypes: set[torch.dtype] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -33,12 +55,31 @@ class Routing(TorchFunctionMode):
             recompute_within(self)
         else:
             keep_saved_tensors()
-        rule = self._rules.get(func)
+        rule, result = self._rules.get(func), NotImplemented
         if rule is not None and _differentiable(*args, *kwargs.values()):
-            result = rule(*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return func(*args, **kwargs)
+            result = _call(rule, args, kwargs) if kwargs else rule(*args)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.dtypes.add(result.dtype)
+        return result
+
+
+def _call(rule: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Calls with ``out=``, and those that the rule's signature does not fit, are left to PyTorch."""
+    if kwargs.get("out") is not None:
+        return NotImplemented
+    signature = _signature(rule, follow_wrapped=False)
+    named = {
+        name if name in signature.parameters else _SYNONYMS.get(name, name): value
+        for name, value in kwargs.items()
+        if name != "out"
+    }
+    try:
+        signature.bind(*args, **named)
+    except TypeError:
+        return NotImplemented
+    return rule(*args, **named)
 
 
 def _differentiable(*args: Any) -> bool:
@@ -52,14 +93,14 @@ def _differentiable(*args: Any) -> bool:
 
 
 @contextmanager
-def routed(rules: Rules, *, recompute: bool) -> Iterator[None]:
+def routed(rules: Rules, *, recompute: bool) -> Iterator[Routing]:
     """Apply ``rules`` in this thread. Checkpointed regions are recomputed under them, or else keep their tensors."""
     with ExitStack() as stack:
         # A compiled module has no second derivative. None exists before Dynamo, a slow import, is loaded.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(Routing(rules, recompute=recompute))
-        yield
+        stack.enter_context(torch.jit.optimized_execution(False))  # a fused TorchScript graph has none either
+        yield stack.enter_context(Routing(rules, recompute=recompute))
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Tests a user's game against finite differences."""

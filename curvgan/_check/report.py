@@ -1,0 +1,66 @@
+"""What ``curvgan.check`` found."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from curvgan._text import Block, Report, Table, number
+
+
+@dataclass
+class Trial:
+    """One backend on one block."""
+
+    backend: str
+    status: str  # ok, wrong, not finite or refused
+    error: float | None = None
+    transpose_error: float | None = None
+    tolerance: float | None = None
+    refusal: str | None = None
+
+
+@dataclass
+class BlockCheck:
+    row: str
+    column: str
+    connected: bool
+    finite: bool = True
+    reproducible: bool = True
+    backends: list[Trial] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class CheckReport(Report):
+    """The result of ``curvgan.check``. ``ok`` is false exactly when there are ``problems``."""
+
+    oracle: str | None = None
+    blocks: list[BlockCheck] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, "ok": self.ok, **asdict(self)}
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        if self.blocks:
+            names = [f"({block.row}, {block.column})" for block in self.blocks]
+            facts = (["yes" if fact else "no" for fact in (b.connected, b.finite, b.reproducible)] for b in self.blocks)
+            rows = [[name, *cells] for name, cells in zip(names, facts, strict=True)]
+            yield Table(("block", "connected", "finite", "reproducible"), rows)
+            yield f"Relative errors against {self.oracle}"
+            rows = [
+                [name, t.backend, *(number(e, ".0e") for e in (t.error, t.transpose_error, t.tolerance)), t.status]
+                for name, block in zip(names, self.blocks, strict=True)
+                for t in block.backends
+            ]
+            yield Table(("block", "backend", "product", "transpose", "allowed", "result"), rows, labels=2)
+        yield from (f"Note: {note}" for note in self.notes)
+        yield from (f"Problem: {problem}" for problem in self.problems)
+        yield "The game passes." if self.ok else "The game fails."

@@ -1,0 +1,76 @@
+"""Small fused operators and scans, written in primitives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curvgan._rules.roots import vector_norm
+from curvgan._torch_internals import fused_weight_norm
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    result = F.hardtanh(input + 3, 0, 6) / 6
+    return input.copy_(result) if inplace else result
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [axis for axis in range(v.dim()) if axis != dim]
+    return v * (g / (vector_norm(v) if dim == -1 else vector_norm(v, 2, others, True) if others else v.abs()))
+
+
+def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None) -> Any:
+    with torch.no_grad():  # for PyTorch's own checks of the arguments
+        dtype = F.rms_norm(input, list(normalized_shape), weight, eps).dtype
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    power = x.abs().square() if x.is_complex() else x.square()
+    y = (
+        x
+        * (
+            power.mean(list(range(-len(normalized_shape), 0)), True)
+            + (torch.finfo(x.dtype).eps if eps is None else eps)
+        ).rsqrt()
+    )
+    return (y if weight is None else y * weight).to(dtype)
+
+
+def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Running totals in a logarithmic number of steps."""
+    length, reach = x.size(dim), 1
+    while reach < length:
+        combined = combine(x.narrow(dim, reach, length - reach), x.narrow(dim, 0, length - reach))
+        x, reach = torch.cat([x.narrow(dim, 0, reach), combined], dim), 2 * reach
+    return x if length > 1 else x.clone()
+
+
+def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Any:
+    """Stock formulas for products divide by the factors, and branch where one is zero."""
+    return _scan(input.to(dtype or input.dtype), dim, torch.mul) if input.dim() else NotImplemented
+
+
+def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if not input.dim() or not input.numel():
+        return NotImplemented
+    x = (input.flatten() if dim is None else input.movedim(dim, 0)).to(dtype or input.dtype)
+    while len(x) > 1:
+        half = len(x) // 2
+        x = torch.cat([x[:half] * x[half : 2 * half], x[2 * half :]])
+    return x[0].clone() if dim is None or not keepdim else x.movedim(0, dim).clone()
+
+
+def _logcumsumexp(input: Tensor, dim: int) -> Any:
+    if not input.dim() or input.is_complex():
+        return NotImplemented
+    return _scan(input, dim, lambda a, b: torch.stack([a, b]).logsumexp(0))
+
+
+RULES: dict[Any, Any] = {
+    F.hardsigmoid: _hardsigmoid,
+    fused_weight_norm: _weight_norm,
+    **dict.fromkeys([F.rms_norm, torch.rms_norm], _rms_norm),
+    **dict.fromkeys([torch.cumprod, Tensor.cumprod], _cumprod),
+    **dict.fromkeys([torch.prod, Tensor.prod], _prod),
+    **dict.fromkeys([torch.logcumsumexp, Tensor.logcumsumexp], _logcumsumexp),
+}

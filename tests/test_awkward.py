@@ -1,0 +1,61 @@
+from functools import cache
+
+import pytest
+import torch
+
+import curvgan
+from tests import awkward, oracles
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+BACKENDS = (*oracles.EXACT, "finite-difference")
+DIRECTIONS = ("G", "D"), ("D", "G")
+
+
+@cache
+def probe(name, row, column, device):
+    size = sum(p.numel() for p in awkward.build(name).parameters(column))
+    vector = (torch.randn(size, dtype=torch.float64) / size**0.5).to(device)
+    return vector, awkward.reference(name, row, column, vector, device)
+
+
+def assert_right_or_refused(name, backend, device="cpu"):
+    if backend in awkward.CASES[name].refused_by:
+        with pytest.raises(curvgan.CurvganError, match=r"backend=|use_reentrant=False"):  # noqa: PT012
+            point = awkward.build(name, backend, device=device).linearize()
+            point.block("G", "D") @ point.grad("D")
+        return
+    probes = [probe(name, *direction, device) for direction in DIRECTIONS]
+    with awkward.build(name, backend, device=device).linearize() as point:
+        for direction, (vector, expected) in zip(DIRECTIONS, probes, strict=True):
+            assert oracles.error(point.block(*direction) @ vector, expected) < 1e-6
+
+
+def test_the_collection_is_large():
+    assert len(awkward.CASES) >= 60
+
+
+@pytest.mark.parametrize("name", awkward.CASES)
+def test_every_backend_is_right_or_refuses(name):
+    for backend in BACKENDS:
+        assert_right_or_refused(name, backend)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", awkward.CASES)
+def test_on_a_gpu(name):
+    for backend in ("autograd", "fast"):
+        assert_right_or_refused(name, backend, "cuda")
+
+
+@pytest.mark.parametrize("name", [name for name, case in awkward.CASES.items() if "fast" not in case.refused_by])
+def test_in_float32_a_point_is_one_plain_call_and_passes_the_check(name):
+    plain = awkward.build(name, dtype=torch.float32)
+    with torch.compiler.set_stance("force_eager"):
+        values = plain.loss()
+    expected = oracles.snapshot(*plain._players.modules)
+    game = awkward.build(name, dtype=torch.float32)
+    report = curvgan.check(game, backends=["fast"])
+    assert report.ok, report.problems
+    with game.linearize() as point:
+        torch.testing.assert_close(point.losses, {key: value.detach() for key, value in values.items()})
+    torch.testing.assert_close(oracles.snapshot(*game._players.modules), expected)
