@@ -1,6 +1,6 @@
 """Fast, exact mixed Hessian-vector products for GANs and other games."""
 
-from curvgan import data, losses, models
+from curvgan import analysis, data, losses, models, optim
 from curvgan._backends import BACKENDS
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._check.verdict import check
@@ -20,11 +20,13 @@ __all__ = [
     "Game",
     "Linearization",
     "Operator",
+    "analysis",
     "check",
     "data",
     "fast_double_backward",
     "losses",
     "mixed_hvp",
     "models",
+    "optim",
     "profile",
 ]

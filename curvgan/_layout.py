@@ -32,6 +32,14 @@ class Layout:
     def size(self, players: Iterable[str]) -> int:
         return sum(self._shapes[index].numel() for index in self.indices(players))
 
+    def empty(self, players: Iterable[str]) -> Tensor:
+        return torch.empty(self.size(players), dtype=self.dtype, device=self.device)
+
+    def parts(self, vector: Tensor, players: Sequence[str] = ()) -> dict[str, Tensor]:
+        """Each player's stretch of a vector that holds these players, or all."""
+        players = players or self.players
+        return dict(zip(players, vector.split([self.size([player]) for player in players]), strict=True))
+
     def split(self, vector: Tensor, players: Iterable[str]) -> Pieces:
         """Views of ``vector`` in the shapes of these players' parameters."""
         indices = self.indices(players)

@@ -301,7 +301,7 @@ for name, make in {
     "data-dependent branch": lambda: lambda x: x.sin() if x.sum().item() > 0 else x.cos(),
     "checkpointing": lambda: Apply(lambda x, m: checkpoint(m, x, use_reentrant=False), nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Dropout(0.2))),
     "torch.compile": lambda: torch.compile(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh()), backend="aot_eager"),
-    "TorchScript": lambda: torch.jit.script(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh())),
+    "TorchScript": lambda: torch.jit.trace(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh()), torch.ones(4, 4, 4, 4)),
     "DataParallel": lambda: nn.DataParallel(nn.Conv2d(4, 4, 1)),
     "channels-last weights": lambda: nn.Conv2d(4, 4, 2).to(memory_format=torch.channels_last),
     "custom Function": lambda: Cube.apply,

@@ -1,9 +1,10 @@
 import json
 
+import pytest
 import torch
 
 import curvgan
-from benchmarks import products
+from benchmarks import optimizers, products
 from tests import oracles
 
 
@@ -22,3 +23,10 @@ def test_the_floor_does_the_needed_work():
     G, D = curvgan.models.dcgan()
     for column in "GD":
         assert round(oracles.convolution_flops(products.floor(G, D, torch.randn(1, 100, 1, 1), column)) / 1e6) == 1241
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_optimizers_benchmark_runs(tmp_path):
+    acgd, methods = run(optimizers, tmp_path, "--rates", "1e-5", "--backends", "fast").values()
+    assert acgd[-1]["contestant"] == "fast"
+    assert {row["method"]: row["products"] for row in methods}["Consensus"] == 1

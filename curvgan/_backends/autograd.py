@@ -89,13 +89,19 @@ class AutogradDerivatives:
         return gradient
 
     def _backward(
-        self, outputs: list[Tensor], seeds: list[Tensor], wrt: Sequence[int], *, create_graph: bool
+        self,
+        outputs: list[Tensor],
+        seeds: list[Tensor],
+        wrt: Sequence[int],
+        *,
+        create_graph: bool,
+        retain_graph: bool = True,
     ) -> Pieces:
         inputs = [self._evaluation.parameters[index] for index in wrt]
         try:
             with self._evaluation.differentiating():
                 results = torch.autograd.grad(
-                    outputs, inputs, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+                    outputs, inputs, seeds, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
                 )
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):

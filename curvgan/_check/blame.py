@@ -14,7 +14,6 @@ from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import before_each_module, describe
 from curvgan._evaluation.program import family
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
 from curvgan._profiler.attribution import Attribution
 from curvgan._profiler.clock import Clock
 from curvgan._torch_internals import TorchDispatchMode, tensors_in, tree_map_only, without_function_modes
@@ -29,7 +28,7 @@ def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:
         game._preserved(),
         suppress(CurvganError),
         _Watch(attribution) as watch,
-        Linearization(game._players, loss, game.maximize, resolve("auto")) as point,
+        game._point(loss, resolve("auto")) as point,
     ):
         attribution.backward(lambda: point._product(point._pattern(False), game.players, point._gradient(game.players)))
     return watch.first_infinity or watch.first_nan
@@ -88,4 +87,4 @@ def _alone(module: nn.Module, args: Sequence[Any]) -> Game:
         inputs = [arg + first[i] + second[i] if i in first else arg for i, arg in enumerate(args)]
         return torch.stack([(y + 1).sin().sum() for y in tensors_in(module(*inputs)) if y.requires_grad]).sum()
 
-    return Game({"a": list(first.values()), "b": [*second.values(), module]}, loss, maximize="b")
+    return Game({"a": list(first.values()), "b": [*second.values(), module]}, loss, maximize="b", distributed=False)

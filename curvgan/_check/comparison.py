@@ -36,7 +36,9 @@ class Comparison:
         pairs = list(product(game.players, game.players))
         with self.point(oracle) as point:
             self._references = {pair: self._product(point, *pair) for pair in pairs}
-            self.blocks = [BlockCheck(row, column, (row, column) not in point._empty_blocks) for row, column in pairs]
+            self.blocks = [
+                BlockCheck(row, column, (row, column) not in point._connections.empty_blocks) for row, column in pairs
+            ]
             self._tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in (layout.dtype, *point._dtypes))
         for block in self.blocks:
             block.finite = bool(self._references[block.row, block.column].isfinite().all())
@@ -50,7 +52,7 @@ class Comparison:
             with rewound_generators():
                 return game.loss(*self._batch)
 
-        with game._preserved(), Linearization(game._players, loss, game.maximize, backend) as point:
+        with game._preserved(), game._point(loss, backend) as point:
             yield point
 
     def test_reproducibility(self) -> None:

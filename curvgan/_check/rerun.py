@@ -1,7 +1,6 @@
 """The oracle for a loss that cannot be replayed: it is run again in float64, at displaced weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,25 +10,12 @@ from torch.overrides import TorchFunctionMode
 from curvgan._backends.fast import FastDerivatives
 from curvgan._errors import UnsupportedError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.state import RandomState
+from curvgan._evaluation.state import RandomState, substituted
 from curvgan._layout import Pieces
 from curvgan._linalg.operator import relative_error
 from curvgan._torch_internals import tensors_in, tree_map_only
 
 _STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
-
-
-@contextmanager
-def substituted(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
-    """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
-    originals = [tensor.data for tensor in tensors]
-    try:
-        for tensor, value in zip(tensors, values, strict=True):
-            tensor.data = value
-        yield
-    finally:
-        for tensor, original in zip(tensors, originals, strict=True):
-            tensor.data = original
 
 
 class Promotion(TorchFunctionMode):

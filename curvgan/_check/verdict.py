@@ -13,10 +13,11 @@ from curvgan._backends.finite_difference import exact_on_the_same_piece
 from curvgan._check import blame
 from curvgan._check.comparison import Comparison
 from curvgan._check.report import CheckReport
-from curvgan._check.rerun import RerunDifferences, promoted, substituted
+from curvgan._check.rerun import RerunDifferences, promoted
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UnsupportedError
+from curvgan._evaluation.state import substituted
+from curvgan._game.connections import RECONNECT
 from curvgan._game.game import Game
-from curvgan._game.linearization import RECONNECT
 
 Reporter = Callable[[str, float], None]
 
@@ -39,7 +40,7 @@ def run_check(
     for choice in named:
         resolve(choice)
     chosen = list({name_of(choice): choice for choice in named}.values())
-    report = CheckReport()
+    game, report = game._alone(), CheckReport()
     with warnings.catch_warnings(record=True) as caught, _full_precision():
         warnings.simplefilter("always", CurvganWarning)
         try:
@@ -62,10 +63,11 @@ def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: 
             comparison = Comparison(game, batch, exact_on_the_same_piece)
             report.oracle = "float64 finite differences"
         except UnsupportedError:
-            tensors = [t for module in game._players.modules for t in (*module.parameters(), *module.buffers())]
-            tensors = [t for t in dict.fromkeys([*game.parameters(), *tensors]) if t.is_floating_point()]
+            tensors = [tensor for tensor in game._players.tensors() if tensor.is_floating_point()]
             stack.enter_context(substituted(tensors, [t.data.to(torch.float64, copy=True) for t in tensors]))
-            comparison = Comparison(game._with_loss(promoted(game.loss)), batch, RerunDifferences)
+            wide = game._alone()
+            wide.loss = promoted(game.loss)
+            comparison = Comparison(wide, batch, RerunDifferences)
             report.oracle = "finite differences, with the whole game run in float64"
         report.blocks = comparison.blocks
         comparison.test_reproducibility()

@@ -83,16 +83,29 @@ def preserved(roots: Iterable[nn.Module], device: torch.device) -> Iterator[None
         randomness.restore()
 
 
+@contextmanager
+def substituted(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
+    originals = [tensor.data for tensor in tensors]
+    try:
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data = value
+        yield
+    finally:
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.data = original
+
+
 class Fingerprint:
     """Tells whether parameters have changed, also through ``.data`` or a fused optimizer, which bump no version."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
         self._marks = self._current_marks()
-        self._checksum = self._current_checksum()
+        self.checksum = self._current_checksum()
 
     def matches(self) -> bool:
-        return self._marks == self._current_marks() and torch.equal(self._checksum, self._current_checksum())
+        return self._marks == self._current_marks() and torch.equal(self.checksum, self._current_checksum())
 
     def _current_marks(self) -> list[tuple[Any, ...]]:
         return [(version(p), p.dtype, p.device, p.requires_grad) for p in self._parameters]

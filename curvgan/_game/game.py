@@ -1,15 +1,20 @@
 """Players and the loss that couples them."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+import torch
+
 from curvgan._backends import BackendChoice, resolve
+from curvgan._backends.protocol import Backend
 from curvgan._errors import CurvganError
 from curvgan._evaluation.state import preserved
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player, Players
+from curvgan._ranks import Ranks
 
 
 class Game:
@@ -20,6 +25,7 @@ class Game:
         loss: Takes a batch. Returns a scalar or ``{player: scalar}``, or the pair ``(that, aux)``.
         maximize: For a scalar loss, the player who maximises it. This declares the game zero-sum.
         backend: ``"auto"``, a name from ``curvgan.BACKENDS``, or a ``curvgan.FiniteDifference``.
+        distributed: While ``torch.distributed`` is initialised, average losses, gradients and products over its ranks.
     """
 
     def __init__(
@@ -29,6 +35,7 @@ class Game:
         *,
         maximize: str | None = None,
         backend: BackendChoice = "auto",
+        distributed: bool = True,
     ) -> None:
         self._players = Players(players)
         if not callable(loss):
@@ -46,6 +53,7 @@ class Game:
         self.loss = loss
         self.maximize = maximize
         self.backend = backend
+        self.distributed = distributed
 
     @property
     def players(self) -> tuple[str, ...]:
@@ -62,12 +70,20 @@ class Game:
 
         ``backend`` overrides the game's for this point.
         """
-        chosen = resolve(self.backend if backend is None else backend)
-        return Linearization(self._players, lambda: self.loss(*batch), self.maximize, chosen)
+        return self._point(partial(self.loss, *batch), resolve(self.backend if backend is None else backend))
 
-    def _with_loss(self, loss: Callable[..., Any]) -> "Game":
+    def _point(self, loss: Callable[[], Any], backend: Backend, wanted: Sequence[str] = ()) -> Linearization:
+        """``wanted`` names the players whose gradients will be taken, if not all."""
+        return Linearization(self._players, loss, self.maximize, backend, self._ranks(), wanted or self.players)
+
+    def _ranks(self) -> Ranks:
+        first = next(iter(self._players.owned(self.players[0])), torch.empty(0))
+        return Ranks(first.device, enabled=self.distributed)
+
+    def _alone(self) -> "Game":
+        """This game without the other ranks, for tools that one rank may run by itself."""
         twin = copy.copy(self)
-        twin.loss = loss
+        twin.distributed = False
         return twin
 
     def _preserved(self) -> AbstractContextManager[None]:

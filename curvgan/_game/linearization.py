@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from curvgan._backends.protocol import Backend, Derivatives
-from curvgan._errors import CurvganError, NotFiniteError, warn
+from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.state import Fingerprint
 from curvgan._game import outputs
+from curvgan._game.connections import Connections
 from curvgan._game.players import Players
 from curvgan._layout import Pieces
 from curvgan._linalg.operator import Operator
+from curvgan._ranks import Ranks
 
 # For each row player, the column players whose blocks are present.
 Pattern = Mapping[str, Sequence[str]]
-
-RECONNECT = (
-    "If the loss calls fake.detach() or makes fakes under no_grad, remove that: curvgan separates the players itself."
-)
 
 
 class Linearization:
@@ -36,13 +33,22 @@ class Linearization:
         aux: What the loss returned beside the losses, detached, or ``None``.
     """
 
-    def __init__(self, players: Players, loss: Callable[[], Any], maximize: str | None, backend: Backend) -> None:
-        self._players = players
+    def __init__(
+        self,
+        players: Players,
+        loss: Callable[[], Any],
+        maximize: str | None,
+        backend: Backend,
+        ranks: Ranks,
+        wanted: Sequence[str],
+    ) -> None:
+        self._players, self._ranks, self._wanted = players, ranks, wanted
         self._layout = players.layout()
+        self._zero_sum = maximize is not None
+        self._products = 0
         self.players = players.names
-        self.aux: Any = None
         # Each player's loss is a sign times one of the evaluated scalars.
-        self._scalar = {name: number if maximize is None else 0 for number, name in enumerate(self.players)}
+        self._scalar = {name: 0 if self._zero_sum else number for number, name in enumerate(self.players)}
         self._sign = {name: -1 if name == maximize else 1 for name in self.players}
         aux = []
 
@@ -53,22 +59,22 @@ class Linearization:
 
         evaluation = Evaluation(closure, self._layout.parameters, players.modules, players.module_names())
         try:
-            self._derivatives: Derivatives | None = backend(evaluation)
-            self.losses = {p: self._sign[p] * evaluation.losses[self._scalar[p]].detach() for p in self.players}
-            self._require_usable(evaluation)
+            with ranks.together():
+                self._derivatives: Derivatives | None = backend(evaluation)
+                self.losses = {p: self._sign[p] * evaluation.losses[self._scalar[p]].detach() for p in self.players}
+                self._require_finite_losses()
+                self._connections = Connections(self._layout, {p: evaluation.reach[n] for p, n in self._scalar.items()})
+                self._connections.vet_calls(players, evaluation.called, wanted)
+            self._fingerprint = Fingerprint(self._layout.parameters)
+            self._join_ranks()
         except BaseException:
             self._derivatives = None
             evaluation.losses = ()
             evaluation.state_before.restore()
             raise
-        self.aux = aux.pop()
-        self._reach = evaluation.reach
+        self.aux: Any = aux.pop()
         self._dtypes = evaluation.dtypes
-        self._empty_blocks: set[tuple[str, str]] = set()
-        self._warned: set[str] = set()
-        self._warn_if_never_called(evaluation)
         self._state_before = evaluation.state_before
-        self._fingerprint = Fingerprint(self._layout.parameters)
 
     def __enter__(self) -> Linearization:
         return self
@@ -90,33 +96,54 @@ class Linearization:
 
     def block(self, row: str, column: str) -> Operator:
         """The derivative of the ``row`` player's gradient in the ``column`` player's parameters."""
-        return self._operator({self._players.require(row): [self._players.require(column)]}, [column])
+        return self._operator({self._players.require(row): [self._players.require(column)]}, [column], checked=True)
 
     def jacobian(self, *, off_diagonal: bool = False) -> Operator:
         """The derivative of the field. With ``off_diagonal``, each player's own Hessian is left out."""
-        return self._operator(self._pattern(off_diagonal), self.players)
+        return self._operator(self._pattern(off_diagonal), self.players, checked=True)
+
+    # An optimizer owns the point and checks its final step, so its products skip the checks and their waits.
+    def _block(self, row: str, column: str) -> Operator:
+        return self._operator({row: [column]}, [column], checked=False)
+
+    def _jacobian(self, *, off_diagonal: bool = False) -> Operator:
+        return self._operator(self._pattern(off_diagonal), self.players, checked=False)
 
     def _pattern(self, off_diagonal: bool) -> Pattern:
         return {row: [c for c in self.players if c != row or not off_diagonal] for row in self.players}
 
-    def _operator(self, pattern: Pattern, columns: Sequence[str]) -> Operator:
+    def _operator(self, pattern: Pattern, columns: Sequence[str], *, checked: bool) -> Operator:
         self._open()
-        self._warn_if_disconnected(pattern)
+        self._connections.vet_blocks(pattern)
+
+        def shared(product: Callable[..., Tensor], vector: Tensor) -> Tensor:
+            compute = partial(self._ranks.average, partial(product, pattern, columns, vector))
+            return self._checked("product", compute, vector) if checked else compute()
+
         layout = self._layout
         return Operator(
-            lambda v: self._checked("product", partial(self._product, pattern, columns, v), v),
-            lambda u: self._checked("product", partial(self._transposed_product, pattern, columns, u), u),
+            partial(shared, self._product),
+            partial(shared, self._transposed_product),
             shape=(layout.size(pattern), layout.size(columns)),
             dtype=layout.dtype,
             device=layout.device,
         )
 
     def _gradient(self, players: Sequence[str]) -> Tensor:
-        pieces: Pieces = {}
-        for scalar in dict.fromkeys(self._scalar[player] for player in players):
-            sharing = [player for player in players if self._scalar[player] == scalar]
-            pieces |= self._open().gradient(scalar, self._layout.indices(sharing))
-        return self._signed(self._layout.join(pieces, players), players)
+        def local() -> Tensor:
+            pieces: Pieces = {}
+            for scalar in dict.fromkeys(self._scalar[player] for player in players):
+                sharing = [player for player in players if self._scalar[player] == scalar]
+                pieces |= self._open().gradient(scalar, self._layout.indices(sharing))
+            return self._signed(self._layout.join(pieces, players), players)
+
+        return self._ranks.average(local)
+
+    def _cross_gradient(self, player: str, wrt: Sequence[str]) -> Tensor:
+        """The gradient of one player's loss in other players' parameters."""
+        layout, scalar = self._layout, self._scalar[player]
+        flat = self._ranks.average(lambda: layout.join(self._open().gradient(scalar, layout.indices(wrt)), wrt))
+        return self._sign[player] * flat
 
     def _passes(self, pattern: Pattern) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
         """The scalar, rows and columns of each pass. Rows with the same scalar and the same columns share one."""
@@ -154,37 +181,51 @@ class Linearization:
         return layout.join(pieces, columns)
 
     def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        pieces = [piece for vector in vectors.values() for piece in vector.values()]
+        self._products += 1
         if torch.float16 in self._dtypes:  # too narrow a range for a very short or long vector
-            length = torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]).norm()
-            scale = float(length) or 1.0
-            unit = {
-                loss: {i: (v.double() / scale).to(v.dtype) for i, v in vector.items()}
-                for loss, vector in vectors.items()
-            }
-            result = {i: (p.double() * scale).to(p.dtype) for i, p in self._open().hessian_product(unit, wrt).items()}
+            lengths = [piece.double().norm() for vector in vectors.values() for piece in vector.values()]
+            length = float(torch.stack(lengths).norm()) or 1.0
+            unit = {loss: _scaled(vector, 1 / length) for loss, vector in vectors.items()}
+            result = _scaled(self._open().hessian_product(unit, wrt), length)
         else:
             result = self._open().hessian_product(vectors, wrt)
-        moved = {index for vector in vectors.values() for index in vector}
         if not result:
-            rows, columns = (self._layout.owners(indices) for indices in (wrt, moved))
-            self._empty_blocks.update(product(rows, columns))
-            if not self._warned and rows.isdisjoint(columns) and len(self.players) == 2:
-                self._warn(self.players[0], f"No term of the loss joins {self.players[0]!r} with {self.players[1]!r}")
+            self._connections.note_empty(wrt, {index for vector in vectors.values() for index in vector})
         return result
 
     def _signed(self, vector: Tensor, players: Sequence[str]) -> Tensor:
         """Negate the maximiser's part in place."""
-        for player, part in zip(players, vector.split([self._layout.size([p]) for p in players]), strict=True):
+        for player, part in self._layout.parts(vector, players).items():
             if self._sign[player] < 0:
                 part.neg_()
         return vector
 
+    def _join_ranks(self) -> None:
+        if not self._ranks.agree(self._fingerprint.checksum):
+            raise CurvganError(
+                "The ranks hold different weights, so their derivatives cannot be averaged. Build the models from one "
+                "seed, or create the optimizer first, which copies rank 0's. For separate games pass distributed=False."
+            )
+        if self._ranks.size > 1:
+            means = self._ranks.average(lambda: torch.stack(list(self.losses.values())))
+            self.losses = dict(zip(self.players, means, strict=True))
+
     def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:
-        self._require_current()
+        self._open()
+        if not self._fingerprint.matches():
+            raise CurvganError(
+                "The weights have changed since this point was linearized, so its derivatives are stale. "
+                "Take every product before the optimizer's step, or linearize again."
+            )
         result = compute()
-        require_finite(what, [result], [] if vector is None else [vector])
-        return result
+        if all_finite([result]):
+            return result
+        if vector is not None and not all_finite([vector]):
+            raise NotFiniteError("The vector holds NaN or infinity. Pass a finite one.")
+        raise NotFiniteError(
+            f"The {what} is not finite, though the loss is. Look for a power, a log or a division at zero, and put an "
+            "epsilon there; curvgan.check names the layer."
+        )
 
     def _open(self) -> Derivatives:
         if self._derivatives is None:
@@ -194,15 +235,7 @@ class Linearization:
             )
         return self._derivatives
 
-    def _require_current(self) -> None:
-        self._open()
-        if not self._fingerprint.matches():
-            raise CurvganError(
-                "The weights have changed since this point was linearized, so its derivatives are stale. "
-                "Take every product before the optimizer's step, or linearize again."
-            )
-
-    def _require_usable(self, evaluation: Evaluation) -> None:
+    def _require_finite_losses(self) -> None:
         for player, loss in self.losses.items():
             if not loss.isfinite():
                 raise NotFiniteError(
@@ -210,41 +243,11 @@ class Linearization:
                     "and the weights, and for a log or a division at zero; compute losses from logits."
                 )
 
-    def _warn_if_never_called(self, evaluation: Evaluation) -> None:
-        used = {self._layout.parameters[index] for reach in self._reach for index in reach}
-        for player, path, module in self._players.named_members():
-            trainable = {parameter for parameter in module.parameters() if parameter.requires_grad}
-            if trainable and used.isdisjoint(trainable) and evaluation.called.isdisjoint(map(id, module.modules())):
-                self._warned.update(self.players)
-                warn(
-                    f"The loss never calls {path} ({type(module).__name__}), so it is disconnected and its derivatives "
-                    f"are zero. Call this very module inside the loss, not a copy, or leave it out of {player!r}."
-                )
 
-    def _warn_if_disconnected(self, pattern: Pattern) -> None:
-        for row, present in pattern.items():
-            others = [column for column in present if column != row]
-            for needed in ([row], others) if others else ():
-                if self._reach[self._scalar[row]].isdisjoint(self._layout.indices(needed)):
-                    self._warn(row, f"The loss of {row!r} does not depend on {' or '.join(map(repr, needed))}")
-
-    def _warn(self, player: str, cause: str) -> None:
-        if player not in self._warned:
-            self._warned.add(player)
-            warn(f"{cause}, so the mixed block is disconnected and zero. {RECONNECT}")
+def _scaled(pieces: Pieces, factor: float) -> Pieces:
+    return {index: (piece.double() * factor).to(piece.dtype) for index, piece in pieces.items()}
 
 
-def require_finite(what: str, results: Sequence[Tensor], vectors: Sequence[Tensor] = ()) -> None:
-    if _all_finite(results):
-        return
-    if not _all_finite(vectors):
-        raise NotFiniteError("The vector holds NaN or infinity. Pass a finite one.")
-    raise NotFiniteError(
-        f"The {what} is not finite, though the loss is. Look for a root, a power, a log or a division at zero, and "
-        "put an epsilon there; torch.autograd.detect_anomaly() shows the operator."
-    )
-
-
-def _all_finite(tensors: Sequence[Tensor]) -> bool:
+def all_finite(tensors: Sequence[Tensor]) -> bool:
     extremes = [extreme for tensor in tensors if tensor.numel() for extreme in tensor.aminmax()]
     return not extremes or bool(torch.stack(extremes).isfinite().all())

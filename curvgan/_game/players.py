@@ -36,6 +36,13 @@ class Players:
                 paths.setdefault(parameter, path)
         return paths
 
+    def paths(self) -> dict[Tensor, str]:
+        return {parameter: path for player in self.names for parameter, path in self.owned(player).items()}
+
+    def tensors(self) -> list[Tensor]:
+        """Every parameter and buffer, once."""
+        return list(dict.fromkeys([*self.paths(), *(buffer for module in self.modules for buffer in module.buffers())]))
+
     def named_members(self) -> Iterator[tuple[str, str, nn.Module]]:
         """The player, the path and the module, for each module that was given."""
         for player, members in self._members.items():

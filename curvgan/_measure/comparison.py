@@ -59,7 +59,7 @@ def compare_backends(
         done += work
         report(label, min(done / total, 1.0))
 
-    return [_Block(game, batch, row, column).compare(rounds, tick) for row, column in blocks]
+    return [_Block(game._alone(), batch, row, column).compare(rounds, tick) for row, column in blocks]
 
 
 def gradient_pass(game: Game, batch: Sequence[Any]) -> None:

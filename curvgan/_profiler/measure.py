@@ -55,7 +55,7 @@ def profile(
 
     layout, trace = game._players.layout(), Trace()
     machine = measure_machine(layout.device, layout.dtype)
-    runs = [_Session(game, batch, pair, choice).measure(repeats, machine, trace) for choice in backends]
+    runs = [_Session(game._alone(), batch, pair, choice).measure(repeats, machine, trace) for choice in backends]
     return Profile(pair, machine, runs, trace)
 
 
@@ -72,7 +72,7 @@ class _Session:
     def measure(self, repeats: int, machine: Machine, trace: Trace) -> Run:
         device = self._layout.device
         with self._prepared() as point:  # the warm-up
-            point._warn_if_disconnected(self._pattern)
+            point._connections.vet_blocks(self._pattern)
             self._product(point)
             by_layer = isinstance(point._derivatives, AutogradDerivatives)
         point, setup_ms = timed(self._prepared, device)
@@ -86,7 +86,7 @@ class _Session:
 
     def _linearize(self, loss: Callable[[], Any]) -> Linearization:
         with self._game._preserved():
-            return Linearization(self._game._players, loss, self._game.maximize, resolve(self._backend))
+            return self._game._point(loss, resolve(self._backend))
 
     def _prepared(self) -> Linearization:
         point = self._linearize(self._loss)

@@ -1,0 +1,60 @@
+"""Warns, once for each point, where the players are not connected."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
+
+from curvgan._errors import warn
+from curvgan._game.players import Players
+from curvgan._layout import Layout
+
+RECONNECT = (
+    "If the loss calls fake.detach() or makes fakes under no_grad, remove that: curvgan separates the players itself."
+)
+
+
+class Connections:
+    """``reach`` holds, for each player, the parameters that its loss depends on."""
+
+    def __init__(self, layout: Layout, reach: Mapping[str, set[int]]) -> None:
+        self._layout, self._reach = layout, reach
+        self._warned = False
+        self.used = set[int]().union(*reach.values())
+        self.empty_blocks: set[tuple[str, str]] = set()
+
+    def vet_calls(self, players: Players, called: set[int], wanted: Collection[str]) -> None:
+        used = {self._layout.parameters[index] for index in self.used}
+        for player, path, module in players.named_members():
+            trainable = {parameter for parameter in module.parameters() if parameter.requires_grad}
+            if (
+                player in wanted
+                and trainable
+                and used.isdisjoint(trainable)
+                and called.isdisjoint(map(id, module.modules()))
+            ):
+                self._warned = True
+                warn(
+                    f"The loss never calls {path} ({type(module).__name__}), so it is disconnected and its derivatives "
+                    f"are zero. Call this very module inside the loss, not a copy, or leave it out of {player!r}."
+                )
+
+    def vet_blocks(self, pattern: Mapping[str, Sequence[str]]) -> None:
+        for row, present in pattern.items():
+            others = [column for column in present if column != row]
+            for needed in ([row], others) if others else ():
+                self.vet_loss(row, needed)
+
+    def vet_loss(self, player: str, needed: Sequence[str]) -> None:
+        if self._reach[player].isdisjoint(self._layout.indices(needed)):
+            self._warn(f"The loss of {player!r} does not depend on {' or '.join(map(repr, needed))}")
+
+    def note_empty(self, rows: Collection[int], columns: Collection[int]) -> None:
+        """A product between these parameters has no term at all."""
+        row_players, column_players = self._layout.owners(rows), self._layout.owners(columns)
+        self.empty_blocks.update(product(row_players, column_players))
+        if row_players.isdisjoint(column_players) and len(self._layout.players) == 2:
+            self._warn("No term of the loss joins {!r} with {!r}".format(*self._layout.players))
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"{cause}, so the mixed block is disconnected and zero. {RECONNECT}")

@@ -1,0 +1,71 @@
+"""Averages over the ranks of ``torch.distributed``, such that a failure on one rank is raised on all."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from curvgan._errors import CurvganError, NotFiniteError
+
+
+class Ranks:
+    """The default process group, or this process alone. Every rank must make the same calls in the same order."""
+
+    def __init__(self, device: torch.device, *, enabled: bool = True) -> None:
+        joined = enabled and dist.is_available() and dist.is_initialized()
+        self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if joined else (1, 0)
+        self._device = device
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block without collectives. If it raises on any rank, it raises on every rank."""
+        if self.size == 1:
+            yield
+            return
+        failures = torch.zeros(2, self.size, device=self._device)
+        try:
+            yield
+        except Exception as error:
+            failures[int(isinstance(error, NotFiniteError)), self.rank] = 1
+            dist.all_reduce(failures)
+            if failures[0].any() and isinstance(error, NotFiniteError):  # or this rank alone would carry on
+                raise _failed(failures[0]) from error
+            raise
+        dist.all_reduce(failures)
+        if failures[0].any():
+            raise _failed(failures[0])
+        if failures[1].any():
+            raise NotFiniteError(f"A value is not finite on rank {int(failures[1].argmax())}. Look at its batch.")
+
+    def average(self, compute: Callable[[], Tensor]) -> Tensor:
+        """The mean of a new tensor that each rank computes."""
+        if self.size == 1:
+            return compute()
+        with self.together():
+            result = compute()
+        dist.all_reduce(result)
+        return result.div_(self.size)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.average(lambda: torch.tensor(float(flag), device=self._device))) if self.size > 1 else flag
+
+    def agree(self, values: Tensor) -> bool:
+        """Whether every rank holds these same integers."""
+        if self.size == 1:
+            return True
+        bounds = torch.stack([values, ~values]).long()
+        dist.all_reduce(bounds, dist.ReduceOp.MAX)
+        return torch.equal(bounds[0], ~bounds[1])
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the first rank's values."""
+        for tensor in tensors if self.size > 1 else ():
+            values = tensor.detach().contiguous()
+            dist.broadcast(values, 0)
+            tensor.detach().copy_(values)
+
+
+def _failed(flags: Tensor) -> CurvganError:
+    return CurvganError(f"Rank {int(flags.argmax())} failed, so this rank stops too. Its own message has the cause.")

@@ -1,0 +1,150 @@
+"""Eigenvalues, and the step sizes that they allow."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from curvgan._errors import CurvganError
+from curvgan._linalg.operator import Operator
+
+DENSE_SIDE = 300  # up to here the whole spectrum costs about as many products as a part of it
+
+# Sorting by one of these puts the wanted eigenvalues first.
+_ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "LM": lambda values: -abs(values),
+    "SM": abs,
+    "LR": lambda values: -values.real,
+    "SR": lambda values: values.real,
+    "LI": lambda values: -abs(values.imag),
+    "SI": lambda values: abs(values.imag),
+}
+_FOR_LANCZOS = {"LM": "LM", "SM": "SM", "LR": "LA", "SR": "SA"}
+
+
+class NotConvergedError(CurvganError):
+    """ARPACK ran out of restarts."""
+
+
+def average(operators: Iterable[Operator]) -> Operator:
+    """The mean of operators from several batches. Their points must all be open while it is used."""
+    terms = list(operators)
+    if not terms or any(not isinstance(term, Operator) or repr(term) != repr(terms[0]) for term in terms):
+        raise CurvganError("average() needs one or more operators of one shape, dtype and device.")
+
+    def mean(of: Sequence[Operator]) -> Callable[[torch.Tensor], torch.Tensor]:
+        return lambda vector: sum((term @ vector for term in of[1:]), of[0] @ vector) / len(of)
+
+    first = terms[0]
+    return Operator(mean(terms), mean([t.T for t in terms]), shape=first.shape, dtype=first.dtype, device=first.device)
+
+
+def eigenvalues(
+    operator: Operator,
+    *,
+    k: int = 6,
+    which: str = "LM",
+    symmetric: bool = False,
+    rtol: float | None = None,
+    max_restarts: int = 100,
+) -> np.ndarray:
+    """``k`` eigenvalues as a complex array, the most wanted first. A smaller operator gives all that it has.
+
+    Args:
+        which: ``L`` or ``S`` for largest or smallest, then ``M``, ``R`` or ``I`` for the magnitude, the real part
+            or the size of the imaginary part.
+        symmetric: Use Lanczos in place of Arnoldi. This is right for a player's own Hessian, ``block(p, p)``.
+        rtol: ARPACK's accuracy. By default 1e-4 in float32 and 1e-10 in float64.
+    """
+    side = _side(operator)
+    if not isinstance(k, int) or k < 1:
+        raise CurvganError(f"k must be an integer, 1 or more, not {k!r}.")
+    allowed = _FOR_LANCZOS if symmetric else _ORDERS
+    if which not in allowed:
+        raise CurvganError(f"Unknown which={which!r}. Choose one of {', '.join(allowed)}.")
+    if side <= DENSE_SIDE or k >= side - 1:
+        matrix = operator.to_dense().to("cpu", torch.float64).numpy()
+        if symmetric:
+            _require_symmetric(matrix, matrix.T)
+        values = np.linalg.eigvalsh(matrix) if symmetric else np.linalg.eigvals(matrix)
+    else:
+        values = _by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts)
+    values = np.asarray(values, dtype=np.complex128)
+    return values[np.lexsort((-values.imag, _ORDERS[which](values)))][:k]
+
+
+def _by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: float, max_restarts: int) -> np.ndarray:
+    from scipy.sparse import linalg
+
+    matrix = operator.to_scipy()
+    start = np.random.default_rng(0).standard_normal(matrix.shape[0]).astype(matrix.dtype)
+    image = matrix @ start
+    size = np.linalg.norm(image.astype(np.float64)) / np.linalg.norm(start)
+    if size == 0:
+        return np.zeros(k)
+    if symmetric:
+        _require_symmetric(image, matrix.T @ start)
+    solve: Any = linalg.eigsh if symmetric else linalg.eigs
+    options = {"v0": start, "tol": rtol, "maxiter": max_restarts, "return_eigenvectors": False}
+    try:
+        # ARPACK's test is absolute for small eigenvalues, so it gets an operator of about unit size.
+        return size * solve(
+            matrix * matrix.dtype.type(1 / size), k, which=_FOR_LANCZOS[which] if symmetric else which, **options
+        )
+    except linalg.ArpackError as error:
+        raise NotConvergedError(
+            f"ARPACK did not converge on which={which!r} ({error}). Raise rtol or max_restarts, or ask for fewer "
+            "eigenvalues; the largest converge soonest."
+        ) from error
+
+
+def _require_symmetric(image: np.ndarray, transposed: np.ndarray) -> None:
+    if np.linalg.norm(image - transposed) > 0.1 * np.linalg.norm(image):
+        raise CurvganError(
+            "symmetric=True, but this operator is not symmetric. A game's Jacobian seldom is: leave it out."
+        )
+
+
+def _side(operator: object) -> int:
+    if not isinstance(operator, Operator) or operator.shape[0] != operator.shape[1]:
+        raise CurvganError(f"Eigenvalues need a square operator, such as point.jacobian(). This is {operator!r}.")
+    return operator.shape[0]
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """Below this share of the largest eigenvalue, a number counts as zero."""
+    return 1e-11 if dtype == torch.float64 else 1e-5
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """Simultaneous descent is locally stable below ``value``. If not ``exact``, it may need a smaller step still."""
+
+    value: float
+    exact: bool
+
+    def __str__(self) -> str:
+        if self.value == 0:
+            return "none: an eigenvalue has no positive real part"
+        return (
+            f"{self.value:.3g}"
+            if self.exact
+            else f"at most {self.value:.3g} (an upper bound, from part of the spectrum)"
+        )
+
+
+def stable_step_size(jacobian: Operator, *, k: int = 6, rtol: float | None = None) -> StepSize:
+    """``min 2 Re(l) / |l|^2`` over the Jacobian's eigenvalues: all up to 300 parameters, and else the ``k`` largest."""
+    side = _side(jacobian)
+    values = eigenvalues(jacobian, k=side if side <= DENSE_SIDE else k, rtol=rtol)
+    return step_size_from(values, jacobian)
+
+
+def step_size_from(values: np.ndarray, jacobian: Operator) -> StepSize:
+    zero = rounding(jacobian.dtype) * abs(values).max()
+    moving = values[abs(values) > zero]  # along the others nothing changes, at any step size
+    limit = min((2 * value.real / abs(value) ** 2 if value.real > zero else 0.0 for value in moving), default=math.inf)
+    return StepSize(float(limit), exact=len(values) == jacobian.shape[0] or limit == 0)

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+
+import curvgan
+from curvgan import analysis
+from tests import games, oracles
+
+
+def quadratic(P, B, Q):
+    """At the origin of x P x / 2 + x B y - y Q y / 2."""
+    x, y = (torch.zeros(len(m), dtype=P.dtype, requires_grad=True) for m in (P, Q))
+    return curvgan.Game({"x": x, "y": y}, lambda: x @ P @ x / 2 + x @ B @ y - y @ Q @ y / 2, maximize="y").linearize()
+
+
+def large(dtype=torch.float64, least=1.0, side=310):
+    P = torch.linspace(2, 3, side, dtype=dtype).diag()
+    P[0, 0], P[1, 1] = least, 9
+    B = torch.randn(side, side, dtype=dtype) / side
+    B[2, 2] = 7
+    Q = torch.linspace(1, 2, side, dtype=dtype).diag()
+    Q[0, 0] = 0.5
+    return quadratic(P, B, Q), torch.cat([torch.cat([P, B], 1), torch.cat([-B.T, Q], 1)]).double().numpy()
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float64, 1e-8), (torch.float32, 1e-3)])
+def test_arpack_matches_the_dense_spectrum(dtype, rtol):
+    point, dense = large(dtype)
+    expected = sorted(np.linalg.eigvals(dense), key=lambda value: (-abs(value), -value.imag))[:3]
+    found = analysis.eigenvalues(point.jacobian(), k=3)
+    assert found.dtype == np.complex128
+    np.testing.assert_allclose(found, expected, rtol=rtol)
+    np.testing.assert_allclose(analysis.eigenvalues(point.block("x", "x"), k=1, which="SR", symmetric=True), 1, rtol)
+
+
+def test_a_step_size_is_exact_only_from_the_whole_spectrum():
+    def limit(f):
+        return analysis.stable_step_size(games.scalar_game(f).linearize().jacobian())
+
+    assert limit(lambda x, y: x**2 / 2 + 2 * x * y - y**2 / 2) == analysis.StepSize(pytest.approx(0.4), True)
+    assert limit(lambda x, y: x * y) == analysis.StepSize(0, True)
+    point, dense = large()
+    values, bound = np.linalg.eigvals(dense), analysis.stable_step_size(point.jacobian(), k=3)
+    assert bound.value == pytest.approx(min(2 * values.real / abs(values) ** 2))
+    assert not bound.exact
+    assert "upper bound" in str(bound)
+
+
+@pytest.mark.parametrize(
+    ("f", "nash", "minimax"),
+    [
+        (lambda x, y: x**2 + x * y - y**2, "yes", "yes"),
+        (lambda x, y: -3 * x**2 - y**2 + 4 * x * y, "no", "yes"),
+        (lambda x, y: 3 * x**2 + y**2 + 4 * x * y, "no", "no"),
+        (lambda x, y: -(x**2) - y**2 + x * y, "no", "no"),
+        (lambda x, y: -((x - y) ** 2), "no", "undetermined"),
+        (lambda x, y: x * y, "undetermined", "undetermined"),
+        (lambda x, y: x**2 + x * y - y**2 + x, "no", "no"),
+    ],
+)
+def test_verdicts(f, nash, minimax):
+    point = games.scalar_game(f, 0.0, 0.0).linearize()
+    assert (analysis.is_local_nash(point).answer, analysis.is_local_minimax(point).answer) == (nash, minimax)
+
+
+@pytest.mark.parametrize(("least", "answer"), [(1.0, "yes"), (0.0, "undetermined"), (-0.5, "no")])
+def test_verdicts_beyond_dense_sizes(least, answer):
+    assert analysis.is_local_nash(large(least=least)[0]).answer == answer
+
+
+def test_operators_average_over_batches():
+    game, (x,) = games.three_players()
+    batches = x, torch.randn_like(x)
+    expected = sum(oracles.dense_jacobian(game, batch) for batch in batches) / 2
+    mean = analysis.average(game.linearize(batch).jacobian() for batch in batches)
+    assert oracles.error(mean.to_dense(), expected) < 1e-12
+    assert oracles.error(mean.T.to_dense(), expected.T) < 1e-12
+
+
+def test_the_path_angle_tells_rotation_from_attraction():
+    start, end = torch.tensor([1.0, 2.0]).double(), torch.zeros(2).double()
+    for f, cosines in ((lambda x, y: x * y, [0, 0, 0]), (lambda x, y: x**2 - y**2, [-1, 0, 1])):
+        game = games.scalar_game(f, 5.0, 6.0)
+        path = analysis.path_angle(game, start, list(end), positions=[0, 1, 1.5])
+        np.testing.assert_allclose(path.cosines, cosines, atol=1e-12)
+        assert analysis.weights(game).tolist() == [5, 6]
+    np.testing.assert_allclose(path.norms, [20**0.5, 0, 5**0.5])
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("square operator", lambda point: analysis.eigenvalues(point.block("G", "D"))),
+        ("k must be", lambda point: analysis.eigenvalues(point.jacobian(), k=0)),
+        ("Unknown which", lambda point: analysis.eigenvalues(point.jacobian(), which="big")),
+        ("not symmetric", lambda point: analysis.eigenvalues(point.jacobian(), symmetric=True)),
+        ("one shape", lambda point: analysis.average([point.jacobian(), point.block("G", "G")])),
+        ("three values", lambda point: bool(analysis.is_local_nash(point))),
+        ("did not converge", lambda _: analysis.eigenvalues(large()[0].jacobian(), which="SI", max_restarts=1)),
+    ],
+)
+def test_bad_requests_are_refused(message, call):
+    game, batch = games.zero_sum()
+    with pytest.raises(curvgan.CurvganError, match=message):
+        call(game.linearize(*batch))
