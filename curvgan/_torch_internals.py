@@ -28,6 +28,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_trace() -> bool:
+    """Whether ``make_fx`` is recording."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def in_custom_forward() -> bool:
     """Whether a custom Function's ``forward`` is running: unlike ``no_grad``, it turns forward mode off too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -83,6 +88,26 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 def tensors_in(tree: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch.fx.GraphModule]:
+    from torch.fx.experimental import proxy_tensor  # this and the compiler take seconds to import
+
+    return proxy_tensor.make_fx(function, **options)
+
+
+def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    """``torch.compile``'s code generator, without the tracing of Python and the guards in front of it."""
+    from torch import _inductor
+
+    return _inductor.compile(module, list(inputs))
+
+
+def load_cpp(source: str) -> Any:
+    """A shared library, built with the compiler, the flags and the cache of ``torch.compile``."""
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source)
 
 
 @contextmanager

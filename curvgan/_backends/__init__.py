@@ -1,6 +1,7 @@
 """The backends by name. A new one is a file with a ``Derivatives`` subclass, and a line here."""
 
 from curvgan._backends.autograd import AutogradDerivatives
+from curvgan._backends.compiled import Compiled
 from curvgan._backends.fast import FastDerivatives
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._backends.func import FuncDerivatives
@@ -12,16 +13,17 @@ _REGISTRY: dict[str, Backend] = {
     "func": FuncDerivatives,
     "finite-difference": FiniteDifference(),
     "fast": FastDerivatives,
+    "compiled": Compiled(),
 }
 BACKENDS = tuple(_REGISTRY)
-EAGER_BACKENDS = BACKENDS
+EAGER_BACKENDS = tuple(name for name in BACKENDS if name != "compiled")
 AUTO = "fast"
 
-BackendChoice = str | FiniteDifference
+BackendChoice = str | FiniteDifference | Compiled
 
 
 def resolve(choice: BackendChoice) -> Backend:
-    if isinstance(choice, FiniteDifference):
+    if isinstance(choice, FiniteDifference | Compiled):
         return choice
     if choice not in ("auto", *BACKENDS):
         raise CurvganError(f"Unknown backend {choice!r}. Choose one of {', '.join(map(repr, ('auto', *BACKENDS)))}.")
@@ -29,4 +31,6 @@ def resolve(choice: BackendChoice) -> Backend:
 
 
 def name_of(choice: BackendChoice) -> str:
-    return "finite-difference" if isinstance(choice, FiniteDifference) else AUTO if choice == "auto" else choice
+    if isinstance(choice, str):
+        return AUTO if choice == "auto" else choice
+    return "finite-difference" if isinstance(choice, FiniteDifference) else "compiled"

@@ -27,7 +27,7 @@ class AutogradDerivatives:
     def __init__(self, evaluation: Evaluation, observer: AbstractContextManager[Any] | None = None) -> None:
         self._evaluation = evaluation
         self._kept: dict[int, tuple[set[int], Pieces]] = {}
-        nodes = evaluation.run(self.rules, observer)
+        nodes = self._nodes = evaluation.run(self.rules, observer)
         self._custom = guards.custom_nodes(nodes)
         # Gradients are still right, so only a product raises this.
         self._refusal = guards.refusal_of_third_derivative(nodes)
@@ -83,7 +83,7 @@ class AutogradDerivatives:
                 for node in self._custom:
                     hooks.enter_context(node.register_hook(partial(self._vet_backward, node)))
                 # A seed that needs a gradient shows whether each custom backward passes its history on.
-                seed = torch.ones_like(output, requires_grad=bool(self._custom))
+                seed = torch.ones((), dtype=output.dtype, device=output.device, requires_grad=bool(self._custom))
                 gradient = self._backward([output], [seed], sorted(covered), create_graph=True)
             self._kept[loss] = covered, gradient
         return gradient

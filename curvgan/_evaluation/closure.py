@@ -12,6 +12,7 @@ from curvgan._evaluation import guards
 from curvgan._evaluation.graph import nodes_behind, reached
 from curvgan._evaluation.layers import LayerTracker
 from curvgan._evaluation.state import ModuleState
+from curvgan._rules.checkpointing import KEEP
 from curvgan._rules.scope import Rules, routed
 
 
@@ -31,6 +32,7 @@ class Evaluation:
         self.state_before = ModuleState(roots)
         self.losses: Sequence[Tensor] = ()
         self.reach: list[set[int]] = []  # for each loss, the parameters that it depends on
+        self.keep = KEEP  # how checkpointed regions save their tensors
         self.called: set[int] = set()  # the ids of the modules that ran
         self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
 
@@ -47,7 +49,7 @@ class Evaluation:
             torch.enable_grad(),
             self.layers.tracking(self._on_call),
             observer or nullcontext(),
-            routed({**rules, **guards.RULES}, recompute=False) as routing,
+            routed({**rules, **guards.RULES}, self.keep) as routing,
         ):
             self.losses = self._closure()
         self.dtypes = routing.dtypes

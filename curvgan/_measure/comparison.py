@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._backends import BACKENDS, BackendChoice
+from curvgan._backends import BackendChoice
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._errors import UnsupportedError
 from curvgan._game import outputs
@@ -29,6 +29,7 @@ class Row:
 
     backend: str
     setup_ms: float | None = None
+    compile_ms: float | None = None
     product_ms: float | None = None
     speedup_over_autograd: float | None = None
     gradient_passes: float | None = None
@@ -47,11 +48,11 @@ class BlockComparison:
 
 
 def compare_backends(
-    game: Game, batch: Sequence[Any], *, rounds: int, report: Reporter = lambda *_: None
+    game: Game, batch: Sequence[Any], backends: Sequence[str], *, rounds: int, report: Reporter = lambda *_: None
 ) -> list[BlockComparison]:
     """Measure each mixed block's product with the column player's gradient."""
     blocks = list(permutations(game.players, 2))
-    total = len(blocks) * (1 + 3 * len(BACKENDS) + rounds * (len(BACKENDS) + 1))
+    total = len(blocks) * (1 + 3 * len(backends) + rounds * (len(backends) + 1))
     done = 0
 
     def tick(label: str, work: int = 1) -> None:
@@ -59,7 +60,7 @@ def compare_backends(
         done += work
         report(label, min(done / total, 1.0))
 
-    return [_Block(game._alone(), batch, row, column).compare(rounds, tick) for row, column in blocks]
+    return [_Block(game._alone(), batch, row, column).compare(backends, rounds, tick) for row, column in blocks]
 
 
 def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
@@ -79,17 +80,19 @@ class _Block:
             gradient = point.grad(column)
         self._vector = gradient if gradient.any() else torch.ones_like(gradient)
 
-    def compare(self, rounds: int, tick: Callable[..., None]) -> BlockComparison:
+    def compare(self, backends: Sequence[str], rounds: int, tick: Callable[..., None]) -> BlockComparison:
         device, label = self._vector.device, f"block ({self._row}, {self._column})"
         tick(f"{label}: float64 reference", 0)
         reference_name, reference = self._reference()
         tick(label)
-        rows = [Row(backend) for backend in BACKENDS]
+        rows = [Row(backend) for backend in backends]
         products: dict[str | None, Callable[[], object]] = {None: partial(gradient_pass, self._game, self._batch)}
         with ExitStack() as points:
             for row in rows:
                 tick(f"{label}: setting up {row.backend}", 0)
                 try:
+                    if row.backend == "compiled":
+                        row.compile_ms = timed(partial(self._once, row.backend), device)[1]
                     row.peak_bytes = peak_bytes(partial(self._once, row.backend), device)  # also the warm-up
                     point, row.setup_ms = timed(partial(self._set_up, row.backend), device)
                     product = partial(self._product, points.enter_context(point))

@@ -36,6 +36,8 @@ def _native_backward(
     g: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, r: Tensor, *, for_x: bool
 ) -> tuple[Any, Tensor, Tensor]:
     """``gamma r P g`` if asked for, ``sum(g h)`` and ``sum(g)``, from one fused kernel."""
+    if len(x) == 1:  # the kernel then mistakes a channels-last operand for a row-major one
+        g, x = g.contiguous(), x.contiguous()
     return torch.ops.aten.native_batch_norm_backward(g, x, gamma, None, None, mean, r, True, 0.0, (for_x, True, True))
 
 

@@ -32,13 +32,13 @@ def recompute_within(scope: AbstractContextManager[Any]) -> None:
     replace_saved_tensor_hooks((pack, unpack_in_scope))
 
 
-def keep_saved_tensors() -> None:
+def keep_saved_tensors(hooks: Hooks) -> None:
     """Make the enclosing checkpoint, if any, keep its tensors.
 
     A kept second-order graph would hold the recomputed ones anyway, and each rerun would advance the buffers again.
     """
     if _checkpoint_hooks() is not None:
-        replace_saved_tensor_hooks(KEEP)
+        replace_saved_tensor_hooks(hooks)
 
 
 def _checkpoint_hooks() -> Hooks | None:
@@ -55,10 +55,14 @@ def _pack(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def _unpack(packed: tuple[Tensor, int]) -> Tensor:
-    tensor, saved_version = packed
-    if version(tensor) != saved_version:  # hooks turn autograd's own check off
+    require_unchanged(*packed)
+    return packed[0]
+
+
+def require_unchanged(tensor: Tensor, saved_version: int) -> None:
+    """Saved-tensor hooks turn autograd's own check off."""
+    if version(tensor) != saved_version:
         raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
-    return tensor
 
 
 KEEP: Hooks = (_pack, _unpack)

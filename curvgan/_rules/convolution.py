@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._rules.pruning import apply, wanted
+from curvgan._rules.thin_convolution import is_thin, thin_transposed
+from curvgan._torch_internals import in_backward, in_trace
 
 Size = int | Sequence[int]
 
@@ -32,6 +34,9 @@ class Geometry(NamedTuple):
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if torch.is_grad_enabled():
         return apply(_Convolution, x, weight, bias, geometry)
+    # The forward pass keeps stock's very bits, and a trace keeps whole convolutions.
+    if bias is None and is_thin(x, weight, *geometry) and in_backward() and not in_trace():
+        return thin_transposed(x, weight)
     return torch.convolution(x, weight, bias, *geometry)
 
 

@@ -5,7 +5,8 @@ which any gradient penalty needs, comes out wrong.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,11 +91,14 @@ def _affine(x: Tensor, mean: Tensor, var: Tensor, gamma: Tensor | None, beta: Te
     return (y if beta is None else y + beta.view(channel)).to(x.dtype)
 
 
-def _with_own_statistics(input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
-    """Stock eval mode saves the running statistics by reference, and a later training call changes them unseen."""
-    if options["training"] or running_mean is None or running_var is None:
-        return NotImplemented
-    return F.batch_norm(input, running_mean.clone(), running_var.clone(), **options)
+def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor | None, **options: Any) -> Any:
+    """PyTorch's own layer, kept clear of two faults in its gradient."""
+    if options.get("training") is False:  # it saves the statistics by reference, and a training call changes them
+        statistics = tuple(None if tensor is None else tensor.clone() for tensor in statistics)
+    if input.dim() < 4 or len(input) > 1:
+        return function(input, *statistics, **options)
+    # For one sample it misreads a channels-last gradient, which the round trip makes row-major.
+    return function(input.contiguous(), *statistics, **options).flatten().view(input.shape)
 
 
 def _in_aten_order(rule: Any) -> Any:
@@ -109,7 +113,7 @@ def _in_aten_order(rule: Any) -> Any:
     return adapted
 
 
-STOCK_RULES: dict[Any, Any] = {F.batch_norm: _with_own_statistics}
+STOCK_RULES: dict[Any, Any] = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
 
 RULES: dict[Any, Any] = {
     F.batch_norm: _batch_norm,

@@ -23,7 +23,7 @@ from curvgan._rules import (
     unfused,
 )
 from curvgan._rules.checkpointing import keep_saved_tensors, recompute_within
-from curvgan._torch_internals import in_transform
+from curvgan._torch_internals import Hooks, in_transform
 
 # A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
 Rules = Mapping[Any, Callable[..., Any]]
@@ -43,18 +43,18 @@ _signature = cache(inspect.signature)
 class Routing(TorchFunctionMode):
     """Sends differentiable calls on plain tensors to ``rules``."""
 
-    def __init__(self, rules: Rules, *, recompute: bool) -> None:
+    def __init__(self, rules: Rules, keep: Hooks | None) -> None:
         super().__init__()
         self._rules = rules
-        self._recompute = recompute
+        self._keep = keep
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._recompute:
+        if self._keep is None:
             recompute_within(self)
         else:
-            keep_saved_tensors()
+            keep_saved_tensors(self._keep)
         rule, result = self._rules.get(func), NotImplemented
         if rule is not None and _differentiable(*args, *kwargs.values()):
             result = _call(rule, args, kwargs) if kwargs else rule(*args)
@@ -93,14 +93,14 @@ def _differentiable(*args: Any) -> bool:
 
 
 @contextmanager
-def routed(rules: Rules, *, recompute: bool) -> Iterator[Routing]:
-    """Apply ``rules`` in this thread. Checkpointed regions are recomputed under them, or else keep their tensors."""
+def routed(rules: Rules, keep: Hooks | None) -> Iterator[Routing]:
+    """Apply ``rules`` in this thread. Checkpointed regions save through ``keep``, or else are recomputed under them."""
     with ExitStack() as stack:
         # A compiled module has no second derivative. None exists before Dynamo, a slow import, is loaded.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.jit.optimized_execution(False))  # a fused TorchScript graph has none either
-        yield stack.enter_context(Routing(rules, recompute=recompute))
+        yield stack.enter_context(Routing(rules, keep))
 
 
 @contextmanager
@@ -116,5 +116,5 @@ def fast_double_backward() -> Iterator[None]:
 
     The block holds for the thread that enters it. It also works as a decorator.
     """
-    with routed(FAST, recompute=True):
+    with routed(FAST, keep=None):
         yield

@@ -1,0 +1,32 @@
+"""The compiled backend."""
+
+from dataclasses import dataclass
+
+import torch
+
+from curvgan._backends.protocol import Derivatives
+from curvgan._errors import CurvganError
+from curvgan._evaluation.closure import Evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """The compiled backend with settings of your own: pass it as ``backend=``.
+
+    Args:
+        dtype: ``torch.bfloat16`` runs the convolutions and matrix products of a float32 model's Hessian products in
+            that precision. The loss, the gradient and any solver stay in float32.
+    """
+
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, torch.bfloat16):
+            raise CurvganError(f"Compiled takes dtype=torch.bfloat16, or None for the model's own, not {self.dtype!r}.")
+
+    def __call__(self, evaluation: Evaluation) -> Derivatives:
+        from curvgan._backends.compiled.derivatives import CompiledDerivatives  # it registers operators
+
+        if self.dtype is not None and evaluation.parameters[0].dtype != torch.float32:
+            raise CurvganError("bfloat16 products are for float32 models. Leave out dtype=, or call .float().")
+        return CompiledDerivatives(evaluation, self.dtype)

@@ -1,0 +1,53 @@
+"""Runs a traced pass with our convolutions, in channels-last and perhaps in reduced precision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._backends.compiled.convolutions import LAST, convolution, weight_format, weight_gradient
+
+aten = torch.ops.aten
+
+
+class Rewriter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, dtype: torch.dtype | None) -> None:
+        super().__init__(module)
+        self._dtype = dtype
+        self._operands: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in (aten.detach.default, aten.alias.default):
+            return args[0]
+        if target in (aten.view.default, aten._unsafe_view.default):  # the traced strides no longer hold
+            return args[0].reshape(args[1])
+        if target is aten.convolution.default and args[0].dim() == 4 and args[2] is None:
+            x, weight, _, *geometry = args
+            shape = torch.convolution(x.to("meta"), weight.to("meta"), None, *geometry).shape
+            return convolution(self._operand(x), shape, self._operand(weight, weight_format(weight)), *geometry).to(
+                x.dtype
+            )
+        if (
+            target is aten.convolution_backward.default
+            and args[0].dim() == 4
+            and list(args[-1]) == [False, True, False]
+        ):
+            grad, x, weight, _, *geometry, _ = args
+            return (
+                None,
+                weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype),
+                None,
+            )
+        if target in (aten.mm.default, aten.bmm.default) and self._dtype is not None:
+            return target(*map(self._operand, args)).to(args[0].dtype)
+        return target(*args, **kwargs)
+
+    def _operand(self, tensor: Tensor, layout: torch.memory_format = LAST) -> Tensor:
+        """Converted once, however many products use it."""
+        if id(tensor) not in self._operands:
+            converted = tensor.to(self._dtype) if self._dtype and tensor.dtype == torch.float32 else tensor
+            self._operands[id(tensor)] = (
+                tensor,
+                converted.contiguous(memory_format=layout) if tensor.dim() == 4 else converted,
+            )
+        return self._operands[id(tensor)][1]

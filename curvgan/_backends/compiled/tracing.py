@@ -1,0 +1,94 @@
+"""Turns a backward pass into a pure graph, and splits that by what its parts depend on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._backends.compiled.recording import window
+from curvgan._errors import UnsupportedError
+from curvgan._evaluation.program import is_alias
+from curvgan._torch_internals import make_fx, tensors_in
+
+aten = torch.ops.aten
+
+
+def trace(work: Callable[..., Sequence[Tensor]], vector: Sequence[Tensor]) -> fx.GraphModule:
+    with torch.autograd.set_multithreading_enabled(False):
+        return make_fx(lambda *pieces: list(work(*pieces)))(*vector)
+
+
+def as_function(
+    traced: fx.GraphModule, known: Sequence[Tensor], vector: Sequence[Tensor], *, allow_constants: bool
+) -> tuple[fx.GraphModule, list[int]]:
+    """A pure function whose first arguments are the ``known`` tensors that the pass read, and their positions."""
+    positions = {window(tensor): position for position, tensor in reversed(list(enumerate(known)))}
+    graph, arguments = traced.graph, {}
+    first = next(iter(graph.nodes))
+    for node in graph.find_nodes(op="get_attr"):
+        position = positions.get(window(getattr(traced, node.target)))
+        if position is not None:
+            if position not in arguments:
+                with graph.inserting_before(first):
+                    arguments[position] = graph.placeholder(f"known_{position}")
+            node.replace_all_uses_with(arguments[position])
+        elif not allow_constants or not all(user.target is aten.lift_fresh_copy.default for user in node.users):
+            raise UnsupportedError(
+                "A backward formula reads a tensor that it did not save with save_for_backward, or computes outside "
+                "PyTorch, so compiled code would keep a stale value. Use backend='fast'."
+            )
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
+    inputs = [*(known[position] for position in arguments), *vector]
+    return purified(fx.GraphModule(traced, graph), inputs), list(arguments)
+
+
+def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """The same function without changes in place or dead terms, and with each node's shape."""
+    # Distinct objects, or the tracer would take two equal inputs for one.
+    pure = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*(tensor.detach() for tensor in inputs))
+    pure.graph.eliminate_dead_code()
+    pure.recompile()
+    return pure
+
+
+def split(whole: fx.GraphModule, fixed_inputs: int) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The part to run once for a point, and the part to run for each vector on the first one's results."""
+    inputs = list(whole.graph.find_nodes(op="placeholder"))
+    vector = inputs[fixed_inputs:]
+    repeated = set(vector)
+    for node in whole.graph.nodes:
+        if not repeated.isdisjoint(node.all_input_nodes) or node.op == "output":
+            repeated.add(node)
+    for node in reversed(whole.graph.nodes):
+        if node not in repeated and not repeated.isdisjoint(node.users) and _is_cheaper_to_redo(node):
+            repeated.add(node)
+    handed = [node for node in whole.graph.nodes if node not in repeated and not repeated.isdisjoint(node.users)]
+    results = whole.graph.output_node().args[0]
+    return _part(whole, inputs[:fixed_inputs], handed), _part(whole, [*handed, *vector], results)
+
+
+def _is_cheaper_to_redo(node: fx.Node) -> bool:
+    """Fused into its user, an elementwise step costs no more time than reading its result, and no memory."""
+    if node.op != "call_function" or not hasattr(node.target, "tags") or node.kwargs.get("memory_format"):
+        return node.op == "get_attr"
+    operator: Any = node.target
+    large = any(value.numel() > 4096 for value in tensors_in(node.meta.get("val")))
+    return is_alias(operator) or (large and (torch.Tag.pointwise in operator.tags or "_like" in operator.name()))
+
+
+def _part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in whole.graph.nodes:
+        if (
+            node not in copies
+            and node.op not in ("placeholder", "output")
+            and all(n in copies for n in node.all_input_nodes)
+        ):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    graph.eliminate_dead_code()
+    return fx.GraphModule(whole, graph)
