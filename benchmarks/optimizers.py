@@ -35,7 +35,7 @@ def peer(pair: Pair, batches: Callable[[], Batch], rate: float) -> Stepper:
     game = game_of(pair)
     players = game.parameters("G"), game.parameters("D")
     # Its tolerance bounds the squared residual.
-    options = {"lr_max": rate, "lr_min": rate, "tol": RTOL**2, "device": players[0][0].device, "collect_info": True}
+    options = {"lr_max": rate, "lr_min": rate, "tol": RTOL**2, "collect_info": True}
     optimizer: Any = importlib.import_module("CGDs").ACGD(*players, **options)
 
     def step() -> int:

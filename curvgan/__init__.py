@@ -2,6 +2,7 @@
 
 from curvgan import analysis, data, losses, models, optim
 from curvgan._backends import BACKENDS
+from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._check.verdict import check
 from curvgan._errors import CurvganError, CurvganWarning
@@ -11,15 +12,18 @@ from curvgan._game.mixed import mixed_hvp
 from curvgan._linalg.operator import Operator
 from curvgan._profiler.measure import profile
 from curvgan._rules.scope import fast_double_backward
+from curvgan._training.setup import Setup
 
 __all__ = [
     "BACKENDS",
+    "Compiled",
     "CurvganError",
     "CurvganWarning",
     "FiniteDifference",
     "Game",
     "Linearization",
     "Operator",
+    "Setup",
     "analysis",
     "check",
     "data",

@@ -48,6 +48,10 @@ class Ranks:
         dist.all_reduce(result)
         return result.div_(self.size)
 
+    def share(self, count: int) -> slice:
+        """This rank's rows of a batch. Shares are equal, so that their mean is the batch's; a remainder is dropped."""
+        return slice(self.rank * (count // self.size), (self.rank + 1) * (count // self.size))
+
     def any(self, flag: bool) -> bool:
         return bool(self.average(lambda: torch.tensor(float(flag), device=self._device))) if self.size > 1 else flag
 

@@ -56,7 +56,7 @@ def shift(parameters, vector):
 def convolution_flops(work):
     with FlopCounterMode(display=False) as counter:
         work()
-    return sum(count for op, count in counter.get_flop_counts()["Global"].items() if "convolution" in str(op))
+    return counter.get_total_flops()  # with the matrix product that stands in for a thin convolution
 
 
 def snapshot(*modules):

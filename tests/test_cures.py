@@ -112,6 +112,16 @@ def test_autocast_with_any_length_of_vector(dtype, length, backend):
         assert error(flat(curvgan.mixed_hvp(loss, G, D, v, backend=backend)), expected) < 0.05
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d, nn.BatchNorm2d])
+def test_one_channels_last_sample_gives_what_a_row_major_one_gives(norm, backend):
+    G, D = (nn.Sequential(nn.Conv2d(2, 2, 2), norm(2), nn.Conv2d(2, 2, 2)).double() for _ in "GD")
+    z = torch.randn(1, 2, 7, 7).double()
+    expected = flat(curvgan.mixed_hvp(lambda: D(G(z)).sin().sum(), G, D, backend="autograd"))
+    G.to(memory_format=torch.channels_last), D.to(memory_format=torch.channels_last)
+    assert error(flat(curvgan.mixed_hvp(lambda: D(G(z)).sin().sum(), G, D, backend=backend)), expected) < 1e-6
+
+
 def test_global_switches_are_left_as_found():
     def switches():
         backends = torch.backends

@@ -27,6 +27,7 @@ LAYERS = [
     (lambda: nn.ConvTranspose1d(1, 2, 2, 1, output_padding=1, dilation=2), (1, 4)),
     (lambda: nn.ConvTranspose2d(2, 1, 4, bias=False), (2, 2, 1, 1)),
     (lambda: nn.ConvTranspose2d(1, 2, (2, 3), (2, 1), (1, 1), (1, 0), dilation=(2, 1)), (1, 1, 3, 2)),
+    (lambda: nn.Conv2d(1, 16, 4, 2, 1), (1, 1, 2, 4)),
     (lambda: nn.ConvTranspose3d(1, 1, 2, 2, output_padding=(1, 0, 1)), (1, 2, 1, 2)),
     (lambda: nn.BatchNorm1d(3), (4, 3)),
     (lambda: nn.BatchNorm1d(2, affine=False), (2, 2, 3)),

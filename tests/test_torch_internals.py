@@ -37,6 +37,12 @@ def test_transforms_are_detected():
     assert seen == [False, True, True]
 
 
+def test_a_trace_is_detected():
+    seen = [internals.in_trace()]
+    internals.make_fx(lambda x: seen.append(internals.in_trace()) or x + 1)(torch.ones(1))
+    assert seen == [False, True]
+
+
 def test_nodes_are_numbered_and_changes_counted():
     number = internals.next_node_number()
     y = torch.ones(2, requires_grad=True) * 2

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from curvgan._check.verdict import run_check
-from curvgan._cli.options import GameOptions, require_backends
+from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
+from curvgan._cli.usage import require_backends
 
 
 @dataclass(kw_only=True)

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from curvgan._cli.options import GameOptions, require_positive
+from curvgan._backends import EAGER_BACKENDS, name_of
+from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
+from curvgan._cli.usage import require_backends, require_positive
 from curvgan._measure.comparison import BlockComparison, Row, compare_backends
 from curvgan._text import Block, Table, as_text, milliseconds, number
 
@@ -23,14 +25,19 @@ _HEADERS = (
 class Hvp(GameOptions):
     """Compare the backends on the mixed Hessian-vector product, in both directions."""
 
+    backend: tuple[str, ...] = EAGER_BACKENDS
+    """The backends to compare. Add compiled to include it; compiling takes a minute or more."""
     repeats: int = 3
     """Timed products for each backend and direction. The median is reported."""
 
     def run(self) -> int:
         require_positive("--repeats", self.repeats)
+        require_backends(self.backend)
         game, batch = self.build()
         with progress() as report:
-            blocks = compare_backends(game, batch, rounds=self.repeats, report=report)
+            blocks = compare_backends(
+                game, batch, list(dict.fromkeys(map(name_of, self.backend))), rounds=self.repeats, report=report
+            )
         header = self.header(game)
         footer = "Stock is the autograd backend. Errors are against a float64 reference."
         print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))
@@ -46,6 +53,7 @@ def _describe(block: BlockComparison) -> Iterator[Block]:
     yield Table(_HEADERS, [_cells(row, block) for row in block.backends])
     if block.reference is None:
         yield "No float64 reference could be computed for this loss, so errors are not shown."
+    yield from (f"Compiling took {row.compile_ms / 1e3:.0f} s." for row in block.backends if row.compile_ms)
     yield from (f"{row.backend} refused: {row.refusal}" for row in block.backends if row.refusal)
 
 

@@ -13,19 +13,26 @@ import tyro
 
 from curvgan._cli.check import Check
 from curvgan._cli.hvp import Hvp
-from curvgan._cli.options import UsageError
 from curvgan._cli.profile import Profile
+from curvgan._cli.spectrum import Spectrum
+from curvgan._cli.train import Train
+from curvgan._cli.usage import UsageError
 from curvgan._errors import CurvganError
 
-COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile, "check": Check}
+COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile, "check": Check, "train": Train, "spectrum": Spectrum}
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Return 0, or 1 for a failed check or run, or 2 for bad usage."""
+    args = sys.argv[1:] if args is None else args
     command = tyro.extras.subcommand_cli_from_dict(
         COMMANDS, prog="curvgan", description="Second derivatives of GANs and other games.", args=args
     )
+    if isinstance(command, Train):
+        command.typed = args[1:]
+    elif int(os.environ.get("RANK", 0)) > 0:  # under torchrun the others need one process
+        return 0
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         try:

@@ -1,33 +1,51 @@
-"""The flags that every command shares, and the game that they describe."""
+"""The flags that the commands on one game share, and the game that they describe."""
 
-import importlib.util
-import inspect
-import sys
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import tyro
 
-from curvgan._backends import resolve
 from curvgan._builtin_games import GAMES, Built
-from curvgan._errors import CurvganError
+from curvgan._cli import model_file
+from curvgan._cli.usage import UsageError, blamed_on_flags, device_named, require_positive, require_writable
 from curvgan._game.game import Game
 from curvgan._measure.meters import environment
+from curvgan._ranks import Ranks
+from curvgan._training.builtin import MODELS, builtin_setup, refuse_unused
+from curvgan._training.folder import RunFolder, read_checkpoint, settings_from
+from curvgan._training.settings import Settings
+from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan._training.trainer import load_weights
 from curvgan.data._sample import SAMPLE_SIZE
 
 
-class UsageError(CurvganError):
-    """The command line itself is wrong."""
+def setup_for(settings: Settings, ranks: Ranks) -> Setup:
+    device = device_named(settings.device)
+    seed_everything(settings.seed)
+    if settings.model is None or settings.model in MODELS:
+        with blamed_on_flags():
+            return builtin_setup(settings, device, ranks)
+    with blamed_on_flags():
+        refuse_unused(settings, settings.model, "data", "data_b", "image_size", "channels", "width", "loss", "r1")
+    function = model_file.load(*model_file.locate(settings.model, MODELS))
+    arguments = model_file.accepted(function, _offer(settings.batch_size, device, settings.dtype), settings.model)
+    return model_file.as_setup(function(**arguments), settings.model)
+
+
+def _offer(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
+    return {"batch_size": batch_size, "device": device, "dtype": getattr(torch, dtype)}
 
 
 @dataclass(kw_only=True)
 class GameOptions:
     model: str = "dcgan"
     """dcgan, dcgan-plain, small, cyclegan, or path/to/file.py:function for your own game."""
+    checkpoint: Path | None = None
+    """A run of curvgan train, or its checkpoint.pt: use its model, data and weights in place of --model."""
     batch_size: int = 16
     """Samples in the batch."""
     device: str = "cpu"
@@ -42,30 +60,39 @@ class GameOptions:
     """Show a failure's whole traceback."""
 
     def build(self) -> Built:
+        game, draw = self.open()
+        return game, draw()
+
+    def open(self) -> tuple[Game, Callable[[], tuple[Any, ...]]]:
+        """The game, and a function that draws its batches."""
         require_positive("--batch-size", self.batch_size)
         require_writable("--json", self.json)
+        alone = Ranks(device_named(self.device), enabled=False)
+        self._batch_size_used: int | None = self.batch_size
+        setup = self._from_model() if self.checkpoint is None else self._from_run(self.checkpoint, alone)
+        return setup.game, BatchStream(setup, self.seed, alone)
+
+    def _from_model(self) -> Setup:
         if self.model in GAMES and self.batch_size > SAMPLE_SIZE:
             raise UsageError(f"The built-in games have {SAMPLE_SIZE} images. Use a --batch-size of at most that.")
-        offered = {"batch_size": self.batch_size, "device": _device(self.device), "dtype": getattr(torch, self.dtype)}
-        torch.manual_seed(self.seed)
-        function = GAMES.get(self.model) or _load(self.model)
-        declared = inspect.signature(function).parameters.values()
-        for parameter in declared:
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if parameter.name not in offered and parameter.default is parameter.empty and not variadic:
-                raise UsageError(
-                    f"{self.model} requires {parameter.name!r}, but receives only {', '.join(offered)}. "
-                    "Give that argument a default."
-                )
-        names = set(offered) if any(p.kind is p.VAR_KEYWORD for p in declared) else {p.name for p in declared}
-        built = function(**{name: value for name, value in offered.items() if name in names})
-        if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], Game)):
-            raise UsageError(
-                f"{self.model} returned a {type(built).__name__}. Return (game, batch), with a curvgan.Game."
-            )
-        game, batch = built
-        self._batch_size_used = self.batch_size if "batch_size" in names else None
-        return game, tuple(batch) if isinstance(batch, tuple | list) else () if batch is None else (batch,)
+        seed_everything(self.seed)
+        function = GAMES.get(self.model) or model_file.load(*model_file.locate(self.model, tuple(GAMES)))
+        arguments = model_file.accepted(
+            function, _offer(self.batch_size, device_named(self.device), self.dtype), self.model
+        )
+        self._batch_size_used = arguments.get("batch_size")
+        return model_file.as_setup(function(**arguments), self.model)
+
+    def _from_run(self, path: Path, alone: Ranks) -> Setup:
+        with blamed_on_flags():
+            stored = read_checkpoint(RunFolder(path).checkpoint if path.is_dir() else path)
+        settings = settings_from(stored["settings"], path)
+        model = None if self.model == GameOptions.model else self.model  # the run's file may have moved
+        flags: dict[str, Any] = {"batch_size": self.batch_size, "device": self.device, "dtype": self.dtype}
+        setup = setup_for(dataclasses.replace(settings, model=model or settings.model, **flags), alone)
+        load_weights(setup.game, stored["players"])
+        self.model = f"{path} at step {stored['step']}"
+        return setup
 
     def header(self, game: Game) -> dict[str, Any]:
         """What was run, read from the game itself, since a user's function may ignore the flags."""
@@ -79,58 +106,3 @@ class GameOptions:
             "parameters": {player: sum(p.numel() for p in game.parameters(player)) for player in game.players},
             "environment": environment(parameter.device),
         }
-
-
-def require_positive(flag: str, value: int) -> None:
-    if value < 1:
-        raise UsageError(f"{flag} must be at least 1, not {value}.")
-
-
-def require_backends(names: Iterable[str]) -> None:
-    try:
-        for name in names:
-            resolve(name)
-    except CurvganError as error:
-        raise UsageError(error) from None
-
-
-def require_writable(flag: str, path: Path | None) -> None:
-    """Fail before the work, and not after it."""
-    if path is None:
-        return
-    if path.is_dir():
-        raise UsageError(f"{flag} {path} is a folder. Name a file.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot write {flag} {path}: {error.strerror}. Choose another place.") from error
-
-
-def _device(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-        raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
-    return torch.device(name if kind == "cuda" else kind)
-
-
-def _load(spec: str) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":")
-    if not file or not name.isidentifier():
-        raise UsageError(f"Unknown model {spec!r}. Choose one of {', '.join(GAMES)}, or give path/to/file.py:function.")
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise UsageError(f"There is no file {file}. --model takes path/to/file.py:function.")
-    loader = SourceFileLoader("curvgan_user_model", str(path))
-    module_spec = importlib.util.spec_from_loader(loader.name, loader)
-    assert module_spec is not None
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(module_spec)
-    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
-    loader.exec_module(module)
-    if not callable(getattr(module, name, None)):
-        defined = [
-            key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == loader.name
-        ]
-        raise UsageError(f"{file} has no function {name!r}. It defines: {', '.join(defined) or 'none'}.")
-    return getattr(module, name)

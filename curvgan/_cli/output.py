@@ -9,8 +9,6 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from curvgan._cli.options import UsageError, require_writable
-
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
@@ -27,12 +25,6 @@ def heading(header: Mapping[str, Any]) -> str:
     batch = "" if header["batch_size"] is None else f", batch {header['batch_size']}"
     threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
     return f"{header['model']}{batch}, {header['dtype']}, on {machine['hardware']}{threads}, torch {machine['torch']}"
-
-
-def require_image(flag: str, path: Path | None) -> None:
-    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UsageError(f"{flag} {path} has no known image suffix. End it in .png, .svg or .pdf.")
-    require_writable(flag, path)
 
 
 def write_json(path: Path | None, content: Mapping[str, Any]) -> None:

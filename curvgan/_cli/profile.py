@@ -5,8 +5,9 @@ from pathlib import Path
 
 import tyro
 
-from curvgan._cli.options import GameOptions, UsageError, require_backends, require_positive, require_writable
-from curvgan._cli.output import heading, progress, require_image, write_json
+from curvgan._cli.options import GameOptions
+from curvgan._cli.output import heading, progress, write_json
+from curvgan._cli.usage import UsageError, require_backends, require_image, require_positive, require_writable
 from curvgan._profiler.measure import profile
 
 

@@ -43,6 +43,9 @@ class Players:
         """Every parameter and buffer, once."""
         return list(dict.fromkeys([*self.paths(), *(buffer for module in self.modules for buffer in module.buffers())]))
 
+    def members(self) -> dict[str, nn.Module | Tensor]:
+        return {path: member for members in self._members.values() for path, member in members.items()}
+
     def named_members(self) -> Iterator[tuple[str, str, nn.Module]]:
         """The player, the path and the module, for each module that was given."""
         for player, members in self._members.items():

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from curvgan._backends import BackendChoice, name_of, resolve
-from curvgan._backends.autograd import AutogradDerivatives
 from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import Layer
 from curvgan._game.game import Game
@@ -74,7 +73,7 @@ class _Session:
         with self._prepared() as point:  # the warm-up
             point._connections.vet_blocks(self._pattern)
             self._product(point)
-            by_layer = isinstance(point._derivatives, AutogradDerivatives)
+            by_layer = name_of(self._backend) in ("autograd", "fast")
         point, setup_ms = timed(self._prepared, device)
         with point:
             total_ms = interleaved({0: partial(self._product, point)}, device, rounds=repeats, warmup=0)[0]

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError
+from curvgan.models._networks import require_sizes
 
 
 def cyclegan(*, channels: int = 3, width: int = 16, blocks: int = 2) -> tuple[nn.ModuleDict, nn.ModuleDict]:
@@ -10,9 +10,7 @@ def cyclegan(*, channels: int = 3, width: int = 16, blocks: int = 2) -> tuple[nn
 
     Images lie in [-1, 1], and their sides are multiples of 4, from 16.
     """
-    for name, value in (("channels", channels), ("width", width), ("blocks", blocks)):
-        if not isinstance(value, int) or value < 1:
-            raise CurvganError(f"cyclegan needs a positive integer for {name}, not {value!r}.")
+    require_sizes("cyclegan", channels=channels, width=width, blocks=blocks)
     G = nn.ModuleDict({way: _translator(channels, width, blocks) for way in ("ab", "ba")})
     return G, nn.ModuleDict({domain: _critic(channels, width) for domain in "ab"})
 

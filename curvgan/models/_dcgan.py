@@ -5,7 +5,7 @@ from itertools import pairwise
 from torch import nn
 
 from curvgan._errors import CurvganError
-from curvgan.models._networks import Discriminator, Generator
+from curvgan.models._networks import Discriminator, Generator, require_sizes
 
 SIZES = (16, 32, 64, 128)
 
@@ -17,9 +17,7 @@ def dcgan(*, size: int = 64, channels: int = 3, width: int = 64, latent: int = 1
     """
     if size not in SIZES:
         raise CurvganError(f"dcgan has no image size {size!r}. Choose one of {SIZES}.")
-    for name, value in (("channels", channels), ("width", width), ("latent", latent)):
-        if not isinstance(value, int) or value < 1:
-            raise CurvganError(f"dcgan needs a positive integer for {name}, not {value!r}.")
+    require_sizes("dcgan", channels=channels, width=width, latent=latent)
     ups, downs = _convolutions(size, channels, width, latent, bias=False)
     generator: list[nn.Module] = []
     for up in ups[:-1]:

@@ -1,8 +1,16 @@
-"""The two shells that hold the built-in layers."""
+"""What the built-in models share."""
 
 from collections.abc import Iterable
 
 from torch import Tensor, nn
+
+from curvgan._errors import CurvganError
+
+
+def require_sizes(model: str, **sizes: int) -> None:
+    for name, value in sizes.items():
+        if not isinstance(value, int) or value < 1:
+            raise CurvganError(f"{model} needs a positive integer for {name}, not {value!r}.")
 
 
 class Generator(nn.Module):

@@ -1,6 +1,6 @@
 """First-order methods. They keep no second-order graph, whatever the game's backend."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -64,11 +64,12 @@ class Optimistic(_FirstOrder):
 
 
 class Alternating(Wrapper):
-    """The players take turns, each at the point that the last one left. All turns use the same batch.
+    """The players take turns, each at the point that the last one left.
 
     Args:
         steps: Turns for each player, in the order of play, such as ``{"D": 5, "G": 1}``. Players who are not named
             follow with one turn each, in the game's order.
+        next_batch: Gives the batch for each turn after a player's first. Without it all turns share the step's.
         freeze_others: Keep no graph for the other players' modules, as when fakes are made under ``no_grad``. Turn
             it off if the loss itself takes a gradient in a player's parameters.
     """
@@ -82,6 +83,7 @@ class Alternating(Wrapper):
         base: Optimizer,
         *,
         steps: Mapping[str, int] | None = None,
+        next_batch: Callable[[], Sequence[Any]] | None = None,
         freeze_others: bool = True,
         max_grad_norm: float | None = None,
     ) -> None:
@@ -90,11 +92,13 @@ class Alternating(Wrapper):
         }
         turns = named | {player: 1 for player in require_game(game).players if player not in named}
         super().__init__(game, base, turns=turns, freeze_others=freeze_others, max_grad_norm=max_grad_norm)
+        self._next_batch = next_batch
 
     def _step(self, step: Step) -> None:
         for player, count in self.turns.items():
-            for _ in range(count):
-                point = self.game._point(partial(self._loss, player, step.batch), FirstOrder, [player])
+            for turn in range(count):
+                batch = self._next_batch() if turn and self._next_batch else step.batch
+                point = self.game._point(partial(self._loss, player, batch), FirstOrder, [player])
                 self._descend(step, *_gradient_at(point, step))
 
     def _loss(self, player: str, batch: Sequence[Any]) -> Any:

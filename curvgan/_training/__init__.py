@@ -1,0 +1,1 @@
+"""Training runs: their settings, data, loop and folder."""

@@ -1,0 +1,125 @@
+"""The built-in models, data and losses as training setups."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from curvgan import data, losses, models
+from curvgan._builtin_games import ANKLE_BOOT, SNEAKER, translation_losses
+from curvgan._errors import CurvganError
+from curvgan._game.game import Game
+from curvgan._ranks import Ranks
+from curvgan._training.optimizers import SOLVING
+from curvgan._training.settings import Settings
+from curvgan._training.setup import Setup
+from curvgan.data._sources import open_images
+from curvgan.models._dcgan import SIZES
+
+MODELS = ("dcgan", "dcgan-plain", "small", "cyclegan", "mlp")
+MIXTURES = ("ring", "grid")
+_FIXED: dict[str, tuple[Any, int]] = {"dcgan-plain": (models.dcgan_plain, 64), "small": (models.small, 32)}
+_PENALTY_WEIGHT = 10
+
+# Draws so many samples, and gives the chosen rows of them.
+Source = Callable[[int, slice], Tensor]
+
+
+def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks) -> Setup:
+    model = settings.model or ("mlp" if settings.data in MIXTURES else "dcgan")
+    if (model == "mlp") != (settings.data in MIXTURES):
+        raise CurvganError("--data ring and grid go with --model mlp, and images with the others.")
+    place = partial(torch.Tensor.to, device=device, dtype=getattr(torch, settings.dtype))
+    rows = ranks.share(settings.batch_size)
+    if model == "cyclegan":
+        return _translation(settings, place, rows)
+    refuse_unused(settings, model, "data_b")
+    G, D, source = _networks(model, settings)
+    G, D = (network.to(**place.keywords) for network in (G, D))
+    name = settings.loss or ("minimax" if settings.optimizer in SOLVING else "non-saturating")
+    zero_sum = name in ("minimax", "wasserstein", "wgan-gp")
+    game = Game({"G": G, "D": D}, partial(_loss, name, settings.r1, G, D), maximize="G" if zero_sum else None)
+
+    def batch() -> tuple[Tensor, Tensor]:
+        return place(source(settings.batch_size, rows)), place(torch.randn(settings.batch_size, *G.latent_shape)[rows])
+
+    return Setup(
+        game, batch, lambda: G(place(torch.randn(2048 if model == "mlp" else 64, *G.latent_shape))), sharded=True
+    )
+
+
+def refuse_unused(settings: Settings, model: str, *names: str) -> None:
+    for name in names:
+        if getattr(settings, name) != getattr(Settings, name):
+            raise CurvganError(f"--{name.replace('_', '-')} does not apply to --model {model}. Leave it out.")
+
+
+def _loss(name: str, r1: float, G: nn.Module, D: nn.Module, real: Tensor, noise: Tensor) -> Any:
+    fake = G(noise)
+    value = getattr(losses, "wasserstein" if name == "wgan-gp" else name.replace("-", "_"))(D(real), D(fake))
+    penalties = [r1 * losses.r1_penalty(D, real)] if r1 else []
+    penalties += [_PENALTY_WEIGHT * losses.wgan_gp_penalty(D, real, fake)] if name == "wgan-gp" else []
+    return value | {"D": sum(penalties, value["D"])} if isinstance(value, dict) else sum(penalties, value)
+
+
+def _networks(model: str, settings: Settings) -> tuple[Any, Any, Source]:
+    if model == "mlp":
+        refuse_unused(settings, model, "image_size", "channels")
+        return *models.mlp(width=settings.width or 16), lambda count, rows: data.mixture(settings.data, count)[rows]
+    if model in _FIXED:
+        refuse_unused(settings, model, "width")
+        make, size = _FIXED[model]
+        if settings.image_size not in (None, size) or settings.channels == 1:
+            raise CurvganError(f"{model} is for colour images of side {size}. Use --model dcgan for others.")
+        G, D = make()
+        return G, D, _images(settings.data, size, 3)[0]
+    size = settings.image_size or 32
+    if size not in SIZES:  # before the images are read
+        raise CurvganError(f"dcgan has no --image-size {size}. Choose one of {SIZES}.")
+    source, channels = _images(settings.data, size, settings.channels)
+    return *models.dcgan(size=size, channels=channels, width=settings.width or 32), source
+
+
+def _images(name: str, size: int, channels: int | None, label: int | None = None) -> tuple[Source, int]:
+    if name == "sample":
+        pictures, labels = data.fashion_mnist(size=size, channels=channels or 1)
+        pictures = pictures if label is None else pictures[labels == label]
+        return lambda count, rows: pictures[_indices(len(pictures), count)[rows]], pictures.shape[1]
+    images = open_images(Path(name), size, channels)
+    return lambda count, rows: images.take(_indices(len(images), count)[rows].tolist()), images.channels
+
+
+def _indices(available: int, count: int) -> Tensor:
+    """Repeats in a batch are avoided where that is cheap and possible."""
+    return torch.randperm(available)[:count] if count <= available <= 100_000 else torch.randint(available, (count,))
+
+
+def _translation(settings: Settings, place: partial[Tensor], rows: slice) -> Setup:
+    refuse_unused(settings, "cyclegan", "loss", "r1")
+    size, names = settings.image_size or 32, [settings.data, settings.data_b or settings.data]
+    if size < 16 or size % 4:
+        raise CurvganError(f"cyclegan needs an --image-size from 16 that is a multiple of 4, not {size}.")
+    if settings.data_b is None and settings.data != "sample":
+        names = [str(Path(settings.data, domain)) for domain in ("trainA", "trainB")]
+        if not all(Path(name).is_dir() for name in names):
+            raise CurvganError("cyclegan needs two domains. Add --data-b, or give a folder with trainA and trainB.")
+    channels = settings.channels or (1 if names == ["sample"] * 2 else 3)
+    sources = [
+        _images(name, size, channels, label)[0] for name, label in zip(names, (SNEAKER, ANKLE_BOOT), strict=True)
+    ]
+    G, D = (network.to(**place.keywords) for network in models.cyclegan(channels=channels, width=settings.width or 16))
+
+    def sample() -> Tensor:
+        """For each domain a row of images, of their translations, and of the way back."""
+        pictures = []
+        for source, way in zip(sources, ("ab", "ba"), strict=True):
+            pictures += [real := place(source(8, slice(None))), fake := G[way](real), G[way[::-1]](fake)]
+        return torch.cat(pictures)
+
+    game = Game({"G": G, "D": D}, partial(translation_losses, G, D))
+    return Setup(
+        game, lambda: tuple(place(source(settings.batch_size, rows)) for source in sources), sample, sharded=True
+    )

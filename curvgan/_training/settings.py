@@ -1,0 +1,93 @@
+"""A run's settings. They are the flags of ``curvgan train`` and the keys of ``config.json``."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+OptimizerName = Literal[
+    "adam", "rmsprop", "sgd", "alternating", "simultaneous", "extragradient", "optimistic",
+    "consensus", "sga", "lcgd", "lola", "cgd", "acgd", "follow-the-ridge",
+]  # fmt: skip
+LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares"]
+
+# These may differ when a run is resumed.
+ADJUSTABLE = frozenset({"steps", "device", "backend", "checkpoint_every", "sample_every", "tensorboard"})
+
+
+@dataclass(kw_only=True)
+class Settings:
+    model: str | None = None
+    """dcgan, dcgan-plain, small, cyclegan, mlp, or path/to/file.py:function. By default dcgan, or mlp for a mixture."""
+    data: str = "sample"
+    """sample (the shipped images), ring, grid, a folder of images, or an IDX, .npy, .npz or CIFAR .bin file."""
+    data_b: str | None = None
+    """cyclegan's second domain. It is not needed where --data holds trainA and trainB."""
+    image_size: int | None = None
+    """The side that images are cropped and resized to. By default 32, or the only size that the model has."""
+    channels: Literal[1, 3] | None = None
+    """By default 1 for data that is all grey."""
+    width: int | None = None
+    """The networks' width. By default 32 for dcgan, and 16 for cyclegan and mlp."""
+    batch_size: int = 64
+    """The total over all ranks."""
+    loss: LossName | None = None
+    """By default minimax for cgd, acgd and follow-the-ridge, and else non-saturating."""
+    r1: float = 0.0
+    """The weight of an R1 penalty on the discriminator."""
+    optimizer: OptimizerName = "adam"
+    """adam, rmsprop and sgd are the alternating baseline with that base."""
+    backend: str | None = None
+    """How products are computed. By default the game's own choice, which is auto for the built-in ones."""
+    lr: float = 2e-4
+    """The learning rate."""
+    lr_g: float | None = None
+    """The rate of player G, if not --lr."""
+    lr_d: float | None = None
+    """The rate of player D, if not --lr."""
+    player_lr: dict[str, float] | None = None
+    """Rates of players by name, as in --player-lr encoder 1e-4 critic 4e-4."""
+    steps: int = 1000
+    """The step to stop at."""
+    seed: int = 0
+    """Seeds the weights, the batches and the noise."""
+    device: str = "cpu"
+    """cpu, cuda or cuda:N. Under torchrun, cuda gives each rank its own GPU."""
+    dtype: Literal["float32", "float64"] = "float32"
+    """Precision of the weights and the data."""
+    ema: float | None = None
+    """Keep a moving average of the generator's weights with this decay, and draw samples from it."""
+
+    base: Literal["adam", "rmsprop", "sgd"] | None = None
+    """The torch optimizer that follows the method's direction. By default rmsprop for consensus and sga, else adam."""
+    betas: tuple[float, float] | None = None
+    """Adam's, by default 0.5 0.999."""
+    critic_steps: int | None = None
+    """alternating: the discriminator's turns for each of the generator's, each on a new batch."""
+    max_grad_norm: float | None = None
+    """Clip the direction that the base optimizer gets."""
+    gamma: float | None = None
+    """consensus: the weight of the correction."""
+    lam: float | None = None
+    """sga: the weight of the adjustment."""
+    align: bool | None = None
+    """sga: whether to choose the adjustment's sign."""
+    eta: float | None = None
+    """lcgd, lola: the step size expected of the others."""
+    beta: float | None = None
+    """acgd: the decay of the mean squared gradient."""
+    eps: float | None = None
+    """acgd: added to its root."""
+    damping: float | None = None
+    """follow-the-ridge: added to the follower's Hessian."""
+    rtol: float | None = None
+    """cgd, acgd, follow-the-ridge: the solve's relative residual."""
+    max_iter: int | None = None
+    """cgd, acgd, follow-the-ridge: the solve's most iterations."""
+    restart: int | None = None
+    """cgd, acgd, follow-the-ridge: the vectors that GMRES keeps."""
+
+    checkpoint_every: int = 100
+    """Steps between checkpoints."""
+    sample_every: int = 100
+    """Steps between pictures."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, which is the extra curvgan[tensorboard]."""

@@ -1,0 +1,103 @@
+"""What a training run needs, and the stream of batches that it reads."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._game.game import Game
+from curvgan._ranks import Ranks
+from curvgan._torch_internals import tree_map_only
+
+_END = object()
+
+
+@dataclass
+class Setup:
+    """What a ``--model file.py:function`` returns for training.
+
+    Args:
+        batches: A function without arguments that returns the next batch, or an iterable of batches, such as a
+            ``DataLoader``, which is started again when it ends. A batch is the loss's arguments. Its tensors are
+            moved to the game's device, and under ``torchrun`` each rank keeps its share of their rows.
+        sample: Returns images in [-1, 1], or points in the plane, to be drawn. It always sees the same random state.
+        sharded: The batches already hold this rank's share alone.
+    """
+
+    game: Game
+    batches: Callable[[], Any] | Iterable[Any]
+    sample: Callable[[], Tensor] | None = None
+    _: KW_ONLY
+    sharded: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.game, Game):
+            raise CurvganError(f"Setup's game is a {type(self.game).__name__}. Pass a curvgan.Game.")
+        if isinstance(self.batches, Tensor) or not (callable(self.batches) or isinstance(self.batches, Iterable)):
+            raise CurvganError("Setup's batches must be a function that returns a batch, or an iterable of batches.")
+        if self.sample is not None and not callable(self.sample):
+            raise CurvganError("Setup's sample must be a function without arguments, or None.")
+
+
+def as_batch(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else () if value is None else (value,)
+
+
+def seed_everything(*keys: int) -> None:
+    seed = int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+class BatchStream:
+    """Each draw seeds the global generators from its number, so two counters are all that a checkpoint needs."""
+
+    def __init__(self, setup: Setup, seed: int, ranks: Ranks) -> None:
+        self._setup, self._seed, self._ranks = setup, seed, ranks
+        self._device = setup.game.parameters()[0].device
+        self._iterator: Iterator[Any] = iter(())
+        self._draws = self._pass_start = 0
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self._pass_start, self._draws
+
+    def seek(self, pass_start: int, draws: int) -> None:
+        """An iterable is read again from the start of its current pass."""
+        self._draws = self._pass_start = pass_start
+        while self._draws < draws:
+            self._draw()
+
+    def __call__(self) -> tuple[Any, ...]:
+        with self._ranks.together():
+            batch = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
+        seed_everything(self._seed, self._draws, 1 + self._ranks.rank)  # for the loss's own draws
+        return batch
+
+    def _draw(self) -> Any:
+        seed_everything(self._seed, self._draws)
+        batch = next(self._iterator, _END)
+        if batch is _END:
+            source = self._setup.batches
+            self._pass_start = self._draws
+            batch = iter(source) if isinstance(source, Iterable) else source()
+            if isinstance(batch, Iterator):
+                self._iterator, batch = batch, next(batch, _END)
+        if batch is _END:
+            raise CurvganError("The batches have run out. Give Setup a function, or a collection that can start again.")
+        self._draws += 1
+        return batch
+
+    def _own_share(self, tensor: Tensor) -> Tensor:
+        size = self._ranks.size
+        if size > 1 and tensor.dim() and not self._setup.sharded:
+            if len(tensor) < size:
+                raise CurvganError(f"A batch of {len(tensor)} cannot be shared by {size} ranks. Use drop_last=True.")
+            tensor = tensor[self._ranks.share(len(tensor))]
+        return tensor.to(self._device)

@@ -1,0 +1,48 @@
+"""A collection of pictures, served as square tensors."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+MAX_PIXELS = 80_000_000
+CACHE_BYTES = 1 << 30
+
+
+class Images:
+    """Pictures are cropped to their centre square and resized. They are kept if all fit in ``CACHE_BYTES``."""
+
+    def __init__(self, count: int, read: Callable[[int], Image.Image], size: int, channels: int) -> None:
+        self.size, self.channels, self._count, self._read = size, channels, count, read
+        self.is_cached = count * size * size * channels <= CACHE_BYTES
+        self._cache: dict[int, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, indices: Iterable[int]) -> Tensor:
+        """A float32 batch in [-1, 1]."""
+        pixels = torch.from_numpy(np.stack([self.pixels(int(index)) for index in indices]))
+        return pixels.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+
+    def pixels(self, index: int) -> np.ndarray:
+        if index in self._cache:
+            return self._cache[index]
+        picture = _opaque(self._read(index)).convert("L" if self.channels == 1 else "RGB")
+        pixels = np.atleast_3d(np.asarray(ImageOps.fit(picture, (self.size, self.size), Image.Resampling.BICUBIC)))
+        if self.is_cached:
+            self._cache[index] = pixels
+        return pixels
+
+
+def _opaque(picture: Image.Image) -> Image.Image:
+    """In 8 bits, and over white where it is transparent."""
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
+        values = np.asarray(picture, dtype=np.float32)
+        scale = 1 / 257 if picture.mode != "F" else 255 if values.max() <= 1 else 1
+        return Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
+    if picture.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture

@@ -1,0 +1,152 @@
+import gzip
+import os
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+import curvgan
+
+Image = pytest.importorskip("PIL.Image")
+from curvgan.data import _images  # noqa: E402
+from curvgan.data._sources import open_images  # noqa: E402
+
+GREY = (np.arange(3 * 16 * 16).reshape(3, 16, 16) * 7 % 256).astype(np.uint8)
+COLOUR = np.stack([GREY, GREY[:, ::-1], 255 - GREY], -1)
+
+
+def loaded(path, size=16, channels=None):
+    images = open_images(path, size, channels)
+    return ((images.take(range(len(images))) + 1) * 127.5).round().permute(0, 2, 3, 1).squeeze(-1).numpy()
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(COLOUR[0])).save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "expected"),
+    [
+        ("a b/Été 1.PNG", Image.fromarray(COLOUR[0]).save, COLOUR[0]),
+        ("grey.bmp", Image.fromarray(GREY[0]).save, GREY[0]),
+        ("deep.png", Image.fromarray(GREY[0].astype(np.uint16) * 257).save, GREY[0]),
+        ("deep.tif", Image.fromarray((GREY[0].astype(np.uint16) * 257).astype(">u2")).save, GREY[0]),
+        ("float.tiff", Image.fromarray(GREY[0].astype(np.float32) / 255).save, GREY[0]),
+        ("palette.gif", Image.fromarray(COLOUR[0]).quantize(256).save, COLOUR[0]),
+        ("print.tif", Image.fromarray(COLOUR[0]).convert("CMYK").save, COLOUR[0]),
+        ("opaque.png", Image.fromarray(COLOUR[0]).convert("RGBA").save, COLOUR[0]),
+        ("clear.png", Image.new("RGBA", (16, 16), (9, 9, 9, 0)).save, np.full((16, 16, 3), 255)),
+        ("keyed.png", lambda path: Image.new("P", (16, 16)).save(path, transparency=0), np.full((16, 16, 3), 255)),
+        ("sideways.png", rotated, COLOUR[0]),
+        ("wide.png", Image.fromarray(np.pad(GREY[0], ((0, 0), (5, 5)))).save, GREY[0]),
+        ("misnamed.jpg", lambda path: Image.fromarray(GREY[0]).save(path, "PNG"), GREY[0]),
+    ],
+)
+def test_an_image_as_people_save_it_gives_the_clean_pixels(name, save, expected, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    save(tmp_path / name)
+    for stray in (".DS_Store", "._a.jpg", "Thumbs.db", "notes.txt", "__MACOSX/a.png", ".thumbnails/a.png"):
+        (tmp_path / stray).parent.mkdir(exist_ok=True)
+        (tmp_path / stray).write_bytes(b"\0\5\26\7")
+    os.symlink(tmp_path, tmp_path / "loop")
+    np.testing.assert_allclose(loaded(tmp_path), [expected], atol=1)
+
+
+def test_a_mixed_folder_has_one_shape_and_one_order(tmp_path):
+    for form in ("NFC", "NFD"):
+        (tmp_path / form).mkdir()
+        Image.new("L", (40, 9), 10).save(tmp_path / form / "f.jpg")
+        Image.new("RGB", (7, 30), (200, 0, 0)).save(tmp_path / form / unicodedata.normalize(form, "é.png"))
+        assert loaded(tmp_path / form)[:, 0, 0].tolist() == [[10, 10, 10], [200, 0, 0]]
+
+
+def idx(array):
+    return bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "expected"),
+    [
+        ("train-images-idx3-ubyte", lambda path: path.write_bytes(idx(GREY)), GREY),
+        ("images.GZ", lambda path: path.write_bytes(gzip.compress(idx(GREY))), GREY),
+        ("last.npy", lambda path: np.save(path, COLOUR), COLOUR),
+        ("first.npy", lambda path: np.save(path, COLOUR.transpose(0, 3, 1, 2) / 127.5 - 1), COLOUR),
+        ("unit.npy", lambda path: np.save(path, np.asfortranarray(GREY / 255)), GREY),
+        ("long.npy", lambda path: np.save(path, GREY.astype(np.int64)[:, None]), GREY),
+        ("mask.npy", lambda path: np.save(path, (GREY > 99).astype(np.uint8)), 255 * (GREY > 99)),
+        ("keras.npz", lambda path: np.savez(path, y_train=[1, 2, 3], x_test=COLOUR, x_train=GREY), GREY),
+        ("named.npz", lambda path: np.savez_compressed(path, kinds=[1, 2, 3], faces=COLOUR), COLOUR),
+    ],
+)
+def test_arrays_give_the_same_pixels(name, save, expected, tmp_path):
+    save(tmp_path / name)
+    np.testing.assert_array_equal(loaded(tmp_path / name), expected)
+
+
+@pytest.mark.parametrize(("names", "labels"), [(["data_batch_1.bin", "data_batch_2.bin"], 1), (["train.bin"], 2)])
+def test_a_cifar_folder_gives_its_training_images(names, labels, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
+    for name in (*names, "test_batch.bin"):
+        (tmp_path / name).write_bytes(b"".join(bytes(labels) + image.tobytes() for image in pixels))
+    np.testing.assert_array_equal(loaded(tmp_path, 32), np.tile(pixels.transpose(0, 2, 3, 1), (len(names), 1, 1, 1)))
+
+
+def huge_png(side):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")
+    )
+
+
+def cut_short(path):
+    Image.fromarray(COLOUR[0]).save(path)
+    path.write_bytes(path.read_bytes()[:-60])
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "message"),
+    [
+        ("cut.png", cut_short, "not a readable image"),
+        ("empty.jpg", lambda path: path.touch(), "not a readable image"),
+        ("large.png", lambda path: path.write_bytes(huge_png(9_500)), "more than 80,000,000 pixels"),
+        ("vast.png", lambda path: path.write_bytes(huge_png(90_000)), "more than 80,000,000 pixels"),
+        ("cut.gz", lambda path: path.write_bytes(gzip.compress(idx(GREY))[:-30]), "cut short"),
+        ("cut-ubyte", lambda path: path.write_bytes(idx(GREY)[:-30]), "cut short"),
+        ("bomb.gz", lambda path: path.write_bytes(gzip.compress(b"\0\0\x08\x03" + b"\x7f" * 12)), "more than 8 GiB"),
+        ("labels-ubyte", lambda path: path.write_bytes(idx(GREY[0, 0])), "not images"),
+        ("odd.bin", lambda path: path.write_bytes(bytes(100)), "CIFAR records"),
+        ("scores.npy", lambda path: np.save(path, GREY - 100.0), "values from -100"),
+        ("holes.npy", lambda path: np.save(path, GREY * np.nan), "values from nan"),
+        ("table.csv", lambda path: path.write_text("a,b"), "no known format"),
+        ("hollow", lambda path: path.mkdir(), "holds no images"),
+        ("missing", lambda path: None, "no file or folder"),
+    ],
+)
+def test_a_bad_file_is_named(name, save, message, tmp_path):
+    save(tmp_path / name)
+    with pytest.raises(curvgan.CurvganError, match=message) as caught:
+        open_images(tmp_path / name, 16, None)
+    assert name in str(caught.value)
+
+
+def test_a_large_folder_is_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(_images, "CACHE_BYTES", 100)
+    Image.new("L", (16, 16), 0).save(tmp_path / "a.png")
+    images = open_images(tmp_path, 16, None)
+    first = images.take([0])
+    Image.new("L", (16, 16), 255).save(tmp_path / "a.png")
+    assert (first.max(), images.take([0]).min()) == (-1, 1)
+
+
+@pytest.mark.parametrize(("name", "modes", "deviation"), [("ring", 8, 0.01), ("grid", 25, 0.02)])
+def test_mixtures(name, modes, deviation):
+    distances, nearest = torch.cdist(curvgan.data.mixture(name, 5000), curvgan.data.mixture_modes(name)).min(1)
+    assert len(nearest.unique()) == modes
+    assert (distances.square().mean() / 2).sqrt() == pytest.approx(deviation, rel=0.05)

@@ -1,0 +1,41 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def torchrun(*words):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = sys.executable, *launcher, "-m", *map(str, words)
+    root = Path(__file__).parent.parent
+    result = subprocess.run(command, cwd=root, env=os.environ | loopback, capture_output=True, text=True, timeout=180)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_a_users_game_on_two_ranks():
+    assert torchrun("tests.two_ranks").count("is done") == 2
+
+
+def test_two_ranks_train_as_one_process_does(tmp_path):
+    pytest.importorskip("tyro")
+    from curvgan._cli.main import main
+
+    flags = "train", "--data", "ring", "--batch-size", "8", "--dtype", "float64", "--optimizer", "acgd", "--steps", "3"
+    assert torchrun("curvgan", *flags, "--out", tmp_path / "two").count("Finished") == 1
+    main([*flags, "--out", str(tmp_path / "one")])
+    one, two = (torch.load(tmp_path / name / "checkpoint.pt", weights_only=True)["players"] for name in ("one", "two"))
+    torch.testing.assert_close(two, one, rtol=1e-9, atol=1e-12)
+    assert [json.loads(line)["step"] for line in (tmp_path / "two" / "metrics.jsonl").read_text().splitlines()] == [
+        1,
+        2,
+        3,
+    ]

@@ -1,0 +1,58 @@
+"""Run by test_distributed.py on two gloo ranks. Each compares itself with one process on the joined batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import curvgan
+from tests import games, oracles
+from tests.test_optimizers import OPTIMIZERS
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+
+def build(zero_sum=True, seed=0, wrap=lambda module: module, **options):
+    torch.manual_seed(seed)
+    G, D = (wrap(nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, out)).double()) for out in (2, 1))
+    objective = curvgan.losses.minimax if zero_sum else curvgan.losses.non_saturating
+    return curvgan.Game(
+        {"G": G, "D": D}, lambda x, z: objective(D(x), D(G(z))), maximize="G" if zero_sum else None, **options
+    )
+
+
+whole = torch.randn(2, 6, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+share = whole[:, 3 * rank : 3 * rank + 3]
+
+for zero_sum in (True, False):
+    for name, make in OPTIMIZERS.items():
+        alone, joint = build(zero_sum, distributed=False), build(zero_sum, seed=rank)
+        expected, info = make(alone).step(*whole), make(joint).step(*share)
+        assert oracles.error(oracles.weights(joint), oracles.weights(alone)) < 1e-10, name
+        torch.testing.assert_close(info.losses, expected.losses)
+
+wrapped = build(wrap=nn.parallel.DistributedDataParallel)
+for _ in range(2):
+    with wrapped.linearize(*share) as point:
+        assert oracles.error(point.jacobian().to_dense(), oracles.dense_jacobian(build(), *whole)) < 1e-10
+
+with pytest.raises(curvgan.CurvganError, match="different weights"):
+    build(seed=rank).linearize(*share)
+
+game = build()
+optimizer, before = OPTIMIZERS["acgd"](game), oracles.weights(game)
+with pytest.raises(curvgan.CurvganError, match="not finite"):
+    optimizer.step(*share * (torch.nan if rank else 1))
+with pytest.raises(RuntimeError if rank else curvgan.CurvganError, match="shapes" if rank else "Rank 1 failed"):
+    optimizer.step(*share[..., rank:])
+assert torch.equal(oracles.weights(game), before)
+assert optimizer.step(*share).converged
+
+games.modules(game)[1][1] = nn.SyncBatchNorm(3).double()
+with pytest.raises(curvgan.CurvganError, match="Use plain BatchNorm"):
+    game.linearize(*share)
+
+assert rank or curvgan.check(build(), *whole).ok
+print(f"rank {rank} is done")
+dist.destroy_process_group()
