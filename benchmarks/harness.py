@@ -38,5 +38,5 @@ def publish(settings: argparse.Namespace, tables: Mapping[str, Sequence[Record]]
 
 def _cell(value: str | float | None) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}" if value >= 0.01 else f"{value:.1e}"
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}" if value >= 0.1 or value == 0 else f"{value:.1e}"
     return "" if value is None else str(value)

@@ -1,38 +1,43 @@
 """DCGAN's Hessian products and a WGAN-GP step, against stock PyTorch written by hand."""
 
 import argparse
+import importlib.util
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import curvgan
+from benchmarks import peers
 from benchmarks.harness import Record, parser, publish
-from curvgan._measure.meters import interleaved, peak_bytes
+from benchmarks.peers import Problem, Work
+from curvgan._linalg.operator import relative_error
+from curvgan._measure.meters import interleaved, peak_bytes, timed
 
-Work = Callable[[], object]
 # A contestant sets itself up and returns the work to time. Its peak memory covers both.
 Contestant = Callable[[], Work]
 STOCK = "stock, by hand"
 FLOOR = "floor"
+_UNCOUNTED = ("func", "torch.func", "curvlinops", "compiled", "stock, CUDA graph")  # hidden from the FLOP counter
 
 
-def stock(game: curvgan.Game, row: str | None, column: str | None, vector: Tensor) -> Work:
-    rows, columns = game.parameters(row), game.parameters(column)
-    gradient = torch.autograd.grad(game.loss(), columns, create_graph=True)
-    seeds = [part.view_as(p) for part, p in zip(vector.split([p.numel() for p in columns]), columns, strict=True)]
-    return partial(torch.autograd.grad, gradient, rows, seeds, retain_graph=True)
-
-
-def ours(game: curvgan.Game, backend: str, row: str | None, column: str | None, vector: Tensor) -> Work:
-    point = game.linearize(backend=backend)
-    operator = point.block(row, column) if row and column else point.jacobian()
-    return lambda: operator @ vector
+def ours(problem: Problem, backend: str) -> Work:
+    """The Jacobian is the Hessian with the maximiser's rows negated, so the signs are arranged to cancel."""
+    game = curvgan.Game(
+        dict(problem.networks.named_children()), problem.loss, maximize=problem.column or "G", backend=backend
+    )
+    point, vector = game.linearize(), problem.vector
+    if problem.row and problem.column:
+        operator = point.block(problem.row, problem.column)
+    else:
+        operator, size = point.jacobian().T, sum(p.numel() for p in game.parameters("G"))
+        vector = torch.cat([-vector[:size], vector[size:]])
+    return lambda: [operator @ vector]
 
 
 def floor(G: nn.Module, D: nn.Module, noise: Tensor, column: str) -> Work:
@@ -78,29 +83,59 @@ def penalty_step(D: nn.Module, real: Tensor, fake: Tensor, scope: Callable[[], A
     D.zero_grad()
 
 
-def contest(contestants: Mapping[str, Contestant], settings: argparse.Namespace) -> list[Record]:
-    def set_up_and_run_twice(contestant: Contestant) -> None:
-        work = contestant()
-        work()
-        work()
+def contest(
+    contestants: Mapping[str, Contestant], settings: argparse.Namespace, exact: Tensor | None = None
+) -> list[Record]:
+    def set_up_and_run(contestant: Contestant) -> None:
+        contestant()()
 
-    peaks = {name: peak_bytes(partial(set_up_and_run_twice, c), settings.device) for name, c in contestants.items()}
+    device = settings.device
+    compiling = {
+        name: timed(partial(set_up_and_run, c), device)[1] for name, c in contestants.items() if name == "compiled"
+    }
+    peaks = {name: peak_bytes(partial(set_up_and_run, c), device) for name, c in contestants.items() if name != FLOOR}
     ready = {name: contestant() for name, contestant in contestants.items()}
-    times = interleaved(ready, settings.device, rounds=settings.rounds, warmup=2)
+    times = interleaved(ready, device, rounds=settings.rounds)
     records: list[Record] = []
     for name, work in ready.items():
-        with FlopCounterMode(display=False) if name != "func" else nullcontext() as counter:
-            work()
+        with nullcontext() if name in _UNCOUNTED else FlopCounterMode(display=False) as counter:
+            result = work()
         records.append(
             {
                 "contestant": name,
                 "ms": times[name],
                 "speed-up": times[STOCK] / times[name],
-                "peak MiB": None if name == FLOOR else peaks[name] / 2**20,
+                "over floor": times[name] / times[FLOOR] if FLOOR in times else None,
+                "peak MiB": peaks[name] / 2**20 if name in peaks else None,
                 "MFLOP an image": counter and counter.get_total_flops() / settings.batch_size / 1e6,
+                "error": None if exact is None or result is None else relative_error(_flat(result), exact),
+                "compile s": compiling[name] / 1e3 if name in compiling else None,
             }
         )
     return records
+
+
+def _flat(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.cat([piece.reshape(-1) for piece in pieces])
+
+
+def compare(problem: Problem, settings: argparse.Namespace) -> list[Record]:
+    wide = problem.changed(nn.Module.double)._replace(noise=problem.noise.double())
+    last = problem.changed(lambda networks: networks.to(memory_format=torch.channels_last))
+    stateless = problem.changed(torch.func.replace_all_batch_norm_modules_)
+    contestants: dict[str, Contestant] = {
+        STOCK: partial(peers.stock, problem),
+        "stock, channels-last": partial(peers.stock, last),
+        "torch.func": partial(peers.torch_func, stateless),
+    }
+    if settings.device.type == "cuda":
+        contestants["stock, CUDA graph"] = partial(peers.stock_as_a_cuda_graph, last)
+    if problem.column is None and importlib.util.find_spec("curvlinops"):
+        contestants["curvlinops"] = partial(peers.curvlinops, stateless)
+    contestants |= {backend: partial(ours, problem, backend) for backend in settings.backends}
+    if problem.column:
+        contestants[FLOOR] = partial(floor, problem.networks[0], problem.networks[1], problem.noise, problem.column)
+    return contest(contestants, settings, _flat(peers.stock(wide)()))
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -113,17 +148,11 @@ def main(args: Sequence[str] | None = None) -> None:
     G, D = curvgan.models.dcgan(width=settings.width)
     G, D = G.to(settings.device), D.to(settings.device)
     noise = torch.randn(settings.batch_size, *G.latent_shape, device=settings.device)
-    game = curvgan.Game({"G": G, "D": D}, lambda: F.softplus(D(G(noise))).mean(), maximize="G")
-
-    tables = {}
+    networks, tables = nn.Sequential(OrderedDict(G=G, D=D)), {}
     for title, row, column in (("Vector on D", "G", "D"), ("Vector on G", "D", "G"), ("Whole Jacobian", None, None)):
-        with game.linearize() as point:
-            vector = point.grad(column) if column else point.field()
-        contestants: dict[str, Contestant] = {STOCK: partial(stock, game, row, column, vector)}
-        contestants |= {backend: partial(ours, game, backend, row, column, vector) for backend in settings.backends}
-        if column:
-            contestants[FLOOR] = partial(floor, G, D, noise, column)
-        tables[title] = contest(contestants, settings)
+        problem = Problem(networks, noise, row, column, torch.empty(0))
+        gradient = torch.autograd.grad(problem.loss(), list(problem.parameters(column).values()))
+        tables[title] = compare(problem._replace(vector=_flat(gradient)), settings)
 
     real = curvgan.data.fashion_mnist(settings.batch_size, size=64, channels=3)[0].to(settings.device)
     step = partial(penalty_step, D, real, G(noise).detach())

@@ -1,22 +1,25 @@
 """The forum report's table, small against dcgan-plain, for every backend. docs/why-slow.md reads the result."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 import tyro
+from rich.progress import track
 
 import curvgan
-from curvgan._measure.meters import environment, interleaved
-from curvgan._text import Table, as_text, milliseconds
+from curvgan import _plots
+from curvgan._backends import EAGER_BACKENDS
+from curvgan._measure.meters import interleaved
+from curvgan._measure.studies import publish
+from curvgan._text import Table, milliseconds
 
 PAIRS = {"small": curvgan.models.small, "dcgan-plain": curvgan.models.dcgan_plain}
 
 
-def measure(name: str, batch_size: int, device: torch.device, rounds: int) -> dict[str, float]:
+def measure(name: str, batch_size: int, device: torch.device, rounds: int, backends: Sequence[str]) -> dict[str, float]:
     G, D = PAIRS[name]()
     G, D = G.to(device), D.to(device)
     noise = torch.randn(batch_size, *G.latent_shape, device=device)
@@ -27,42 +30,35 @@ def measure(name: str, batch_size: int, device: torch.device, rounds: int) -> di
         f"{player} backward": partial(torch.autograd.grad, loss, game.parameters(player), retain_graph=True)
         for player in "DG"
     }
-    for backend in curvgan.BACKENDS:
+    for backend in backends:
         point = game.linearize(backend=backend)
         work[f"product, {backend}"] = partial(point.block("G", "D").__matmul__, point.grad("D"))
     return interleaved(work, device, rounds=rounds)
 
 
-def main(
-    batch_size: int = 128, device: str = "cpu", quick: bool = False, out: Path = Path("out/slow_hvp.json")
-) -> None:
+def main(batch_size: int = 128, device: str = "cpu", quick: bool = False, out: Path = Path("out")) -> None:
     """Time both backward passes and the product d2f/dG dD . df/dD.
 
     Args:
         batch_size: The report used 128.
         device: cpu or cuda.
-        quick: One round at batch 2, to see that it runs.
-        out: Where to write the numbers.
+        quick: One round at batch 2 without compiling, to see that it runs.
+        out: Where to write the figure and the numbers.
     """
     torch.manual_seed(0)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    batch_size, rounds = (2, 1) if quick else (batch_size, 5)
-    times = {}
-    for name in PAIRS:
-        print(f"Timing {name} at batch {batch_size}...")
-        times[name] = measure(name, batch_size, torch.device(device), rounds)
+    batch_size, rounds, backends = (2, 1, EAGER_BACKENDS) if quick else (batch_size, 3, curvgan.BACKENDS)
+    times = {name: measure(name, batch_size, torch.device(device), rounds, backends) for name in track(PAIRS, "timing")}
     small, plain = times.values()
+    figure, panels = _plots.figure(1, 2, size=(8, 2.6), sharex=True, sharey=True)
+    for axes, (name, own) in zip(panels, times.items(), strict=True):
+        axes.barh(list(own)[::-1], list(own.values())[::-1])
+        axes.set(title=name, xlabel="ms")
     rows = [
         (key, milliseconds(small[key]), milliseconds(plain[key]), f"{plain[key] / small[key]:.1f}") for key in small
     ]
-    print(as_text([Table(("ms", *PAIRS, "ratio"), rows)]))
-    record = {
-        "format_version": 1,
-        "environment": environment(torch.device(device)),
-        "batch_size": batch_size,
-        "ms": times,
-    }
-    out.write_text(json.dumps(record, indent=2))
+    publish(
+        out, "slow_hvp", figure, Table(("ms", *PAIRS, "ratio"), rows), {"batch_size": batch_size, "ms": times}, device
+    )
 
 
 if __name__ == "__main__":

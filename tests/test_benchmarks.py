@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import curvgan
-from benchmarks import optimizers, products
+from benchmarks import compiled, optimizers, products
 from tests import oracles
 
 
@@ -17,6 +17,14 @@ def run(benchmark, tmp_path, *flags):
 def test_the_products_benchmark_runs(tmp_path):
     rows = {row["contestant"]: row for row in run(products, tmp_path, "--backends", "fast")["Vector on G"]}
     assert rows["floor"]["MFLOP an image"] == rows["fast"]["MFLOP an image"] < rows[products.STOCK]["MFLOP an image"]
+    assert all(row["error"] < 1e-2 for name, row in rows.items() if name != "floor")
+
+
+def test_the_compiled_benchmark_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(curvgan, "Compiled", lambda dtype: "autograd")  # compiling is tested on its own
+    growth, precision = run(compiled, tmp_path, "--backend", "fast", "--batch-sizes", "2", "8").values()
+    assert growth[0]["peak MiB"] < growth[1]["peak MiB"]
+    assert precision[1]["ACGD step error"] < 1e-2
 
 
 def test_the_floor_does_the_needed_work():

@@ -15,7 +15,8 @@ from curvgan._game.game import Game
 from curvgan._ranks import Ranks
 from curvgan._training.optimizers import SOLVING
 from curvgan._training.settings import Settings
-from curvgan._training.setup import Setup
+from curvgan._training.setup import Setup, seed_everything
+from curvgan._training.trainer import Trainer
 from curvgan.data._sources import open_images
 from curvgan.models._dcgan import SIZES
 
@@ -26,6 +27,13 @@ _PENALTY_WEIGHT = 10
 
 # Draws so many samples, and gives the chosen rows of them.
 Source = Callable[[int, slice], Tensor]
+
+
+def builtin_trainer(settings: Settings) -> Trainer:
+    """For one process that keeps no run folder."""
+    seed_everything(settings.seed)
+    device = torch.device(settings.device)
+    return Trainer(builtin_setup(settings, device, Ranks(device)), settings)
 
 
 def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks) -> Setup:

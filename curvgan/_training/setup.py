@@ -50,7 +50,9 @@ def as_batch(value: Any) -> tuple[Any, ...]:
 
 def seed_everything(*keys: int) -> None:
     seed = int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
     np.random.seed(seed)
     random.seed(seed)
 

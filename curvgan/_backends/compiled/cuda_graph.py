@@ -11,9 +11,11 @@ Function = Callable[..., Sequence[Tensor]]
 Capture = Callable[[Function, Sequence[Tensor]], tuple[Sequence[Tensor], Callable[[], None]]]
 
 
-def capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Callable[[], None]]:
+def capture(
+    function: Function, inputs: Sequence[Tensor], stream: torch.cuda.Stream | None = None
+) -> tuple[Sequence[Tensor], Callable[[], None]]:
     with torch.cuda.device(inputs[0].device):
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side, graph = stream or torch.cuda.Stream(), torch.cuda.CUDAGraph()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(2):  # cuDNN and Triton tune themselves here, which a capture forbids
