@@ -18,6 +18,8 @@ from curvgan import optim
 from curvgan._measure.meters import interleaved, peak_bytes, timed
 
 RTOL = 1e-2
+# The rate and the relative residual of a short solve, and of a long one.
+SOLVES = (1e-5, RTOL), (2e-4, 1e-5)
 Pair = tuple[nn.Module, nn.Module]
 Batch = tuple[Tensor, Tensor]
 # Takes one step, and returns the solver's iterations.
@@ -31,11 +33,11 @@ def game_of(pair: Pair, backend: str = "fast") -> curvgan.Game:
     )
 
 
-def peer(pair: Pair, batches: Callable[[], Batch], rate: float) -> Stepper:
+def peer(pair: Pair, batches: Callable[[], Batch], rate: float, rtol: float) -> Stepper:
     game = game_of(pair)
     players = game.parameters("G"), game.parameters("D")
     # Its tolerance bounds the squared residual.
-    options = {"lr_max": rate, "lr_min": rate, "tol": RTOL**2, "collect_info": True}
+    options = {"lr_max": rate, "lr_min": rate, "tol": rtol**2, "collect_info": True}
     optimizer: Any = importlib.import_module("CGDs").ACGD(*players, **options)
 
     def step() -> int:
@@ -46,16 +48,18 @@ def peer(pair: Pair, batches: Callable[[], Batch], rate: float) -> Stepper:
     return step
 
 
-def ours(backend: str, pair: Pair, batches: Callable[[], Batch], rate: float) -> Stepper:
-    optimizer = optim.ACGD(game_of(pair, backend), lr=rate, rtol=RTOL)
+def ours(backend: str, pair: Pair, batches: Callable[[], Batch], rate: float, rtol: float) -> Stepper:
+    optimizer = optim.ACGD(game_of(pair, backend), lr=rate, rtol=rtol)
     return lambda: optimizer.step(*batches()).iterations
 
 
-def race(pair: Pair, batches: Sequence[Batch], rate: float, settings: argparse.Namespace) -> list[Record]:
+def race(
+    pair: Pair, batches: Sequence[Batch], solve: tuple[float, float], settings: argparse.Namespace
+) -> list[Record]:
     """All start from the same weights and see the same batches."""
     makers = {"CGDs": peer} if importlib.util.find_spec("CGDs") else {}
     makers |= {backend: partial(ours, backend) for backend in settings.backends}
-    steps = {name: make(pair, iter(batches).__next__, rate) for name, make in makers.items()}
+    steps = {name: make(pair, iter(batches).__next__, *solve) for name, make in makers.items()}
     first = {name: timed(step, settings.device)[1] for name, step in steps.items()}
     peaks = {name: peak_bytes(step, settings.device) for name, step in steps.items()}
     runs: dict[str, list[tuple[int, float]]] = {name: [] for name in steps}
@@ -108,9 +112,6 @@ def main(args: Sequence[str] | None = None) -> None:
     flags = parser(__doc__, cpu_batch=32, gpu_batch=128)
     flags.add_argument("--width", type=int, default=64 if torch.cuda.is_available() else 32, help="DCGAN's width")
     flags.add_argument("--backends", nargs="+", default=["fast"], choices=curvgan.BACKENDS, help="for our ACGD")
-    flags.add_argument(
-        "--rates", nargs="+", type=float, default=[1e-5, 1e-3], help="a higher rate needs more iterations"
-    )
     flags.add_argument("--only-acgd", action="store_true", help="leave the other methods out")
     settings = flags.parse_args(args)
     torch.manual_seed(0)
@@ -123,7 +124,7 @@ def main(args: Sequence[str] | None = None) -> None:
         for _ in range(settings.rounds + 2)
     ]
     batches = [(real.to(settings.device), z.to(settings.device)) for real, z in draws]
-    tables = {f"ACGD at rate {rate:g}": race(pair, batches, rate, settings) for rate in settings.rates}
+    tables = {"ACGD at rate {:g}, rtol {:g}".format(*solve): race(pair, batches, solve, settings) for solve in SOLVES}
     if not settings.only_acgd:
         tables["Every method on fast"] = multiples_of_adam(pair, batches[0], settings)
     publish(settings, tables)

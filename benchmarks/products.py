@@ -31,13 +31,16 @@ def ours(problem: Problem, backend: str) -> Work:
     game = curvgan.Game(
         dict(problem.networks.named_children()), problem.loss, maximize=problem.column or "G", backend=backend
     )
-    point, vector = game.linearize(), problem.vector
+    point = game.linearize()
     if problem.row and problem.column:
-        operator = point.block(problem.row, problem.column)
-    else:
-        operator, size = point.jacobian().T, sum(p.numel() for p in game.parameters("G"))
-        vector = torch.cat([-vector[:size], vector[size:]])
-    return lambda: [operator @ vector]
+        block = point.block(problem.row, problem.column)
+        return lambda: [block @ problem.vector]
+
+    def whole() -> list[Tensor]:
+        of_G, of_D = point._layout.parts(point.jacobian() @ problem.vector).values()
+        return [of_G.neg_(), of_D]
+
+    return whole
 
 
 def floor(G: nn.Module, D: nn.Module, noise: Tensor, column: str) -> Work:

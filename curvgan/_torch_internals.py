@@ -43,6 +43,12 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_batched(*tensors: Tensor | None) -> bool:
+    """Whether a backward pass runs under either ``vmap``. Custom Functions lose their graph there."""
+    legacy = torch._C._functorch.is_legacy_batchedtensor
+    return torch._C._are_functorch_transforms_active() or any(t is not None and legacy(t) for t in tensors)
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
     return torch.autograd._get_sequence_nr()
@@ -100,7 +106,8 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
     """``torch.compile``'s code generator, without the tracing of Python and the guards in front of it."""
     from torch import _inductor
 
-    return _inductor.compile(module, list(inputs))
+    # That reordering puts every weight gradient off to the end, and keeps all their operands alive until then.
+    return _inductor.compile(module, list(inputs), options={"reorder_for_locality": False})
 
 
 def load_cpp(source: str) -> Any:

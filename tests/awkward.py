@@ -362,6 +362,22 @@ def _():
     return G, D, loss
 
 
+def with_slopes(name, slopes, refused_by=()):
+    @case(name, refused_by)
+    def _():
+        G, D, _, z = images(nn.LayerNorm(4), attention(), nn.LeakyReLU(0.2))
+        return G, D, lambda: slopes(lambda x: D(x).sum(), G(z)).square().sum()
+
+
+with_slopes("penalty by torch.func.grad", lambda f, x: torch.func.grad(f)(x), REPLAYING)
+with_slopes("penalty by vmap of grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[:, None]), REPLAYING)
+with_slopes(
+    "penalty by a vectorised Jacobian",
+    lambda f, x: torch.autograd.functional.jacobian(f, x, True, vectorize=True),
+    {"autograd", *REPLAYING},
+)
+
+
 @case("bare parameters held by the closure")
 def _():
     a, b, x = torch.randn(3, 3, requires_grad=True), torch.randn(3, requires_grad=True), torch.randn(4, 3)

@@ -6,7 +6,9 @@ import torch
 import curvgan
 from tests import awkward, oracles
 
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:None of the inputs have requires_grad", "ignore:There is a performance drop"
+)
 BACKENDS = (*oracles.EXACT, "finite-difference")
 DIRECTIONS = ("G", "D"), ("D", "G")
 

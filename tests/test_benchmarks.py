@@ -35,6 +35,6 @@ def test_the_floor_does_the_needed_work():
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_optimizers_benchmark_runs(tmp_path):
-    acgd, methods = run(optimizers, tmp_path, "--rates", "1e-5", "--backends", "fast").values()
+    acgd, _, methods = run(optimizers, tmp_path, "--backends", "fast").values()
     assert acgd[-1]["contestant"] == "fast"
     assert {row["method"]: row["products"] for row in methods}["Consensus"] == 1

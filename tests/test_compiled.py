@@ -16,7 +16,12 @@ from curvgan._backends.compiled.cuda_graph import Replayed
 from tests import awkward, games, oracles, test_awkward, test_optimizers
 from tests.oracles import error
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning:torch",
+    "ignore::FutureWarning",
+    "ignore:None of the inputs",
+    "ignore:There is a performance drop",
+)
 SAMPLE = [
     "BatchNorm",
     "dropout",

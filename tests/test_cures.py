@@ -122,6 +122,21 @@ def test_one_channels_last_sample_gives_what_a_row_major_one_gives(norm, backend
     assert error(flat(curvgan.mixed_hvp(lambda: D(G(z)).sin().sum(), G, D, backend=backend)), expected) < 1e-6
 
 
+@pytest.mark.parametrize("backend", ["autograd", "fast"])
+def test_a_forward_mode_slope_through_a_norm_equals_the_reverse_one(backend):
+    """The stock gradient of a jvp is wrong here, so it cannot serve as the oracle."""
+    with awkward.default_dtype(torch.float64):
+        G, D, _, z = awkward.images(nn.InstanceNorm2d(4), nn.LayerNorm(4))
+
+    def forward():
+        return torch.func.jvp(lambda x: D(x).sum(), (x := G(z),), (x.cos(),))[1].square()
+
+    def reverse():
+        return (torch.autograd.grad(D(x := G(z)).sum(), x, create_graph=True)[0] * x.cos()).sum().square()
+
+    assert error(flat(curvgan.mixed_hvp(forward, G, D, backend=backend)), flat(curvgan.mixed_hvp(reverse, G, D))) < 1e-9
+
+
 def test_global_switches_are_left_as_found():
     def switches():
         backends = torch.backends

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,6 +108,13 @@ def test_the_added_line_leaves_torch_func_working():
     with curvgan.fast_double_backward():
         ours = per_sample(x)
     torch.testing.assert_close(ours, per_sample(x))
+
+
+def test_the_added_line_works_under_a_vectorised_hessian():
+    _, D, (real, _) = games.mini_pair()
+    hessian = partial(torch.autograd.functional.hessian, inputs=real[:2])
+    ours = hessian(curvgan.fast_double_backward()(lambda x: D(x).sin().sum()), vectorize=True)
+    assert error(ours, hessian(lambda x: D(x).sin().sum())) < 1e-10
 
 
 def test_the_rules_keep_autograds_safety_checks():

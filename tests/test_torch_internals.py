@@ -37,6 +37,15 @@ def test_transforms_are_detected():
     assert seen == [False, True, True]
 
 
+def test_batched_gradients_are_detected():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(internals.is_batched(grad)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [False, True]
+
+
 def test_a_trace_is_detected():
     seen = [internals.in_trace()]
     internals.make_fx(lambda x: seen.append(internals.in_trace()) or x + 1)(torch.ones(1))

@@ -24,6 +24,7 @@ from curvgan._torch_internals import (
     TorchDispatchMode,
     in_backward,
     in_custom_forward,
+    in_transform,
     replace_saved_tensor_hooks,
     saved_tensor_hooks,
     tensors_in,
@@ -84,7 +85,7 @@ class Tape:
 
     def inspect(self, results: Iterable[Tensor]) -> None:
         """Raise if anything on the way to these results escaped the recording."""
-        for tensor in results:
+        for tensor in results if self._refusal is None else ():
             self._adopt(tensor)
             self._vet(tensor)
         if self._refusal is not None:
@@ -100,7 +101,11 @@ class Tape:
     def on_function(self, func: Any, args: Any, kwargs: Any) -> Any:
         if saved_tensor_hooks() not in (None, KEEP):  # a packed copy would hide where a saved tensor came from
             replace_saved_tensor_hooks(KEEP)
+        if in_transform() or kwargs.get("is_grads_batched"):
+            self._refuse("torch.func, forward mode or a batched gradient inside the loss")
         result = func(*args, **kwargs)
+        if self._refusal is not None:
+            return result
         if not _opaque():
             results = tensors_in(result)
             if not any(tensor.requires_grad for tensor in results):  # else they are saved for the backward pass
@@ -112,6 +117,8 @@ class Tape:
 
     def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         inputs = tensors_in((args, kwargs))
+        if self._refusal is not None:
+            return op(*args, **kwargs)
         for tensor in inputs:
             if tensor.requires_grad and tensor.layout != torch.strided:
                 self._refuse(f"{op} on a sparse tensor")

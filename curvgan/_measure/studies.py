@@ -34,4 +34,4 @@ def publish(out: Path, name: str, figure: Figure, table: Table, numbers: Any, de
     record = {"format_version": 1, "environment": environment(torch.device(device)), "results": numbers}
     (out / f"{name}.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
     figure.savefig(out / f"{name}.png", dpi=90)
-    print(as_text([table, f"Saved {name}.png and {name}.json in {out}"]))
+    print(as_text([table, f"Saved {name}.png and {name}.json in {out}"], width=120))

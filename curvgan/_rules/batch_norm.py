@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from curvgan._rules.pruning import apply, wanted
+from curvgan._torch_internals import in_transform, is_batched
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -29,7 +30,18 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     """Normalise by the batch's statistics, and advance the running ones as PyTorch does."""
+    if in_transform():
+        return _in_primitives(x, gamma, beta, (running_mean, running_var, momentum), eps)
     return apply(_BatchNorm, x, gamma, beta, (running_mean, running_var, momentum), eps)
+
+
+def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Any, eps: float) -> Tensor:
+    running_mean, running_var, momentum = running
+    if running_mean is not None:
+        torch.native_batch_norm(x.detach(), None, None, running_mean, running_var, True, momentum, eps)
+    _, r, h = _standardised(x, eps)
+    y = h if gamma is None else h * gamma.view(r.shape)
+    return (y if beta is None else y + beta.view(r.shape)).to(x.dtype)
 
 
 def _native_backward(
@@ -58,7 +70,9 @@ class _BatchNorm(torch.autograd.Function):
         x, gamma, mean, r = ctx.saved_tensors
         scale = torch.ones_like(r) if gamma is None else gamma
         for_x = wanted(ctx)[0]
-        if torch.is_grad_enabled():
+        if is_batched(g):
+            gradients = _first_in_primitives(g, x, scale, ctx.eps)
+        elif torch.is_grad_enabled():
             gradients = apply(_BatchNormBackward, g, x, scale, mean, r, ctx.eps, for_x)
         else:
             gradients = _native_backward(g, x, scale, mean, r, for_x=for_x)
@@ -84,7 +98,7 @@ class _BatchNormBackward(torch.autograd.Function):
         g, x, gamma, mean, r, mean_gh, mean_g = ctx.saved_tensors
         a = torch.zeros_like(x) if a is None else a
         b, c = (torch.zeros_like(r) if cotangent is None else cotangent for cotangent in (b, c))
-        if torch.is_grad_enabled() or x.dtype.itemsize < 4:
+        if torch.is_grad_enabled() or x.dtype.itemsize < 4 or is_batched(a, b, c):
             return *_second_in_primitives(g, x, gamma, ctx.eps, a, b, c), None, None, None, None
 
         for_g, for_x, for_gamma, *_ = wanted(ctx)
@@ -111,16 +125,27 @@ class _BatchNormBackward(torch.autograd.Function):
         return grad_g, grad_x, grad_gamma, None, None, None, None
 
 
+def _standardised(x: Tensor, eps: float) -> tuple[list[int], Tensor, Tensor]:
+    """The axes of the statistics, ``r`` and ``h``, recomputed so that they can be differentiated."""
+    dims = [0, *range(2, x.dim())]
+    centred = x - x.mean(dims, keepdim=True)
+    r = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return dims, r, centred * r
+
+
+def _first_in_primitives(g: Tensor, x: Tensor, gamma: Tensor, eps: float) -> Gradients:
+    dims, r, h = _standardised(x, eps)
+    p_g = g - g.mean(dims, keepdim=True) - h * (g * h).mean(dims, keepdim=True)
+    return gamma.view(r.shape) * r * p_g, (g * h).sum(dims), g.sum(dims)
+
+
 def _second_in_primitives(
     g: Tensor, x: Tensor, gamma: Tensor, eps: float, a: Tensor, b: Tensor, c: Tensor
 ) -> Gradients:
-    """The same formulas in float32 or better, with the statistics recomputed so that they can be differentiated."""
-    dims = [0, *range(2, x.dim())]
+    """The same formulas in float32 or better."""
     g, x, a = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (g, x, a))
     gamma, b, c = (t.reshape((-1,) + (1,) * (x.dim() - 2)) for t in (gamma, b, c))
-    centred = x - x.mean(dims, keepdim=True)
-    r = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
-    h = centred * r
+    dims, r, h = _standardised(x, eps)
     mean_ah, mean_gh = ((u * h).mean(dims, keepdim=True) for u in (a, g))
     p_a, p_g = (u - u.mean(dims, keepdim=True) - h * mean_uh for u, mean_uh in ((a, mean_ah), (g, mean_gh)))
     inner = (a * p_g).mean(dims, keepdim=True)
@@ -128,5 +153,5 @@ def _second_in_primitives(
     return (
         gamma * r * p_a + b * h + c,
         (b * r - k * mean_ah) * p_g - k * mean_gh * p_a - k * inner * h,
-        (r * inner).flatten() * (x.numel() // x.shape[1]),
+        (r * inner).reshape(-1) * (x.numel() // x.shape[1]),
     )

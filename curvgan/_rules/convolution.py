@@ -15,7 +15,7 @@ from torch import Tensor
 
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.thin_convolution import is_thin, thin_transposed
-from curvgan._torch_internals import in_backward, in_trace
+from curvgan._torch_internals import in_backward, in_trace, is_batched
 
 Size = int | Sequence[int]
 
@@ -32,6 +32,8 @@ class Geometry(NamedTuple):
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    if is_batched(x, weight):
+        return torch.convolution(x, weight, bias, *geometry)
     if torch.is_grad_enabled():
         return apply(_Convolution, x, weight, bias, geometry)
     # The forward pass keeps stock's very bits, and a trace keeps whole convolutions.
@@ -56,7 +58,7 @@ def input_gradient(grad: Tensor, weight: Tensor, shape: torch.Size, geometry: Ge
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """The adjoint of ``convolve`` in the weight. ``weight`` gives only the shape and the memory format."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not is_batched(x, grad):
         return apply(_WeightGradient, x, grad, weight.detach(), geometry)
     return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (False, True, False))[1]
 

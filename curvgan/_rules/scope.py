@@ -35,6 +35,12 @@ CURES: Rules = {
     for function, rule in module.RULES.items()
 }
 FAST: Rules = {**CURES, **convolution.RULES, **normalization.RULES}
+# Those that are plain tensor code. They alone apply under torch.func and dual numbers, whatever the backend.
+_UNDER_TRANSFORMS: Rules = {
+    function: rule
+    for module in (composed, normalization, roots, sampling, unfused)
+    for function, rule in module.RULES.items()
+}
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
 _signature = cache(inspect.signature)
@@ -55,8 +61,9 @@ class Routing(TorchFunctionMode):
             recompute_within(self)
         else:
             keep_saved_tensors(self._keep)
-        rule, result = self._rules.get(func), NotImplemented
-        if rule is not None and _differentiable(*args, *kwargs.values()):
+        transformed = in_transform()
+        rule, result = (_UNDER_TRANSFORMS if transformed else self._rules).get(func), NotImplemented
+        if rule is not None and (transformed or _differentiable(*args, *kwargs.values())):
             result = _call(rule, args, kwargs) if kwargs else rule(*args)
         if result is NotImplemented:
             result = func(*args, **kwargs)
@@ -88,7 +95,6 @@ def _differentiable(*args: Any) -> bool:
         torch.is_grad_enabled()
         and any(t.requires_grad for t in tensors)
         and all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors)
-        and not in_transform()
     )
 
 

@@ -62,7 +62,7 @@ def _scratch(slot: str, like: Tensor, *shape: int) -> Tensor:
     space, size = workspace(), math.prod(shape) * like.itemsize
     if slot not in space or len(space[slot]) < size:
         space.pop(slot, None)
-        space[slot] = torch.empty(size, dtype=torch.uint8)
+        space[slot] = torch.empty(size, dtype=torch.uint8, device=like.device)
     return space[slot][:size].view(like.dtype).view(shape)
 
 
