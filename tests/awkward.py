@@ -255,6 +255,7 @@ for name, make in NORMS.items():
 for name, make in {
     "BatchNorm in eval mode": lambda: nn.BatchNorm2d(4).eval(),
     "BatchNorm in eval and then train mode": lambda: Apply(lambda x, n: n.eval()(x) * n.train()(x), nn.BatchNorm2d(4)),
+    "InstanceNorm on one sample": lambda: Apply(lambda x, m: x + m(x[:1]), nn.Sequential(nn.Conv2d(4, 4, 1), nn.InstanceNorm2d(4), nn.Conv2d(4, 4, 1))),
     "SyncBatchNorm in one process": lambda: nn.SyncBatchNorm(4),
     "LocalResponseNorm": lambda: nn.LocalResponseNorm(2, alpha=1.0),
     "spectral norm, parametrized": lambda: parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)),
@@ -369,8 +370,10 @@ def with_slopes(name, slopes, refused_by=()):
         return G, D, lambda: slopes(lambda x: D(x).sum(), G(z)).square().sum()
 
 
-with_slopes("penalty by torch.func.grad", lambda f, x: torch.func.grad(f)(x), REPLAYING)
-with_slopes("penalty by vmap of grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[:, None]), REPLAYING)
+with_slopes("penalty by torch.func.grad", lambda f, x: torch.func.grad(f)(x), {"compiled", *REPLAYING})
+with_slopes(
+    "penalty by vmap of grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[:, None]), {"compiled", *REPLAYING}
+)
 with_slopes(
     "penalty by a vectorised Jacobian",
     lambda f, x: torch.autograd.functional.jacobian(f, x, True, vectorize=True),

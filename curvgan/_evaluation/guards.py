@@ -89,6 +89,10 @@ def explaining_slips() -> Iterator[None]:
         for symptom, message in _SLIPS.items():
             if symptom in str(error):
                 raise CurvganError(message) from error
+        if "support saved tensor hooks" in str(error):
+            raise UnsupportedError(
+                "torch.func inside the loss cannot be compiled or checkpointed. Use backend='fast'."
+            ) from error
         if missing := re.search(r"derivative for '?([\w:.]+)'?.* is not implemented", str(error)):
             raise UnsupportedError(
                 f"PyTorch has no derivative for {missing[1]}, which this loss needs. Write that operator in "

@@ -6,8 +6,18 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled.convolutions import LAST, convolution, weight_format, weight_gradient
+from curvgan._evaluation.program import family
 
 aten = torch.ops.aten
+_ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward")
+
+
+def _assumes_layout(op: Any, args: Any) -> bool:
+    if not hasattr(op, "tags") or torch.Tag.pointwise in op.tags:
+        return False
+    if family(op) == "native_batch_norm_backward":
+        return len(args[0]) == 1
+    return family(op) not in _ANY_LAYOUT and ("backward" in family(op) or "as_strided" in family(op))
 
 
 class Rewriter(fx.Interpreter):
@@ -15,6 +25,14 @@ class Rewriter(fx.Interpreter):
         super().__init__(module)
         self._dtype = dtype
         self._operands: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[Any, Any]:
+        """A ``contiguous()`` that did nothing leaves no trace, though the kernel after it may rely on it."""
+        args, kwargs = super().fetch_args_kwargs_from_env(n)
+        if n.op == "call_function" and _assumes_layout(n.target, args):
+            was_row_major = (isinstance(a, fx.Node) and a.meta["val"].is_contiguous() for a in n.args)
+            args = tuple(arg.contiguous() if restore else arg for arg, restore in zip(args, was_row_major, strict=True))
+        return args, kwargs
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in (aten.detach.default, aten.alias.default):
