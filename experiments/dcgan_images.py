@@ -111,6 +111,8 @@ def main(
         own = {number: result for number, result in enumerate(results) if result["method"] == method}
         scores = np.array([result["kid"] for result in own.values()]).reshape(seeds, len(rates))
         above.semilogx(rates, scores.T, ".", rates, scores.mean(0), "-", color="C0")
+        above.minorticks_off()
+        above.set_xticks(rates, [f"{rate:g}" for rate in rates])
         above.set(title=method, xlabel="learning rate", ylabel="KID, lower is better")
         below.imshow(_plots.picture_of(outcomes[min(own, key=lambda number: own[number]["kid"])][1][:64]))
         below.set_axis_off()
