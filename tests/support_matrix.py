@@ -10,7 +10,8 @@ INTRODUCTION = f"""# Support matrix
 
 Each of these {len(CASES)} games is tried on each backend, in both directions, against float64 finite differences on
 freshly built models. A tick is a product right to 1e-6, and a refusal is a `CurvganError` that names a way out.
-`auto` is `fast`. This page is generated from `tests/awkward.py`; see [development](development.md).
+`auto` is `fast`. This page is generated from `tests/awkward.py`. For `compiled`, routine tests take a sample and skip
+the code generator; [development](development.md) has the full run.
 """
 
 
