@@ -30,6 +30,7 @@ SAMPLE = [
     "writes into views",
     "boolean masks",
     "R1 penalty",
+    "RReLU",
     "InstanceNorm on one sample",
 ]
 

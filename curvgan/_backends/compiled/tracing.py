@@ -1,6 +1,7 @@
 """Turns a backward pass into a pure graph, and splits that by what its parts depend on."""
 
 from collections.abc import Callable, Sequence
+from operator import getitem
 from typing import Any
 
 import torch
@@ -41,8 +42,27 @@ def as_function(
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
             graph.erase_node(node)
+    _loosen_views(graph)
     inputs = [*(known[position] for position in arguments), *vector]
     return purified(fx.GraphModule(traced, graph), inputs), list(arguments)
+
+
+def _loosen_views(graph: fx.Graph) -> None:
+    """Shape inference may foresee other strides than a kernel chose. Where memory is never written, a copy will do."""
+    bases: dict[fx.Node, fx.Node] = {}
+    written = set()
+    for node in graph.nodes:
+        if hasattr(node.target, "tags") and node.all_input_nodes:
+            first = node.all_input_nodes[0]
+            if is_alias(node.target):
+                bases[node] = bases.get(first, first)
+            elif node.target.overloadpacket.__name__.endswith("_"):
+                written.add(bases.setdefault(node, bases.get(first, first)))
+        elif node.target is getitem and node.args[0] in bases:
+            bases[node] = bases[node.args[0]]
+    for node, base in bases.items():
+        if node.target is aten.view.default and base not in written:
+            node.target = aten.reshape.default
 
 
 def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
