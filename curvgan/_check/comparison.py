@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from curvgan._backends import name_of, resolve
 from curvgan._backends.protocol import Backend
 from curvgan._check.report import BlockCheck, Trial
 from curvgan._errors import UnsupportedError
+from curvgan._evaluation.calls import OnEachCall
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 
@@ -107,21 +107,17 @@ def _unit(vector: Tensor) -> Tensor:
 @contextmanager
 def rewound_generators() -> Iterator[None]:
     """Put back every ``torch.Generator`` that the block draws from."""
-    with _Generators() as seen:
+    states: dict[torch.Generator, Tensor] = {}
+
+    def remember(func: Any, args: Any, kwargs: Any) -> Any:
+        generator = kwargs.get("generator")
+        if generator is not None and generator not in states:
+            states[generator] = generator.get_state()
+        return func(*args, **kwargs)
+
+    with OnEachCall(remember):
         try:
             yield
         finally:
-            for generator, state in seen.states.items():
+            for generator, state in states.items():
                 generator.set_state(state)
-
-
-class _Generators(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.states: dict[torch.Generator, Tensor] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        generator = (kwargs or {}).get("generator")
-        if generator is not None and generator not in self.states:
-            self.states[generator] = generator.get_state()
-        return func(*args, **(kwargs or {}))

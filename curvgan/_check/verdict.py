@@ -1,7 +1,7 @@
 """``curvgan.check``."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,8 +18,7 @@ from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, Unsupp
 from curvgan._evaluation.state import substituted
 from curvgan._game.connections import RECONNECT
 from curvgan._game.game import Game
-
-Reporter = Callable[[str, float], None]
+from curvgan._measure.comparison import Reporter
 
 
 def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = None) -> CheckReport:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
 from curvgan._errors import UnsupportedError
+from curvgan._evaluation.calls import OnEachCall
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.graph import nodes_behind, reached
 from curvgan._evaluation.layers import describe
@@ -74,7 +74,7 @@ class Tape:
         with ExitStack() as stack:
             if saved_tensor_hooks() is not None:
                 stack.enter_context(saved_tensors_hooks(*KEEP))
-            stack.enter_context(_Functions(self))
+            stack.enter_context(OnEachCall(self.on_function))
             stack.enter_context(_Operators(self))
             yield
 
@@ -258,15 +258,6 @@ class Tape:
             if reached(nodes_behind([tensor]), self._parameters):
                 self._refuse("a tensor that was computed from the parameters outside the loss, or outside PyTorch")
             self._constants.add(storage)
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._tape.on_function(func, args, kwargs or {})
 
 
 class _Operators(TorchDispatchMode):

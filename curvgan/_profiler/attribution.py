@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.overrides import TorchFunctionMode
 
+from curvgan._evaluation.calls import OnEachCall
 from curvgan._evaluation.graph import nodes_behind
 from curvgan._evaluation.layers import Layer, LayerTracker
 from curvgan._profiler.clock import Clock
@@ -61,7 +61,7 @@ class Attribution(LayerTracker):
     def _timeline(self, outer: Layer | None, spans: list[Span]) -> Iterator[None]:
         self._changes.clear()
         # A GPU's backward thread would number its nodes apart from this one's.
-        with torch.autograd.set_multithreading_enabled(False), self.inside(outer), _Calls(self):
+        with torch.autograd.set_multithreading_enabled(False), self.inside(outer), OnEachCall(self.on_call):
             yield
         times = [(layer, self._clock.ms(stamp)) for layer, stamp in self._changes]
         spans += [Span(self.owner(layer), start, end - start) for (layer, start), (_, end) in pairwise(times)]
@@ -99,12 +99,3 @@ class Attribution(LayerTracker):
 
 def _function(name: str) -> Layer:
     return Layer(f"(loss) {name.removesuffix('Backward')}", "function")
-
-
-class _Calls(TorchFunctionMode):
-    def __init__(self, attribution: Attribution) -> None:
-        super().__init__()
-        self._attribution = attribution
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._attribution.on_call(func, args, kwargs or {})
