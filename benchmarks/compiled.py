@@ -11,8 +11,7 @@ from torch import Tensor
 
 import curvgan
 from benchmarks.harness import Record, parser, publish
-from curvgan._linalg.operator import relative_error
-from curvgan._measure.meters import interleaved, peak_bytes
+from curvgan.measure import interleaved, peak_bytes, relative_error
 
 
 def dcgan_game(settings: argparse.Namespace, batch_size: int, backend: Any) -> curvgan.Game:

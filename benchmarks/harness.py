@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from curvgan._measure.meters import environment
+from curvgan.measure import environment
 
 Record = Mapping[str, str | float | None]
 

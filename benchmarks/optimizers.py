@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import curvgan
 from benchmarks.harness import Record, parser, publish
 from curvgan import optim
-from curvgan._measure.meters import interleaved, peak_bytes, timed
+from curvgan.measure import interleaved, peak_bytes, timed
 
 RTOL = 1e-2
 # The rate and the relative residual of a short solve, and of a long one.

@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curvgan._backends.compiled.cuda_graph import capture
-
 Work = Callable[[], Any]
 
 
@@ -51,11 +49,16 @@ def stock_as_a_cuda_graph(problem: Problem) -> Work:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        work = stock(problem)
-    results, replay = capture(lambda _: work(), [problem.vector], stream)
+        # Fresh networks: an AccumulateGrad node from an earlier pass belongs to another stream, and voids the capture.
+        work = stock(problem.changed(lambda networks: networks))
+        for _ in range(2):  # cuDNN tunes itself here, which a capture forbids
+            work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = work()
 
     def replayed(_kept: Work = work) -> Any:
-        replay()
+        graph.replay()
         return results
 
     return replayed

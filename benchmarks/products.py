@@ -16,8 +16,7 @@ import curvgan
 from benchmarks import peers
 from benchmarks.harness import Record, parser, publish
 from benchmarks.peers import Problem, Work
-from curvgan._linalg.operator import relative_error
-from curvgan._measure.meters import interleaved, peak_bytes, timed
+from curvgan.measure import interleaved, peak_bytes, relative_error, timed
 
 # A contestant sets itself up and returns the work to time. Its peak memory covers both.
 Contestant = Callable[[], Work]
@@ -37,7 +36,7 @@ def ours(problem: Problem, backend: str) -> Work:
         return lambda: [block @ problem.vector]
 
     def whole() -> list[Tensor]:
-        of_G, of_D = point._layout.parts(point.jacobian() @ problem.vector).values()
+        of_G, of_D = point.split(point.jacobian() @ problem.vector).values()
         return [of_G.neg_(), of_D]
 
     return whole

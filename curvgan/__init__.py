@@ -1,6 +1,6 @@
 """Fast, exact mixed Hessian-vector products for GANs and other games."""
 
-from curvgan import analysis, data, losses, models, optim
+from curvgan import analysis, data, losses, measure, models, optim
 from curvgan._backends import BACKENDS
 from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
@@ -11,7 +11,7 @@ from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import mixed_hvp
 from curvgan._linalg.operator import Operator
 from curvgan._profiler.measure import profile
-from curvgan._rules.scope import fast_double_backward
+from curvgan._rules import fast_double_backward
 from curvgan._training.setup import Setup
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "data",
     "fast_double_backward",
     "losses",
+    "measure",
     "mixed_hvp",
     "models",
     "optim",

@@ -1,9 +1,8 @@
 """The package's error and warning types."""
 
-import sys
+import inspect
 import warnings
 from pathlib import Path
-from types import FrameType
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -26,8 +25,7 @@ class NotFiniteError(CurvganError):
 
 def warn(message: str) -> None:
     """Warn at the caller's line outside this package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
+    frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CurvganWarning, stacklevel=level)

@@ -1,4 +1,7 @@
-"""Every use of PyTorch's private API. ``tests/test_torch_internals.py`` pins the behaviour relied on."""
+"""Every use of PyTorch's private API. ``tests/test_torch_internals.py`` pins the behaviour relied on.
+
+Each name is looked up when it is used, so a release that drops one breaks only the feature that needs it.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,15 +11,41 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
-without_function_modes = torch._C.DisableTorchFunction
-fused_weight_norm = torch._weight_norm
+fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
+
+
+def dispatch_mode() -> Any:
+    return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
+
+
+def tree_map_only(kinds: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(kinds, function, tree)
+
+
+def reads_a_number(op: Any) -> bool:
+    """Whether this is the ATen operator behind ``.item()``."""
+    return op is torch.ops.aten._local_scalar_dense.default
+
+
+def is_view_operator(op: Any) -> bool:
+    return op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+def flop_formula(op: Any) -> Any:
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(op.overloadpacket)
 
 
 def engine_needs(node: Node) -> bool:
@@ -66,6 +95,11 @@ def function_of(node: Any) -> type[torch.autograd.Function]:
 def saved_weight(node: Any) -> Tensor:
     """The weight that a stock convolution's node holds."""
     return node._saved_weight
+
+
+def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dicts in which a module holds its own parameters and its buffers."""
+    return module._parameters, module._buffers
 
 
 def version(tensor: Tensor) -> int:

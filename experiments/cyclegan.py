@@ -7,11 +7,8 @@ import numpy as np
 import tyro
 from rich.progress import track
 
-from curvgan import _plots
-from curvgan._measure.studies import publish
-from curvgan._text import Table
-from curvgan._training.builtin import builtin_trainer
-from curvgan._training.settings import Settings
+from curvgan import studies
+from curvgan.studies import Settings, Table, builtin_trainer, publish
 
 
 def main(
@@ -35,13 +32,13 @@ def main(
     errors = [cycle_error()]
     records = [trainer.advance() for _ in track(range(2 if quick else steps), "training")]
     errors.append(cycle_error())
-    figure, (left, right) = _plots.figure(1, 2, size=(10, 3.8))
+    figure, (left, right) = studies.figure(1, 2, size=(10, 3.8))
     losses = {player: [record["losses"][player] for record in records] for player in "GD"}
     for player, values in losses.items():
         left.semilogy(values, linewidth=0.8, label=player)
     left.set(xlabel="step", ylabel="loss")
     left.legend()
-    right.imshow(_plots.picture_of(trainer.sample()))
+    right.imshow(studies.picture_of(trainer.sample()))
     right.set_axis_off()
     rows = [[f"loss of {p}", f"{values[0]:.2f}", f"{np.mean(values[-20:]):.2f}"] for p, values in losses.items()]
     rows += [["cycle error", *(f"{error:.2f}" for error in errors)], ["seconds", "0", f"{trainer.seconds:.0f}"]]

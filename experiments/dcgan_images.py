@@ -19,11 +19,8 @@ from torch import Tensor, nn
 from torchmetrics.image.kid import KernelInceptionDistance
 
 import curvgan
-from curvgan import _plots
-from curvgan._measure.studies import publish, run_jobs
-from curvgan._text import Table
-from curvgan._training.builtin import builtin_trainer
-from curvgan._training.settings import Settings
+from curvgan import studies
+from curvgan.studies import Settings, Table, builtin_trainer, publish, run_jobs
 
 METHODS: dict[Any, dict[str, Any]] = {
     "adam": {},
@@ -105,7 +102,7 @@ def main(
         score = float(kid.compute()[0])
         results.append({"method": plan.optimizer, "lr": plan.lr, "seed": plan.seed, "steps": steps, "kid": score})
 
-    figure, panels = _plots.figure(2, len(METHODS), size=(12, 6), sharey="row")
+    figure, panels = studies.figure(2, len(METHODS), size=(12, 6), sharey="row")
     rows = []
     for method, above, below in zip(METHODS, *panels, strict=True):
         own = {number: result for number, result in enumerate(results) if result["method"] == method}
@@ -114,7 +111,7 @@ def main(
         above.minorticks_off()
         above.set_xticks(rates, [f"{rate:g}" for rate in rates])
         above.set(title=method, xlabel="learning rate", ylabel="KID, lower is better")
-        below.imshow(_plots.picture_of(outcomes[min(own, key=lambda number: own[number]["kid"])][1][:64]))
+        below.imshow(studies.picture_of(outcomes[min(own, key=lambda number: own[number]["kid"])][1][:64]))
         below.set_axis_off()
         cells = [f"{column.mean():.2f} ± {column.std():.2f}" for column in scores.T]
         rows.append([method, *cells, f"{np.mean([result['steps'] for result in own.values()]):,.0f}"])

@@ -10,10 +10,9 @@ import tyro
 from torch import Tensor, nn
 
 import curvgan
-from curvgan import _plots
-from curvgan._measure.meters import interleaved, peak_bytes
-from curvgan._measure.studies import publish
-from curvgan._text import Table
+from curvgan import studies
+from curvgan.measure import interleaved, peak_bytes
+from curvgan.studies import Table, publish
 
 
 def step(G: nn.Module, D: nn.Module, real: Tensor, noise: Tensor, passes: str, fakes: str) -> None:
@@ -41,7 +40,7 @@ def main(batch_size: int = 64, device: str = "cpu", quick: bool = False, out: Pa
     }
     ms = interleaved(ways, real.device, rounds=rounds)
     numbers = {name: {"ms": ms[name], "peak MiB": peak_bytes(way, real.device) / 2**20} for name, way in ways.items()}
-    figure, panels = _plots.figure(1, 2, size=(8, 2.4), sharey=True)
+    figure, panels = studies.figure(1, 2, size=(8, 2.4), sharey=True)
     for axes, key in zip(panels, ("ms", "peak MiB"), strict=True):
         axes.barh(list(ways)[::-1], [own[key] for own in reversed(numbers.values())])
         axes.set_xlabel(key)

@@ -11,12 +11,8 @@ import torch
 import tyro
 
 import curvgan
-from curvgan import _plots
-from curvgan._measure.studies import publish, run_jobs
-from curvgan._text import Table
-from curvgan._training.builtin import builtin_trainer
-from curvgan._training.settings import Settings
-from curvgan._training.trainer import Trainer
+from curvgan import studies
+from curvgan.studies import Settings, Table, Trainer, builtin_trainer, publish, run_jobs
 
 SOLVE = {"rtol": 0.1, "max_iter": 3}
 METHODS: dict[Any, dict[str, Any]] = {
@@ -59,14 +55,14 @@ def run(job: tuple[Any, int, int]) -> dict[str, Any]:
 def main(steps: int = 2500, seeds: int = 3, quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None:
     """A mode is held if 2% of the samples lie within 0.1 of it. The pictures are of the first seed."""
     results = run_jobs(run, list(product(METHODS, range(1 if quick else seeds), [1 if quick else steps])), workers)
-    figure, panels = _plots.figure(4, len(METHODS) // 2, size=(14, 9))
+    figure, panels = studies.figure(4, len(METHODS) // 2, size=(14, 9))
     rows = []
     for method, above, below in zip(METHODS, panels[::2].flat, panels[1::2].flat, strict=True):
         own = [result for result in results if result["method"] == method]
         above.plot(*curvgan.data.mixture_modes("ring").T, "o", color="lightgray", markersize=11, zorder=0)
         above.scatter(*zip(*own[0]["points"], strict=True), s=3)
         above.set(title=method, xlim=(-1.5, 1.5), ylim=(-1.5, 1.5), xticks=[], yticks=[], aspect=1)
-        _plots.draw_spectra(below, {when: np.array(pairs) @ [1, 1j] for when, pairs in own[0]["eigenvalues"].items()})
+        studies.draw_spectra(below, {when: np.array(pairs) @ [1, 1j] for when, pairs in own[0]["eigenvalues"].items()})
         near, ms = (np.mean([result[key] for result in own]) for key in ("near_a_mode", "ms_a_step"))
         rows.append([method, " ".join(str(result["modes"]) for result in own), f"{near:.0%}", f"{ms:.1f}"])
     numbers = [{key: value for key, value in result.items() if key != "points"} for result in results]

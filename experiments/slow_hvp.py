@@ -10,12 +10,11 @@ import tyro
 from rich.progress import track
 
 import curvgan
-from curvgan import _plots
-from curvgan._backends import EAGER_BACKENDS
-from curvgan._measure.meters import interleaved
-from curvgan._measure.studies import publish
-from curvgan._text import Table, milliseconds
+from curvgan import studies
+from curvgan.measure import interleaved
+from curvgan.studies import Table, publish
 
+EAGER_BACKENDS = [name for name in curvgan.BACKENDS if name != "compiled"]
 PAIRS = {"small": curvgan.models.small, "dcgan-plain": curvgan.models.dcgan_plain}
 
 
@@ -49,13 +48,11 @@ def main(batch_size: int = 128, device: str = "cpu", quick: bool = False, out: P
     batch_size, rounds, backends = (2, 1, EAGER_BACKENDS) if quick else (batch_size, 3, curvgan.BACKENDS)
     times = {name: measure(name, batch_size, torch.device(device), rounds, backends) for name in track(PAIRS, "timing")}
     small, plain = times.values()
-    figure, panels = _plots.figure(1, 2, size=(8, 2.6), sharex=True, sharey=True)
+    figure, panels = studies.figure(1, 2, size=(8, 2.6), sharex=True, sharey=True)
     for axes, (name, own) in zip(panels, times.items(), strict=True):
         axes.barh(list(own)[::-1], list(own.values())[::-1])
         axes.set(title=name, xlabel="ms")
-    rows = [
-        (key, milliseconds(small[key]), milliseconds(plain[key]), f"{plain[key] / small[key]:.1f}") for key in small
-    ]
+    rows = [(key, f"{small[key]:,.1f}", f"{plain[key]:,.1f}", f"{plain[key] / small[key]:.1f}") for key in small]
     publish(
         out, "slow_hvp", figure, Table(("ms", *PAIRS, "ratio"), rows), {"batch_size": batch_size, "ms": times}, device
     )

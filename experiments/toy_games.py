@@ -13,11 +13,8 @@ import tyro
 from torch import Tensor
 
 import curvgan
-from curvgan import _plots
-from curvgan._measure.studies import publish, run_jobs
-from curvgan._text import Table
-from curvgan._training.optimizers import make_optimizer
-from curvgan._training.settings import Settings
+from curvgan import studies
+from curvgan.studies import Settings, Table, make_optimizer, publish, run_jobs
 
 METHODS: dict[Any, dict[str, Any]] = {
     **{
@@ -81,7 +78,7 @@ def main(quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None
     paths = {job[:2]: path for job, path in zip(toys, run_jobs(trajectory, toys, workers), strict=True)}
     ratios = {job[:2]: ratio for job, ratio in zip(rated, run_jobs(covariance, rated, workers), strict=True)}
 
-    figure, panels = _plots.figure(len(GAMES), len(METHODS), size=(14, 5.6), sharex="row", sharey="row")
+    figure, panels = studies.figure(len(GAMES), len(METHODS), size=(14, 5.6), sharex="row", sharey="row")
     distances = {}
     for axes, ((name, method), path) in zip(panels.flat, paths.items(), strict=True):
         reach, end = 2.2 * max(GAMES[name][1]), float(torch.tensor(path[-1]).norm())

@@ -15,14 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import curvgan
-from curvgan._linalg.operator import relative_error
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan.measure import relative_error
 
 STEP = 1e-6
 TOLERANCE = 1e-3
 DISCONTINUOUS = {"nn.functional.hinge_embedding_loss"}  # in its target, which the catalogue differentiates
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def game_of(op: Any, sample: Any, penalty: bool) -> curvgan.Game:

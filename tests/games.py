@@ -67,4 +67,4 @@ def scalar_game(function, x=1.0, y=1.0, **options):
 
 
 def modules(game):
-    return game._players.modules
+    return game.members.modules

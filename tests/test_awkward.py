@@ -54,10 +54,10 @@ def test_in_float32_a_point_is_one_plain_call_and_passes_the_check(name):
     plain = awkward.build(name, dtype=torch.float32)
     with torch.compiler.set_stance("force_eager"):
         values = plain.loss()
-    expected = oracles.snapshot(*plain._players.modules)
+    expected = oracles.snapshot(*plain.members.modules)
     game = awkward.build(name, dtype=torch.float32)
     report = curvgan.check(game, backends=["fast"])
     assert report.ok, report.problems
     with game.linearize() as point:
         torch.testing.assert_close(point.losses, {key: value.detach() for key, value in values.items()})
-    torch.testing.assert_close(oracles.snapshot(*game._players.modules), expected)
+    torch.testing.assert_close(oracles.snapshot(*game.members.modules), expected)

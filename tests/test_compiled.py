@@ -61,7 +61,7 @@ def compilations(caplog):
 
 
 def mixed(game, *batch, backend):
-    with game._preserved(), game.linearize(*batch, backend=backend) as point:
+    with game.preserved(), game.linearize(*batch, backend=backend) as point:
         return point.block(*game.players) @ point.grad(game.players[1])
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import curvgan
 from curvgan._profiler.findings import diagnose
 from curvgan._profiler.records import SWAPPED, Convolution, Machine, Row
-from curvgan._torch_internals import TorchDispatchMode
 from tests import games, oracles
 
 profile = partial(curvgan.profile, repeats=1)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
-from curvgan._measure.meters import peak_bytes
+from curvgan.measure import peak_bytes
 from tests import games, oracles
 
 BACKENDS = (*oracles.EXACT, "finite-difference")

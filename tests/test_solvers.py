@@ -1,9 +1,9 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from curvgan._linalg.solvers import conjugate_gradients, gmres
-from curvgan._measure.meters import peak_bytes
-from curvgan._torch_internals import TorchDispatchMode
+from curvgan.measure import peak_bytes
 
 
 def system(symmetric, size=40):

@@ -1,36 +1,39 @@
-"""The backends by name. A new one is a file with a ``Derivatives`` subclass, and a line here."""
+"""The backends. Each is a set of rules and a way to run: eager, replayed or compiled."""
 
-from curvgan._backends.autograd import AutogradDerivatives
+from functools import partial
+
+from curvgan import _rules
 from curvgan._backends.compiled import Compiled
-from curvgan._backends.fast import FastDerivatives
+from curvgan._backends.eager import Eager
 from curvgan._backends.finite_difference import FiniteDifference
-from curvgan._backends.func import FuncDerivatives
+from curvgan._backends.forward_mode import forward_over_reverse
 from curvgan._backends.protocol import Backend
 from curvgan._errors import CurvganError
 
-_REGISTRY: dict[str, Backend] = {
-    "autograd": AutogradDerivatives,
-    "func": FuncDerivatives,
-    "finite-difference": FiniteDifference(),
-    "fast": FastDerivatives,
-    "compiled": Compiled(),
+_REGISTRY = {
+    backend.name: backend
+    for backend in (
+        Backend("autograd", _rules.STOCK, partial(Eager, way_out="fast")),
+        Backend("func", _rules.REPLAYED, forward_over_reverse),
+        Backend("finite-difference", _rules.REPLAYED, FiniteDifference()),
+        Backend("fast", _rules.FAST, Eager),
+        Backend("compiled", _rules.TRACED, Compiled()),
+    )
 }
 BACKENDS = tuple(_REGISTRY)
 EAGER_BACKENDS = tuple(name for name in BACKENDS if name != "compiled")
 AUTO = "fast"
+# Gradients alone, with no graph kept, for the first-order methods.
+FIRST_ORDER = Backend("first-order", _rules.STOCK, partial(Eager, way_out="fast", twice=False))
 
-BackendChoice = str | FiniteDifference | Compiled
+BackendChoice = str | FiniteDifference | Compiled | Backend
 
 
 def resolve(choice: BackendChoice) -> Backend:
-    if isinstance(choice, FiniteDifference | Compiled):
+    if isinstance(choice, Backend):
         return choice
+    if isinstance(choice, FiniteDifference | Compiled):
+        return _REGISTRY["compiled" if isinstance(choice, Compiled) else "finite-difference"]._replace(run=choice)
     if choice not in ("auto", *BACKENDS):
         raise CurvganError(f"Unknown backend {choice!r}. Choose one of {', '.join(map(repr, ('auto', *BACKENDS)))}.")
     return _REGISTRY[AUTO if choice == "auto" else choice]
-
-
-def name_of(choice: BackendChoice) -> str:
-    if isinstance(choice, str):
-        return AUTO if choice == "auto" else choice
-    return "finite-difference" if isinstance(choice, FiniteDifference) else "compiled"

@@ -1,19 +1,21 @@
 """Central differences of the gradient."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from curvgan._backends.kinks import FrozenKinks
-from curvgan._backends.replay import ReplayedDerivatives
+from curvgan._backends.replay import Replayed
 from curvgan._errors import CurvganError, UnsupportedError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Program
 from curvgan._layout import Pieces
+from curvgan._rules.routing import Rules
 
 _LADDER_RATIO = 6.0
 _LADDER_RUNGS = 10
@@ -40,13 +42,27 @@ class FiniteDifference:
         if self.dtype not in (torch.float32, torch.float64):
             raise CurvganError(f"Finite differences need dtype torch.float32 or torch.float64, not {self.dtype!r}.")
 
-    def __call__(self, evaluation: Evaluation) -> "_Differences":
-        return _Differences(evaluation, self)
+    def __call__(self, evaluation: Evaluation, rules: Rules) -> Replayed:
+        dtype = torch.promote_types(self.dtype, evaluation.parameters[0].dtype)
+        return Replayed(evaluation, rules, partial(differences_of, evaluation.parameters, dtype, step=self.step))
 
 
-def exact_on_the_same_piece(evaluation: Evaluation) -> "_Differences":
-    """Float64 differences with the gates as the model's own precision set them, so that no flipped gate adds error."""
-    return _Differences(evaluation, FiniteDifference(dtype=torch.float64), native_gates=True)
+def differences_of(
+    parameters: Sequence[Tensor],
+    dtype: torch.dtype,
+    program: Program,
+    *,
+    step: float | None = None,
+    native_gates: bool = False,
+) -> "Differences":
+    """With ``native_gates``, the gates stay as the model's own precision set them, so that none flips."""
+    kinks = FrozenKinks()
+    centre = program.run({}, None if native_gates else dtype, kinks.observe)
+    run = partial(program.run, at_least=dtype, executor=kinks.replay)
+    if native_gates:
+        kinks.widen(dtype)
+        centre = run({})
+    return Differences(run, centre, program.affected, parameters, dtype, step)
 
 
 class _Estimate(NamedTuple):
@@ -60,58 +76,47 @@ class _Estimate(NamedTuple):
         return self.truncation <= target and self.rounding <= target * self.size
 
 
-class _Differences(ReplayedDerivatives):
-    def __init__(self, evaluation: Evaluation, settings: FiniteDifference, *, native_gates: bool = False) -> None:
-        super().__init__(evaluation)
-        self._native_gates = native_gates
-        self._step = settings.step
-        self._dtype = torch.promote_types(settings.dtype, evaluation.parameters[0].dtype)
-        self._origins: dict[Program, tuple[FrozenKinks, Pieces]] = {}
-        self._good_steps: dict[tuple[Program, tuple[int, ...]], float] = {}
+@dataclass
+class Differences:
+    """The slope along a direction of a ``function`` of the parameters' displacement, which is ``centre`` at zero."""
 
-    def _derivative(self, gradient: Program, direction: Pieces) -> Pieces:
-        parameters = self._evaluation.parameters
+    function: Callable[[Pieces], Pieces]
+    centre: Pieces
+    affected: Callable[[Pieces], Iterable[int]]  # the results that a direction moves
+    parameters: Sequence[Tensor]
+    dtype: torch.dtype
+    step: float | None = None
+    _good_steps: dict[tuple[int, ...], float] = field(default_factory=dict)
+
+    def __call__(self, direction: Pieces) -> Pieces:
         peak = max((float(piece.abs().max()) for piece in direction.values() if piece.numel()), default=0.0)
+        own = self.parameters[0].dtype
         if peak == 0:
-            return {index: torch.zeros_like(parameters[index]) for index in gradient.outputs}
-        scaled = {index: piece.to(self._dtype) / peak for index, piece in direction.items()}  # no underflow in the norm
+            return {index: torch.zeros_like(piece, dtype=own) for index, piece in self.centre.items()}
+        scaled = {index: piece.to(self.dtype) / peak for index, piece in direction.items()}  # no underflow in the norm
         length = _norm(scaled.values())
         unit = {index: piece / length for index, piece in scaled.items()}
-        if self._step is not None:
-            slope = self._estimate(gradient, unit, self._step).slope
-        else:
-            slope = self._with_chosen_step(gradient, unit)
-        return {index: (piece * length * peak).to(parameters[index].dtype) for index, piece in slope.items()}
+        slope = self._with_chosen_step(unit) if self.step is None else self._estimate(unit, self.step).slope
+        return {index: (piece * length * peak).to(own) for index, piece in slope.items()}
 
-    def _with_chosen_step(self, gradient: Program, unit: Pieces) -> Pieces:
-        eps, key = torch.finfo(self._dtype).eps, (gradient, tuple(unit))
-        step = self._good_steps.get(key)
+    def _with_chosen_step(self, unit: Pieces) -> Pieces:
+        eps, step = torch.finfo(self.dtype).eps, self._good_steps.get(tuple(unit))
         if step is None:
             # Long enough to survive being added to the weights that it moves.
-            weights = _norm(self._evaluation.parameters[index] * (piece != 0) for index, piece in unit.items())
+            weights = _norm(self.parameters[index] * (piece != 0) for index, piece in unit.items())
             step = eps ** (1 / 3) * max(1, weights / 25)
-        found = _search(lambda h: self._estimate(gradient, unit, h), step, math.sqrt(eps))
+        found = _search(partial(self._estimate, unit), step, math.sqrt(eps))
         if found.is_within(math.sqrt(eps)):
-            self._good_steps[key] = found.step
+            self._good_steps[tuple(unit)] = found.step
         return found.slope
 
-    def _estimate(self, gradient: Program, unit: Pieces, step: float) -> _Estimate:
-        if gradient not in self._origins:
-            kinks = FrozenKinks()
-            centre = gradient.run({}, None if self._native_gates else self._dtype, kinks.observe)
-            if self._native_gates:
-                kinks.widen(self._dtype)
-                centre = gradient.run({}, self._dtype, kinks.replay)
-            self._origins[gradient] = kinks, centre
-        kinks, centre = self._origins[gradient]
-        ahead, behind = (
-            gradient.run({index: h * piece for index, piece in unit.items()}, self._dtype, kinks.replay)
-            for h in (step, -step)
-        )
+    def _estimate(self, unit: Pieces, step: float) -> _Estimate:
+        centre = self.centre
+        ahead, behind = (self.function({index: h * piece for index, piece in unit.items()}) for h in (step, -step))
         slope = {index: (ahead[index] - behind[index]) / (2 * step) for index in centre}
         size = _norm(slope.values())
         bend = _norm(ahead[index] + behind[index] - 2 * centre[index] for index in centre) / (2 * step)
-        noise = torch.finfo(self._dtype).eps * _norm(centre[index] for index in gradient.affected(unit)) / step
+        noise = torch.finfo(self.dtype).eps * _norm(centre[index] for index in self.affected(unit)) / step
         return _Estimate(step, slope, size, (bend / size) ** 2 if size else 0.0, noise)
 
 

@@ -1,16 +1,34 @@
-"""Forward-mode derivatives of single operators, also of those that PyTorch gives only a reverse formula."""
+"""Forward over reverse: ``torch.func.jvp`` of the gradient, also where PyTorch has only a reverse formula.
+
+The transform runs over a recording of the gradient and never over the user's modules, so running statistics,
+random draws and writes to ``.data`` need no special care.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from curvgan._backends.replay import Replayed
 from curvgan._errors import UnsupportedError
-from curvgan._evaluation.program import Executor, Step, execute, family
+from curvgan._evaluation.closure import Evaluation
+from curvgan._evaluation.program import Executor, Program, Step, execute, family
+from curvgan._layout import Pieces
+from curvgan._rules.routing import Rules
 from curvgan._torch_internals import tensors_in, tree_map_only
 
 _WRONG_FORWARD_FORMULA = frozenset({"triangular_solve"})
+
+
+def forward_over_reverse(evaluation: Evaluation, rules: Rules) -> Replayed:
+    return Replayed(evaluation, rules, lambda program: partial(_tangent, program), create_graph=True)
+
+
+def _tangent(program: Program, direction: Pieces) -> Pieces:
+    origin = {index: torch.zeros_like(piece) for index, piece in direction.items()}
+    return torch.func.jvp(partial(program.run, executor=execute_with_tangents), (origin,), (direction,))[1]
 
 
 def is_discrete(tensor: Tensor) -> bool:

@@ -1,10 +1,11 @@
 """What a backend offers. It knows losses and parameters by number, and nothing of games."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from curvgan._evaluation.closure import Evaluation
 from curvgan._layout import Pieces
+from curvgan._rules.routing import Rules
 
 
 class Derivatives(Protocol):
@@ -20,5 +21,7 @@ class Derivatives(Protocol):
         """The rows ``wrt`` of ``sum(Hessian(loss) @ vector for loss, vector in vectors.items())``."""
 
 
-# A backend runs the evaluation, in whatever way its derivatives need.
-Backend = Callable[[Evaluation], Derivatives]
+class Backend(NamedTuple):
+    name: str
+    rules: Rules
+    run: Callable[[Evaluation, Rules], Derivatives]  # runs the evaluation, in whatever way its derivatives need

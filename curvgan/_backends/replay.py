@@ -1,34 +1,36 @@
 """What the backends share that differentiate a recording of the gradient."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from curvgan._errors import UnsupportedError
+from curvgan._evaluation import guards
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Program
 from curvgan._evaluation.tape import Tape
 from curvgan._layout import Pieces
-from curvgan._rules import indexing, normalization
-from curvgan._rules.scope import CURES, Rules
+from curvgan._rules.routing import Rules
+
+# The derivative of a recorded function along a direction.
+Slope = Callable[[Pieces], Pieces]
 
 
-class ReplayedDerivatives(ABC):
-    rules: Rules = {**CURES, **normalization.RULES, **indexing.DENSE_RULES}
-    create_graph = False  # some operators choose a differentiable backward formula only when this is on
+class Replayed:
+    """Some operators choose a differentiable backward formula only under ``create_graph``."""
 
-    def __init__(self, evaluation: Evaluation) -> None:
-        self._evaluation = evaluation
+    def __init__(
+        self, evaluation: Evaluation, rules: Rules, slope_of: Callable[[Program], Slope], *, create_graph: bool = False
+    ) -> None:
+        self._evaluation, self._slope_of, self._create_graph = evaluation, cache(slope_of), create_graph
         self._tape = Tape(evaluation)
         self._recorded: dict[tuple[int, tuple[int, ...]], tuple[Pieces, Program]] = {}
-        self._nodes = evaluation.run(self.rules, self._tape.recording())
+        nodes = evaluation.run(rules, self._tape.recording())
+        self._refusal = guards.refusal_of_third_derivative(nodes) if create_graph else None
         with torch.enable_grad():
             self._tape.inspect(evaluation.losses)
-
-    @abstractmethod
-    def _derivative(self, gradient: Program, direction: Pieces) -> Pieces:
-        """The directional derivative of a recorded gradient."""
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
         return dict(self._record(loss, wrt)[0])
@@ -37,13 +39,15 @@ class ReplayedDerivatives(ABC):
         self._record(loss, rows)
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        if self._refusal is not None:
+            raise UnsupportedError(self._refusal)
         total: Pieces = {}
         for loss, vector in vectors.items():
             _, program = self._record(loss, wrt)
             affected = program.affected(vector)
             if affected:
                 with self._evaluation.differentiating(), torch.no_grad():
-                    derivative = self._derivative(program, vector)
+                    derivative = self._slope_of(program)(vector)
                 for index in affected:
                     total[index] = total[index] + derivative[index] if index in total else derivative[index]
         return total
@@ -65,6 +69,6 @@ class ReplayedDerivatives(ABC):
             seed = torch.ones_like(output)
             with self._tape.recording():
                 results = torch.autograd.grad(
-                    [root], leaves, [seed], retain_graph=True, create_graph=self.create_graph, allow_unused=True
+                    [root], leaves, [seed], retain_graph=True, create_graph=self._create_graph, allow_unused=True
                 )
         return {index: result for index, result in zip(indices, results, strict=True) if result is not None}

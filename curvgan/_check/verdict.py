@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from curvgan._backends import AUTO, EAGER_BACKENDS, BackendChoice, name_of, resolve
-from curvgan._backends.finite_difference import exact_on_the_same_piece
+from curvgan._backends import AUTO, EAGER_BACKENDS, BackendChoice, resolve
 from curvgan._check import blame
 from curvgan._check.comparison import Comparison
+from curvgan._check.oracles import RECORDED, RERUN, promoted
 from curvgan._check.report import CheckReport
-from curvgan._check.rerun import RerunDifferences, promoted
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UnsupportedError
-from curvgan._evaluation.state import substituted
+from curvgan._evaluation.state import Snapshot
 from curvgan._game.connections import RECONNECT
 from curvgan._game.game import Game
-from curvgan._measure.comparison import Reporter
+from curvgan._profiler.backends import Reporter
 
 
 def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = None) -> CheckReport:
@@ -38,8 +37,8 @@ def run_check(
     named = [backends] if isinstance(backends, str) else backends or [*EAGER_BACKENDS, game.backend]
     for choice in named:
         resolve(choice)
-    chosen = list({name_of(choice): choice for choice in named}.values())
-    game, report = game._alone(), CheckReport()
+    chosen = list({resolve(choice).name: choice for choice in named}.values())
+    game, report = game.replace(distributed=False), CheckReport()
     with warnings.catch_warnings(record=True) as caught, _full_precision():
         warnings.simplefilter("always", CurvganWarning)
         try:
@@ -59,19 +58,17 @@ def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: 
     tell("float64 finite differences", 0)
     with ExitStack() as stack:
         try:
-            comparison = Comparison(game, batch, exact_on_the_same_piece)
-            report.oracle = "float64 finite differences"
+            comparison = Comparison(game, batch, RECORDED)
+            report.oracle = RECORDED.name
         except UnsupportedError:
-            tensors = [tensor for tensor in game._players.tensors() if tensor.is_floating_point()]
-            stack.enter_context(substituted(tensors, [t.data.to(torch.float64, copy=True) for t in tensors]))
-            wide = game._alone()
-            wide.loss = promoted(game.loss)
-            comparison = Comparison(wide, batch, RerunDifferences)
-            report.oracle = "finite differences, with the whole game run in float64"
+            tensors = [tensor for tensor in game.members.tensors() if tensor.is_floating_point()]
+            stack.enter_context(Snapshot().substitute(tensors, [t.data.to(torch.float64, copy=True) for t in tensors]))
+            comparison = Comparison(game.replace(loss=promoted(game.loss)), batch, RERUN)
+            report.oracle = RERUN.name
         report.blocks = comparison.blocks
         comparison.test_reproducibility()
         for number, backend in enumerate(backends, 1):
-            tell(name_of(backend), number / (len(backends) + 1))
+            tell(resolve(backend).name, number / (len(backends) + 1))
             comparison.try_backend(backend)
 
 
@@ -95,7 +92,7 @@ def _problems(game: Game, batch: Sequence[Any], report: CheckReport) -> Iterator
             else "Look for hooks that change gradients, and for a loss so ill-conditioned that it needs float64."
         )
         yield f"The products of {', '.join(wrong)} are wrong. {cause}"
-    needed = [t for block in report.blocks for t in block.backends if t.backend in (AUTO, name_of(game.backend))]
+    needed = [t for block in report.blocks for t in block.backends if t.backend in (AUTO, resolve(game.backend).name)]
     if needed and {t.backend for t in needed} == {t.backend for t in needed if t.refusal}:
         yield f"The game's backend cannot differentiate it twice. {next(t.refusal for t in needed if t.refusal)}"
 

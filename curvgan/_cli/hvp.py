@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from curvgan._backends import EAGER_BACKENDS, name_of
+from curvgan._backends import EAGER_BACKENDS, resolve
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
 from curvgan._cli.usage import require_backends, require_positive
-from curvgan._measure.comparison import BlockComparison, Row, compare_backends
+from curvgan._profiler.backends import BlockComparison, Row, compare_backends
 from curvgan._text import Block, Table, as_text, milliseconds, number
 
 _HEADERS = (
@@ -36,7 +36,11 @@ class Hvp(GameOptions):
         game, batch = self.build()
         with progress() as report:
             blocks = compare_backends(
-                game, batch, list(dict.fromkeys(map(name_of, self.backend))), rounds=self.repeats, report=report
+                game,
+                batch,
+                list(dict.fromkeys(resolve(name).name for name in self.backend)),
+                rounds=self.repeats,
+                report=report,
             )
         header = self.header(game)
         footer = "Stock is the autograd backend. Errors are against a float64 reference."

@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import SourceFileLoader
 from itertools import repeat
 from pathlib import Path
@@ -14,7 +14,7 @@ from curvgan._game.game import Game
 from curvgan._training.setup import Setup
 
 
-def locate(spec: str, built_in: tuple[str, ...]) -> tuple[Path, str]:
+def locate(spec: str, built_in: Iterable[str]) -> tuple[Path, str]:
     file, _, name = spec.rpartition(":")
     if not file or not name.isidentifier():
         raise UsageError(

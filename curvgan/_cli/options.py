@@ -3,24 +3,24 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import tyro
 
-from curvgan._builtin_games import GAMES, Built
 from curvgan._cli import model_file
 from curvgan._cli.usage import UsageError, blamed_on_flags, device_named, require_positive, require_writable
 from curvgan._game.game import Game
-from curvgan._measure.meters import environment
 from curvgan._ranks import Ranks
-from curvgan._training.builtin import MODELS, builtin_setup, refuse_unused
+from curvgan._training.builtin import MODELS, builtin_game, builtin_setup, refuse_unused
 from curvgan._training.folder import RunFolder, read_checkpoint, settings_from
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
 from curvgan._training.trainer import load_weights
 from curvgan.data._sample import SAMPLE_SIZE
+from curvgan.measure import environment
 
 
 def setup_for(settings: Settings, ranks: Ranks) -> Setup:
@@ -43,7 +43,7 @@ def _offer(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
 @dataclass(kw_only=True)
 class GameOptions:
     model: str = "dcgan"
-    """dcgan, dcgan-plain, small, cyclegan, or path/to/file.py:function for your own game."""
+    """dcgan, dcgan-plain, small, cyclegan, mlp, or path/to/file.py:function for your own game."""
     checkpoint: Path | None = None
     """A run of curvgan train, or its checkpoint.pt: use its model, data and weights in place of --model."""
     batch_size: int = 16
@@ -59,7 +59,7 @@ class GameOptions:
     traceback: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show a failure's whole traceback."""
 
-    def build(self) -> Built:
+    def build(self) -> tuple[Game, tuple[Any, ...]]:
         game, draw = self.open()
         return game, draw()
 
@@ -73,10 +73,14 @@ class GameOptions:
         return setup.game, BatchStream(setup, self.seed, alone)
 
     def _from_model(self) -> Setup:
-        if self.model in GAMES and self.batch_size > SAMPLE_SIZE:
+        if self.model in MODELS and self.batch_size > SAMPLE_SIZE:
             raise UsageError(f"The built-in games have {SAMPLE_SIZE} images. Use a --batch-size of at most that.")
         seed_everything(self.seed)
-        function = GAMES.get(self.model) or model_file.load(*model_file.locate(self.model, tuple(GAMES)))
+        function = (
+            partial(builtin_game, self.model)
+            if self.model in MODELS
+            else model_file.load(*model_file.locate(self.model, MODELS))
+        )
         arguments = model_file.accepted(
             function, _offer(self.batch_size, device_named(self.device), self.dtype), self.model
         )

@@ -11,9 +11,11 @@ from torch.autograd.graph import Node
 from curvgan._evaluation import guards
 from curvgan._evaluation.graph import nodes_behind, reached
 from curvgan._evaluation.layers import LayerTracker
-from curvgan._evaluation.state import ModuleState
-from curvgan._rules.checkpointing import KEEP
-from curvgan._rules.scope import Rules, routed
+from curvgan._evaluation.state import Snapshot
+from curvgan._intercept import OnEachCall
+from curvgan._rules import UNDER_TRANSFORMS
+from curvgan._rules.routing import Routing, Rules, uncompiled
+from curvgan._rules.saving import KEEP
 
 
 class Evaluation:
@@ -23,13 +25,13 @@ class Evaluation:
         self,
         closure: Callable[[], Sequence[Tensor]],
         parameters: Sequence[Tensor],
-        roots: Sequence[nn.Module],
+        snapshot: Snapshot,
         names: Mapping[int, str],
     ) -> None:
         self._closure = closure
         self.parameters = parameters
         self.layers = LayerTracker(names)
-        self.state_before = ModuleState(roots)
+        self.snapshot = snapshot
         self.losses: Sequence[Tensor] = ()
         self.reach: list[set[int]] = []  # for each loss, the parameters that it depends on
         self.keep = KEEP  # how checkpointed regions save their tensors
@@ -37,19 +39,21 @@ class Evaluation:
         self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
 
     def again(self) -> "Evaluation":
-        return Evaluation(self._closure, self.parameters, (), {})
+        return Evaluation(self._closure, self.parameters, self.snapshot, {})
 
     def run(self, rules: Rules, observer: AbstractContextManager[Any] | None = None) -> list[Node]:
         """Call the closure under ``rules``, and return its graph. ``observer`` sees what the rules do."""
         # A cast cached by an enclosing autocast block would be cut off from this run's graph.
         torch.clear_autocast_cache()
+        routing = Routing({**rules, **guards.RULES}, UNDER_TRANSFORMS, self.keep)
         with (
             guards.explaining_slips(),
             torch.inference_mode(False),
             torch.enable_grad(),
             self.layers.tracking(self._on_call),
             observer or nullcontext(),
-            routed({**rules, **guards.RULES}, self.keep) as routing,
+            uncompiled(),
+            OnEachCall(routing),
         ):
             self.losses = self._closure()
         self.dtypes = routing.dtypes
@@ -60,7 +64,7 @@ class Evaluation:
     def _on_call(self, module: nn.Module) -> None:
         guards.vet_module(module, self.layers.current)
         self.called.add(id(module))
-        self.state_before.add(module)
+        self.snapshot.keep_module(module)
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:

@@ -1,20 +1,15 @@
 """Knows which layer is running, and which one made each autograd node."""
 
-import threading
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.autograd.graph import Node
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
+from curvgan._intercept import on_each_module
 from curvgan._torch_internals import next_node_number, node_number
-
-_EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
 
 
 class Layer(NamedTuple):
@@ -24,13 +19,6 @@ class Layer(NamedTuple):
 
 def describe(operator: str, layer: Layer | None) -> str:
     return operator if layer is None else f"{operator} in layer {layer.name} ({layer.type})"
-
-
-def before_each_module(hook: Callable[[nn.Module, Any], None]) -> RemovableHandle:
-    # Installed once: any change to the filters makes Python repeat the warnings that it has already shown.
-    if not any(message and message.pattern == _EXTRA_HOOK_CALL for _, message, *_ in warnings.filters):
-        warnings.filterwarnings("ignore", _EXTRA_HOOK_CALL)
-    return register_module_forward_pre_hook(hook)
 
 
 class LayerTracker:
@@ -51,31 +39,26 @@ class LayerTracker:
 
     @contextmanager
     def inside(self, layer: Layer | None) -> Iterator[None]:
-        self._stack.append(layer)
-        self._note_change()
+        self._push(layer)
         try:
             yield
         finally:
-            self._stack.pop()
-            self._note_change()
+            self._pop()
 
-    @contextmanager
-    def tracking(self, on_call: Callable[[nn.Module], None]) -> Iterator[None]:
-        thread = threading.get_ident()
-
+    def tracking(self, on_call: Callable[[nn.Module], None]) -> AbstractContextManager[None]:
         def enter(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread:
-                self._stack.append(self._layer(module))
-                self._note_change()
-                on_call(module)
+            self._push(self._layer(module))
+            on_call(module)
 
-        def leave(*_: Any) -> None:
-            if threading.get_ident() == thread:
-                self._stack.pop()
-                self._note_change()
+        return on_each_module(enter, self._pop)
 
-        with before_each_module(enter), register_module_forward_hook(leave, always_call=True):
-            yield
+    def _push(self, layer: Layer | None) -> None:
+        self._stack.append(layer)
+        self._note_change()
+
+    def _pop(self) -> None:
+        self._stack.pop()
+        self._note_change()
 
     def _layer(self, module: nn.Module) -> Layer:
         kind = type(module).__name__

@@ -1,8 +1,8 @@
 """Snapshots of what a forward pass changes, and fingerprints of what it must not."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,90 +10,87 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from curvgan._evaluation.layers import before_each_module
-from curvgan._torch_internals import version, without_function_modes
+from curvgan._torch_internals import registries, version, without_function_modes
 
 
-class ModuleState:
-    """The buffers and attributes of modules, as they were when each was added."""
+class Snapshot:
+    """The one way to take changes back. Each thing returns to what it was when it was first kept.
 
-    def __init__(self, roots: Iterable[nn.Module] = ()) -> None:
-        self._modules: dict[int, tuple[nn.Module, dict[str, Any], dict[str, Tensor]]] = {}
-        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        for root in roots:
-            for module in root.modules():
-                self.add(module)
+    With a ``device``, that includes PyTorch's, NumPy's and Python's global generators. A block restores on exit.
+    """
 
-    def add(self, module: nn.Module) -> None:
-        if id(module) in self._modules or (isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()):
+    def __init__(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> None:
+        self._undo: dict[Hashable, Callable[[], object]] = {}
+        if device is not None:
+            self._undo["torch"] = partial(torch.set_rng_state, torch.get_rng_state())
+            self._undo["numpy"] = partial(np.random.set_state, np.random.get_state())
+            self._undo["python"] = partial(random.setstate, random.getstate())
+            if device.type != "cpu":
+                library = torch.get_device_module(device)
+                self._undo["device"] = partial(library.set_rng_state, library.get_rng_state(device), device)
+        for module in (module for root in roots for module in root.modules()):
+            self.keep_module(module)
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    def keep_module(self, module: nn.Module) -> None:
+        """Its own buffers and attributes."""
+        lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+        if id(vars(module)) in self._undo or lazy:
             return
+        parameters, buffers = registries(module)
+        self.keep_entries(vars(module), parameters, buffers)
         with without_function_modes():
-            buffers = dict(module.named_buffers(recurse=False))
-            self._modules[id(module)] = module, dict(vars(module)), buffers
             # Hand-written spectral norm keeps its vectors in frozen parameters or plain attributes.
-            others = [*module.parameters(recurse=False), *vars(module).values()]
-            vectors = [
-                t for t in others if isinstance(t, Tensor) and not t.requires_grad and t.numel() in (1, *t.shape)
-            ]
-            for tensor in (*buffers.values(), *vectors):
-                if id(tensor) not in self._tensors and tensor.layout == torch.strided and not tensor.is_inference():
-                    self._tensors[id(tensor)] = tensor, tensor.data, tensor.data.clone()
+            others = [t for t in (*parameters.values(), *vars(module).values()) if isinstance(t, Tensor)]
+            self.keep(t for t in others if not t.requires_grad and t.numel() in (1, *t.shape))
+            self.keep(buffer for buffer in buffers.values() if buffer is not None)
 
-    def restore(self) -> None:
-        for module, attributes, buffers in self._modules.values():
-            vars(module).clear()
-            vars(module).update(attributes)
-            for name, buffer in buffers.items():
-                if getattr(module, name) is not buffer:
-                    setattr(module, name, buffer)
-        for tensor, storage, value in self._tensors.values():
-            # Through .data, since a new version would invalidate graphs that the user still holds.
-            if not torch.equal(storage, value):
-                storage.copy_(value)
-            tensor.data = storage
+    def keep_entries(self, *tables: dict[Any, Any]) -> None:
+        """Which values these dicts hold, and not what is in the values."""
+        for table in tables:
+            self._undo.setdefault(id(table), partial(_refill, table, dict(table)))
 
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) not in self._undo and tensor.layout == torch.strided and not tensor.is_inference():
+                self._undo[id(tensor)] = partial(_put_back, tensor, tensor.data, tensor.data.clone())
 
-class RandomState:
-    """The state of PyTorch's, NumPy's and Python's global generators."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._cpu = torch.get_rng_state()
-        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        self._numpy = np.random.get_state()
-        self._python = random.getstate()
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._accelerator is not None:
-            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
-        np.random.set_state(self._numpy)
-        random.setstate(self._python)
-
-
-@contextmanager
-def preserved(roots: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
-    """Undo the block's effect on the random state, on ``roots`` and on every other module that it calls."""
-    modules, randomness = ModuleState(roots), RandomState(device)
-    try:
-        with before_each_module(lambda module, _: modules.add(module)):
-            yield
-    finally:
-        modules.restore()
-        randomness.restore()
-
-
-@contextmanager
-def substituted(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
-    """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
-    originals = [tensor.data for tensor in tensors]
-    try:
+    def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
+        """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
         for tensor, value in zip(tensors, values, strict=True):
+            self._undo.setdefault(("data", id(tensor)), partial(setattr, tensor, "data", tensor.data))
             tensor.data = value
-        yield
-    finally:
-        for tensor, original in zip(tensors, originals, strict=True):
-            tensor.data = original
+        return self
+
+    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A handler of calls that keeps each ``torch.Generator`` that is drawn from."""
+        if (generator := kwargs.get("generator")) is not None:
+            self._undo.setdefault(id(generator), partial(generator.set_state, generator.get_state()))
+        return func(*args, **kwargs)
+
+    def restore(self) -> None:
+        for undo in reversed(self._undo.values()):
+            undo()
+
+
+def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
+    for key, value in entries.items():
+        if key not in table or table[key] is not value:
+            table[key] = value
+    for key in set(table.keys()).difference(entries):
+        del table[key]
+
+
+def _put_back(tensor: Tensor, storage: Tensor, value: Tensor) -> None:
+    # Through .data, since a new version would invalidate graphs that the user still holds.
+    if not torch.equal(storage, value):
+        storage.copy_(value)
+    tensor.data = storage
 
 
 class Fingerprint:

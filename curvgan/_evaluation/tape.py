@@ -14,22 +14,21 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from curvgan._errors import UnsupportedError
-from curvgan._evaluation.calls import OnEachCall
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.graph import nodes_behind, reached
 from curvgan._evaluation.layers import describe
 from curvgan._evaluation.program import Program, Step, View, family, is_alias
-from curvgan._rules.checkpointing import KEEP
+from curvgan._intercept import OnEachCall, on_each_operator
+from curvgan._rules.saving import KEEP
 from curvgan._torch_internals import (
-    TorchDispatchMode,
     in_backward,
     in_custom_forward,
     in_transform,
+    reads_a_number,
     replace_saved_tensor_hooks,
     saved_tensor_hooks,
     tensors_in,
     tree_map_only,
-    without_function_modes,
     written_tensors,
 )
 
@@ -75,7 +74,7 @@ class Tape:
             if saved_tensor_hooks() is not None:
                 stack.enter_context(saved_tensors_hooks(*KEEP))
             stack.enter_context(OnEachCall(self.on_function))
-            stack.enter_context(_Operators(self))
+            stack.enter_context(on_each_operator(self.on_operator))
             yield
 
     def program(self, outputs: Mapping[int, Tensor]) -> Program:
@@ -196,7 +195,7 @@ class Tape:
             self._refuse(f"{op} with products, whose derivative formula branches at zeros")
         elif family(op) == "linalg_eig":
             self._refuse(f"{op}, whose eigenvectors have no fixed order or phase")
-        elif op is aten._local_scalar_dense.default and in_backward() and args[0].is_floating_point():
+        elif reads_a_number(op) and in_backward() and args[0].is_floating_point():
             self._refuse("a derivative formula that turns a tensor into a Python number")
 
         changes = frozenset(self._slots[_storage(tensor)] for tensor in written)
@@ -258,13 +257,3 @@ class Tape:
             if reached(nodes_behind([tensor]), self._parameters):
                 self._refuse("a tensor that was computed from the parameters outside the loss, or outside PyTorch")
             self._constants.add(storage)
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_function_modes():
-            return self._tape.on_operator(func, args, kwargs or {})

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from curvgan._backends.protocol import Backend, Derivatives
+from curvgan._backends import BackendChoice, resolve
+from curvgan._backends.protocol import Derivatives
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.state import Fingerprint
+from curvgan._evaluation.state import Fingerprint, Snapshot
 from curvgan._game import outputs
 from curvgan._game.connections import Connections
-from curvgan._game.players import Players
-from curvgan._layout import Pieces
+from curvgan._layout import Layout, Pieces
 from curvgan._linalg.operator import Operator
 from curvgan._ranks import Ranks
+
+if TYPE_CHECKING:
+    from curvgan._game.game import Game
 
 # For each row player, the column players whose blocks are present.
 Pattern = Mapping[str, Sequence[str]]
@@ -35,20 +38,21 @@ class Linearization:
 
     def __init__(
         self,
-        players: Players,
+        game: Game,
         loss: Callable[[], Any],
-        maximize: str | None,
-        backend: Backend,
-        ranks: Ranks,
-        wanted: Sequence[str],
+        backend: BackendChoice | None = None,
+        wanted: Sequence[str] = (),
+        snapshot: Snapshot | None = None,
     ) -> None:
-        self._players, self._ranks, self._wanted = players, ranks, wanted
-        self._layout = players.layout()
-        self._zero_sum = maximize is not None
-        self._products = 0
+        """``wanted`` names the players whose gradients will be taken, if not all."""
+        players, maximize, how = game.members, game.maximize, resolve(game.backend if backend is None else backend)
+        self._members, self._layout = players, players.layout()
+        self._ranks = ranks = Ranks(self._layout.device, enabled=game.distributed)
+        self.zero_sum = maximize is not None
+        self.products = 0
         self.players = players.names
         # Each player's loss is a sign times one of the evaluated scalars.
-        self._scalar = {name: 0 if self._zero_sum else number for number, name in enumerate(self.players)}
+        self._scalar = {name: 0 if self.zero_sum else number for number, name in enumerate(self.players)}
         self._sign = {name: -1 if name == maximize else 1 for name in self.players}
         aux = []
 
@@ -57,26 +61,27 @@ class Linearization:
             aux.append(extra)
             return scalars
 
-        evaluation = Evaluation(closure, self._layout.parameters, players.modules, players.module_names())
+        evaluation = Evaluation(
+            closure, self._layout.parameters, snapshot or Snapshot(players.modules), players.module_names()
+        )
         try:
             with ranks.together():
-                self._derivatives: Derivatives | None = backend(evaluation)
+                self._derivatives: Derivatives | None = how.run(evaluation, how.rules)
                 self.losses = {p: self._sign[p] * evaluation.losses[self._scalar[p]].detach() for p in self.players}
                 self._require_finite_losses()
                 self._connections = Connections(self._layout, {p: evaluation.reach[n] for p, n in self._scalar.items()})
-                self._connections.vet_calls(players, evaluation.called, wanted)
+                self._connections.vet_calls(players, evaluation.called, wanted or self.players)
             self._fingerprint = Fingerprint(self._layout.parameters)
             self._join_ranks()
         except BaseException:
             self._derivatives = None
             evaluation.losses = ()
-            evaluation.state_before.restore()
+            evaluation.snapshot.restore()
             raise
         self.aux: Any = aux.pop()
         self._dtypes = evaluation.dtypes
-        self._state_before = evaluation.state_before
 
-    def __enter__(self) -> Linearization:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,9 +91,15 @@ class Linearization:
         """Free the graphs. Leaving the ``with`` block does this."""
         self._derivatives = None
 
-    def grad(self, player: str) -> Tensor:
-        """The gradient of a player's loss in its own parameters, flat and detached."""
-        return self._checked("gradient", partial(self._gradient, [self._players.require(player)]))
+    def grad(self, player: str, wrt: str | None = None) -> Tensor:
+        """The gradient of a player's loss in its own parameters, or in those of ``wrt``, flat and detached."""
+        scalar, layout = self._scalar[self._members.require(player)], self._layout
+        owner = [self._members.require(player if wrt is None else wrt)]
+
+        def local() -> Tensor:
+            return layout.join(self._open().gradient(scalar, layout.indices(owner)), owner).mul_(self._sign[player])
+
+        return self._checked("gradient", partial(self._ranks.average, local))
 
     def field(self) -> Tensor:
         """Every player's own gradient, joined."""
@@ -96,29 +107,24 @@ class Linearization:
 
     def block(self, row: str, column: str) -> Operator:
         """The derivative of the ``row`` player's gradient in the ``column`` player's parameters."""
-        return self._operator({self._players.require(row): [self._players.require(column)]}, [column], checked=True)
+        return self._operator({self._members.require(row): [self._members.require(column)]}, [column])
 
     def jacobian(self, *, off_diagonal: bool = False) -> Operator:
         """The derivative of the field. With ``off_diagonal``, each player's own Hessian is left out."""
-        return self._operator(self._pattern(off_diagonal), self.players, checked=True)
+        pattern = {row: [c for c in self.players if c != row or not off_diagonal] for row in self.players}
+        return self._operator(pattern, self.players)
 
-    # An optimizer owns the point and checks its final step, so its products skip the checks and their waits.
-    def _block(self, row: str, column: str) -> Operator:
-        return self._operator({row: [column]}, [column], checked=False)
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        """Each player's part of a flat vector over all players, as a view."""
+        return self._layout.parts(vector)
 
-    def _jacobian(self, *, off_diagonal: bool = False) -> Operator:
-        return self._operator(self._pattern(off_diagonal), self.players, checked=False)
-
-    def _pattern(self, off_diagonal: bool) -> Pattern:
-        return {row: [c for c in self.players if c != row or not off_diagonal] for row in self.players}
-
-    def _operator(self, pattern: Pattern, columns: Sequence[str], *, checked: bool) -> Operator:
+    def _operator(self, pattern: Pattern, columns: Sequence[str]) -> Operator:
         self._open()
         self._connections.vet_blocks(pattern)
 
         def shared(product: Callable[..., Tensor], vector: Tensor) -> Tensor:
             compute = partial(self._ranks.average, partial(product, pattern, columns, vector))
-            return self._checked("product", compute, vector) if checked else compute()
+            return self._checked("product", compute, vector)
 
         layout = self._layout
         return Operator(
@@ -139,22 +145,12 @@ class Linearization:
 
         return self._ranks.average(local)
 
-    def _cross_gradient(self, player: str, wrt: Sequence[str]) -> Tensor:
-        """The gradient of one player's loss in other players' parameters."""
-        layout, scalar = self._layout, self._scalar[player]
-        flat = self._ranks.average(lambda: layout.join(self._open().gradient(scalar, layout.indices(wrt)), wrt))
-        return self._sign[player] * flat
-
     def _passes(self, pattern: Pattern) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
         """The scalar, rows and columns of each pass. Rows with the same scalar and the same columns share one."""
         groups: dict[tuple[int, tuple[int, ...]], list[str]] = {}
         for row, present in pattern.items():
             groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
         return [(scalar, self._layout.indices(rows), columns) for (scalar, columns), rows in groups.items()]
-
-    def _prepare(self, pattern: Pattern) -> None:
-        for scalar, rows, columns in self._passes(pattern):
-            self._open().prepare(scalar, rows, columns)
 
     def _product(self, pattern: Pattern, columns: Sequence[str], vector: Tensor) -> Tensor:
         """Row i is ``grad_i <grad loss_i, v>``."""
@@ -181,7 +177,7 @@ class Linearization:
         return layout.join(pieces, columns)
 
     def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        self._products += 1
+        self.products += 1
         if torch.float16 in self._dtypes:  # too narrow a range for a very short or long vector
             lengths = [piece.double().norm() for vector in vectors.values() for piece in vector.values()]
             length = float(torch.stack(lengths).norm()) or 1.0
@@ -242,6 +238,38 @@ class Linearization:
                     f"The loss of {player!r} is not finite ({float(loss)}). Look for NaN or infinity in the batch "
                     "and the weights, and for a log or a division at zero; compute losses from logits."
                 )
+
+
+class Point(Linearization):
+    """For the package's own optimizers and tools. They own the point and judge the results, so nothing is checked."""
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def connections(self) -> Connections:
+        return self._connections
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """Of the parameters, and of the results that are differentiated."""
+        return {self._layout.dtype, *self._dtypes}
+
+    @property
+    def derivatives(self) -> Derivatives:
+        return self._open()
+
+    def gradients(self, players: Sequence[str]) -> Tensor:
+        return self._gradient(players)
+
+    def prepare(self, pattern: Pattern) -> None:
+        """Do now the work that the first product with these blocks would do for all later ones."""
+        for scalar, rows, columns in self._passes(pattern):
+            self._open().prepare(scalar, rows, columns)
+
+    def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:
+        return compute()
 
 
 def _scaled(pieces: Pieces, factor: float) -> Pieces:

@@ -40,8 +40,8 @@ def mixed_hvp(
 
     # With D as the maximiser, the row player's loss is f itself.
     game = Game({"G": G, "D": D}, scalar if callable(loss_fn) else loss_fn, maximize="D", backend=backend)
-    layout = game._players.layout()
-    flat = None if vector is None else _flatten(vector, layout, list(game._players.owned("D")))
+    layout = game.members.layout()
+    flat = None if vector is None else _flatten(vector, layout, list(game.members.owned("D")))
     with game.linearize() as point:
         product = point.block("G", "D") @ (point.grad("D").neg_() if flat is None else flat)
     return tuple(layout.split(product, ["G"]).values())

@@ -1,17 +1,22 @@
 """Who owns which parameters."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from curvgan._errors import CurvganError
 from curvgan._layout import Layout
+from curvgan._ranks import Ranks
 
 Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 
-class Players:
-    """Holds modules and not their parameters, so that freezing or replacing one takes effect at the next point."""
+class Players(Mapping[str, nn.Module | Tensor]):
+    """The modules and bare parameters that were given, by path.
+
+    It holds modules and not their parameters, so that freezing or replacing one takes effect at the next point.
+    """
 
     def __init__(self, players: Mapping[str, Player]) -> None:
         if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(name, str) for name in players):
@@ -19,13 +24,20 @@ class Players:
         self.names = tuple(players)
         self._members = {name: _members(name, player) for name, player in players.items()}
         self.modules = [module for *_, module in self.named_members()]
+        self._by_path = {path: member for members in self._members.values() for path, member in members.items()}
         self._refuse_sharing()
 
+    def __getitem__(self, path: str) -> nn.Module | Tensor:
+        return self._by_path[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_path)
+
+    def __len__(self) -> int:
+        return len(self._by_path)
+
     def require(self, player: object) -> str:
-        if not isinstance(player, str) or player not in self.names:
-            shown = repr(player) if isinstance(player, str) else f"of type {type(player).__name__}"
-            raise CurvganError(f"Unknown player {shown}. Name one of {', '.join(map(repr, self.names))}.")
-        return player
+        return require_player(self.names, player)
 
     def owned(self, player: str) -> dict[Tensor, str]:
         """A player's parameters, frozen ones too, each once and in order, with their paths."""
@@ -43,8 +55,8 @@ class Players:
         """Every parameter and buffer, once."""
         return list(dict.fromkeys([*self.paths(), *(buffer for module in self.modules for buffer in module.buffers())]))
 
-    def members(self) -> dict[str, nn.Module | Tensor]:
-        return {path: member for members in self._members.values() for path, member in members.items()}
+    def ranks(self, enabled: bool) -> Ranks:
+        return Ranks(next(iter(self.owned(self.names[0])), torch.empty(0)).device, enabled=enabled)
 
     def named_members(self) -> Iterator[tuple[str, str, nn.Module]]:
         """The player, the path and the module, for each module that was given."""
@@ -83,6 +95,13 @@ class Players:
                         "parameter needs one owner. Give the other player only the modules that it trains."
                     )
         return trainable
+
+
+def require_player(names: Sequence[str], player: object) -> str:
+    if not isinstance(player, str) or player not in names:
+        shown = repr(player) if isinstance(player, str) else f"of type {type(player).__name__}"
+        raise CurvganError(f"Unknown player {shown}. Name one of {', '.join(map(repr, names))}.")
+    return player
 
 
 def _members(name: str, player: Player) -> dict[str, nn.Module | Tensor]:

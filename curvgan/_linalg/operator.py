@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,7 +79,9 @@ class Operator:
         from scipy.sparse.linalg import LinearOperator  # a third of a second that most users need not pay
 
         dtype = np.float64 if self.dtype == torch.float64 else np.float32
-        return LinearOperator(self.shape, matvec=self._on_array, rmatvec=self.T._on_array, dtype=dtype)
+        return LinearOperator(
+            self.shape, matvec=self._on_array, rmatvec=partial(Operator._on_array, self.T), dtype=dtype
+        )
 
     def _on_array(self, array: np.ndarray) -> np.ndarray:
         if np.iscomplexobj(array):
@@ -97,9 +100,3 @@ def require_like(tensor: object, what: str, dtype: torch.dtype, device: torch.de
         raise CurvganError(
             f"{what} is on device {tensor.device}, but the parameters are on {device}. Use .to('{device}')."
         )
-
-
-def relative_error(value: Tensor, reference: Tensor) -> float:
-    """The distance over the reference's norm, or the plain distance from a reference of zero."""
-    distance, size = (float(t.norm()) for t in (value.double() - reference.double(), reference.double()))
-    return distance / size if size else distance

@@ -4,6 +4,7 @@ An autograd node belongs to the layer that was current when it was made, and tha
 node runs. So the nodes of a double backward lead back to the forward pass.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,16 +16,35 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from curvgan._evaluation.calls import OnEachCall
 from curvgan._evaluation.graph import nodes_behind
 from curvgan._evaluation.layers import Layer, LayerTracker
-from curvgan._profiler.clock import Clock
+from curvgan._intercept import OnEachCall
 from curvgan._torch_internals import in_backward, in_custom_forward, next_node_number, node_number, tensors_in
 
 LOSS = Layer("(loss)", "Python")
 ACCUMULATION = Layer("(gradient accumulation)", "autograd")
 FLAT_VECTORS = Layer("(flat vectors)", "curvgan")
 UNATTRIBUTED = Layer("(unattributed)", "unknown")
+
+
+class Clock:
+    """On a GPU a stamp is an event in the stream, so an interval covers the kernels launched within it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._origin = self.stamp()
+
+    def stamp(self) -> Any:
+        if self._stream is None:
+            return time.perf_counter()
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def ms(self, stamp: Any) -> float:
+        """Milliseconds from the clock's start. Read stamps only after the work."""
+        if self._stream is None:
+            return (stamp - self._origin) * 1e3
+        stamp.synchronize()
+        return self._origin.elapsed_time(stamp)
 
 
 class Span(NamedTuple):

@@ -10,18 +10,16 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.flop_counter import flop_registry
 
 from curvgan._evaluation.layers import Layer
 from curvgan._evaluation.program import family, is_alias
-from curvgan._profiler.attribution import Attribution
-from curvgan._profiler.clock import Clock
+from curvgan._intercept import on_each_operator
+from curvgan._profiler.attribution import Attribution, Clock
 from curvgan._profiler.records import SWAPPED, Convolution
 from curvgan._torch_internals import (
-    TorchDispatchMode,
+    flop_formula,
     saved_weight,
     tensors_in,
-    without_function_modes,
     written_tensors,
 )
 
@@ -51,7 +49,7 @@ def record(
     recorder = _Recorder(attribution, clock, _storages(given))
     attribution.after_node = recorder.after_node
     results: list[Tensor] = []
-    with recorder:
+    with on_each_operator(recorder.on_operator):
         attribution.backward(lambda: results.append(product()))
     attribution.after_node = None
 
@@ -82,25 +80,22 @@ def _storages(tensors: Iterable[Tensor]) -> Storages:
     return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if tensor.layout == torch.strided}
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder:
     def __init__(self, attribution: Attribution, clock: Clock, given: Storages) -> None:
-        super().__init__()
         self.kernels: list[Kernel] = []
         self.kept: Counter[Layer] = Counter()
         self._attribution, self._clock, self._known = attribution, clock, given
         self._node_start, self._imported = 0, False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with without_function_modes():
-            start = self._clock.stamp()
-            result = op(*args, **kwargs)
-            stamps = start, self._clock.stamp()
-            if op is aten.lift_fresh.default or "empty" in family(op):  # contents that no operator computed
-                self._known |= _storages(tensors_in(result))
-                self._imported = True
-            elif not is_alias(op):
-                self._note(op, args, kwargs, result, stamps)
+    def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+        start = self._clock.stamp()
+        result = op(*args, **kwargs)
+        stamps = start, self._clock.stamp()
+        if op is aten.lift_fresh.default or "empty" in family(op):  # contents that no operator computed
+            self._known |= _storages(tensors_in(result))
+            self._imported = True
+        elif not is_alias(op):
+            self._note(op, args, kwargs, result, stamps)
         return result
 
     def _note(self, op: Any, args: Any, kwargs: Any, result: Any, stamps: tuple[Any, Any]) -> None:
@@ -129,7 +124,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _parts(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> list[tuple[Storages, int, Convolution | None]]:
-    count = flop_registry.get(op.overloadpacket)
+    count = flop_formula(op)
     if count is None:
         return []
     if op is aten.convolution.default:

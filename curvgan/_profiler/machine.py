@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from curvgan._measure.meters import interleaved
 from curvgan._profiler.records import Machine
+from curvgan.measure import interleaved
 
 _CHAIN = 200
 

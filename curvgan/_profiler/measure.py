@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from curvgan._backends import BackendChoice, name_of, resolve
+from curvgan._backends import BackendChoice, resolve
 from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import Layer
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization, Pattern
-from curvgan._measure.meters import interleaved, timed
+from curvgan._game.linearization import Pattern, Point
 from curvgan._profiler import kernels
-from curvgan._profiler.attribution import UNATTRIBUTED, Attribution, Span
-from curvgan._profiler.clock import Clock
+from curvgan._profiler.attribution import UNATTRIBUTED, Attribution, Clock, Span
 from curvgan._profiler.findings import diagnose
 from curvgan._profiler.machine import measure_machine
 from curvgan._profiler.records import Machine, Row, Run
 from curvgan._profiler.report import Profile
 from curvgan._profiler.trace import Trace
+from curvgan.measure import interleaved, timed
 
 _USUAL_BLOCK = ("G", "D")
 
@@ -50,20 +49,24 @@ def profile(
         block = game.players[:2]
     if block is not None and (isinstance(block, str) or len(block) != 2):
         raise CurvganError(f"block must be a pair (row, column) of players, or None for all. It is {block!r}.")
-    pair = None if block is None else (game._players.require(block[0]), game._players.require(block[1]))
+    pair = None if block is None else (game.members.require(block[0]), game.members.require(block[1]))
 
-    layout, trace = game._players.layout(), Trace()
+    layout, trace = game.members.layout(), Trace()
     machine = measure_machine(layout.device, layout.dtype)
-    runs = [_Session(game._alone(), batch, pair, choice).measure(repeats, machine, trace) for choice in backends]
+    runs = [
+        _Session(game.replace(distributed=False), batch, pair, choice).measure(repeats, machine, trace)
+        for choice in backends
+    ]
     return Profile(pair, machine, runs, trace)
 
 
 class _Session:
     def __init__(self, game: Game, batch: Sequence[Any], block: tuple[str, str] | None, backend: BackendChoice) -> None:
         self._game, self._backend, self._loss = game, backend, partial(game.loss, *batch)
+        self._block = block
         self._columns = [block[1]] if block else game.players
         self._pattern: Pattern = {block[0]: self._columns} if block else dict.fromkeys(game.players, game.players)
-        self._layout = game._players.layout()
+        self._layout = game.members.layout()
         # The time does not depend on the values, and these take nothing from the random state.
         size = self._layout.size(self._columns)
         self._vector = self._layout.parameters[0].new_full((size,), size**-0.5)
@@ -71,36 +74,35 @@ class _Session:
     def measure(self, repeats: int, machine: Machine, trace: Trace) -> Run:
         device = self._layout.device
         with self._prepared() as point:  # the warm-up
-            point._connections.vet_blocks(self._pattern)
             self._product(point)
-            by_layer = name_of(self._backend) in ("autograd", "fast")
+            by_layer = resolve(self._backend).name in ("autograd", "fast")
         point, setup_ms = timed(self._prepared, device)
         with point:
             total_ms = interleaved({0: partial(self._product, point)}, device, rounds=repeats, warmup=0)[0]
-        run = Run(name_of(self._backend), total_ms, setup_ms, totals_only=not by_layer)
+        run = Run(resolve(self._backend).name, total_ms, setup_ms, totals_only=not by_layer)
         if by_layer:
             self._attribute(run, repeats, trace)
             run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=total_ms)
         return run
 
-    def _linearize(self, loss: Callable[[], Any]) -> Linearization:
-        with self._game._preserved():
-            return self._game._point(loss, resolve(self._backend))
+    def _linearize(self, loss: Callable[[], Any]) -> Point:
+        with self._game.preserved():
+            return Point(self._game, loss, self._backend)
 
-    def _prepared(self) -> Linearization:
+    def _prepared(self) -> Point:
         point = self._linearize(self._loss)
-        point._prepare(self._pattern)
+        point.prepare(self._pattern)
         return point
 
-    def _product(self, point: Linearization) -> Any:
-        return point._product(self._pattern, self._columns, self._vector)
+    def _product(self, point: Point) -> Any:
+        return (point.jacobian() if self._block is None else point.block(*self._block)) @ self._vector
 
     def _attribute(self, run: Run, repeats: int, trace: Trace) -> None:
         clock = Clock(self._layout.device)
-        attribution = Attribution(self._game._players.module_names(), clock)
+        attribution = Attribution(self._game.members.module_names(), clock)
         forward: list[Span] = []
         with self._linearize(partial(attribution.forward, self._loss, forward)) as point:
-            backward = attribution.backward(partial(point._prepare, self._pattern))
+            backward = attribution.backward(partial(point.prepare, self._pattern))
             product = partial(self._product, point)
             # Watching each operator costs more than watching each node, so the rows are timed apart from it.
             products = [attribution.backward(product) for _ in range(repeats)]

@@ -1,1 +1,44 @@
-"""Derivative rules, and the scope that routes PyTorch's functions to them."""
+"""The registry of rules. A speed rule makes a derivative cheaper, and a cure supplies one that PyTorch gets wrong."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from curvgan._intercept import OnEachCall
+from curvgan._rules.cures import composed, criteria, indexing, roots, sampling, saturation, unfused
+from curvgan._rules.routing import Routing, Rules, uncompiled
+from curvgan._rules.speed import convolution, gates, normalization
+
+
+def _joined(*tables: Rules) -> Rules:
+    return {function: rule for table in tables for function, rule in table.items()}
+
+
+# Those that are plain tensor code. They alone apply under torch.func and dual numbers, whatever the backend.
+UNDER_TRANSFORMS = _joined(composed.RULES, normalization.RULES, roots.RULES, sampling.RULES, unfused.RULES)
+CURES = _joined(
+    composed.RULES, criteria.RULES, indexing.RULES, roots.RULES, sampling.RULES, saturation.RULES, unfused.RULES
+)
+SPEED = _joined(convolution.RULES, normalization.RULES)
+
+STOCK = _joined(CURES, normalization.STOCK_RULES)
+ADDED_LINE = _joined(CURES, SPEED)
+FAST = _joined(ADDED_LINE, gates.RULES)
+REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
+TRACED = _joined(FAST, indexing.DENSE_RULES)
+
+
+@contextmanager
+def fast_double_backward() -> Iterator[None]:
+    """Make whatever runs its forward pass in this block cheap to differentiate twice.
+
+    Differentiate with plain ``torch.autograd.grad`` or ``.backward()``, inside the block or after it::
+
+        with curvgan.fast_double_backward():
+            scores = D(images)
+        (slope,) = torch.autograd.grad(scores.sum(), images, create_graph=True)
+        slope.square().sum().backward()
+
+    The block holds for the thread that enters it. It also works as a decorator.
+    """
+    with uncompiled(), OnEachCall(Routing(ADDED_LINE, UNDER_TRANSFORMS, keep=None)):
+        yield

@@ -1,4 +1,4 @@
-"""The built-in models, data and losses as training setups."""
+"""The catalogue of built-in models, with their data and losses."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from curvgan import data, losses, models
-from curvgan._builtin_games import ANKLE_BOOT, SNEAKER, translation_losses
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
@@ -20,11 +20,21 @@ from curvgan._training.trainer import Trainer
 from curvgan.data._sources import open_images
 from curvgan.models._dcgan import SIZES
 
-MODELS = ("dcgan", "dcgan-plain", "small", "cyclegan", "mlp")
+# Each model, with the settings that hvp, profile, check and spectrum give it in place of train's defaults.
+MODELS: dict[str, dict[str, Any]] = {
+    "dcgan": {"loss": "minimax", "image_size": 64, "channels": 3, "width": 64},
+    "dcgan-plain": {"loss": "minimax"},
+    "small": {"loss": "minimax"},
+    "cyclegan": {"channels": 3},
+    "mlp": {"loss": "minimax", "data": "ring"},
+}
+SNEAKER, ANKLE_BOOT = 7, 9
 MIXTURES = ("ring", "grid")
 _FIXED: dict[str, tuple[Any, int]] = {"dcgan-plain": (models.dcgan_plain, 64), "small": (models.small, 32)}
 _PENALTY_WEIGHT = 10
 
+# Chooses so many out of so many.
+Pick = Callable[[int, int], Tensor]
 # Draws so many samples, and gives the chosen rows of them.
 Source = Callable[[int, slice], Tensor]
 
@@ -36,16 +46,27 @@ def builtin_trainer(settings: Settings) -> Trainer:
     return Trainer(builtin_setup(settings, device, Ranks(device)), settings)
 
 
-def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks) -> Setup:
+def builtin_game(model: str, batch_size: int, device: torch.device, dtype: torch.dtype) -> tuple[Game, Any]:
+    """A model with one batch, the first of its data."""
+    settings = Settings(model=model, batch_size=batch_size, dtype=str(dtype).removeprefix("torch."), **MODELS[model])  # type: ignore[arg-type]
+    setup = builtin_setup(
+        settings, device, Ranks(device, enabled=False), lambda have, count: torch.arange(count) % have
+    )
+    assert callable(setup.batches)
+    return setup.game, setup.batches()
+
+
+def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: Pick | None = None) -> Setup:
+    images = partial(_images, pick or _indices)
     model = settings.model or ("mlp" if settings.data in MIXTURES else "dcgan")
     if (model == "mlp") != (settings.data in MIXTURES):
         raise CurvganError("--data ring and grid go with --model mlp, and images with the others.")
     place = partial(torch.Tensor.to, device=device, dtype=getattr(torch, settings.dtype))
     rows = ranks.share(settings.batch_size)
     if model == "cyclegan":
-        return _translation(settings, place, rows)
+        return _translation(settings, place, rows, images)
     refuse_unused(settings, model, "data_b")
-    G, D, source = _networks(model, settings)
+    G, D, source = _networks(model, settings, images)
     G, D = (network.to(**place.keywords) for network in (G, D))
     name = settings.loss or ("minimax" if settings.optimizer in SOLVING else "non-saturating")
     zero_sum = name in ("minimax", "wasserstein", "wgan-gp")
@@ -73,7 +94,7 @@ def _loss(name: str, r1: float, G: nn.Module, D: nn.Module, real: Tensor, noise:
     return value | {"D": sum(penalties, value["D"])} if isinstance(value, dict) else sum(penalties, value)
 
 
-def _networks(model: str, settings: Settings) -> tuple[Any, Any, Source]:
+def _networks(model: str, settings: Settings, images: Callable[..., tuple[Source, int]]) -> tuple[Any, Any, Source]:
     if model == "mlp":
         refuse_unused(settings, model, "image_size", "channels")
         return *models.mlp(width=settings.width or 16), lambda count, rows: data.mixture(settings.data, count)[rows]
@@ -83,21 +104,21 @@ def _networks(model: str, settings: Settings) -> tuple[Any, Any, Source]:
         if settings.image_size not in (None, size) or settings.channels == 1:
             raise CurvganError(f"{model} is for colour images of side {size}. Use --model dcgan for others.")
         G, D = make()
-        return G, D, _images(settings.data, size, 3)[0]
+        return G, D, images(settings.data, size, 3)[0]
     size = settings.image_size or 32
     if size not in SIZES:  # before the images are read
         raise CurvganError(f"dcgan has no --image-size {size}. Choose one of {SIZES}.")
-    source, channels = _images(settings.data, size, settings.channels)
+    source, channels = images(settings.data, size, settings.channels)
     return *models.dcgan(size=size, channels=channels, width=settings.width or 32), source
 
 
-def _images(name: str, size: int, channels: int | None, label: int | None = None) -> tuple[Source, int]:
+def _images(pick: Pick, name: str, size: int, channels: int | None, label: int | None = None) -> tuple[Source, int]:
     if name == "sample":
         pictures, labels = data.fashion_mnist(size=size, channels=channels or 1)
         pictures = pictures if label is None else pictures[labels == label]
-        return lambda count, rows: pictures[_indices(len(pictures), count)[rows]], pictures.shape[1]
+        return lambda count, rows: pictures[pick(len(pictures), count)[rows]], pictures.shape[1]
     images = open_images(Path(name), size, channels)
-    return lambda count, rows: images.take(_indices(len(images), count)[rows].tolist()), images.channels
+    return lambda count, rows: images.take(pick(len(images), count)[rows].tolist()), images.channels
 
 
 def _indices(available: int, count: int) -> Tensor:
@@ -105,7 +126,20 @@ def _indices(available: int, count: int) -> Tensor:
     return torch.randperm(available)[:count] if count <= available <= 100_000 else torch.randint(available, (count,))
 
 
-def _translation(settings: Settings, place: partial[Tensor], rows: slice) -> Setup:
+def translation_losses(G: nn.ModuleDict, D: nn.ModuleDict, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+    """CycleGAN's least-squares, cycle and identity terms, with the paper's weights."""
+    terms = []
+    for source, target, there, back in ((a, b, "ab", "ba"), (b, a, "ba", "ab")):
+        fake, critic = G[there](source), D[there[1]]
+        term = losses.least_squares(critic(target), critic(fake))
+        cycle, identity = F.l1_loss(G[back](fake), source), F.l1_loss(G[there](target), target)
+        terms.append({"G": 2 * term["G"] + 10 * cycle + 5 * identity, "D": term["D"]})
+    return {player: terms[0][player] + terms[1][player] for player in "GD"}
+
+
+def _translation(
+    settings: Settings, place: partial[Tensor], rows: slice, images: Callable[..., tuple[Source, int]]
+) -> Setup:
     refuse_unused(settings, "cyclegan", "loss", "r1")
     size, names = settings.image_size or 32, [settings.data, settings.data_b or settings.data]
     if size < 16 or size % 4:
@@ -115,9 +149,7 @@ def _translation(settings: Settings, place: partial[Tensor], rows: slice) -> Set
         if not all(Path(name).is_dir() for name in names):
             raise CurvganError("cyclegan needs two domains. Add --data-b, or give a folder with trainA and trainB.")
     channels = settings.channels or (1 if names == ["sample"] * 2 else 3)
-    sources = [
-        _images(name, size, channels, label)[0] for name, label in zip(names, (SNEAKER, ANKLE_BOOT), strict=True)
-    ]
+    sources = [images(name, size, channels, label)[0] for name, label in zip(names, (SNEAKER, ANKLE_BOOT), strict=True)]
     G, D = (network.to(**place.keywords) for network in models.cyclegan(channels=channels, width=settings.width or 16))
 
     def sample() -> Tensor:

@@ -40,7 +40,7 @@ def make_optimizer(game: Game, settings: Settings, next_batch: Callable[[], Any]
     given = {key: getattr(settings, key) for key in _OWN_SETTINGS if getattr(settings, key) is not None}
     rates = dict.fromkeys(game.players, settings.lr)
     for player, rate in ((generator, settings.lr_g), (critic, settings.lr_d), *(settings.player_lr or {}).items()):
-        rates[game._players.require(player)] = rates.get(player, 0.0) if rate is None else rate
+        rates[game.members.require(player)] = rates.get(player, 0.0) if rate is None else rate
     kind = SOLVING.get(name) or _WRAPPING[name]
     arguments: dict[str, Any] = {"lr": rates}
     if name in _WRAPPING:

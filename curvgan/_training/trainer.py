@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from curvgan._errors import CurvganError, NotFiniteError, warn
-from curvgan._evaluation.state import substituted
+from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
-from curvgan._measure.meters import timed
 from curvgan._training.optimizers import make_optimizer, roles
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan.measure import timed
 
 MAX_SKIPS = 10
 
@@ -21,7 +21,7 @@ MAX_SKIPS = 10
 class Trainer:
     def __init__(self, setup: Setup, settings: Settings) -> None:
         self.setup, self.settings, self.game = setup, settings, setup.game
-        self.ranks = self.game._ranks()
+        self.ranks = self.game.members.ranks(self.game.distributed)
         self.game.backend = settings.backend or self.game.backend
         self._stream = BatchStream(setup, settings.seed, self.ranks)
         self._optimizer = make_optimizer(self.game, settings, self._stream)
@@ -65,12 +65,12 @@ class Trainer:
     def sample(self) -> Tensor | None:
         if self.setup.sample is None:
             return None
-        with self.game._preserved(), substituted(self._averaged, self._average), torch.no_grad():
+        with self.game.preserved(), Snapshot().substitute(self._averaged, self._average), torch.no_grad():
             seed_everything(self.settings.seed, -1)
             return self.setup.sample()
 
     def state(self) -> dict[str, Any]:
-        paths = self.game._players.paths()
+        paths = self.game.members.paths()
         return {
             "settings": dataclasses.asdict(self.settings),
             "step": self.step,
@@ -92,7 +92,7 @@ class Trainer:
 
 def weights_of(game: Game) -> dict[str, Any]:
     """A ``state_dict`` for each module, and each bare parameter itself, by path."""
-    members = game._players.members().items()
+    members = game.members.items()
     return {path: m.state_dict() if isinstance(m, nn.Module) else m.detach() for path, m in members}
 
 
@@ -108,7 +108,7 @@ def load_weights(game: Game, stored: Mapping[str, Any]) -> None:
         raise CurvganError(
             "The checkpoint is of another model than the one built now. Undo changes to the model or its data."
         )
-    for path, member in game._players.members().items():
+    for path, member in game.members.items():
         if isinstance(member, nn.Module):
             member.load_state_dict(stored[path])
         else:

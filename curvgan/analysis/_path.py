@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._backends.first_order import FirstOrder
+from curvgan._backends import FIRST_ORDER
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import substituted
+from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
 from curvgan._layout import Layout
 from curvgan._linalg.operator import require_like
@@ -45,7 +44,7 @@ def path_angle(
         start: Flat, as ``weights(game)`` gives it, or one tensor for each trainable parameter.
         positions: Where to look. By default 25 places from 0 to 1.2.
     """
-    layout = game._players.layout()
+    layout = game.members.layout()
     origin, target = _flat(start, "start", layout), _flat(end, "end", layout)
     length = norm(target - origin)
     if not 0 < length < np.inf:
@@ -56,9 +55,9 @@ def path_angle(
         pieces = layout.split(torch.lerp(origin, target, place), layout.players).values()
         values = [torch.empty_like(p).copy_(piece) for p, piece in zip(layout.parameters, pieces, strict=True)]
         with (
-            game._preserved(),
-            substituted(layout.parameters, values),
-            game._point(partial(game.loss, *batch), FirstOrder) as point,
+            game.preserved(),
+            Snapshot().substitute(layout.parameters, values),
+            game.linearize(*batch, backend=FIRST_ORDER) as point,
         ):
             field = point.field()
         norms[number] = norm(field)

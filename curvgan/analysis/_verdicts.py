@@ -9,6 +9,7 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan._game.linearization import Linearization
+from curvgan._game.players import require_player
 from curvgan._linalg.operator import Operator
 from curvgan._linalg.solvers import conjugate_gradients, norm
 from curvgan.analysis._spectrum import DENSE_SIDE, NotConvergedError, average, eigenvalues, rounding
@@ -47,8 +48,8 @@ def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol
     """
     points = _listed(point)
     first = points[0]
-    y = first.players[1] if follower is None else first._players.require(follower)
-    if not first._zero_sum:
+    y = first.players[1] if follower is None else require_player(first.players, follower)
+    if not first.zero_sum:
         return Verdict("undetermined", "minimax points are defined for zero-sum games")
     moving = _if_moving(points, gradient_tol)
     if moving is not None:

@@ -4,8 +4,7 @@ A generator's ``latent_shape`` is the shape of one noise sample, and a discrimin
 """
 
 from curvgan.models._cyclegan import cyclegan
-from curvgan.models._dcgan import dcgan, dcgan_plain
+from curvgan.models._dcgan import dcgan, dcgan_plain, small
 from curvgan.models._mlp import mlp
-from curvgan.models._small import small
 
 __all__ = ["cyclegan", "dcgan", "dcgan_plain", "mlp", "small"]

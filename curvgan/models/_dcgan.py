@@ -1,4 +1,4 @@
-"""DCGAN (Radford, Metz and Chintala 2016), and its bare convolutions."""
+"""DCGAN (Radford, Metz and Chintala 2016), its bare convolutions, and the small GAN that the slow product was compared with."""
 
 from itertools import pairwise
 
@@ -47,3 +47,19 @@ def _convolutions(
     ups += [nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=bias) for wide, narrow in pairwise(reversed(widths))]
     downs = [nn.Conv2d(narrow, wide, 4, 2, 1, bias=bias) for narrow, wide in pairwise(widths)]
     return ups, [*downs, nn.Conv2d(widths[-1], 1, 4, bias=bias)]
+
+
+def small() -> tuple[Generator, Discriminator]:
+    """A pair for 3x32x32 images, from 96 noise values."""
+    generator = [
+        nn.Linear(96, 1024),
+        nn.Linear(1024, 128 * 8 * 8),
+        nn.Unflatten(1, (128, 8, 8)),
+        nn.ConvTranspose2d(128, 64, 4, 2, 1),
+        nn.ConvTranspose2d(64, 3, 4, 2, 1),
+    ]
+    discriminator: list[nn.Module] = []
+    for channels in (3, 128):
+        discriminator += [nn.Conv2d(channels, 128, 5), nn.LeakyReLU(0.01), nn.MaxPool2d(2)]
+    discriminator += [nn.Flatten(), nn.Linear(3200, 1024), nn.LeakyReLU(0.01), nn.Linear(1024, 1)]
+    return Generator(generator, (96,)), Discriminator(discriminator)

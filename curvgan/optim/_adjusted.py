@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
+from curvgan._game.linearization import Point
 from curvgan.optim import _directions
 from curvgan.optim._base import Step
 from curvgan.optim._wrapper import Wrapper
@@ -15,10 +15,10 @@ from curvgan.optim._wrapper import Wrapper
 
 class _Adjusted(Wrapper):
     @abstractmethod
-    def _direction(self, point: Linearization, xi: Tensor) -> Tensor: ...
+    def _direction(self, point: Point, xi: Tensor) -> Tensor: ...
 
     def _step(self, step: Step) -> None:
-        with step.using(self.game.linearize(*step.batch)) as (point, xi):
+        with step.using() as (point, xi):
             direction = self._direction(point, xi)
         self._descend(step, point, direction)
 
@@ -31,7 +31,7 @@ class Consensus(_Adjusted):
     def __init__(self, game: Game, base: Optimizer, *, gamma: float = 10.0, max_grad_norm: float | None = None) -> None:
         super().__init__(game, base, gamma=gamma, max_grad_norm=max_grad_norm)
 
-    def _direction(self, point: Linearization, xi: Tensor) -> Tensor:
+    def _direction(self, point: Point, xi: Tensor) -> Tensor:
         return _directions.consensus(point, xi, self.gamma)
 
 
@@ -50,7 +50,7 @@ class SGA(_Adjusted):
     ) -> None:
         super().__init__(game, base, lam=lam, align=align, max_grad_norm=max_grad_norm)
 
-    def _direction(self, point: Linearization, xi: Tensor) -> Tensor:
+    def _direction(self, point: Point, xi: Tensor) -> Tensor:
         return _directions.sga(point, xi, self.lam, self.align)
 
 
@@ -62,8 +62,8 @@ class _Anticipating(_Adjusted):
     ) -> None:
         super().__init__(game, base, eta=eta, max_grad_norm=max_grad_norm)
 
-    def _expected_rates(self, point: Linearization, xi: Tensor) -> Tensor:
-        return self._rates(point._layout) if self.eta is None else torch.full_like(xi, self.eta)
+    def _expected_rates(self, point: Point, xi: Tensor) -> Tensor:
+        return self._rates(point.layout) if self.eta is None else torch.full_like(xi, self.eta)
 
 
 class LCGD(_Anticipating):
@@ -72,12 +72,12 @@ class LCGD(_Anticipating):
     ``eta`` is the step size expected of the others. By default it is each parameter's current learning rate.
     """
 
-    def _direction(self, point: Linearization, xi: Tensor) -> Tensor:
+    def _direction(self, point: Point, xi: Tensor) -> Tensor:
         return _directions.look_ahead(point, xi, self._expected_rates(point, xi))
 
 
 class LOLA(_Anticipating):
     """LCGD, less ``eta sum_j J[j,i]^T grad_j loss_i``: each also shapes the others' steps (Foerster et al. 2018)."""
 
-    def _direction(self, point: Linearization, xi: Tensor) -> Tensor:
+    def _direction(self, point: Point, xi: Tensor) -> Tensor:
         return _directions.lola(point, xi, self._expected_rates(point, xi))

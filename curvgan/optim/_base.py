@@ -3,17 +3,18 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from curvgan._errors import CurvganError, NotFiniteError
-from curvgan._evaluation.state import RandomState
+from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization, all_finite
+from curvgan._game.linearization import Point, all_finite
 from curvgan._layout import Layout
 from curvgan._linalg.solvers import norm
 from curvgan.optim._settings import checked
@@ -43,24 +44,26 @@ class StepInfo:
 class Step:
     """One step under way: its batch, its report, and how to take it back."""
 
-    def __init__(self, batch: tuple[Any, ...], undo: ExitStack) -> None:
-        self.batch, self.undo, self.info = batch, undo, StepInfo()
+    def __init__(self, game: Game, batch: tuple[Any, ...], snapshot: Snapshot) -> None:
+        self.game, self.batch, self.snapshot, self.info = game, batch, snapshot, StepInfo()
 
     @contextmanager
-    def using(self, point: Linearization) -> Iterator[tuple[Linearization, Tensor]]:
-        """Yields the point and the field of the players that it was made for."""
-        self.undo.callback(point._state_before.restore)
-        with point:
-            xi = point._gradient(point._wanted)
+    def using(
+        self, backend: Any = None, loss: Any = None, wanted: Sequence[str] = ()
+    ) -> Iterator[tuple[Point, Tensor]]:
+        """Yields a point and the field of the players that it was made for."""
+        wanted = wanted or self.game.players
+        with Point(self.game, loss or partial(self.game.loss, *self.batch), backend, wanted, self.snapshot) as point:
+            xi = point.gradients(wanted)
             if not self.info.losses:
                 self.info.losses, self.info.aux = point.losses, point.aux
-            for player, part in point._layout.parts(xi, point._wanted).items():
-                point._connections.vet_loss(player, [player])
+            for player, part in point.layout.parts(xi, wanted).items():
+                point.connections.vet_loss(player, [player])
                 self.info.gradient_norms.setdefault(player, size := norm(part))
                 if not size < torch.inf:
                     raise not_finite(f"gradient of {player!r}")
             yield point, xi
-        self.info.products += point._products
+        self.info.products += point.products
 
 
 def not_finite(what: str) -> NotFiniteError:
@@ -84,8 +87,8 @@ class GameOptimizer(torch.optim.Optimizer, ABC):
         vars(self).update({name: checked(name, value) for name, value in settings.items()})
         super().__init__(groups, defaults)
         self._memory: dict[int, Tensor] = {}  # by position in the groups: state of our own, beside a base optimizer's
-        self._groups_of(game._players.layout())
-        game._ranks().broadcast(game._players.tensors())
+        self._groups_of(game.members.layout())
+        game.members.ranks(game.distributed).broadcast(game.members.tensors())
 
     @abstractmethod
     def _step(self, step: Step) -> None: ...
@@ -94,12 +97,15 @@ class GameOptimizer(torch.optim.Optimizer, ABC):
         """Evaluate the game on ``batch`` and move the weights. If this raises, nothing has changed."""
         if closure is not None or (len(batch) == 1 and callable(batch[0]) and not isinstance(batch[0], nn.Module)):
             raise CurvganError("step() takes the batch, not a closure: the game calls its own loss. Use step(*batch).")
-        with ExitStack() as undo:
-            undo.callback(RandomState(self.param_groups[0]["params"][0].device).restore)
-            step = Step(batch, undo)
+        snapshot = Snapshot(self.game.members.modules, self.param_groups[0]["params"][0].device)
+        step = Step(self.game, batch, snapshot)
+        snapshot.keep_entries(self.state)
+        try:
             with torch.no_grad():
                 self._step(step)
-            undo.pop_all()
+        except BaseException:
+            snapshot.restore()
+            raise
         return step.info
 
     def _listed(self) -> list[Tensor]:
@@ -111,7 +117,7 @@ class GameOptimizer(torch.optim.Optimizer, ABC):
         for parameter in layout.parameters:
             if parameter not in groups:
                 raise CurvganError(
-                    f"The optimizer does not hold {self.game._players.paths()[parameter]}, which the game trains. "
+                    f"The optimizer does not hold {self.game.members.paths()[parameter]}, which the game trains. "
                     "Build it over game.parameters(), add the parameter with add_param_group, or freeze it."
                 )
         return [groups[parameter] for parameter in layout.parameters]
@@ -122,15 +128,6 @@ class GameOptimizer(torch.optim.Optimizer, ABC):
         for piece, group in zip(layout.split(rates, layout.players).values(), self._groups_of(layout), strict=True):
             piece.fill_(checked("lr", float(group["lr"])))
         return rates
-
-    def _put_back(self, values: Sequence[tuple[Tensor, Tensor]], states: Mapping[Tensor, Any]) -> None:
-        for parameter, value in values:
-            parameter.detach().copy_(value)
-        for parameter, state in states.items():
-            if state is None:
-                self.state.pop(parameter, None)
-            else:
-                self.state[parameter] = state
 
     def _kind(self) -> str:
         return type(self).__name__

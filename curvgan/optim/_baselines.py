@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from curvgan._backends.first_order import FirstOrder
+from curvgan._backends import FIRST_ORDER
+from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
+from curvgan._game.linearization import Point
 from curvgan._torch_internals import tree_map_only
 from curvgan.optim._base import Step, require_game
 from curvgan.optim._settings import checked
@@ -22,8 +23,8 @@ class _FirstOrder(Wrapper):
     def __init__(self, game: Game, base: Optimizer, *, max_grad_norm: float | None = None) -> None:
         super().__init__(game, base, max_grad_norm=max_grad_norm)
 
-    def _field(self, step: Step) -> tuple[Linearization, Tensor]:
-        return _gradient_at(self.game._point(partial(self.game.loss, *step.batch), FirstOrder), step)
+    def _field(self, step: Step) -> tuple[Point, Tensor]:
+        return _gradient_at(step)
 
 
 class Simultaneous(_FirstOrder):
@@ -40,10 +41,11 @@ class Extragradient(_FirstOrder):
     """
 
     def _step(self, step: Step) -> None:
-        before = self._descend(step, *self._field(step))
+        here, start = self._field(step), Snapshot()
+        start.keep(self.game.parameters())
+        self._descend(step, *here)
         ahead = self._field(step)
-        for parameter, value in before:
-            parameter.copy_(value)
+        start.restore()
         self._descend(step, *ahead)
 
 
@@ -52,7 +54,7 @@ class Optimistic(_FirstOrder):
 
     def _step(self, step: Step) -> None:
         point, xi = self._field(step)
-        layout, direction = point._layout, xi.clone()
+        layout, direction = point.layout, xi.clone()
         positions = {parameter: position for position, parameter in enumerate(self._listed())}
         self._groups_of(layout)
         now = {positions[layout.parameters[i]]: piece for i, piece in layout.split(xi, point.players).items()}
@@ -87,9 +89,7 @@ class Alternating(Wrapper):
         freeze_others: bool = True,
         max_grad_norm: float | None = None,
     ) -> None:
-        named = {
-            require_game(game)._players.require(player): checked("steps", n) for player, n in (steps or {}).items()
-        }
+        named = {require_game(game).members.require(player): checked("steps", n) for player, n in (steps or {}).items()}
         turns = named | {player: 1 for player in require_game(game).players if player not in named}
         super().__init__(game, base, turns=turns, freeze_others=freeze_others, max_grad_norm=max_grad_norm)
         self._next_batch = next_batch
@@ -98,11 +98,10 @@ class Alternating(Wrapper):
         for player, count in self.turns.items():
             for turn in range(count):
                 batch = self._next_batch() if turn and self._next_batch else step.batch
-                point = self.game._point(partial(self._loss, player, batch), FirstOrder, [player])
-                self._descend(step, *_gradient_at(point, step))
+                self._descend(step, *_gradient_at(step, partial(self._loss, player, batch), [player]), [player])
 
     def _loss(self, player: str, batch: Sequence[Any]) -> Any:
-        members = self.game._players.named_members() if self.freeze_others else ()
+        members = self.game.members.named_members() if self.freeze_others else ()
         with ExitStack() as stack:
             for owner, _, module in members:
                 if owner != player:
@@ -110,8 +109,8 @@ class Alternating(Wrapper):
             return self.game.loss(*batch)
 
 
-def _gradient_at(point: Linearization, step: Step) -> tuple[Linearization, Tensor]:
-    with step.using(point) as result:
+def _gradient_at(step: Step, loss: Any = None, wanted: Sequence[str] = ()) -> tuple[Point, Tensor]:
+    with step.using(FIRST_ORDER, loss, wanted) as result:
         return result
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError, warn
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
+from curvgan._game.linearization import Point
 from curvgan._layout import Layout
 from curvgan._linalg.solvers import Solution, gmres
 from curvgan.optim import _directions
@@ -33,13 +33,13 @@ class _Solving(GameOptimizer):
         self._warned = False
 
     @abstractmethod
-    def _solve(self, step: Step, point: Linearization, xi: Tensor) -> Solution:
+    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
         """The change of the weights."""
 
     def _step(self, step: Step) -> None:
-        with step.using(self.game.linearize(*step.batch)) as (point, xi):
+        with step.using() as (point, xi):
             change, step.info.residual, step.info.converged, step.info.iterations = self._solve(step, point, xi)
-        layout = point._layout
+        layout = point.layout
         weights = layout.split(change, layout.players)
         for index, piece in weights.items():
             piece += layout.parameters[index]
@@ -50,7 +50,7 @@ class _Solving(GameOptimizer):
                 f"above rtol={self.rtol:g}. Raise max_iter or lower lr. From here on only info.converged says so."
             )
             self._warned = True
-        step.undo.callback(self._put_back, [(p, p.clone()) for p in layout.parameters], {})  # for Ctrl-C half-way
+        step.snapshot.keep(layout.parameters)  # for Ctrl-C half-way
         for index, piece in weights.items():
             layout.parameters[index].copy_(piece)
 
@@ -80,8 +80,8 @@ class CGD(_Solving):
     ) -> None:
         super().__init__(game, lr, groups, rtol=rtol, max_iter=max_iter, restart=restart)
 
-    def _solve(self, step: Step, point: Linearization, xi: Tensor) -> Solution:
-        rates = self._rates(point._layout)
+    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
+        rates = self._rates(point.layout)
         return _directions.competitive(point, xi, rates, rtol=self.rtol, max_iter=self.max_iter, restart=self.restart)
 
 
@@ -108,29 +108,22 @@ class ACGD(_Solving):
     ) -> None:
         super().__init__(game, lr, groups, beta=beta, eps=eps, rtol=rtol, max_iter=max_iter, restart=restart)
 
-    def _solve(self, step: Step, point: Linearization, xi: Tensor) -> Solution:
-        rates = self._adapted_rates(step, point._layout, xi)
+    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
+        rates = self._adapted_rates(step, point.layout, xi)
         return _directions.competitive(point, xi, rates, rtol=self.rtol, max_iter=self.max_iter, restart=self.restart)
 
     def _adapted_rates(self, step: Step, layout: Layout, xi: Tensor) -> Tensor:
-        step.undo.callback(
-            self._put_back, (), {parameter: self.state.get(parameter) for parameter in layout.parameters}
-        )
         squares = xi.square().mul_(1 - self.beta)
-        factors = []
+        rates = self._rates(layout)
         for index, square in layout.split(squares, layout.players).items():
             old = self.state.get(layout.parameters[index])
             if old:
                 square.add_(old["square_avg"], alpha=self.beta)
-            count = int(old["step"]) + 1 if old else 1
-            self.state[layout.parameters[index]] = {"step": count, "square_avg": square}
-            factors.append(math.sqrt(1 - self.beta**count))
+            self.state[layout.parameters[index]] = {"step": int(old["step"]) + 1 if old else 1, "square_avg": square}
+        for index, rate in layout.split(rates, layout.players).items():
+            rate.mul_(math.sqrt(1 - self.beta ** self.state[layout.parameters[index]]["step"]))
         require_finite("squared gradient", [squares])
-        rates = squares.sqrt().add_(self.eps).reciprocal_()
-        pieces = layout.split(rates, layout.players).values()
-        for piece, factor, group in zip(pieces, factors, self._groups_of(layout), strict=True):
-            piece.mul_(factor * checked("lr", float(group["lr"])))
-        return rates
+        return rates.div_(squares.sqrt().add_(self.eps))
 
 
 class FollowTheRidge(_Solving):
@@ -156,21 +149,21 @@ class FollowTheRidge(_Solving):
     ) -> None:
         if len(require_game(game).players) != 2:
             raise CurvganError("Follow-the-Ridge has one leader and one follower. For more players use CGD.")
-        follower = game.players[1] if follower is None else game._players.require(follower)
+        follower = game.players[1] if follower is None else game.members.require(follower)
         super().__init__(
             game, lr, groups, follower=follower, damping=damping, rtol=rtol, max_iter=max_iter, restart=restart
         )
 
-    def _solve(self, step: Step, point: Linearization, xi: Tensor) -> Solution:
+    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
         solve = partial(gmres, rtol=self.rtol, max_iter=self.max_iter, restart=self.restart)
-        return _directions.follow_the_ridge(point, xi, self._rates(point._layout), self.follower, self.damping, solve)
+        return _directions.follow_the_ridge(point, xi, self._rates(point.layout), self.follower, self.damping, solve)
 
 
 def _parameter_groups(game: Game, lr: Rate, special: Groups) -> list[dict[str, Any]]:
     """One group for each player, frozen parameters included, followed by the special ones."""
     if isinstance(lr, Mapping) and set(lr) != set(game.players):
         raise CurvganError(f"lr names {list(lr)}, but the players are {list(game.players)}. Give each one a rate.")
-    unclaimed, extra = set(game._players.paths()), []
+    unclaimed, extra = set(game.members.paths()), []
     for group in special:
         if not isinstance(group, Mapping) or set(group) != {"params", "lr"}:
             raise CurvganError("Each of groups= is a dict with the keys 'params' and 'lr', and no others.")
@@ -184,7 +177,7 @@ def _parameter_groups(game: Game, lr: Rate, special: Groups) -> list[dict[str, A
     groups = []
     for player in game.players:
         rate = checked("lr", lr[player] if isinstance(lr, Mapping) else lr)
-        if parameters := [parameter for parameter in game._players.owned(player) if parameter in unclaimed]:
+        if parameters := [parameter for parameter in game.members.owned(player) if parameter in unclaimed]:
             unclaimed.difference_update(parameters)
             groups.append({"params": parameters, "lr": rate, "player": player})
     return groups + extra

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from curvgan._game.linearization import Linearization
+from curvgan._game.linearization import Point
 from curvgan._linalg.operator import Operator
 from curvgan._linalg.solvers import Solution, conjugate_gradients, gmres
 
@@ -14,52 +14,50 @@ ALIGNMENT_BIAS = 0.1
 Solver = Callable[..., Solution]
 
 
-def consensus(point: Linearization, xi: Tensor, gamma: float) -> Tensor:
-    return xi + gamma * (point._jacobian().T @ xi)
+def consensus(point: Point, xi: Tensor, gamma: float) -> Tensor:
+    return xi + gamma * (point.jacobian().T @ xi)
 
 
-def sga(point: Linearization, xi: Tensor, lam: float, align: bool) -> Tensor:
-    jacobian = point._jacobian(off_diagonal=not align)  # the diagonal blocks cancel, but alignment needs them
+def sga(point: Point, xi: Tensor, lam: float, align: bool) -> Tensor:
+    jacobian = point.jacobian(off_diagonal=not align)  # the diagonal blocks cancel, but alignment needs them
     h = jacobian.T @ xi
-    adjustment = h if point._zero_sum and not align else (h - jacobian @ xi) / 2
+    adjustment = h if point.zero_sum and not align else (h - jacobian @ xi) / 2
     sign = torch.sign((xi @ h) * (adjustment @ h) / len(xi) + ALIGNMENT_BIAS) if align else 1
     return xi + lam * sign * adjustment
 
 
-def look_ahead(point: Linearization, xi: Tensor, rates: Tensor) -> Tensor:
-    return xi - point._jacobian(off_diagonal=True) @ (rates * xi)
+def look_ahead(point: Point, xi: Tensor, rates: Tensor) -> Tensor:
+    return xi - point.jacobian(off_diagonal=True) @ (rates * xi)
 
 
-def lola(point: Linearization, xi: Tensor, rates: Tensor) -> Tensor:
-    if point._zero_sum:  # shaping the opponent then equals anticipating it
+def lola(point: Point, xi: Tensor, rates: Tensor) -> Tensor:
+    if point.zero_sum:  # shaping the opponent then equals anticipating it
         return look_ahead(point, xi, 2 * rates)
-    rate, shaping = point._layout.parts(rates), []
+    rate, shaping = point.split(rates), []
     for player in point.players:
         others = [other for other in point.players if other != player]
-        stake = torch.cat([rate[other] for other in others]) * point._cross_gradient(player, others)
-        shaping.append(point._operator({other: [player] for other in others}, [player], checked=False).T @ stake)
+        terms = [point.block(other, player).T @ (rate[other] * point.grad(player, wrt=other)) for other in others]
+        shaping.append(torch.stack(terms).sum(0))
     return look_ahead(point, xi, rates) - torch.cat(shaping)
 
 
-def competitive(
-    point: Linearization, xi: Tensor, rates: Tensor, *, rtol: float, max_iter: int, restart: int
-) -> Solution:
+def competitive(point: Point, xi: Tensor, rates: Tensor, *, rtol: float, max_iter: int, restart: int) -> Solution:
     """The step ``dz`` with ``(I + E J_o) dz = -E xi``. The system is scaled by ``S = sqrt(E)`` on both sides."""
-    if point._zero_sum:
+    if point.zero_sum:
         return _competitive_zero_sum(point, xi, rates, rtol, max_iter)
-    mixed, s = point._jacobian(off_diagonal=True), rates.sqrt()
+    mixed, s = point.jacobian(off_diagonal=True), rates.sqrt()
     solution = gmres(
         lambda u: torch.addcmul(u, s, mixed @ (s * u)), s * xi, rtol=rtol, max_iter=max_iter, restart=restart
     )
     return solution._replace(value=solution.value.mul_(s).neg_())
 
 
-def _competitive_zero_sum(point: Linearization, xi: Tensor, rates: Tensor, rtol: float, max_iter: int) -> Solution:
+def _competitive_zero_sum(point: Point, xi: Tensor, rates: Tensor, rtol: float, max_iter: int) -> Solution:
     """Eliminating y leaves ``(I + S B E_y B^T S) u = S (g_x - B E_y g_y)``, which is positive definite."""
-    layout = point._layout
+    layout = point.layout
     x, y = sorted(point.players, key=lambda player: layout.size([player]))
     g, rate = layout.parts(xi), layout.parts(rates)
-    B, C, s = point._block(x, y), point._block(y, x), rate[x].sqrt()
+    B, C, s = point.block(x, y), point.block(y, x), rate[x].sqrt()
     step = torch.empty_like(xi)
     dx, minus_dy = layout.parts(step)[x], torch.mul(rate[y], g[y], out=layout.parts(step)[y])
     response = minus_dy
@@ -78,13 +76,11 @@ def _competitive_zero_sum(point: Linearization, xi: Tensor, rates: Tensor, rtol:
     return solution._replace(value=step.neg_())
 
 
-def follow_the_ridge(
-    point: Linearization, xi: Tensor, rates: Tensor, follower: str, damping: float, solve: Solver
-) -> Solution:
+def follow_the_ridge(point: Point, xi: Tensor, rates: Tensor, follower: str, damping: float, solve: Solver) -> Solution:
     (leader,) = (player for player in point.players if player != follower)
     step = -rates * xi
-    moves = point._layout.parts(step)
-    Q: Operator = point._block(follower, follower)
-    solution = solve(lambda v: torch.add(Q @ v, v, alpha=damping), point._block(follower, leader) @ moves[leader])
+    moves = point.split(step)
+    Q: Operator = point.block(follower, follower)
+    solution = solve(lambda v: torch.add(Q @ v, v, alpha=damping), point.block(follower, leader) @ moves[leader])
     moves[follower] -= solution.value
     return solution._replace(value=step)

@@ -1,6 +1,7 @@
 """Optimizers that hand a direction to a torch optimizer, in place of the gradient."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
+from curvgan._game.linearization import Point
 from curvgan._linalg.solvers import norm
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._ranks import Ranks
+from curvgan._torch_internals import tensors_in
 from curvgan.optim._base import GameOptimizer, Step, not_finite, require_finite, require_game
 
 
@@ -35,22 +37,26 @@ class Wrapper(GameOptimizer):
     def _stateful(self) -> torch.optim.Optimizer:
         return self.base
 
-    def _descend(self, step: Step, point: Linearization, direction: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Take one step of the base optimizer. Returns each moved parameter with its value from before."""
+    def _descend(self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = ()) -> None:
+        """Take one step of the base optimizer."""
         size = norm(direction)
         if not size < torch.inf:
             raise not_finite("direction")
         if self.max_grad_norm is not None and size > self.max_grad_norm:
             direction = direction * (self.max_grad_norm / size)
-        layout = point._layout
+        layout = point.layout
         self._groups_of(layout)
         # As in PyTorch, a parameter that no loss uses is skipped, weight decay and all. Ranks may differ in their use.
-        pieces = layout.split(direction, point._wanted)
-        used = pieces if point._ranks.size > 1 else point._connections.used.intersection(pieces)
+        pieces = layout.split(direction, players or point.players)
+        used = (
+            pieces
+            if Ranks(layout.device, enabled=self.game.distributed).size > 1
+            else point.connections.used.intersection(pieces)
+        )
         gradients = {layout.parameters[index]: pieces[index] for index in used}
-        before = [(parameter, parameter.clone()) for parameter in gradients]
-        states = {p: tree_map_only(Tensor, torch.clone, self.state[p]) if p in self.state else None for p in gradients}
-        step.undo.callback(self._put_back, before, states)
+        states = [self.state[parameter] for parameter in gradients if parameter in self.state]
+        step.snapshot.keep_entries(*states)
+        step.snapshot.keep([*gradients, *tensors_in(states)])
 
         kept = {parameter: parameter.grad for parameter in self._listed()}
         try:
@@ -62,7 +68,6 @@ class Wrapper(GameOptimizer):
                 parameter.grad = gradient
         moments = tensors_in([self.state.get(parameter) for parameter in gradients])
         require_finite("step", [*gradients, *(moment for moment in moments if moment.device == layout.device)])
-        return before
 
 
 def _like(parameter: Tensor, piece: Tensor) -> Tensor:
@@ -83,6 +88,6 @@ def _require_usable(game: Game, base: object) -> None:
         )
     if any(group.get("maximize") for group in base.param_groups):
         raise CurvganError("The base optimizer has maximize=True. Remove that: the game gives each player its sign.")
-    owned = game._players.paths()
+    owned = game.members.paths()
     if any(p not in owned and p.requires_grad for group in base.param_groups for p in group["params"]):
         raise CurvganError("The base optimizer holds a parameter that no player owns. Build it over game.parameters().")

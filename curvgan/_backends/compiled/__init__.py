@@ -7,6 +7,7 @@ import torch
 from curvgan._backends.protocol import Derivatives
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import Evaluation
+from curvgan._rules.routing import Rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +25,9 @@ class Compiled:
         if self.dtype not in (None, torch.bfloat16):
             raise CurvganError(f"Compiled takes dtype=torch.bfloat16, or None for the model's own, not {self.dtype!r}.")
 
-    def __call__(self, evaluation: Evaluation) -> Derivatives:
+    def __call__(self, evaluation: Evaluation, rules: Rules) -> Derivatives:
         from curvgan._backends.compiled.derivatives import CompiledDerivatives  # it registers operators
 
         if self.dtype is not None and evaluation.parameters[0].dtype != torch.float32:
             raise CurvganError("bfloat16 products are for float32 models. Leave out dtype=, or call .float().")
-        return CompiledDerivatives(evaluation, self.dtype)
+        return CompiledDerivatives(evaluation, rules, self.dtype)

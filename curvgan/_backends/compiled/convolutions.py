@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from curvgan._backends.compiled import winograd
-from curvgan._rules.convolution import Geometry
-from curvgan._rules.thin_convolution import is_thin, thin_transposed
+from curvgan._rules.speed.convolution import Geometry, is_thin, thin_transposed
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 _HALVING = Geometry((2, 2), (1, 1), (1, 1), False, (0, 0), 1)
@@ -67,7 +66,7 @@ def _convolution(x: Tensor, shape: Sequence[int], weight: Tensor, *given: Any) -
         return result
     if _is_product(large, weight.shape, g, x):
         return _pinned((x.flatten(1) @ (weight.flatten(1) if g.transposed else weight.flatten(1).T)).view(shape))
-    return _pinned(thin_transposed(x, weight) if is_thin(x, weight, *g) else torch.convolution(x, weight, None, *g))
+    return _pinned(thin_transposed(x, weight) if is_thin(x, weight, g) else torch.convolution(x, weight, None, *g))
 
 
 def _weight_gradient(x: Tensor, shape: Sequence[int], grad: Tensor, *given: Any) -> Tensor:

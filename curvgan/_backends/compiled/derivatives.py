@@ -16,12 +16,11 @@ from torch.autograd.function import BackwardCFunction
 
 from curvgan._backends.compiled import numbers, recording, tracing, winograd
 from curvgan._backends.compiled.stages import Fused, rewritten
-from curvgan._backends.fast import FastDerivatives
+from curvgan._backends.eager import Eager
 from curvgan._errors import CurvganError, UnsupportedError, warn
 from curvgan._evaluation.closure import Evaluation
 from curvgan._layout import Pieces
-from curvgan._rules import indexing
-from curvgan._rules.scope import Rules
+from curvgan._rules.routing import Rules
 
 MAX_STRUCTURES = 32
 MAX_NUMBER_VARIANTS = 4
@@ -50,28 +49,26 @@ class _Gradient(NamedTuple):
     saved: list[Tensor]
 
 
-class CompiledDerivatives(FastDerivatives):
-    rules: Rules = {**FastDerivatives.rules, **indexing.DENSE_RULES, **numbers.RULES}
-
-    def __init__(self, evaluation: Evaluation, dtype: torch.dtype | None) -> None:
-        self._dtype, self._saved, operators = dtype, recording.Saved(), recording.Operators()
+class CompiledDerivatives:
+    def __init__(self, evaluation: Evaluation, rules: Rules, dtype: torch.dtype | None) -> None:
+        self._evaluation, self._dtype, self._saved, log = evaluation, dtype, recording.Saved(), list[Any]()
         evaluation.keep = self._saved.hooks
-        super().__init__(evaluation, recording.recording(self._saved, operators))
+        eager = self._eager = Eager(evaluation, {**rules, **numbers.RULES}, recording.recording(self._saved, log))
         self._workspace = winograd.workspace()
         self._gradients: dict[int, _Gradient] = {}
         self._prepared: dict[Hashable, list[Tensor]] = {}
-        ours = [node for node in set(self._nodes).difference(self._custom) if isinstance(node, BackwardCFunction)]
-        self._attached = recording.attached_tensors(self._custom)
+        ours = [node for node in set(eager.nodes).difference(eager.custom) if isinstance(node, BackwardCFunction)]
+        self._attached = recording.attached_tensors(eager.custom)
         with evaluation.differentiating():
             self._saved.make_channels_last(ours, evaluation.parameters)
             signature = recording.signature(
-                operators.log, evaluation.losses, self._nodes, evaluation.parameters, self._from_forward()
+                log, evaluation.losses, eager.nodes, evaluation.parameters, self._from_forward()
             )
         self._code = _code_for(signature)
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
         if self._code is None:
-            return super().gradient(loss, wrt)
+            return self._eager.gradient(loss, wrt)
         pieces = self._gradient(loss, wrt).pieces
         return {index: pieces[index] for index in wrt if index in pieces}
 
@@ -80,7 +77,7 @@ class CompiledDerivatives(FastDerivatives):
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         if self._code is None:
-            return super().hessian_product(vectors, wrt)
+            return self._eager.hessian_product(vectors, wrt)
         gradients = {loss: self._gradient(loss, vector) for loss, vector in vectors.items()}
         pieces = [piece for vector in vectors.values() for piece in vector.values()]
         key = self._dtype, tuple(wrt), *((loss, gradients[loss].covered, *vectors[loss]) for loss in vectors)
@@ -121,9 +118,9 @@ class CompiledDerivatives(FastDerivatives):
         fresh: list[Tensor] = []
 
         def work() -> list[Tensor]:
-            self._kept.pop(loss, None)
+            self._eager.kept.pop(loss, None)
             with saved.recording():
-                gradient = self._kept_gradient(loss, covered)
+                gradient = self._eager.kept_gradient(loss, covered)
             distinct = {recording.window(tensor): tensor for tensor in saved.tensors()}
             fresh.extend(tensor for window, tensor in distinct.items() if window not in forward)
             return [*gradient.values(), *fresh]
@@ -132,8 +129,8 @@ class CompiledDerivatives(FastDerivatives):
 
     def _compile_gradient(self, loss: int, covered: Sequence[int], known: list[Tensor]) -> _GradientCode:
         traced = self._trace_gradient(loss, covered)[0]
-        indices = list(self._kept.pop(loss)[1])
-        function, reads = tracing.as_function(traced, known, (), allow_constants=not self._custom)
+        indices = list(self._eager.kept.pop(loss)[1])
+        function, reads = tracing.as_function(traced, known, (), allow_constants=not self._eager.custom)
         inputs = [known[position] for position in reads]
         return _GradientCode(reads, indices, Fused(rewritten(function, inputs, None, len(indices)), inputs))
 
@@ -147,14 +144,14 @@ class CompiledDerivatives(FastDerivatives):
         def work(*given: Tensor) -> list[Tensor]:
             remaining = iter(given)
             traced_vectors = {loss: {index: next(remaining) for index in vector} for loss, vector in vectors.items()}
-            product = FastDerivatives.hessian_product(self, traced_vectors, wrt)
+            product = self._eager.hessian_product(traced_vectors, wrt)
             indices.extend(product)
             return list(product.values())
 
         function, reads = tracing.as_function(
-            tracing.trace(work, pieces), eager, pieces, allow_constants=not self._custom
+            tracing.trace(work, pieces), eager, pieces, allow_constants=not self._eager.custom
         )
-        self._kept.clear()
+        self._eager.kept.clear()
         eager.clear()
         fixed = [known[position] for position in reads]
         first, second = tracing.split(rewritten(function, [*fixed, *pieces], self._dtype, len(indices)), len(fixed))
@@ -178,7 +175,7 @@ class CompiledDerivatives(FastDerivatives):
                 "branches do not depend on values. Use backend='fast'."
             ) from error
         finally:
-            self._kept.clear()
+            self._eager.kept.clear()
 
 
 def _code_for(signature: recording.Signature) -> dict[Hashable, Any] | None:

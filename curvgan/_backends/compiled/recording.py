@@ -6,7 +6,7 @@ Two passes with one signature have the same derivative code, which then differs 
 import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +15,14 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from curvgan._evaluation.program import family
-from curvgan._rules.checkpointing import require_unchanged
+from curvgan._intercept import on_each_operator
+from curvgan._rules.saving import Box
 from curvgan._torch_internals import (
     Hooks,
-    TorchDispatchMode,
     function_of,
     tensors_in,
     tree_leaves,
     version,
-    without_function_modes,
 )
 
 # For these operators, the positions of numbers that no derivative depends on.
@@ -39,18 +38,12 @@ def _geometry(tensor: Tensor) -> tuple[Hashable, ...]:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride() if tensor.layout == torch.strided else None
 
 
-@dataclass
-class _Box:
-    tensor: Tensor
-    version: int
-
-
 class Saved:
     """The tensors that autograd saves while this is recording, in order."""
 
     def __init__(self) -> None:
-        self._boxes: list[_Box] = []
-        self._unpacked: list[_Box] | None = None
+        self._boxes: list[Box] = []
+        self._unpacked: list[Box] | None = None
         self.hooks: Hooks = self._pack, self._unpack
 
     def recording(self) -> saved_tensors_hooks:
@@ -66,7 +59,7 @@ class Saved:
             _ = node.saved_tensors
         boxes, self._unpacked = self._unpacked, None
         weights = set(map(window, parameters))
-        groups: dict[Hashable, list[_Box]] = {}
+        groups: dict[Hashable, list[Box]] = {}
         for box in boxes:
             if box.tensor.dim() == 4 and len(box.tensor) > 1 and window(box.tensor) not in weights:
                 groups.setdefault(window(box.tensor), []).append(box)
@@ -75,16 +68,14 @@ class Saved:
             for box in group:
                 box.tensor, box.version = copy, version(copy)
 
-    def _pack(self, tensor: Tensor) -> _Box:
-        with without_function_modes():
-            self._boxes.append(_Box(tensor.detach(), version(tensor)))
+    def _pack(self, tensor: Tensor) -> Box:
+        self._boxes.append(Box(tensor))
         return self._boxes[-1]
 
-    def _unpack(self, box: _Box) -> Tensor:
-        require_unchanged(box.tensor, box.version)
+    def _unpack(self, box: Box) -> Tensor:
         if self._unpacked is not None:
             self._unpacked.append(box)
-        return box.tensor
+        return box.open()
 
 
 class Signature(NamedTuple):
@@ -92,22 +83,15 @@ class Signature(NamedTuple):
     numbers: Hashable  # the floats that derivative formulas hold
 
 
-class Operators(TorchDispatchMode):
+def _logged(log: list[Any], op: Any, args: Any, kwargs: Any) -> Any:
     """Logs the differentiable operators of a forward pass. Those inside a custom Function are not."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.log: list[Any] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_function_modes():
-            result = op(*args, **(kwargs or {}))
-            differentiable = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs)))
-            if differentiable and any(t.is_floating_point() or t.is_complex() for t in tensors_in(result)):
-                free = _FREE_NUMBERS.get(family(op))
-                kept = [arg for position, arg in enumerate(args) if position != free or isinstance(arg, Tensor)]
-                self.log += [op, *map(_described, tree_leaves((kept, kwargs)))]
-            return result
+    result = op(*args, **kwargs)
+    differentiable = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs)))
+    if differentiable and any(t.is_floating_point() or t.is_complex() for t in tensors_in(result)):
+        free = _FREE_NUMBERS.get(family(op))
+        kept = [arg for position, arg in enumerate(args) if position != free or isinstance(arg, Tensor)]
+        log += [op, *map(_described, tree_leaves((kept, kwargs)))]
+    return result
 
 
 def _described(value: Any) -> Any:
@@ -154,6 +138,6 @@ def _constants_of(node: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def recording(saved: Saved, operators: Operators) -> Iterator[None]:
-    with saved.recording(), operators:
+def recording(saved: Saved, log: list[Any]) -> Iterator[None]:
+    with saved.recording(), on_each_operator(partial(_logged, log)):
         yield

@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from curvgan._backends.compiled.convolutions import LAST, convolution, weight_format, weight_gradient
 from curvgan._evaluation.program import family
+from curvgan._torch_internals import is_view_operator
 
 aten = torch.ops.aten
 _ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward")
@@ -37,7 +38,7 @@ class Rewriter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in (aten.detach.default, aten.alias.default):
             return args[0]
-        if target in (aten.view.default, aten._unsafe_view.default):  # the traced strides no longer hold
+        if is_view_operator(target):  # the traced strides no longer hold
             return args[0].reshape(args[1])
         if target is aten.convolution.default and args[0].dim() == 4 and args[2] is None:
             x, weight, _, *geometry = args

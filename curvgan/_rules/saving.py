@@ -1,9 +1,10 @@
-"""Activation checkpointing under our rules.
+"""Tensors that autograd saves, and activation checkpointing under our rules.
 
 A checkpoint reruns its region during the backward pass, when our scope is no longer active, and would then save
 other tensors than the first run did. Both remedies swap the checkpoint's saved-tensor hooks for the rest of its region.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,7 +19,7 @@ from curvgan._torch_internals import (
 )
 
 
-def recompute_within(scope: AbstractContextManager[Any]) -> None:
+def recompute_within(scope: Callable[[], AbstractContextManager[Any]]) -> None:
     """Make the enclosing checkpoint, if any, recompute inside ``scope``."""
     hooks = _checkpoint_hooks()
     if hooks is None:
@@ -26,7 +27,7 @@ def recompute_within(scope: AbstractContextManager[Any]) -> None:
     pack, unpack = hooks
 
     def unpack_in_scope(packed: Any) -> Tensor:
-        with scope:
+        with scope():
             return unpack(packed)
 
     replace_saved_tensor_hooks((pack, unpack_in_scope))
@@ -48,21 +49,18 @@ def _checkpoint_hooks() -> Hooks | None:
     return None
 
 
-def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    with without_function_modes():
-        # An output that held its own node would never be freed.
-        return tensor.detach() if tensor.requires_grad else tensor, version(tensor)
+class Box:
+    """One saved tensor. Saved-tensor hooks turn autograd's own check of its version off."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        with without_function_modes():
+            # An output that held its own node would never be freed.
+            self.tensor, self.version = tensor.detach() if tensor.requires_grad else tensor, version(tensor)
+
+    def open(self) -> Tensor:
+        if version(self.tensor) != self.version:
+            raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+        return self.tensor
 
 
-def _unpack(packed: tuple[Tensor, int]) -> Tensor:
-    require_unchanged(*packed)
-    return packed[0]
-
-
-def require_unchanged(tensor: Tensor, saved_version: int) -> None:
-    """Saved-tensor hooks turn autograd's own check off."""
-    if version(tensor) != saved_version:
-        raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
-
-
-KEEP: Hooks = (_pack, _unpack)
+KEEP: Hooks = (Box, Box.open)

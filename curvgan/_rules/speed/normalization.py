@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._rules.batch_norm import batch_norm
+from curvgan._rules.speed.batch_norm import batch_norm
 
 
 def _batch_norm(

@@ -15,9 +15,8 @@ from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._errors import UnsupportedError
 from curvgan._game import outputs
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
-from curvgan._linalg.operator import relative_error
-from curvgan._measure.meters import interleaved, peak_bytes, timed
+from curvgan._game.linearization import Linearization, Point
+from curvgan.measure import interleaved, peak_bytes, relative_error, timed
 
 # Receives what is being done, and the fraction of all work that is finished.
 Reporter = Callable[[str, float], None]
@@ -60,12 +59,15 @@ def compare_backends(
         done += work
         report(label, min(done / total, 1.0))
 
-    return [_Block(game._alone(), batch, row, column).compare(backends, rounds, tick) for row, column in blocks]
+    return [
+        _Block(game.replace(distributed=False), batch, row, column).compare(backends, rounds, tick)
+        for row, column in blocks
+    ]
 
 
 def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
     """One forward pass and the field, in plain PyTorch."""
-    with game._preserved():
+    with game.preserved():
         scalars, _ = outputs.read(game.loss(*batch), game.players, game.maximize)
         owners = game.players if game.maximize is None else [None]
         for scalar, owner in zip(scalars, owners, strict=True):
@@ -76,7 +78,7 @@ def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
 class _Block:
     def __init__(self, game: Game, batch: Sequence[Any], row: str, column: str) -> None:
         self._game, self._batch, self._row, self._column = game, batch, row, column
-        with game._preserved(), game.linearize(*batch, backend="auto") as point:
+        with game.preserved(), game.linearize(*batch, backend="auto") as point:
             gradient = point.grad(column)
         self._vector = gradient if gradient.any() else torch.ones_like(gradient)
 
@@ -120,9 +122,9 @@ class _Block:
             return None, None
 
     def _set_up(self, backend: BackendChoice) -> Linearization:
-        with self._game._preserved():  # so that every backend sees the same draws and buffers
-            point = self._game.linearize(*self._batch, backend=backend)
-        point._prepare({self._row: [self._column]})
+        with self._game.preserved():  # so that every backend sees the same draws and buffers
+            point = Point(self._game, partial(self._game.loss, *self._batch), backend)
+        point.prepare({self._row: [self._column]})
         return point
 
     def _product(self, point: Linearization) -> Tensor:

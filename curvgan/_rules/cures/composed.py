@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._rules.roots import vector_norm
+from curvgan._rules.cures.roots import vector_norm
 from curvgan._torch_internals import fused_weight_norm
 
 

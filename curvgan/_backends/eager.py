@@ -1,4 +1,4 @@
-"""Stock double backward: the baseline."""
+"""Double backward, run by PyTorch's engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -14,28 +14,32 @@ from curvgan._evaluation import guards
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.layers import Layer, describe
 from curvgan._layout import Pieces
-from curvgan._rules.normalization import STOCK_RULES
-from curvgan._rules.scope import CURES, Rules
+from curvgan._rules.routing import Rules
 
 
-class AutogradDerivatives:
-    """Keeps each gradient's graph, so that a product is one backward pass seeded with the vector."""
+class Eager:
+    """Keeps each gradient's graph if it is to differentiate ``twice``. A product is then one backward pass."""
 
-    rules: Rules = {**CURES, **STOCK_RULES}
-    way_out = "If the loss has a gradient in plain PyTorch, use backend='fast'."
-
-    def __init__(self, evaluation: Evaluation, observer: AbstractContextManager[Any] | None = None) -> None:
-        self._evaluation = evaluation
-        self._kept: dict[int, tuple[set[int], Pieces]] = {}
-        nodes = self._nodes = evaluation.run(self.rules, observer)
-        self._custom = guards.custom_nodes(nodes)
+    def __init__(
+        self,
+        evaluation: Evaluation,
+        rules: Rules,
+        observer: AbstractContextManager[Any] | None = None,
+        *,
+        way_out: str = "finite-difference",
+        twice: bool = True,
+    ) -> None:
+        self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
+        self.kept: dict[int, tuple[set[int], Pieces]] = {}
+        nodes = self.nodes = evaluation.run(rules, observer)
+        self.custom = guards.custom_nodes(nodes)
         # Gradients are still right, so only a product raises this.
         self._refusal = guards.refusal_of_third_derivative(nodes)
-        for node in filter(guards.is_once_differentiable, self._custom):
+        for node in filter(guards.is_once_differentiable, self.custom):
             self._refuse(node, "is marked once_differentiable")
 
     def custom_functions(self) -> list[tuple[str, Layer | None]]:
-        return [(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node)) for node in self._custom]
+        return [(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node)) for node in self.custom]
 
     def _refuse(self, node: Node, reason: str) -> None:
         culprit = describe(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node))
@@ -52,16 +56,21 @@ class AutogradDerivatives:
             self._refuse(node, "has a backward that autograd cannot follow")
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
-        gradient = self._kept_gradient(loss, wrt)
+        if not self._twice:
+            output, reached = self._evaluation.losses[loss], sorted(self._evaluation.reach[loss].intersection(wrt))
+            # With one loss there is one pass, which may free the graph as it goes.
+            several = len(self._evaluation.losses) > 1
+            return self._backward([output], [torch.ones_like(output)], reached, False, several) if reached else {}
+        gradient = self.kept_gradient(loss, wrt)
         return {index: gradient[index].detach() for index in wrt if index in gradient}
 
     def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
-        self._kept_gradient(loss, columns)
+        self.kept_gradient(loss, columns)
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         outputs, seeds = [], []
         for loss, vector in vectors.items():
-            gradient = self._kept_gradient(loss, vector)
+            gradient = self.kept_gradient(loss, vector)
             for index, piece in vector.items():
                 if index in gradient and gradient[index].requires_grad:
                     outputs.append(gradient[index])
@@ -70,22 +79,22 @@ class AutogradDerivatives:
             raise UnsupportedError(self._refusal)
         return self._backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
 
-    def _kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
-        covered, gradient = self._kept.get(loss, (set(), {}))
+    def kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
+        covered, gradient = self.kept.get(loss, (set(), {}))
         needed = self._evaluation.reach[loss].intersection(wrt)
         if not needed <= covered:
             # One graph for all that was asked: with a graph per player, a product would cross shared layers twice.
             covered = covered | needed
-            self._kept.pop(loss, None)
+            self.kept.pop(loss, None)
             del gradient
             output = self._evaluation.losses[loss]
             with ExitStack() as hooks, torch.inference_mode(False):
-                for node in self._custom:
+                for node in self.custom:
                     hooks.enter_context(node.register_hook(partial(self._vet_backward, node)))
                 # A seed that needs a gradient shows whether each custom backward passes its history on.
-                seed = torch.ones((), dtype=output.dtype, device=output.device, requires_grad=bool(self._custom))
+                seed = torch.ones((), dtype=output.dtype, device=output.device, requires_grad=bool(self.custom))
                 gradient = self._backward([output], [seed], sorted(covered), create_graph=True)
-            self._kept[loss] = covered, gradient
+            self.kept[loss] = covered, gradient
         return gradient
 
     def _backward(
@@ -93,7 +102,6 @@ class AutogradDerivatives:
         outputs: list[Tensor],
         seeds: list[Tensor],
         wrt: Sequence[int],
-        *,
         create_graph: bool,
         retain_graph: bool = True,
     ) -> Pieces:
@@ -106,5 +114,7 @@ class AutogradDerivatives:
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise UnsupportedError(f"Double backward failed: {error}\n{self.way_out}") from error
+            raise UnsupportedError(
+                f"Double backward failed: {error}\nIf plain PyTorch has this gradient, use backend={self._way_out!r}."
+            ) from error
         return {index: result for index, result in zip(wrt, results, strict=True) if result is not None}

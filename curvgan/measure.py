@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from curvgan._torch_internals import profiler_events
+
+__all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -74,3 +77,9 @@ def _processor() -> str:
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def relative_error(value: Tensor, reference: Tensor) -> float:
+    """The distance over the reference's norm, or the plain distance from a reference of zero."""
+    distance, size = (float(t.norm()) for t in (value.double() - reference.double(), reference.double()))
+    return distance / size if size else distance

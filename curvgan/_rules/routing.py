@@ -1,4 +1,4 @@
-"""The scope in which calls to PyTorch's functions go to our rules."""
+"""Sends calls of PyTorch's functions to our rules."""
 
 import inspect
 import sys
@@ -9,60 +9,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from curvgan._rules import (
-    composed,
-    convolution,
-    criteria,
-    indexing,
-    normalization,
-    roots,
-    sampling,
-    saturation,
-    unfused,
-)
-from curvgan._rules.checkpointing import keep_saved_tensors, recompute_within
+from curvgan._intercept import OnEachCall
+from curvgan._rules.saving import keep_saved_tensors, recompute_within
 from curvgan._torch_internals import Hooks, in_transform
 
 # A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
 Rules = Mapping[Any, Callable[..., Any]]
 
-# For operators whose stock second derivative is missing or wrong. Every backend applies these.
-CURES: Rules = {
-    function: rule
-    for module in (composed, criteria, indexing, roots, sampling, saturation, unfused)
-    for function, rule in module.RULES.items()
-}
-FAST: Rules = {**CURES, **convolution.RULES, **normalization.RULES}
-# Those that are plain tensor code. They alone apply under torch.func and dual numbers, whatever the backend.
-_UNDER_TRANSFORMS: Rules = {
-    function: rule
-    for module in (composed, normalization, roots, sampling, unfused)
-    for function, rule in module.RULES.items()
-}
-
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
 _signature = cache(inspect.signature)
 
 
-class Routing(TorchFunctionMode):
-    """Sends differentiable calls on plain tensors to ``rules``."""
+class Routing:
+    """Handles differentiable calls on plain tensors. Checkpointed regions save through ``keep``, or else are rerun."""
 
-    def __init__(self, rules: Rules, keep: Hooks | None) -> None:
-        super().__init__()
-        self._rules = rules
-        self._keep = keep
+    def __init__(self, rules: Rules, under_transforms: Rules, keep: Hooks | None) -> None:
+        self._rules, self._under_transforms, self._keep = rules, under_transforms, keep
         self.dtypes: set[torch.dtype] = set()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self._keep is None:
-            recompute_within(self)
+            recompute_within(lambda: OnEachCall(self))
         else:
             keep_saved_tensors(self._keep)
         transformed = in_transform()
-        rule, result = (_UNDER_TRANSFORMS if transformed else self._rules).get(func), NotImplemented
+        rule, result = (self._under_transforms if transformed else self._rules).get(func), NotImplemented
         if rule is not None and (transformed or _differentiable(*args, *kwargs.values())):
             result = _call(rule, args, kwargs) if kwargs else rule(*args)
         if result is NotImplemented:
@@ -99,28 +71,10 @@ def _differentiable(*args: Any) -> bool:
 
 
 @contextmanager
-def routed(rules: Rules, keep: Hooks | None) -> Iterator[Routing]:
-    """Apply ``rules`` in this thread. Checkpointed regions save through ``keep``, or else are recomputed under them."""
+def uncompiled() -> Iterator[None]:
     with ExitStack() as stack:
         # A compiled module has no second derivative. None exists before Dynamo, a slow import, is loaded.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.jit.optimized_execution(False))  # a fused TorchScript graph has none either
-        yield stack.enter_context(Routing(rules, keep))
-
-
-@contextmanager
-def fast_double_backward() -> Iterator[None]:
-    """Make whatever runs its forward pass in this block cheap to differentiate twice.
-
-    Differentiate with plain ``torch.autograd.grad`` or ``.backward()``, inside the block or after it::
-
-        with curvgan.fast_double_backward():
-            scores = D(images)
-        (slope,) = torch.autograd.grad(scores.sum(), images, create_graph=True)
-        slope.square().sum().backward()
-
-    The block holds for the thread that enters it. It also works as a decorator.
-    """
-    with routed(FAST, keep=None):
         yield

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._rules.pruning import apply, wanted
-from curvgan._rules.thin_convolution import is_thin, thin_transposed
 from curvgan._torch_internals import in_backward, in_trace, is_batched
 
 Size = int | Sequence[int]
@@ -37,7 +36,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
     if torch.is_grad_enabled():
         return apply(_Convolution, x, weight, bias, geometry)
     # The forward pass keeps stock's very bits, and a trace keeps whole convolutions.
-    if bias is None and is_thin(x, weight, *geometry) and in_backward() and not in_trace():
+    if bias is None and is_thin(x, weight, geometry) and in_backward() and not in_trace():
         return thin_transposed(x, weight)
     return torch.convolution(x, weight, bias, *geometry)
 
@@ -167,6 +166,31 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> 
     if x.dim() < weight.dim():
         return convolve(x.unsqueeze(0), weight, bias, geometry).squeeze(0)
     return convolve(x, weight, bias, geometry)
+
+
+def is_thin(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Whether this is the transposed convolution next to an image, which CPU libraries run at a tenth of their rate."""
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    doubles = (*weight.shape[2:], *stride, *padding, *dilation, *output_padding) == (4, 4, 2, 2, 1, 1, 1, 1, 0, 0)
+    return transposed and doubles and groups == 1 and weight.shape[1] <= 4 <= len(weight) // 4 and x.is_cpu
+
+
+def thin_transposed(x: Tensor, weight: Tensor) -> Tensor:
+    """One matrix product gives every pixel's 4x4 patch. The patches' quarters then add up without overlap."""
+    batch, _, height, width = x.shape
+    channels = weight.shape[1]
+    patches = torch.bmm(weight.flatten(1).T.expand(batch, -1, -1), x.flatten(2))
+    patches = patches.view(batch, channels, 2, 2, 2, 2, height, width)
+    phases = x.new_zeros(batch, channels, 2, 2, height + 1, width + 1)
+    for row in range(2):
+        for column in range(2):
+            phases[..., row : row + height, column : column + width] += patches[:, :, row, :, column]
+    result = x.new_empty(batch, channels, 2 * height, 2 * width)
+    for row in range(2):
+        for column in range(2):
+            phase = phases[:, :, 1 - row, 1 - column, row : row + height, column : column + width]
+            result[:, :, row::2, column::2] = phase
+    return result
 
 
 RULES = {

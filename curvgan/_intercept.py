@@ -1,0 +1,58 @@
+"""The one way to watch or redirect PyTorch: at each function, at each ATen operator, or at each module."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from curvgan._torch_internals import dispatch_mode, without_function_modes
+
+# Takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
+Handler = Callable[[Any, Any, Any], Any]
+
+_EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
+
+
+class OnEachCall(TorchFunctionMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
+def on_each_operator(handler: Handler) -> AbstractContextManager[Any]:
+    mode = _operator_mode()()
+    mode.handler = handler
+    return mode
+
+
+@cache
+def _operator_mode() -> Any:
+    class OnEachOperator(dispatch_mode()):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with without_function_modes():
+                return self.handler(op, args, kwargs or {})
+
+    return OnEachOperator
+
+
+@contextmanager
+def on_each_module(enter: Callable[[nn.Module, Any], None], leave: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """``enter`` gets each module that this thread calls, with its positional arguments."""
+    # Installed once: any change to the filters makes Python repeat the warnings that it has already shown.
+    if not any(message and message.pattern == _EXTRA_HOOK_CALL for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", _EXTRA_HOOK_CALL)
+    thread = threading.get_ident()
+    with (
+        register_module_forward_pre_hook(lambda *call: enter(*call) if threading.get_ident() == thread else None),
+        register_module_forward_hook(lambda *_: leave() if threading.get_ident() == thread else None, always_call=True),
+    ):
+        yield

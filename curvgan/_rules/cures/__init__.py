@@ -1,0 +1,1 @@
+"""Derivatives that stock PyTorch lacks or gets wrong."""

@@ -1,0 +1,1 @@
+"""Rules that make second derivatives cheaper."""
