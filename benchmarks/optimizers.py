@@ -3,6 +3,7 @@
 import argparse
 import copy
 import importlib.util
+import inspect
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
@@ -83,19 +84,24 @@ def race(
 
 def multiples_of_adam(pair: Pair, batch: Batch, settings: argparse.Namespace) -> list[Record]:
     optimizers: dict[str, Any] = {}
-    for name in optim.__all__:
-        kind, game = getattr(optim, name), game_of(pair)
-        if name in ("CGD", "ACGD", "FollowTheRidge"):
-            optimizers[name] = kind(game, lr=1e-5, rtol=RTOL, max_iter=10)
-        elif name != "StepInfo":
-            optimizers[name] = kind(game, torch.optim.Adam(game.parameters(), 1e-5))
+    for method in optim.METHODS.values():
+        kind: Any = method.kind
+        game, declared = game_of(pair), inspect.signature(kind).parameters
+        given = {
+            "base": torch.optim.Adam(game.parameters(), 1e-5),
+            "lr": 1e-5,
+            "rtol": RTOL,
+            "max_iter": 10,
+            "damping": 1.0,
+        }
+        optimizers[kind.__name__] = kind(game, **{key: value for key, value in given.items() if key in declared})
     products: dict[str, list[int]] = {name: [] for name in optimizers}
 
     def step(name: str) -> None:
         products[name].append(optimizers[name].step(*batch).products)
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # Follow-the-Ridge is cut off at ten iterations
+        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # solves are cut off at ten iterations
         ms = interleaved({name: partial(step, name) for name in optimizers}, settings.device, rounds=settings.rounds)
     return [
         {

@@ -1,18 +1,19 @@
 """Fast, exact mixed Hessian-vector products for GANs and other games."""
 
-from curvgan import analysis, data, losses, measure, models, optim
+from curvgan import analysis, compat, data, linalg, losses, measure, models, optim
 from curvgan._backends import BACKENDS
 from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._check.verdict import check
 from curvgan._errors import CurvganError, CurvganWarning
+from curvgan._game.batches import Microbatches
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
-from curvgan._game.mixed import mixed_hvp
-from curvgan._linalg.operator import Operator
+from curvgan._game.mixed import linearize, mixed_hvp
 from curvgan._profiler.measure import profile
 from curvgan._rules import fast_double_backward
 from curvgan._training.setup import Setup
+from curvgan.linalg._operator import Operator
 
 __all__ = [
     "BACKENDS",
@@ -22,12 +23,16 @@ __all__ = [
     "FiniteDifference",
     "Game",
     "Linearization",
+    "Microbatches",
     "Operator",
     "Setup",
     "analysis",
     "check",
+    "compat",
     "data",
     "fast_double_backward",
+    "linalg",
+    "linearize",
     "losses",
     "measure",
     "mixed_hvp",

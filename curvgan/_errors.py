@@ -15,6 +15,10 @@ class CurvganWarning(UserWarning):
     """Base of every warning that curvgan gives."""
 
 
+class UsageError(CurvganError):
+    """The command line, or a setting of a run, is wrong."""
+
+
 class UnsupportedError(CurvganError):
     """One backend cannot differentiate this loss, though the game may be sound."""
 

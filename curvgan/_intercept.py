@@ -19,6 +19,10 @@ Handler = Callable[[Any, Any, Any], Any]
 _EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
 
 
+def plainly(func: Any, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
 class OnEachCall(TorchFunctionMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
@@ -50,9 +54,15 @@ def on_each_module(enter: Callable[[nn.Module, Any], None], leave: Callable[[], 
     # Installed once: any change to the filters makes Python repeat the warnings that it has already shown.
     if not any(message and message.pattern == _EXTRA_HOOK_CALL for _, message, *_ in warnings.filters):
         warnings.filterwarnings("ignore", _EXTRA_HOOK_CALL)
-    thread = threading.get_ident()
-    with (
-        register_module_forward_pre_hook(lambda *call: enter(*call) if threading.get_ident() == thread else None),
-        register_module_forward_hook(lambda *_: leave() if threading.get_ident() == thread else None, always_call=True),
-    ):
+    before, after = _InThisThread(enter), _InThisThread(lambda *_: leave())
+    with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
         yield
+
+
+class _InThisThread:
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook, self.thread = hook, threading.get_ident()
+
+    def __call__(self, *call: Any) -> None:
+        if threading.get_ident() == self.thread:
+            self._hook(*call)

@@ -58,3 +58,8 @@ class Layout:
             else torch.zeros(self._shapes[index], dtype=self.dtype, device=self.device)
             for index in self.indices(players)
         ]
+
+
+def laid_out_as(parameter: Tensor, values: Tensor) -> Tensor:
+    """The values in the parameter's memory order."""
+    return values if values.stride() == parameter.stride() else torch.empty_like(parameter).copy_(values)

@@ -4,6 +4,7 @@ Each name is looked up when it is used, so a release that drops one breaks only 
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,17 @@ from torch.autograd.graph import Node
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
+# Descriptors, whose __get__ and __set__ are the functions that a mode sees.
+DATA: Any = Tensor.data
+REQUIRES_GRAD: Any = Tensor.requires_grad
+
+_SPECTRA = {
+    "LinalgSvdBackward0": "_saved_S",
+    "LinalgEighBackward0": "_saved_eigenvalues",
+    "LinalgEigBackward0": "_saved_eigenvalues",
+}
+_jvp_lock = threading.Lock()
+_jvp_turn = 0  # odd while one runs
 
 
 def dispatch_mode() -> Any:
@@ -69,7 +81,90 @@ def in_custom_forward() -> bool:
 
 def in_transform() -> bool:
     """Whether a torch.func transform or a forward-mode level is active."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    """PyTorch keeps one level for the whole process, so one that ``jvp`` opened in any thread does not count."""
+    turn = _jvp_turn
+    return torch.autograd.forward_ad._current_level >= 0 and turn % 2 == 0 and turn == _jvp_turn
+
+
+def jvp(*args: Any, **kwargs: Any) -> Any:
+    """``torch.func.jvp``, which two threads must not run at once."""
+    global _jvp_turn
+    with _jvp_lock:
+        try:
+            _jvp_turn |= 1
+            return torch.func.jvp(*args, **kwargs)
+        finally:
+            _jvp_turn += _jvp_turn % 2
+
+
+def overriding_subclass(tensor: Tensor) -> bool:
+    """Whether this tensor's own ``__torch_function__`` has yet to see the running call."""
+    overridden = type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
+    return overridden and torch._C._is_torch_function_enabled()
+
+
+def hooks_of(tensor: Tensor) -> Any:
+    """The very dict that holds its gradient hooks, or ``None``."""
+    return tensor._backward_hooks
+
+
+def saved_spectrum(node: Any) -> Tensor | None:
+    """The singular values or eigenvalues that a decomposition's node holds."""
+    name = _SPECTRA.get(node.name())
+    return None if name is None else getattr(node, name).detach()
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """Those that ``register_<kind>_hook`` added."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def compiler_stance() -> Any:
+    return torch._dynamo.eval_frame._stance
+
+
+def set_compiler_stance(stance: Any) -> None:
+    frames = torch._dynamo.eval_frame
+    frames._set_stance(frames.DynamoStance(stance) if isinstance(stance, str) else stance)
+
+
+def thread_settings() -> Callable[[], None]:
+    """A function that returns this thread's modes, hooks and autograd switches to what they are now."""
+    C, hooks = torch._C, torch.nn.modules.module
+    grad, saving, optimizing = torch.is_grad_enabled(), saved_tensor_hooks(), C._get_graph_executor_optimize()
+    functions, operators = torch.overrides._get_current_function_mode_stack(), C._len_torch_dispatch_stack()
+    casts = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
+    torch.autocast_increment_nesting()
+    nesting = torch.autocast_decrement_nesting()
+    tables = hooks._global_forward_pre_hooks, hooks._global_forward_hooks
+    known = {key for table in tables for key in list(table)}
+
+    def restore() -> None:
+        while C._len_torch_function_stack():
+            C._pop_torch_function_stack()
+        for mode in functions:
+            C._push_on_torch_function_stack(mode)
+        while C._len_torch_dispatch_stack() > operators:
+            C._pop_torch_dispatch_stack(None)
+        while saved_tensor_hooks() not in (None, saving):
+            C._autograd._pop_saved_tensors_default_hooks()
+        for device, enabled in casts.items():
+            torch.set_autocast_enabled(device, enabled)
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > nesting:
+            pass
+        for table in tables:
+            for key, hook in list(table.items()):
+                if key not in known and getattr(hook, "thread", None) == threading.get_ident():
+                    del table[key]
+        C._set_graph_executor_optimize(optimizing)
+        torch.set_grad_enabled(grad)
+
+    return restore
 
 
 def is_batched(*tensors: Tensor | None) -> bool:
@@ -97,9 +192,9 @@ def saved_weight(node: Any) -> Tensor:
     return node._saved_weight
 
 
-def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The very dicts in which a module holds its own parameters and its buffers."""
-    return module._parameters, module._buffers
+def registries(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The very dicts in which a module holds its own parameters, buffers and forward hooks."""
+    return module._parameters, module._buffers, module._forward_hooks
 
 
 def version(tensor: Tensor) -> int:

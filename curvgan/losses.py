@@ -9,6 +9,7 @@ The zero-sum ones return the discriminator's loss, a scalar, and need ``maximize
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,20 +45,24 @@ def least_squares(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
     return {"G": (fake - 1).square().mean() / 2, "D": ((real - 1).square().mean() + fake.square().mean()) / 2}
 
 
-def r1_penalty(D: Callable[[Tensor], Tensor], real: Tensor) -> Tensor:
-    """Half the mean squared norm of D's gradient at the real samples (Mescheder et al. 2018). Weight it yourself."""
-    return _slopes(D, real).square().sum(1).mean() / 2
+def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: Any, **keywords: Any) -> Tensor:
+    """Half the mean squared norm of D's gradient at the real samples (Mescheder et al. 2018). Weight it yourself.
+
+    Further arguments go to ``D`` after the samples.
+    """
+    return _slopes(lambda x: D(x, *labels, **keywords), real).square().sum(1).mean() / 2
 
 
-def wgan_gp_penalty(D: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
+def wgan_gp_penalty(D: Callable[..., Tensor], real: Tensor, fake: Tensor, *labels: Any, **keywords: Any) -> Tensor:
     """The mean of ``(|gradient of D| - 1)^2`` at random points between the samples (Gulrajani et al. 2017).
 
-    The points stay attached to the generator, as the game's Jacobian needs. The usual weight is 10.
+    The points stay attached to the generator, as the game's Jacobian needs. The usual weight is 10. Further
+    arguments go to ``D`` after the samples.
     """
     if real.shape != fake.shape:
         raise CurvganError(f"real has shape {tuple(real.shape)} and fake {tuple(fake.shape)}. Give both one shape.")
     share = torch.rand(len(real), *[1] * (real.dim() - 1), dtype=real.dtype, device=real.device)
-    return (_slopes(D, real + share * (fake - real)).norm(dim=1) - 1).square().mean()
+    return (_slopes(lambda x: D(x, *labels, **keywords), real + share * (fake - real)).norm(dim=1) - 1).square().mean()
 
 
 @torch.enable_grad()

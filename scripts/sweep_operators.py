@@ -1,6 +1,6 @@
 """Tries every differentiable operator in PyTorch's own test catalogue on our backends.
 
-Each becomes a small game, plain and under a gradient penalty, and is compared with float64 central differences.
+Each becomes a small game, plain, under a gradient penalty and under a jvp, and is compared with float64 central differences.
 Run it for each new PyTorch release: python scripts/sweep_operators.py [name ...]. It needs `pip install expecttest`.
 """
 
@@ -22,6 +22,7 @@ from curvgan.measure import relative_error
 
 STEP = 1e-6
 TOLERANCE = 1e-3
+FORMS = "plain", "penalty", "jvp"
 DISCONTINUOUS = {"nn.functional.hinge_embedding_loss"}  # in its target, which the catalogue differentiates
 
 
@@ -29,23 +30,29 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def game_of(op: Any, sample: Any, penalty: bool) -> curvgan.Game:
+def game_of(op: Any, sample: Any, form: str) -> curvgan.Game:
     arguments = sample.input, sample.args, sample.kwargs
     moved = [
         t for t in tensors_in(arguments) if t.requires_grad and t.is_floating_point() and t.layout == torch.strided
     ]
     a, b = ([torch.zeros(t.shape, dtype=t.dtype, requires_grad=True) for t in moved] for _ in "ab")
 
-    def loss() -> Tensor:
+    def value_at(*points: Tensor) -> Tensor:
         torch.manual_seed(0)
-        inputs = {id(t): t.detach() + x + y for t, x, y in zip(moved, a, b, strict=True)}
+        inputs = dict(zip(map(id, moved), points, strict=True))
         first, args, kwargs = tree_map_only(Tensor, lambda t: inputs.get(id(t), t.detach().clone()), arguments)
         call = op.gradcheck_wrapper  # keeps symmetric and triangular inputs so
         results = sample.output_process_fn_grad(call(op.op, first, *args, **kwargs))
         real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors_in(results)]
-        value = torch.stack([(t.to_dense().double() * 0.1 + 1).sin().sum() for t in real if t.requires_grad]).sum()
-        if penalty:
-            slopes = torch.autograd.grad(value, list(inputs.values()), create_graph=True, materialize_grads=True)
+        return torch.stack([(t.to_dense().double() * 0.1 + 1).sin().sum() for t in real if t.is_floating_point()]).sum()
+
+    def loss() -> Tensor:
+        points = tuple(t.detach() + x + y for t, x, y in zip(moved, a, b, strict=True))
+        if form == "jvp":
+            return torch.func.jvp(value_at, points, tuple(point.cos() for point in points))[1].sin()
+        value = value_at(*points)
+        if form == "penalty":
+            slopes = torch.autograd.grad(value, points, create_graph=True, materialize_grads=True)
             value = value + sum((slope + 1).sin().sum() for slope in slopes)
         return value
 
@@ -63,13 +70,13 @@ def difference(read: Callable[[], Tensor], parameters: list[Tensor], vector: Ten
     return fine if relative_error(coarse, fine) < TOLERANCE / 100 and fine.norm() > 1e-6 else None
 
 
-def faults(op: Any, sample: Any, penalty: bool, backends: list[str], tried: Counter[str]) -> Iterator[str]:
+def faults(op: Any, sample: Any, form: str, backends: list[str], tried: Counter[str]) -> Iterator[str]:
     """Our gradient is held against the stock loss, and then each product against our gradient."""
     tried[op.full_name] += 0
     try:
-        game = game_of(op, sample, penalty)
+        game = game_of(op, sample, form)
         vector = torch.randn(sum(p.numel() for p in game.parameters("b")), dtype=torch.float64)
-        slope = None if penalty else difference(game.loss, game.parameters("b"), vector)
+        slope = None if form == "penalty" else difference(game.loss, game.parameters("b"), vector)
         if slope is not None and relative_error(game.linearize().grad("a") @ vector, slope) > TOLERANCE:
             yield "the gradient is wrong"
         expected = difference(lambda: game.linearize().grad("a"), game.parameters("b"), vector)
@@ -92,6 +99,7 @@ def main() -> int:
     flags.add_argument("names", nargs="*", help="operators to try; all by default")
     flags.add_argument("--samples", type=int, default=6, help="inputs for each operator")
     flags.add_argument("--backends", nargs="+", default=["fast", "autograd", "func", "finite-difference"])
+    flags.add_argument("--forms", nargs="+", default=FORMS, choices=FORMS)
     settings = flags.parse_args()
     warnings.simplefilter("ignore")
     ops = [op for op in op_db if op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")]
@@ -100,10 +108,10 @@ def main() -> int:
     for op in ops:
         samples = list(islice(op.sample_inputs("cpu", torch.float64, requires_grad=True), 60))
         found = {
-            f"{'penalty' if penalty else 'plain'}: {fault}": None
+            f"{form}: {fault}": None
             for sample in samples[:: len(samples) // settings.samples + 1]
-            for penalty in (False, True)
-            for fault in faults(op, sample, penalty, settings.backends, tried)
+            for form in settings.forms
+            for fault in faults(op, sample, form, settings.backends, tried)
         }
         failed += bool(found)
         for fault in found:

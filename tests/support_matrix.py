@@ -1,27 +1,57 @@
-"""Writes docs/support.md from the collection that the tests hold every backend to."""
+"""Writes docs/support.md. With --compile it first runs every game through the code generator, which takes an hour."""
 
+import json
+import sys
+import warnings
 from pathlib import Path
+
+import pytest
+import torch
 
 import curvgan
 from tests.awkward import CASES
+from tests.test_awkward import BACKENDS, assert_right_or_refused
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
-INTRODUCTION = f"""# Support matrix
+COMPILED = Path(__file__).with_name("compiled_verdicts.json")
 
-Each of these {len(CASES)} games is tried on each backend, in both directions, against float64 finite differences on
-freshly built models. A tick is a product right to 1e-6, and a refusal is a `CurvganError` that names a way out.
-`auto` is `fast`. This page is generated from `tests/awkward.py`. For `compiled`, routine tests take a sample and skip
-the code generator; [development](development.md) has the full run.
-"""
+
+def verdict(name, backend):
+    return "refuses" if backend in CASES[name].refused_by else "✓"
+
+
+def compile_all():
+    warnings.simplefilter("ignore")
+    record = {"torch": str(torch.__version__), "verdicts": {}}
+    for name in CASES:
+        try:
+            assert_right_or_refused(name, "compiled")
+            record["verdicts"][name] = verdict(name, "compiled")
+        except (Exception, pytest.fail.Exception) as error:
+            record["verdicts"][name] = "fails"
+            print(name, type(error).__name__, error, flush=True)
+        COMPILED.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def page():
+    run = json.loads(COMPILED.read_text(encoding="utf-8"))
     rows = [["Game", *(f"`{backend}`" for backend in curvgan.BACKENDS)], ["---"] * (1 + len(curvgan.BACKENDS))]
     rows += [
-        [name, *("refuses" if b in case.refused_by else "✓" for b in curvgan.BACKENDS)] for name, case in CASES.items()
+        [name, *(verdict(name, b) if b in BACKENDS else run["verdicts"].get(name, "not run") for b in curvgan.BACKENDS)]
+        for name in CASES
     ]
-    return "\n".join([INTRODUCTION, *(f"| {' | '.join(row)} |" for row in rows), ""])
+    introduction = f"""# Support matrix
+
+Each of these {len(CASES)} games is tried in both directions against float64 finite differences on freshly built models.
+A tick is a product right to 1e-6, and a refusal is a `CurvganError` that names a way out. `auto` is `fast`.
+
+Every test run covers the first four columns. The `compiled` column is the record of one run through the code
+generator, on a CPU with torch {run["torch"]}; [development](development.md) has the command.
+"""
+    return "\n".join([introduction, *(f"| {' | '.join(row)} |" for row in rows), ""])
 
 
 if __name__ == "__main__":
+    if "--compile" in sys.argv:
+        compile_all()
     PAGE.write_text(page(), encoding="utf-8")

@@ -103,3 +103,23 @@ def test_bad_requests_are_refused(message, call):
     game, batch = games.zero_sum()
     with pytest.raises(curvgan.CurvganError, match=message):
         call(game.linearize(*batch))
+
+
+@pytest.mark.parametrize("tolerance", [float("nan"), -1, "1e-5"])
+@pytest.mark.parametrize("verdict", [analysis.is_local_nash, analysis.is_local_minimax])
+def test_a_tolerance_that_would_pass_anything_is_refused(verdict, tolerance):
+    with pytest.raises(curvgan.CurvganError, match="gradient_tol must be"):
+        verdict(games.scalar_game(lambda x, y: x**2 - y**2).linearize(), gradient_tol=tolerance)
+
+
+def hidden_edges(left):
+    """The twenty largest eigenvalues are real and positive. Far below them lie ``left`` and 16 +- 102i."""
+    P, Q = torch.linspace(1, 50, 200).double().diag(), torch.linspace(1, 50, 200).double().diag()
+    P[:20, :20], B = torch.linspace(300, 400, 20).diag(), torch.zeros_like(P)
+    P[20, 20], P[21, 21], Q[21, 21], B[21, 21] = left, 16, 16, 102
+    return quadratic(P, B, Q)
+
+
+def test_the_step_size_heeds_the_left_edge_and_the_fastest_rotation():
+    assert analysis.stable_step_size(hidden_edges(-78).jacobian()) == analysis.StepSize(0, True)
+    assert analysis.stable_step_size(hidden_edges(1).jacobian()).value == pytest.approx(32 / (16**2 + 102**2), rel=1e-3)

@@ -32,8 +32,11 @@ def assert_right_or_refused(name, backend, device="cpu"):
             assert oracles.error(point.block(*direction) @ vector, expected) < 1e-6
 
 
-def test_the_collection_is_large():
-    assert len(awkward.CASES) >= 60
+@pytest.mark.parametrize("name", awkward.CASES)
+def test_every_game_couples_its_players(name):
+    """Or a backend that returned zeros would pass."""
+    if awkward.CASES[name].refused_by != awkward.ALL:
+        assert all(1e-6 < probe(name, *direction, "cpu")[1].norm() < 1e6 for direction in DIRECTIONS)
 
 
 @pytest.mark.parametrize("name", awkward.CASES)

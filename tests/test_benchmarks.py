@@ -6,6 +6,7 @@ import torch
 import curvgan
 from benchmarks import compiled, optimizers, products
 from tests import oracles
+from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
 
 def run(benchmark, tmp_path, *flags):
@@ -20,11 +21,13 @@ def test_the_products_benchmark_runs(tmp_path):
     assert all(row["error"] < 1e-2 for name, row in rows.items() if name != "floor")
 
 
-def test_the_compiled_benchmark_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(curvgan, "Compiled", lambda dtype: "autograd")  # compiling is tested on its own
-    growth, precision = run(compiled, tmp_path, "--backend", "fast", "--batch-sizes", "2", "8").values()
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_the_compiled_benchmark_runs_the_compiled_backend(tmp_path, traced, caplog):  # noqa: F811
+    growth, precision = run(compiled, tmp_path, "--batch-sizes", "2", "4", "--no-solve").values()
+    assert compilations(caplog) == 5  # a gradient and a product for each size, and a product in bfloat16
     assert growth[0]["peak MiB"] < growth[1]["peak MiB"]
-    assert precision[1]["ACGD step error"] < 1e-2
+    assert precision[0]["product error"] == 0
+    assert 1e-4 < precision[1]["product error"] < 0.2
 
 
 def test_the_floor_does_the_needed_work():

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
+from curvgan import _rules
 from tests import awkward, games, oracles
 from tests.awkward import Apply, Cube
 
@@ -99,3 +100,69 @@ def test_the_report_prints():
     text = str(curvgan.check(usual(fake=torch.Tensor.detach)))
     assert text.endswith("The game fails.")
     assert max(map(len, text.splitlines())) <= 80
+
+
+def with_rule(monkeypatch, function, rule):
+    """A fault of our own, planted in every backend."""
+    for table in (_rules.STOCK, _rules.FAST, _rules.REPLAYED):
+        monkeypatch.setitem(table, function, rule)
+
+
+@pytest.mark.parametrize(
+    ("message", "rule"),
+    [
+        ("The losses of", lambda x: torch.sin(x) + 0.05),
+        ("The gradients of", lambda x: torch.sin(x) + 0.05 * (x - x.detach())),
+        ("The products of", lambda x: torch.sin(x) + (x - x.detach()) ** 2),
+    ],
+)
+def test_the_judge_runs_none_of_our_rules(message, rule, monkeypatch):
+    with_rule(monkeypatch, torch.sin, rule)
+    (problem,) = curvgan.check(usual(Apply(torch.sin))).problems
+    assert message in problem
+
+
+def test_a_gradient_that_is_not_the_slope_of_the_loss_fails():
+    class Steeper(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: 1.1 * grad)
+
+    G, D, _, z = awkward.images()
+    game = curvgan.Game({"G": G, "D": D}, lambda: Steeper.apply(D(G(z)).sin().mean()), maximize="G")
+    (problem,) = curvgan.check(game).problems
+    assert problem.startswith("The gradients of fast are wrong. Look at Steeper")
+
+
+@pytest.mark.parametrize("cut", [lambda fake: fake.data, torch.Tensor.detach, lambda fake: fake])
+def test_a_term_that_is_cut_off_is_noted(cut):
+    G, D, real, z = awkward.images(
+        nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)), Apply(awkward.quantised)
+    )
+
+    def loss():
+        fake = G(z)
+        return D(fake).mean() - D(real).mean() + curvgan.losses.wgan_gp_penalty(D, real, cut(fake))
+
+    report = curvgan.check(curvgan.Game({"G": G, "D": D}, loss, maximize="G"))
+    assert report.ok, report.problems
+    assert [note[:48] for note in report.notes] == ["A term of the loss is cut off from 'G', which th"] * (
+        not cut(G(z)).requires_grad
+    )
+
+
+def test_a_named_backend_must_work_and_another_need_not(monkeypatch):
+    game = awkward.build("BatchNorm under a gradient penalty")
+    (problem,) = curvgan.check(game, backends=["fast", "autograd"]).problems
+    assert problem.startswith("autograd cannot differentiate")
+    monkeypatch.setitem(_rules.STOCK, torch.sin, torch.cos)
+    report = curvgan.check(usual(Apply(torch.sin)))
+    assert report.ok
+    assert "Do not use autograd" in report.notes[0]
+    assert not curvgan.check(usual(Apply(torch.sin), backend="autograd")).ok
+
+
+def test_a_saturated_game_passes_with_a_note():
+    x, y = (nn.Parameter(torch.tensor(value)) for value in (5.0, 8.0))
+    report = curvgan.check(curvgan.Game({"x": x, "y": y}, lambda: -(1 - (x * y).sigmoid()).log(), maximize="y"))
+    assert report.ok, report.problems
+    assert "saturated sigmoid" in report.notes[0]

@@ -32,6 +32,8 @@ SAMPLE = [
     "R1 penalty",
     "RReLU",
     "InstanceNorm on one sample",
+    "LayerNorm",
+    "std of a dead channel",
 ]
 
 
@@ -138,6 +140,54 @@ def test_a_number_inside_a_formula_is_never_stale(traced, caplog):
     with pytest.warns(curvgan.CurvganWarning, match="keeps changing"):
         assert_fresh(game, 1.5)
     assert compilations(caplog) == 0
+
+
+@pytest.mark.parametrize(
+    ("message", "cap", "change"),
+    [
+        ("Python number", "MAX_NUMBER_VARIANTS", lambda x, k: x.roll(k)),
+        ("shapes", "MAX_SHAPE_VARIANTS", lambda x, k: x.repeat(k + 1)[1:]),
+    ],
+)
+def test_a_changing_integer_compiles_a_bounded_number_of_times(message, cap, change, traced, caplog, monkeypatch):
+    monkeypatch.setattr(derivatives, cap, 2)
+    x, y = (torch.rand(6, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    game = curvgan.Game(
+        {"x": x, "y": y}, lambda k: (change(x, k) * change(y.sin(), k).flip(0)).exp().sum(), maximize="y"
+    )
+    for k in (1, 2):
+        assert_fresh(game, k)
+    assert compilations(caplog) == 4
+    with pytest.warns(curvgan.CurvganWarning, match=f"{message}.*keeps? changing"):
+        assert_fresh(game, 3)
+    assert compilations(caplog) == 0
+
+
+def test_a_product_goes_through_the_winograd_kernel(traced, monkeypatch):
+    G, D = nn.ConvTranspose2d(16, 32, 4, 2, 1).double(), nn.Conv2d(32, 16, 4, 2, 1).double()
+    z, calls = torch.randn(26, 16, 8, 8).double(), set()
+    for name in ("to_small", "to_large", "to_weight"):
+        kernel = getattr(winograd, name)
+        monkeypatch.setattr(winograd, name, lambda *a, k=kernel, **o: calls.add(k.__name__) or k(*a, **o))
+    game = curvgan.Game({"G": G, "D": D}, lambda: D(G(z).tanh()).sin().mean(), maximize="G", backend="compiled")
+    gradient = oracles.grad(game.loss(), game.parameters("D"), create_graph=True)
+    expected = -oracles.grad(gradient @ gradient.detach(), game.parameters("G"))
+    assert error(mixed(game, backend="compiled"), expected) < 1e-11
+    assert calls == {"to_small", "to_large", "to_weight"}
+
+
+def test_a_tile_size_that_the_kernel_lacks_is_an_error(monkeypatch):
+    monkeypatch.setitem(winograd._POINTS, 3, (0, 1, -1))
+    x = torch.ones(1, 16, 6, 6).contiguous(memory_format=torch.channels_last)
+    with pytest.raises(curvgan.CurvganError, match="no Winograd transform"):
+        winograd.to_small(x, torch.ones(16, 16, 4, 4), 3, into=torch.empty(1, 16, 3, 3))
+
+
+def test_bfloat16_products_pass_the_check(traced):
+    game, batch = games.zero_sum(curvgan.Compiled(dtype=torch.bfloat16), dtype=torch.float32)
+    report = curvgan.check(game, *batch, backends=[game.backend])
+    assert report.ok, report.problems
+    assert max(block.backends[0].error for block in report.blocks) > 2e-3
 
 
 def test_what_a_custom_backward_reads_is_never_stale(traced):

@@ -38,7 +38,10 @@ CURED = {
         x.view(2, 2, 3).log_softmax(2), torch.tensor([[1, 1], [1, 2]]), (2, 2), (2, 2), 0, "none", True
     ),
     "weighted margin": lambda x: F.multi_margin_loss(x, INDICES[:4], weight=x.new_tensor([1, 2, 3]), reduction="none"),
-    "prod at zero": lambda x: (x - x.detach().new_tensor([0, 0, 1]) * 0).prod(axis=1, keepdims=True),
+    "prod at zero": lambda x: (x * x.new_tensor([1, 1, 0, 1])[:, None]).prod(axis=0, keepdims=True) + x.prod(0),
+    "roots at zero": lambda x: (
+        (y := x * x.new_tensor([1, 1, 0, 1])[:, None]).norm(dim=1) + y.std(1) + y.square().sum(1).sqrt()
+    ),
     "logcumsumexp": lambda x: x.logcumsumexp(0),
     "norms": lambda x: torch.linalg.norm(x, axis=1) + x.norm() + torch.linalg.matrix_norm(x) + x.norm(3, 1),
     "distances": lambda x: F.cosine_similarity(x, x[:1] ** 2) + F.pairwise_distance(x, x.sin()) + x.dist(x.cos()),

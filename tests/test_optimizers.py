@@ -68,6 +68,9 @@ def dense_step(name, game, batch):
         return torch.linalg.solve(eye + E[:, None] * mixed, -E * xi)
     if name == "ridge":
         (x, y), step = spans.values(), -E * xi
+        if game.maximize is None:
+            stake = oracles.grad(oracles.player_losses(game, *batch)[game.players[0]], game.parameters(game.players[1]))
+            step[x] += E[x] * (J[y, x].T @ torch.linalg.solve(J[y, y] + 0.5 * eye[y, y], stake))
         step[y] -= torch.linalg.solve(J[y, y] + 0.5 * eye[y, y], J[y, x] @ step[x])
         return step
     h, adjustment, losses = J.T @ xi, (J.T - J) @ xi / 2, oracles.player_losses(game, *batch)

@@ -58,6 +58,7 @@ def test_a_graph_that_the_user_holds_stays_valid(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_leaving_the_block_frees_the_graph(backend):
     G, D, (_, z) = games.mini_pair()
+    curvgan.mixed_hvp(lambda: D(G(z)).sum(), G, D, backend=backend)  # PyTorch's lazy imports hold on to frames
     storages = []
     G.register_forward_hook(lambda _, __, y: storages.append(weakref.ref(y.untyped_storage())))
     gc.disable()

@@ -1,6 +1,6 @@
 import copy
 import gc
-from contextlib import suppress
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -71,8 +71,12 @@ def test_memory_stays_flat(backend, count):
     def run(times):
         for step in range(times):
             batch = real * (torch.nan if step % 5 == 0 else 1), z[:, : 1 if step % 7 == 0 else 2]
-            with suppress(curvgan.CurvganError, RuntimeError), game.linearize(*batch) as point:
-                point.block("G", "D") @ point.grad("D")
+            fails = (
+                pytest.raises((curvgan.CurvganError, RuntimeError)) if step % 5 == 0 or step % 7 == 0 else nullcontext()
+            )
+            with fails, game.linearize(*batch) as point:
+                assert (point.block("G", "D") @ point.grad("D")).any()
+            del fails
         gc.collect()
         objects = gc.get_objects()
         return sum(type(item) is torch.Tensor for item in objects), len(objects)

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from curvgan._linalg.solvers import conjugate_gradients, gmres
+from curvgan.linalg._solvers import conjugate_gradients
+from curvgan.linalg._solvers import restarted_gmres as gmres
 from curvgan.measure import peak_bytes
 
 

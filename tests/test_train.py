@@ -13,7 +13,8 @@ from PIL import Image
 
 from curvgan._cli.main import main
 from curvgan._training.folder import RunFolder
-from curvgan._training.settings import LossName, OptimizerName
+from curvgan._training.optimizers import NAMES
+from curvgan._training.settings import LossName
 from curvgan._training.trainer import Trainer
 
 TINY = ["--width", "2", "--image-size", "16", "--batch-size", "4"]
@@ -140,7 +141,7 @@ def test_a_run_is_overwritten_only_when_asked(capsys):
 @pytest.mark.filterwarnings("ignore:The solve stopped")
 @pytest.mark.parametrize(
     "flags",
-    [*(["--optimizer", n] for n in get_args(OptimizerName)), *(["--loss", n, "--r1", "1"] for n in get_args(LossName))],
+    [*(["--optimizer", n] for n in NAMES), *(["--loss", n, "--r1", "1"] for n in get_args(LossName))],
 )
 def test_every_optimizer_and_loss_trains(flags, monkeypatch):
     monkeypatch.setattr("curvgan._training.loop._Writer.draw", lambda _: None)

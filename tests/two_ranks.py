@@ -53,6 +53,15 @@ games.modules(game)[1][1] = nn.SyncBatchNorm(3).double()
 with pytest.raises(curvgan.CurvganError, match="Use plain BatchNorm"):
     game.linearize(*share)
 
+if rank == 0:
+    alone = build(distributed=False)
+    G, D = games.modules(alone)
+    product = curvgan.mixed_hvp(lambda: alone.loss(*whole), G, D, distributed=False)
+    gradient = oracles.grad(alone.loss(*whole), list(D.parameters()), create_graph=True)
+    assert (
+        oracles.error(oracles.flat(product), oracles.grad(gradient @ gradient.detach(), list(G.parameters()))) < 1e-10
+    )
+
 assert rank or curvgan.check(build(), *whole).ok
 print(f"rank {rank} is done")
 dist.destroy_process_group()

@@ -1,19 +1,19 @@
 """Double backward, run by PyTorch's engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
-from curvgan._errors import UnsupportedError
-from curvgan._evaluation import guards
+from curvgan._errors import CurvganError, UnsupportedError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.layers import Layer, describe
+from curvgan._evaluation.layers import Layer
 from curvgan._layout import Pieces
+from curvgan._rules.graph import nodes_behind
+from curvgan._rules.marks import Kind, marks_on
+from curvgan._rules.penalties import custom_nodes, function_name, is_once_differentiable, watch_backward, why_not_twice
 from curvgan._rules.routing import Rules
 
 
@@ -32,28 +32,16 @@ class Eager:
         self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
         nodes = self.nodes = evaluation.run(rules, observer)
-        self.custom = guards.custom_nodes(nodes)
+        self.custom = custom_nodes(nodes)
         # Gradients are still right, so only a product raises this.
-        self._refusal = guards.refusal_of_third_derivative(nodes)
-        for node in filter(guards.is_once_differentiable, self.custom):
-            self._refuse(node, "is marked once_differentiable")
+        self._refusal: str | None = None
+        for node in self.custom if twice else ():
+            watch_backward(node, evaluation.layers.name_of(node))
+            if is_once_differentiable(node):
+                self._refusal = why_not_twice(node, evaluation.layers.name_of(node))
 
     def custom_functions(self) -> list[tuple[str, Layer | None]]:
-        return [(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node)) for node in self.custom]
-
-    def _refuse(self, node: Node, reason: str) -> None:
-        culprit = describe(node.name().removesuffix("Backward"), self._evaluation.layers.maker(node))
-        self._refusal = (
-            f"{culprit} {reason}, so double backward would drop its terms. Write its backward in differentiable "
-            "PyTorch operations, or use backend='finite-difference'."
-        )
-
-    def _vet_backward(self, node: Node, results: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
-        """A backward is linear in what it receives, so a result that is cut off from it was computed elsewhere."""
-        cut = [result for result in results if result is not None and not result.requires_grad]
-        traceable = all(g is not None and g.requires_grad for g in received)
-        if self._refusal is None and traceable and any(result.any() for result in cut):
-            self._refuse(node, "has a backward that autograd cannot follow")
+        return [(function_name(node), self._evaluation.layers.maker(node)) for node in self.custom]
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
         if not self._twice:
@@ -68,6 +56,10 @@ class Eager:
         self.kept_gradient(loss, columns)
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        if not self._twice:
+            raise CurvganError(
+                "This method sets second_order = False, so its points have no products. Remove that line."
+            )
         outputs, seeds = [], []
         for loss, vector in vectors.items():
             gradient = self.kept_gradient(loss, vector)
@@ -75,6 +67,7 @@ class Eager:
                 if index in gradient and gradient[index].requires_grad:
                     outputs.append(gradient[index])
                     seeds.append(piece)
+        self._evaluation.require_twice_differentiable(by_formulas=True)
         if self._refusal is not None:
             raise UnsupportedError(self._refusal)
         return self._backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
@@ -88,12 +81,15 @@ class Eager:
             self.kept.pop(loss, None)
             del gradient
             output = self._evaluation.losses[loss]
-            with ExitStack() as hooks, torch.inference_mode(False):
-                for node in self.custom:
-                    hooks.enter_context(node.register_hook(partial(self._vet_backward, node)))
-                # A seed that needs a gradient shows whether each custom backward passes its history on.
-                seed = torch.ones((), dtype=output.dtype, device=output.device, requires_grad=bool(self.custom))
-                gradient = self._backward([output], [seed], sorted(covered), create_graph=True)
+            with torch.inference_mode(False):
+                gradient = self._backward(
+                    [output],
+                    [torch.ones((), dtype=output.dtype, device=output.device)],
+                    sorted(covered),
+                    create_graph=True,
+                )
+            for _, mark in marks_on(nodes_behind(gradient.values())) if self.custom else ():
+                self._refusal = self._refusal or (mark.text if mark.kind is Kind.BROKEN else None)
             self.kept[loss] = covered, gradient
         return gradient
 
@@ -106,15 +102,6 @@ class Eager:
         retain_graph: bool = True,
     ) -> Pieces:
         inputs = [self._evaluation.parameters[index] for index in wrt]
-        try:
-            with self._evaluation.differentiating():
-                results = torch.autograd.grad(
-                    outputs, inputs, seeds, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
-                )
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise UnsupportedError(
-                f"Double backward failed: {error}\nIf plain PyTorch has this gradient, use backend={self._way_out!r}."
-            ) from error
+        options = {"retain_graph": retain_graph, "create_graph": create_graph}
+        results = self._evaluation.gradients(outputs, inputs, seeds, self._way_out, **options)
         return {index: result for index, result in zip(wrt, results, strict=True) if result is not None}

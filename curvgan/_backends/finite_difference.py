@@ -126,12 +126,14 @@ def _search(estimate: Callable[[float], _Estimate], step: float, target: float) 
     if best.is_within(target) or not math.isfinite(best.rounding):  # the latter: the gradient itself is not finite
         return best
     too_short = best.rounding >= best.size * min(best.truncation, 0.1)
-    least = math.inf
-    for _ in range(_LADDER_RUNGS):
+    least, zero = math.inf, None
+    for rung in range(_LADDER_RUNGS):
         step *= _LADDER_RATIO if too_short else 1 / _LADDER_RATIO
         current = estimate(step)
         if current.is_within(target):
             return current
+        if too_short and rung >= 2 and current.size <= 10 * current.rounding:
+            zero = current  # far longer steps show no slope either
         gap = _norm(current.slope[index] - previous.slope[index] for index in current.slope)
         longer, shorter = (current, previous) if too_short else (previous, current)
         error = max(gap, longer.rounding) / longer.size if longer.size else math.inf
@@ -141,6 +143,8 @@ def _search(estimate: Callable[[float], _Estimate], step: float, target: float) 
             break
         previous = current
     if least > target**0.5 and not best.size <= 10 * best.rounding:  # the latter is a zero, lost in rounding
+        if zero is not None:
+            return zero
         raise UnsupportedError(
             "Finite differences settle at no step size: the loss is too rough or too badly scaled at this point. "
             "Use backend='fast'."

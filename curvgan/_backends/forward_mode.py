@@ -17,7 +17,7 @@ from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Executor, Program, Step, execute, family
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._torch_internals import jvp, tensors_in, tree_map_only
 
 _WRONG_FORWARD_FORMULA = frozenset({"triangular_solve"})
 
@@ -28,7 +28,7 @@ def forward_over_reverse(evaluation: Evaluation, rules: Rules) -> Replayed:
 
 def _tangent(program: Program, direction: Pieces) -> Pieces:
     origin = {index: torch.zeros_like(piece) for index, piece in direction.items()}
-    return torch.func.jvp(partial(program.run, executor=execute_with_tangents), (origin,), (direction,))[1]
+    return jvp(partial(program.run, executor=execute_with_tangents), (origin,), (direction,))[1]
 
 
 def is_discrete(tensor: Tensor) -> bool:

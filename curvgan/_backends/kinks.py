@@ -11,7 +11,7 @@ from torch import Tensor
 
 from curvgan._backends.forward_mode import execute_with_tangents, is_discrete, on_operands, operands
 from curvgan._evaluation.program import Step, execute, family
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals import jvp, tensors_in
 
 _KINKED = frozenset(
     """
@@ -71,7 +71,7 @@ def _along_tangent(step: Step, args: Any, kwargs: Any, origin: list[Tensor]) -> 
         return [tensor for tensor in results if not is_discrete(tensor)], results
 
     shifts = tuple(now - then for now, then in zip(operands(args, kwargs), origin, strict=True))
-    derivative: Any = torch.func.jvp(function, tuple(origin), shifts, has_aux=True)
+    derivative: Any = jvp(function, tuple(origin), shifts, has_aux=True)
     changes, results = iter(derivative[1]), derivative[2]
     moved = [tensor if is_discrete(tensor) else tensor + next(changes) for tensor in results]
     return args[0].copy_(moved[0]) if step.changes else moved

@@ -6,12 +6,11 @@ from functools import cache
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from curvgan._errors import UnsupportedError
-from curvgan._evaluation import guards
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Program
 from curvgan._evaluation.tape import Tape
 from curvgan._layout import Pieces
+from curvgan._rules.marks import Kind
 from curvgan._rules.routing import Rules
 
 # The derivative of a recorded function along a direction.
@@ -24,11 +23,12 @@ class Replayed:
     def __init__(
         self, evaluation: Evaluation, rules: Rules, slope_of: Callable[[Program], Slope], *, create_graph: bool = False
     ) -> None:
-        self._evaluation, self._slope_of, self._create_graph = evaluation, cache(slope_of), create_graph
+        self._evaluation, self._slope_of = evaluation, cache(slope_of)
         self._tape = Tape(evaluation)
         self._recorded: dict[tuple[int, tuple[int, ...]], tuple[Pieces, Program]] = {}
-        nodes = evaluation.run(rules, self._tape.recording())
-        self._refusal = guards.refusal_of_third_derivative(nodes) if create_graph else None
+        evaluation.run(rules, self._tape.recording())
+        self._by_formulas = create_graph
+        self._create_graph = create_graph or evaluation.has(Kind.ZERO_ROOT)
         with torch.enable_grad():
             self._tape.inspect(evaluation.losses)
 
@@ -39,11 +39,10 @@ class Replayed:
         self._record(loss, rows)
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        if self._refusal is not None:
-            raise UnsupportedError(self._refusal)
         total: Pieces = {}
         for loss, vector in vectors.items():
             _, program = self._record(loss, wrt)
+            self._evaluation.require_twice_differentiable(by_formulas=self._by_formulas)
             affected = program.affected(vector)
             if affected:
                 with self._evaluation.differentiating(), torch.no_grad():
@@ -51,6 +50,11 @@ class Replayed:
                 for index in affected:
                     total[index] = total[index] + derivative[index] if index in total else derivative[index]
         return total
+
+    def program_of(self, loss: int) -> Program:
+        """The code that recomputes the loss itself."""
+        with torch.no_grad():
+            return self._tape.program({0: self._evaluation.losses[loss]})
 
     def _record(self, loss: int, wrt: Sequence[int]) -> tuple[Pieces, Program]:
         indices = tuple(index for index in wrt if index in self._evaluation.reach[loss])
@@ -68,7 +72,7 @@ class Replayed:
             root, *leaves = map(get_gradient_edge, (output, *(self._evaluation.parameters[i] for i in indices)))
             seed = torch.ones_like(output)
             with self._tape.recording():
-                results = torch.autograd.grad(
-                    [root], leaves, [seed], retain_graph=True, create_graph=self._create_graph, allow_unused=True
+                results = self._evaluation.gradients(
+                    [root], leaves, [seed], "fast", retain_graph=True, create_graph=self._create_graph
                 )
         return {index: result for index, result in zip(indices, results, strict=True) if result is not None}

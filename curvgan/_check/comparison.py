@@ -1,104 +1,189 @@
-"""Every block of a game, on each backend, against an oracle."""
+"""Every backend against references that run none of our rules, wherever plain PyTorch can supply them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from curvgan._backends import resolve
-from curvgan._backends.protocol import Backend
+from curvgan import _rules
+from curvgan._backends import AUTO, BackendChoice, resolve
+from curvgan._backends.compiled import Compiled
+from curvgan._check.oracles import Recorded, Rerun, Values, oracle, plain_call
 from curvgan._check.report import BlockCheck, Trial
-from curvgan._errors import UnsupportedError
-from curvgan._evaluation.state import Snapshot
+from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._game.linearization import Point
-from curvgan._intercept import OnEachCall
+from curvgan._rules.marks import Kind
 
 # By the coarsest dtype in the loss.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _DIFFERENCES_SLACK = 10
+_STEPS = 1e-5, 2e-6  # for the loss's slope; their disagreement measures its error
+
+Result = TypeVar("Result")
+
+
+class _Slope(NamedTuple):
+    direction: Tensor
+    value: float
+    doubt: float
+    weight: float  # turns an error along this direction into one of the whole gradient
 
 
 class Comparison:
-    def __init__(self, game: Game, batch: Sequence[Any], oracle: Backend) -> None:
-        self._game, self._batch = game, batch
-        layout, generator = game.members.layout(), torch.Generator().manual_seed(0)
+    def __init__(self, game: Game, loss: Callable[[], Any], way: type[Recorded | Rerun]) -> None:
+        self._game, self._loss, self._way = game, loss, way
+        self.oracle = oracle(way, {}).name
+        self._layout, generator = game.members.layout(), torch.Generator().manual_seed(0)
         self._probes = {
             name: [
-                _unit(torch.randn(layout.size([name]), generator=generator)).to(layout.device, layout.dtype)
+                _unit(torch.randn(self._layout.size([name]), generator=generator)).to(game.parameters()[0])
                 for _ in "vu"
             ]
             for name in game.players
         }
-        pairs = list(product(game.players, game.players))
-        with self.point(oracle) as point:
-            self._references = {pair: self._product(point, *pair) for pair in pairs}
-            self.blocks = [
-                BlockCheck(row, column, (row, column) not in point.connections.empty_blocks) for row, column in pairs
-            ]
+        self.notes: list[str] = []
+        with self._point(AUTO) as point:
+            point.require_finite_losses()
+            self._ours = _values(point)
             self._tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in point.dtypes)
-        for block in self.blocks:
-            block.finite = bool(self._references[block.row, block.column].isfinite().all())
+            cured: dict[Kind, str] = {mark.kind: mark.text for mark in point.marks if mark.kind is not Kind.SINGULAR}
+        self._plain = plain_call(game, self._loss)
+        self._expected = {player: self._expectation(player, cured) for player in game.players}
+        same_loss = all(self._expected[p].loss is self._plain[p].loss for p in game.players)
+        same_gradient = all(self._expected[p].gradient is self._plain[p].gradient for p in game.players)
+        self.blocks = self._by_oracle(self._take_products, uncured=same_loss and same_gradient and not cured)
+        self._slopes = self._by_oracle(self._take_slopes, uncured=same_loss)
 
     @contextmanager
-    def point(self, backend: Backend) -> Iterator[Point]:
-        """Each point sees the same buffers and the same random draws."""
-        game = self._game
-
-        def loss() -> Any:
-            with Snapshot() as generators, OnEachCall(generators.watch):
-                return game.loss(*self._batch)
-
-        with game.preserved(), Point(game, loss, backend) as point:
+    def _point(self, backend: BackendChoice) -> Iterator[Point]:
+        """Each point sees the same weights, buffers and random draws."""
+        with self._game.preserved(), Point(self._game, self._loss, backend) as point:
             yield point
 
+    def _expectation(self, player: str, cured: dict[Kind, str]) -> Values:
+        """The plain values. Where a cure may rightly differ from them, the loss's differences alone are the judge."""
+        (loss, gradient), ours = self._plain[player], self._ours[player]
+        if not loss.isfinite() or Kind.SATURATED in cured:
+            cause = cured.get(Kind.SATURATED) or cured.get(Kind.ZERO_ROOT) or "an operator that curvgan cures"
+            self.notes.append(f"A plain call loses part of the loss at {cause}, so the references run the cures.")
+            loss = ours.loss
+        assert ours.gradient is not None
+        if gradient is None or not (gradient - ours.gradient).norm() <= self._tolerance * gradient.norm():
+            self.notes.append(
+                f"Plain PyTorch gives another gradient of {player!r}, or none, so only the loss's differences judge it."
+            )
+            gradient = ours.gradient
+        return Values(loss, gradient)
+
+    def _by_oracle(self, take: Callable[[Point], Result], *, uncured: bool) -> Result:
+        # Not every stock kernel can be replayed in float64.
+        with suppress(Exception):
+            if uncured:
+                with self._point(oracle(self._way, _rules.UNCURED)) as point:
+                    return take(point)
+        backend = oracle(self._way, _rules.REPLAYED if self._way is Recorded else _rules.FAST)
+        with self._point(backend) as point:
+            return take(point)
+
+    def _take_products(self, point: Point) -> list[BlockCheck]:
+        pairs = list(product(point.players, point.players))
+        self._references = {pair: self._product(point, *pair) for pair in pairs}
+        empty = point.connections.empty_blocks
+        return [BlockCheck(*pair, pair not in empty, bool(self._references[pair].isfinite().all())) for pair in pairs]
+
+    def _take_slopes(self, point: Point) -> dict[str, list[_Slope]]:
+        """Along the gradient, along its distance from the plain one, and at random."""
+        slopes: dict[str, list[_Slope]] = {}
+        for player, (loss, gradient) in self._ours.items():
+            assert gradient is not None
+            plain, noise = self._plain[player].gradient, self._probes[player][0]
+            lines = [(gradient, 1.0), (noise, math.sqrt(len(noise)) / 3)]
+            lines += [] if plain is None or self._expected[player].gradient is plain else [(plain - gradient, 1.0)]
+            slopes[player] = []
+            for line, weight in lines:
+                if 0 < line.norm() < math.inf:
+                    coarse, fine = (self._slope(point, player, _unit(line.double()), step) for step in _STEPS)
+                    doubt = 2 * abs(coarse - fine) + 1e-15 * abs(float(loss)) / _STEPS[1]
+                    slopes[player].append(_Slope(_unit(line.double()), fine, doubt, weight))
+        return slopes
+
+    def _slope(self, point: Point, player: str, direction: Tensor, step: float) -> float:
+        differences: Any = point.derivatives
+        scalar, sign = 0 if point.zero_sum else point.players.index(player), -1 if player == self._game.maximize else 1
+        ahead, behind = (
+            differences.loss_at(scalar, self._layout.split(h * direction, [player])) for h in (step, -step)
+        )
+        return sign * (ahead - behind) / (2 * step)
+
     def test_reproducibility(self) -> None:
-        losses = []
-        for _ in range(2):
-            with self.point(resolve("auto")) as point:
-                losses.append({name: (point.losses[name], point.grad(name)) for name in point.players})
+        with self._point(AUTO) as point:
+            again = _values(point)
         for block in self.blocks:
-            first, second = (run[block.row] for run in losses)
-            gaps = [(a - b).norm() <= self._tolerance / 10 * a.norm() for a, b in zip(first, second, strict=True)]
+            pairs: Any = zip(self._ours[block.row], again[block.row], strict=True)
+            gaps = [(a - b).norm() <= self._tolerance / 10 * a.norm() for a, b in pairs]
             block.reproducible = all(gaps) or not block.finite
 
-    def try_backend(self, choice: Any) -> None:
-        name = resolve(choice).name
-        tolerance = min(self._tolerance * (_DIFFERENCES_SLACK if name == "finite-difference" else 1), 0.3)
+    def try_backend(self, choice: BackendChoice) -> None:
+        backend = resolve(choice)
+        tolerance = min(self._tolerance * (_DIFFERENCES_SLACK if backend.name == "finite-difference" else 1), 0.3)
+        if isinstance(backend.run, Compiled) and backend.run.dtype is not None:
+            tolerance = max(tolerance, _TOLERANCES[backend.run.dtype])
         remaining = list(self.blocks)
         try:
-            with self.point(resolve(choice)) as point:
+            with self._point(backend) as point:
+                first_order = {player: self._first_order(player, values) for player, values in _values(point).items()}
                 while remaining:
-                    remaining[0].backends.append(self._trial(point, remaining[0], name, tolerance))
-                    remaining.pop(0)
-        except UnsupportedError as error:
+                    errors = self._second_order(point, remaining[0]), first_order[remaining[0].row]
+                    remaining.pop(0).backends.append(self._trial(backend.name, *errors, tolerance))
+        except CurvganError as error:
             for block in remaining:
-                block.backends.append(Trial(name, "refused", refusal=str(error)))
+                block.backends.append(Trial(backend.name, "refused", refusal=str(error)))
 
-    def _trial(self, point: Point, block: BlockCheck, backend: str, tolerance: float) -> Trial:
+    def _trial(self, name: str, second: tuple[float, float], first: tuple[float, float], tolerance: float) -> Trial:
+        if not all(map(math.isfinite, (*first, *second))):
+            return Trial(name, "not finite")
+        status = "ok" if max(second) <= tolerance and max(first) <= self._tolerance else "wrong"
+        return Trial(name, status, *second, tolerance, None, *first)
+
+    def _floor(self, row: str) -> float:
+        """What is zero in theory holds only the rounding errors of its neighbours."""
+        largest = max(float(self._references[row, other].double().norm()) for other in self._game.players)
+        return largest * min(10 * self._tolerance, 0.1) if math.isfinite(largest) else 0.0
+
+    def _first_order(self, player: str, found: Values) -> tuple[float, float]:
+        """The relative errors of the loss and of the gradient."""
+        loss, gradient = self._expected[player]
+        assert gradient is not None
+        assert found.gradient is not None
+        gaps = [float((found.gradient - gradient).double().norm())]
+        for direction, value, doubt, weight in self._slopes[player]:
+            gaps.append(max(abs(float(found.gradient.double() @ direction) - value) - doubt, 0.0) * weight)
+        size = max(float(gradient.double().norm()), self._floor(player)) or 1.0
+        return abs(float(found.loss - loss)) / (max(abs(float(loss)), self._floor(player)) or 1.0), max(gaps) / size
+
+    def _second_order(self, point: Point, block: BlockCheck) -> tuple[float, float]:
+        """Those of the product and of its transpose."""
         row, column = block.row, block.column
         reference, result = self._references[row, column].double(), self._product(point, row, column).double()
         v, noise = self._probes[column][0], self._probes[row][1]
         u = _unit(noise + _unit(result).to(noise.dtype))  # leans toward the product, so that the inner product is large
         transposed = (point.block(row, column).T @ u).double()
-        # A block that is zero in theory holds only the rounding errors of its neighbours.
-        largest = max(float(self._references[row, other].double().norm()) for other in point.players)
-        size = max(float(reference.norm()), largest * min(10 * self._tolerance, 0.1)) or 1.0
-        errors = (
-            float((result - reference).norm()) / size,
-            abs(float(u.double() @ result - transposed @ v.double())) / size,
-        )
-        if not all(map(math.isfinite, errors)):
-            block.finite = False
-            return Trial(backend, "not finite")
-        return Trial(backend, "ok" if max(errors) <= tolerance else "wrong", *errors, tolerance)
+        size = max(float(reference.norm()), self._floor(row)) or 1.0
+        return float((result - reference).norm()) / size, abs(
+            float(u.double() @ result - transposed @ v.double())
+        ) / size
 
     def _product(self, point: Point, row: str, column: str) -> Tensor:
         return point.block(row, column) @ self._probes[column][0]
+
+
+def _values(point: Point) -> dict[str, Values]:
+    return {player: Values(point.losses[player], part) for player, part in point.split(point.field()).items()}
 
 
 def _unit(vector: Tensor) -> Tensor:

@@ -1,55 +1,102 @@
-"""The references: float64 differences of a recording, or else of the whole game run again at displaced weights."""
+"""The references: one plain call, and float64 differences of a recording or else of the game run again."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from curvgan import _rules
 from curvgan._backends.eager import Eager
 from curvgan._backends.finite_difference import Differences, differences_of
 from curvgan._backends.protocol import Backend
 from curvgan._backends.replay import Replayed
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.state import Snapshot
+from curvgan._game import outputs
+from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall
 from curvgan._layout import Pieces
-from curvgan._rules.routing import Rules
+from curvgan._rules.routing import Rules, uncompiled
 from curvgan._torch_internals import tensors_in, tree_map_only
 
 
-def _recorded(evaluation: Evaluation, rules: Rules) -> Replayed:
-    return Replayed(evaluation, rules, partial(differences_of, evaluation.parameters, torch.float64, native_gates=True))
+class Values(NamedTuple):
+    """One player's. The gradient is ``None`` where PyTorch raises."""
+
+    loss: Tensor
+    gradient: Tensor | None
 
 
-class _Rerun:
+def plain_call(game: Game, loss: Callable[[], Any]) -> dict[str, Values]:
+    """What the user's own code and ``autograd.grad`` give, with none of our rules."""
+    layout, results = game.members.layout(), {}
+    with game.preserved(), torch.enable_grad(), uncompiled():
+        scalars, _ = outputs.read(loss(), game.players, game.maximize)
+        for parameter in layout.parameters:  # the loss may have left some frozen
+            parameter.requires_grad_(True)
+        for number, player in enumerate(game.players):
+            scalar = scalars[number % len(scalars)] * (-1 if player == game.maximize else 1)
+            indices, gradient = layout.indices([player]), None
+            with suppress(RuntimeError), torch.autocast(layout.device.type, enabled=False):
+                own = [layout.parameters[index] for index in indices]
+                found = torch.autograd.grad(scalar, own, retain_graph=True, materialize_grads=True)
+                gradient = layout.join(dict(zip(indices, found, strict=True)), [player])
+            results[player] = Values(scalar.detach(), gradient)
+    return results
+
+
+class Recorded(Replayed):
+    def __init__(self, evaluation: Evaluation, rules: Rules) -> None:
+        differences = partial(differences_of, evaluation.parameters, torch.float64, native_gates=True)
+        super().__init__(evaluation, rules, differences)
+        self._losses = cache(lambda loss: differences(self.program_of(loss)))
+
+    def loss_at(self, loss: int, displacement: Pieces) -> float:
+        with self._evaluation.differentiating(), torch.no_grad():
+            return float(self._losses(loss).function(displacement).get(0, 0.0))
+
+
+class Rerun:
+    """Nothing is frozen here, so only a step that crosses no kink gives differences that settle."""
+
     def __init__(self, evaluation: Evaluation, rules: Rules) -> None:
         self._evaluation, self._rules = evaluation, rules
         self._randomness = Snapshot(device=evaluation.parameters[0].device)
-        eager = Eager(evaluation, rules)
-        self.gradient, self.prepare = eager.gradient, eager.prepare
+        eager = Eager(evaluation, rules, twice=False)
+        self.gradient, self.prepare = cache(eager.gradient), eager.prepare
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         ((loss, vector),) = vectors.items()
-        at, centre = partial(self._gradient_at, loss, wrt), self.gradient(loss, wrt)
-        if self._evaluation.reach[loss].isdisjoint(vector) or not centre:
+        reach = self._evaluation.reach[loss]
+        if reach.isdisjoint(vector) or reach.isdisjoint(wrt):
             return {}
-        slope = Differences(at, at({}), lambda _: centre, self._evaluation.parameters, torch.float64)(vector)
-        return slope if any(piece.any() for piece in slope.values()) else {}
 
-    def _gradient_at(self, loss: int, wrt: Sequence[int], displacement: Pieces) -> Pieces:
-        moved = [self._evaluation.parameters[index] for index in displacement]
+        def read(eager: Eager, _: Evaluation) -> Pieces:
+            return {index: piece.to_dense() for index, piece in eager.gradient(loss, wrt).items()}
+
+        centre = self._at(read, {})
+        slope = Differences(
+            partial(self._at, read), centre, lambda _: centre, self._evaluation.parameters, torch.float64
+        )
+        product = slope(vector)
+        return product if any(piece.any() for piece in product.values()) else {}
+
+    def loss_at(self, loss: int, displacement: Pieces) -> float:
+        return self._at(lambda _, evaluation: float(evaluation.losses[loss].detach()), displacement)
+
+    def _at(self, read: Callable[[Eager, Evaluation], Any], displacement: Pieces) -> Any:
+        moved, again = [self._evaluation.parameters[index] for index in displacement], self._evaluation.again()
         self._randomness.restore()
         self._evaluation.snapshot.restore()
         with Snapshot().substitute(moved, [p.data + d for p, d in zip(moved, displacement.values(), strict=True)]):
-            gradient = Eager(self._evaluation.again(), self._rules).gradient(loss, wrt)
-        return {index: piece.to_dense() for index, piece in gradient.items()}
+            return read(Eager(again, self._rules, twice=False), again)
 
 
-RECORDED = Backend("float64 finite differences", _rules.REPLAYED, _recorded)
-RERUN = Backend("finite differences, with the whole game run in float64", _rules.FAST, _Rerun)
+def oracle(way: type[Recorded | Rerun], rules: Rules) -> Backend:
+    whole = "finite differences, with the whole game run in float64"
+    return Backend("float64 finite differences" if way is Recorded else whole, rules, way)
 
 
 def promoted(loss: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,8 @@ class Trial:
     transpose_error: float | None = None
     tolerance: float | None = None
     refusal: str | None = None
+    loss_error: float | None = None  # these two are the row player's
+    gradient_error: float | None = None
 
 
 @dataclass
@@ -54,13 +56,17 @@ class CheckReport(Report):
             facts = (["yes" if fact else "no" for fact in (b.connected, b.finite, b.reproducible)] for b in self.blocks)
             rows = [[name, *cells] for name, cells in zip(names, facts, strict=True)]
             yield Table(("block", "connected", "finite", "reproducible"), rows)
-            yield f"Relative errors against {self.oracle}"
+            yield f"Relative errors against a plain call, and against {self.oracle}"
             rows = [
-                [name, t.backend, *(number(e, ".0e") for e in (t.error, t.transpose_error, t.tolerance)), t.status]
+                [name, t.backend, *(number(e, ".0e") for e in _figures(t)), t.status]
                 for name, block in zip(names, self.blocks, strict=True)
                 for t in block.backends
             ]
-            yield Table(("block", "backend", "product", "transpose", "allowed", "result"), rows, labels=2)
+            yield Table(("block", "backend", "loss", "grad", "product", "transp.", "allowed", "result"), rows, labels=2)
         yield from (f"Note: {note}" for note in self.notes)
         yield from (f"Problem: {problem}" for problem in self.problems)
         yield "The game passes." if self.ok else "The game fails."
+
+
+def _figures(trial: Trial) -> tuple[float | None, ...]:
+    return trial.loss_error, trial.gradient_error, trial.error, trial.transpose_error, trial.tolerance

@@ -1,8 +1,7 @@
 """``curvgan.check``."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,90 +10,133 @@ import torch
 from curvgan._backends import AUTO, EAGER_BACKENDS, BackendChoice, resolve
 from curvgan._check import blame
 from curvgan._check.comparison import Comparison
-from curvgan._check.oracles import RECORDED, RERUN, promoted
-from curvgan._check.report import CheckReport
+from curvgan._check.cuts import cut_terms
+from curvgan._check.oracles import Recorded, Rerun, promoted
+from curvgan._check.report import CheckReport, Trial
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UnsupportedError
 from curvgan._evaluation.state import Snapshot
 from curvgan._game.connections import RECONNECT
 from curvgan._game.game import Game
+from curvgan._intercept import OnEachCall, plainly
 from curvgan._profiler.backends import Reporter
+from curvgan._rules.penalties import NO_GRAPH
+from curvgan._settings import SharedSetting, interruptible
+
+_UNFIT = "wrong", "not finite"
+
+
+def _precisions() -> list[Any]:
+    cudnn: Any = torch.backends.cudnn
+    return [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul] if torch.cuda.is_available() else []
+
+
+def _set_precisions(values: Any) -> None:
+    for kind, value in zip(_precisions(), values, strict=False):
+        kind.fp32_precision = value
+
+
+# TF32 alone moves a product by several per cent, which would hide a wrong formula.
+_FULL_PRECISION = SharedSetting(lambda: [kind.fp32_precision for kind in _precisions()], _set_precisions, ["ieee"] * 3)
 
 
 def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = None) -> CheckReport:
-    """Compare the backends with float64 finite differences on this game, block by block.
+    """Compare the backends with a plain call and with float64 finite differences on this game, block by block.
 
     Print the result, or read its ``ok``. Weights, buffers, ``.grad`` and the random state stay as they are.
 
     Args:
-        backends: Those to try. By default all that need no compiling, and the game's own.
+        backends: Those to try, each of which must then pass. By default all that need no compiling are tried, and
+            ``auto`` and the game's own decide.
     """
     return run_check(game, batch, backends, lambda *_: None)
 
 
+@interruptible
 def run_check(
     game: Game, batch: Sequence[Any], backends: Sequence[BackendChoice] | None, tell: Reporter
 ) -> CheckReport:
-    named = [backends] if isinstance(backends, str) else backends or [*EAGER_BACKENDS, game.backend]
-    for choice in named:
-        resolve(choice)
-    chosen = list({resolve(choice).name: choice for choice in named}.values())
+    named = [resolve(choice) for choice in ([backends] if isinstance(backends, BackendChoice) else backends or ())]
+    chosen = {backend.name: backend for backend in named or map(resolve, (*EAGER_BACKENDS, game.backend))}
     game, report = game.replace(distributed=False), CheckReport()
-    with warnings.catch_warnings(record=True) as caught, _full_precision():
+    with warnings.catch_warnings(record=True) as caught, _FULL_PRECISION.held():
         warnings.simplefilter("always", CurvganWarning)
         try:
-            _compare(game, batch, chosen, report, tell)
-            report.problems += _problems(game, batch, report)
+            _compare(game, batch, list(chosen.values()), report, tell)
+            _judge(game, batch, report, set(chosen) if named else None)
+            report.notes += cut_terms(game, partial(_rewinding, game, batch))
         except NotFiniteError as error:
             report.problems.append(f"{error}{_where_not_finite(game, batch)}")
         except CurvganError as error:
             report.problems.append(str(error))
     told = [str(warning.message) for warning in caught if RECONNECT not in str(warning.message)]
+    report.problems += [NO_GRAPH] if NO_GRAPH in told else []
     refusals = [f"{t.backend} refused. {t.refusal}" for block in report.blocks for t in block.backends if t.refusal]
-    report.notes += dict.fromkeys([*refusals, *told])
+    report.notes = [note for note in dict.fromkeys([*refusals, *report.notes, *told]) if note != NO_GRAPH]
     return report
 
 
+def _rewinding(game: Game, batch: Sequence[Any]) -> Any:
+    with Snapshot() as generators, OnEachCall(partial(generators.watch, plainly)):
+        return game.loss(*batch)
+
+
 def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: CheckReport, tell: Reporter) -> None:
-    tell("float64 finite differences", 0)
-    with ExitStack() as stack:
+    tell("the references", 0)
+    with Snapshot() as widths:
         try:
-            comparison = Comparison(game, batch, RECORDED)
-            report.oracle = RECORDED.name
+            comparison = Comparison(game, partial(_rewinding, game, batch), Recorded)
         except UnsupportedError:
             tensors = [tensor for tensor in game.members.tensors() if tensor.is_floating_point()]
-            stack.enter_context(Snapshot().substitute(tensors, [t.data.to(torch.float64, copy=True) for t in tensors]))
-            comparison = Comparison(game.replace(loss=promoted(game.loss)), batch, RERUN)
-            report.oracle = RERUN.name
-        report.blocks = comparison.blocks
+            widths.substitute(tensors, [t.data.to(torch.float64, copy=True) for t in tensors])
+            comparison = Comparison(game, partial(_rewinding, game.replace(loss=promoted(game.loss)), batch), Rerun)
+        report.oracle, report.blocks, report.notes = comparison.oracle, comparison.blocks, comparison.notes
         comparison.test_reproducibility()
         for number, backend in enumerate(backends, 1):
             tell(resolve(backend).name, number / (len(backends) + 1))
             comparison.try_backend(backend)
 
 
-def _problems(game: Game, batch: Sequence[Any], report: CheckReport) -> Iterator[str]:
+def _judge(game: Game, batch: Sequence[Any], report: CheckReport, named: set[str] | None) -> None:
+    """Only the backends that were named, or else ``auto`` and the game's own, can fail a game."""
+    problems, decisive = report.problems, named or {AUTO, resolve(game.backend).name}
+    trials = [trial for block in report.blocks for trial in block.backends]
+    failing = [trial for trial in trials if trial.backend in decisive and trial.status != "ok"]
     for player in game.players:
         if not any(block.connected for block in report.blocks if block.row == player != block.column):
-            yield f"The gradient of {player!r} depends on no other player: it is disconnected. {RECONNECT}"
+            problems.append(f"The gradient of {player!r} depends on no other player: it is disconnected. {RECONNECT}")
+    for block in report.blocks:
+        block.finite &= not any(t.status == "not finite" and t.backend in decisive for t in block.backends)
     if not all(block.finite for block in report.blocks):
-        yield f"A product is not finite, though the loss is.{_where_not_finite(game, batch)} Put an epsilon there."
+        where = _where_not_finite(game, batch)
+        problems.append(f"A derivative is not finite, though the loss is.{where} Keep its operand away from zero.")
     elif not all(block.reproducible for block in report.blocks):
-        yield (
+        problems.append(
             "Two runs from the same random state give different results, so backends cannot be compared. Draw from "
             "PyTorch's generators, and take data and counters from the batch."
         )
-    elif wrong := dict.fromkeys(t.backend for block in report.blocks for t in block.backends if t.status == "wrong"):
-        suspects = blame.faulty_functions(game, batch, partial(_is_sound, backend=next(iter(wrong))))
-        cause = (
-            f"Look at {', '.join(suspects)}: a custom backward must be the true derivative, written in differentiable "
-            "operations on saved inputs and outputs."
-            if suspects
-            else "Look for hooks that change gradients, and for a loss so ill-conditioned that it needs float64."
-        )
-        yield f"The products of {', '.join(wrong)} are wrong. {cause}"
-    needed = [t for block in report.blocks for t in block.backends if t.backend in (AUTO, resolve(game.backend).name)]
-    if needed and {t.backend for t in needed} == {t.backend for t in needed if t.refusal}:
-        yield f"The game's backend cannot differentiate it twice. {next(t.refusal for t in needed if t.refusal)}"
+    elif wrong := [trial for trial in failing if trial.status == "wrong"]:
+        problems.append(_why_wrong(game, batch, wrong))
+    refusals = {trial.backend: trial.refusal for trial in failing if trial.refusal}
+    if named or set(refusals) == decisive:
+        problems += [f"{backend} cannot differentiate the game twice. {why}" for backend, why in refusals.items()]
+    for backend in dict.fromkeys(t.backend for t in trials if t.backend not in decisive and t.status in _UNFIT):
+        if not problems:
+            report.notes.append(f"Do not use {backend} on this game: its results are wrong or not finite.")
+
+
+def _why_wrong(game: Game, batch: Sequence[Any], wrong: Sequence[Trial]) -> str:
+    suspects = blame.faulty_functions(game, batch, partial(_is_sound, backend=wrong[0].backend))
+    cause = (
+        f"Look at {', '.join(suspects)}: a custom backward must be the true derivative, written in differentiable "
+        "operations on saved inputs and outputs."
+        if suspects
+        else "Look for hooks that change gradients, and for a loss so ill-conditioned that it needs float64."
+    )
+    what = "losses" if any((t.loss_error or 0) > (t.tolerance or 0) for t in wrong) else "products"
+    what = (
+        "gradients" if what == "products" and any((t.gradient_error or 0) > (t.tolerance or 0) for t in wrong) else what
+    )
+    return f"The {what} of {', '.join(dict.fromkeys(trial.backend for trial in wrong))} are wrong. {cause}"
 
 
 def _is_sound(game: Game, backend: str) -> bool:
@@ -106,18 +148,3 @@ def _is_sound(game: Game, backend: str) -> bool:
 def _where_not_finite(game: Game, batch: Sequence[Any]) -> str:
     place = blame.first_non_finite(game, batch)
     return "" if place is None else f" It starts at {place}."
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """TF32 alone moves a product by several per cent, which would hide a wrong formula."""
-    cudnn: Any = torch.backends.cudnn
-    kinds = [cudnn.conv, torch.backends.cuda.matmul] if torch.cuda.is_available() else []
-    before = [kind.fp32_precision for kind in kinds]
-    try:
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
-        yield
-    finally:
-        for kind, precision in zip(kinds, before, strict=True):
-            kind.fp32_precision = precision

@@ -16,8 +16,7 @@ from curvgan._cli.hvp import Hvp
 from curvgan._cli.profile import Profile
 from curvgan._cli.spectrum import Spectrum
 from curvgan._cli.train import Train
-from curvgan._cli.usage import UsageError
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, UsageError
 
 COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile, "check": Check, "train": Train, "spectrum": Spectrum}
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
@@ -25,14 +24,17 @@ _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, P
 
 def main(args: Sequence[str] | None = None) -> int:
     """Return 0, or 1 for a failed check or run, or 2 for bad usage."""
-    args = sys.argv[1:] if args is None else args
-    command = tyro.extras.subcommand_cli_from_dict(
-        COMMANDS, prog="curvgan", description="Second derivatives of GANs and other games.", args=args
-    )
-    if isinstance(command, Train):
-        command.typed = args[1:]
-    elif int(os.environ.get("RANK", 0)) > 0:  # under torchrun the others need one process
-        return 0
+    args = list(sys.argv[1:] if args is None else args)
+    command: Any
+    if args[:1] == ["train"]:  # an optimizer may declare further flags
+        command, unknown = tyro.cli(Train, prog="curvgan train", args=args[1:], return_unknown_args=True)
+        command.typed, command.unknown = args[1:], unknown
+    else:
+        command = tyro.extras.subcommand_cli_from_dict(
+            COMMANDS, prog="curvgan", description="Second derivatives of GANs and other games.", args=args
+        )
+        if int(os.environ.get("RANK", 0)) > 0:  # under torchrun these need one process
+            return 0
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         try:

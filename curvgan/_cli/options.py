@@ -10,10 +10,11 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from curvgan._cli import model_file
-from curvgan._cli.usage import UsageError, blamed_on_flags, device_named, require_positive, require_writable
+from curvgan._cli.usage import blamed_on_flags, device_named, require_positive, require_writable
+from curvgan._errors import UsageError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
+from curvgan._training import user_files
 from curvgan._training.builtin import MODELS, builtin_game, builtin_setup, refuse_unused
 from curvgan._training.folder import RunFolder, read_checkpoint, settings_from
 from curvgan._training.settings import Settings
@@ -31,9 +32,9 @@ def setup_for(settings: Settings, ranks: Ranks) -> Setup:
             return builtin_setup(settings, device, ranks)
     with blamed_on_flags():
         refuse_unused(settings, settings.model, "data", "data_b", "image_size", "channels", "width", "loss", "r1")
-    function = model_file.load(*model_file.locate(settings.model, MODELS))
-    arguments = model_file.accepted(function, _offer(settings.batch_size, device, settings.dtype), settings.model)
-    return model_file.as_setup(function(**arguments), settings.model)
+    function = user_files.load(*user_files.locate(settings.model, "model", MODELS))
+    arguments = user_files.accepted(function, _offer(settings.batch_size, device, settings.dtype), settings.model)
+    return user_files.as_setup(function(**arguments), settings.model)
 
 
 def _offer(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
@@ -46,8 +47,9 @@ class GameOptions:
     """dcgan, dcgan-plain, small, cyclegan, mlp, or path/to/file.py:function for your own game."""
     checkpoint: Path | None = None
     """A run of curvgan train, or its checkpoint.pt: use its model, data and weights in place of --model."""
-    batch_size: int = 16
+    batch_size: int | None = 16
     """Samples in the batch."""
+    default_batch_size = 16  # where the flag is None and there is no run
     device: str = "cpu"
     """cpu, cuda or cuda:N."""
     dtype: Literal["float32", "float64"] = "float32"
@@ -73,26 +75,28 @@ class GameOptions:
         return setup.game, BatchStream(setup, self.seed, alone)
 
     def _from_model(self) -> Setup:
+        self.batch_size = self.batch_size or self.default_batch_size
         if self.model in MODELS and self.batch_size > SAMPLE_SIZE:
             raise UsageError(f"The built-in games have {SAMPLE_SIZE} images. Use a --batch-size of at most that.")
         seed_everything(self.seed)
         function = (
             partial(builtin_game, self.model)
             if self.model in MODELS
-            else model_file.load(*model_file.locate(self.model, MODELS))
+            else user_files.load(*user_files.locate(self.model, "model", MODELS))
         )
-        arguments = model_file.accepted(
+        arguments = user_files.accepted(
             function, _offer(self.batch_size, device_named(self.device), self.dtype), self.model
         )
         self._batch_size_used = arguments.get("batch_size")
-        return model_file.as_setup(function(**arguments), self.model)
+        return user_files.as_setup(function(**arguments), self.model)
 
     def _from_run(self, path: Path, alone: Ranks) -> Setup:
         with blamed_on_flags():
             stored = read_checkpoint(RunFolder(path).checkpoint if path.is_dir() else path)
         settings = settings_from(stored["settings"], path)
         model = None if self.model == GameOptions.model else self.model  # the run's file may have moved
-        flags: dict[str, Any] = {"batch_size": self.batch_size, "device": self.device, "dtype": self.dtype}
+        self._batch_size_used = self.batch_size or settings.batch_size
+        flags: dict[str, Any] = {"batch_size": self._batch_size_used, "device": self.device, "dtype": self.dtype}
         setup = setup_for(dataclasses.replace(settings, model=model or settings.model, **flags), alone)
         load_weights(setup.game, stored["players"])
         self.model = f"{path} at step {stored['step']}"

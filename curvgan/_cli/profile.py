@@ -7,7 +7,8 @@ import tyro
 
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import UsageError, require_backends, require_image, require_positive, require_writable
+from curvgan._cli.usage import require_backends, require_image, require_positive, require_writable
+from curvgan._errors import UsageError
 from curvgan._profiler.measure import profile
 
 

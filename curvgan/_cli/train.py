@@ -16,13 +16,16 @@ import tyro
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from curvgan._cli import model_file
+from curvgan._cli import extra_flags
 from curvgan._cli.options import setup_for
-from curvgan._cli.usage import UsageError, blamed_on_flags, device_named, require_backends, require_positive
+from curvgan._cli.usage import blamed_on_flags, device_named, require_backends, require_positive
+from curvgan._errors import UsageError
 from curvgan._ranks import Ranks
+from curvgan._training import user_files
 from curvgan._training.builtin import MIXTURES, MODELS
 from curvgan._training.folder import RunFolder, read_checkpoint, settings_from
 from curvgan._training.loop import train
+from curvgan._training.optimizers import NAMES, OWN_SETTINGS, keyword_options, kind_of
 from curvgan._training.settings import ADJUSTABLE, Settings
 from curvgan._training.trainer import Trainer
 
@@ -32,7 +35,9 @@ _LINES_IN_A_LOG = 20
 
 @dataclass(kw_only=True)
 class Train(Settings):
-    """Train a GAN with any of the optimizers, and keep a folder of metrics, samples and a checkpoint."""
+    __doc__ = f"""Train a GAN, and keep a folder of metrics, samples and a checkpoint.
+
+    The optimizers are {", ".join(NAMES)}. The first three are the alternating baseline with that base."""
 
     out: Path = Path("runs/default")
     """The run's folder."""
@@ -42,7 +47,9 @@ class Train(Settings):
     """Delete the run in --out, and start anew."""
     traceback: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show a failure's whole traceback."""
+    options: tyro.conf.Suppress[dict[str, Any] | None] = None
     typed: tyro.conf.Suppress[Sequence[str]] = ()
+    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the optimizer may declare
 
     def run(self) -> int:
         if self.resume and self.overwrite:
@@ -50,7 +57,7 @@ class Train(Settings):
         folder = RunFolder(self.out.expanduser())
         with ExitStack() as stack:
             # Every rank must learn the stored device before it can join the others.
-            settings = self._resumed(folder) if self.resume else _resolved(self)
+            settings = self._resumed(folder) if self.resume else _resolved(self, self.unknown)
             ranks = stack.enter_context(_joined(device_named(settings.device)))
             with ranks.together():
                 _validate(settings, ranks)
@@ -75,7 +82,8 @@ class Train(Settings):
     def _resumed(self, folder: RunFolder) -> Settings:
         with blamed_on_flags():
             stored = folder.read_settings()
-        settings = _resolved(tyro.cli(Train, default=Train(**vars(stored)), args=self.typed))
+        given, unknown = tyro.cli(Train, default=Train(**vars(stored)), args=self.typed, return_unknown_args=True)
+        settings = _resolved(given, unknown)
         _require_same(settings, stored)
         return settings
 
@@ -86,11 +94,16 @@ class Train(Settings):
             )
 
 
-def _resolved(given: Settings) -> Settings:
+def _resolved(given: Settings, unknown: Sequence[str]) -> Settings:
     """With absolute paths, so that the run resumes from any folder."""
     settings = Settings(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Settings)})
     if settings.model is not None and settings.model not in MODELS:
-        settings.model = "{}:{}".format(*model_file.locate(settings.model, MODELS))
+        settings.model = "{}:{}".format(*user_files.locate(settings.model, "model", MODELS))
+    if settings.optimizer not in NAMES:
+        settings.optimizer = "{}:{}".format(*user_files.locate(settings.optimizer, "optimizer", NAMES))
+    with blamed_on_flags():
+        declared = [p for p in keyword_options(kind_of(settings.optimizer)) if p.name not in OWN_SETTINGS]
+    settings.options = extra_flags.parse(unknown, declared, settings.options or {}) or None
     for key in ("data", "data_b"):
         if getattr(settings, key) not in (None, "sample", *MIXTURES):
             setattr(settings, key, str(Path(getattr(settings, key)).expanduser().resolve()))
@@ -98,10 +111,11 @@ def _resolved(given: Settings) -> Settings:
 
 
 def _require_same(settings: Settings, stored: Settings) -> None:
-    for key, value in vars(stored).items():
-        if key not in ADJUSTABLE and getattr(settings, key) != value:
+    now = vars(settings) | (settings.options or {})
+    for key, value in (vars(stored) | (stored.options or {})).items():
+        if key not in (*ADJUSTABLE, "options") and now.get(key) != value:
             raise UsageError(
-                f"The run has --{key.replace('_', '-')} {value}, not {getattr(settings, key)}. Leave that as it was to "
+                f"The run has --{key.replace('_', '-')} {value}, not {now.get(key)}. Leave that as it was to "
                 "resume, or start another run in a new --out."
             )
 

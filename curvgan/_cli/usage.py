@@ -8,11 +8,7 @@ from pathlib import Path
 import torch
 
 from curvgan._backends import resolve
-from curvgan._errors import CurvganError
-
-
-class UsageError(CurvganError):
-    """The command line itself is wrong."""
+from curvgan._errors import CurvganError, UsageError
 
 
 @contextmanager

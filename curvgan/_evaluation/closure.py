@@ -1,19 +1,25 @@
 """One run of the user's loss."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from curvgan._errors import CurvganError, UnsupportedError, warn
 from curvgan._evaluation import guards
-from curvgan._evaluation.graph import nodes_behind, reached
-from curvgan._evaluation.layers import LayerTracker
+from curvgan._evaluation.audit import Audit
+from curvgan._evaluation.layers import LayerTracker, describe
 from curvgan._evaluation.state import Snapshot
 from curvgan._intercept import OnEachCall
-from curvgan._rules import UNDER_TRANSFORMS
+from curvgan._rules import UNCURED, UNDER_TRANSFORMS
+from curvgan._rules.cures.matrices import TIED, is_tied
+from curvgan._rules.graph import nodes_behind, reached
+from curvgan._rules.marks import Kind, Mark, marks_on
+from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Routing, Rules, uncompiled
 from curvgan._rules.saving import KEEP
 
@@ -37,6 +43,9 @@ class Evaluation:
         self.keep = KEEP  # how checkpointed regions save their tensors
         self.called: set[int] = set()  # the ids of the modules that ran
         self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
+        self.marks: list[Mark] = []  # those that rules left on the graph
+        self._refusal: str | None = None  # why no backend can take a second derivative
+        self._formula_refusal: str | None = None  # why none can that uses PyTorch's formulas for one
 
     def again(self) -> "Evaluation":
         return Evaluation(self._closure, self.parameters, self.snapshot, {})
@@ -45,26 +54,68 @@ class Evaluation:
         """Call the closure under ``rules``, and return its graph. ``observer`` sees what the rules do."""
         # A cast cached by an enclosing autocast block would be cut off from this run's graph.
         torch.clear_autocast_cache()
-        routing = Routing({**rules, **guards.RULES}, UNDER_TRANSFORMS, self.keep)
+        self.snapshot.guard(self.parameters)
+        routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, self.keep)
+        penalties = Penalties(routing, self.layers.name_of)
+        audit = self._audit = Audit(penalties, self.parameters, self.layers.place)
         with (
             guards.explaining_slips(),
             torch.inference_mode(False),
+            audit.thawing(),
             torch.enable_grad(),
             self.layers.tracking(self._on_call),
             observer or nullcontext(),
             uncompiled(),
-            OnEachCall(routing),
+            OnEachCall(partial(self.snapshot.watch, audit)),
         ):
             self.losses = self._closure()
         self.dtypes = routing.dtypes
         graphs = [nodes_behind([loss]) for loss in self.losses]
         self.reach = [reached(graph, self.parameters) for graph in graphs]
-        return list(dict.fromkeys(node for graph in graphs for node in graph))
+        nodes = dict.fromkeys(node for graph in graphs for node in graph)
+        self._inspect(nodes, penalties)
+        self._refusal = audit.refusal(nodes)
+        return list(nodes)
+
+    def require_twice_differentiable(self, *, by_formulas: bool) -> None:
+        """Gradients are still what a plain call gives, so only a product asks this, once it has its gradient."""
+        if refusal := self._refusal or self._audit.changed_by_hook:
+            raise CurvganError(refusal)
+        if by_formulas and self._formula_refusal:
+            raise UnsupportedError(self._formula_refusal)
+
+    def has(self, kind: Kind) -> bool:
+        return any(mark.kind is kind for mark in self.marks)
+
+    def _inspect(self, nodes: Collection[Node], penalties: Penalties) -> None:
+        for node, mark in marks_on(nodes):
+            if mark.kind is Kind.BROKEN:
+                raise CurvganError(f"A gradient penalty in the loss cannot be trained. {mark.text}")
+            self.marks.append(mark._replace(text=describe(mark.text, self.layers.maker(node))))
+        if penalties.adds_a_constant:
+            if any(root in nodes for root in penalties.freed):
+                raise CurvganError(NO_GRAPH)
+            warn(NO_GRAPH)
+        with guards.explaining_slips():
+            tied = next(filter(is_tied, nodes), None)
+        self._formula_refusal = guards.refusal_of_third_derivative(nodes)
+        if tied is not None:
+            self._formula_refusal = f"{describe('A matrix', self.layers.maker(tied))} {TIED}"
 
     def _on_call(self, module: nn.Module) -> None:
         guards.vet_module(module, self.layers.current)
         self.called.add(id(module))
         self.snapshot.keep_module(module)
+
+    def gradients(self, outputs: Any, inputs: Any, seeds: Any, way_out: str, **options: bool) -> tuple[Any, ...]:
+        """``autograd.grad``, with its failures explained."""
+        try:
+            with self.differentiating(), self._audit.watching_hooks():
+                return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
+        except (CurvganError, Warning, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise UnsupportedError(guards.explain_backward(error, way_out)) from error
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:

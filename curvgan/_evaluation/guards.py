@@ -1,26 +1,27 @@
 """Turns what would be an obscure error or a wrong number into a message with the cause and the fix."""
 
+import os
 import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction, once_differentiable
+from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from curvgan._errors import CurvganError, UnsupportedError
 from curvgan._evaluation.layers import Layer, describe
-from curvgan._torch_internals import function_of, in_custom_forward
+from curvgan._torch_internals import in_custom_forward
 
-_ONCE = once_differentiable(id).__code__
 # The second derivatives of these take the saved statistics as constants, so a third derivative is wrong.
 _STOCK_NORM_GRADIENT = re.compile(r"(Batch|Layer)Norm\w*BackwardBackward")
 _REENTRANT = "Reentrant checkpointing has no second derivative. Pass use_reentrant=False to checkpoint()."
 
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 _SLIPS = {
     "modified by an inplace operation": (
         "A tensor that the loss used was changed in place, inside the loss or after it ran. Use an out-of-place "
@@ -35,17 +36,11 @@ _SLIPS = {
         "make fakes inside the loss, not before it."
     ),
     "use_reentrant=True": _REENTRANT,
+    "call numpy() on Tensor that requires grad": (
+        "The loss, or a custom backward in it, passes a tensor to NumPy, which autograd cannot follow. Write that part "
+        "in PyTorch operations; a value that is meant as a constant needs .detach() first."
+    ),
 }
-
-
-def _refuse_backward(*_: Any, **__: Any) -> None:
-    raise CurvganError(
-        "The loss calls .backward() itself, which would change .grad and free the graph. Return the loss instead; "
-        "for a gradient penalty use torch.autograd.grad(..., create_graph=True)."
-    )
-
-
-RULES: dict[Any, Any] = dict.fromkeys([Tensor.backward, torch.autograd.backward], _refuse_backward)
 
 
 def vet_module(module: nn.Module, layer: Layer | None) -> None:
@@ -66,19 +61,10 @@ def refusal_of_third_derivative(nodes: Iterable[Node]) -> str | None:
             return (
                 f"The loss holds a gradient through a stock normalisation layer ({node.name()}), and PyTorch's third "
                 "derivative of it is wrong. Use backend='fast', with the layer called inside the loss and not "
-                "scripted, or else backend='finite-difference'."
+                "scripted, or else backend='finite-difference'. Compute a loss for curvgan.linearize or curvgan.compat "
+                "inside `with curvgan.fast_double_backward():`."
             )
     return None
-
-
-def custom_nodes(nodes: Iterable[Node]) -> list[Node]:
-    """Those of custom Functions other than ours."""
-    custom = (node for node in nodes if isinstance(node, BackwardCFunction))
-    return [node for node in custom if not function_of(node).__module__.startswith("curvgan.")]
-
-
-def is_once_differentiable(node: Node) -> bool:
-    return getattr(function_of(node).backward, "__code__", None) is _ONCE
 
 
 @contextmanager
@@ -99,3 +85,17 @@ def explaining_slips() -> Iterator[None]:
                 "primitives, or use backend='finite-difference', which needs only the gradient."
             ) from error
         raise
+
+
+def explain_backward(error: Exception, way_out: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        frame for frame in frames if not frame.filename.startswith(_LIBRARIES) and "contextlib" not in frame.filename
+    ]
+    if not own:
+        return f"Double backward failed: {error}\nIf plain PyTorch has this gradient, use backend={way_out!r}."
+    return (
+        f"{own[-1].name} ({own[-1].filename}, line {own[-1].lineno}) raised {type(error).__name__}: {error}\n"
+        "It runs as a hook or a custom backward, and second derivatives take several backward passes for one forward "
+        "pass. Remove hooks that count on a single one, as those for per-sample gradients do."
+    )

@@ -9,6 +9,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from curvgan._intercept import on_each_module
+from curvgan._rules.penalties import function_name
 from curvgan._torch_internals import next_node_number, node_number
 
 
@@ -36,6 +37,12 @@ class LayerTracker:
 
     def maker(self, node: Node) -> Layer | None:
         return self._makers[bisect_right(self._starts, node_number(node))]
+
+    def place(self, what: str) -> str:
+        return describe(what, self.current)
+
+    def name_of(self, node: Node) -> str:
+        return describe(function_name(node), self.maker(node))
 
     @contextmanager
     def inside(self, layer: Layer | None) -> Iterator[None]:

@@ -2,25 +2,38 @@
 
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from curvgan._torch_internals import registries, version, without_function_modes
+from curvgan._intercept import Handler
+from curvgan._torch_internals import DATA, in_transform, registries, tensors_in, version, without_function_modes
+
+_AUGMENTING = {
+    "__setitem__",
+    *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")),
+}
 
 
 class Snapshot:
     """The one way to take changes back. Each thing returns to what it was when it was first kept.
 
     With a ``device``, that includes PyTorch's, NumPy's and Python's global generators. A block restores on exit.
+    Weights are copied only when ``watch`` sees a write to them, or at once if the snapshot is to be ``whole``.
     """
 
-    def __init__(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> None:
+    def __init__(
+        self, roots: Iterable[nn.Module] = (), device: torch.device | None = None, whole: bool = False
+    ) -> None:
         self._undo: dict[Hashable, Callable[[], object]] = {}
+        self._whole = whole
+        self._unsorted: list[Tensor] = []
+        self._guarded: dict[StorageWeakRef | None, list[Tensor]] = {}
         if device is not None:
             self._undo["torch"] = partial(torch.set_rng_state, torch.get_rng_state())
             self._undo["numpy"] = partial(np.random.set_state, np.random.get_state())
@@ -42,13 +55,35 @@ class Snapshot:
         lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
         if id(vars(module)) in self._undo or lazy:
             return
-        parameters, buffers = registries(module)
+        parameters, buffers, _ = registries(module)
         self.keep_entries(vars(module), parameters, buffers)
         with without_function_modes():
-            # Hand-written spectral norm keeps its vectors in frozen parameters or plain attributes.
             others = [t for t in (*parameters.values(), *vars(module).values()) if isinstance(t, Tensor)]
+            self.guard(others)
+            # Kernels write running statistics unseen, and those may be frozen parameters or plain attributes too.
             self.keep(t for t in others if not t.requires_grad and t.numel() in (1, *t.shape))
             self.keep(buffer for buffer in buffers.values() if buffer is not None)
+
+    def guard(self, tensors: Sequence[Tensor]) -> None:
+        """Keep these tensors as soon as they are about to be written."""
+        if self._whole:
+            self.keep(tensors)
+            self.keep_attribute((tensor for tensor in tensors if tensor.is_leaf), "requires_grad")
+        else:
+            self._unsorted += tensors
+
+    def keep_attribute(self, owners: Iterable[Any], name: str) -> None:
+        for owner in owners:
+            self._undo.setdefault((name, id(owner)), partial(setattr, owner, name, getattr(owner, name)))
+
+    def nested(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> "Snapshot":
+        """A later snapshot, which can be restored alone, and is also restored with this one."""
+        inner = Snapshot(roots, device)
+        self._undo[id(inner)] = inner.restore
+        return inner
+
+    def keep_hooks(self, module: nn.Module) -> None:
+        self.keep_entries(registries(module)[2])
 
     def keep_entries(self, *tables: dict[Any, Any]) -> None:
         """Which values these dicts hold, and not what is in the values."""
@@ -63,19 +98,49 @@ class Snapshot:
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
         for tensor, value in zip(tensors, values, strict=True):
-            self._undo.setdefault(("data", id(tensor)), partial(setattr, tensor, "data", tensor.data))
+            self.keep_attribute([tensor], "data")
             tensor.data = value
         return self
 
-    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """A handler of calls that keeps each ``torch.Generator`` that is drawn from."""
-        if (generator := kwargs.get("generator")) is not None:
-            self._undo.setdefault(id(generator), partial(generator.set_state, generator.get_state()))
-        return func(*args, **kwargs)
+    def watch(self, inner: Handler, func: Any, args: Any, kwargs: Any) -> Any:
+        """A handler in front of ``inner``. It keeps guarded tensors and ``torch.Generator``s that the call changes."""
+        if kwargs:
+            if (generator := kwargs.get("generator")) is not None:
+                self._undo.setdefault(id(generator), partial(generator.set_state, generator.get_state()))
+            if kwargs.get("max_norm") is not None:  # an embedding rescales its table
+                self._before_writing(args)
+            if kwargs.get("out") is not None:
+                self._before_writing(kwargs["out"])
+        if _is_in_place(func):
+            self._before_writing(args[0] if args else kwargs, replaced=func == DATA.__set__)
+        return inner(func, args, kwargs)
+
+    def _before_writing(self, targets: Any, *, replaced: bool = False) -> None:
+        if in_transform():  # whose tensors have no storage, and which forbids writes to others
+            return
+        with without_function_modes():
+            while self._unsorted:
+                tensor = self._unsorted.pop()
+                self._guarded.setdefault(storage_of(tensor), []).append(tensor)
+            for target in tensors_in(targets):
+                owners = self._guarded.get(storage_of(target), ())
+                self.keep(owner for owner in owners if owner is target or not replaced)
 
     def restore(self) -> None:
         for undo in reversed(self._undo.values()):
             undo()
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef | None:
+    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+
+
+@lru_cache(4096)
+def _is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.endswith("__"):
+        return name in _AUGMENTING or func == DATA.__set__
+    return name.endswith("_") and name != "requires_grad_"
 
 
 def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:

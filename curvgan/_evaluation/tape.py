@@ -15,10 +15,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from curvgan._errors import UnsupportedError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.graph import nodes_behind, reached
 from curvgan._evaluation.layers import describe
 from curvgan._evaluation.program import Program, Step, View, family, is_alias
+from curvgan._evaluation.state import storage_of
 from curvgan._intercept import OnEachCall, on_each_operator
+from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.saving import KEEP
 from curvgan._torch_internals import (
     in_backward,
@@ -48,10 +49,6 @@ _LEAVES_PYTORCH = frozenset(
 def _opaque() -> bool:
     """Inside a derivative formula or a custom forward, ``requires_grad`` says nothing about dependence."""
     return in_backward() or in_custom_forward()
-
-
-def _storage(tensor: Tensor) -> StorageWeakRef | None:
-    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
 
 class Tape:
@@ -123,10 +120,10 @@ class Tape:
                 self._refuse(f"{op} on a sparse tensor")
                 return op(*args, **kwargs)
             self._adopt(tensor)
-        if is_alias(op):
+        if is_alias(op) and inputs:  # the conjugate of a Python number has none
             return self._alias(op, args, kwargs)
         written = list(written_tensors(op, args, kwargs))
-        self._blank.difference_update(map(_storage, written))
+        self._blank.difference_update(map(storage_of, written))
         live = {id(tensor) for tensor in inputs if self._is_live(tensor)}
         if family(op) in _CONSTANT or kwargs.get("rounding_mode"):
             return self._skip(op, args, kwargs, live, written)
@@ -148,15 +145,19 @@ class Tape:
 
     def _skip(self, op: Any, args: Any, kwargs: Any, live: set[int], written: list[Tensor]) -> Any:
         """Run an operator whose result is a constant."""
-        edited = [(tensor, tensor.clone()) for tensor in written if _storage(tensor) in self._slots]
+        edited = [(tensor, tensor.clone()) for tensor in written if storage_of(tensor) in self._slots]
         result = op(*args, **kwargs)
         for tensor, before in edited:
             # An edit that autograd does not see shifts the value and keeps the derivative.
             shifts = id(tensor) not in live and tensor.is_floating_point()
-            edit, value = (aten.add_.Tensor, tensor - before) if shifts else (aten.copy_.default, tensor.clone())
+            edit, value = (
+                (aten.add_.Tensor, torch.where(tensor == before, 0, tensor - before))
+                if shifts
+                else (aten.copy_.default, tensor.clone())
+            )
             view = self._view(tensor)
             self._steps.append(Step(edit, (view, value), changes=frozenset({view.slot})))
-        storages = [_storage(tensor) for tensor in tensors_in(result) if tensor.numel()]
+        storages = [storage_of(tensor) for tensor in tensors_in(result) if tensor.numel()]
         if "empty" in family(op) and _opaque():
             self._blank.update(storages)
         elif _opaque() or torch.is_grad_enabled():
@@ -198,7 +199,7 @@ class Tape:
         elif reads_a_number(op) and in_backward() and args[0].is_floating_point():
             self._refuse("a derivative formula that turns a tensor into a Python number")
 
-        changes = frozenset(self._slots[_storage(tensor)] for tensor in written)
+        changes = frozenset(self._slots[storage_of(tensor)] for tensor in written)
         creates = [self._create(tensor) for tensor in outputs]
         self._steps.append(Step(op, stored_args, stored_kwargs, creates, changes, self._layers.current))
         return result
@@ -206,31 +207,31 @@ class Tape:
     def _adopt(self, tensor: Tensor) -> None:
         """Start to follow a parameter where it is first used."""
         index = self._indices.get(id(tensor))
-        if index is not None and (index, _storage(tensor)) not in self._adopted:
-            self._adopted.add((index, _storage(tensor)))
+        if index is not None and (index, storage_of(tensor)) not in self._adopted:
+            self._adopted.add((index, storage_of(tensor)))
             self._track(tensor)
             view = self._view(tensor)
             self._steps.append(Step(aten.add_.Tensor, (view,), changes=frozenset({view.slot}), parameter=index))
 
     def _track(self, tensor: Tensor) -> None:
         """Give an existing storage a slot that starts from its present contents."""
-        if _storage(tensor) not in self._slots:
+        if storage_of(tensor) not in self._slots:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             whole = tensor.detach().as_strided((size,), (1,), 0)
             self._steps.append(Step(aten.clone.default, (whole.clone(),), creates=[self._create(whole)]))
 
     def _create(self, tensor: Tensor) -> View | None:
-        if _storage(tensor) in self._slots:
+        if storage_of(tensor) in self._slots:
             return None
-        self._slots[_storage(tensor)] = len(self._slots)
+        self._slots[storage_of(tensor)] = len(self._slots)
         return self._view(tensor)
 
     def _view(self, t: Tensor) -> View:
         geometry = tuple(t.shape), t.stride(), int(t.storage_offset())
-        return View(self._slots[_storage(t)], *geometry, t.is_complex(), t.is_conj(), t.is_neg())
+        return View(self._slots[storage_of(t)], *geometry, t.is_complex(), t.is_conj(), t.is_neg())
 
     def _is_tracked(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._slots and id(tensor) not in self._cut
+        return storage_of(tensor) in self._slots and id(tensor) not in self._cut
 
     def _is_live(self, tensor: Tensor) -> bool:
         if not self._is_tracked(tensor):
@@ -242,16 +243,16 @@ class Tape:
         return tensor.requires_grad and torch.is_grad_enabled()
 
     def _cut_off(self, tensor: Tensor) -> None:
-        if _storage(tensor) in self._slots:
+        if storage_of(tensor) in self._slots:
             self._cut[id(tensor)] = tensor
 
     def _vet(self, tensor: Tensor) -> None:
-        if _storage(tensor) in self._blank:
+        if storage_of(tensor) in self._blank:
             self._refuse("a custom Function whose kernel is not a PyTorch operator")
         self._vet_history(tensor)
 
     def _vet_history(self, tensor: Tensor) -> None:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         differentiated = tensor.requires_grad and not in_backward() and (torch.is_grad_enabled() or in_custom_forward())
         if differentiated and storage not in self._slots and storage not in self._constants and tensor.numel():
             if reached(nodes_behind([tensor]), self._parameters):

@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from curvgan._backends import BackendChoice, resolve
 from curvgan._errors import CurvganError
 from curvgan._evaluation.state import Snapshot
+from curvgan._game.batches import SeparateLosses, bind
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player, Players
 from curvgan._intercept import on_each_module
@@ -19,7 +19,8 @@ class Game:
 
     Args:
         players: Two or more, by name. Each is a module, a parameter, or several of them.
-        loss: Takes a batch. Returns a scalar or ``{player: scalar}``, or the pair ``(that, aux)``.
+        loss: Takes a batch. Returns a scalar or ``{player: scalar}``, or the pair ``(that, aux)``. It may also be a
+            dict with one function for each player, of which ``Alternating`` calls only the one whose turn it is.
         maximize: For a scalar loss, the player who maximises it. This declares the game zero-sum.
         backend: ``"auto"``, a name from ``curvgan.BACKENDS``, or a ``curvgan.FiniteDifference``.
         distributed: While ``torch.distributed`` is initialised, average losses, gradients and products over its ranks.
@@ -28,13 +29,20 @@ class Game:
     def __init__(
         self,
         players: Mapping[str, Player],
-        loss: Callable[..., Any],
+        loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
         *,
         maximize: str | None = None,
         backend: BackendChoice = "auto",
         distributed: bool = True,
     ) -> None:
         self.members = Players(players)
+        if isinstance(loss, Mapping):
+            if set(loss) != set(self.players) or not all(map(callable, loss.values())) or maximize is not None:
+                raise CurvganError(
+                    f"A dict of losses needs one function for each of {list(self.players)}, and no maximize=. For "
+                    "losses that are already computed use curvgan.linearize."
+                )
+            loss = SeparateLosses({player: loss[player] for player in self.players})
         if not callable(loss):
             raise CurvganError(
                 f"The loss is a {type(loss).__name__}, not a function. Pass one, such as lambda: D(G(z)).mean()."
@@ -47,7 +55,7 @@ class Game:
                     "Remove it, and return a dict {player: loss}."
                 )
         resolve(backend)
-        self.loss = loss
+        self.loss: Callable[..., Any] = loss
         self.maximize = maximize
         self.backend = backend
         self.distributed = distributed
@@ -62,12 +70,12 @@ class Game:
         players = self.players if player is None else [self.members.require(player)]
         return [parameter for name in players for parameter in self.members.owned(name) if parameter.requires_grad]
 
-    def linearize(self, *batch: Any, backend: BackendChoice | None = None) -> Linearization:
-        """Call the loss once on ``batch``. Use the result in a ``with`` block, which frees its graphs.
+    def linearize(self, *batch: Any, backend: BackendChoice | None = None, **keywords: Any) -> Linearization:
+        """Call the loss once with these arguments. Use the result in a ``with`` block, which frees its graphs.
 
         ``backend`` overrides the game's for this point.
         """
-        return Linearization(self, partial(self.loss, *batch), backend)
+        return Linearization(self, bind(self, batch, keywords), backend)
 
     def replace(self, **changes: Any) -> "Game":
         """The same players with another ``loss``, ``maximize``, ``backend`` or ``distributed``."""
@@ -77,9 +85,10 @@ class Game:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """A block that leaves no trace in the random state, or in the buffers of the players and of what it calls."""
+        """A block that leaves no trace in the random state, or in the weights and buffers of modules that it calls."""
         with (
-            Snapshot(self.members.modules, self.members.layout().device) as snapshot,
+            Snapshot(self.members.modules, self.members.layout().device, whole=True) as snapshot,
             on_each_module(lambda module, _: snapshot.keep_module(module)),
         ):
+            snapshot.guard(list(self.members.paths()))
             yield

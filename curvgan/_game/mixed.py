@@ -1,4 +1,4 @@
-"""One mixed product in one call."""
+"""A mixed product, or a point, in one call and without a ``Game``."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -7,9 +7,10 @@ from torch import Tensor
 from curvgan._backends import BackendChoice
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player
 from curvgan._layout import Layout
-from curvgan._linalg.operator import require_like
+from curvgan.linalg._operator import require_like
 
 
 def mixed_hvp(
@@ -19,6 +20,7 @@ def mixed_hvp(
     vector: Tensor | Iterable[Tensor | None] | None = None,
     *,
     backend: BackendChoice = "auto",
+    distributed: bool = True,
 ) -> tuple[Tensor, ...]:
     """Return ``d2f/dG dD . v`` as one tensor per trainable parameter of ``G``, with no sign flipped.
 
@@ -28,6 +30,8 @@ def mixed_hvp(
         D: The player whose parameters index the vector.
         vector: Flat, or one tensor per parameter of ``D``, where ``None`` is zero. The default is ``df/dD``.
         backend: As for ``Game``.
+        distributed: While ``torch.distributed`` is initialised, every rank must make this call, and gets the average.
+            Pass ``False`` for a call on one rank alone.
 
     For several products at one point, ``Game.linearize`` keeps the graph.
     """
@@ -39,7 +43,13 @@ def mixed_hvp(
         return value
 
     # With D as the maximiser, the row player's loss is f itself.
-    game = Game({"G": G, "D": D}, scalar if callable(loss_fn) else loss_fn, maximize="D", backend=backend)
+    game = Game(
+        {"G": G, "D": D},
+        scalar if callable(loss_fn) else loss_fn,
+        maximize="D",
+        backend=backend,
+        distributed=distributed,
+    )
     layout = game.members.layout()
     flat = None if vector is None else _flatten(vector, layout, list(game.members.owned("D")))
     with game.linearize() as point:
@@ -76,3 +86,19 @@ def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: li
                 "Follow the order of the second player's parameters()."
             )
     return layout.join(pieces, ["D"]).detach()
+
+
+def linearize(
+    loss: Tensor | Mapping[str, Tensor],
+    players: Mapping[str, Player],
+    *,
+    maximize: str | None = None,
+    distributed: bool = True,
+) -> Linearization:
+    """The point at which ``loss``, a scalar or ``{player: scalar}``, has already been computed.
+
+    Its graph is used as it is, so compute it inside ``fast_double_backward()`` to get the fast rules and the cures.
+    """
+    if callable(loss):
+        raise CurvganError("linearize takes a loss that is already computed. Call it first, or use Game.linearize.")
+    return Game(players, lambda: loss, maximize=maximize, backend="autograd", distributed=distributed).linearize()

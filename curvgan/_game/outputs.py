@@ -11,8 +11,11 @@ from curvgan._errors import CurvganError
 from curvgan._torch_internals import tree_leaves, tree_map_only
 
 
-def read(output: Any, players: Sequence[str], maximize: str | None) -> tuple[list[Tensor], Any]:
-    """The scalars to differentiate, one in a zero-sum game and else one a player, and the detached ``aux``."""
+def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip: bool = False) -> tuple[list[Any], Any]:
+    """The scalars to differentiate, one in a zero-sum game and else one a player, and the detached ``aux``.
+
+    With ``may_skip``, a player's loss may be ``None``.
+    """
     output, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     if isinstance(output, Mapping):
         if maximize is not None:
@@ -25,7 +28,8 @@ def read(output: Any, players: Sequence[str], maximize: str | None) -> tuple[lis
                 f"The loss returned the keys {list(output)}, but the players are {list(players)}. "
                 "Return one loss for each player, and anything else as (losses, aux)."
             )
-        return [_scalar(output[player], f"The loss of {player!r}") for player in players], _detached(aux)
+        skipping = {player for player in players if may_skip and output[player] is None}
+        return [None if p in skipping else _scalar(output[p], f"The loss of {p!r}") for p in players], _detached(aux)
     scalar = _scalar(output, "The loss")
     if maximize is None:
         raise CurvganError(
@@ -36,6 +40,10 @@ def read(output: Any, players: Sequence[str], maximize: str | None) -> tuple[lis
 
 
 def _scalar(value: Any, what: str) -> Tensor:
+    if value is None:
+        raise CurvganError(
+            f"{what} is None. Return a scalar tensor; only under Alternating may a player skip its turn."
+        )
     if not isinstance(value, Tensor):
         raise CurvganError(
             f"{what} is a {type(value).__name__}, not a scalar tensor. Return the tensor itself, without .item(); "
@@ -47,6 +55,7 @@ def _scalar(value: Any, what: str) -> Tensor:
         )
     if not value.is_floating_point():
         raise CurvganError(f"{what} has dtype {value.dtype}. Return a real floating-point scalar.")
+    value = value if type(value) is Tensor else value.as_subclass(Tensor)
     return value.reshape(()) if value.dim() else value
 
 

@@ -56,7 +56,11 @@ class Players(Mapping[str, nn.Module | Tensor]):
         return list(dict.fromkeys([*self.paths(), *(buffer for module in self.modules for buffer in module.buffers())]))
 
     def ranks(self, enabled: bool) -> Ranks:
-        return Ranks(next(iter(self.owned(self.names[0])), torch.empty(0)).device, enabled=enabled)
+        return Ranks(self.device(), enabled=enabled)
+
+    def device(self) -> torch.device:
+        tensors = (p for m in self.values() for p in (m.parameters() if isinstance(m, nn.Module) else [m]))
+        return next((tensor.device for tensor in tensors if tensor.requires_grad), torch.device("cpu"))
 
     def named_members(self) -> Iterator[tuple[str, str, nn.Module]]:
         """The player, the path and the module, for each module that was given."""
@@ -82,6 +86,15 @@ class Players(Mapping[str, nn.Module | Tensor]):
                 )
         _require_uniform({parameter: path for paths in trainable.values() for parameter, path in paths.items()})
         return Layout({player: list(paths) for player, paths in trainable.items()})
+
+    def require_current(self, layout: Layout) -> None:
+        """Refuse a loss that has put another parameter in the place of one that it was to be differentiated in."""
+        now = {id(parameter) for module in self.modules for parameter in module.parameters()}
+        if not now.union(map(id, self.values())).issuperset(map(id, layout.parameters)):
+            raise CurvganError(
+                "The loss replaces a parameter of a player with a new one, so the derivatives would be those of the "
+                "old. Write into it under no_grad, or call the model once before the first step."
+            )
 
     def _refuse_sharing(self) -> dict[str, dict[Tensor, str]]:
         trainable = {name: {p: path for p, path in self.owned(name).items() if p.requires_grad} for name in self.names}

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from curvgan._evaluation.graph import nodes_behind
 from curvgan._evaluation.layers import Layer, LayerTracker
 from curvgan._intercept import OnEachCall
+from curvgan._rules.graph import nodes_behind
 from curvgan._torch_internals import in_backward, in_custom_forward, next_node_number, node_number, tensors_in
 
 LOSS = Layer("(loss)", "Python")

@@ -13,6 +13,7 @@ from torch import Tensor
 from curvgan._backends import BackendChoice
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._errors import UnsupportedError
+from curvgan._evaluation.state import Snapshot
 from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization, Point
@@ -59,20 +60,18 @@ def compare_backends(
         done += work
         report(label, min(done / total, 1.0))
 
-    return [
-        _Block(game.replace(distributed=False), batch, row, column).compare(backends, rounds, tick)
-        for row, column in blocks
-    ]
+    game = game.replace(distributed=False)
+    with game.preserved():
+        game.linearize(*batch, backend="auto").close()  # a first call may initialise weights
+        return [_Block(game, batch, row, column).compare(backends, rounds, tick) for row, column in blocks]
 
 
 def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
     """One forward pass and the field, in plain PyTorch."""
-    with game.preserved():
-        scalars, _ = outputs.read(game.loss(*batch), game.players, game.maximize)
-        owners = game.players if game.maximize is None else [None]
-        for scalar, owner in zip(scalars, owners, strict=True):
-            if scalar.requires_grad:
-                torch.autograd.grad(scalar, game.parameters(owner), retain_graph=True, allow_unused=True)
+    scalars, _ = outputs.read(game.loss(*batch), game.players, game.maximize)
+    for scalar, owner in zip(scalars, game.players if game.maximize is None else [None], strict=True):
+        if scalar.requires_grad:
+            torch.autograd.grad(scalar, game.parameters(owner), retain_graph=True, allow_unused=True)
 
 
 class _Block:
@@ -122,8 +121,9 @@ class _Block:
             return None, None
 
     def _set_up(self, backend: BackendChoice) -> Linearization:
-        with self._game.preserved():  # so that every backend sees the same draws and buffers
-            point = Point(self._game, partial(self._game.loss, *self._batch), backend)
+        # So that every backend sees the same draws and buffers.
+        with Snapshot(self._game.members.modules, self._vector.device) as start:
+            point = Point(self._game, partial(self._game.loss, *self._batch), backend, snapshot=start)
         point.prepare({self._row: [self._column]})
         return point
 

@@ -18,11 +18,13 @@ from curvgan._profiler.machine import measure_machine
 from curvgan._profiler.records import Machine, Row, Run
 from curvgan._profiler.report import Profile
 from curvgan._profiler.trace import Trace
+from curvgan._settings import interruptible
 from curvgan.measure import interleaved, timed
 
 _USUAL_BLOCK = ("G", "D")
 
 
+@interruptible
 def profile(
     game: Game,
     *batch: Any,
@@ -74,6 +76,7 @@ class _Session:
     def measure(self, repeats: int, machine: Machine, trace: Trace) -> Run:
         device = self._layout.device
         with self._prepared() as point:  # the warm-up
+            point.require_finite_losses()
             self._product(point)
             by_layer = resolve(self._backend).name in ("autograd", "fast")
         point, setup_ms = timed(self._prepared, device)

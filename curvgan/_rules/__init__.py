@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch.nn.functional as F
+
+from curvgan._errors import warn
 from curvgan._intercept import OnEachCall
-from curvgan._rules.cures import composed, criteria, indexing, roots, sampling, saturation, unfused
+from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
+from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Routing, Rules, uncompiled
 from curvgan._rules.speed import convolution, gates, normalization
 
@@ -14,7 +18,9 @@ def _joined(*tables: Rules) -> Rules:
 
 
 # Those that are plain tensor code. They alone apply under torch.func and dual numbers, whatever the backend.
-UNDER_TRANSFORMS = _joined(composed.RULES, normalization.RULES, roots.RULES, sampling.RULES, unfused.RULES)
+UNDER_TRANSFORMS = _joined(
+    composed.RULES, matrices.FORWARD_RULES, normalization.RULES, roots.RULES, sampling.RULES, unfused.RULES
+)
 CURES = _joined(
     composed.RULES, criteria.RULES, indexing.RULES, roots.RULES, sampling.RULES, saturation.RULES, unfused.RULES
 )
@@ -24,6 +30,8 @@ STOCK = _joined(CURES, normalization.STOCK_RULES)
 ADDED_LINE = _joined(CURES, SPEED)
 FAST = _joined(ADDED_LINE, gates.RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
+# No cure, but only the convention that an embedding's padding row is a constant.
+UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 TRACED = _joined(FAST, indexing.DENSE_RULES)
 
 
@@ -40,5 +48,8 @@ def fast_double_backward() -> Iterator[None]:
 
     The block holds for the thread that enters it. It also works as a decorator.
     """
-    with uncompiled(), OnEachCall(Routing(ADDED_LINE, UNDER_TRANSFORMS, keep=None)):
+    penalties = Penalties(Routing(ADDED_LINE, UNDER_TRANSFORMS, keep=None), ahead=True)
+    with uncompiled(), OnEachCall(penalties):
         yield
+    if penalties.adds_a_constant:
+        warn(NO_GRAPH)

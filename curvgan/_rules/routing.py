@@ -3,26 +3,35 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from curvgan._intercept import OnEachCall
+from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules.saving import keep_saved_tensors, recompute_within
-from curvgan._torch_internals import Hooks, in_transform
+from curvgan._settings import SharedSetting
+from curvgan._torch_internals import Hooks, compiler_stance, in_transform, overriding_subclass, set_compiler_stance
+
+
+class Direct(NamedTuple):
+    """A rule that also gets the function that was called."""
+
+    handler: Handler
+
 
 # A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
-Rules = Mapping[Any, Callable[..., Any]]
+Rules = Mapping[Any, Callable[..., Any] | Direct]
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
-_signature = cache(inspect.signature)
+_PLAIN = Tensor, nn.Parameter
+_EAGER = SharedSetting(compiler_stance, set_compiler_stance, "force_eager")
 
 
 class Routing:
-    """Handles differentiable calls on plain tensors. Checkpointed regions save through ``keep``, or else are rerun."""
+    """Handles differentiable calls on dense tensors. Checkpointed regions save through ``keep``, or else are rerun."""
 
     def __init__(self, rules: Rules, under_transforms: Rules, keep: Hooks | None) -> None:
         self._rules, self._under_transforms, self._keep = rules, under_transforms, keep
@@ -33,48 +42,61 @@ class Routing:
             recompute_within(lambda: OnEachCall(self))
         else:
             keep_saved_tensors(self._keep)
-        transformed = in_transform()
-        rule, result = (self._under_transforms if transformed else self._rules).get(func), NotImplemented
-        if rule is not None and (transformed or _differentiable(*args, *kwargs.values())):
-            result = _call(rule, args, kwargs) if kwargs else rule(*args)
+        result = NotImplemented
+        if func in self._rules or func in self._under_transforms:
+            result = self._by_rule(func, args, kwargs)
         if result is NotImplemented:
             result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.requires_grad:
             self.dtypes.add(result.dtype)
         return result
 
+    def _by_rule(self, func: Any, args: Any, kwargs: Any) -> Any:
+        transformed = in_transform()
+        rule = (self._under_transforms if transformed else self._rules).get(func)
+        operands = (*args, *kwargs.values())
+        tensors = [
+            t for arg in operands for t in (arg if type(arg) in (list, tuple) else (arg,)) if isinstance(t, Tensor)
+        ]
+        if rule is None or kwargs.get("out") is not None or not (transformed or _differentiable(tensors)):
+            return NotImplemented
+        if kinds := [type(t) for t in tensors if type(t) not in _PLAIN and overriding_subclass(t)]:
+            # A subclass may give the function another meaning. The rule applies to what its override then calls.
+            with OnEachCall(self):
+                return kinds[0].__torch_function__(func, tuple(dict.fromkeys(kinds)), args, kwargs)
+        return rule.handler(func, args, kwargs) if isinstance(rule, Direct) else call_rule(rule, args, kwargs)
 
-def _call(rule: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-    """Calls with ``out=``, and those that the rule's signature does not fit, are left to PyTorch."""
-    if kwargs.get("out") is not None:
-        return NotImplemented
-    signature = _signature(rule, follow_wrapped=False)
-    named = {
-        name if name in signature.parameters else _SYNONYMS.get(name, name): value
-        for name, value in kwargs.items()
-        if name != "out"
-    }
+
+def call_rule(rule: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Calls that the rule's signature does not fit are left to PyTorch."""
+    if not kwargs:
+        return rule(*args)
+    names = _keywords(rule, len(args), *kwargs)
+    return NotImplemented if names is None else rule(*args, **{new: kwargs[old] for old, new in names})
+
+
+@cache
+def _keywords(rule: Callable[..., Any], positional: int, *given: str) -> list[tuple[str, str]] | None:
+    signature = inspect.signature(rule, follow_wrapped=False)
+    names = [(old, old if old in signature.parameters else _SYNONYMS.get(old, old)) for old in given if old != "out"]
     try:
-        signature.bind(*args, **named)
+        signature.bind(*range(positional), **{new: None for _, new in names})
     except TypeError:
-        return NotImplemented
-    return rule(*args, **named)
+        return None
+    return names
 
 
-def _differentiable(*args: Any) -> bool:
-    tensors = [t for arg in args for t in (arg if type(arg) in (list, tuple) else (arg,)) if isinstance(t, Tensor)]
+def _differentiable(tensors: list[Tensor]) -> bool:
     return (
         torch.is_grad_enabled()
         and any(t.requires_grad for t in tensors)
-        and all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided and not t.is_nested for t in tensors)
+        and all(t.layout == torch.strided and not t.is_nested for t in tensors)
     )
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    with ExitStack() as stack:
-        # A compiled module has no second derivative. None exists before Dynamo, a slow import, is loaded.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.jit.optimized_execution(False))  # a fused TorchScript graph has none either
+    """Neither a compiled module nor a fused TorchScript graph has a second derivative."""
+    # No compiled module exists before Dynamo, a slow import, is loaded.
+    with _EAGER.held() if "torch._dynamo" in sys.modules else nullcontext(), torch.jit.optimized_execution(False):
         yield

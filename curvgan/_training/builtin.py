@@ -13,7 +13,7 @@ from curvgan import data, losses, models
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
-from curvgan._training.optimizers import SOLVING
+from curvgan._training.optimizers import kind_of, takes_a_base
 from curvgan._training.settings import Settings
 from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.trainer import Trainer
@@ -68,7 +68,7 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
     refuse_unused(settings, model, "data_b")
     G, D, source = _networks(model, settings, images)
     G, D = (network.to(**place.keywords) for network in (G, D))
-    name = settings.loss or ("minimax" if settings.optimizer in SOLVING else "non-saturating")
+    name = settings.loss or ("non-saturating" if takes_a_base(kind_of(settings.optimizer)) else "minimax")
     zero_sum = name in ("minimax", "wasserstein", "wgan-gp")
     game = Game({"G": G, "D": D}, partial(_loss, name, settings.r1, G, D), maximize="G" if zero_sum else None)
 

@@ -1,4 +1,4 @@
-"""Optimizers by their names on the command line."""
+"""Optimizers by their names on the command line, or from the user's file."""
 
 import inspect
 from collections.abc import Callable
@@ -9,23 +9,14 @@ import torch
 from curvgan import optim
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
+from curvgan._training import user_files
 from curvgan._training.settings import Settings
-from curvgan.optim._base import GameOptimizer
-from curvgan.optim._settings import checked
+from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
-SOLVING: dict[str, Any] = {"cgd": optim.CGD, "acgd": optim.ACGD, "follow-the-ridge": optim.FollowTheRidge}
-_BASES = ("adam", "rmsprop", "sgd")
-_WRAPPING: dict[str, Any] = {
-    **dict.fromkeys(["alternating", *_BASES], optim.Alternating),
-    "simultaneous": optim.Simultaneous,
-    "extragradient": optim.Extragradient,
-    "optimistic": optim.Optimistic,
-    "consensus": optim.Consensus,
-    "sga": optim.SGA,
-    "lcgd": optim.LCGD,
-    "lola": optim.LOLA,
-}
-_OWN_SETTINGS = (
+_BASES = ("adam", "rmsprop", "sgd")  # as optimizers, these are the alternating baseline with that base
+NAMES = (*_BASES, *optim.METHODS)
+# The flags of Settings that go to the optimizer. Its other keyword options are in Settings.options.
+OWN_SETTINGS = (
     "base betas critic_steps max_grad_norm gamma lam align eta beta eps damping rtol max_iter restart".split()  # noqa: SIM905
 )
 
@@ -35,27 +26,56 @@ def roles(game: Game) -> tuple[str, str]:
     return "G" if "G" in game.players else game.players[0], "D" if "D" in game.players else game.players[-1]
 
 
-def make_optimizer(game: Game, settings: Settings, next_batch: Callable[[], Any] | None = None) -> GameOptimizer:
-    name, (generator, critic) = settings.optimizer, roles(game)
-    given = {key: getattr(settings, key) for key in _OWN_SETTINGS if getattr(settings, key) is not None}
+def kind_of(name: str) -> type[optim.DirectionOptimizer]:
+    if name in NAMES:
+        return optim.METHODS["alternating" if name in _BASES else name].kind
+    kind = user_files.load(*user_files.locate(name, "optimizer", NAMES))
+    if not (isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)):
+        raise CurvganError(f"{name} is not an optimizer. Name a subclass of curvgan.optim.DirectionOptimizer.")
+    return kind
+
+
+def takes_a_base(kind: type[optim.DirectionOptimizer]) -> bool:
+    return not issubclass(kind, optim.StepOptimizer)
+
+
+def keyword_options(kind: type[optim.DirectionOptimizer]) -> list[inspect.Parameter]:
+    """Those that a flag can set."""
+    declared = list(inspect.signature(kind).parameters.values())[1 + takes_a_base(kind) :]
+    supplied = ("lr", "groups", *(("steps", "next_batch") if kind is optim.Alternating else ()))
+    return [p for p in declared if p.name not in supplied and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
+def default_base(name: str) -> str:
+    return name if name in _BASES else optim.METHODS[name].base if name in optim.METHODS else "adam"
+
+
+def make_optimizer(
+    game: Game, settings: Settings, next_batch: Callable[[], Any] | None = None
+) -> optim.DirectionOptimizer:
+    """The optimizer that ``curvgan train`` builds from these settings."""
+    name, kind, (generator, critic) = settings.optimizer, kind_of(settings.optimizer), roles(game)
+    given = {key: getattr(settings, key) for key in OWN_SETTINGS if getattr(settings, key) is not None}
     rates = dict.fromkeys(game.players, settings.lr)
     for player, rate in ((generator, settings.lr_g), (critic, settings.lr_d), *(settings.player_lr or {}).items()):
         rates[game.members.require(player)] = rates.get(player, 0.0) if rate is None else rate
-    kind = SOLVING.get(name) or _WRAPPING[name]
-    arguments: dict[str, Any] = {"lr": rates}
-    if name in _WRAPPING:
-        base = name if name in _BASES else given.pop("base", "rmsprop" if name in ("consensus", "sga") else "adam")
-        groups = [{"params": game.parameters(player), "lr": checked("lr", rate)} for player, rate in rates.items()]
+    arguments: list[Any] = [game]
+    supplied: dict[str, Any] = {} if takes_a_base(kind) else {"lr": rates}
+    if takes_a_base(kind):
+        base = name if name in _BASES else given.pop("base", default_base(name))
+        groups = [{"params": game.parameters(p), "lr": NOT_NEGATIVE("lr", rate, ())} for p, rate in rates.items()]
         if base == "adam":
-            betas: Any = tuple(checked("beta", beta) for beta in given.pop("betas", (0.5, 0.999)))
-            arguments = {"base": torch.optim.Adam(groups, betas=betas)}
+            betas: Any = tuple(FRACTION("beta", beta, ()) for beta in given.pop("betas", (0.5, 0.999)))
+            arguments.append(torch.optim.Adam(groups, betas=betas))
         else:
-            arguments = {
-                "base": torch.optim.RMSprop(groups, alpha=0.9) if base == "rmsprop" else torch.optim.SGD(groups)
-            }
+            arguments.append(torch.optim.RMSprop(groups, alpha=0.9) if base == "rmsprop" else torch.optim.SGD(groups))
     if kind is optim.Alternating:
-        arguments |= {"steps": {critic: given.pop("critic_steps", 1)}, "next_batch": next_batch}
-    for key in given:
-        if key == "base" or key not in inspect.signature(kind).parameters:
-            raise CurvganError(f"--{key.replace('_', '-')} does not apply to this --optimizer ({name}). Leave it out.")
-    return kind(game, **arguments, **given)
+        supplied = {"steps": {critic: given.pop("critic_steps", 1)}, "next_batch": next_batch}
+    given |= settings.options or {}
+    declared = keyword_options(kind)
+    for key in given.keys() - {parameter.name for parameter in declared}:
+        raise CurvganError(f"--{key.replace('_', '-')} does not apply to this --optimizer ({name}). Leave it out.")
+    for key in (p.name for p in declared if p.default is p.empty and p.name not in given):
+        raise CurvganError(f"{name} needs a value for {key!r}. Add --{key.replace('_', '-')}, or give it a default.")
+    build: Any = kind
+    return build(*arguments, **supplied, **given)

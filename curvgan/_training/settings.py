@@ -1,12 +1,8 @@
 """A run's settings. They are the flags of ``curvgan train`` and the keys of ``config.json``."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-OptimizerName = Literal[
-    "adam", "rmsprop", "sgd", "alternating", "simultaneous", "extragradient", "optimistic",
-    "consensus", "sga", "lcgd", "lola", "cgd", "acgd", "follow-the-ridge",
-]  # fmt: skip
 LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares"]
 
 # These may differ when a run is resumed.
@@ -30,11 +26,11 @@ class Settings:
     batch_size: int = 64
     """The total over all ranks."""
     loss: LossName | None = None
-    """By default minimax for cgd, acgd and follow-the-ridge, and else non-saturating."""
+    """By default minimax for the methods without a base optimizer, and else non-saturating."""
     r1: float = 0.0
     """The weight of an R1 penalty on the discriminator."""
-    optimizer: OptimizerName = "adam"
-    """adam, rmsprop and sgd are the alternating baseline with that base."""
+    optimizer: str = "adam"
+    """A name from the list above, or path/to/file.py:Class. Its other keyword options become flags too."""
     backend: str | None = None
     """How products are computed. By default the game's own choice, which is auto for the built-in ones."""
     lr: float = 2e-4
@@ -84,6 +80,9 @@ class Settings:
     """cgd, acgd, follow-the-ridge: the solve's most iterations."""
     restart: int | None = None
     """cgd, acgd, follow-the-ridge: the vectors that GMRES keeps."""
+
+    options: dict[str, Any] | None = None
+    """The optimizer's keyword options that have no flag of their own above."""
 
     checkpoint_every: int = 100
     """Steps between checkpoints."""

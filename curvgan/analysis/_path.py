@@ -12,9 +12,9 @@ from curvgan._backends import FIRST_ORDER
 from curvgan._errors import CurvganError
 from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
-from curvgan._layout import Layout
-from curvgan._linalg.operator import require_like
-from curvgan._linalg.solvers import norm
+from curvgan._layout import Layout, laid_out_as
+from curvgan.linalg._operator import require_like
+from curvgan.linalg._solvers import norm
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def path_angle(
     cosines, norms = np.zeros_like(places), np.zeros_like(places)
     for number, place in enumerate(places):
         pieces = layout.split(torch.lerp(origin, target, place), layout.players).values()
-        values = [torch.empty_like(p).copy_(piece) for p, piece in zip(layout.parameters, pieces, strict=True)]
+        values = [laid_out_as(p, piece) for p, piece in zip(layout.parameters, pieces, strict=True)]
         with (
             game.preserved(),
             Snapshot().substitute(layout.parameters, values),

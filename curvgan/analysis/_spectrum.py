@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from curvgan._errors import CurvganError
-from curvgan._linalg.operator import Operator
+from curvgan.linalg._operator import Operator
 
 DENSE_SIDE = 300  # up to here the whole spectrum costs about as many products as a part of it
 
@@ -22,11 +22,14 @@ _ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "LI": lambda values: -abs(values.imag),
     "SI": lambda values: abs(values.imag),
 }
+_EDGE_RTOL, _EDGE_RESTARTS = 1e-3, 15
 _FOR_LANCZOS = {"LM": "LM", "SM": "SM", "LR": "LA", "SR": "SA"}
 
 
 class NotConvergedError(CurvganError):
     """ARPACK ran out of restarts."""
+
+    converged = np.zeros(0, np.complex128)
 
 
 def average(operators: Iterable[Operator]) -> Operator:
@@ -62,18 +65,19 @@ def eigenvalues(
     side = _side(operator)
     if not isinstance(k, int) or k < 1:
         raise CurvganError(f"k must be an integer, 1 or more, not {k!r}.")
+    if rtol is not None and not 0 <= rtol < 1:
+        raise CurvganError(f"rtol must be from 0 up to 1, not {rtol!r}.")
     allowed = _FOR_LANCZOS if symmetric else _ORDERS
     if which not in allowed:
         raise CurvganError(f"Unknown which={which!r}. Choose one of {', '.join(allowed)}.")
     if side <= DENSE_SIDE or k >= side - 1:
-        matrix = operator.to_dense().to("cpu", torch.float64).numpy()
+        matrix = operator.to_dense().cpu().double().numpy()
         if symmetric:
             _require_symmetric(matrix, matrix.T)
         values = np.linalg.eigvalsh(matrix) if symmetric else np.linalg.eigvals(matrix)
     else:
         values = _by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts)
-    values = np.asarray(values, dtype=np.complex128)
-    return values[np.lexsort((-values.imag, _ORDERS[which](values)))][:k]
+    return ordered(np.asarray(values, dtype=np.complex128), which)[:k]
 
 
 def _by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: float, max_restarts: int) -> np.ndarray:
@@ -95,10 +99,12 @@ def _by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: fl
             matrix * matrix.dtype.type(1 / size), k, which=_FOR_LANCZOS[which] if symmetric else which, **options
         )
     except linalg.ArpackError as error:
-        raise NotConvergedError(
+        failure = NotConvergedError(
             f"ARPACK did not converge on which={which!r} ({error}). Raise rtol or max_restarts, or ask for fewer "
             "eigenvalues; the largest converge soonest."
-        ) from error
+        )
+        failure.converged = size * np.asarray(getattr(error, "eigenvalues", ()), dtype=np.complex128)
+        raise failure from error
 
 
 def _require_symmetric(image: np.ndarray, transposed: np.ndarray) -> None:
@@ -128,7 +134,7 @@ class StepSize:
 
     def __str__(self) -> str:
         if self.value == 0:
-            return "none: an eigenvalue has no positive real part"
+            return "none: an eigenvalue has no positive real part, so every step size is unstable"
         return (
             f"{self.value:.3g}"
             if self.exact
@@ -137,14 +143,35 @@ class StepSize:
 
 
 def stable_step_size(jacobian: Operator, *, k: int = 6, rtol: float | None = None) -> StepSize:
-    """``min 2 Re(l) / |l|^2`` over the Jacobian's eigenvalues: all up to 300 parameters, and else the ``k`` largest."""
+    """``min 2 Re(l) / |l|^2`` over the Jacobian's eigenvalues.
+
+    Up to 300 parameters that is all of them. Beyond, it is ``k`` of the largest, and those of the left edge and of
+    the fastest rotation that converge.
+    """
+    return step_size_from(np.concatenate(list(edges(jacobian, k=k, rtol=rtol).values())), jacobian)
+
+
+def edges(jacobian: Operator, *, k: int, rtol: float | None) -> dict[str, np.ndarray]:
+    """Eigenvalues by ``which``. For a small operator, ``LM`` alone holds them all."""
     side = _side(jacobian)
-    values = eigenvalues(jacobian, k=side if side <= DENSE_SIDE else k, rtol=rtol)
-    return step_size_from(values, jacobian)
+    if side <= DENSE_SIDE:
+        return {"LM": eigenvalues(jacobian, k=side)}
+    found = {"LM": eigenvalues(jacobian, k=k, rtol=rtol)}
+    for which in ("SR", "LI"):
+        # The outermost pair decides. An edge inside a cluster would not converge, but it lies near zero then.
+        try:
+            found[which] = eigenvalues(jacobian, k=2, which=which, rtol=rtol or _EDGE_RTOL, max_restarts=_EDGE_RESTARTS)
+        except NotConvergedError as error:
+            found[which] = ordered(error.converged, which)
+    return found
+
+
+def ordered(values: np.ndarray, which: str) -> np.ndarray:
+    return values[np.lexsort((-values.imag, _ORDERS[which](values)))]
 
 
 def step_size_from(values: np.ndarray, jacobian: Operator) -> StepSize:
     zero = rounding(jacobian.dtype) * abs(values).max()
     moving = values[abs(values) > zero]  # along the others nothing changes, at any step size
     limit = min((2 * value.real / abs(value) ** 2 if value.real > zero else 0.0 for value in moving), default=math.inf)
-    return StepSize(float(limit), exact=len(values) == jacobian.shape[0] or limit == 0)
+    return StepSize(float(limit), exact=jacobian.shape[0] <= DENSE_SIDE or limit == 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from curvgan._errors import CurvganError
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import require_player
-from curvgan._linalg.operator import Operator
-from curvgan._linalg.solvers import conjugate_gradients, norm
 from curvgan.analysis._spectrum import DENSE_SIDE, NotConvergedError, average, eigenvalues, rounding
+from curvgan.linalg._operator import Operator
+from curvgan.linalg._solvers import conjugate_gradients, norm
 
 Points = Linearization | Sequence[Linearization]
 _SOLVE_LIMIT = 1000
@@ -33,6 +34,7 @@ class Verdict:
 def is_local_nash(point: Points, *, gradient_tol: float = 1e-5) -> Verdict:
     """Whether the field's norm is at most ``gradient_tol`` and every player's own Hessian is positive definite."""
     points = _listed(point)
+    require_tolerance(gradient_tol)
     moving = _if_moving(points, gradient_tol)
     if moving is not None:
         return moving
@@ -49,6 +51,7 @@ def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol
     points = _listed(point)
     first = points[0]
     y = first.players[1] if follower is None else require_player(first.players, follower)
+    require_tolerance(gradient_tol)
     if not first.zero_sum:
         return Verdict("undetermined", "minimax points are defined for zero-sum games")
     moving = _if_moving(points, gradient_tol)
@@ -61,7 +64,7 @@ def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol
         return inner
 
     def along_the_ridge(v: Tensor) -> Tensor:
-        solution = conjugate_gradients(Q.__matmul__, C @ v, rtol=rounding(Q.dtype) / 10, max_iter=_SOLVE_LIMIT)
+        solution = conjugate_gradients(Q, C @ v, rtol=rounding(Q.dtype) / 10, max_iter=_SOLVE_LIMIT)
         if not solution.converged:
             raise NotConvergedError
         return P @ v - B @ solution.value
@@ -70,6 +73,11 @@ def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol
     # The two terms may cancel, so their own size sets what counts as zero.
     outer = _definite(schur, f"the Hessian of {x!r} along the ridge", _size(P))
     return outer if outer.answer != "yes" else Verdict("yes", f"{y!r} is at a minimum, and so is {x!r} along the ridge")
+
+
+def require_tolerance(tolerance: object) -> None:
+    if not (isinstance(tolerance, Real) and float(tolerance) >= 0):
+        raise CurvganError(f"gradient_tol must be a number, zero or more, not {tolerance!r}.")
 
 
 def _listed(point: Points) -> Sequence[Linearization]:

@@ -1,4 +1,4 @@
-"""DCGAN (Radford, Metz and Chintala 2016), its bare convolutions, and the small GAN that the slow product was compared with."""
+"""DCGAN (Radford, Metz and Chintala 2016), its bare convolutions, and the small GAN that it was timed against."""
 
 from itertools import pairwise
 

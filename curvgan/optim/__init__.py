@@ -1,21 +1,55 @@
-"""Game optimizers. Each is a ``torch.optim.Optimizer`` whose ``step(*batch)`` evaluates the game itself."""
+"""Game optimizers. Each is a ``torch.optim.Optimizer`` whose ``step(*batch)`` evaluates the game itself.
 
-from curvgan.optim._adjusted import LCGD, LOLA, SGA, Consensus
-from curvgan.optim._base import StepInfo
-from curvgan.optim._baselines import Alternating, Extragradient, Optimistic, Simultaneous
-from curvgan.optim._competitive import ACGD, CGD, FollowTheRidge
+``METHODS`` is their one table. It feeds the exports, ``curvgan train``, the contract test and the docs.
+"""
 
-__all__ = [
-    "ACGD",
-    "CGD",
-    "LCGD",
-    "LOLA",
-    "SGA",
-    "Alternating",
-    "Consensus",
-    "Extragradient",
-    "FollowTheRidge",
-    "Optimistic",
-    "Simultaneous",
-    "StepInfo",
-]
+from typing import NamedTuple
+
+from curvgan.optim._alternating import Alternating
+from curvgan.optim._anticipating import LCGD, LOLA, SOS
+from curvgan.optim._base import DirectionOptimizer, StepOptimizer
+from curvgan.optim._competitive import ACGD, CGD
+from curvgan.optim._consensus import Consensus
+from curvgan.optim._first_order import Extragradient, Optimistic, Simultaneous
+from curvgan.optim._lead import LEAD
+from curvgan.optim._lookahead import Lookahead
+from curvgan.optim._newton import GDN, CompleteNewton
+from curvgan.optim._ode import ODEGAN
+from curvgan.optim._sga import SGA
+from curvgan.optim._stackelberg import FollowTheRidge, Stackelberg
+from curvgan.optim._step import StepInfo
+
+
+class Method(NamedTuple):
+    kind: type[DirectionOptimizer]
+    source: str
+    rule: str
+    products: str  # for two players and k iterations: zero-sum, or else general-sum
+    use: str
+    base: str = "adam"  # that of curvgan train
+
+
+# By the name on the command line.
+METHODS = {
+    "simultaneous": Method(Simultaneous, "", "`xi`", "0", "the baseline; spirals out of rotations"),
+    "alternating": Method(Alternating, "", "`xi`, one player after the other", "0", "the usual GAN loop; only circles a bilinear game"),
+    "extragradient": Method(Extragradient, "Korpelevich 1976", "`xi` at a look-ahead point", "0, and two gradients", "rotation, at small steps"),
+    "optimistic": Method(Optimistic, "Daskalakis et al. 2018", "`2 xi_t - xi_(t-1)`", "0", "the same for one gradient; suffers from noisy batches"),
+    "lookahead": Method(Lookahead, "Chavdarova et al. 2021", "every `k` steps, `z = z_0 + alpha (z_k - z_0)`", "those of its base", "rotation, over any method"),
+    "ode-gan": Method(ODEGAN, "Qin et al. 2020", "Heun or RK4 on `-xi`; D also descends `lam ‖g_G‖²`", "1, and 2 or 4 gradients", "follows the continuous flow; meant for SGD", "sgd"),
+    "consensus": Method(Consensus, "Mescheder et al. 2017", "`xi + gamma Jᵀ xi`", "1", "rotation and mode collapse; drawn to unstable points too, and a large `gamma` needs a small step", "rmsprop"),
+    "sga": Method(SGA, "Balduzzi et al. 2018", "`xi + lam Aᵀ xi`, `A = (J - Jᵀ)/2`", "2 or 3; unaligned 2 or 4", "rotation, without that attraction; strong coupling needs a small `lam`", "rmsprop"),
+    "lcgd": Method(LCGD, "Schäfer and Anandkumar 2019", "`xi - eta J_o xi`", "2", "CGD's first-order term, with no solve; small steps"),
+    "lola": Method(LOLA, "Foerster et al. 2018", "LCGD `- eta chi`", "2 or 4", "general-sum games, where shaping the opponent pays; can move the fixed points"),
+    "sos": Method(SOS, "Letcher et al. 2019", "LCGD `- p eta chi`, `p` in [0, 1]", "2 or 4", "LOLA's shaping, with the fixed points kept"),
+    "stackelberg": Method(Stackelberg, "Fiez et al. 2020", "leader `g_x - Cᵀ (Q + damping)⁻¹ grad_y f_x`", "k + 2", "a leader who foresees the follower; a network's `Q` needs damping"),
+    "lead": Method(LEAD, "Hemmat et al. 2020", "`dz = momentum dz' - E xi - alpha J_o dz'`", "2", "rotation, with no solve"),
+    "cgd": Method(CGD, "Schäfer and Anandkumar 2019", "`(I + E J_o) dz = -E xi`", "2k + 1, or 2k", "stable at any strength of coupling; not for badly scaled networks"),
+    "acgd": Method(ACGD, "Schäfer et al. 2020", "CGD with RMSProp's `E`", "2k + 1, or 2k", "the same on networks; k grows with the rate"),
+    "follow-the-ridge": Method(FollowTheRidge, "Wang et al. 2020", "`dx = -E g_x`, `dy = -E g_y - (Q + damping)⁻¹ C dx`", "k + 1, or k + 2", "minimax and Stackelberg points that are not Nash; a network's `Q` needs damping"),
+    "gdn": Method(GDN, "Zhang et al. 2020", "`dx = -E g_x`, then `dy = -Q⁻¹ g_y` at the new `x`", "k + 1", "an ill-conditioned follower, near a solution"),
+    "complete-newton": Method(CompleteNewton, "Zhang et al. 2020", "GDN with `dx = -E (P - B Q⁻¹ C)⁻¹ g_x`", "k + 2", "solves a quadratic zero-sum game in two steps"),
+}  # fmt: skip
+
+__all__ = ["DirectionOptimizer", "StepInfo", "StepOptimizer"]
+__all__ += [method.kind.__name__ for method in METHODS.values()]

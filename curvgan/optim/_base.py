@@ -1,115 +1,197 @@
-"""What every game optimizer shares: the step's frame, its rollback, and the stored state."""
+"""The base of every game optimizer."""
 
-import copy
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError, NotFiniteError
-from curvgan._evaluation.state import Snapshot
+from curvgan import linalg
+from curvgan._errors import CurvganError, warn
+from curvgan._game.batches import bind
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point, all_finite
-from curvgan._layout import Layout
-from curvgan._linalg.solvers import norm
-from curvgan.optim._settings import checked
+from curvgan._game.linearization import Linearization, Point
+from curvgan._layout import Layout, laid_out_as
+from curvgan._settings import interruptible
+from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan.linalg._operator import Map, require_like
+from curvgan.linalg._solvers import length
+from curvgan.optim import _frameworks
+from curvgan.optim._bases import Base, Groups, Subtract, usable_base
+from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
+from curvgan.optim._step import Step, StepInfo
+from curvgan.optim._stored import StoredOptimizer, require_game
 
-FORMAT_VERSION = 1
+# A function with the arguments of linalg.cg, or the name of one in linalg.
+Solver = Callable[..., linalg.Solution] | str
+CLIPPING = {"max_grad_norm": optional(POSITIVE)}
+SOLVING = {"rtol": FRACTION, "max_iter": COUNT}
+_SOLVERS: dict[str, Callable[..., linalg.Solution]] = {"cg": linalg.cg, "minres": linalg.minres, "gmres": linalg.gmres}
 
 
-@dataclass
-class StepInfo:
-    """What one step did. Losses, gradient norms and ``aux`` are from before the weights moved.
+class DirectionOptimizer(StoredOptimizer):
+    """Subclass this and write ``direction``. ``base`` then takes that direction as its gradient.
+
+    Args:
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        solver: Takes the place of the solver that the method gives to ``solve``.
+        settings: They become attributes, which are stored and may be changed between steps. ``max_grad_norm`` clips
+            the direction, and ``rtol`` and ``max_iter`` go to ``solve``.
 
     Attributes:
-        products: Passes through second derivatives. A block is one pass, and so is ``J.T @ u``.
-        converged: Whether the linear solve reached ``rtol``. True for a method without one.
-        residual: The solve's ``|r| / |b|``, or 0 without one.
+        memory: The method's own state between steps: tensors, numbers, and lists or dicts of them. It is stored, and
+            a failed step takes its changes back.
+        second_order: Set it to ``False`` in a class that takes no products, so that no graph is kept for them.
     """
 
-    losses: dict[str, Tensor] = field(default_factory=dict)
-    gradient_norms: dict[str, float] = field(default_factory=dict)
-    products: int = 0
-    iterations: int = 0
-    converged: bool = True
-    residual: float = 0.0
-    aux: Any = None
+    checks = CLIPPING
+    second_order: ClassVar[bool] = True
+    max_grad_norm: float | None = None
+    rtol: float = 1e-3
+    max_iter: int = 100
+    _step_supports_amp_scaling = True  # so that a GradScaler gets as far as step(), which says what to do instead
 
-
-class Step:
-    """One step under way: its batch, its report, and how to take it back."""
-
-    def __init__(self, game: Game, batch: tuple[Any, ...], snapshot: Snapshot) -> None:
-        self.game, self.batch, self.snapshot, self.info = game, batch, snapshot, StepInfo()
-
-    @contextmanager
-    def using(
-        self, backend: Any = None, loss: Any = None, wanted: Sequence[str] = ()
-    ) -> Iterator[tuple[Point, Tensor]]:
-        """Yields a point and the field of the players that it was made for."""
-        wanted = wanted or self.game.players
-        with Point(self.game, loss or partial(self.game.loss, *self.batch), backend, wanted, self.snapshot) as point:
-            xi = point.gradients(wanted)
-            if not self.info.losses:
-                self.info.losses, self.info.aux = point.losses, point.aux
-            for player, part in point.layout.parts(xi, wanted).items():
-                point.connections.vet_loss(player, [player])
-                self.info.gradient_norms.setdefault(player, size := norm(part))
-                if not size < torch.inf:
-                    raise not_finite(f"gradient of {player!r}")
-            yield point, xi
-        self.info.products += point.products
-
-
-def not_finite(what: str) -> NotFiniteError:
-    return NotFiniteError(
-        f"The {what} is not finite, so the step was not taken and nothing has changed. Go on with the next batch; if "
-        "it keeps happening, lower the learning rate, or run curvgan.check to find the layer."
-    )
-
-
-def require_finite(what: str, tensors: Iterable[Tensor]) -> None:
-    if not all_finite([tensor for tensor in tensors if tensor.is_floating_point()]):
-        raise not_finite(what)
-
-
-class GameOptimizer(torch.optim.Optimizer, ABC):
-    """Settings become attributes, which may be changed between steps."""
-
-    def __init__(self, game: Game, groups: list[dict[str, Any]], defaults: dict[str, Any], **settings: Any) -> None:
-        self.game = game
-        self._setting_names = tuple(settings)
-        vars(self).update({name: checked(name, value) for name, value in settings.items()})
-        super().__init__(groups, defaults)
-        self._memory: dict[int, Tensor] = {}  # by position in the groups: state of our own, beside a base optimizer's
+    def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: Any) -> None:
+        super().__init__(game, self._usable(require_game(game), base), settings)
+        if not (solver is None or callable(solver) or solver in _SOLVERS):
+            raise CurvganError(f"solver must be a function like linalg.cg, or one of {', '.join(_SOLVERS)}.")
+        self.solver = _SOLVERS[solver] if isinstance(solver, str) else solver
+        self._now: Step | None = None
+        self._warned = False
         self._groups_of(game.members.layout())
         game.members.ranks(game.distributed).broadcast(game.members.tensors())
 
-    @abstractmethod
-    def _step(self, step: Step) -> None: ...
+    def __init_subclass__(cls) -> None:
+        _frameworks.adapt_lightning_wrapper(cls)
 
-    def step(self, *batch: Any, closure: None = None) -> StepInfo:  # type: ignore[override]
-        """Evaluate the game on ``batch`` and move the weights. If this raises, nothing has changed."""
-        if closure is not None or (len(batch) == 1 and callable(batch[0]) and not isinstance(batch[0], nn.Module)):
-            raise CurvganError("step() takes the batch, not a closure: the game calls its own loss. Use step(*batch).")
-        snapshot = Snapshot(self.game.members.modules, self.param_groups[0]["params"][0].device)
-        step = Step(self.game, batch, snapshot)
-        snapshot.keep_entries(self.state)
+    def direction(self, point: Linearization) -> Tensor:
+        """A flat vector over all players, which the step descends."""
+        raise CurvganError(f"{type(self).__name__} has no method direction(self, point). Write one.")
+
+    def learning_rates(self) -> Tensor:
+        """A flat vector with each entry's current learning rate."""
+        layout = self.game.members.layout() if self._now is None else self._now.layout
+        rates = layout.empty(layout.players)
+        for piece, group in zip(layout.split(rates, layout.players).values(), self._groups_of(layout), strict=True):
+            piece.copy_(rate) if isinstance(rate := group["lr"], Tensor) else piece.fill_(NOT_NEGATIVE("lr", rate, ()))
+        return rates
+
+    def solve(self, A: Map, b: Tensor, solver: Callable[..., linalg.Solution] = linalg.gmres) -> Tensor:
+        """``A^-1 b``, with the iterations and the residual reported in the step's info."""
+        return self.report((self.solver or solver)(A, b, rtol=self.rtol, max_iter=self.max_iter))
+
+    def report(self, solution: linalg.Solution) -> Tensor:
+        """Put a solve of the method's own into the step's info, and return its value."""
+        info = (step := self._under_way()).info
+        if not math.isfinite(solution.residual):
+            raise step.not_finite("step")
+        info.iterations, info.residual = info.iterations + solution.iterations, max(info.residual, solution.residual)
+        info.converged = info.converged and bool(solution.converged)
+        return solution.value
+
+    @contextmanager
+    def linearize_at(self, move: Tensor, *, second_order: bool = True) -> Iterator[Linearization]:
+        """The game on the step's batch, with the weights displaced by ``move`` for the time of the block."""
+        layout = (step := self._under_way()).layout
+        pieces = layout.split(self._flat(move, "move", layout), layout.players).values()
+        moved = [laid_out_as(p, p + piece) for p, piece in zip(layout.parameters, pieces, strict=True)]
+        step.expect_finite("step", [move])
+        with (
+            step.snapshot.nested().substitute(layout.parameters, moved),
+            step.point(second_order=second_order) as point,
+        ):
+            yield point
+
+    def step(self, *batch: Any, closure: None = None, **keywords: Any) -> StepInfo:  # type: ignore[override]
+        """Call the loss with these arguments, and move the weights. If this raises, nothing has changed."""
+        _frameworks.refuse_grad_scaler(self)
+        batch = keywords.pop(_frameworks.FORWARDED, batch)
+        if len(batch) == 1 and callable(batch[0]) and not isinstance(batch[0], nn.Module):
+            raise CurvganError(_frameworks.NO_CLOSURE)
+        if closure is not None:
+            _frameworks.run_closure(closure)
+        step = Step(self.game, batch, keywords, bind(self.game, batch, keywords))
         try:
-            with torch.no_grad():
-                self._step(step)
+            self._take(step)
         except BaseException:
-            snapshot.restore()
+            step.snapshot.restore()
             raise
         return step.info
 
-    def _listed(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+    @interruptible
+    def _take(self, step: Step) -> None:
+        # An enclosing autocast block is meant for the loss, which enters it again.
+        with torch.no_grad(), torch.autocast(step.layout.device.type, enabled=False):
+            try:
+                self._run(self, step)
+            except Exception:
+                step.settle()  # a value that is not finite is the likelier cause
+                raise
+            step.settle()
+        if not step.info.converged and not self._warned:
+            warn(
+                f"The solve stopped after {step.info.iterations} iterations at residual {step.info.residual:.1e}, "
+                f"above rtol={self.rtol:g}. Raise max_iter or lower lr. From here on only info.converged says so."
+            )
+            self._warned = True
+
+    def _run(self, method: DirectionOptimizer, step: Step) -> None:
+        """Let this optimizer, or one that it wraps, take the step."""
+        step.snapshot.keep_entries(vars(method), method.state)
+        method.memory, method._now = tree_map_only(Tensor, Tensor.clone, method.memory), step
+        method._advance(step)
+        method._now = None
+
+    def _advance(self, step: Step) -> None:
+        with step.point(second_order=self.second_order) as point:
+            direction = self._flat(
+                self.direction(point), f"What {type(self).__name__}.direction returned", point.layout
+            )
+        self._descend(step, point, direction)
+
+    def _descend(self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = ()) -> None:
+        """Take one step of the base optimizer."""
+        layout = point.layout
+        self._groups_of(layout)
+        step.expect_finite("step" if isinstance(self.base, Subtract) else "direction", [direction])
+        if self.max_grad_norm is not None:
+            direction = direction * (self.max_grad_norm / length(direction)).clamp_max(1)
+        # As in PyTorch, a parameter that no loss uses is skipped, weight decay and all. Ranks may differ in their use.
+        pieces, alone = layout.split(direction, players or point.players), point.ranks.size == 1
+        used = point.connections.used.intersection(pieces) if alone else pieces
+        gradients = {layout.parameters[index]: pieces[index] for index in used}
+        states = [] if isinstance(self.base, Subtract) else [self.state[p] for p in gradients if p in self.state]
+        step.snapshot.keep_entries(*states)
+        step.snapshot.keep([*gradients, *tensors_in(states)])
+        with step.snapshot.nested() as own_gradients:
+            own_gradients.keep_attribute(listed := self._listed(), "grad")
+            for parameter in listed:
+                # Fused optimizers read a gradient in its parameter's memory order.
+                parameter.grad = laid_out_as(parameter, gradients[parameter]) if parameter in gradients else None
+            self.base.step()
+        step.expect_finite("step", [*gradients, *tensors_in([self.state.get(parameter) for parameter in gradients])])
+
+    def _usable(self, game: Game, base: Any) -> torch.optim.Optimizer:
+        return usable_base(game, base)
+
+    def _under_way(self) -> Step:
+        if self._now is None:
+            raise CurvganError("This belongs to a step that is under way. Call it from direction().")
+        return self._now
+
+    @staticmethod
+    def _flat(vector: Any, what: str, layout: Layout) -> Tensor:
+        require_like(vector, what, layout.dtype, layout.device)
+        if vector.shape != (size := layout.size(layout.players),):
+            raise CurvganError(
+                f"{what} has shape {tuple(vector.shape)}, not ({size},). It must be flat and cover all players, as "
+                "point.field() and point.join() do."
+            )
+        return vector.detach().contiguous()
 
     def _groups_of(self, layout: Layout) -> list[dict[str, Any]]:
         """The group of each of the layout's parameters."""
@@ -122,58 +204,23 @@ class GameOptimizer(torch.optim.Optimizer, ABC):
                 )
         return [groups[parameter] for parameter in layout.parameters]
 
-    def _rates(self, layout: Layout) -> Tensor:
-        """Each entry's learning rate."""
-        rates = layout.empty(layout.players)
-        for piece, group in zip(layout.split(rates, layout.players).values(), self._groups_of(layout), strict=True):
-            piece.fill_(checked("lr", float(group["lr"])))
-        return rates
 
-    def _kind(self) -> str:
-        return type(self).__name__
+class StepOptimizer(DirectionOptimizer):
+    """For a method with no base optimizer: its direction, which holds ``learning_rates()``, is subtracted as it is.
 
-    def _stateful(self) -> torch.optim.Optimizer:
-        """Whose ``state`` and ``param_groups`` are stored."""
-        return super()  # type: ignore[return-value]
+    Args:
+        lr: A number, or one for each player.
+        groups: Parameters with a rate of their own, as ``[{"params": ..., "lr": ...}]``.
+    """
 
-    def state_dict(self) -> dict[str, Any]:
-        """A snapshot that later steps leave alone. It loads with ``torch.load(..., weights_only=True)``."""
-        stored = {
-            "format_version": FORMAT_VERSION,
-            "optimizer": self._kind(),
-            "shapes": [list(parameter.shape) for parameter in self._listed()],
-            "settings": {name: getattr(self, name) for name in self._setting_names},
-            "memory": self._memory,
-        }
-        return copy.deepcopy(stored | self._stateful().state_dict())
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore the state, the rates and the settings. If this raises, nothing has changed."""
-        self._require_fitting(state_dict)
-        stored, listed = copy.deepcopy(dict(state_dict)), self._listed()
-        settings = {name: checked(name, stored["settings"][name]) for name in self._setting_names}
-        memory = {position: value.to(listed[position]) for position, value in stored["memory"].items()}
-        self._stateful().load_state_dict({key: stored[key] for key in ("state", "param_groups")})
-        vars(self).update(settings, _memory=memory)
-
-    def _require_fitting(self, stored: Mapping[str, Any]) -> None:
-        ours = {"format_version", "optimizer", "shapes", "settings", "memory", "state", "param_groups"}
-        version = stored.get("format_version") if isinstance(stored, Mapping) else None
-        if version is not None and version != FORMAT_VERSION:
-            raise CurvganError(f"This state has format version {version!r}, which needs a later curvgan. Upgrade it.")
-        if version is None or not ours <= set(stored):
-            raise CurvganError("This is not the state of a curvgan optimizer. Pass all that its state_dict() returned.")
-        if stored["optimizer"] != self._kind():
-            raise CurvganError(f"This state is from {stored['optimizer']}, not {self._kind()}. Build that optimizer.")
-        sizes = [[len(group["params"]) for group in groups] for groups in (stored["param_groups"], self.param_groups)]
-        if stored["shapes"] != [list(parameter.shape) for parameter in self._listed()] or sizes[0] != sizes[1]:
-            raise CurvganError("This state is for other parameters or groups. Build the same models and groups first.")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "step"}  # a scheduler's wrapper
+    def __init__(self, game: Game, *, lr: Strength, groups: Groups = (), **settings: Any) -> None:
+        super().__init__(game, Subtract(require_game(game), lr, groups), **settings)
 
 
-def require_game(game: object) -> Game:
-    if not isinstance(game, Game):
-        raise CurvganError(f"The first argument is a {type(game).__name__}. Pass a curvgan.Game.")
-    return game
+def leader_and_follower(game: Game, method: str, *, leader: Any = None, follower: Any = None) -> tuple[str, str]:
+    """By default the first player leads."""
+    if len(require_game(game).players) != 2:
+        raise CurvganError(f"{method} has one leader and one follower. For more players use CGD.")
+    first, second = game.players
+    swapped = game.members.require(leader or first) == second or game.members.require(follower or second) == first
+    return (second, first) if swapped else (first, second)

@@ -1,61 +1,67 @@
-"""Methods that solve a linear system for the step itself."""
+"""Competitive gradient descent: each player answers the others' simultaneous answers."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError, warn
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point
-from curvgan._layout import Layout
-from curvgan._linalg.solvers import Solution, gmres
-from curvgan.optim import _directions
-from curvgan.optim._base import GameOptimizer, Step, require_finite, require_game
-from curvgan.optim._settings import checked
-
-Rate = float | Mapping[str, float]
-Groups = Iterable[Mapping[str, Any]]
+from curvgan._game.linearization import Linearization
+from curvgan.linalg import Operator, Solution, diagonal, identity
+from curvgan.linalg._solvers import conjugate_gradients, restarted_gmres
+from curvgan.optim._base import SOLVING, Solver, StepOptimizer
+from curvgan.optim._bases import Groups
+from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 
 
-class _Solving(GameOptimizer):
-    rtol: float
-    max_iter: int
-    restart: int
-
-    def __init__(self, game: Game, lr: Rate, groups: Groups, **settings: Any) -> None:
-        defaults = {} if isinstance(lr, Mapping) else {"lr": checked("lr", lr)}
-        super().__init__(game, _parameter_groups(require_game(game), lr, groups), defaults, **settings)
-        self._warned = False
-
-    @abstractmethod
-    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
-        """The change of the weights."""
-
-    def _step(self, step: Step) -> None:
-        with step.using() as (point, xi):
-            change, step.info.residual, step.info.converged, step.info.iterations = self._solve(step, point, xi)
-        layout = point.layout
-        weights = layout.split(change, layout.players)
-        for index, piece in weights.items():
-            piece += layout.parameters[index]
-        require_finite("step", [change, change.new_tensor(step.info.residual)])
-        if not step.info.converged and not self._warned:
-            warn(
-                f"The solve stopped after {step.info.iterations} iterations at residual {step.info.residual:.1e}, "
-                f"above rtol={self.rtol:g}. Raise max_iter or lower lr. From here on only info.converged says so."
-            )
-            self._warned = True
-        step.snapshot.keep(layout.parameters)  # for Ctrl-C half-way
-        for index, piece in weights.items():
-            layout.parameters[index].copy_(piece)
+def competitive(
+    point: Linearization,
+    xi: Tensor,
+    rates: Tensor,
+    *,
+    restart: int | None,
+    solver: Callable[..., Solution] | None = None,
+    **limits: float,
+) -> Solution:
+    """Solves ``(I + E J_o) d = E xi``. The system is scaled by ``S = sqrt(E)`` on both sides."""
+    if point.zero_sum:
+        return _zero_sum(point, point.split(xi), point.split(rates), solver, limits)
+    S, solve = diagonal(rates.sqrt()), solver or partial(restarted_gmres, restart=restart)
+    solution = solve(identity(S) + S @ point.jacobian(off_diagonal=True) @ S, S @ xi, **limits)
+    return solution._replace(value=S @ solution.value)
 
 
-class CGD(_Solving):
+def _zero_sum(
+    point: Linearization,
+    g: Mapping[str, Tensor],
+    rate: Mapping[str, Tensor],
+    solver: Callable[..., Solution] | None,
+    limits: Mapping[str, Any],
+) -> Solution:
+    """Eliminating y leaves ``(I + S B E_y B^T S) u = S (g_x - B E_y g_y)``, which is positive definite."""
+    x, y = sorted(point.players, key=lambda player: len(g[player]))
+    B, C, s = point.block(x, y), point.block(y, x), rate[x].sqrt()
+    response = d_y = rate[y] * g[y]
+
+    def apply(p: Tensor) -> Tensor:
+        nonlocal response
+        response = (C @ (s * p)).mul_(rate[y])
+        return torch.addcmul(p, s, B @ response, value=-1)
+
+    A, b = Operator(apply, apply, shape=(len(s), len(s)), dtype=s.dtype, device=s.device), (g[x] - B @ d_y).mul_(s)
+    if solver is None:  # d_y = E_y (g_y - C d_x) accumulates from the products that the iterations form anyway
+        solver = partial(conjugate_gradients, on_step=lambda alpha: d_y.addcmul_(response, alpha, value=-1))
+        solution = solver(apply, b, **limits)
+    else:
+        solution = solver(A, b, **limits)
+        d_y -= rate[y] * (C @ (s * solution.value))
+    return solution._replace(value=point.join({x: s * solution.value, y: d_y}))
+
+
+class CGD(StepOptimizer):
     """Competitive gradient descent (Schäfer and Anandkumar 2019): the step solves ``(I + E J_o) dz = -E xi``.
 
     A zero-sum game is solved by conjugate gradients, at ``2k + 1`` products for ``k`` iterations, and any other by
@@ -63,34 +69,50 @@ class CGD(_Solving):
 
     Args:
         lr: The step size ``E``: a number, or one for each player.
+        alpha: A weight of its own for the coupling, ``(I + alpha J_o) dz = -E xi``, which is CGO (Vyas et al. 2023).
         rtol: The solve stops when ``|r| <= rtol |b|``.
         restart: The most basis vectors that GMRES keeps.
+        solver: Another solver, with the arguments of ``linalg.cg``.
         groups: Parameters with a rate of their own, as ``[{"params": ..., "lr": ...}]``.
     """
+
+    checks = {**SOLVING, "restart": COUNT, "alpha": optional(NOT_NEGATIVE)}
+    implied = {"alpha": None}
+    restart: int
+    alpha: float | None
 
     def __init__(
         self,
         game: Game,
         *,
-        lr: Rate = 1e-3,
+        lr: Strength = 1e-3,
+        alpha: float | None = None,
         rtol: float = 1e-3,
         max_iter: int = 100,
         restart: int = 20,
+        solver: Solver | None = None,
         groups: Groups = (),
     ) -> None:
-        super().__init__(game, lr, groups, rtol=rtol, max_iter=max_iter, restart=restart)
+        settings = {"alpha": alpha, "rtol": rtol, "max_iter": max_iter, "restart": restart}
+        super().__init__(game, lr=lr, groups=groups, solver=solver, **settings)
 
-    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
-        rates = self._rates(point.layout)
-        return _directions.competitive(point, xi, rates, rtol=self.rtol, max_iter=self.max_iter, restart=self.restart)
+    def direction(self, point: Linearization) -> Tensor:
+        xi, rates = point.field(), self.learning_rates()
+        if self.alpha == 0:
+            return rates * xi
+        if self.alpha is not None:
+            xi, rates = rates * xi / self.alpha, point.join(self.alpha)
+        return _solved(self, point, xi, rates)
 
 
-class ACGD(_Solving):
+class ACGD(StepOptimizer):
     """CGD with RMSProp's step sizes (Schäfer, Zheng and Anandkumar 2020). Other arguments are as for ``CGD``.
 
     ``v = beta v + (1 - beta) xi^2`` and ``E = lr sqrt(1 - beta^t) / (sqrt(v) + eps)``.
     """
 
+    checks = {**SOLVING, "restart": COUNT, "beta": FRACTION, "eps": POSITIVE}
+    restart: int
     beta: float
     eps: float
 
@@ -98,86 +120,30 @@ class ACGD(_Solving):
         self,
         game: Game,
         *,
-        lr: Rate = 1e-4,
+        lr: Strength = 1e-4,
         beta: float = 0.99,
         eps: float = 1e-5,
         rtol: float = 1e-3,
         max_iter: int = 100,
         restart: int = 20,
+        solver: Solver | None = None,
         groups: Groups = (),
     ) -> None:
-        super().__init__(game, lr, groups, beta=beta, eps=eps, rtol=rtol, max_iter=max_iter, restart=restart)
+        settings = {"beta": beta, "eps": eps, "rtol": rtol, "max_iter": max_iter, "restart": restart}
+        super().__init__(game, lr=lr, groups=groups, solver=solver, **settings)
 
-    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
-        rates = self._adapted_rates(step, point.layout, xi)
-        return _directions.competitive(point, xi, rates, rtol=self.rtol, max_iter=self.max_iter, restart=self.restart)
-
-    def _adapted_rates(self, step: Step, layout: Layout, xi: Tensor) -> Tensor:
+    def direction(self, point: Linearization) -> Tensor:
+        xi, rates = point.field(), self.learning_rates()
         squares = xi.square().mul_(1 - self.beta)
-        rates = self._rates(layout)
-        for index, square in layout.split(squares, layout.players).items():
-            old = self.state.get(layout.parameters[index])
-            if old:
+        pieces = zip(self.game.parameters(), *(point.unflatten(v).values() for v in (squares, rates)), strict=True)
+        for parameter, square, rate in pieces:
+            if old := self.state.get(parameter):
                 square.add_(old["square_avg"], alpha=self.beta)
-            self.state[layout.parameters[index]] = {"step": int(old["step"]) + 1 if old else 1, "square_avg": square}
-        for index, rate in layout.split(rates, layout.players).items():
-            rate.mul_(math.sqrt(1 - self.beta ** self.state[layout.parameters[index]]["step"]))
-        require_finite("squared gradient", [squares])
-        return rates.div_(squares.sqrt().add_(self.eps))
+            self.state[parameter] = {"step": (count := int(old["step"]) + 1 if old else 1), "square_avg": square}
+            rate.mul_(math.sqrt(1 - self.beta**count))
+        return _solved(self, point, xi, rates.div_(squares.sqrt().add_(self.eps)))
 
 
-class FollowTheRidge(_Solving):
-    """The follower also keeps up with the leader: ``dy = -lr g_y - (Q + damping I)^-1 C dx`` (Wang et al. 2020).
-
-    It is defined for two players. ``follower`` defaults to the second, and the other arguments are as for ``CGD``.
-    """
-
-    follower: str
-    damping: float
-
-    def __init__(
-        self,
-        game: Game,
-        *,
-        lr: Rate = 1e-3,
-        follower: str | None = None,
-        damping: float = 1e-2,
-        rtol: float = 1e-3,
-        max_iter: int = 100,
-        restart: int = 20,
-        groups: Groups = (),
-    ) -> None:
-        if len(require_game(game).players) != 2:
-            raise CurvganError("Follow-the-Ridge has one leader and one follower. For more players use CGD.")
-        follower = game.players[1] if follower is None else game.members.require(follower)
-        super().__init__(
-            game, lr, groups, follower=follower, damping=damping, rtol=rtol, max_iter=max_iter, restart=restart
-        )
-
-    def _solve(self, step: Step, point: Point, xi: Tensor) -> Solution:
-        solve = partial(gmres, rtol=self.rtol, max_iter=self.max_iter, restart=self.restart)
-        return _directions.follow_the_ridge(point, xi, self._rates(point.layout), self.follower, self.damping, solve)
-
-
-def _parameter_groups(game: Game, lr: Rate, special: Groups) -> list[dict[str, Any]]:
-    """One group for each player, frozen parameters included, followed by the special ones."""
-    if isinstance(lr, Mapping) and set(lr) != set(game.players):
-        raise CurvganError(f"lr names {list(lr)}, but the players are {list(game.players)}. Give each one a rate.")
-    unclaimed, extra = set(game.members.paths()), []
-    for group in special:
-        if not isinstance(group, Mapping) or set(group) != {"params", "lr"}:
-            raise CurvganError("Each of groups= is a dict with the keys 'params' and 'lr', and no others.")
-        parameters = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
-        if not parameters or not unclaimed.issuperset(parameters):
-            raise CurvganError(
-                "A group is empty, repeats a parameter or holds a foreign one. List each of the game's once."
-            )
-        unclaimed.difference_update(parameters)
-        extra.append({"params": parameters, "lr": checked("lr", group["lr"])})
-    groups = []
-    for player in game.players:
-        rate = checked("lr", lr[player] if isinstance(lr, Mapping) else lr)
-        if parameters := [parameter for parameter in game.members.owned(player) if parameter in unclaimed]:
-            unclaimed.difference_update(parameters)
-            groups.append({"params": parameters, "lr": rate, "player": player})
-    return groups + extra
+def _solved(method: CGD | ACGD, point: Linearization, xi: Tensor, rates: Tensor) -> Tensor:
+    limits = {"rtol": method.rtol, "max_iter": method.max_iter}
+    return method.report(competitive(point, xi, rates, restart=method.restart, solver=method.solver, **limits))

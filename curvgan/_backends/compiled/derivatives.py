@@ -5,6 +5,7 @@ and a change in any of them shows in the signature or in the saved tensors.
 """
 
 import logging
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,10 +25,12 @@ from curvgan._rules.routing import Rules
 
 MAX_STRUCTURES = 32
 MAX_NUMBER_VARIANTS = 4
+MAX_SHAPE_VARIANTS = 16
 
+_compiler = threading.RLock()  # tracing and code generation change settings of the whole process
 _log = logging.getLogger("curvgan")
 # By structure, least recently used first; then by numbers; then by request.
-_code: OrderedDict[Hashable, dict[Hashable, dict[Hashable, Any]]] = OrderedDict()
+_code: OrderedDict[tuple[Hashable, Hashable], dict[Hashable, dict[Hashable, Any]]] = OrderedDict()
 
 
 class _GradientCode(NamedTuple):
@@ -79,6 +82,7 @@ class CompiledDerivatives:
         if self._code is None:
             return self._eager.hessian_product(vectors, wrt)
         gradients = {loss: self._gradient(loss, vector) for loss, vector in vectors.items()}
+        self._evaluation.require_twice_differentiable(by_formulas=True)
         pieces = [piece for vector in vectors.values() for piece in vector.values()]
         key = self._dtype, tuple(wrt), *((loss, gradients[loss].covered, *vectors[loss]) for loss in vectors)
         with self._evaluation.differentiating(), torch.no_grad():
@@ -165,7 +169,8 @@ class CompiledDerivatives:
         try:
             if self._evaluation.parameters[0].is_cpu:
                 winograd.library()
-            yield
+            with _compiler:
+                yield
         except (CurvganError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -179,13 +184,20 @@ class CompiledDerivatives:
 
 
 def _code_for(signature: recording.Signature) -> dict[Hashable, Any] | None:
+    kin = sum(structure[0] == signature.structure[0] for structure in list(_code))
+    if signature.structure not in _code and kin >= MAX_SHAPE_VARIANTS:
+        warn(
+            "The shapes in the loss keep changing, and each would be compiled anew. These points run at the speed of "
+            "backend='fast'. Pad to a few fixed shapes."
+        )
+        return None
     variants = _code[signature.structure] = _code.pop(signature.structure, {})
     if len(_code) > MAX_STRUCTURES:
         _code.popitem(last=False)
     if signature.numbers not in variants and len(variants) == MAX_NUMBER_VARIANTS:
         warn(
-            "A Python number in the loss, such as an exponent or a limit, keeps changing, and each value would be "
-            "compiled anew. These points run at the speed of backend='fast'. Pass that number as a tensor."
+            "A Python number in the loss, such as an exponent, a limit or a shift, keeps changing, and each value "
+            "would be compiled anew. These points run at the speed of backend='fast'. Pass it as a tensor."
         )
         return None
     return variants.setdefault(signature.numbers, {})

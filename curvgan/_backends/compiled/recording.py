@@ -29,6 +29,9 @@ from curvgan._torch_internals import (
 _FREE_NUMBERS = {"add": 1, "sub": 1, "rsub": 1, "fill": 1, "masked_fill": 2, "new_full": 2, "full_like": 1}
 
 
+_NUMBERS = int, float, complex
+
+
 def window(tensor: Tensor) -> Hashable:
     """Equal for two tensors exactly when they are the same elements of the same memory."""
     return tensor.data_ptr(), tensor.is_conj(), *_geometry(tensor)
@@ -79,8 +82,8 @@ class Saved:
 
 
 class Signature(NamedTuple):
-    structure: Hashable  # operators, shapes and the graph
-    numbers: Hashable  # the floats that derivative formulas hold
+    structure: tuple[Hashable, Hashable]  # the operators and the parameters; then the shapes and the graph
+    numbers: Hashable  # the Python numbers that derivative formulas hold
 
 
 def _logged(log: list[Any], op: Any, args: Any, kwargs: Any) -> Any:
@@ -117,13 +120,14 @@ def signature(
     entries = [*log, *((numbers.get(loss.grad_fn), loss.output_nr) for loss in losses), *map(_geometry, parameters)]
     for node in nodes:
         edges = tuple((numbers.get(child), slot) for child, slot in node.next_functions)
-        entries += [node.name(), edges, indices.get(id(node.variable)) if hasattr(node, "variable") else None]
+        entries.append((node.name(), edges, indices.get(id(node.variable)) if hasattr(node, "variable") else None))
         if isinstance(node, BackwardCFunction):
             entries += [function_of(node), *map(_described, _constants_of(node))]
     first: dict[Hashable, int] = {}
     entries += [(first.setdefault(window(tensor), number), *_geometry(tensor)) for number, tensor in enumerate(saved)]
-    structure = tuple(float if isinstance(entry, float) else entry for entry in entries)
-    return Signature(structure, tuple(entry for entry in entries if isinstance(entry, float)))
+    operators: Any = (*(entry for entry in log if callable(entry)), *map(_geometry, parameters))
+    shapes: Any = tuple(type(entry) if type(entry) in _NUMBERS else entry for entry in entries)
+    return Signature((operators, shapes), tuple(entry for entry in entries if type(entry) in _NUMBERS))
 
 
 def _constants_of(node: Any) -> Iterator[Any]:

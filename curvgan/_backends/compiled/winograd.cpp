@@ -74,21 +74,20 @@ static void transform(const Tiling& t, const double* entries, T* images, T* spec
 }
 
 template <typename T, int Points, int Taps>
-static void if_fitting(const Tiling& t, const double* matrix, void* images, void* spectra) {
-  if (t.points != Points || t.taps != Taps || t.is_double != (sizeof(T) == sizeof(double))) return;
+static bool if_fitting(const Tiling& t, const double* matrix, void* images, void* spectra) {
+  if (t.points != Points || t.taps != Taps || t.is_double != (sizeof(T) == sizeof(double))) return false;
   (t.adjoint ? transform<T, Points, Taps, true> : transform<T, Points, Taps, false>)(t, matrix, (T*)images, (T*)spectra);
+  return true;
 }
 
 template <typename T>
-static void for_each_shape(const Tiling& t, const double* matrix, void* images, void* spectra) {
-  if_fitting<T, 3, 2>(t, matrix, images, spectra);
-  if_fitting<T, 3, 3>(t, matrix, images, spectra);
-  if_fitting<T, 5, 2>(t, matrix, images, spectra);
-  if_fitting<T, 5, 4>(t, matrix, images, spectra);
-  if_fitting<T, 5, 5>(t, matrix, images, spectra);
+static bool for_any_shape(const Tiling& t, const double* matrix, void* images, void* spectra) {
+  return if_fitting<T, 3, 2>(t, matrix, images, spectra) || if_fitting<T, 3, 3>(t, matrix, images, spectra) ||
+         if_fitting<T, 5, 2>(t, matrix, images, spectra) || if_fitting<T, 5, 4>(t, matrix, images, spectra) ||
+         if_fitting<T, 5, 5>(t, matrix, images, spectra);
 }
 
-extern "C" void transform_tiles(const Tiling* tiling, const double* matrix, void* images, void* spectra) {
-  for_each_shape<float>(*tiling, matrix, images, spectra);
-  for_each_shape<double>(*tiling, matrix, images, spectra);
+// Returns whether there is a transform of this size.
+extern "C" int transform_tiles(const Tiling* tiling, const double* matrix, void* images, void* spectra) {
+  return for_any_shape<float>(*tiling, matrix, images, spectra) || for_any_shape<double>(*tiling, matrix, images, spectra);
 }

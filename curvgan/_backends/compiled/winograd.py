@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from curvgan._errors import UnsupportedError
 from curvgan._torch_internals import load_cpp
 
 LANES = 16
@@ -101,7 +102,8 @@ class _Transform(NamedTuple):
             *(adjoint, images.dtype == torch.float64, torch.get_num_threads()),
         )
         pointers = map(ctypes.c_void_p, (self.matrix.ctypes.data, images.data_ptr(), spectra.data_ptr()))
-        library().transform_tiles((ctypes.c_int64 * len(fields))(*fields), *pointers)
+        if not library().transform_tiles((ctypes.c_int64 * len(fields))(*fields), *pointers):
+            raise UnsupportedError(f"There is no Winograd transform of size {self.matrix.shape}. Use backend='fast'.")
         return spectra
 
 

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import cure, grafted
 from curvgan._rules.cures.roots import vector_norm
 from curvgan._torch_internals import fused_weight_norm
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    result = F.hardtanh(input + 3, 0, 6) / 6
+    result = grafted(F.hardsigmoid(input.detach()), F.hardtanh(input + 3, 0, 6) / 6)
     return input.copy_(result) if inplace else result
 
 
@@ -22,18 +23,10 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 
 def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None) -> Any:
-    with torch.no_grad():  # for PyTorch's own checks of the arguments
-        dtype = F.rms_norm(input, list(normalized_shape), weight, eps).dtype
     x = input.to(torch.promote_types(input.dtype, torch.float32))
-    power = x.abs().square() if x.is_complex() else x.square()
-    y = (
-        x
-        * (
-            power.mean(list(range(-len(normalized_shape), 0)), True)
-            + (torch.finfo(x.dtype).eps if eps is None else eps)
-        ).rsqrt()
-    )
-    return (y if weight is None else y * weight).to(dtype)
+    power = (x.abs() if x.is_complex() else x).square().mean(list(range(-len(normalized_shape), 0)), True)
+    y = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return y if weight is None else y * weight
 
 
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -63,14 +56,15 @@ def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype
 def _logcumsumexp(input: Tensor, dim: int) -> Any:
     if not input.dim() or input.is_complex():
         return NotImplemented
-    return _scan(input, dim, lambda a, b: torch.stack([a, b]).logsumexp(0))
+    floored = input.clamp_min(torch.finfo(input.dtype).min)  # two terms of minus infinity would have NaN derivatives
+    return _scan(floored, dim, lambda a, b: torch.stack([a, b]).logsumexp(0))
 
 
 RULES: dict[Any, Any] = {
     F.hardsigmoid: _hardsigmoid,
-    fused_weight_norm: _weight_norm,
-    **dict.fromkeys([F.rms_norm, torch.rms_norm], _rms_norm),
-    **dict.fromkeys([torch.cumprod, Tensor.cumprod], _cumprod),
-    **dict.fromkeys([torch.prod, Tensor.prod], _prod),
-    **dict.fromkeys([torch.logcumsumexp, Tensor.logcumsumexp], _logcumsumexp),
+    fused_weight_norm: cure(_weight_norm),
+    **dict.fromkeys([F.rms_norm, torch.rms_norm], cure(_rms_norm)),
+    **dict.fromkeys([torch.cumprod, Tensor.cumprod], cure(_cumprod)),
+    **dict.fromkeys([torch.prod, Tensor.prod], cure(_prod)),
+    **dict.fromkeys([torch.logcumsumexp, Tensor.logcumsumexp], cure(_logcumsumexp)),
 }

@@ -1,4 +1,4 @@
-"""Loss functions without a second derivative, in primitives. The stock call comes first, to check the arguments."""
+"""Loss functions without a second derivative, in primitives."""
 
 from typing import Any
 
@@ -6,31 +6,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import cure
+
 _IMPOSSIBLE = -1e30  # a log-probability; infinity would make NaN derivatives
 
 
-def _reduced(losses: Tensor, size_average: bool | None, reduce: bool | None, reduction: str) -> Tensor:
+def reduced(losses: Tensor, size_average: bool | None, reduce: bool | None, reduction: str) -> Tensor:
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
 def _multi_margin(input: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, **how: Any) -> Tensor:
-    F.multi_margin_loss(input.detach(), target, p, margin, None if weight is None else weight.detach())
     scores, classes = torch.atleast_2d(input), target.view(-1, 1)
     hinges = (margin - scores.gather(1, classes) + scores).relu().pow(p).scatter(1, classes, 0.0).mean(1)
-    return _reduced((hinges if weight is None else hinges * weight[classes[:, 0]]).view(target.shape), **how)
+    return reduced((hinges if weight is None else hinges * weight[classes[:, 0]]).view(target.shape), **how)
 
 
 def _multilabel_margin(input: Tensor, target: Tensor, **how: Any) -> Tensor:
-    F.multilabel_margin_loss(input.detach(), target)
     scores, labels = torch.atleast_2d(input), torch.atleast_2d(target)
     listed = (labels < 0).cumsum(1) == 0
     labels = labels * listed
     is_other = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0
     hinges = (1 - scores.gather(1, labels)[:, :, None] + scores[:, None]).relu()
     losses = (hinges * (listed[:, :, None] & is_other[:, None])).sum(1).mean(1)
-    return _reduced(losses.view(input.shape[:-1]), **how)
+    return reduced(losses.view(input.shape[:-1]), **how)
 
 
 def _ctc(
@@ -61,13 +61,13 @@ def _ctc(
         alpha = torch.where((time < frames)[:, None], stepped, alpha)
     ends = F.pad(alpha, (1, 0), value=_IMPOSSIBLE).gather(1, torch.stack([2 * lengths, 2 * lengths + 1], 1))
     losses = torch.where(stock.isinf(), 0.0 if zero_infinity else torch.inf, -ends.logsumexp(1))
-    return _reduced(
+    return reduced(
         losses / lengths.clamp_min(1) if reduction == "mean" else losses.view(stock.shape), None, None, reduction
     )
 
 
 RULES: dict[Any, Any] = {
-    F.multi_margin_loss: _multi_margin,
-    F.multilabel_margin_loss: _multilabel_margin,
-    F.ctc_loss: _ctc,
+    F.multi_margin_loss: cure(_multi_margin),
+    F.multilabel_margin_loss: cure(_multilabel_margin),
+    F.ctc_loss: cure(_ctc),
 }

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import cure
+
 
 def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
     """The padding row has no gradient, so every backend must take it as a constant."""
@@ -18,19 +20,18 @@ def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options
 
 
 def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Any:
-    with torch.no_grad():  # checks the arguments, and applies max_norm to the weight
-        stock = F.embedding_bag(input, weight, **options)
     indices, padding, scales = input.flatten(), options["padding_idx"], options["per_sample_weights"]
     positions = torch.arange(len(indices), device=input.device)
     if input.dim() == 2:
-        bags = positions // input.shape[1]
+        bags, count = positions // input.shape[1], len(input)
     else:
         bags = torch.bucketize(positions, options["offsets"].contiguous(), right=True) - 1
+        count = len(options["offsets"]) - options["include_last_offset"]
     rows = F.embedding(indices, weight, scale_grad_by_freq=options["scale_grad_by_freq"], sparse=options["sparse"])
     rows = rows if scales is None else rows * scales.reshape(-1, 1)
     if padding is not None:
-        bags = bags.masked_fill(indices == padding % len(weight), len(stock))  # into a spare bag
-    return _by_segment(rows, 0, bags[:, None], len(stock), options["mode"], 0.0, include_initial=False)
+        bags = bags.masked_fill(indices == padding % len(weight), count)  # into a spare bag
+    return _by_segment(rows, 0, bags[:, None], count, options["mode"], 0.0, include_initial=False)
 
 
 def _segment_reduce(
@@ -75,12 +76,12 @@ def _dense(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # For backends that cannot follow a sparse gradient.
-DENSE_RULES: dict[Any, Any] = {F.embedding: _dense(_embedding), F.embedding_bag: _dense(_embedding_bag)}
+DENSE_RULES: dict[Any, Any] = {F.embedding: _dense(_embedding), F.embedding_bag: cure(_dense(_embedding_bag))}
 
 RULES: dict[Any, Any] = {
     F.embedding: _embedding,
-    F.embedding_bag: _embedding_bag,
-    torch.segment_reduce: _segment_reduce,
-    **{f: partial(_max_unpool, f) for f in (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)},
-    **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _as_strided_scatter),
+    F.embedding_bag: cure(_embedding_bag),
+    torch.segment_reduce: cure(_segment_reduce),
+    **{f: cure(partial(_max_unpool, f)) for f in (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)},
+    **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], cure(_as_strided_scatter)),
 }

@@ -1,45 +1,111 @@
-"""Norms, deviations and distances that stay differentiable where they are zero.
+"""Roots, norms, distances and angles that stay differentiable where they are zero.
 
 A dead unit or a repeated sample makes one exactly zero on a whole neighbourhood, and stock formulas then multiply
-zero by infinity. An epsilon goes under the root at exact zeros only, so every other value is unchanged.
+zero by infinity. Such entries are masked, so their derivative is zero, as a ReLU's is at its kink.
 """
 
 import math
+import threading
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import cure, in_place
+from curvgan._rules.marks import Kind, mark
+from curvgan._rules.routing import Direct
+from curvgan._torch_internals import in_transform, is_batched, tensors_in
+
 _LARGEST_DIRECT_DISTANCES = 2**26
+_probing: set[int] = set()  # threads
 
 
-def _root(total: Tensor, order: float = 2) -> Tensor:
-    wide = _widened(total)
-    # As small as still leaves the third derivative finite.
-    epsilon = 1e-100 if wide.dtype == torch.float64 else 1e-12
-    wide = wide + (wide == 0).to(wide.dtype) * epsilon
-    return (torch.sqrt(wide) if order == 2 else torch.pow(wide, 1 / order)).to(total.dtype)
+class _AtZero(torch.autograd.Function):
+    """Passes ``root`` on. Where the loss is flat in a root of zero, it is ``c root^2 / 2``, and so smooth in ``total``.
+
+    That is how ``norm(x) ** 2`` keeps its curvature at ``x = 0``, which a mask alone would lose.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, root: Tensor) -> Tensor:
+        ctx.save_for_backward(result := root.clone())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        thread = threading.get_ident()
+        if not (torch.is_grad_enabled() and grad.requires_grad) or thread in _probing or is_batched(grad):
+            return None, grad
+        (root,) = ctx.saved_tensors
+        flat = (root == 0) & (grad == 0)
+        try:
+            _probing.add(thread)
+            (c,) = torch.autograd.grad(grad, root, flat.to(grad.dtype), create_graph=True, allow_unused=True)
+        finally:
+            _probing.discard(thread)
+        return None if c is None else torch.where(flat, c / 2, 0), grad
+
+
+def _masked_power(x: Tensor, exponent: float) -> Tensor:
+    zero = x == 0
+    return torch.where(zero, 0, torch.where(zero, 1, x) ** exponent)
+
+
+def _root(total: Tensor) -> Tensor:
+    total = _widened(total)
+    if in_transform():
+        return _masked_power(total, 0.5)
+    if total.all():
+        return total.sqrt()
+    result = _AtZero.apply(total, _masked_power(total, 0.5))
+    mark(result.grad_fn, Kind.ZERO_ROOT, "a root of zero")
+    return result
 
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _sqrt(input: Tensor) -> Any:
+def _sqrt(input: Tensor, exponent: float = 0.5) -> Any:
     return _root(input) if input.is_floating_point() else NotImplemented
 
 
-def _pow(input: Any, exponent: Any) -> Any:
-    return _sqrt(input) if isinstance(exponent, float) and exponent == 0.5 else NotImplemented
+def _pow(func: Any, args: Any, kwargs: Any) -> Any:
+    """A root is cured. Another fractional power may have no derivative at zero, so a failure gets to name it."""
+    base, exponent = (*args, *kwargs.values())[:2]
+    if not isinstance(base, Tensor) or (isinstance(exponent, int | float) and exponent % 1 == 0):
+        return NotImplemented
+    if isinstance(exponent, float) and exponent == 0.5:
+        return _SQRT.handler(func, args, kwargs)
+    result = func(*args, **kwargs)
+    if not in_transform():
+        shown = f"{exponent:g}" if isinstance(exponent, float) else "a tensor"
+        mark(result.grad_fn, Kind.SINGULAR, f"pow, with {shown} for its exponent,", when=~base.detach().all())
+    return result
 
 
 def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    if input.is_complex() or not 2 <= ord < math.inf:
-        return torch.linalg.vector_norm(input, ord, dim, keepdim, dtype=dtype)
     x = _widened(input.to(dtype or input.dtype))
-    powers = x.square() if ord == 2 else x.abs().pow(ord)
-    return _root(powers.sum(dim, keepdim), ord).to(dtype or input.dtype)
+    if not 0 < ord < math.inf or ord == 1 or not x.numel():
+        return torch.linalg.vector_norm(_magnitude(x) if x.is_complex() else x, ord, dim, keepdim)
+    peak = torch.linalg.vector_norm(x.detach(), math.inf, dim, True)
+    scale = torch.where(peak == 0, 1, peak)  # so that no power overflows
+    if ord == 2:
+        root = _root(_squared(x / scale).sum(dim, True))
+    else:
+        sizes = (_magnitude(x) if x.is_complex() else x.abs()) / scale
+        root = _masked_power(_masked_power(sizes, ord).sum(dim, True), 1 / ord)
+    return root * scale if keepdim else (root * scale).sum(dim)
+
+
+def _squared(x: Tensor) -> Tensor:
+    return x.real.square() + x.imag.square() if x.is_complex() else x.square()
+
+
+def _magnitude(input: Tensor) -> Any:
+    return vector_norm(input.unsqueeze(-1), 2, -1) if input.is_complex() else NotImplemented
 
 
 def _norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
@@ -62,18 +128,16 @@ def _matrix_norm(
     return _linalg_norm(input, ord, dim, keepdim, dtype=dtype)
 
 
-def _std(*args: Any, **kwargs: Any) -> Tensor:
-    return _root(torch.var(*args, **kwargs))
-
-
-def _std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(*args, **kwargs)
+def _std_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    # The square of a float32 deviation can overflow.
+    wide = input.to(torch.promote_types(input.dtype, torch.float32 if input.is_mps else torch.float64))
+    variance, mean = torch.var_mean(wide, *args, **kwargs)
     return _root(variance), mean
 
 
 def _clamped_norm(x: Tensor, order: float, dim: Any, least: float) -> Tensor:
-    norm = vector_norm(x, order, dim, True)
-    return torch.where(torch.linalg.vector_norm(x.detach(), order, dim, True) < least, least, norm)
+    short = torch.linalg.vector_norm(_widened(x.detach()), order, dim, True) < least
+    return torch.where(short, least, vector_norm(torch.where(short, 1, x), order, dim, True))
 
 
 def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
@@ -90,7 +154,7 @@ def _dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 
 
 def _hypot(input: Tensor, other: Tensor) -> Tensor:
-    return _root(input.square() + other.square())
+    return vector_norm(torch.stack(torch.broadcast_tensors(input, other)), 2, 0)
 
 
 def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
@@ -98,35 +162,73 @@ def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
-    if min(x1.dim(), x2.dim()) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
-        return NotImplemented
+    x1, x2 = _widened(x1), _widened(x2)
     if p == 2 and x1.numel() * x2.shape[-2] > _LARGEST_DIRECT_DISTANCES and not compute_mode.startswith("donot"):
         lengths = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2)
-        return _root((lengths - 2 * x1 @ x2.mT).clamp_min(0))
+        with torch.autocast(x1.device.type, enabled=False):
+            return _root((lengths - 2 * x1 @ x2.mT).clamp_min(0))
     return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
 def _pdist(input: Tensor, p: float = 2.0) -> Any:
-    if input.dim() != 2:
-        return NotImplemented
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
     return vector_norm(input[first] - input[second], p, -1)
 
 
+def _off_the_origin(function: Any, input: Tensor) -> Any:
+    return function(torch.where(input == 0, 1, input)) if input.is_complex() else NotImplemented
+
+
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
+    origin = (input == 0) & (other == 0)
+    return torch.atan2(torch.where(origin, 0, input), torch.where(origin, 1, other))
+
+
+def _has_no_zero(stock: Any, *_: Any) -> bool:
+    return bool(tensors_in(stock)[0].detach().all())
+
+
+def _is_plain_norm(position: int, stock: Tensor, args: Any, kwargs: Any) -> bool:
+    """Other orders than these also meet a power of zero at each entry that is zero."""
+    order = args[position] if len(args) > position else kwargs.get("ord", kwargs.get("p"))
+    return order in (None, "fro", "nuc", 2) and _has_no_zero(stock)
+
+
+def _avoids_complex_zero(_: Tensor, args: Any, kwargs: Any) -> bool:
+    x = tensors_in((args, kwargs))[0]
+    return not x.is_complex() or _has_no_zero(x)
+
+
+def _avoids_origin(_: Tensor, args: Any, kwargs: Any) -> bool:
+    y, x = tensors_in((args, kwargs))
+    return bool(((y != 0) | (x != 0)).all())
+
+
+_SQRT = cure(_sqrt, _has_no_zero)
+_unary, _binary = partial(_is_plain_norm, 1), partial(_is_plain_norm, 2)
+_ABS = torch.abs, Tensor.abs, Tensor.__abs__, torch.absolute, Tensor.absolute
+
 RULES: dict[Any, Any] = {
-    **dict.fromkeys([torch.sqrt, Tensor.sqrt], _sqrt),
-    **dict.fromkeys([torch.pow, Tensor.pow, Tensor.__pow__], _pow),
-    **dict.fromkeys([torch.norm, Tensor.norm], _norm),
-    **dict.fromkeys([torch.std, Tensor.std], _std),
-    **dict.fromkeys([torch.dist, Tensor.dist], _dist),
-    **dict.fromkeys([torch.hypot, Tensor.hypot], _hypot),
-    torch.linalg.vector_norm: vector_norm,
-    torch.linalg.norm: _linalg_norm,
-    torch.linalg.matrix_norm: _matrix_norm,
-    torch.std_mean: _std_mean,
-    F.normalize: _normalize,
-    F.cosine_similarity: _cosine_similarity,
-    F.pairwise_distance: _pairwise_distance,
-    torch.cdist: _cdist,
-    F.pdist: _pdist,
+    **dict.fromkeys([torch.sqrt, Tensor.sqrt], _SQRT),
+    **dict.fromkeys([torch.sqrt_, Tensor.sqrt_], in_place(_SQRT, torch.sqrt)),
+    **dict.fromkeys([torch.pow, Tensor.pow, Tensor.__pow__, torch.float_power, Tensor.float_power], Direct(_pow)),
+    **dict.fromkeys([torch.norm, Tensor.norm], cure(_norm, _unary)),
+    **dict.fromkeys([torch.std, Tensor.std], cure(lambda *args, **kw: _std_mean(*args, **kw)[0], _has_no_zero)),
+    **dict.fromkeys([torch.dist, Tensor.dist], cure(_dist, _binary)),
+    **dict.fromkeys([torch.hypot, Tensor.hypot], cure(_hypot, _has_no_zero)),
+    **dict.fromkeys(_ABS, cure(_magnitude, _avoids_complex_zero)),
+    **{
+        function: cure(partial(_off_the_origin, function), _avoids_complex_zero)
+        for function in (torch.angle, Tensor.angle, torch.sgn, Tensor.sgn)
+    },
+    **dict.fromkeys([torch.atan2, Tensor.atan2, torch.arctan2, Tensor.arctan2], cure(_atan2, _avoids_origin)),
+    torch.linalg.vector_norm: cure(vector_norm, _unary),
+    torch.linalg.norm: cure(_linalg_norm, _unary),
+    torch.linalg.matrix_norm: cure(_matrix_norm, _unary),
+    torch.std_mean: cure(_std_mean, _has_no_zero),
+    F.normalize: cure(_normalize),
+    F.cosine_similarity: cure(_cosine_similarity),
+    F.pairwise_distance: cure(_pairwise_distance, _binary),
+    torch.cdist: cure(_cdist),
+    F.pdist: cure(_pdist),
 }

@@ -8,23 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import cure
+
 _CUBIC = -0.75
 
 
 def _grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Any:
-    with torch.no_grad():  # for PyTorch's own checks of the arguments, and its autocast rule
-        stock = F.grid_sample(input, grid, mode, padding_mode, align_corners)
     sizes, corners = input.shape[2:], bool(align_corners)
-    coordinates = grid.to(torch.promote_types(stock.dtype, torch.float32)).flatten(1, -2).unbind(-1)[::-1]
+    coordinates = grid.to(torch.promote_types(input.dtype, torch.float32)).flatten(1, -2).unbind(-1)[::-1]
     axes = [_taps(x, size, mode, padding_mode, corners) for x, size in zip(coordinates, sizes, strict=True)]
     pixels, total = input.flatten(2), 0
     for taps in product(*axes):
         index: Any = sum(position * math.prod(sizes[axis + 1 :]) for axis, (position, _) in enumerate(taps))
         weight: Any = math.prod(weight for _, weight in taps)
         total = total + pixels.gather(2, index[:, None].expand(-1, input.shape[1], -1)) * weight[:, None]
-    return torch.as_tensor(total).view(stock.shape).to(stock.dtype)
+    return total
 
 
 def _taps(x: Tensor, size: int, mode: str, padding: str, corners: bool) -> list[tuple[Tensor, Tensor]]:
@@ -61,4 +61,4 @@ def _far(d: Tensor) -> Tensor:
     return _CUBIC * (((d - 5) * d + 8) * d - 4)
 
 
-RULES: dict[Any, Any] = {F.grid_sample: _grid_sample}
+RULES: dict[Any, Any] = {F.grid_sample: cure(_grid_sample)}

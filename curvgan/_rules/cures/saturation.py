@@ -1,11 +1,14 @@
-"""Logarithms of a sigmoid, computed from its logits.
+"""Logarithms of a sigmoid that has saturated, computed from its logits.
 
 In float32 a sigmoid rounds to 1 from a logit of 17, and ``BCELoss`` or ``log(1 - p)`` then has zero or NaN for a
 derivative. So a probability remembers its logits, also through functions that only move values about. The note hangs
-on its autograd node, which any change in place replaces.
+on its autograd node, which any change in place replaces. Only saturated entries take that way round, and only while
+nobody looks at the probability's gradient.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,60 +17,84 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._errors import warn
-from curvgan._torch_internals import tensors_in, tree_map_only, version
-
-# Recomputes the logits, or gives None if they have been overwritten.
-Source = Callable[[], Tensor | None]
+from curvgan._rules.cures.criteria import reduced
+from curvgan._rules.marks import Kind, mark
+from curvgan._rules.pruning import apply, wanted
+from curvgan._torch_internals import hooks_of, is_batched, tensors_in, tree_map_only, version
 
 _MOVES = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t contiguous clone expand
     expand_as repeat select narrow chunk split unbind cat concat concatenate stack hstack vstack float double to
     __getitem__
 """.split()  # noqa: SIM905
+_LOST = (
+    "A probability that goes into BCELoss or a log has rounded to 0 or 1, so its derivatives are lost. They cannot "
+    "come from the logits, since the probability is hooked, differentiated, edited or of unknown origin. Pass logits "
+    "to BCEWithLogitsLoss or logsigmoid."
+)
 
 
-def _note(probability: Tensor, source: Source) -> Tensor:
+@dataclass
+class _Note:
+    logits: Callable[[], Tensor | None]  # recomputes them, or gives None if they have been overwritten
+    tensor: Callable[[], Tensor | None]
+    parents: Sequence["_Note"]
+    watched: bool = False
+
+    def is_watched(self) -> bool:
+        tensor = self.tensor()
+        hooked = tensor is not None and (tensor.retains_grad or bool(hooks_of(tensor)))
+        return self.watched or hooked or any(parent.is_watched() for parent in self.parents)
+
+
+def _noted(probability: Tensor, logits: Callable[[], Tensor | None], *parents: _Note) -> Tensor:
     node: Any = probability.grad_fn
     if node is not None:
-        node.metadata[__name__, probability.output_nr] = source
+        node.metadata[__name__, probability.output_nr] = _Note(logits, weakref.ref(probability), parents)
     return probability
 
 
-def _source(tensor: Any) -> Source | None:
+def _note_on(tensor: Any) -> _Note | None:
     node = getattr(tensor, "grad_fn", None)
-    return None if node is None else node.metadata.get((__name__, tensor.output_nr))
+    if node is None:
+        return None
+    number = tensor.output_nr
+    while type(tensor) is not Tensor and node is not None and node.name() == "AliasBackward0":  # a subclass adds these
+        node, number = node.next_functions[0]
+    return None if node is None else node.metadata.get((__name__, number))
 
 
-def _logits(tensor: Any) -> Tensor | None:
-    source = _source(tensor)
-    return None if source is None else source()
+def _watch(*args: Any, **kwargs: Any) -> Any:
+    for note in filter(None, map(_note_on, tensors_in((args, kwargs)))):
+        note.watched = True
+    return NotImplemented
 
 
 def _sigmoid(input: Tensor) -> Any:
     seen = version(input)
-    return _note(torch.sigmoid(input), lambda: input if version(input) == seen else None)
+    return _noted(torch.sigmoid(input), lambda: input if version(input) == seen else None)
 
 
 def _sigmoid_in_place(input: Tensor) -> Any:
     logits = input.clone()
-    return _note(torch.sigmoid_(input), lambda: logits)
+    return _noted(torch.sigmoid_(input), lambda: logits)
 
 
 def _one_minus(input: Tensor, other: Any) -> Any:
-    source = _source(input)
-    if source is None or not isinstance(other, int | float) or other != 1:
+    note = _note_on(input)
+    if note is None or not isinstance(other, int | float) or other != 1:
         return NotImplemented
-    return _note(1 - input, lambda: None if (logits := source()) is None else -logits)
+    return _noted(1 - input, lambda: None if (logits := note.logits()) is None else -logits, note)
 
 
 def _moved(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not args or _source(args[0][0] if isinstance(args[0], list | tuple) else args[0]) is None:
+    is_list = bool(args) and isinstance(args[0], list | tuple)
+    if not args or _note_on(next(iter(args[0]), None) if is_list else args[0]) is None:
         return NotImplemented
-    sources, rest = [_source(tensor) for tensor in tensors_in(args[0])], tree_map_only(Tensor, Tensor.detach, args[1:])
-    is_list = isinstance(args[0], list | tuple)
+    notes, rest = [_note_on(tensor) for tensor in tensors_in(args[0])], tree_map_only(Tensor, Tensor.detach, args[1:])
 
     def replay(position: int) -> Tensor | None:
-        logits = [source and source() for source in sources]
+        logits = [note and note.logits() for note in notes]
         if any(tensor is None for tensor in logits):
             return None
         return tensors_in(function(logits if is_list else logits[0], *rest, **kwargs))[position]
@@ -75,24 +102,67 @@ def _moved(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = function(*args, **kwargs)
     for position, tensor in enumerate(tensors_in(result)):
         if tensor is not args[0]:
-            _note(tensor, partial(replay, position))
+            _noted(tensor, partial(replay, position), *filter(None, notes))
+    return result
+
+
+class _Either(torch.autograd.Function):
+    """The gradient goes to ``cured``, or to ``plain`` if by then somebody wants to see it pass the probability."""
+
+    @staticmethod
+    def forward(ctx: Any, cured: Tensor, plain: Tensor, p: Tensor, logits: Tensor, note: _Note) -> Tensor:
+        ctx.note = note
+        return cured.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *_, for_p, for_logits = wanted(ctx)
+        if ctx.note.is_watched() or (for_p and not for_logits and not is_batched(grad)):
+            warn(_LOST)
+            return None, grad, None, None, None
+        return grad, None, None, None, None
+
+
+def _floor(p: Tensor) -> float:
+    """Below this, BCELoss clamps its derivative, and a third derivative of the log overflows."""
+    return max(1e-12, torch.finfo(p.dtype).max ** (-1 / 3))
+
+
+def _rescued(p: Tensor, lost: Tensor, of_p: Callable[[Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]) -> Any:
+    note = _note_on(p)
+    logits = None if note is None or note.is_watched() else note.logits()
+    if logits is None:
+        return NotImplemented
+    lost = lost & ((logits.detach().sigmoid() - p.detach()).abs() < 0.01)  # or it was edited through .data
+    if not lost.any():
+        return NotImplemented
+    plain = of_p(p)
+    cured = torch.where(lost, of_logits(logits).to(plain.dtype), of_p(torch.where(lost, 0.5, p)))
+    # The plain value stays wherever it was not itself lost.
+    cured.data.copy_(torch.where(lost & ((p == 0) | (p == 1)) & (plain != 0), cured, plain).detach())
+    result = apply(_Either, cured, plain, p, logits, note)
+    mark(result.grad_fn, Kind.SATURATED, "a saturated sigmoid")
     return result
 
 
 def _log(input: Tensor) -> Any:
-    logits = _logits(input)
-    return NotImplemented if logits is None else F.logsigmoid(logits)
+    if _note_on(input) is None or not input.is_floating_point():
+        return NotImplemented
+    return _rescued(input, input < _floor(input), torch.log, F.logsigmoid)
 
 
-def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Any:
-    logits = _logits(input)
-    if logits is not None and logits.shape == target.shape:
-        return F.binary_cross_entropy_with_logits(logits, target, **options)
-    if input.shape == target.shape and (((input == 0) | (input == 1)) & (input != target)).any():
-        warn(
-            "A probability that goes into BCELoss is exactly 0 or 1, so its derivatives are lost in rounding. "
-            "Pass logits to BCEWithLogitsLoss."
-        )
+def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, **reduction: Any) -> Any:
+    if input.shape != target.shape or not (lost := input.detach() * (1 - input.detach()) < _floor(input)).any():
+        return NotImplemented
+    of_p, of_logits = (
+        partial(function, target=target, weight=weight, reduction="none")
+        for function in (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+    )
+    losses = _rescued(input, lost, of_p, of_logits)
+    if losses is not NotImplemented:
+        return reduced(losses, **reduction)
+    if (((input == 0) | (input == 1)) & (input != target)).any():
+        warn(_LOST)
     return NotImplemented
 
 
@@ -106,6 +176,7 @@ RULES: dict[Any, Any] = {
     **dict.fromkeys([torch.sigmoid, Tensor.sigmoid, torch.special.expit], _sigmoid),
     **dict.fromkeys([torch.sigmoid_, Tensor.sigmoid_], _sigmoid_in_place),
     **dict.fromkeys([torch.log, Tensor.log], _log),
+    **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad], _watch),
     Tensor.__rsub__: _one_minus,
     F.binary_cross_entropy: _binary_cross_entropy,
 }

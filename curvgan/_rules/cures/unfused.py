@@ -1,25 +1,44 @@
-"""Layers whose fused kernel has no second derivative, run on PyTorch's own unfused path."""
+"""Layers whose fused kernel has no second derivative take theirs from PyTorch's own unfused path."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from curvgan._rules.cures.grafting import all_grafted, cure, plain_value
+from curvgan._rules.routing import Direct
+from curvgan._settings import SharedSetting
+
+_cuda: Any = torch.backends.cuda
+_KERNELS = "flash", "mem_efficient", "cudnn", "math"
+_LIBRARIES: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
 
 
-@contextmanager
-def _without_vendor_libraries() -> Iterator[None]:
-    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    before = [library.enabled for library in libraries]
-    try:
-        for library in libraries:
-            library.enabled = False  # their flags() would reset every other setting too
-        yield
-    finally:
-        for library, enabled in zip(libraries, before, strict=True):
-            library.enabled = enabled
+def _choose_kernels(enabled: Any) -> None:
+    for name, flag in zip(_KERNELS, enabled, strict=True):
+        getattr(_cuda, f"enable_{name}_sdp")(flag)
+
+
+def _choose_libraries(enabled: Any) -> None:
+    for library, flag in zip(_LIBRARIES, enabled, strict=True):
+        library.enabled = flag  # their flags() would reset every other setting too
+
+
+_MATH = SharedSetting(
+    lambda: [getattr(_cuda, f"{name}_sdp_enabled")() for name in _KERNELS], _choose_kernels, (False, False, False, True)
+)
+_NATIVE = SharedSetting(lambda: [library.enabled for library in _LIBRARIES], _choose_libraries, (False, False))
+
+
+def _unfused(setting: SharedSetting, func: Any, args: Any, kwargs: Any) -> Any:
+    # The only positional float of these functions is the rate of dropout, which a second call would draw anew.
+    drops = kwargs.get("dropout_p") or kwargs.get("dropout") or any(isinstance(arg, float) and arg for arg in args)
+    stock = None if drops or kwargs.get("need_weights") else plain_value(func, args, kwargs)
+    with setting.held():
+        twin = func(*args, **kwargs)
+    return twin if stock is None else all_grafted(stock, twin)
 
 
 def _with_options(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -27,8 +46,8 @@ def _with_options(function: Callable[..., Any], **options: Any) -> Callable[...,
 
 
 RULES: dict[Any, Any] = {
-    **{f: sdpa_kernel(SDPBackend.MATH)(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)},
-    **{f: _without_vendor_libraries()(f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
+    **dict.fromkeys([F.scaled_dot_product_attention, F.multi_head_attention_forward], Direct(partial(_unfused, _MATH))),
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], Direct(partial(_unfused, _NATIVE))),
 }
 if hasattr(F, "linear_cross_entropy"):  # its chunked form stores the gradient as a constant
-    RULES[F.linear_cross_entropy] = _with_options(F.linear_cross_entropy, options=None)
+    RULES[F.linear_cross_entropy] = cure(_with_options(F.linear_cross_entropy, options=None))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import grafted, plain_value
 from curvgan._rules.pruning import apply, wanted
 from curvgan._torch_internals import in_transform, is_batched
 
@@ -37,11 +38,10 @@ def batch_norm(
 
 def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Any, eps: float) -> Tensor:
     running_mean, running_var, momentum = running
-    if running_mean is not None:
-        torch.native_batch_norm(x.detach(), None, None, running_mean, running_var, True, momentum, eps)
-    _, r, h = _standardised(x, eps)
+    stock = plain_value(torch.native_batch_norm, (x, gamma, beta, running_mean, running_var, True, momentum, eps), {})
+    _, r, h = _standardised(x.to(torch.promote_types(x.dtype, torch.float32)), eps)
     y = h if gamma is None else h * gamma.view(r.shape)
-    return (y if beta is None else y + beta.view(r.shape)).to(x.dtype)
+    return grafted(stock[0], y if beta is None else y + beta.view(r.shape))
 
 
 def _native_backward(

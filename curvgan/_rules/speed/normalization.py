@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.cures.grafting import cure, grafted, plain_value
 from curvgan._rules.speed.batch_norm import batch_norm
 
 
@@ -31,7 +32,8 @@ def _batch_norm(
     if training and input.numel() > input.shape[1] and eps > 0:
         return batch_norm(input, weight, bias, running_mean, running_var, momentum, eps)
     if not training and running_mean is not None and running_var is not None:
-        return _affine(input, running_mean, running_var, weight, bias, eps)
+        stock = plain_value(F.batch_norm, (input, running_mean, running_var, weight, bias, False, momentum, eps), {})
+        return grafted(stock, _affine(input, running_mean, running_var, weight, bias, eps))
     return NotImplemented
 
 
@@ -75,8 +77,7 @@ def _layer_norm(
     rows = input.contiguous().view(1, -1, math.prod(shape)).to(torch.promote_types(input.dtype, torch.float32))
     y = batch_norm(rows, None, None, None, None, 0.0, eps).view(input.shape)
     y = y if weight is None else y * weight
-    y = y if bias is None else y + bias
-    return y if input.is_cuda and torch.is_autocast_enabled("cuda") else y.to(input.dtype)
+    return y if bias is None else y + bias
 
 
 def _per_channel(x: Tensor, *vectors: Tensor | None) -> bool:
@@ -88,7 +89,7 @@ def _affine(x: Tensor, mean: Tensor, var: Tensor, gamma: Tensor | None, beta: Te
     channel = (-1,) + (1,) * (x.dim() - 2)
     scale = (var + eps).rsqrt() if gamma is None else gamma * (var + eps).rsqrt()
     y = (x - mean.view(channel)) * scale.view(channel)
-    return (y if beta is None else y + beta.view(channel)).to(x.dtype)
+    return y if beta is None else y + beta.view(channel)
 
 
 def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor | None, **options: Any) -> Any:
@@ -98,7 +99,11 @@ def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor |
     if input.dim() < 4 or len(input) > 1:
         return function(input, *statistics, **options)
     # For one sample it misreads a channels-last gradient, which the round trip makes row-major.
-    return function(input.contiguous(), *statistics, **options).flatten().view(input.shape)
+    twin = function(input.contiguous(), *statistics, **options).flatten().view(input.shape)
+    if input.is_contiguous() or function is F.instance_norm:
+        return twin
+    advanced = (None, None) if options["training"] else statistics
+    return grafted(plain_value(function, (input, *advanced), options), twin)
 
 
 def _in_aten_order(rule: Any) -> Any:
@@ -118,8 +123,8 @@ STOCK_RULES: dict[Any, Any] = {function: partial(_stock, function) for function 
 RULES: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
-    F.layer_norm: _layer_norm,
+    F.layer_norm: cure(_layer_norm),
     torch.batch_norm: _in_aten_order(_batch_norm),
     torch.instance_norm: _in_aten_order(_instance_norm),
-    torch.layer_norm: _layer_norm,
+    torch.layer_norm: cure(_layer_norm),
 }

@@ -1,18 +1,18 @@
 """Reads autograd graphs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
 
-def nodes_behind(tensors: Iterable[Tensor]) -> list[Node]:
-    """Every node that these tensors depend on, once."""
+def nodes_behind(tensors: Iterable[Tensor], within: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that these tensors depend on, once. The search stops at nodes that are not ``within``."""
     found = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
     seen = set(found)
     for node in found:
         for child, _ in node.next_functions:
-            if child is not None and child not in seen:
+            if child is not None and child not in seen and (within is None or within(child)):
                 seen.add(child)
                 found.append(child)
     return found

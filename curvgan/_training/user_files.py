@@ -1,42 +1,48 @@
-"""Loads the user's own game from ``path/to/file.py:function``."""
+"""Loads the user's own game or optimizer from ``path/to/file.py:name``."""
 
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from importlib.machinery import SourceFileLoader
+from functools import cache
 from itertools import repeat
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from curvgan._cli.usage import UsageError
+from curvgan._errors import UsageError
 from curvgan._game.game import Game
 from curvgan._training.setup import Setup
 
 
-def locate(spec: str, built_in: Iterable[str]) -> tuple[Path, str]:
+def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
     file, _, name = spec.rpartition(":")
+    form = f"path/to/file.py:{'Class' if what == 'optimizer' else 'function'}"
     if not file or not name.isidentifier():
-        raise UsageError(
-            f"Unknown model {spec!r}. Choose one of {', '.join(built_in)}, or give path/to/file.py:function."
-        )
+        raise UsageError(f"Unknown {what} {spec!r}. Choose one of {', '.join(built_in)}, or give {form}.")
     path = Path(file).expanduser().resolve()
     if not path.is_file():
-        raise UsageError(f"There is no file {file}. --model takes path/to/file.py:function.")
+        raise UsageError(f"There is no file {file}. --{what} takes {form}.")
     return path, name
 
 
 def load(path: Path, name: str) -> Callable[..., Any]:
-    loader = SourceFileLoader("curvgan_user_model", str(path))
-    module_spec = importlib.util.spec_from_loader(loader.name, loader)
-    assert module_spec is not None
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(module_spec)
-    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
-    loader.exec_module(module)
+    module = _executed(path, path.read_bytes())
     if not callable(getattr(module, name, None)):
-        defined = [key for key, v in vars(module).items() if inspect.isfunction(v) and v.__module__ == loader.name]
-        raise UsageError(f"{path} has no function {name!r}. It defines: {', '.join(defined) or 'none'}.")
+        defined = [
+            key for key, v in vars(module).items() if callable(v) and getattr(v, "__module__", 0) == module.__name__
+        ]
+        raise UsageError(f"{path} has no function or class {name!r}. It defines: {', '.join(defined) or 'none'}.")
     return getattr(module, name)
+
+
+@cache
+def _executed(path: Path, source: bytes) -> ModuleType:
+    """Once, though a file may hold both a model and an optimizer."""
+    module = ModuleType(f"curvgan_user_file_{_executed.cache_info().currsize}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    exec(compile(source, path, "exec"), vars(module))
+    return module
 
 
 def accepted(function: Callable[..., Any], offered: Mapping[str, Any], spec: str) -> dict[str, Any]:

@@ -1,0 +1,129 @@
+"""Notices a loss that works behind autograd's back, so that its gradient is no longer the slope of anything."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from curvgan._errors import CurvganError
+from curvgan._evaluation.state import Snapshot
+from curvgan._intercept import Handler
+from curvgan._torch_internals import DATA, REQUIRES_GRAD, hooks_of, in_custom_forward, tensors_in, version
+
+_SWITCHES = Tensor.requires_grad_, REQUIRES_GRAD.__set__
+_WATCHED = frozenset(
+    [
+        *_SWITCHES,
+        DATA.__get__,
+        DATA.__set__,
+        Tensor.backward,
+        torch.autograd.backward,
+        torch.autograd.grad,
+        Tensor.register_hook,
+    ]
+)
+
+
+class FrozenError(CurvganError):
+    """The loss takes a gradient through something that was frozen for it."""
+
+
+class Audit:
+    """A handler in front of ``inner``. ``place`` adds the running layer to a description."""
+
+    def __init__(self, inner: Handler, parameters: Sequence[Tensor], place: Callable[[str], str]) -> None:
+        self._inner, self._parameters, self._place = inner, parameters, place
+        self._frozen: set[int] = set()
+        self._frozen_use: str | None = None
+        self._aliases: list[tuple[Node, Tensor | None, str]] = []  # None where .data was replaced
+        self._hooked: list[tuple[dict[int, Any], str]] = []
+        self._ids = {id(parameter) for parameter in parameters}
+        self.changed_by_hook: str | None = None
+
+    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in _WATCHED:
+            return self._watched(func, args, kwargs)
+        result = self._inner(func, args, kwargs)
+        if self._frozen and self._frozen_use is None and torch.is_grad_enabled() and tensors_in(result):
+            used = not self._frozen.isdisjoint(map(id, tensors_in((args, kwargs))))
+            if used and func is not Tensor.detach and func.__name__ != "__get__":
+                self._frozen_use = self._place("a parameter")
+        return result
+
+    def _watched(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise CurvganError(
+                "The loss calls .backward() itself, which would change .grad and free the graph. Return the loss "
+                "instead; for a gradient penalty use torch.autograd.grad(..., create_graph=True)."
+            )
+        if func is torch.autograd.grad and self._frozen and not all(t.requires_grad for t in tensors_in(args[:2])):
+            raise FrozenError(
+                "The loss takes a gradient through parameters that it froze. Remove requires_grad_(False): curvgan "
+                "separates the players itself."
+            )
+        result, tensor = self._inner(func, args, kwargs), args[0]
+        if func in _SWITCHES:
+            if tensor.requires_grad:
+                self._frozen.discard(id(tensor))
+            elif id(tensor) in self._ids:
+                self._frozen.add(id(tensor))
+        elif func is Tensor.register_hook:
+            self._hooked.append((hooks_of(tensor), self._place("a result")))
+        elif func is not torch.autograd.grad and tensor.grad_fn is not None and not in_custom_forward():
+            self._aliases.append((tensor.grad_fn, result, self._place("a result")))
+        return result
+
+    @contextmanager
+    def thawing(self) -> Iterator[None]:
+        """Whatever the block freezes is trainable again after it."""
+        try:
+            yield
+        finally:
+            for parameter in self._parameters:
+                if not parameter.requires_grad:
+                    parameter.requires_grad_(True)
+                if hooks := hooks_of(parameter):
+                    self._hooked.append((hooks, "a parameter"))
+
+    @contextmanager
+    def watching_hooks(self) -> Iterator[None]:
+        """For a backward pass. A hook that only looks does no harm."""
+
+        def watched(hook: Callable[[Tensor], Tensor | None], place: str, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:
+                return None
+            seen, result = version(gradient), hook(gradient)
+            if version(gradient) != seen or not (result is None or result is gradient or torch.equal(result, gradient)):
+                self.changed_by_hook = (
+                    f"A hook changes the gradient of {place}. With hooks that change gradients, the gradient is not "
+                    "the slope of the loss, and double backward would apply them twice. Remove the hook: weight the "
+                    "term in the loss, give each player its own loss, or clip with max_grad_norm."
+                )
+            return result
+
+        with Snapshot() as originals:
+            for hooks, place in {id(hooks): (hooks, place) for hooks, place in self._hooked}.values():
+                originals.keep_entries(hooks)
+                hooks.update({key: partial(watched, hook, place) for key, hook in hooks.items()})
+            yield
+
+    def refusal(self, nodes: Collection[Node]) -> str | None:
+        """Why this graph has a gradient but no second derivative."""
+        if self._frozen_use is not None:
+            return (
+                f"The loss freezes {self._frozen_use} with requires_grad_(False) while it uses it, which drops that "
+                "term from the coupling of the players. Remove that: curvgan separates the players itself. Return a "
+                "dict {player: loss} to give each player its own terms."
+            )
+        for node, alias, place in self._aliases:
+            if (alias is None or version(alias)) and node in nodes:
+                return (
+                    f"The loss edits {place} through .data. Autograd does not see that, so the gradient is not the "
+                    "slope of any function and has no true Jacobian. Use the out-of-place operation, or for a "
+                    "straight-through estimator x + (edited - x).detach()."
+                )
+        return None

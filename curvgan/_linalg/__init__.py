@@ -1,1 +1,0 @@
-"""Matrix-free linear algebra on flat vectors."""

@@ -1,0 +1,59 @@
+"""A cure supplies derivatives alone. The value, its dtype and its strides are those of PyTorch's own call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._rules.routing import Direct, call_rule
+from curvgan._torch_internals import in_transform, tensors_in, tree_map_only
+
+# From the stock result and the call's arguments, whether the stock derivatives are right this time.
+IsSound = Callable[[Any, Any, Any], bool]
+
+
+def cure(surrogate: Callable[..., Any], is_sound: IsSound | None = None) -> Direct:
+    """A rule with the derivatives of ``surrogate``, which computes the same function in other operators."""
+
+    def rule(func: Any, args: Any, kwargs: Any) -> Any:
+        if is_sound is not None and not in_transform():  # vmap cannot branch on values
+            stock = func(*args, **kwargs)
+            if is_sound(stock, args, kwargs):
+                return stock
+        else:
+            stock = plain_value(func, args, kwargs)
+        twin = call_rule(surrogate, args, kwargs)
+        return twin if twin is NotImplemented else all_grafted(stock, twin)
+
+    return Direct(rule)
+
+
+def in_place(rule: Direct, out_of_place: Any) -> Callable[..., Any]:
+    def edit(input: Tensor, *args: Any) -> Any:
+        result = rule.handler(out_of_place, (input.clone(), *args), {})
+        return result if result is NotImplemented else input.copy_(result)
+
+    return edit
+
+
+def plain_value(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def all_grafted(stock: Any, twin: Any) -> Any:
+    twins = iter(tensors_in(twin))
+    return tree_map_only(Tensor, lambda value: grafted(value, next(twins)), stock)
+
+
+def grafted(value: Tensor, twin: Tensor) -> Tensor:
+    """The bits of ``value`` with the history of ``twin``."""
+    if not (value.is_floating_point() or value.is_complex()):
+        return value
+    value, twin = value.detach(), twin.reshape(value.shape)
+    if in_transform():  # which forbids .data
+        return value - torch.where(twin.isfinite(), twin.detach() - twin, 0).to(value.dtype)
+    result = torch.empty_like(value).copy_(twin)
+    result.data.copy_(value)
+    return result

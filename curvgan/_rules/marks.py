@@ -1,0 +1,51 @@
+"""Notes on autograd nodes, by which a rule tells whoever later reads the graph what it met."""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from curvgan._errors import UnsupportedError
+
+
+class Kind(Enum):
+    ZERO_ROOT = auto()  # a cure gave a derivative that a plain call lacks
+    SATURATED = auto()  # a cure also gave a value that a plain call loses
+    SINGULAR = auto()  # the likely cause, should a derivative turn out not finite
+    BROKEN = auto()  # a gradient that cannot be differentiated
+
+
+class Mark(NamedTuple):
+    kind: Kind
+    text: str
+    when: Tensor | bool  # a tensor is read only once the mark matters
+
+
+def mark(node: Any, kind: Kind, text: str, *, when: Tensor | bool = True) -> None:
+    if node is not None:
+        node.metadata[__name__] = Mark(kind, text, when)
+
+
+def marks_on(nodes: Iterable[Any]) -> list[tuple[Node, Mark]]:
+    return [(node, node.metadata[__name__]) for node in nodes if __name__ in node.metadata]
+
+
+def broken(gradient: Tensor, message: str, sources: Sequence[Tensor] = ()) -> Tensor:
+    """The same gradient, which raises when it is differentiated in anything that it or ``sources`` depend on."""
+    result = _Broken.apply(message, gradient, *sources)
+    mark(result.grad_fn, Kind.BROKEN, message)
+    return result
+
+
+class _Broken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, message: str, gradient: Tensor, *_: Tensor) -> Tensor:
+        ctx.message = message
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise UnsupportedError(ctx.message)

@@ -1,0 +1,75 @@
+"""PyTorch's own switches, left as they were found: by several threads at once, and after Ctrl-C."""
+
+import gc
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from curvgan._torch_internals import thread_settings
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_UNSET = object()
+_lock = threading.RLock()
+_holders: dict[object, tuple["SharedSetting", int]] = {}  # with the thread of each
+
+
+class SharedSetting:
+    """A switch of the whole process. The first holder sets it, and the last one, in whatever thread, puts it back."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> None:
+        self._read, self._write, self._value, self._before = read, write, value, _UNSET
+        _all.append(self)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        token = object()
+        try:
+            _holders[token] = self, threading.get_ident()
+            self.settle()
+            yield
+        finally:
+            _holders.pop(token, None)
+            self.settle()
+
+    def settle(self) -> None:
+        with _lock:
+            if any(setting is self for setting, _ in _holders.copy().values()):
+                self._before = self._read() if self._before is _UNSET else self._before
+                self._write(self._value)
+            elif self._before is not _UNSET:
+                self._write(self._before)
+                self._before = _UNSET
+
+
+_all: list[SharedSetting] = []
+
+
+def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Ctrl-C can land between a context's entry and its block, or in its exit. This then does what that left undone."""
+
+    @wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        restore, held = thread_settings(), set(_holders.copy())
+        try:
+            return function(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            # The frames keep half-entered contexts alive, which would otherwise exit at some later time.
+            error: BaseException | None = interrupt
+            while error is not None:
+                traceback.clear_frames(error.__traceback__)
+                error = error.__context__
+            gc.collect()
+            restore()
+            for token, (_, thread) in _holders.copy().items():
+                if token not in held and thread == threading.get_ident():
+                    del _holders[token]
+            for setting in _all:
+                setting.settle()
+            raise
+
+    return guarded

@@ -1,0 +1,217 @@
+"""The optimizers of the ``CGDs`` package, so that a script written for it needs one changed import.
+
+The steps are the same. ``state`` has that package's keys, so its stored states load too. Solves start from zero and
+ignore ``atol``. Reducers and triggers are not needed, since ranks are averaged here. Compute the loss inside
+``curvgan.fast_double_backward()`` to get the fast products and the cures.
+"""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError, NotFiniteError, warn
+from curvgan._evaluation.state import Snapshot
+from curvgan._game.linearization import Linearization, all_finite
+from curvgan._game.mixed import linearize
+from curvgan.linalg import Solution
+from curvgan.optim._competitive import competitive
+from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
+
+__all__ = ["ACGD", "BCGD", "GACGD"]
+
+
+class _Competitive:
+    _sides = "max", "min"
+
+    def __init__(self, first: Iterable[Tensor], second: Iterable[Tensor], **state: Any) -> None:
+        self._players = dict(zip(self._sides, (list(first), list(second)), strict=True))
+        vars(self).update({f"{side}_params": parameters for side, parameters in self._players.items()})
+        for name, value in state.items():
+            (FRACTION if name in ("beta", "momentum") else NOT_NEGATIVE)(name, value, ())
+        self.state: dict[str, Any] = {**state, "step": 0}
+        self.info: dict[str, Any] = {"iter_num": 0}
+
+    def zero_grad(self) -> None:
+        for parameter in (p for parameters in self._players.values() for p in parameters):
+            parameter.grad = None
+
+    def get_info(self) -> dict[str, Any]:
+        return self.info
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], rank: Any = None) -> None:
+        if f"lr_{self._sides[0]}" not in state_dict:
+            raise CurvganError(
+                f"This is not the state of a {type(self).__name__}. Pass what its state_dict() returned."
+            )
+        self.state.update(copy.deepcopy(dict(state_dict)))
+
+    def _set_rates(self, *rates: float) -> None:
+        self.state |= {f"lr_{s}": NOT_NEGATIVE(f"lr_{s}", rate, ()) for s, rate in zip(self._sides, rates, strict=True)}
+
+    def _rates(self, point: Linearization, xi: Tensor, state: dict[str, Any]) -> Tensor:
+        rates = point.join({side: state[f"lr_{side}"] for side in self._sides})
+        if "beta" not in state:
+            return rates
+        beta, keys = state["beta"], {side: f"sq_exp_avg_{side}" for side in self._sides}
+        before = point.join({side: state[key].to(xi) for side, key in keys.items() if state.get(key) is not None})
+        squares = beta * before + (1 - beta) * xi.square()
+        state |= {keys[side]: part for side, part in point.split(squares).items()}
+        return rates * math.sqrt(1 - beta ** state["step"]) / (squares.sqrt() + state["eps"])
+
+    def _take(self, point: Linearization, rtol: float, max_iter: int | None) -> None:
+        state, start = self.state | {"step": self.state["step"] + 1}, time.perf_counter()
+        with point, torch.no_grad(), torch.autocast(point.field().device.type, enabled=False):
+            xi = point.field()
+            rates = self._rates(point, xi, state)
+            limits = {"rtol": max(rtol, torch.finfo(xi.dtype).eps), "max_iter": max_iter or max(len(xi), 100)}
+            solution = competitive(point, xi, rates, restart=None, solver=None, **limits)
+            info = {"iter_num": solution.iterations, "time": time.perf_counter() - start}
+            info |= self._report(point, xi, rates, solution)
+            step = self._adjusted(point, solution.value, state)
+            if not all_finite([step, *(value for value in state.values() if isinstance(value, Tensor))]):
+                raise NotFiniteError(
+                    "The step is not finite, so it was not taken. Lower the rates, or skip this batch."
+                )
+            if not solution.converged and solution.residual > 1e-4 and max_iter is None:
+                warn("A solve stopped short of tol. Lower the rates, or raise tol.")
+            parameters, undo = [p for own in self._players.values() for p in own if p.requires_grad], Snapshot()
+            undo.keep(parameters := list(dict.fromkeys(parameters)))
+            try:
+                for parameter, piece in zip(parameters, point.unflatten(step).values(), strict=True):
+                    parameter.data.sub_(piece)  # as that package does, so that graphs which a script holds stay usable
+            except BaseException:
+                undo.restore()
+                raise
+        self.state.update(state)
+        self.info.update(info)
+
+    def _adjusted(self, point: Linearization, step: Tensor, state: dict[str, Any]) -> Tensor:
+        return step
+
+    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class _ZeroSum(_Competitive):
+    def __init__(self, first: Iterable[Tensor], second: Iterable[Tensor], collect_info: bool, **state: Any) -> None:
+        super().__init__(first, second, **state)
+        self.collect_info = collect_info
+        self.info |= dict.fromkeys(["grad_x", "grad_y", "hvp_x", "hvp_y", "cg_x", "cg_y"]) | {"time": 0}
+
+    def set_lr(self, lr_max: float, lr_min: float) -> None:
+        self._set_rates(lr_max, lr_min)
+
+    def step(self, loss: Tensor, trigger: Any = 0.0) -> None:
+        """``max_params`` ascend the loss and ``min_params`` descend it. ``tol`` bounds the squared residual."""
+        self._take(linearize(loss, self._players, maximize="max"), math.sqrt(self.state["tol"]), None)
+
+    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
+        if not self.collect_info:
+            return {}
+        mixed, adaptive = point.jacobian(off_diagonal=True), "beta" in self.state
+        vectors = {"grad": xi, "hvp": mixed @ (rates * xi if adaptive else xi)}
+        vectors["cg"] = solution.value if adaptive else (solution.value / rates).nan_to_num()
+        return {
+            f"{name}_{axis}": float(part.norm())
+            for name, vector in vectors.items()
+            for axis, part in zip("xy", point.split(vector).values(), strict=True)
+        }
+
+
+class ACGD(_ZeroSum):
+    """Adaptive competitive gradient descent."""
+
+    def __init__(
+        self,
+        max_params: Iterable[Tensor],
+        min_params: Iterable[Tensor],
+        max_reducer: Any = None,
+        min_reducer: Any = None,
+        lr_max: float = 1e-3,
+        lr_min: float = 1e-3,
+        eps: float = 1e-5,
+        beta: float = 0.99,
+        tol: float = 1e-12,
+        atol: float = 1e-20,
+        solve_x: bool = False,
+        collect_info: bool = False,
+        device: Any = None,
+    ) -> None:
+        state = {"lr_max": lr_max, "lr_min": lr_min, "eps": eps, "beta": beta, "tol": tol, "atol": atol}
+        super().__init__(max_params, min_params, collect_info, **state)
+
+
+class BCGD(_ZeroSum):
+    """Competitive gradient descent. ``update_max`` moves one side alone, and ``momentum`` averages the steps."""
+
+    def __init__(
+        self,
+        max_params: Iterable[Tensor],
+        min_params: Iterable[Tensor],
+        lr_max: float = 1e-3,
+        lr_min: float = 1e-3,
+        update_max: bool | None = None,
+        tol: float = 1e-12,
+        atol: float = 1e-20,
+        momentum: float = 0.0,
+        device: Any = None,
+        solve_x: bool = False,
+        collect_info: bool = True,
+    ) -> None:
+        state = {"lr_max": lr_max, "lr_min": lr_min, "momentum": momentum, "tol": tol, "atol": atol}
+        super().__init__(max_params, min_params, collect_info, **state)
+        self.update_max = update_max
+
+    def _adjusted(self, point: Linearization, step: Tensor, state: dict[str, Any]) -> Tensor:
+        if momentum := state["momentum"]:
+            before = point.join({side: state.get(f"exp_avg_{side}", 0.0) for side in self._sides})
+            average = momentum * before + (1 - momentum) * step
+            state |= {f"exp_avg_{side}": part for side, part in point.split(average).items()}
+            step = average / (1 - momentum ** state["step"])
+        moving = {"max": self.update_max is None or self.update_max, "min": not self.update_max}
+        return point.scaled({side: float(moves) for side, moves in moving.items()}, step)
+
+
+class GACGD(_Competitive):
+    """ACGD for general-sum games, in which each side descends its own loss."""
+
+    _sides = "x", "y"
+
+    def __init__(
+        self,
+        x_params: Iterable[Tensor],
+        y_params: Iterable[Tensor],
+        x_reducer: Any = None,
+        y_reducer: Any = None,
+        lr_x: float = 1e-3,
+        lr_y: float = 1e-3,
+        eps: float = 1e-6,
+        beta: float = 0.99,
+        tol: float = 1e-5,
+        atol: float = 1e-6,
+        max_iter: int | None = None,
+        track_cond: Callable[[Tensor, int], bool] | None = None,
+    ) -> None:
+        super().__init__(x_params, y_params, lr_x=lr_x, lr_y=lr_y, eps=eps, beta=beta, tol=tol, atol=atol)
+        self.max_iter, self.track_cond = max_iter, track_cond
+        self.info |= {"ada_lr_x": None, "ada_lr_y": None, "errors": 0}
+
+    def set_lr(self, lr_x: float, lr_y: float) -> None:
+        self._set_rates(lr_x, lr_y)
+
+    def step(self, loss_x: Tensor, loss_y: Tensor, trigger: Any = None) -> None:
+        self._take(linearize({"x": loss_x, "y": loss_y}, self._players), self.state["tol"], self.max_iter)
+
+    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
+        if self.track_cond is None or not self.track_cond(point.losses["x"], self.state["step"] + 1):
+            return {}
+        tracked = {f"ada_lr_{side}": part.cpu().numpy() for side, part in point.split(rates).items()}
+        return tracked | {"num_iter": solution.iterations, "errors": [solution.residual]}

@@ -1,0 +1,198 @@
+"""A matrix that is known only by its products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+Product = Callable[[Tensor], Tensor]
+
+MAX_DENSE_SIDE = 20_000
+MAX_DENSE_ENTRIES = 400_000_000
+
+
+class Operator:
+    """A linear map between flat vectors, from ``Linearization.block`` or ``Linearization.jacobian``.
+
+    ``operator @ v`` takes a vector, or a matrix whose columns are vectors, and returns a new, detached tensor.
+    Operators add, subtract, scale by a number and compose with ``@``.
+    """
+
+    def __init__(
+        self, product: Product, transposed: Product, *, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._product = product
+        self._transposed = transposed
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+
+    def __repr__(self) -> str:
+        return f"Operator(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+    @property
+    def T(self) -> Operator:
+        """The transpose. It shares the kept graph."""
+        return self._like(self._transposed, self._product, (self.shape[1], self.shape[0]))
+
+    def __add__(self, other: Operator) -> Operator:
+        self._require_fitting(other, "added to", getattr(other, "shape", None) == self.shape)
+        mine, theirs = self.T, other.T
+        return self._like(lambda v: self(v) + other(v), lambda u: mine(u) + theirs(u), self.shape)
+
+    def __sub__(self, other: Operator) -> Operator:
+        return self + -other
+
+    def __neg__(self) -> Operator:
+        return self * -1
+
+    def __mul__(self, factor: float | Tensor) -> Operator:
+        if not (isinstance(factor, Real) or (isinstance(factor, Tensor) and factor.dim() == 0)):
+            raise CurvganError(
+                "An operator is scaled by one number. Use @ for a product, and linalg.diagonal(vector) @ operator for "
+                "one number a row."
+            )
+        transposed, scale = self.T, factor.detach() if isinstance(factor, Tensor) else float(factor)
+        return self._like(lambda v: scale * self(v), lambda u: scale * transposed(u), self.shape)
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the product to us
+
+    def __truediv__(self, divisor: float | Tensor) -> Operator:
+        return self * (1 / divisor)
+
+    def _like(self, product: Product, transposed: Product, shape: tuple[int, int]) -> Operator:
+        return Operator(product, transposed, shape=shape, dtype=self.dtype, device=self.device)
+
+    def _require_fitting(self, other: object, verb: str, fits: bool) -> None:
+        if not isinstance(other, Operator):
+            raise CurvganError(
+                f"A {type(other).__name__} cannot be {verb} an operator. Write A + 0.1 * linalg.identity(A), or "
+                "A + linalg.diagonal(vector)."
+            )
+        if not fits or (other.dtype, other.device) != (self.dtype, self.device):
+            raise CurvganError(f"{other!r} cannot be {verb} {self!r}. Check their players, and which needs .T.")
+
+    @overload
+    def __matmul__(self, other: Operator) -> Operator: ...
+    @overload
+    def __matmul__(self, other: Tensor) -> Tensor: ...
+    def __matmul__(self, other: Operator | Tensor) -> Operator | Tensor:
+        if not isinstance(other, Operator):
+            return self(other)
+        self._require_fitting(other, "composed with", other.shape[0] == self.shape[1])
+        mine, theirs = self.T, other.T
+        return self._like(lambda v: self(other(v)), lambda u: theirs(mine(u)), (self.shape[0], other.shape[1]))
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        require_like(vector, "The vector", self.dtype, self.device)
+        rows, columns = self.shape
+        if vector.dim() not in (1, 2) or len(vector) != columns:
+            raise CurvganError(
+                f"The vector has shape {tuple(vector.shape)}, but this {rows} x {columns} operator needs a flat one "
+                f"of size {columns}. Give one entry per trainable parameter element of the column players; "
+                "a vector of the row players goes with operator.T."
+            )
+        vector = vector.detach()
+        if vector.dim() == 1:
+            return self._product(vector.contiguous())
+        result = vector.new_empty(rows, vector.shape[1])
+        for column in range(vector.shape[1]):
+            result[:, column] = self._product(vector[:, column].contiguous())
+        return result
+
+    def to_dense(self) -> Tensor:
+        """The matrix itself, at one product for each row or each column, whichever are fewer."""
+        rows, columns = self.shape
+        if min(rows, columns) > MAX_DENSE_SIDE or rows * columns > MAX_DENSE_ENTRIES:
+            raise CurvganError(
+                f"A dense {rows:,} x {columns:,} matrix is too large: to_dense() allows {MAX_DENSE_SIDE:,} products "
+                f"and {MAX_DENSE_ENTRIES:,} entries. Use @, or to_scipy() with an iterative method."
+            )
+        if rows < columns:
+            return self.T.to_dense().T.contiguous()
+        return self @ torch.eye(columns, dtype=self.dtype, device=self.device)
+
+    def to_scipy(self) -> LinearOperator[Any]:
+        """A SciPy ``LinearOperator``. It takes real or complex arrays; products run in this operator's dtype."""
+        from scipy.sparse.linalg import LinearOperator  # a third of a second that most users need not pay
+
+        dtype = np.float64 if self.dtype == torch.float64 else np.float32
+        return LinearOperator(
+            self.shape, matvec=self._on_array, rmatvec=partial(Operator._on_array, self.T), dtype=dtype
+        )
+
+    def _on_array(self, array: np.ndarray) -> np.ndarray:
+        if np.iscomplexobj(array):
+            return self._on_array(array.real) + 1j * self._on_array(array.imag)
+        product = self @ torch.tensor(np.ascontiguousarray(array).ravel(), dtype=self.dtype, device=self.device)
+        return product.cpu().to(torch.promote_types(self.dtype, torch.float32)).numpy()
+
+
+# What the solvers take for a matrix.
+Map = Operator | Tensor | Product
+
+
+def diagonal(vector: Tensor) -> Operator:
+    """The operator that multiplies entry by entry."""
+    require_vector(vector, "A diagonal")
+    entries, size = vector.detach(), len(vector)
+    return Operator(entries.mul, entries.mul, shape=(size, size), dtype=vector.dtype, device=vector.device)
+
+
+def identity(like: Operator | Tensor) -> Operator:
+    """The identity for the rows of an operator, or for a flat vector."""
+    size = like.shape[0]
+    return Operator(Tensor.clone, Tensor.clone, shape=(size, size), dtype=like.dtype, device=like.device)
+
+
+def as_product(A: Map, like: Tensor, what: str) -> Product:
+    """A square map's product with vectors like this one."""
+    if isinstance(A, Operator | Tensor) and tuple(A.shape) != (len(like), len(like)):
+        raise CurvganError(
+            f"{what} has shape {tuple(A.shape)}, but must be {len(like)} x {len(like)}. "
+            "For a diagonal use linalg.diagonal(vector)."
+        )
+    if isinstance(A, Tensor):
+        require_like(A, what, like.dtype, like.device)
+    elif not callable(A):
+        raise CurvganError(f"{what} is a {type(A).__name__}. Pass an Operator, a tensor or a function of a vector.")
+
+    def product(vector: Tensor) -> Tensor:
+        result = A @ vector if isinstance(A, Tensor) else A(vector)
+        require_like(result, f"What {what} returned", like.dtype, like.device)
+        if result.shape != like.shape:
+            raise CurvganError(
+                f"{what} returned shape {tuple(result.shape)}. It must return a vector like its argument."
+            )
+        return result.detach()
+
+    return product
+
+
+def require_vector(vector: object, what: str) -> None:
+    if not (isinstance(vector, Tensor) and vector.dim() == 1 and len(vector) and vector.is_floating_point()):
+        raise CurvganError(f"{what} must be a flat tensor of real floating-point numbers, and not empty.")
+
+
+def require_like(tensor: object, what: str, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse anything but a tensor of the parameters' dtype and device."""
+    if not isinstance(tensor, Tensor):
+        raise CurvganError(f"{what} is a {type(tensor).__name__}, not a tensor. Convert it with torch.as_tensor.")
+    if tensor.dtype != dtype:
+        raise CurvganError(f"{what} has dtype {tensor.dtype}, but the parameters have {dtype}. Use .to({dtype}).")
+    if tensor.device != device:
+        raise CurvganError(
+            f"{what} is on device {tensor.device}, but the parameters are on {device}. Use .to('{device}')."
+        )

@@ -1,0 +1,237 @@
+"""Krylov solvers. Vectors stay on the device, and an iteration reads from it at most once."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan.linalg._operator import Map, Product, as_product, require_like, require_vector
+
+_BASIS_ENTRIES = 1 << 26
+
+
+class Solution(NamedTuple):
+    """``residual`` is ``|b - A x| / |b|``, and ``converged`` says whether that reached ``rtol``."""
+
+    value: Tensor
+    residual: float
+    converged: bool
+    iterations: int
+
+
+def cg(
+    A: Map,
+    b: Tensor,
+    *,
+    x0: Tensor | None = None,
+    preconditioner: Map | None = None,
+    rtol: float = 1e-5,
+    max_iter: int | None = None,
+) -> Solution:
+    """Solve ``A x = b`` by conjugate gradients, for a symmetric positive definite ``A``.
+
+    Args:
+        A: An ``Operator``, a matrix, or a function of a vector.
+        x0: Where to start. By default at zero.
+        preconditioner: Applies an approximation of the inverse of ``A``, symmetric and positive definite.
+        rtol: Stop at ``|b - A x| <= rtol |b|``. One more product confirms that, since recurrences drift in rounding.
+        max_iter: By default ten times the size.
+    """
+    return _confirmed(conjugate_gradients, A, b, x0, preconditioner, rtol, max_iter)
+
+
+def minres(
+    A: Map,
+    b: Tensor,
+    *,
+    x0: Tensor | None = None,
+    preconditioner: Map | None = None,
+    rtol: float = 1e-5,
+    max_iter: int | None = None,
+) -> Solution:
+    """As ``cg``, for a symmetric ``A`` that may be indefinite (Paige and Saunders 1975)."""
+    return _confirmed(_minimal_residuals, A, b, x0, preconditioner, rtol, max_iter)
+
+
+def gmres(
+    A: Map,
+    b: Tensor,
+    *,
+    x0: Tensor | None = None,
+    preconditioner: Map | None = None,
+    rtol: float = 1e-5,
+    max_iter: int | None = None,
+    restart: int | None = None,
+) -> Solution:
+    """As ``cg``, for any ``A`` and any preconditioner. It keeps ``restart`` vectors: by default 20 to 200, by size."""
+    _require_count("restart", restart)
+    return _confirmed(partial(restarted_gmres, restart=restart), A, b, x0, preconditioner, rtol, max_iter)
+
+
+def _confirmed(method: Callable[..., Solution], A: Map, b: Tensor, x0: Any, M: Any, rtol: Any, limit: Any) -> Solution:
+    """Runs ``method`` on the true residual, again for as long as that helps."""
+    require_vector(b, "b")
+    if not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
+        raise CurvganError(f"rtol must be a finite number, zero or more, not {rtol!r}.")
+    _require_count("max_iter", limit)
+    apply, b, limit = as_product(A, b, "A"), b.detach(), 10 * len(b) if limit is None else limit
+    options = {} if M is None else {"precondition": as_product(M, b, "The preconditioner")}
+    if x0 is not None:
+        require_like(x0, "x0", b.dtype, b.device)
+        if x0.shape != b.shape:
+            raise CurvganError(f"x0 has shape {tuple(x0.shape)}, but b has {tuple(b.shape)}. Give both one shape.")
+    with torch.autocast(b.device.type, enabled=False):
+        size = norm(b)
+        if not 0 < size < math.inf:
+            return _trivial(b, size)
+        x, r = (torch.zeros_like(b), b) if x0 is None else (x0.detach().clone(), b - apply(x0.detach()))
+        residual, iterations = 1.0 if x0 is None else norm(r) / size, 0
+        while residual > rtol and iterations < limit:
+            part = method(apply, r, rtol=rtol / residual, max_iter=limit - iterations, **options)
+            x, iterations, before = x + part.value, iterations + part.iterations, residual
+            residual = norm(r := b - apply(x)) / size
+            if not residual < 0.9 * before:
+                break
+    return Solution(x, residual, residual <= rtol, iterations)
+
+
+def _require_count(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= (name == "restart")):
+        raise CurvganError(f"{name} must be a positive integer or None, not {value!r}.")
+
+
+def _trivial(b: Tensor, size: float) -> Solution:
+    """For a right-hand side that is zero or not finite."""
+    return Solution(b.clone(), size and math.nan, size == 0, 0)
+
+
+def conjugate_gradients(
+    apply: Product,
+    b: Tensor,
+    *,
+    rtol: float,
+    max_iter: int,
+    precondition: Product | None = None,
+    on_step: Callable[[Tensor], object] = lambda _: None,
+) -> Solution:
+    """From zero, and trusting the recurrence.
+
+    ``on_step`` gets the multiple of the last argument of ``apply`` that was added to ``x``. With it, a caller can
+    accumulate a linear function of ``x`` at no extra product.
+    """
+    size = norm(b)
+    if not 0 < size < math.inf:
+        return _trivial(b, size)
+    x, r = torch.zeros_like(b), b / size  # so that squares neither overflow nor underflow
+    p = (r if precondition is None else precondition(r)).clone()
+    rho, residual, iterations = r @ p, 1.0, 0
+    while residual > rtol and iterations < max_iter:
+        image = apply(p)
+        alpha = torch.where((curvature := p @ image) == 0, 0, rho / curvature)
+        x.addcmul_(p, alpha * size)
+        on_step(alpha * size)
+        r.addcmul_(image, alpha, value=-1)
+        squared = r @ r
+        signed = float(torch.where(alpha == 0, -squared, squared))
+        residual, iterations = math.sqrt(abs(signed)), iterations + 1
+        if signed < 0:  # A is singular along p
+            break
+        if residual > rtol:
+            z = r if precondition is None else precondition(r)
+            previous, rho = rho, squared if precondition is None else r @ z
+            torch.addcmul(z, p, rho / previous, out=p)
+    return Solution(x, residual, residual <= rtol, iterations)
+
+
+def _minimal_residuals(
+    apply: Product, b: Tensor, *, rtol: float, max_iter: int, precondition: Product = lambda v: v
+) -> Solution:
+    """Lanczos vectors ``v``, with their tridiagonal matrix turned triangular by one rotation ``(c, s)`` a step."""
+    size, eps = norm(b), torch.finfo(b.dtype).eps
+    x, r, q = torch.zeros_like(b), b / size, b / size
+    z = precondition(q)
+    beta = left = math.sqrt(max(float(q @ z), 0.0))
+    earlier = w = older = torch.zeros_like(b)
+    c, s, c_before, s_before, coupling, largest, residual, iterations = 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 0
+    while residual > rtol and iterations < max_iter and beta > eps * largest:
+        v, q = z / beta, q / beta
+        image = apply(v) - coupling * earlier
+        diagonal = v @ image
+        earlier, q = q, image - diagonal * q
+        z = precondition(q)
+        alpha, squared, rr, rq, qq = torch.stack([diagonal, q @ z, r @ r, r @ q, q @ q]).tolist()
+        beta, iterations = math.sqrt(max(squared, 0.0)), iterations + 1
+        far, near = s_before * coupling, c * c_before * coupling + s * alpha
+        pivot = c * alpha - s * c_before * coupling
+        gamma, largest = math.hypot(pivot, beta), max(largest, abs(alpha), beta)
+        if not gamma > 10 * eps * largest:  # A is singular, and the rest of b lies outside its range
+            break
+        c_before, s_before, c, s, coupling = c, s, pivot / gamma, beta / gamma, beta
+        older, w = w, (v - near * w - far * older) / gamma
+        x.add_(w, alpha=c * left)
+        along, left = -c * left / gamma, -s * left
+        r = r.mul_(s * s).add_(q, alpha=along)
+        residual = math.sqrt(max(s**4 * rr + 2 * s * s * along * rq + along**2 * qq, 0.0))
+    return Solution(x.mul_(size), residual, residual <= rtol, iterations)
+
+
+def restarted_gmres(
+    apply: Product, b: Tensor, *, rtol: float, max_iter: int, restart: int | None, precondition: Product = lambda v: v
+) -> Solution:
+    """From zero, and trusting the recurrence. Preconditioning is from the right, which leaves the residual as it is."""
+    size = norm(b)
+    if not 0 < size < math.inf:
+        return _trivial(b, size)
+    x, restart = torch.zeros_like(b), restart or min(max(_BASIS_ENTRIES // len(b), 20), 200)
+    # On a CPU, rows that are never written are never backed by memory.
+    basis = b.new_empty(min(restart, max_iter, len(b)) + 1, len(b))
+    r, residual, iterations, exhausted = b / size, 1.0, 0, False
+    while residual > rtol and iterations < max_iter and not exhausted:
+        start = residual
+        torch.div(r, start, out=basis[0])
+        hessenberg, target = np.zeros((len(basis), len(basis) - 1)), np.eye(len(basis))[0] * start
+        for used in range(1, min(len(basis), max_iter - iterations + 1)):
+            column = extend(basis, used, apply(precondition(basis[used - 1])))
+            iterations += 1
+            if not np.isfinite(column).all():
+                return Solution(x.fill_(math.nan), math.nan, False, iterations)
+            hessenberg[: used + 1, used - 1] = column
+            weights = np.linalg.lstsq(hessenberg[: used + 1, :used], target[: used + 1], rcond=None)[0]
+            left = target[: used + 1] - hessenberg[: used + 1, :used] @ weights
+            residual = float(np.linalg.norm(left))
+            exhausted = column[-1] <= torch.finfo(b.dtype).eps * np.linalg.norm(column)
+            if residual <= rtol or exhausted:
+                break
+        x.addmv_(basis[:used].T, b.new_tensor(weights), alpha=size)
+        r = b.new_tensor(left) @ basis[: used + 1]  # the residual, at no product
+    return Solution(precondition(x), residual, residual <= rtol, iterations)
+
+
+def extend(basis: Tensor, used: int, vector: Tensor) -> np.ndarray:
+    """Add the part of ``vector`` that the basis lacks, and return its coordinates."""
+    known, coordinates = basis[:used], vector.new_zeros(used)
+    for _ in range(2):  # classical Gram-Schmidt needs no host, and twice is as stable as the modified kind
+        overlap = known @ vector
+        vector = torch.addmv(vector, known.T, overlap, alpha=-1)
+        coordinates += overlap
+    remaining = length(vector)
+    torch.div(vector, remaining.clamp_min(torch.finfo(vector.dtype).tiny), out=basis[used])
+    return torch.cat([coordinates, remaining[None].to(vector.dtype)]).cpu().double().numpy()
+
+
+def length(vector: Tensor) -> Tensor:
+    """The Euclidean norm, left on the device, and right also where its square is out of the dtype's range."""
+    wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
+    low, high = wide.aminmax()
+    peak = torch.maximum(-low, high).clamp_min(torch.finfo(wide.dtype).tiny)
+    return (wide / peak).square_().sum().sqrt() * peak
+
+
+def norm(vector: Tensor) -> float:
+    return float(length(vector))

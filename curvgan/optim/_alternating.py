@@ -1,0 +1,97 @@
+"""The usual GAN loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._evaluation.audit import FrozenError
+from curvgan._game.batches import Loss, Microbatches, bind
+from curvgan._game.game import Game
+from curvgan._game.linearization import Point
+from curvgan._torch_internals import tree_map_only
+from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._bases import Base
+from curvgan.optim._settings import COUNT, SWITCH
+from curvgan.optim._step import Step
+from curvgan.optim._stored import require_game
+
+
+class Alternating(DirectionOptimizer):
+    """The players take turns, each at the point that the last one left. One whose loss is ``None`` skips its turn.
+
+    Args:
+        steps: Turns for each player, in the order of play, such as ``{"D": 5, "G": 1}``. Players who are not named
+            follow with one turn each, in the game's order.
+        next_batch: Gives the batch for each turn after a player's first. Without it all turns share the step's.
+        freeze_others: Keep no graph for the other players' modules, as when fakes are made under ``no_grad``. If the
+            loss turns out to need that graph, it is called again, and that player's turns keep it from then on.
+    """
+
+    checks = {**CLIPPING, "freeze_others": SWITCH}
+    turns: dict[str, int]
+    freeze_others: bool
+
+    def __init__(
+        self,
+        game: Game,
+        base: Base,
+        *,
+        steps: Mapping[str, int] | None = None,
+        next_batch: Callable[[], Sequence[Any] | Microbatches] | None = None,
+        freeze_others: bool = True,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        members = require_game(game).members
+        named = {members.require(player): COUNT("steps", count, ()) for player, count in (steps or {}).items()}
+        turns = named | {player: 1 for player in game.players if player not in named}
+        super().__init__(game, base, turns=turns, freeze_others=freeze_others, max_grad_norm=max_grad_norm)
+        self._next_batch = next_batch
+        self._thawed: frozenset[str] = frozenset()
+
+    def _advance(self, step: Step) -> None:
+        for player, count in self.turns.items():
+            for turn in range(count):
+                batch = self._next_batch() if turn and self._next_batch else step.batch
+                batch = (batch,) if isinstance(batch, Microbatches) else batch
+                point, gradient = self._turn(step, player, bind(self.game, batch, step.keywords, player, step.loss))
+                if gradient is not None:
+                    self._descend(step, point, gradient, [player])
+
+    def _turn(self, step: Step, player: str, loss: Loss) -> tuple[Point, Tensor | None]:
+        def evaluate(loss: Loss) -> tuple[Point, Tensor | None]:
+            with step.point(second_order=False, loss=loss, wanted=[player]) as point:
+                return point, point.gradients([player]) if player in point.losses else None
+
+        if self.freeze_others and player not in self._thawed:
+            # A hook or a gradient on a tensor without a graph raises. A point that fails takes its changes back.
+            with suppress(FrozenError):
+                return evaluate(loss._replace(parts=[partial(self._frozen, step, player, part) for part in loss.parts]))
+            self._thawed |= {player}
+        return evaluate(loss)
+
+    def _frozen(self, step: Step, player: str, loss: Callable[[], Any]) -> Any:
+        others = [module for owner, _, module in self.game.members.named_members() if owner != player]
+        parameters = [parameter for module in others for parameter in module.parameters() if parameter.requires_grad]
+        with step.snapshot.nested() as thaw:
+            thaw.keep_attribute(parameters, "requires_grad")
+            for parameter in parameters:
+                parameter.requires_grad_(False)
+            for module in others:
+                thaw.keep_hooks(module)
+                module.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, _marked, output))
+            try:
+                return loss()
+            except RuntimeError as error:
+                if "require" in str(error) and "grad" in str(error):
+                    raise FrozenError from error
+                raise
+
+
+def _marked(tensor: Tensor) -> Tensor:
+    """A frozen module's outputs still ask for a gradient, since a penalty may be taken in them."""
+    needs_mark = tensor.is_floating_point() and not tensor.requires_grad and torch.is_grad_enabled()
+    return tensor + tensor.new_zeros((), requires_grad=True) if needs_mark else tensor

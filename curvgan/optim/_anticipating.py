@@ -1,0 +1,105 @@
+"""Methods in which each player foresees the others' next gradient step, of size ``eta``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._bases import Base
+from curvgan.optim._settings import NOT_NEGATIVE, SHARE, SWITCH, Strength, optional, per_player
+
+
+class _Anticipating(DirectionOptimizer):
+    checks = {**CLIPPING, "eta": optional(per_player(NOT_NEGATIVE)), "look_ahead": SWITCH, "a": SHARE, "b": SHARE}
+    eta: Strength | None
+
+    def _expected_rates(self, point: Linearization) -> Tensor:
+        return self.learning_rates() if self.eta is None else point.join(self.eta)
+
+    def _response(self, point: Linearization, xi: Tensor) -> Tensor:
+        """``J_o eta xi``: how the others' steps will change each player's gradient."""
+        return point.jacobian(off_diagonal=True) @ (self._expected_rates(point) * xi)
+
+    def _shaping(self, point: Linearization, response: Tensor | None = None) -> Tensor:
+        """``eta chi``, or ``sum_j J[j,i]^T eta_j grad_j loss_i``: how each player's move changes the others' steps."""
+        if point.zero_sum and response is not None:
+            return response
+        eta, chi = point.split(self._expected_rates(point)), dict[str, Any]()
+        for i in point.players:
+            chi[i] = sum(point.block(j, i).T @ (eta[j] * point.grad(i, wrt=j)) for j in point.players if j != i)
+        return point.join(chi)
+
+
+class LCGD(_Anticipating):
+    """``xi - eta J_o xi`` (Schäfer and Anandkumar 2019). ``eta`` is by default each parameter's learning rate."""
+
+    def __init__(
+        self, game: Game, base: Base, *, eta: Strength | None = None, max_grad_norm: float | None = None
+    ) -> None:
+        super().__init__(game, base, eta=eta, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        xi = point.field()
+        return xi - self._response(point, xi)
+
+
+class LOLA(_Anticipating):
+    """LCGD, less ``eta chi``: each player also shapes the others' steps (Foerster et al. 2018).
+
+    ``look_ahead=False`` leaves LCGD's term out, as the authors do. The default is the form of Letcher et al. (2019).
+    """
+
+    implied = {"look_ahead": True}
+    look_ahead: bool
+
+    def __init__(
+        self,
+        game: Game,
+        base: Base,
+        *,
+        eta: Strength | None = None,
+        look_ahead: bool = True,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(game, base, eta=eta, look_ahead=look_ahead, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        xi = point.field()
+        if not self.look_ahead:
+            return xi - self._shaping(point)
+        response = self._response(point, xi)
+        return xi - response - self._shaping(point, response)
+
+
+class SOS(_Anticipating):
+    """Stable opponent shaping (Letcher et al. 2019): LCGD, less a share ``p`` of LOLA's ``eta chi``.
+
+    ``p`` is small enough that a share ``1 - a`` of LCGD's direction survives, and falls to zero once ``|xi| < b``.
+    """
+
+    a: float
+    b: float
+
+    def __init__(
+        self,
+        game: Game,
+        base: Base,
+        *,
+        eta: Strength | None = None,
+        a: float = 0.5,
+        b: float = 0.1,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(game, base, eta=eta, a=a, b=b, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        xi = point.field()
+        response = self._response(point, xi)
+        xi_0, shaping = xi - response, self._shaping(point, response)
+        opposition = shaping @ xi_0
+        p_1 = torch.where(opposition > 0, self.a * (xi_0 @ xi_0) / opposition, 1).clamp_max(1)
+        p_2 = torch.where(xi @ xi < self.b**2, xi @ xi, 1)
+        return xi_0 - torch.minimum(p_1, p_2) * shaping

@@ -1,0 +1,112 @@
+"""The torch optimizers that follow a direction: the user's one, one for each player, or plain subtraction."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from curvgan._errors import CurvganError
+from curvgan._game.game import Game
+from curvgan.optim._settings import NOT_NEGATIVE, Strength, per_player
+
+Base = Optimizer | Mapping[str, Optimizer]
+Groups = Iterable[Mapping[str, Any]]
+
+
+def usable_base(game: Game, base: object) -> Optimizer:
+    if isinstance(base, Mapping):
+        return _PerPlayer(game, base)
+    if not isinstance(base, Optimizer) or hasattr(base, "game"):
+        raise CurvganError(
+            f"base is a {type(base).__name__}. Pass one torch optimizer, such as Adam(game.parameters()), or a dict "
+            "with one for each player."
+        )
+    closure = inspect.signature(type(base).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise CurvganError(
+            f"{type(base).__name__} needs a closure, which a game cannot give. Use SGD, RMSprop or Adam."
+        )
+    if any(group.get("maximize") for group in base.param_groups):
+        raise CurvganError("The base optimizer has maximize=True. Remove that: the game gives each player its sign.")
+    owned = game.members.paths()
+    if any(p not in owned and p.requires_grad for group in base.param_groups for p in group["params"]):
+        raise CurvganError("The base optimizer holds a parameter that no player owns. Build it over game.parameters().")
+    return base
+
+
+def name_of(base: Optimizer) -> str:
+    return " and ".join(map(name_of, base.parts)) if isinstance(base, _PerPlayer) else type(base).__name__
+
+
+class _PerPlayer(Optimizer):
+    """It shares its parts' groups and one table of state with them, so a scheduler may be attached to any."""
+
+    def __init__(self, game: Game, bases: Mapping[str, Any]) -> None:
+        if set(bases) != set(game.players):
+            raise CurvganError(f"base names {list(bases)}, but the players are {list(game.players)}. Give each one.")
+        self.parts = [usable_base(game, bases[player]) for player in game.players]
+        for player, part in zip(game.players, self.parts, strict=True):
+            owned = game.members.owned(player)
+            if any(p not in owned and p.requires_grad for group in part.param_groups for p in group["params"]):
+                raise CurvganError(
+                    f"The base of {player!r} holds another's parameter. Build it over game.parameters({player!r})."
+                )
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+        self.gather()
+        for part in self.parts:
+            part.register_load_state_dict_post_hook(self.gather)
+
+    def gather(self, *_: object) -> None:
+        own = {
+            p: part.state[p] for part in self.parts for g in part.param_groups for p in g["params"] if p in part.state
+        }
+        self.param_groups[:] = [group for part in self.parts for group in part.param_groups]
+        self.state.clear()
+        self.state.update(own)
+        for part in self.parts:
+            part.state = self.state
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        super().load_state_dict(state_dict)
+        groups = iter(self.param_groups)
+        for part in self.parts:
+            part.__setstate__({"state": self.state, "param_groups": [next(groups) for _ in part.param_groups]})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for part in self.parts:
+            if any(p.grad is not None for group in part.param_groups for p in group["params"]):
+                part.step()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"parts": self.parts}
+
+
+class Subtract(Optimizer):
+    """For methods whose direction is the step itself. It holds their rates, and applies none."""
+
+    def __init__(self, game: Game, lr: Strength, special: Groups) -> None:
+        """One group for each player, frozen parameters included, followed by the special ones."""
+        lr = per_player(NOT_NEGATIVE)("lr", lr, game.players)
+        unclaimed, extra, groups = set(game.members.paths()), [], []
+        for group in special:
+            if not isinstance(group, Mapping) or set(group) != {"params", "lr"}:
+                raise CurvganError("Each of groups= is a dict with the keys 'params' and 'lr', and no others.")
+            parameters = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+            if not parameters or not unclaimed.issuperset(parameters):
+                raise CurvganError(
+                    "A group is empty, repeats a parameter or holds a foreign one. List each of the game's once."
+                )
+            unclaimed.difference_update(parameters)
+            extra.append({"params": parameters, "lr": NOT_NEGATIVE("lr", group["lr"], ())})
+        for player in game.players:
+            if parameters := [parameter for parameter in game.members.owned(player) if parameter in unclaimed]:
+                unclaimed.difference_update(parameters)
+                rate = lr[player] if isinstance(lr, Mapping) else lr
+                groups.append({"params": parameters, "lr": rate, "player": player})
+        super().__init__(groups + extra, {} if isinstance(lr, Mapping) else {"lr": lr})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            parameter.sub_(parameter.grad)

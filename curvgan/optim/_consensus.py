@@ -1,0 +1,23 @@
+"""Consensus optimization."""
+
+from torch import Tensor
+
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._bases import Base
+from curvgan.optim._settings import NOT_NEGATIVE, Strength, per_player
+
+
+class Consensus(DirectionOptimizer):
+    """``xi + gamma J^T xi``: also descends half the field's squared norm (Mescheder, Nowozin and Geiger 2017)."""
+
+    checks = {**CLIPPING, "gamma": per_player(NOT_NEGATIVE)}
+    gamma: Strength
+
+    def __init__(self, game: Game, base: Base, *, gamma: Strength = 10.0, max_grad_norm: float | None = None) -> None:
+        super().__init__(game, base, gamma=gamma, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        xi = point.field()
+        return xi + point.scaled(self.gamma, point.jacobian().T @ xi)

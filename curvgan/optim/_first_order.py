@@ -1,0 +1,96 @@
+"""The first-order baselines. They keep no second-order graph, whatever the game's backend."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from curvgan._evaluation.state import Snapshot
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._bases import Base
+from curvgan.optim._settings import one_of
+from curvgan.optim._step import Step
+
+
+class Simultaneous(DirectionOptimizer):
+    """Every player descends its own gradient, all at the same point."""
+
+    second_order = False
+
+    def __init__(self, game: Game, base: Base, *, max_grad_norm: float | None = None) -> None:
+        super().__init__(game, base, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        return point.field()
+
+
+class Extragradient(Simultaneous):
+    """Steps from the present point along the field at a look-ahead point (Korpelevich 1976).
+
+    Both halves use the same batch. Buffers, and the base optimizer's moments, advance in both.
+    """
+
+    def _advance(self, step: Step) -> None:
+        with step.point(second_order=False) as here:
+            xi = here.field()
+        with Snapshot() as start:
+            start.keep(self.game.parameters())
+            self._descend(step, here, xi)
+            with step.point(second_order=False) as ahead:
+                xi = ahead.field()
+        self._descend(step, ahead, xi)
+
+
+class Optimistic(DirectionOptimizer):
+    """Twice the present value less the last one (Daskalakis et al. 2018).
+
+    Args:
+        extrapolate: With ``"gradients"`` the base gets ``2 xi_t - xi_(t-1)``, and the first step is a plain one. With
+            ``"updates"`` the base's own updates are extrapolated, starting from zero: that is the published optimistic
+            Adam. Over SGD the two differ only in the first step.
+    """
+
+    checks = {**CLIPPING, "extrapolate": one_of("gradients", "updates")}
+    implied = {"extrapolate": "gradients"}
+    second_order = False
+    extrapolate: str
+
+    def __init__(
+        self,
+        game: Game,
+        base: Base,
+        *,
+        extrapolate: Literal["gradients", "updates"] = "gradients",
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(game, base, extrapolate=extrapolate, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        xi = point.field()
+        if self.extrapolate == "gradients":
+            pieces = point.unflatten(xi).values()
+            for piece, last in zip(pieces, self._exchange([piece.clone() for piece in pieces]), strict=True):
+                if last is not None:
+                    piece.mul_(2).sub_(last)
+        return xi
+
+    def _advance(self, step: Step) -> None:
+        if self.extrapolate == "gradients":
+            return super()._advance(step)
+        parameters = self.game.parameters()
+        step.snapshot.keep(parameters)
+        with step.point(second_order=False) as point:
+            xi, before = point.field(), [parameter.clone() for parameter in parameters]
+        self._descend(step, point, xi)
+        updates = [parameter - start for parameter, start in zip(parameters, before, strict=True)]
+        for parameter, update, last in zip(parameters, updates, self._exchange(updates), strict=True):
+            parameter.add_(update if last is None else update - last)
+        return step.expect_finite("step", parameters)
+
+    def _exchange(self, pieces: list[Tensor]) -> list[Tensor | None]:
+        """Remember these and return the last ones. They go by position in the groups, which freezing leaves alone."""
+        positions = {parameter: position for position, parameter in enumerate(self._listed())}
+        self._groups_of(self._under_way().layout)
+        last, self.memory = self.memory, {positions[p]: x for p, x in zip(self.game.parameters(), pieces, strict=True)}
+        return [last.get(position) for position in self.memory]

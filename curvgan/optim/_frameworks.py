@@ -1,0 +1,33 @@
+"""What other libraries do to an optimizer: Lightning wraps its step, and GradScaler expects gradients in ``.grad``."""
+
+from typing import Any
+
+from curvgan._errors import CurvganError
+
+NO_CLOSURE = "step() takes the batch, not a closure: the game calls its own loss. Use step(*batch)."
+FORWARDED = "curvgan_batch"
+
+
+def adapt_lightning_wrapper(kind: Any) -> None:
+    """Lightning derives a class from its wrapper and the optimizer. Its ``step`` forwards only keywords."""
+    if kind.__bases__[0].__name__ == "LightningOptimizer":
+        kind.step = lambda self, *batch, **keywords: super(kind, self).step(**{FORWARDED: batch}, **keywords)
+
+
+def run_closure(closure: Any) -> None:
+    """Lightning passes one even in manual optimisation, where it only runs hooks."""
+    package = getattr(getattr(closure, "func", closure), "__module__", "").partition(".")[0]
+    if package not in ("lightning", "pytorch_lightning"):
+        raise CurvganError(NO_CLOSURE)
+    if closure() is not None:
+        raise CurvganError(f"{NO_CLOSURE} In Lightning, set self.automatic_optimization = False.")
+
+
+def refuse_grad_scaler(optimizer: Any) -> None:
+    """A scaler hangs these on the optimizer for the time of its step."""
+    if "found_inf" in vars(optimizer):
+        del optimizer.found_inf, optimizer.grad_scale
+        raise CurvganError(
+            "GradScaler does not apply: the game takes its own gradients, skips no step silently, and scales its "
+            "products itself. Call step(*batch) directly, with the loss under torch.autocast. Prefer bfloat16."
+        )

@@ -1,0 +1,76 @@
+"""Newton's method for minimax problems (Zhang, Wu, Poupart and Yu 2020)."""
+
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan.linalg import diagonal, minres
+from curvgan.optim._base import SOLVING, Solver, StepOptimizer, leader_and_follower
+from curvgan.optim._bases import Groups
+from curvgan.optim._settings import NOT_NEGATIVE, PLAYER, Strength
+from curvgan.optim._stackelberg import damped
+
+
+class GDN(StepOptimizer):
+    """The leader descends at its ``lr``. Then the follower takes a whole Newton step at the leader's new point.
+
+    ``damping`` is added to the follower's Hessian, and the other arguments are as for ``FollowTheRidge``.
+    """
+
+    checks = {**SOLVING, "follower": PLAYER, "damping": NOT_NEGATIVE}
+    follower: str
+    damping: float
+
+    def __init__(
+        self,
+        game: Game,
+        *,
+        lr: Strength = 1e-3,
+        follower: str | None = None,
+        damping: float = 0.0,
+        rtol: float = 1e-5,
+        max_iter: int = 100,
+        solver: Solver | None = None,
+        groups: Groups = (),
+    ) -> None:
+        _, follower = leader_and_follower(game, type(self).__name__, follower=follower)
+        if game.maximize is None:
+            raise CurvganError(f"{type(self).__name__} is for zero-sum games. Declare maximize=, or use Stackelberg.")
+        settings = {"follower": follower, "damping": damping, "rtol": rtol, "max_iter": max_iter}
+        super().__init__(game, lr=lr, groups=groups, solver=solver, **settings)
+
+    def direction(self, point: Linearization) -> Tensor:
+        x, y = leader_and_follower(self.game, type(self).__name__, follower=self.follower)
+        step = self.learning_rates() * point.join({x: self._leader_direction(point, x, y)})
+        point.close()  # the next point needs the memory more
+        with self.linearize_at(-step) as moved:
+            return step + moved.join({y: self.solve(damped(moved.block(y, y), self.damping), moved.grad(y), minres)})
+
+    def _leader_direction(self, point: Linearization, x: str, y: str) -> Tensor:
+        return point.grad(x)
+
+
+class CompleteNewton(GDN):
+    """GDN whose leader takes a Newton step too, with ``P - B Q^-1 C``. ``lr=1`` is the whole step."""
+
+    def __init__(
+        self,
+        game: Game,
+        *,
+        lr: Strength = 1.0,
+        follower: str | None = None,
+        damping: float = 0.0,
+        rtol: float = 1e-5,
+        max_iter: int = 100,
+        solver: Solver | None = None,
+        groups: Groups = (),
+    ) -> None:
+        super().__init__(
+            game, lr=lr, follower=follower, damping=damping, rtol=rtol, max_iter=max_iter, solver=solver, groups=groups
+        )
+
+    def _leader_direction(self, point: Linearization, x: str, y: str) -> Tensor:
+        """That inverse is a block of the whole Hessian's, so one symmetric solve does for two nested ones."""
+        hessian = diagonal(point.join({x: 1, y: -1})) @ damped(point.jacobian(), self.damping)
+        return point.split(self.solve(hessian, point.join({x: point.grad(x)}), minres))[x]

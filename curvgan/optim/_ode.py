@@ -1,0 +1,55 @@
+"""Training as the integration of ``dz/dt = -xi``."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._bases import Base
+from curvgan.optim._settings import NOT_NEGATIVE, PLAYER, one_of
+from curvgan.optim._stored import require_game
+
+# The first slope's weight, and for each later one the share of the step at which it is taken, and its weight.
+_SCHEMES: dict[str, tuple[float, list[tuple[float, float]]]] = {
+    "heun": (1 / 2, [(1, 1 / 2)]),
+    "rk4": (1 / 6, [(1 / 2, 1 / 3), (1 / 2, 1 / 3), (1, 1 / 6)]),
+}
+
+
+class ODEGAN(DirectionOptimizer):
+    """Heun's or the classical Runge-Kutta method, with the learning rate as its step (Qin et al. 2020).
+
+    The other players also descend ``lam |g|^2``, where ``g`` is the gradient of the ``generator``: by default the
+    player named G, or else the first. The base should be plain SGD.
+    """
+
+    checks = {**CLIPPING, "scheme": one_of(*_SCHEMES), "lam": NOT_NEGATIVE, "generator": PLAYER}
+    scheme: str
+    lam: float
+    generator: str
+
+    def __init__(
+        self,
+        game: Game,
+        base: Base,
+        *,
+        scheme: Literal["heun", "rk4"] = "rk4",
+        lam: float = 0.07,
+        generator: str | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        generator = generator or ("G" if "G" in require_game(game).players else game.players[0])
+        super().__init__(game, base, scheme=scheme, lam=lam, generator=generator, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        (weight, stages), slope, G = _SCHEMES[self.scheme], point.field(), self.generator
+        others = [player for player in point.players if player != G and self.lam]
+        total = weight * slope + 2 * self.lam * point.join({D: point.block(G, D).T @ point.grad(G) for D in others})
+        point.close()  # the later stages need the memory more
+        for share, weight in stages:
+            with self.linearize_at(-share * self.learning_rates() * slope, second_order=False) as stage:
+                slope = stage.field()
+            total += weight * slope
+        return total

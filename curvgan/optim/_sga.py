@@ -1,0 +1,37 @@
+"""Symplectic gradient adjustment."""
+
+import torch
+from torch import Tensor
+
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._bases import Base
+from curvgan.optim._settings import NUMBER, SWITCH, Strength, per_player
+
+ALIGNMENT_BIAS = 0.1
+
+
+class SGA(DirectionOptimizer):
+    """``xi + lam A^T xi`` with ``A = (J - J^T) / 2`` (Balduzzi et al. 2018).
+
+    ``align`` multiplies ``lam`` by ``sign(<xi, h> <A^T xi, h> / n + 0.1)``, where ``h = J^T xi`` and ``n`` counts
+    the scalars in ``xi``.
+    """
+
+    checks = {**CLIPPING, "lam": per_player(NUMBER), "align": SWITCH}
+    lam: Strength
+    align: bool
+
+    def __init__(
+        self, game: Game, base: Base, *, lam: Strength = 1.0, align: bool = True, max_grad_norm: float | None = None
+    ) -> None:
+        super().__init__(game, base, lam=lam, align=align, max_grad_norm=max_grad_norm)
+
+    def direction(self, point: Linearization) -> Tensor:
+        xi, J = point.field(), point.jacobian(off_diagonal=not self.align)  # the diagonal cancels, except in h
+        h = J.T @ xi
+        adjustment = h if point.zero_sum and not self.align else (h - J @ xi) / 2
+        if self.align:
+            adjustment *= torch.sign((xi @ h) * (adjustment @ h) / len(xi) + ALIGNMENT_BIAS)
+        return xi + point.scaled(self.lam, adjustment)

@@ -1,0 +1,89 @@
+"""One step under way: its batch, its report, and how to take it back."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._backends import FIRST_ORDER
+from curvgan._errors import NotFiniteError
+from curvgan._evaluation.state import Snapshot
+from curvgan._game.batches import Loss
+from curvgan._game.game import Game
+from curvgan._game.linearization import Point, extremes_of
+from curvgan.linalg._solvers import length
+
+
+@dataclass
+class StepInfo:
+    """What one step did. Losses, gradient norms and ``aux`` are from before the weights moved.
+
+    Attributes:
+        products: Passes through second derivatives. A block is one pass, and so is ``J.T @ u``.
+        converged: Whether every linear solve reached ``rtol``. True for a method without one.
+        residual: The largest ``|r| / |b|`` of the solves, or 0 without one.
+    """
+
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    gradient_norms: dict[str, float] = field(default_factory=dict)
+    products: int = 0
+    iterations: int = 0
+    converged: bool = True
+    residual: float = 0.0
+    aux: Any = None
+
+
+class Step:
+    """Whatever must be finite is collected on the device and read at once, so that a GPU is waited for once."""
+
+    def __init__(self, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], loss: Loss) -> None:
+        self.game, self.batch, self.keywords, self.loss = game, batch, keywords, loss
+        self.snapshot, self.info, self.layout = Snapshot(), StepInfo(), game.members.layout()
+        self._pending: list[tuple[str, Tensor, str | None]] = []
+        self._last: Point | None = None
+
+    @contextmanager
+    def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
+        """``wanted`` names the players whose turn it is, if not all."""
+        self.settle()  # or the user's code might run on weights that are not finite
+        snapshot = self.snapshot.nested(self.game.members.modules, self.layout.device)
+        with Point(self.game, loss or self.loss, None if second_order else FIRST_ORDER, wanted, snapshot) as point:
+            self._last, self.layout = point, point.layout
+            self.info.aux = point.aux if self.info.aux is None else self.info.aux
+            for player, value in point.losses.items():
+                self.info.losses.setdefault(player, value)
+                self._pending.append((f"loss of {player!r}", value, None))
+            if players := [player for player in wanted or point.players if player in point.losses]:
+                for player, part in point.layout.parts(point.gradients(players), players).items():
+                    point.connections.vet_loss(player, [player])
+                    self._pending.append((f"gradient of {player!r}", length(part), player))
+                del part
+            yield point
+        self.info.products += point.products
+
+    def expect_finite(self, what: str, tensors: Iterable[Tensor]) -> None:
+        if extremes := extremes_of([t for t in tensors if t.is_floating_point() and t.device == self.layout.device]):
+            self._pending.append((what, torch.stack(extremes).abs().amax(), None))
+
+    def settle(self) -> None:
+        pending, self._pending = self._pending, []
+        values = torch.stack([value for _, value, _ in pending]).tolist() if pending else []
+        for (what, _, player), value in zip(pending, values, strict=True):
+            if not math.isfinite(value):
+                raise self.not_finite(what)
+            if player is not None:
+                self.info.gradient_norms.setdefault(player, value)
+
+    def not_finite(self, what: str) -> NotFiniteError:
+        if what.startswith("loss"):
+            advice = "Look for NaN or infinity in the batch and the weights, and for a log or a division at zero."
+        else:
+            advice = (self._last and self._last.cause()) or (
+                "Go on with the next batch; if it keeps happening, lower the learning rate, or run curvgan.check to "
+                "find the layer."
+            )
+        return NotFiniteError(f"The {what} is not finite, so the step was not taken and nothing has changed. {advice}")
