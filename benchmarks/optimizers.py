@@ -114,6 +114,22 @@ def multiples_of_adam(pair: Pair, batch: Batch, settings: argparse.Namespace) ->
     ]
 
 
+def accumulation(pair: Pair, batch: Batch, settings: argparse.Namespace) -> list[Record]:
+    """An ACGD step of three iterations on so many microbatches, and on their joined batch."""
+    records: list[Record] = []
+    for count in (1, 2, 4, 8):
+        joined = [tensor.repeat(count, *[1] * (tensor.dim() - 1)) for tensor in batch]
+        record: dict[str, float] = {"microbatches": count}
+        for name, arguments in (("", [curvgan.Microbatches([batch] * count)]), ("joined, ", joined)):
+            step = partial(optim.ACGD(game_of(pair), lr=1e-5, rtol=0.0, max_iter=3).step, *arguments)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", curvgan.CurvganWarning)
+                record[f"{name}peak MiB"] = peak_bytes(step, settings.device) / 2**20
+                record[f"{name}ms"] = timed(step, settings.device)[1]
+        records.append(record)
+    return records
+
+
 def main(args: Sequence[str] | None = None) -> None:
     flags = parser(__doc__, cpu_batch=32, gpu_batch=128)
     flags.add_argument("--width", type=int, default=64 if torch.cuda.is_available() else 32, help="DCGAN's width")
@@ -133,6 +149,7 @@ def main(args: Sequence[str] | None = None) -> None:
     tables = {"ACGD at rate {:g}, rtol {:g}".format(*solve): race(pair, batches, solve, settings) for solve in SOLVES}
     if not settings.only_acgd:
         tables["Every method on fast"] = multiples_of_adam(pair, batches[0], settings)
+        tables["Microbatches"] = accumulation(pair, batches[0], settings)
     publish(settings, tables)
 
 

@@ -29,6 +29,11 @@ _jvp_lock = threading.Lock()
 _jvp_turn = 0  # odd while one runs
 
 
+def native_norms() -> list[Any]:
+    names = "native_batch_norm", "native_layer_norm", "_native_batch_norm_legit", "_batch_norm_with_update"
+    return [getattr(owner, name) for owner in (torch, torch.ops.aten) for name in names if hasattr(owner, name)]
+
+
 def dispatch_mode() -> Any:
     return torch.utils._python_dispatch.TorchDispatchMode
 

@@ -1,6 +1,6 @@
 """Tries every differentiable operator in PyTorch's own test catalogue on our backends.
 
-Each becomes a small game, plain, under a gradient penalty and under a jvp, and is compared with float64 central differences.
+Each becomes a small game, plain, under a gradient penalty and under a jvp, and is held against float64 differences.
 Run it for each new PyTorch release: python scripts/sweep_operators.py [name ...]. It needs `pip install expecttest`.
 """
 
@@ -23,7 +23,8 @@ from curvgan.measure import relative_error
 STEP = 1e-6
 TOLERANCE = 1e-3
 FORMS = "plain", "penalty", "jvp"
-DISCONTINUOUS = {"nn.functional.hinge_embedding_loss"}  # in its target, which the catalogue differentiates
+# The first in its target, which the catalogue differentiates; the others round.
+DISCONTINUOUS = {"nn.functional.hinge_embedding_loss", "bfloat16", "half", "chalf"}
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -44,7 +45,13 @@ def game_of(op: Any, sample: Any, form: str) -> curvgan.Game:
         call = op.gradcheck_wrapper  # keeps symmetric and triangular inputs so
         results = sample.output_process_fn_grad(call(op.op, first, *args, **kwargs))
         real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors_in(results)]
-        return torch.stack([(t.to_dense().double() * 0.1 + 1).sin().sum() for t in real if t.is_floating_point()]).sum()
+        return torch.stack(
+            [
+                (t.to_dense().double() * 0.1 + 1).sin().sum()
+                for t in real
+                if t.requires_grad or (form == "jvp" and t.is_floating_point())
+            ]
+        ).sum()
 
     def loss() -> Tensor:
         points = tuple(t.detach() + x + y for t, x, y in zip(moved, a, b, strict=True))

@@ -38,6 +38,7 @@ def test_the_floor_does_the_needed_work():
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_optimizers_benchmark_runs(tmp_path):
-    acgd, _, methods = run(optimizers, tmp_path, "--backends", "fast").values()
+    acgd, _, methods, microbatches = run(optimizers, tmp_path, "--backends", "fast").values()
     assert acgd[-1]["contestant"] == "fast"
     assert {row["method"]: row["products"] for row in methods}["Consensus"] == 1
+    assert microbatches[-1]["peak MiB"] < microbatches[-1]["joined, peak MiB"] / 2

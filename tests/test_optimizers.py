@@ -1,6 +1,7 @@
 """One step of each method against its dense formula, and the contract that all of them keep."""
 
 import copy
+import inspect
 import io
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,8 @@ def solving(kind, **settings):
     )
 
 
-OPTIMIZERS = {
+# Those of release 0.1, with the settings of their stored states. test_methods.py has the others' formulas.
+RELEASED = {
     "simultaneous": over(optim.Simultaneous),
     "alternating": over(optim.Alternating),
     "extragradient": over(optim.Extragradient),
@@ -46,7 +48,20 @@ OPTIMIZERS = {
     "acgd": solving(optim.ACGD, eps=0.1, **TIGHT),
     "ridge": solving(optim.FollowTheRidge, damping=0.5, restart=50, **TIGHT),
 }
+
+
+def from_the_table(kind):
+    declared = inspect.signature(kind).parameters
+    settings = {key: value for key, value in (TIGHT | {"damping": 5.0, "k": 3}).items() if key in declared}
+    return (over if "base" in declared else solving)(kind, **settings)
+
+
+OPTIMIZERS = {name: from_the_table(method.kind) for name, method in optim.METHODS.items() if name != "follow-the-ridge"}
+OPTIMIZERS |= RELEASED | {"optimistic in updates": over(optim.Optimistic, extrapolate="updates")}
+ZERO_SUM_ONLY = "gdn", "complete-newton"
+WITH_MOMENTUM = "lead", "optimistic in updates"  # they keep moving at a rate of zero
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+every_released_optimizer = pytest.mark.parametrize("name", RELEASED)
 
 
 def dense_step(name, game, batch):
@@ -99,7 +114,7 @@ def assert_matches_formula(name, build, backend, device="cpu"):
     torch.testing.assert_close(info.losses, losses)
 
 
-@every_optimizer
+@every_released_optimizer
 @pytest.mark.parametrize("build", games.MINIATURES)
 def test_one_step_equals_the_dense_formula(name, build):
     assert_matches_formula(name, build, "fast")
@@ -112,7 +127,7 @@ def test_other_backends_take_the_same_step(name, backend):
 
 
 @pytest.mark.cuda
-@every_optimizer
+@every_released_optimizer
 @pytest.mark.parametrize("build", games.MINIATURES)
 def test_one_step_on_a_gpu(name, build):
     assert_matches_formula(name, build, "fast", "cuda")
@@ -140,7 +155,12 @@ def started(name, seed=0, build=games.zero_sum):
 
 def everything(game, optimizer):
     stored = optimizer.state_dict()
-    return oracles.snapshot(*games.modules(game)), stored["state"], stored["memory"]
+    return (
+        oracles.snapshot(*games.modules(game)),
+        stored["state"],
+        stored["memory"],
+        stored.get("base", {}).get("memory"),
+    )
 
 
 def assert_identical(first, second):
@@ -165,7 +185,7 @@ def test_a_stored_state_resumes_bit_for_bit(name):
     assert_identical(everything(twin, resumed), expected)
 
 
-@every_optimizer
+@every_released_optimizer
 def test_states_of_format_one_still_load(name):
     stored = torch.load(Path(__file__).parent / "stored" / "optimizers_v1.pt", weights_only=True)[name]
     _, batch, optimizer = started(name, seed=1)
@@ -212,7 +232,10 @@ def test_it_behaves_as_a_torch_optimizer(name):
     scheduler.step()
     before = {player: oracles.flat(game.parameters(player)).detach() for player in "GD"}
     optimizer.step()
-    assert [torch.equal(oracles.flat(game.parameters(p)), before[p]) for p in "GD"] == [True, False]
+    assert [torch.equal(oracles.flat(game.parameters(p)), before[p]) for p in "GD"] == [
+        name not in WITH_MOMENTUM,
+        False,
+    ]
     assert torch.equal(D[1].bias, frozen)
     assert D.unused == 1
     assert [p.grad is not None for p in (D[1].bias, D[0].weight)] == [True, False]

@@ -320,6 +320,8 @@ def square(x):
         lambda m: torch.linalg.solve(m, m.sin()[:2], left=False),
         lambda m: torch.linalg.solve_ex(m, m.sin()).result,
         lambda m: torch.linalg.tensorsolve(m, m[0].sin()),
+        lambda m: torch.linalg.householder_product(m[:, :2] / 9, m[0, :2].sin()),
+        lambda m: F.max_unpool1d(*F.max_pool1d(m.view(1, 9), 3, 1, return_indices=True), 3, 1) ** 2 / 99,
     ],
 )
 def test_a_jvp_through_a_matrix_function(function, dual):

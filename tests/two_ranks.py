@@ -7,7 +7,7 @@ from torch import nn
 
 import curvgan
 from tests import games, oracles
-from tests.test_optimizers import OPTIMIZERS
+from tests.test_optimizers import OPTIMIZERS, ZERO_SUM_ONLY
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -27,10 +27,17 @@ share = whole[:, 3 * rank : 3 * rank + 3]
 
 for zero_sum in (True, False):
     for name, make in OPTIMIZERS.items():
+        if name in ZERO_SUM_ONLY and not zero_sum:
+            continue
         alone, joint = build(zero_sum, distributed=False), build(zero_sum, seed=rank)
         expected, info = make(alone).step(*whole), make(joint).step(*share)
         assert oracles.error(oracles.weights(joint), oracles.weights(alone)) < 1e-10, name
         torch.testing.assert_close(info.losses, expected.losses)
+
+alone, joint = build(distributed=False), build()
+OPTIMIZERS["acgd"](alone).step(*whole)
+OPTIMIZERS["acgd"](joint).step(curvgan.Microbatches([tuple(share[:, [i]]) for i in range(3)]))
+assert oracles.error(oracles.weights(joint), oracles.weights(alone)) < 1e-10
 
 wrapped = build(wrap=nn.parallel.DistributedDataParallel)
 for _ in range(2):

@@ -43,7 +43,7 @@ class Hvp(GameOptions):
                 report=report,
             )
         header = self.header(game)
-        footer = "Stock is the autograd backend. Errors are against a float64 reference."
+        footer = "Stock is the autograd backend: PyTorch's own formulas, with the cures. Errors are against a float64 reference."
         print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))
         write_json(self.json, {**header, "blocks": [asdict(block) for block in blocks]})
         return 0 if all(any(row.refusal is None for row in block.backends) for block in blocks) else 1

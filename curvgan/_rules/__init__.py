@@ -19,7 +19,14 @@ def _joined(*tables: Rules) -> Rules:
 
 # Those that are plain tensor code. They alone apply under torch.func and dual numbers, whatever the backend.
 UNDER_TRANSFORMS = _joined(
-    composed.RULES, matrices.FORWARD_RULES, normalization.RULES, roots.RULES, sampling.RULES, unfused.RULES
+    composed.RULES,
+    indexing.SCATTERS,
+    matrices.FORWARD_RULES,
+    normalization.FORWARD_RULES,
+    normalization.RULES,
+    roots.RULES,
+    sampling.RULES,
+    unfused.RULES,
 )
 CURES = _joined(
     composed.RULES, criteria.RULES, indexing.RULES, roots.RULES, sampling.RULES, saturation.RULES, unfused.RULES

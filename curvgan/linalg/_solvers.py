@@ -170,7 +170,9 @@ def _minimal_residuals(
         far, near = s_before * coupling, c * c_before * coupling + s * alpha
         pivot = c * alpha - s * c_before * coupling
         gamma, largest = math.hypot(pivot, beta), max(largest, abs(alpha), beta)
-        if not gamma > 10 * eps * largest:  # A is singular, and the rest of b lies outside its range
+        if not math.isfinite(gamma):
+            return Solution(x.fill_(math.nan), math.nan, False, iterations)
+        if gamma <= 10 * eps * largest:  # A is singular, and the rest of b lies outside its range
             break
         c_before, s_before, c, s, coupling = c, s, pivot / gamma, beta / gamma, beta
         older, w = w, (v - near * w - far * older) / gamma

@@ -78,10 +78,13 @@ def _dense(rule: Callable[..., Any]) -> Callable[..., Any]:
 # For backends that cannot follow a sparse gradient.
 DENSE_RULES: dict[Any, Any] = {F.embedding: _dense(_embedding), F.embedding_bag: cure(_dense(_embedding_bag))}
 
+SCATTERS: dict[Any, Any] = {
+    **{f: cure(partial(_max_unpool, f)) for f in (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)},
+    **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], cure(_as_strided_scatter)),
+}
 RULES: dict[Any, Any] = {
     F.embedding: _embedding,
     F.embedding_bag: cure(_embedding_bag),
     torch.segment_reduce: cure(_segment_reduce),
-    **{f: cure(partial(_max_unpool, f)) for f in (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)},
-    **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], cure(_as_strided_scatter)),
+    **SCATTERS,
 }

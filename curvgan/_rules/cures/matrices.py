@@ -71,6 +71,15 @@ def _tensorsolve(A: Tensor, B: Tensor, dims: Any = None) -> Tensor:
     return _solve(A.reshape(B.numel(), -1), B.flatten())[0]
 
 
+def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
+    identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
+    result, reflectors = identity.expand_as(input), input.tril(-1) + identity
+    for number in reversed(range(tau.shape[-1])):
+        v = reflectors[..., number, None]
+        result = result - tau[..., number, None, None] * v @ (v.mH @ result)
+    return result
+
+
 def _under_jvp(rule: Direct, func: Any, args: Any, kwargs: Any) -> Any:
     """The stock tangents reuse a factorisation that has no history, so the gradient of a tangent is wrong."""
     return rule.handler(func, args, kwargs) if in_forward_mode() else NotImplemented
@@ -84,6 +93,7 @@ FORWARD_RULES: dict[Any, Any] = {
         ((torch.logdet, Tensor.logdet), lambda input: _slogdet(input)[1]),
         ((torch.linalg.solve, torch.linalg.solve_ex), _solve),
         ((torch.linalg.tensorsolve,), _tensorsolve),
+        ((torch.linalg.householder_product, torch.orgqr, Tensor.orgqr), _householder_product),
     )
     for function in functions
 }

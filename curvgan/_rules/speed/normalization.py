@@ -13,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._errors import UnsupportedError
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
 from curvgan._rules.speed.batch_norm import batch_norm
+from curvgan._torch_internals import in_forward_mode, native_norms
 
 
 def _batch_norm(
@@ -118,6 +120,15 @@ def _in_aten_order(rule: Any) -> Any:
     return adapted
 
 
+def _refuse_tangents(*_: Any, **__: Any) -> Any:
+    if in_forward_mode():
+        raise UnsupportedError(
+            "The gradient of a jvp through torch.native_*_norm is wrong in PyTorch. Call F.batch_norm or F.layer_norm."
+        )
+    return NotImplemented
+
+
+FORWARD_RULES: dict[Any, Any] = dict.fromkeys(native_norms(), _refuse_tangents)
 STOCK_RULES: dict[Any, Any] = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
 
 RULES: dict[Any, Any] = {

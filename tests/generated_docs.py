@@ -1,6 +1,11 @@
-"""Writes docs/support.md. With --compile it first runs every game through the code generator, which takes an hour."""
+"""Writes the support matrix and the table of methods.
 
+With --compile it first runs every awkward game through the code generator, which takes an hour.
+"""
+
+import inspect
 import json
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -12,7 +17,8 @@ import curvgan
 from tests.awkward import CASES
 from tests.test_awkward import BACKENDS, assert_right_or_refused
 
-PAGE = Path(__file__).parent.parent / "docs" / "support.md"
+DOCS = Path(__file__).parent.parent / "docs"
+SHARED = "game", "max_grad_norm", "groups", "solver", "max_iter", "restart"
 COMPILED = Path(__file__).with_name("compiled_verdicts.json")
 
 
@@ -33,7 +39,7 @@ def compile_all():
         COMPILED.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def page():
+def support_matrix():
     run = json.loads(COMPILED.read_text(encoding="utf-8"))
     rows = [["Game", *(f"`{backend}`" for backend in curvgan.BACKENDS)], ["---"] * (1 + len(curvgan.BACKENDS))]
     rows += [
@@ -51,7 +57,24 @@ generator, on a CPU with torch {run["torch"]}; [development](development.md) has
     return "\n".join([introduction, *(f"| {' | '.join(row)} |" for row in rows), ""])
 
 
+def methods():
+    rows = ["| Class and its settings | `--optimizer` | Rule | Products | Use |", "|---|---|---|---|---|"]
+    for name, method in curvgan.optim.METHODS.items():
+        own = [p for p in inspect.signature(method.kind).parameters.values() if p.name not in SHARED]
+        call = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in own)
+        cells = f"`{method.kind.__name__}({call})` {method.source}".strip(), f"`{name}`", *method[2:5]
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def pages():
+    optimizers = (DOCS / "optimizers.md").read_text(encoding="utf-8")
+    table = re.compile(r"^\| Class and its settings.*?(?=\n\n)", re.DOTALL | re.MULTILINE)
+    return {DOCS / "support.md": support_matrix(), DOCS / "optimizers.md": table.sub(lambda _: methods(), optimizers)}
+
+
 if __name__ == "__main__":
     if "--compile" in sys.argv:
         compile_all()
-    PAGE.write_text(page(), encoding="utf-8")
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")
