@@ -12,6 +12,7 @@ from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import linearize, mixed_hvp
 from curvgan._profiler.measure import profile
 from curvgan._rules import fast_double_backward
+from curvgan._training.run import load_run
 from curvgan._training.setup import Setup
 from curvgan.linalg._operator import Operator
 
@@ -33,6 +34,7 @@ __all__ = [
     "fast_double_backward",
     "linalg",
     "linearize",
+    "load_run",
     "losses",
     "measure",
     "mixed_hvp",

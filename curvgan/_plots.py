@@ -15,6 +15,7 @@ from curvgan._errors import CurvganError
 
 _GRID_COLUMNS = 8
 _LEAST_TILE = 64
+_MOST_PANELS = 12
 
 
 def figure(
@@ -29,41 +30,90 @@ def plain(text: str) -> str:
     return "\u200a" * text.startswith("_") + text.replace("$", r"\$")
 
 
-def picture_of(samples: object) -> Image.Image:
+def is_drawable(samples: object) -> bool:
+    """Whether these are images, or points in the plane."""
+    if not isinstance(samples, Tensor) or not samples.numel():
+        return False
+    shape = samples.shape
+    return (len(shape) == 2 and shape[1] == 2) or len(shape) == 3 or (len(shape) == 4 and shape[1] in (1, 3))
+
+
+def _as_array(samples: Any) -> np.ndarray:
+    if not is_drawable(samples):
+        raise CurvganError(
+            "Setup's sample must return a tensor of images (count, 1 or 3, height, width) or points (count, 2)."
+        )
+    values = samples.detach().float().cpu().nan_to_num().numpy()
+    return values[:, None] if values.ndim == 3 else values
+
+
+def tiles_of(images: Tensor) -> list[Image.Image]:
+    pixels = ((_as_array(images).clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)
+    return [Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)) for image in pixels]
+
+
+def picture_of(samples: Any) -> Image.Image:
     """A grid of images in [-1, 1], or a scatter plot of points."""
-    values = samples.detach().float().cpu().nan_to_num().numpy() if isinstance(samples, Tensor) else np.zeros(0)
-    if values.ndim == 2 and values.shape[1] == 2:
+    values = _as_array(samples)
+    if values.ndim == 2:
         plot, axes = figure(size=(4, 4))
         axes.scatter(*values.T, s=3, alpha=0.4, linewidths=0)
         axes.set_aspect("equal", "datalim")
         return Image.frombytes("RGBA", *reversed(FigureCanvasAgg(plot).print_to_buffer()))
-    values = values[:, None] if values.ndim == 3 else values
-    if values.ndim != 4 or values.shape[1] not in (1, 3) or not values.size:
-        raise CurvganError(
-            "Setup's sample must return a tensor of images (count, 1 or 3, height, width) or points (count, 2)."
-        )
     count, _, height, width = values.shape
-    columns = min(count, _GRID_COLUMNS)
+    columns = min(count, _GRID_COLUMNS * max(math.isqrt(count) // _GRID_COLUMNS, 1))
     grid = Image.new("RGB", (columns * (width + 1) + 1, math.ceil(count / columns) * (height + 1) + 1), "gray")
-    for number, image in enumerate(((values.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)):
-        tile = Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))
+    for number, tile in enumerate(tiles_of(samples)):
         grid.paste(tile, (1 + number % columns * (width + 1), 1 + number // columns * (height + 1)))
     zoom = max(_LEAST_TILE // width, 1)
     return grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST)
 
 
 def loss_curves(records: Sequence[Mapping[str, Any]]) -> Figure:
-    plot, panels = figure(2, size=(7, 5), sharex=True)
-    for axes, key in zip(panels, ("losses", "gradient_norms"), strict=True):
-        for player in records[0]["losses"] if records else ():
-            axes.plot(
-                [r["step"] for r in records], [r[key][player] for r in records], linewidth=0.8, label=plain(player)
-            )
+    """Each number of the loss's ``aux`` has a scale of its own, so it gets a panel of its own."""
+
+    def names(key: str) -> list[str]:
+        return list(dict.fromkeys(name for record in records for name in record.get(key, ())))
+
+    def draw(axes: Axes, key: str, name: str) -> None:
+        own = [(r["step"], r[key][name]) for r in records if r.get(key, {}).get(name) is not None]
+        axes.plot(*zip(*own, strict=True), linewidth=0.8, label=plain(name))
+
+    extra = names("aux")[:_MOST_PANELS]
+    heights = [2, 2, *[1] * len(extra)]
+    plot, panels = figure(len(heights), size=(7, 1.25 * sum(heights)), sharex=True, height_ratios=heights)
+    for axes, key in zip(panels, ("losses", "gradient_norms"), strict=False):
+        for player in names("losses"):
+            draw(axes, key, player)
+    for axes, name in zip(panels[2:], extra, strict=True):
+        draw(axes, "aux", name)
+        axes.set_title(plain(name), loc="left", fontsize="small")
     panels[0].set_ylabel("loss")
-    panels[1].set(xlabel="step", ylabel="gradient norm")
+    panels[1].set_ylabel("gradient norm")
     panels[1].set_yscale("symlog", linthresh=1e-3)
-    if records:
+    panels[-1].set_xlabel("step")
+    if names("losses"):
         panels[0].legend(loc="upper right")
+    return plot
+
+
+def spectrum_history(spectra: Mapping[int, np.ndarray]) -> Figure:
+    """The Jacobian's eigenvalues by step: in the complex plane, and the spectrum's edges as curves."""
+    plot, (plane, curves) = figure(1, 2, size=(11, 4))
+    steps, values = list(spectra), np.concatenate(list(spectra.values()))
+    draw_spectra(plane, {})
+    dots = plane.scatter(values.real, values.imag, c=np.repeat(steps, [len(v) for v in spectra.values()]), s=18)
+    plot.colorbar(dots, label="step")
+    for label, edge in (
+        ("largest real part", lambda v: v.real.max()),
+        ("fastest rotation", lambda v: v.imag.max()),
+        ("smallest real part", lambda v: v.real.min()),
+    ):
+        curves.plot(steps, [edge(own) for own in spectra.values()], ".-", label=label)
+    curves.axhline(0, color="lightgray", zorder=0)
+    curves.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(abs(values).max() or 1) - 2))
+    curves.set_xlabel("step")
+    curves.legend(fontsize="small")
     return plot
 
 
@@ -74,4 +124,5 @@ def draw_spectra(axes: Axes, spectra: Mapping[str, np.ndarray]) -> None:
     for number, (label, values) in enumerate(spectra.items()):
         axes.scatter(values.real, values.imag, marker=".x+12"[number % 5], s=50, label=plain(label))
     axes.set(xlabel="real part", ylabel="imaginary part")
-    axes.legend(fontsize="small")
+    if spectra:
+        axes.legend(fontsize="small")

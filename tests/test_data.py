@@ -1,5 +1,8 @@
 import gzip
+import io
 import os
+import pickle
+import shutil
 import struct
 import unicodedata
 import zlib
@@ -33,6 +36,7 @@ def rotated(path):
     ("name", "save", "expected"),
     [
         ("a b/Été 1.PNG", Image.fromarray(COLOUR[0]).save, COLOUR[0]),
+        ("new.avif", lambda path: Image.fromarray(GREY[0]).save(path, quality=100), GREY[0]),
         ("grey.bmp", Image.fromarray(GREY[0]).save, GREY[0]),
         ("deep.png", Image.fromarray(GREY[0].astype(np.uint16) * 257).save, GREY[0]),
         ("deep.tif", Image.fromarray((GREY[0].astype(np.uint16) * 257).astype(">u2")).save, GREY[0]),
@@ -79,6 +83,12 @@ def idx(array):
         ("unit.npy", lambda path: np.save(path, np.asfortranarray(GREY / 255)), GREY),
         ("long.npy", lambda path: np.save(path, GREY.astype(np.int64)[:, None]), GREY),
         ("mask.npy", lambda path: np.save(path, (GREY > 99).astype(np.uint8)), 255 * (GREY > 99)),
+        ("over.npy", lambda path: np.save(path, np.where(GREY == 255, 1.02, GREY / 255)), GREY),
+        ("under.npy", lambda path: np.save(path, np.where(GREY == 0, -0.02, GREY / 255)), GREY),
+        ("twelve.npy", lambda path: np.save(path, (GREY * (4095 / 255)).round().astype(np.uint16)), GREY),
+        ("single.npy", lambda path: np.save(path, COLOUR[0]), COLOUR[:1]),
+        ("masked.npz", lambda path: np.savez(path, mask=GREY.astype(np.int64) // 99, image=GREY), GREY),
+        ("parts.npz", lambda path: np.savez(path, test=COLOUR, train=GREY), GREY),
         ("keras.npz", lambda path: np.savez(path, y_train=[1, 2, 3], x_test=COLOUR, x_train=GREY), GREY),
         ("named.npz", lambda path: np.savez_compressed(path, kinds=[1, 2, 3], faces=COLOUR), COLOUR),
     ],
@@ -93,16 +103,58 @@ def test_a_cifar_folder_gives_its_training_images(names, labels, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
     for name in (*names, "test_batch.bin"):
         (tmp_path / name).write_bytes(b"".join(bytes(labels) + image.tobytes() for image in pixels))
+    (tmp_path / "preview.png").write_bytes(png(GREY[0]))
     np.testing.assert_array_equal(loaded(tmp_path, 32), np.tile(pixels.transpose(0, 2, 3, 1), (len(names), 1, 1, 1)))
 
 
-def huge_png(side):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
+
+def huge_png(side):
     return (
         b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")
     )
+
+
+def deep_colour_png(value):
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), zlib.compress(struct.pack(">B3H", 0, *[value] * 3))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", row) + chunk(b"IEND", b"")
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def folder(path, **files):
+    for name, content in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(content)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+def test_an_archive_gives_what_its_folder_gives(kind, tmp_path):
+    files = {f"0000{n}/img{n}.png": png(pixels) for n, pixels in enumerate(COLOUR)}
+    folder(tmp_path / "set", **files, **{"dataset.json": b"{}", "__MACOSX/._a.png": b"x"})
+    archive = shutil.make_archive(tmp_path / "packed" / "set", kind, tmp_path / "set")
+    for path in (archive, tmp_path / "packed"):
+        np.testing.assert_array_equal(loaded(path), COLOUR)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint16, 4095), (np.int32, 255), (np.int32, 65535), (np.float32, 255)])
+def test_deep_files_share_one_range(dtype, white, tmp_path):
+    pictures = np.stack([GREY[0], GREY[0] // 255])  # a dark one must not be stretched
+    for number, pixels in enumerate(pictures):
+        Image.fromarray((pixels * (white / 255)).round().astype(dtype)).save(tmp_path / f"{number}.tif")
+    np.testing.assert_array_equal(loaded(tmp_path), pictures)
+
+
+def test_a_range_and_a_key_can_be_named(tmp_path):
+    np.savez(tmp_path / "a.npz", day=GREY, night=(GREY - 128.0) / 64)
+    images = open_images(f"{tmp_path}/a.npz:night", 16, None, (-2, 127 / 64))
+    np.testing.assert_array_equal(images.pixels(1)[..., 0], GREY[1])
+    assert images.source.endswith("a.npz, key 'night'")
 
 
 def cut_short(path):
@@ -123,7 +175,21 @@ def cut_short(path):
         ("labels-ubyte", lambda path: path.write_bytes(idx(GREY[0, 0])), "not images"),
         ("odd.bin", lambda path: path.write_bytes(bytes(100)), "CIFAR records"),
         ("scores.npy", lambda path: np.save(path, GREY - 100.0), "values from -100"),
-        ("holes.npy", lambda path: np.save(path, GREY * np.nan), "values from nan"),
+        ("holes.npy", lambda path: np.save(path, GREY * np.nan), "NaN or infinite"),
+        ("standardised.npy", lambda path: np.save(path, (GREY - 128.0) / 70), "--pixel-range -1.8"),
+        ("sixteenths.npy", lambda path: np.save(path, GREY / 16), "no usual range"),
+        ("ragged.npy", lambda path: np.save(path, np.array([GREY[0], GREY[0, :3]], dtype=object)), "Python objects"),
+        ("ragged.npz", lambda path: np.savez(path, x=np.array([GREY[0], GREY[0, :3]], dtype=object)), "Python objects"),
+        ("two.npz", lambda path: np.savez(path, day=GREY, night=GREY), r"\['day', 'night'\].*:KEY"),
+        ("lab.tif", Image.new("LAB", (4, 4)).save, "LAB colour space.*RGB"),
+        ("holes.tif", Image.fromarray(GREY[0] * np.float32("nan")).save, "NaN or infinite"),
+        ("dark.png", lambda path: path.write_bytes(deep_colour_png(4095)), "nearly black"),
+        ("data_batch_1", lambda path: path.write_bytes(pickle.dumps({}, 2)), "binary version"),
+        ("pickled", lambda path: folder(path, data_batch_1=pickle.dumps({}, 2)), "binary version"),
+        ("cut.zip", lambda path: path.write_bytes(b"PK\3\4 half"), "not a readable archive"),
+        ("both", lambda path: folder(path, **{f"{n}/raw/train-images-idx3-ubyte": idx(GREY) for n in "AB"}), "several"),
+        ("preview", lambda path: folder(path, **{"a.png": png(GREY[0]), "b.npy": bytes(9999)}), "may be the data"),
+        ("linked", lambda path: (folder(path, **{"a.png": png(GREY[0])}), (path / "b").symlink_to("c")), "missing"),
         ("table.csv", lambda path: path.write_text("a,b"), "no known format"),
         ("hollow", lambda path: path.mkdir(), "holds no images"),
         ("missing", lambda path: None, "no file or folder"),

@@ -158,7 +158,7 @@ def test_a_folder_of_images_gives_a_whole_run_folder():
         Image.new("RGB", (20, 30), "red").save(Path("photos", domain, "a.JPG"))
     for model in ("dcgan", "cyclegan"):
         assert train(model, 1, *TINY, "--model", model, "--data", "photos", "--tensorboard") == 0
-        assert len(RunFolder(Path(model)).own_files()) == 6
+        assert len(RunFolder(Path(model)).own_files()) == 7
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from curvgan._backends import EAGER_BACKENDS, resolve
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import require_backends, require_positive
+from curvgan._cli.usage import require_backends, require_count
 from curvgan._profiler.backends import BlockComparison, Row, compare_backends
 from curvgan._text import Block, Table, as_text, milliseconds, number
 
@@ -31,7 +31,7 @@ class Hvp(GameOptions):
     """Timed products for each backend and direction. The median is reported."""
 
     def run(self) -> int:
-        require_positive("--repeats", self.repeats)
+        require_count("repeats", self.repeats)
         require_backends(self.backend)
         game, batch = self.build()
         with progress() as report:
@@ -43,7 +43,7 @@ class Hvp(GameOptions):
                 report=report,
             )
         header = self.header(game)
-        footer = "Stock is the autograd backend: PyTorch's own formulas, with the cures. Errors are against a float64 reference."
+        footer = "Stock is the autograd backend, which has the cures. Errors are against a float64 reference."
         print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))
         write_json(self.json, {**header, "blocks": [asdict(block) for block in blocks]})
         return 0 if all(any(row.refusal is None for row in block.backends) for block in blocks) else 1

@@ -14,27 +14,38 @@ import tyro
 from curvgan._cli.check import Check
 from curvgan._cli.hvp import Hvp
 from curvgan._cli.profile import Profile
+from curvgan._cli.sample import Sample, Score
 from curvgan._cli.spectrum import Spectrum
 from curvgan._cli.train import Train
 from curvgan._errors import CurvganError, UsageError
 
-COMMANDS: dict[str, Any] = {"hvp": Hvp, "profile": Profile, "check": Check, "train": Train, "spectrum": Spectrum}
+COMMANDS: dict[str, Any] = {
+    "hvp": Hvp,
+    "profile": Profile,
+    "check": Check,
+    "train": Train,
+    "sample": Sample,
+    "score": Score,
+    "spectrum": Spectrum,
+}
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Return 0, or 1 for a failed check or run, or 2 for bad usage."""
     args = list(sys.argv[1:] if args is None else args)
-    command: Any
-    if args[:1] == ["train"]:  # an optimizer may declare further flags
-        command, unknown = tyro.cli(Train, prog="curvgan train", args=args[1:], return_unknown_args=True)
-        command.typed, command.unknown = args[1:], unknown
-    else:
-        command = tyro.extras.subcommand_cli_from_dict(
+    if not args or args[0] not in COMMANDS:  # it prints the help or the slip, and exits
+        tyro.extras.subcommand_cli_from_dict(
             COMMANDS, prog="curvgan", description="Second derivatives of GANs and other games.", args=args
         )
-        if int(os.environ.get("RANK", 0)) > 0:  # under torchrun these need one process
-            return 0
+    kind, prog = COMMANDS[args[0]], f"curvgan {args[0]}"
+    if hasattr(kind, "unknown"):  # a model or an optimizer may declare further flags
+        command, unknown = tyro.cli(kind, prog=prog, args=args[1:], return_unknown_args=True)
+        command.typed, command.unknown = args[1:], unknown
+    else:
+        command = tyro.cli(kind, prog=prog, args=args[1:])
+    if kind is not Train and int(os.environ.get("RANK", 0)) > 0:  # under torchrun the others need one process
+        return 0
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         try:
@@ -52,6 +63,8 @@ def main(args: Sequence[str] | None = None) -> int:
 def _summary(error: Exception) -> str:
     if isinstance(error, CurvganError):
         return str(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return "The memory has run out. Lower --batch-size, or the model's --width or --image-size."
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*_LIBRARIES, "<"))]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}. Add --traceback to see more."

@@ -9,6 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from curvgan._training.folder import writing
+
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
@@ -29,4 +31,5 @@ def heading(header: Mapping[str, Any]) -> str:
 
 def write_json(path: Path | None, content: Mapping[str, Any]) -> None:
     if path is not None:
-        path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        with writing(path):
+            path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -7,9 +7,10 @@ import tyro
 
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import require_backends, require_image, require_positive, require_writable
+from curvgan._cli.usage import require_backends, require_count, require_image, require_writable
 from curvgan._errors import UsageError
 from curvgan._profiler.measure import profile
+from curvgan._training.folder import writing
 
 
 @dataclass(kw_only=True)
@@ -30,7 +31,7 @@ class Profile(GameOptions):
     """Print every row, however cheap."""
 
     def run(self) -> int:
-        require_positive("--repeats", self.repeats)
+        require_count("repeats", self.repeats)
         require_backends(self.backend)
         require_image("--plot", self.plot)
         require_writable("--trace", self.trace)
@@ -46,6 +47,7 @@ class Profile(GameOptions):
         write_json(self.json, {**header, **result.to_dict()})
         for path, save in ((self.plot, result.save_chart), (self.trace, result.save_trace)):
             if path is not None:
-                save(path)
+                with writing(path):
+                    save(path)
                 print(f"\nSaved {path}")
         return 0

@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import tyro
 
 from curvgan import _plots, analysis
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import blamed_on_flags, require_backends, require_image, require_positive
+from curvgan._cli.usage import blamed_on_flags, require_backends, require_count, require_image, require_writable
 from curvgan._errors import UsageError
 from curvgan._text import Table, as_text
+from curvgan._training.folder import writing
+from curvgan._training.run import read_run
+from curvgan._training.weights import load_weights
 from curvgan.analysis._spectrum import DENSE_SIDE, edges, ordered, step_size_from
 from curvgan.analysis._verdicts import require_tolerance
+from curvgan.linalg import Operator
 
 _MEANINGS = {
     f"{end[0].upper()}{part[0].upper()}": f"{end} {part}"
@@ -44,18 +49,22 @@ class Spectrum(GameOptions):
     """ARPACK's relative accuracy."""
     gradient_tol: float = 1e-5
     """The field's largest norm at a point that counts as stationary."""
+    history: tyro.conf.FlagCreatePairsOff[bool] = False
+    """With --checkpoint, follow the Jacobian over all of the run's snapshots, on the same batches."""
     plot: Path = Path("spectrum.png")
     """Where to draw the eigenvalues in the complex plane."""
 
     def run(self) -> int:
-        require_positive("--k", self.k)
-        require_positive("--batches", self.batches)
+        require_count("k", self.k)
+        require_count("batches", self.batches)
         require_backends([self.backend or "auto"])
         require_image("--plot", self.plot)
         if not 0 < self.rtol < 1:
             raise UsageError(f"--rtol must lie between 0 and 1, not {self.rtol}.")
         with blamed_on_flags():
             require_tolerance(self.gradient_tol)
+        if self.history:
+            return self._follow()
         game, draw = self.open()
         with ExitStack() as stack, progress() as report:
             points = [stack.enter_context(game.linearize(*draw(), backend=self.backend)) for _ in range(self.batches)]
@@ -87,20 +96,58 @@ class Spectrum(GameOptions):
         print(
             as_text([heading(header), f"Eigenvalues of {_MEANINGS[self.which]}", Table(("", *spectra), rows), verdicts])
         )
-        results: dict[str, Any] = {
+        results = _summary(values, jacobian, self.k, self.which) | {
             "jacobian": [[value.real, value.imag] for value in spectra["Jacobian"].tolist()],
-            "which": self.which,
-            "leftmost": [left[0].real, left[0].imag],
-            "fastest_rotation": [fastest[0].real, fastest[0].imag],
             "hessians": {player: own.real.tolist() for player, own in hessians.items()},
-            "step_size": {"value": limit.value if math.isfinite(limit.value) else None, "exact": limit.exact},
         }
         write_json(self.json, {**header, **results, "nash": asdict(nash), "minimax": asdict(minimax)})
         plot, axes = _plots.figure()
         _plots.draw_spectra(axes, spectra | {"Jacobian": values})
-        plot.savefig(self.plot)
+        return self._save(plot)
+
+    def _follow(self) -> int:
+        if self.checkpoint is None or self.step is not None:
+            raise UsageError("--history follows a whole run. Give --checkpoint RUN, and no --step.")
+        require_count("batch_size", self.batch_size)
+        require_writable("--json", self.json)
+        run = self.open_run(None)
+        if len(run.steps) < 2:
+            raise UsageError(f"The run in {self.checkpoint} has kept one step only. Train with --snapshot-every.")
+        header, draw = self.header(run.game), run.batches(self.seed)
+        batches, spectra, records = [draw() for _ in range(self.batches)], {}, list[dict[str, Any]]()
+        with progress() as report:
+            for number, step in enumerate(run.steps):
+                report(f"step {step}", number / len(run.steps))
+                load_weights(run.game, read_run(self.checkpoint, step)[0]["players"])
+                with run.game.preserved(), ExitStack() as stack:
+                    points = [stack.enter_context(run.game.linearize(*b, backend=self.backend)) for b in batches]
+                    jacobian = analysis.average(point.jacobian() for point in points)
+                    values = np.concatenate(list(edges(jacobian, k=self.k, rtol=self.rtol).values()))
+                spectra[step] = values
+                records.append({"step": step, **_summary(values, jacobian, self.k, self.which)})
+        rows = [
+            [str(step), *(_shown(ordered(v, which), 0) for which in ("LM", "SR", "LI"))] for step, v in spectra.items()
+        ]
+        print(as_text([heading(header), Table(("step", "largest", "leftmost", "fastest rotation"), rows)]))
+        write_json(self.json, {**header, "history": records})
+        return self._save(_plots.spectrum_history(spectra))
+
+    def _save(self, plot: Any) -> int:
+        with writing(self.plot):
+            plot.savefig(self.plot)
         print(f"\nSaved {self.plot}")
         return 0
+
+
+def _summary(values: np.ndarray, jacobian: Operator, k: int, which: str) -> dict[str, Any]:
+    limit, (left, fastest) = step_size_from(values, jacobian), (ordered(values, edge)[0] for edge in ("SR", "LI"))
+    return {
+        "jacobian": [[value.real, value.imag] for value in ordered(values, which)[:k].tolist()],
+        "which": which,
+        "leftmost": [left.real, left.imag],
+        "fastest_rotation": [fastest.real, fastest.imag],
+        "step_size": {"value": limit.value if math.isfinite(limit.value) else None, "exact": limit.exact},
+    }
 
 
 def _shown(values: np.ndarray, position: int) -> str:

@@ -1,7 +1,6 @@
 """``curvgan train``."""
 
 import dataclasses
-import importlib.util
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,18 +15,21 @@ import tyro
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from curvgan._cli import extra_flags
-from curvgan._cli.options import setup_for
-from curvgan._cli.usage import blamed_on_flags, device_named, require_backends, require_positive
+from curvgan._cli.train_settings import require_same, resolved, typed_names, validate
+from curvgan._cli.usage import blamed_on_flags
 from curvgan._errors import UsageError
 from curvgan._ranks import Ranks
-from curvgan._training import user_files
-from curvgan._training.builtin import MIXTURES, MODELS
-from curvgan._training.folder import RunFolder, read_checkpoint, settings_from
+from curvgan._training.building import device_named, digest_of, setup_for
+from curvgan._training.builtin import BuiltinSetup
+from curvgan._training.folder import RunFolder
 from curvgan._training.loop import train
-from curvgan._training.optimizers import NAMES, OWN_SETTINGS, keyword_options, kind_of
-from curvgan._training.settings import ADJUSTABLE, Settings
+from curvgan._training.optimizers import NAMES
+from curvgan._training.run import read_run
+from curvgan._training.settings import PATHS, Settings
+from curvgan._training.setup import Setup
+from curvgan._training.stored import load_tensors, read_checkpoint, read_settings
 from curvgan._training.trainer import Trainer
+from curvgan._training.weights import load_plain, load_weights
 
 INTERRUPTED = 130
 _LINES_IN_A_LOG = 20
@@ -44,12 +46,16 @@ class Train(Settings):
     resume: tyro.conf.FlagCreatePairsOff[bool] = False
     """Continue the run in --out. Its other flags need not be repeated, and --steps may grow."""
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Delete the run in --out, and start anew."""
+    """Replace the run in --out, once the new one has taken a step."""
+    new_data: tyro.conf.FlagCreatePairsOff[bool] = False
+    """With --resume, go on although the data has changed."""
     traceback: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show a failure's whole traceback."""
     options: tyro.conf.Suppress[dict[str, Any] | None] = None
+    model_options: tyro.conf.Suppress[dict[str, Any] | None] = None
+    conventions: tyro.conf.Suppress[int] = Settings.conventions
     typed: tyro.conf.Suppress[Sequence[str]] = ()
-    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the optimizer may declare
+    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the optimizer or the model may declare
 
     def run(self) -> int:
         if self.resume and self.overwrite:
@@ -57,93 +63,99 @@ class Train(Settings):
         folder = RunFolder(self.out.expanduser())
         with ExitStack() as stack:
             # Every rank must learn the stored device before it can join the others.
-            settings = self._resumed(folder) if self.resume else _resolved(self, self.unknown)
+            settings, function, source = self._resumed(folder) if self.resume else self._new()
             ranks = stack.enter_context(_joined(device_named(settings.device)))
             with ranks.together():
-                _validate(settings, ranks)
-                self._require_free(folder, ranks)
-                setup = setup_for(settings, ranks)
+                validate(settings, ranks, folder.path)
+                self._is_replacing(folder, ranks)
+                with blamed_on_flags():
+                    setup, settings, data = self._set_up(settings, function, source, ranks)
             with blamed_on_flags():
                 trainer = Trainer(setup, settings)
+            trainer.data = data
             with ranks.together():  # only now, so that a wrong flag touches no file
                 if ranks.rank == 0:
                     stack.enter_context(folder.locked())
-                    self._require_free(folder, ranks)
-                    for path in folder.own_files() if self.overwrite else ():
-                        path.unlink()
-                if self.resume and folder.checkpoint.exists():
-                    trainer.load(_checkpoint_for(settings, folder))
+                replacing = self._is_replacing(folder, ranks)
+                if self.resume:  # read again, since another process may have gone on until the lock was free
+                    trainer.load(self._fitting(read_checkpoint(folder.checkpoint), trainer))
+            del source
             with _progress(trainer, shown=ranks.rank == 0) as on_step:
-                finished = train(trainer, folder, on_step)
+                finished = train(trainer, folder, on_step, replacing=ranks.any(replacing))
         if ranks.rank == 0:
             print(f"{'Finished' if finished else 'Stopped'} at step {trainer.step}. The run is saved in {folder.path}.")
         return 0 if finished else INTERRUPTED
 
-    def _resumed(self, folder: RunFolder) -> Settings:
+    def _new(self) -> tuple[Settings, Any, Any]:
+        """The settings, the model's function if it is loaded, and what --init-from holds."""
+        source = parent = None
         with blamed_on_flags():
-            stored = folder.read_settings()
-        given, unknown = tyro.cli(Train, default=Train(**vars(stored)), args=self.typed, return_unknown_args=True)
-        settings = _resolved(given, unknown)
-        _require_same(settings, stored)
-        return settings
+            if self.init_from is not None:
+                self.init_from = str(path := Path(self.init_from).expanduser().resolve())
+                source = None if path.is_dir() else load_tensors(path)
+                if source is None or (isinstance(source, dict) and {"format_version", "players"} <= set(source)):
+                    source = read_run(path)[0]
+                    parent = source["settings"]
+            return *resolved(self, typed_names(self.typed), self.unknown, parent, new=True), source
 
-    def _require_free(self, folder: RunFolder, ranks: Ranks) -> None:
-        if ranks.rank == 0 and not (self.resume or self.overwrite) and folder.own_files():
+    def _resumed(self, folder: RunFolder) -> tuple[Settings, Any, None]:
+        if not folder.config.is_file():
+            raise UsageError(f"There is no run in {folder.path} to resume. Check --out, or leave out --resume.")
+        if not folder.checkpoint.exists():
+            raise UsageError(
+                f"The run in {folder.path} has no checkpoint.pt, so it cannot resume. Restore that file, start another "
+                "run with --init-from one of its snapshots, or start again with --overwrite."
+            )
+        state = read_checkpoint(folder.checkpoint)
+        with blamed_on_flags():
+            stored = read_settings(folder.config, state["settings"])
+            # config.json may be edited to follow files that have moved, and in nothing else that shapes the run.
+            require_same(stored, state["settings"], *PATHS)
+            typed = typed_names(self.typed)
+            given = {name: value for name, value in vars(self).items() if name in typed and name in vars(stored)}
+            if given.get("init_from"):
+                given["init_from"] = str(Path(given["init_from"]).expanduser().resolve())
+            settings, function = resolved(dataclasses.replace(stored, **given), typed, self.unknown, None, new=False)
+        require_same(settings, stored, *(("data", "data_b") if state["data"] else ()))
+        return settings, function, None
+
+    def _set_up(
+        self, settings: Settings, function: Any, source: Any, ranks: Ranks
+    ) -> tuple[Setup, Settings, str | None]:
+        """Also gives the settings with the model's defaults, and the data's digest."""
+        setup, notes = setup_for(settings, ranks, function), []
+        if isinstance(setup, BuiltinSetup):
+            settings, notes = setup.settings, [dataset.describe() for dataset in setup.datasets]
+            if len(setup.datasets) == 1 and setup.datasets[0].is_own and not self.resume:
+                settings = dataclasses.replace(settings, pixel_range=setup.datasets[0].images.range)
+        if isinstance(source, dict) and isinstance(source.get("settings"), Settings):
+            load_weights(setup.game, source["players"])
+            notes.append(f"Starting from the weights of {settings.init_from} at step {source['step']}.")
+        elif source is not None:
+            loaded = load_plain(setup.game, source, Path(str(settings.init_from)))
+            notes.append(f"Starting {' and '.join(loaded)} from {settings.init_from}.")
+        for note in notes if ranks.rank == 0 else ():
+            print(note, flush=True)
+        return setup, settings, digest_of(setup, settings)
+
+    def _fitting(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        if state["step"] > trainer.settings.steps:
+            raise UsageError(f"The run is already at step {state['step']}. Give a larger --steps.")
+        if state["data"] not in (None, trainer.data) and not self.new_data:
+            raise UsageError(
+                f"The data in {trainer.settings.data} is not what this run trained on: files were added, removed or "
+                "changed. Put it back, or add --new-data to go on with it."
+            )
+        return state
+
+    def _is_replacing(self, folder: RunFolder, ranks: Ranks) -> bool:
+        if ranks.rank or self.resume or not folder.own_files():
+            return False
+        if not self.overwrite:
             raise UsageError(
                 f"{folder.path} already holds a run. Add --resume or --overwrite, or choose another --out."
             )
-
-
-def _resolved(given: Settings, unknown: Sequence[str]) -> Settings:
-    """With absolute paths, so that the run resumes from any folder."""
-    settings = Settings(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Settings)})
-    if settings.model is not None and settings.model not in MODELS:
-        settings.model = "{}:{}".format(*user_files.locate(settings.model, "model", MODELS))
-    if settings.optimizer not in NAMES:
-        settings.optimizer = "{}:{}".format(*user_files.locate(settings.optimizer, "optimizer", NAMES))
-    with blamed_on_flags():
-        declared = [p for p in keyword_options(kind_of(settings.optimizer)) if p.name not in OWN_SETTINGS]
-    settings.options = extra_flags.parse(unknown, declared, settings.options or {}) or None
-    for key in ("data", "data_b"):
-        if getattr(settings, key) not in (None, "sample", *MIXTURES):
-            setattr(settings, key, str(Path(getattr(settings, key)).expanduser().resolve()))
-    return settings
-
-
-def _require_same(settings: Settings, stored: Settings) -> None:
-    now = vars(settings) | (settings.options or {})
-    for key, value in (vars(stored) | (stored.options or {})).items():
-        if key not in (*ADJUSTABLE, "options") and now.get(key) != value:
-            raise UsageError(
-                f"The run has --{key.replace('_', '-')} {value}, not {now.get(key)}. Leave that as it was to "
-                "resume, or start another run in a new --out."
-            )
-
-
-def _checkpoint_for(settings: Settings, folder: RunFolder) -> dict[str, Any]:
-    stored = read_checkpoint(folder.checkpoint)
-    trained = settings_from(stored["settings"], folder.checkpoint)
-    # config.json may be edited to follow files that have moved, and in nothing else.
-    _require_same(
-        settings, dataclasses.replace(trained, model=settings.model, data=settings.data, data_b=settings.data_b)
-    )
-    if stored["step"] > settings.steps:
-        raise UsageError(f"The run is already at step {stored['step']}. Give a larger --steps.")
-    return stored
-
-
-def _validate(settings: Settings, ranks: Ranks) -> None:
-    for key in ("batch_size", "steps", "image_size", "width", "critic_steps", "checkpoint_every", "sample_every"):
-        require_positive(f"--{key.replace('_', '-')}", getattr(settings, key))
-    require_backends([settings.backend or "auto"])
-    if settings.batch_size % ranks.size:
-        raise UsageError(f"--batch-size {settings.batch_size} is the total for {ranks.size} ranks. Make it a multiple.")
-    if settings.ema is not None and not 0 <= settings.ema < 1:
-        raise UsageError(f"--ema must be from 0 up to 1, such as 0.999, not {settings.ema}.")
-    if not 0 <= settings.r1 < math.inf:
-        raise UsageError(f"--r1 must be a finite number, zero or more, not {settings.r1}.")
-    if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs that package. Run: pip install tensorboard")
+        return True
 
 
 @contextmanager

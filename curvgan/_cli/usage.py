@@ -1,14 +1,13 @@
 """Checks of flags, made before any work."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from curvgan._backends import resolve
 from curvgan._errors import CurvganError, UsageError
+
+LIMITS = {"batch_size": 65_536, "width": 4096, "image_size": 1024, "k": 200, "batches": 256, "repeats": 10_000}
 
 
 @contextmanager
@@ -19,9 +18,15 @@ def blamed_on_flags() -> Iterator[None]:
         raise UsageError(error) from error
 
 
-def require_positive(flag: str, value: float | None) -> None:
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def require_count(name: str, value: int | None) -> None:
     if value is not None and value < 1:
-        raise UsageError(f"{flag} must be at least 1, not {value}.")
+        raise UsageError(f"{flag(name)} must be at least 1, not {value}.")
+    if value is not None and value > LIMITS.get(name, value):
+        raise UsageError(f"{flag(name)} is {value:,}, and the limit is {LIMITS[name]:,}. Lower it.")
 
 
 def require_backends(names: Iterable[str]) -> None:
@@ -30,30 +35,18 @@ def require_backends(names: Iterable[str]) -> None:
             resolve(name)
 
 
-def require_writable(flag: str, path: Path | None) -> None:
+def require_writable(name: str, path: Path | None) -> None:
     if path is None:
         return
     if path.is_dir():
-        raise UsageError(f"{flag} {path} is a folder. Name a file.")
+        raise UsageError(f"{name} {path} is a folder. Name a file.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"Cannot write {flag} {path}: {error.strerror}. Choose another place.") from error
+        raise UsageError(f"Cannot write {name} {path}: {error.strerror}. Choose another place.") from error
 
 
-def require_image(flag: str, path: Path | None) -> None:
+def require_image(name: str, path: Path | None) -> None:
     if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UsageError(f"{flag} {path} has no known image suffix. End it in .png, .svg or .pdf.")
-    require_writable(flag, path)
-
-
-def device_named(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-        raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or cuda:N.")
-    number = int(index or os.environ.get("LOCAL_RANK", "0"))
-    if kind == "cuda" and number >= torch.cuda.device_count():
-        raise UsageError(
-            f"There is no device cuda:{number}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
-        )
-    return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
+        raise UsageError(f"{name} {path} has no known image suffix. End it in .png, .svg or .pdf.")
+    require_writable(name, path)

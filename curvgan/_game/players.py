@@ -51,6 +51,9 @@ class Players(Mapping[str, nn.Module | Tensor]):
     def paths(self) -> dict[Tensor, str]:
         return {parameter: path for player in self.names for parameter, path in self.owned(player).items()}
 
+    def paths_of(self, player: str) -> list[str]:
+        return list(self._members[player])
+
     def tensors(self) -> list[Tensor]:
         """Every parameter and buffer, once."""
         return list(dict.fromkeys([*self.paths(), *(buffer for module in self.modules for buffer in module.buffers())]))

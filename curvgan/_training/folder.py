@@ -3,78 +3,104 @@
 import dataclasses
 import json
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from filelock import FileLock, Timeout
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, UsageError
+from curvgan._training import stored
 from curvgan._training.settings import Settings
 
-FORMAT_VERSION = 1
+EVENTS_SUFFIX = ".curvgan"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # the latter is how torch.save passes the former on
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise CurvganError(f"Cannot write {path}: {cause.strerror or cause}. Make room, or write elsewhere.") from error
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except FileNotFoundError:
-        raise CurvganError(f"There is no checkpoint at {path}. Name a run's folder or its checkpoint.pt.") from None
-    except Exception as error:  # a damaged pickle can raise anything
-        raise CurvganError(
-            f"{path} is damaged or is no checkpoint ({type(error).__name__}). Restore a copy."
-        ) from error
-    _require_known(stored, path, "players")
-    return stored
-
-
-def settings_from(stored: Mapping[str, Any], path: Path) -> Settings:
-    known = {field.name for field in dataclasses.fields(Settings)}
-    if unknown := set(stored) - known - {"format_version"}:
-        raise CurvganError(
-            f"{path} has unknown settings: {', '.join(sorted(unknown))}. Remove them, or upgrade curvgan."
-        )
-    values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items() if key in known}
-    return Settings(**values)
-
-
-def _require_known(stored: Any, path: Path, key: str) -> None:
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    if version is not None and version != FORMAT_VERSION:
-        raise CurvganError(f"{path} has format version {version!r}, which needs a later curvgan. Upgrade it.")
-    if version is None or key not in stored:
-        raise CurvganError(f"{path} was not written by curvgan train. Name a run's own folder.")
+        with suppress(OSError):
+            partial.unlink()
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.metrics, self.checkpoint, self.curves = (
-            path / name for name in ("config.json", "metrics.jsonl", "checkpoint.pt", "losses.png")
+        self.config, self.metrics, self.checkpoint, self.curves, self.data_picture = (
+            path / name for name in ("config.json", "metrics.jsonl", "checkpoint.pt", "losses.png", "data.png")
         )
-        self.samples, self.tensorboard = path / "samples", path / "tensorboard"
+        self.samples, self.snapshots, self.tensorboard = path / "samples", path / "snapshots", path / "tensorboard"
+
+    def sample_at(self, step: int) -> Path:
+        return self.samples / f"step_{step:07d}.png"
+
+    def snapshot_at(self, step: int) -> Path:
+        return self.snapshots / f"step_{step:07d}.pt"
+
+    def kept(self) -> dict[int, Path]:
+        """The snapshots, by step."""
+        return _numbered(self.snapshots, ".pt")
 
     def own_files(self) -> list[Path]:
-        """The checkpoint comes first, so that a deletion cut short leaves no run that seems whole."""
-        single = [self.checkpoint, self.config, self.metrics, self.curves]
-        return [*filter(Path.exists, single), *self.samples.glob("step_*.png"), *self.tensorboard.glob("events.out.*")]
+        """Those of the run in this folder. A file that has one of our names and is not ours is refused."""
+        single = [self.checkpoint, self.metrics, self.curves, self.data_picture]
+        files = [*filter(os.path.lexists, single), *_numbered(self.samples, ".png").values(), *self.kept().values()]
+        config, checkpoint = stored.owner_of(self.config), stored.owner_of(self.checkpoint)
+        foreign = [path for path, ours in ((self.config, config), (self.checkpoint, checkpoint)) if ours is False]
+        files += [self.config] if os.path.lexists(self.config) else []  # last, since it vouches for the others
+        if foreign := foreign or ([] if config or checkpoint else files):
+            raise UsageError(
+                f"{foreign[0]} was not written by curvgan train, so it is neither replaced nor deleted. Choose another "
+                "--out, or move it away."
+            )
+        logged = bool(config and config.get("tensorboard"))  # format 1 did not mark its event files
+        return [*self.tensorboard.glob("events.out.*" + ("" if logged else EVENTS_SUFFIX)), *files]
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """The old run is set aside for the block, and comes back if that fails."""
+        files = self.own_files()
+        with writing(self.path):
+            aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=self.path))
+        try:
+            for number, path in enumerate(files):
+                path.rename(aside / str(number))
+            yield
+        except BaseException:
+            for number, path in enumerate(files):
+                with suppress(FileNotFoundError):
+                    (aside / str(number)).replace(path)
+            aside.rmdir()
+            raise
+        shutil.rmtree(aside)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
         try:
             self.samples.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
@@ -87,38 +113,30 @@ class RunFolder:
         with lock:
             yield
 
-    def read_settings(self) -> Settings:
-        if not self.config.is_file():
-            raise CurvganError(f"There is no run in {self.path} to resume. Check --out, or leave out --resume.")
-        try:
-            stored = json.loads(self.config.read_bytes())
-        except ValueError as error:
-            raise CurvganError(f"{self.config} is not valid JSON ({error}). Undo the edit.") from error
-        _require_known(stored, self.config, "optimizer")
-        return settings_from(stored, self.config)
-
     def write_settings(self, settings: Settings) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}, indent=2) + "\n"
+        text = json.dumps({"format_version": stored.FORMAT_VERSION, **dataclasses.asdict(settings)}, indent=2) + "\n"
         write_atomically(self.config, lambda file: file.write(text.encode()))
 
-    def write_checkpoint(self, state: Mapping[str, Any]) -> None:
-        write_atomically(self.checkpoint, lambda file: torch.save({"format_version": FORMAT_VERSION, **state}, file))
+    def write_state(self, path: Path, state: Mapping[str, Any]) -> None:
+        write_atomically(path, lambda file: torch.save({"format_version": stored.FORMAT_VERSION, **state}, file))
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """Without the line that a kill cut short."""
+    def cut(self, last_step: int) -> list[dict[str, Any]]:
+        """Drop what came after the checkpoint, since those steps will be taken again. Returns the metrics that stay."""
         records = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            try:
+            with suppress(ValueError):  # a line that a kill cut short
                 records.append(json.loads(line))
-            except ValueError:
-                continue
+        records = [record for record in records if record["step"] <= last_step]
+        write_atomically(self.metrics, lambda file: file.writelines(f"{json.dumps(r)}\n".encode() for r in records))
+        for path in (path for step, path in self.kept().items() if step > last_step):
+            path.unlink()
         return records
 
-    def cut_metrics(self, last_step: int) -> None:
-        """Steps after the checkpoint will be taken again."""
-        lines = [json.dumps(record) + "\n" for record in self.read_metrics() if record["step"] <= last_step]
-        write_atomically(self.metrics, lambda file: file.write("".join(lines).encode()))
-
     def add_metrics(self, record: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
+        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
+
+
+def _numbered(folder: Path, suffix: str) -> dict[int, Path]:
+    paths = (path for path in folder.glob(f"step_*{suffix}") if re.fullmatch(r"step_(\d{7}|[1-9]\d{7,})", path.stem))
+    return dict(sorted((int(path.stem[5:]), path) for path in paths))

@@ -3,31 +3,51 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from curvgan import _plots
-from curvgan._training.folder import RunFolder, write_atomically
+from curvgan._errors import CurvganError
+from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._training.builtin import BuiltinSetup
+from curvgan._training.folder import EVENTS_SUFFIX, RunFolder, write_atomically
 from curvgan._training.trainer import Trainer
 
+MAX_PLOTTED = 2000
 
-def train(trainer: Trainer, folder: RunFolder, on_step: Callable[[Mapping[str, Any]], None]) -> bool:
-    """Returns whether it reached the last step. However it ends, the last whole step is saved."""
+OnStep = Callable[[Mapping[str, Any]], None]
+
+
+def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, replacing: bool = False) -> bool:
+    """Returns whether it reached the last step. However it ends, the last whole step is saved.
+
+    A run that is ``replacing`` another must first take a step and draw its samples.
+    """
     settings, ranks = trainer.settings, trainer.ranks
     with ExitStack() as stack:
         stop = stack.enter_context(_deferred_interrupts())
+        start = _copied(trainer.weights()) if replacing and settings.snapshot_every else None
+        records, writer = [trainer.advance()] if replacing else [], None
         with ranks.together():
-            writer = stack.enter_context(closing(_Writer(trainer, folder))) if ranks.rank == 0 else None
+            if ranks.rank == 0:
+                if replacing and (samples := trainer.sample()) is not None:
+                    _plots.picture_of(samples)
+                with folder.replacing() if replacing else nullcontext():
+                    writer = stack.enter_context(closing(_Writer(trainer, folder, start, records)))
         try:
-            while trainer.step < settings.steps and not ranks.any(stop.is_set()):
-                record = trainer.advance()
+            while records or (trainer.step < settings.steps and not ranks.any(stop.is_set())):
+                record, is_new = (records.pop(), False) if records else (trainer.advance(), True)
                 with ranks.together():
                     if writer is not None:
-                        writer.after_step(record)
+                        writer.after_step(record, is_new)
                         on_step(record)
         except Exception:
             if writer is not None:
-                with suppress(OSError):  # the first error says more
+                with suppress(CurvganError):  # the first error says more
                     writer.save()
             raise
         with ranks.together():
@@ -37,45 +57,85 @@ def train(trainer: Trainer, folder: RunFolder, on_step: Callable[[Mapping[str, A
     return trainer.step >= settings.steps
 
 
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    return tree_map_only(Tensor, Tensor.clone, state)
+
+
 class _Writer:
-    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, start: Any, taken: list[dict[str, Any]]) -> None:
         self._trainer, self._folder = trainer, folder
         self._board: Any = None
         self._drawn_at: int | None = None
-        folder.write_settings(trainer.settings)
-        folder.cut_metrics(trainer.step)
+        # Every so many records, so that a redraw costs the same however long the run is.
+        self._plotted: list[Mapping[str, Any]] = []
+        self._stride = 1
+        for record in [*folder.cut(trainer.step), *taken]:
+            self._remember(record)
+        for record in taken:
+            folder.add_metrics(record)
         self.save()
+        folder.write_settings(trainer.settings)
+        if trainer.settings.snapshot_every and (start or trainer.step == 0):
+            folder.write_state(folder.snapshot_at(0), start or trainer.weights())
+        self._has_data_picture = folder.data_picture.exists()
+        if isinstance(setup := trainer.setup, BuiltinSetup):
+            with trainer.game.preserved():
+                self._draw_data(torch.cat([own.preview(64 // len(setup.datasets)) for own in setup.datasets]))
         if trainer.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder.tensorboard), purge_step=trainer.step + 1)
+            first = trainer.step + 1 - len(taken)
+            self._board = SummaryWriter(str(folder.tensorboard), purge_step=first, filename_suffix=EVENTS_SUFFIX)
 
-    def after_step(self, record: Mapping[str, Any]) -> None:
+    def _remember(self, record: Mapping[str, Any]) -> None:
+        if record["step"] % self._stride == 0:
+            self._plotted.append(record)
+        if len(self._plotted) > MAX_PLOTTED:
+            self._stride *= 3  # odd, or a penalty on every sixteenth step would be in all or none of them
+            self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
+
+    def after_step(self, record: Mapping[str, Any], is_new: bool) -> None:
         step, settings = self._trainer.step, self._trainer.settings
-        self._folder.add_metrics(record)
+        if is_new:
+            self._folder.add_metrics(record)
+            self._remember(record)
         for key, value in record.items() if self._board else ():
             for name, number in value.items() if isinstance(value, dict) else [("", value)]:
-                self._board.add_scalar(f"{key}/{name}".rstrip("/"), number, step)
+                if number is not None:
+                    self._board.add_scalar(f"{key}/{name}".rstrip("/"), number, step)
+        if not self._has_data_picture:
+            self._draw_data(next(filter(_plots.is_drawable, tensors_in(self._trainer.stream.last)), None))
+        if settings.snapshot_every and step % settings.snapshot_every == 0:
+            self._folder.write_state(self._folder.snapshot_at(step), self._trainer.weights())
         if step % settings.checkpoint_every == 0:
             self.save()
         if step % settings.sample_every == 0:
             self.draw()
 
     def save(self) -> None:
-        self._folder.write_checkpoint(self._trainer.state())
+        self._folder.write_state(self._folder.checkpoint, self._trainer.state())
 
     def draw(self) -> None:
         step = self._trainer.step
         if step != self._drawn_at:
             self._drawn_at = step
-            write_atomically(self._folder.curves, _plots.loss_curves(self._folder.read_metrics()).savefig)
+            write_atomically(self._folder.curves, _plots.loss_curves(self._plotted).savefig)
             if (samples := self._trainer.sample()) is not None:
-                picture = _plots.picture_of(samples)
-                write_atomically(self._folder.samples / f"step_{step:07d}.png", lambda file: picture.save(file, "PNG"))
+                write_picture(self._folder.sample_at(step), samples)
+
+    def _draw_data(self, real: Tensor | None) -> None:
+        if real is not None:
+            write_picture(self._folder.data_picture, real if real.dim() == 2 else real[:64])
+        self._has_data_picture = True
 
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
+
+
+def write_picture(path: Path, samples: Tensor) -> None:
+    picture = _plots.picture_of(samples)
+    write_atomically(path, lambda file: picture.save(file, "PNG"))
 
 
 @contextmanager

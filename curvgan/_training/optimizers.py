@@ -2,18 +2,23 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from curvgan import optim
 from curvgan._errors import CurvganError
+from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
 from curvgan._training import user_files
 from curvgan._training.settings import Settings
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
 _BASES = ("adam", "rmsprop", "sgd")  # as optimizers, these are the alternating baseline with that base
+_BETAS = 0.5, 0.999
 NAMES = (*_BASES, *optim.METHODS)
 # The flags of Settings that go to the optimizer. Its other keyword options are in Settings.options.
 OWN_SETTINGS = (
@@ -29,10 +34,18 @@ def roles(game: Game) -> tuple[str, str]:
 def kind_of(name: str) -> type[optim.DirectionOptimizer]:
     if name in NAMES:
         return optim.METHODS["alternating" if name in _BASES else name].kind
-    kind = user_files.load(*user_files.locate(name, "optimizer", NAMES))
+    path, attribute = user_files.locate(name, "optimizer", NAMES)
+    kind = _loaded(path, attribute, path.read_bytes())
     if not (isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)):
         raise CurvganError(f"{name} is not an optimizer. Name a subclass of curvgan.optim.DirectionOptimizer.")
     return kind
+
+
+@cache
+def _loaded(path: Path, name: str, _source: bytes) -> Any:
+    """Once for each state of the file, and without a trace in the random state that builds the model."""
+    with Snapshot(device=torch.device("cpu")):
+        return user_files.load(path, name)
 
 
 def takes_a_base(kind: type[optim.DirectionOptimizer]) -> bool:
@@ -50,6 +63,17 @@ def default_base(name: str) -> str:
     return name if name in _BASES else optim.METHODS[name].base if name in optim.METHODS else "adam"
 
 
+def with_optimizer_defaults(settings: Settings) -> Settings:
+    """With the value that is used in place of each null that applies."""
+    name, kind = settings.optimizer, kind_of(settings.optimizer)
+    defaults = {p.name: p.default for p in keyword_options(kind) if p.name in OWN_SETTINGS and p.default is not p.empty}
+    defaults |= {"lr_g": settings.lr, "lr_d": settings.lr} | ({"critic_steps": 1} if kind is optim.Alternating else {})
+    if takes_a_base(kind):
+        defaults |= {} if name in _BASES else {"base": default_base(name)}
+        defaults |= {"betas": _BETAS} if (settings.base or default_base(name)) == "adam" else {}
+    return replace(settings, **{key: value for key, value in defaults.items() if getattr(settings, key) is None})
+
+
 def make_optimizer(
     game: Game, settings: Settings, next_batch: Callable[[], Any] | None = None
 ) -> optim.DirectionOptimizer:
@@ -65,7 +89,7 @@ def make_optimizer(
         base = name if name in _BASES else given.pop("base", default_base(name))
         groups = [{"params": game.parameters(p), "lr": NOT_NEGATIVE("lr", rate, ())} for p, rate in rates.items()]
         if base == "adam":
-            betas: Any = tuple(FRACTION("beta", beta, ()) for beta in given.pop("betas", (0.5, 0.999)))
+            betas: Any = tuple(FRACTION("beta", beta, ()) for beta in given.pop("betas", _BETAS))
             arguments.append(torch.optim.Adam(groups, betas=betas))
         else:
             arguments.append(torch.optim.RMSprop(groups, alpha=0.9) if base == "rmsprop" else torch.optim.SGD(groups))

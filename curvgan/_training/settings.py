@@ -1,26 +1,36 @@
 """A run's settings. They are the flags of ``curvgan train`` and the keys of ``config.json``."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares"]
 
 # These may differ when a run is resumed.
-ADJUSTABLE = frozenset({"steps", "device", "backend", "checkpoint_every", "sample_every", "tensorboard"})
+ADJUSTABLE = frozenset(
+    {"steps", "device", "backend", "checkpoint_every", "sample_every", "snapshot_every", "tensorboard"}
+)
+# Those that describe a model, its data and its loss.
+MODEL_FLAGS = "data", "data_b", "image_size", "channels", "pixel_range", "width", "loss", "r1"
+# Those that may name a file, which may move.
+PATHS = "model", "optimizer", "data", "data_b"
+MIXTURES = "ring", "grid"
 
 
 @dataclass(kw_only=True)
 class Settings:
     model: str | None = None
     """dcgan, dcgan-plain, small, cyclegan, mlp, or path/to/file.py:function. By default dcgan, or mlp for a mixture."""
-    data: str = "sample"
-    """sample (the shipped images), ring, grid, a folder of images, or an IDX, .npy, .npz or CIFAR .bin file."""
+    data: str | None = "sample"
+    """sample (the shipped images), ring, grid, a folder or archive of images, or an IDX, .npy, .npz or CIFAR file."""
     data_b: str | None = None
     """cyclegan's second domain. It is not needed where --data holds trainA and trainB."""
     image_size: int | None = None
     """The side that images are cropped and resized to. By default 32, or the only size that the model has."""
     channels: Literal[1, 3] | None = None
     """By default 1 for data that is all grey."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and of white, where an array's or a deep image's range is not obvious."""
     width: int | None = None
     """The networks' width. By default 32 for dcgan, and 16 for cyclegan and mlp."""
     batch_size: int = 64
@@ -49,6 +59,10 @@ class Settings:
     """cpu, cuda or cuda:N. Under torchrun, cuda gives each rank its own GPU."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the weights and the data."""
+    amp: bool = False
+    """Run the loss under bfloat16 autocast."""
+    init_from: str | None = None
+    """Start from the weights of a run, a snapshot or a state_dict file. A run also lends its model and data."""
     ema: float | None = None
     """Keep a moving average of the generator's weights with this decay, and draw samples from it."""
 
@@ -83,10 +97,30 @@ class Settings:
 
     options: dict[str, Any] | None = None
     """The optimizer's keyword options that have no flag of their own above."""
+    model_options: dict[str, Any] | None = None
+    """Likewise those of a model's function."""
+    conventions: int = 2
+    """1 for a run begun in format 1, which keeps that format's pixel ranges, average and model arguments."""
 
     checkpoint_every: int = 100
     """Steps between checkpoints."""
     sample_every: int = 100
     """Steps between pictures."""
+    snapshot_every: int | None = None
+    """Keep the weights at every so many steps, for load_run, sample, score and spectrum."""
     tensorboard: bool = False
     """Also log to TensorBoard, which is the extra curvgan[tensorboard]."""
+
+
+def absolute(key: str, value: str | None, beside: Path | None = None) -> str | None:
+    """A path from the working folder, or else from ``beside``. Names of built-in things stay as they are."""
+    if value is None or value in ("sample", *MIXTURES):
+        return value
+    file, colon, name = value.rpartition(":")
+    if key in ("model", "optimizer") and not file:
+        return value
+    if key not in ("model", "optimizer") and not file.endswith(".npz"):
+        file, colon, name = value, "", ""
+    path = Path(file).expanduser()
+    path = beside / path if beside and not path.exists() and (beside / path).exists() else path
+    return f"{path.resolve()}{colon}{name}"

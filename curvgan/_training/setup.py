@@ -65,6 +65,7 @@ class BatchStream:
         self._device = setup.game.parameters()[0].device
         self._iterator: Iterator[Any] = iter(())
         self._draws = self._pass_start = 0
+        self.last: tuple[Any, ...] = ()
 
     @property
     def position(self) -> tuple[int, int]:
@@ -78,7 +79,7 @@ class BatchStream:
 
     def __call__(self) -> tuple[Any, ...]:
         with self._ranks.together():
-            batch = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
+            batch = self.last = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
         seed_everything(self._seed, self._draws, 1 + self._ranks.rank)  # for the loss's own draws
         return batch
 

@@ -1,43 +1,47 @@
 """The state of a run in memory, and its step."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from curvgan._backends import resolve
 from curvgan._errors import CurvganError, NotFiniteError, warn
-from curvgan._evaluation.state import Snapshot
-from curvgan._game.game import Game
-from curvgan._training.optimizers import make_optimizer, roles
+from curvgan._training.optimizers import make_optimizer, with_optimizer_defaults
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan._training.weights import Average, load_weights, weights_of
 from curvgan.measure import timed
 
 MAX_SKIPS = 10
 
 
 class Trainer:
+    """``settings`` holds what is used, with every default filled in."""
+
     def __init__(self, setup: Setup, settings: Settings) -> None:
-        self.setup, self.settings, self.game = setup, settings, setup.game
-        self.ranks = self.game.members.ranks(self.game.distributed)
-        self.game.backend = settings.backend or self.game.backend
-        self._stream = BatchStream(setup, settings.seed, self.ranks)
-        self._optimizer = make_optimizer(self.game, settings, self._stream)
-        self._averaged = [] if settings.ema is None else self.game.parameters(roles(self.game)[0])
-        self._average = [parameter.detach().clone() for parameter in self._averaged]
-        self._position = self._stream.position  # after the last whole step
+        self.setup, self.game = setup, setup.game
+        self.ranks, self._device = self.game.members.ranks(self.game.distributed), self.game.members.device()
+        backend = self.game.backend = settings.backend or self.game.backend
+        named = resolve(backend).name if isinstance(backend, str) else None
+        self.settings = settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
+        self.stream = BatchStream(setup, settings.seed, self.ranks)
+        self._optimizer = make_optimizer(self.game, settings, self.stream)
+        self._average = Average(self.game, settings)
+        self._position = self.stream.position  # after the last whole step
         self.step, self.seconds = 0, 0.0
+        self.data: str | None = None  # a digest of the files that it trains on
 
     def advance(self) -> dict[str, Any]:
         """Take one step, passing over batches that are not finite. Returns the step's line of metrics."""
-        (info, skipped), ms = timed(self._first_finite_step, self.game.parameters()[0].device)
-        self.step, self.seconds, self._position = self.step + 1, self.seconds + ms / 1e3, self._stream.position
-        # Early on it is a plain mean, so that the random start does not linger.
-        weight = max(1 - (self.settings.ema or 0), 1 / self.step)
-        for average, parameter in zip(self._average, self._averaged, strict=True):
-            average.lerp_(parameter.detach(), weight)
+        (info, skipped), ms = timed(self._first_finite_step, self._device)
+        self.step, self.seconds, self._position = self.step + 1, self.seconds + ms / 1e3, self.stream.position
+        self._average.update(self.step)
+        aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
         return {
             "step": self.step,
             "losses": {player: float(loss) for player, loss in info.losses.items()},
@@ -46,70 +50,63 @@ class Trainer:
             },
             "skipped_batches": skipped,
             "time": self.seconds,
+            **({"aux": aux} if aux else {}),
         }
 
     def _first_finite_step(self) -> tuple[Any, int]:
         for skipped in range(MAX_SKIPS):
+            batch = self.stream()
             try:
-                return self._optimizer.step(*self._stream()), skipped
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp):
+                    return self._optimizer.step(*batch), skipped
             except NotFiniteError as error:
                 cause = error
                 warn(
                     "A batch gave a loss, gradient or step that is not finite. It is passed over; see skipped_batches."
                 )
         raise CurvganError(
-            f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. The run is saved as it was there. "
-            "Start one with a lower --lr, or find the layer with curvgan check --checkpoint."
+            f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. Start a run with a lower --lr, or "
+            f"find the layer with curvgan check --checkpoint. The last said: {cause}"
         ) from cause
 
     def sample(self) -> Tensor | None:
         if self.setup.sample is None:
             return None
-        with self.game.preserved(), Snapshot().substitute(self._averaged, self._average), torch.no_grad():
+        with self._average.in_place(), self.game.preserved(), torch.no_grad():
             seed_everything(self.settings.seed, -1)
             return self.setup.sample()
 
-    def state(self) -> dict[str, Any]:
-        paths = self.game.members.paths()
+    def weights(self) -> dict[str, Any]:
+        """What a snapshot holds."""
         return {
             "settings": dataclasses.asdict(self.settings),
             "step": self.step,
             "seconds": self.seconds,
-            "position": self._position,
+            "data": self.data,
             "players": weights_of(self.game),
-            "optimizer": self._optimizer.state_dict(),
-            "average": {paths[p]: average for p, average in zip(self._averaged, self._average, strict=True)},
+            "averaged_players": self._average.state_dicts(),
         }
+
+    def state(self) -> dict[str, Any]:
+        resuming = {"position": self._position, "optimizer": self._optimizer.state_dict()}
+        return self.weights() | resuming | {"average": self._average.values}
 
     def load(self, state: Mapping[str, Any]) -> None:
         load_weights(self.game, state["players"])
         self._optimizer.load_state_dict(state["optimizer"])
-        for average, stored in zip(self._average, state["average"].values(), strict=True):
-            average.copy_(stored)
+        self._average.load(state["average"])
         self.step, self.seconds, self._position = state["step"], state["seconds"], state["position"]
-        self._stream.seek(*self._position)
+        self.stream.seek(*self._position)
 
 
-def weights_of(game: Game) -> dict[str, Any]:
-    """A ``state_dict`` for each module, and each bare parameter itself, by path."""
-    members = game.members.items()
-    return {path: m.state_dict() if isinstance(m, nn.Module) else m.detach() for path, m in members}
-
-
-def load_weights(game: Game, stored: Mapping[str, Any]) -> None:
-    def shapes(entry: Any) -> Any:
-        return (
-            {key: shapes(v) for key, v in entry.items()}
-            if isinstance(entry, Mapping)
-            else getattr(entry, "shape", None)
-        )
-
-    if shapes(stored) != shapes(weights_of(game)):
-        raise CurvganError(
-            "The checkpoint is of another model than the one built now. Undo changes to the model or its data."
-        )
-    for path, member in game.members.items():
-        if isinstance(member, nn.Module):
-            member.load_state_dict(stored[path])
-        else:
-            member.detach().copy_(stored[path])
+def _numbers_in(aux: Any, name: str = "") -> Iterator[tuple[str, float]]:
+    """The single numbers, by their path. Images and the like are passed over."""
+    if isinstance(aux, Real) or (isinstance(aux, Tensor) and aux.numel() == 1 and not aux.is_complex()):
+        yield name, float(aux)
+        return
+    if dataclasses.is_dataclass(aux):
+        aux = {field.name: getattr(aux, field.name) for field in dataclasses.fields(aux)}
+    elif isinstance(aux, tuple | list):
+        aux = dict(zip(getattr(aux, "_fields", range(len(aux))), aux, strict=True))
+    for key, value in aux.items() if isinstance(aux, Mapping) else ():
+        yield from _numbers_in(value, f"{name}/{key}" if name else str(key))

@@ -3,15 +3,16 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
-from itertools import repeat
+from itertools import count, repeat
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 from curvgan._errors import UsageError
 from curvgan._game.game import Game
 from curvgan._training.setup import Setup
+
+_numbers = count()
 
 
 def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
@@ -26,7 +27,11 @@ def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
 
 
 def load(path: Path, name: str) -> Callable[..., Any]:
-    module = _executed(path, path.read_bytes())
+    """Runs the file anew, as a script would be."""
+    module = ModuleType(f"curvgan_user_file_{next(_numbers)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     if not callable(getattr(module, name, None)):
         defined = [
             key for key, v in vars(module).items() if callable(v) and getattr(v, "__module__", 0) == module.__name__
@@ -35,27 +40,38 @@ def load(path: Path, name: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
-@cache
-def _executed(path: Path, source: bytes) -> ModuleType:
-    """Once, though a file may hold both a model and an optimizer."""
-    module = ModuleType(f"curvgan_user_file_{_executed.cache_info().currsize}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
-    exec(compile(source, path, "exec"), vars(module))
-    return module
-
-
-def accepted(function: Callable[..., Any], offered: Mapping[str, Any], spec: str) -> dict[str, Any]:
-    """Those of the offered arguments that the function declares."""
+def options_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """What a model's function declares, beyond what every one is offered."""
     declared = inspect.signature(function).parameters.values()
-    for parameter in declared:
-        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if parameter.name not in offered and parameter.default is parameter.empty and not variadic:
+    named = (
+        parameter for parameter in declared if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    )
+    return [parameter for parameter in named if parameter.name not in ("batch_size", "device", "dtype")]
+
+
+def accepted(function: Callable[..., Any], basics: Mapping[str, Any]) -> dict[str, Any]:
+    declared = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+    return {name: value for name, value in basics.items() if takes_all or name in declared}
+
+
+def build(function: Callable[..., Any], basics: Mapping[str, Any], given: Mapping[str, Any], spec: str) -> Setup:
+    """Call a model's function with those of these arguments that it declares."""
+    arguments = accepted(function, basics)
+    for parameter in options_of(function):
+        if (value := given.get(parameter.name)) is not None:
+            arguments[parameter.name] = Path(value) if takes_a_path(parameter) else value
+        elif parameter.name in given:
+            arguments[parameter.name] = None
+        elif parameter.default is parameter.empty:
             raise UsageError(
-                f"{spec} requires {parameter.name!r}, but receives only {', '.join(offered)}. Give it a default."
+                f"{spec} requires {parameter.name!r}. Add --{parameter.name.replace('_', '-')}, or give it a default."
             )
-    names = set(offered) if any(p.kind is p.VAR_KEYWORD for p in declared) else {p.name for p in declared}
-    return {name: value for name, value in offered.items() if name in names}
+    return as_setup(function(**arguments), spec)
+
+
+def takes_a_path(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.default, Path) or Path in (parameter.annotation, *get_args(parameter.annotation))
 
 
 def as_setup(built: Any, spec: str) -> Setup:

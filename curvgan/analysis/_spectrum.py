@@ -12,6 +12,7 @@ from curvgan._errors import CurvganError
 from curvgan.linalg._operator import Operator
 
 DENSE_SIDE = 300  # up to here the whole spectrum costs about as many products as a part of it
+MAX_PARTIAL = 1000
 
 # Sorting by one of these puts the wanted eigenvalues first.
 _ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -75,6 +76,8 @@ def eigenvalues(
         if symmetric:
             _require_symmetric(matrix, matrix.T)
         values = np.linalg.eigvalsh(matrix) if symmetric else np.linalg.eigvals(matrix)
+    elif k > MAX_PARTIAL:
+        raise CurvganError(f"k is {k:,}, and the limit for an operator of this size is {MAX_PARTIAL:,}. Lower it.")
     else:
         values = _by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts)
     return ordered(np.asarray(values, dtype=np.complex128), which)[:k]

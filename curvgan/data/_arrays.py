@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -11,47 +12,72 @@ from PIL import Image
 
 from curvgan._errors import CurvganError
 from curvgan.data._images import MAX_PIXELS, Images
+from curvgan.data._listing import require_fitting
+from curvgan.data._ranges import Guess, Range, range_of, to_bytes
 
-MAX_UNPACKED_BYTES = 8 << 30
+CIFAR_PICKLES = (
+    "is from CIFAR's Python version, whose pickles are not read, since they can run code. Fetch the binary version."
+)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_USUAL_KEYS = ("images", "x_train", "train_images", "imgs", "x", "data", "arr_0")
 _CIFAR_PIXELS = 3 * 32 * 32
+# Each narrows an archive's keys down, unless it would leave none.
+_KEY_PREFERENCES = (
+    r"^(?!.*(mask|label|target|seg|depth|annot)|y($|_)|.*_y$)",
+    r"^(?!.*(test|val))",
+    r"train",
+    r"im(age|g)|^x($|_)|_x$|^data$",
+)
 
 
-def read_array(path: Path) -> np.ndarray:
+def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | None]:
+    """The array, and for an ``.npz`` file its key."""
     try:
         with path.open("rb") as file:
             magic = file.read(6)
         if magic.startswith(b"\x93NUMPY"):
-            return np.load(path, mmap_mode="r")
-        if magic.startswith(b"PK") and path.suffix.lower() == ".npz":
-            return _from_archive(path)
+            return np.load(path, mmap_mode="r"), None
+        if magic.startswith(b"PK"):
+            return _from_archive(path, key)
         if path.suffix.lower() == ".bin":
-            return _from_cifar(path)
+            return _from_cifar(path), None
         if magic.startswith((b"\x1f\x8b", b"\0\0")):
-            return _from_idx(path, zipped=magic[0] != 0)
+            return _from_idx(path, zipped=magic[0] != 0), None
+    except PermissionError as error:
+        raise CurvganError(f"Cannot read {path}: {error.strerror}. Fix its permissions.") from error
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "object" in str(error).lower():
+            raise CurvganError(
+                f"{path} holds Python objects, such as images of several sizes, and those are not read. Save one "
+                "array of numbers, or a folder of image files."
+            ) from error
         raise CurvganError(f"{path} is damaged or cut short ({error}). Fetch or save it again.") from error
+    if magic.startswith(b"\x80") and re.fullmatch(r"(data|test)_batch(_\d)?|train|test", path.name):
+        raise CurvganError(f"{path} {CIFAR_PICKLES}")
     raise CurvganError(
-        f"{path} is in no known format. Give a folder of images, or an IDX, .npy, .npz or CIFAR .bin file."
+        f"{path} is in no known format. Give a folder or archive of images, or an IDX, .npy, .npz or CIFAR .bin file."
     )
 
 
-def _require_fitting(path: Path, size: int) -> None:
-    if size > MAX_UNPACKED_BYTES:
-        raise CurvganError(
-            f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB. Save it as .npy, which is streamed."
-        )
-
-
-def _from_archive(path: Path) -> np.ndarray:
+def _from_archive(path: Path, key: str | None) -> tuple[np.ndarray, str]:
+    sizes, dims = {}, {}
     with zipfile.ZipFile(path) as archive:
-        sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
-    usual = [key for key in sizes if key.lower() in _USUAL_KEYS]
-    key = max(usual or sizes, key=sizes.__getitem__)
-    _require_fitting(path, sizes[key])
+        for entry in (entry for entry in archive.infolist() if entry.filename.endswith(".npy")):
+            with archive.open(entry) as file:
+                first = np.lib.format.read_magic(file) == (1, 0)
+                shape, *_ = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+                    file
+                )
+            sizes[entry.filename[:-4]], dims[entry.filename[:-4]] = entry.file_size, len(shape)
+    keys = [name for name in sizes if dims[name] in (3, 4)] or sorted(sizes, key=sizes.__getitem__)[-1:]
+    for pattern in _KEY_PREFERENCES:
+        keys = [name for name in keys if re.search(pattern, name.lower())] or keys
+    if key is None and len(keys) == 1:
+        key = keys[0]
+    if key not in sizes:
+        raise CurvganError(f"{path} holds the arrays {list(sizes)}. Name the images among them, as in {path.name}:KEY.")
+    require_fitting(path, sizes[key])
     with np.load(path) as arrays:
-        return arrays[key]
+        return arrays[key], key
 
 
 def _from_cifar(path: Path) -> np.ndarray:
@@ -69,15 +95,16 @@ def _from_idx(path: Path, *, zipped: bool) -> np.ndarray:
         dtype, shape = np.dtype(_IDX_TYPES[code]), tuple(map(int, np.frombuffer(file.read(4 * rank), ">u4")))
         if not zipped:
             return np.memmap(path, dtype, "r", 4 + 4 * rank, shape)
-        _require_fitting(path, math.prod(shape) * dtype.itemsize)
+        require_fitting(path, math.prod(shape) * dtype.itemsize)
         return np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
-def from_array(array: np.ndarray, name: Path, size: int, channels: int | None) -> Images:
+def from_array(array: np.ndarray, name: str, size: int, channels: int | None, rule: Range | Guess) -> Images:
     shape = array.shape
-    if array.ndim == 4 and shape[1] <= 4 < shape[3]:
+    if array.ndim == 3:  # no image is four pixels wide and taller than that, so such an array is one with channels
+        array = array[None] if shape[2] <= 4 < shape[1] else array[..., None]
+    elif array.ndim == 4 and shape[1] <= 4 < shape[3]:
         array = array.transpose(0, 2, 3, 1)
-    array = array[..., None] if array.ndim == 3 else array
     if array.ndim != 4 or array.shape[3] > 4 or not array.size or array.dtype.kind not in "buif":
         raise CurvganError(
             f"{name} holds {array.dtype} of shape {shape}, not images. Store numbers as (count, height, width), "
@@ -85,23 +112,15 @@ def from_array(array: np.ndarray, name: Path, size: int, channels: int | None) -
         )
     if math.prod(array.shape[1:3]) > MAX_PIXELS:
         raise CurvganError(f"The images in {name} have more than {MAX_PIXELS:,} pixels. Scale them down.")
-    black, white = _range(array, name)
+    # Bytes that are more than a mask need no scan.
+    seen = array[:1024] if array.dtype == np.uint8 and array[:1024].max() > 1 else array
+    low, high = float(seen.min()), float(seen.max())
+    limits = range_of(low, high, array.dtype, name, rule)
 
     def read(index: int) -> Image.Image:
-        pixels = (
-            ((array[index].astype(np.float32) - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
-        )
+        pixels = to_bytes(array[index], limits)
         return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
-    return Images(len(array), read, size, channels or (3 if array.shape[3] >= 3 else 1))
-
-
-def _range(array: np.ndarray, name: Path) -> tuple[int, int]:
-    """The narrowest usual range that holds the values."""
-    if array.dtype == np.uint8 and array[:1024].max() > 1:
-        return 0, 255
-    low, high = float(array.min()), float(array.max())
-    for black, white in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
-        if black - 0.01 <= low and high <= white + 0.01:
-            return black, white
-    raise CurvganError(f"{name} has values from {low:g} to {high:g}. Scale them to [0, 1], [-1, 1] or [0, 255].")
+    images = Images(len(array), read, size, channels or (3 if array.shape[3] >= 3 else 1))
+    images.found, images.range = f"{array.dtype} of shape {shape}, with values from {low:g} to {high:g}", limits
+    return images

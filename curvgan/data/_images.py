@@ -1,6 +1,7 @@
 """A collection of pictures, served as square tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +19,10 @@ class Images:
         self.size, self.channels, self._count, self._read = size, channels, count, read
         self.is_cached = count * size * size * channels <= CACHE_BYTES
         self._cache: dict[int, np.ndarray] = {}
+        # What the reader found, for the user to see.
+        self.source = self.found = ""
+        self.files: Sequence[Path] = ()
+        self.range: tuple[float, float] | None = None
 
     def __len__(self) -> int:
         return self._count
@@ -38,11 +43,7 @@ class Images:
 
 
 def _opaque(picture: Image.Image) -> Image.Image:
-    """In 8 bits, and over white where it is transparent."""
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
-        values = np.asarray(picture, dtype=np.float32)
-        scale = 1 / 257 if picture.mode != "F" else 255 if values.max() <= 1 else 1
-        return Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
+    """Over white where it is transparent."""
     if picture.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture

@@ -23,5 +23,8 @@ def fashion_mnist(count: int = SAMPLE_SIZE, *, size: int = 28, channels: int = 1
         raise CurvganError(f"size and channels must be positive, not {size} and {channels}.")
     with files("curvgan.data").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as archive:
         images, labels = (torch.from_numpy(archive[key][:count]) for key in ("images", "labels"))
-    images = F.interpolate(images[:, None] / 127.5 - 1, size, mode="bilinear", antialias=True).clamp_(-1, 1)
-    return images.repeat(1, channels, 1, 1), labels.long()
+    return resized(images[:, None] / 127.5 - 1, size, channels), labels.long()
+
+
+def resized(images: Tensor, size: int, channels: int) -> Tensor:
+    return F.interpolate(images, size, mode="bilinear", antialias=True).clamp_(-1, 1).repeat(1, channels, 1, 1)

@@ -1,0 +1,113 @@
+"""``curvgan sample`` and ``curvgan score``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+from torch import Tensor
+
+from curvgan import _plots
+from curvgan._cli.output import write_json
+from curvgan._cli.usage import blamed_on_flags, require_writable
+from curvgan._errors import UsageError
+from curvgan._text import Table, as_text
+from curvgan._training.folder import writing
+from curvgan._training.run import Run, load_run
+from curvgan._training.scores import score
+
+MAX_IN_A_GRID = 4096
+
+
+@dataclass(kw_only=True)
+class _OnARun:
+    folder: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
+    """A run's folder, its checkpoint.pt, or a snapshot."""
+    step: int | None = None
+    """A step that --snapshot-every kept. By default the last."""
+    raw: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Use the raw weights, although the run has a moving average."""
+    seed: int = 0
+    """Seeds the noise."""
+    device: str = "cpu"
+    """cpu, cuda or cuda:N."""
+    traceback: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Show a failure's whole traceback."""
+
+    def load(self) -> Run:
+        with blamed_on_flags():
+            return load_run(self.folder, self.step, average=False if self.raw else None, device=self.device)
+
+
+@dataclass(kw_only=True)
+class Sample(_OnARun):
+    """Draw samples from a run: a grid, single files, or interpolations."""
+
+    out: Path = Path("samples.png")
+    """A .png or .jpg file for one picture, or a folder for a PNG file a sample."""
+    count: int | None = None
+    """By default 64 images, or 2,048 points."""
+    interpolate: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Each row of eight walks from one noise vector to another."""
+
+    def run(self) -> int:
+        as_grid = bool(self.out.suffix) and not self.out.is_dir()
+        if as_grid and self.out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+            raise UsageError(f"--out {self.out} has no known image suffix. End it in .png or .jpg, or name a folder.")
+        run = self.load()
+        with blamed_on_flags():
+            is_points = run.sample(1).dim() == 2
+            count = (2048 if is_points else 64) if self.count is None else self.count
+            if as_grid and not is_points and count > MAX_IN_A_GRID:
+                raise UsageError(
+                    f"A grid holds at most {MAX_IN_A_GRID:,} images. Lower --count, or name a folder as --out."
+                )
+            if is_points and not as_grid:
+                raise UsageError("This run's samples are points, which make one picture. End --out in .png.")
+            samples = run.interpolate(-(-count // 8), self.seed) if self.interpolate else run.sample(count, self.seed)
+        if as_grid:
+            require_writable("--out", self.out)
+            with writing(self.out):
+                _plots.picture_of(samples).convert("RGB").save(self.out)
+        else:
+            self._write_singly(samples[:count])
+        print(f"Saved {len(samples) if as_grid else count:,} samples of step {run.step} in {self.out}")
+        return 0
+
+    def _write_singly(self, samples: Tensor) -> None:
+        paths = [self.out / f"seed{self.seed}_{number:05d}.png" for number in range(len(samples))]
+        if taken := next(filter(Path.exists, paths), None):
+            raise UsageError(f"{taken} exists already. Choose another --out or --seed.")
+        require_writable("--out", paths[0])
+        for path, tile in zip(paths, _plots.tiles_of(samples), strict=True):
+            with writing(path):
+                tile.save(path)
+
+
+@dataclass(kw_only=True)
+class Score(_OnARun):
+    """Compare a run's samples with its data: KID, precision and recall."""
+
+    features: str = "random"
+    """random (fixed random convolutions; no download), pixels, or a Hugging Face model like facebook/dinov2-small."""
+    count: int = 2000
+    """Samples on each side."""
+    json: Path | None = None
+    """Also write the results to this file."""
+
+    def run(self) -> int:
+        require_writable("--json", self.json)
+        run = self.load()
+        with blamed_on_flags():
+            result = score(run, features=self.features, count=self.count, seed=self.seed)
+        rows = [
+            ["KID", "lower is better", f"{result['kid']:.4f} ± {result['kid_error']:.4f}"],
+            ["precision", "samples that lie among the data", f"{result['precision']:.3f}"],
+            ["recall", "data that lies among the samples", f"{result['recall']:.3f}"],
+        ]
+        title = "{fake_count:,} samples against {real_count:,} real ones, on {features} features".format(**result)
+        print(as_text([f"{self.folder} at step {run.step}: {title}", Table(("score", "", "value"), rows, labels=2)]))
+        write_json(
+            self.json, {"format_version": 1, "run": str(self.folder), "step": run.step, "seed": self.seed, **result}
+        )
+        return 0

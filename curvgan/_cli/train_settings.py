@@ -1,0 +1,107 @@
+"""From what was typed, and from an earlier run, to the settings of this one."""
+
+import dataclasses
+import importlib.util
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from curvgan._cli import extra_flags
+from curvgan._cli.usage import flag, require_backends, require_count
+from curvgan._errors import UsageError
+from curvgan._ranks import Ranks
+from curvgan._training import user_files
+from curvgan._training.building import function_of, is_builtin
+from curvgan._training.builtin import refuse_unused
+from curvgan._training.optimizers import OWN_SETTINGS, keyword_options, kind_of
+from curvgan._training.settings import ADJUSTABLE, MODEL_FLAGS, PATHS, Settings, absolute
+
+_FIELDS = [field.name for field in dataclasses.fields(Settings)]
+# A run that starts from another takes these over, unless it names another model.
+_INHERITED = ("model", "model_options", "data", "data_b", "image_size", "channels", "width", "batch_size", "dtype")
+
+
+def typed_names(words: Sequence[str]) -> set[str]:
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    return names | {name.removeprefix("no_") for name in names}
+
+
+def resolved(
+    given: Settings, typed: set[str], unknown: Sequence[str], parent: Settings | None, *, new: bool
+) -> tuple[Settings, Any]:
+    """With absolute paths and the model's and the method's own flags. Also the model's function, if it was loaded."""
+    settings = Settings(**{name: getattr(given, name) for name in _FIELDS})
+    for key in PATHS:
+        setattr(settings, key, absolute(key, getattr(settings, key)))
+    if parent is not None and ("model" not in typed or settings.model == parent.model):
+        inherited = [*_INHERITED, *(() if "data" in typed else ["pixel_range"])]
+        inherited = (
+            inherited if is_builtin(parent.model) or parent.conventions > 1 else ["model", "batch_size", "dtype"]
+        )
+        for name in (name for name in inherited if name not in typed):
+            setattr(settings, name, getattr(parent, name))
+        typed = typed | {name for name in inherited if getattr(parent, name) != getattr(Settings, name)}
+    declared = keyword_options(kind_of(settings.optimizer))
+    of_method = [parameter for parameter in declared if parameter.name not in _FIELDS]
+    takes_flags = not is_builtin(settings.model) and settings.conventions > 1
+    function = function_of(str(settings.model), settings.seed) if takes_flags else None
+    of_model = _model_parameters(function, settings, typed, new) if function else []
+    shared = {p.name: getattr(settings, p.name) for p in (*declared, *of_model) if p.name in typed & set(_FIELDS)}
+    extra = [*of_method, *(p for p in of_model if p.name not in _FIELDS)]
+    values = extra_flags.parse(unknown, extra, (settings.options or {}) | (settings.model_options or {})) | shared
+    settings.options = {
+        p.name: values[p.name] for p in declared if p.name in values and p.name not in OWN_SETTINGS
+    } or None
+    if of_model:
+        settings.model_options = (settings.model_options or {}) | {
+            p.name: values[p.name] for p in of_model if p.name in values
+        }
+        for name in {p.name for p in of_model}.intersection(OWN_SETTINGS).difference(p.name for p in declared):
+            setattr(settings, name, None)  # it was meant for the model
+    return settings, function
+
+
+def _model_parameters(function: Any, settings: Settings, typed: set[str], new: bool) -> list[Any]:
+    """The function's own options. Where it declares a flag of the built-in models, its default becomes the flag's."""
+    declared = {parameter.name: parameter for parameter in user_files.options_of(function)}
+    for name in MODEL_FLAGS if new else ():
+        if name not in declared:
+            refuse_unused(settings, str(settings.model), name)
+        elif name not in typed and declared[name].default is not declared[name].empty:
+            default = declared[name].default
+            setattr(settings, name, absolute(name, str(default)) if name in PATHS and default is not None else default)
+    return [parameter for name, parameter in declared.items() if name not in (*MODEL_FLAGS, "seed")]
+
+
+def require_same(settings: Settings, stored: Settings, *free: str) -> None:
+    now, then = (vars(s) | (s.options or {}) | (s.model_options or {}) for s in (settings, stored))
+    for key, value in then.items():
+        found = now.get(key)
+        same = list(found) == list(value) if isinstance(found, tuple | list) and value else found == value
+        if not same and key not in (*ADJUSTABLE, *free, "options", "model_options"):
+            raise UsageError(
+                f"The run has {flag(key)} {value}, not {found}. Leave that as it was to resume, or start another run "
+                "from this one with --init-from."
+            )
+
+
+def validate(settings: Settings, ranks: Ranks, out: Path) -> None:
+    counts = "batch_size", "steps", "image_size", "width", "critic_steps"
+    for key in (*counts, "checkpoint_every", "sample_every", "snapshot_every"):
+        require_count(key, getattr(settings, key))
+    require_backends([settings.backend or "auto"])
+    if settings.batch_size % ranks.size:
+        raise UsageError(f"--batch-size {settings.batch_size} is the total for {ranks.size} ranks. Make it a multiple.")
+    if settings.ema is not None and not 0 <= settings.ema < 1:
+        raise UsageError(f"--ema must be from 0 up to 1, such as 0.999, not {settings.ema}.")
+    if not 0 <= settings.r1 < math.inf:
+        raise UsageError(f"--r1 must be a finite number, zero or more, not {settings.r1}.")
+    if settings.pixel_range and not 0 < abs(settings.pixel_range[1] - settings.pixel_range[0]) < math.inf:
+        raise UsageError("--pixel-range takes two different numbers, those of black and of white.")
+    if settings.amp and settings.dtype != "float32":
+        raise UsageError("--amp runs a float32 model in bfloat16. Leave out --dtype.")
+    if str(out.resolve()) in (settings.data, settings.data_b):
+        raise UsageError("--out is the data's own folder, so samples would become training images. Choose another.")
+    if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs that package. Run: pip install tensorboard")

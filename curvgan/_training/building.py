@@ -1,0 +1,71 @@
+"""From settings to a setup, built-in or the user's own."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from curvgan._errors import UsageError
+from curvgan._ranks import Ranks
+from curvgan._training import user_files
+from curvgan._training.builtin import MODELS, BuiltinSetup, builtin_setup
+from curvgan._training.settings import MODEL_FLAGS, Settings
+from curvgan._training.setup import Setup, seed_everything
+from curvgan.data._listing import digest, list_files
+
+
+def device_named(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or cuda:N.")
+    if kind == "cuda" and index and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UsageError(
+            f"--device {name} would put every rank on one card. Use --device cuda, which gives each its own."
+        )
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
+    if kind == "cuda" and number >= torch.cuda.device_count():
+        raise UsageError(
+            f"There is no device cuda:{number}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
+
+
+def is_builtin(model: str | None) -> bool:
+    return model is None or model in MODELS
+
+
+def function_of(model: str, seed: int) -> Any:
+    """Seeded first, since the file may draw its data or weights as it is run."""
+    seed_everything(seed)
+    return user_files.load(*user_files.locate(model, "model", MODELS))
+
+
+def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
+    """What every model function is offered."""
+    return {"batch_size": batch_size, "device": device, "dtype": getattr(torch, dtype)}
+
+
+def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
+    """``function`` is the model's, if ``function_of`` has just loaded it."""
+    device = device_named(settings.device)
+    if is_builtin(settings.model):
+        seed_everything(settings.seed)
+        return builtin_setup(settings, device, ranks)
+    model = str(settings.model)
+    flags = {name: getattr(settings, name) for name in (*MODEL_FLAGS, "seed") if settings.conventions > 1}
+    given = {name: value for name, value in flags.items() if value is not None} | (settings.model_options or {})
+    function = function or function_of(model, settings.seed)
+    return user_files.build(function, basics(settings.batch_size, device, settings.dtype), given, model)
+
+
+def digest_of(setup: Setup, settings: Settings) -> str | None:
+    """Of the files that the setup trains on, as far as the flags name them."""
+    if isinstance(setup, BuiltinSetup):
+        return digest([path for dataset in setup.datasets for path in dataset.files()])
+    paths = [
+        Path(name) for name in (settings.data, settings.data_b) if name and os.path.isabs(name) and os.path.exists(name)
+    ]
+    return (
+        digest([file for path in paths for file in (list_files(path) if path.is_dir() else [path])]) if paths else None
+    )

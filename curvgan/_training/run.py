@@ -1,0 +1,151 @@
+"""``curvgan.load_run``."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._evaluation.state import Snapshot
+from curvgan._intercept import OnEachCall
+from curvgan._ranks import Ranks
+from curvgan._training import stored
+from curvgan._training.building import device_named, setup_for
+from curvgan._training.folder import RunFolder
+from curvgan._training.settings import PATHS, Settings
+from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan._training.weights import load_weights, substituted
+
+MAX_SAMPLES = 100_000
+
+
+class Run:
+    """A training run at one step, from ``load_run``.
+
+    Attributes:
+        game: Its game. The modules are in the mode that they trained in.
+        modules: The players' modules, by name, such as ``modules["G"]``.
+        settings: What it was trained with.
+        step: The step that the weights are from.
+        steps: All the steps that can be loaded.
+    """
+
+    def __init__(self, setup: Setup, settings: Settings, state: Mapping[str, Any], steps: list[int]) -> None:
+        self.game, self.modules, self.settings = setup.game, dict(setup.game.members), settings
+        self.step, self.steps = int(state["step"]), steps
+        self._setup, self._averaged = setup, state["averaged_players"]
+
+    def __repr__(self) -> str:
+        return f"Run(model={self.settings.model!r}, optimizer={self.settings.optimizer!r}, step={self.step})"
+
+    def sample(self, count: int, seed: int = 0) -> Tensor:
+        """Images in [-1, 1], or points. A larger count continues the same samples."""
+        return self._drawn(count, seed, lambda draw: draw())
+
+    def interpolate(self, rows: int, seed: int = 0, *, frames: int = 8) -> Tensor:
+        """``rows`` times ``frames`` samples. Each row walks on a great circle from one noise vector to another."""
+
+        def walking(draw: Callable[[], Tensor]) -> Tensor:
+            lengths: list[int] = []
+
+            def walk(func: Any, args: Any, kwargs: Any) -> Any:
+                result = func(*args, **kwargs)
+                if func in (torch.randn, torch.randn_like) and result.dim() > 1 and len(result) >= frames:
+                    lengths.append(len(result))
+                    return _walks(result, frames)
+                return result
+
+            with OnEachCall(walk):
+                samples = draw()
+            if len(samples) not in lengths:
+                raise CurvganError(
+                    f"This model cannot be interpolated: its sample function must draw torch.randn with one row for "
+                    f"each sample, and give at least {frames}."
+                )
+            return samples[: len(samples) // frames * frames]
+
+        if not isinstance(frames, int) or frames < 2:
+            raise CurvganError(f"frames must be an integer, 2 or more, not {frames!r}.")
+        return self._drawn(rows * frames, seed, walking)
+
+    def batches(self, seed: int = 0) -> Callable[[], tuple[Any, ...]]:
+        """A function that draws batches of the run's data, each as the arguments of its loss."""
+        device = self.game.members.device()
+        stream = BatchStream(self._setup, seed, Ranks(device, enabled=False))
+
+        def draw() -> tuple[Any, ...]:
+            with Snapshot(device=device):
+                return stream()
+
+        return draw
+
+    def _drawn(self, count: int, seed: int, take: Callable[[Callable[[], Tensor]], Tensor]) -> Tensor:
+        if self._setup.sample is None:
+            raise CurvganError("This model's Setup has no sample function. Give it one.")
+        if not isinstance(count, int) or not 1 <= count <= MAX_SAMPLES:
+            raise CurvganError(f"The count of samples must be an integer from 1 to {MAX_SAMPLES:,}, not {count!r}.")
+        parts: list[Tensor] = []
+        while sum(map(len, parts)) < count:
+            with substituted(self.game, self._averaged), self.game.preserved(), torch.no_grad():
+                seed_everything(seed, -2, len(parts))
+                parts.append(take(self._setup.sample))
+            if not isinstance(parts[-1], Tensor) or not parts[-1].dim() or not len(parts[-1]):
+                raise CurvganError("Setup's sample must return a tensor with one row for each sample.")
+        return torch.cat(parts)[:count]
+
+
+def _walks(noise: Tensor, frames: int) -> Tensor:
+    """Independent Gaussian vectors are nearly orthogonal, so a quarter circle keeps the distribution."""
+    whole, angles = len(noise) // frames * frames, torch.linspace(0, math.pi / 2, frames).to(noise)
+    rows, angles = noise[:whole].unflatten(0, (-1, frames)), angles.view(-1, *[1] * (noise.dim() - 1))
+    return torch.cat([(rows[:, :1] * angles.cos() + rows[:, -1:] * angles.sin()).flatten(0, 1), noise[whole:]])
+
+
+def load_run(path: str | Path, step: int | None = None, *, average: bool | None = None, device: Any = "cpu") -> Run:
+    """Open a run of ``curvgan train``. For a model of the user's own, this runs that model's file.
+
+    Args:
+        path: The run's folder, its ``checkpoint.pt``, or one of its snapshots.
+        step: One that ``--snapshot-every`` kept. By default the last.
+        average: ``True`` puts the moving average into the generator, and ``False`` leaves it unused. By default the
+            modules have the raw weights, and samples come from the average if there is one.
+    """
+    return open_run(Path(path), step, average, device=str(device))
+
+
+def open_run(path: Path, step: int | None, average: bool | None, **changes: Any) -> Run:
+    state, steps = read_run(path, step)
+    if average and not state["averaged_players"]:
+        raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")
+    settings = state["settings"]
+    built = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
+    place = device_named(built.device)
+    with Snapshot(device=place):
+        setup = setup_for(built, Ranks(place, enabled=False))
+    load_weights(setup.game, state["players"] | (state["averaged_players"] if average else {}))
+    return Run(setup, settings, state | ({} if average is None else {"averaged_players": {}}), steps)
+
+
+def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[int]]:
+    """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
+    path = path.expanduser()
+    folder = RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
+    state, kept = stored.read_checkpoint(folder.checkpoint if path.is_dir() else path), folder.kept()
+    steps = sorted({*kept, state["step"]})
+    if step not in (None, state["step"]):
+        if step not in kept:
+            shown = steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-5:]]
+            raise CurvganError(
+                f"The run in {folder.path} has kept the steps {', '.join(map(str, shown))}, and not {step}. "
+                "--snapshot-every keeps more."
+            )
+        state = stored.read_checkpoint(kept[step])
+    if stored.owner_of(folder.config) is not False and folder.config.exists():
+        edited, trained = stored.read_settings(folder.config, state["settings"]), state["settings"]
+        if all(getattr(edited, key) == getattr(trained, key) for key in ("seed", "lr", "width", "batch_size")):
+            state["settings"] = dataclasses.replace(trained, **{key: getattr(edited, key) for key in PATHS})
+    return state, steps

@@ -1,0 +1,156 @@
+"""How close samples are to the data: KID (Binkowski et al. 2018), precision and recall (Kynkaanniemi et al. 2019)."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._torch_internals import tensors_in
+from curvgan._training.run import Run
+
+NEIGHBOURS = 3
+MAX_COUNT = 20_000
+_CHUNK = 500
+
+Features = Callable[[Tensor], Tensor]
+
+
+def score(run: Run, *, features: str = "random", count: int = 2000, seed: int = 0) -> dict[str, Any]:
+    """Scores compare only at the same ``features`` and ``count``."""
+    if not 4 * NEIGHBOURS <= count <= MAX_COUNT:
+        raise CurvganError(f"--count must be from {4 * NEIGHBOURS} to {MAX_COUNT:,}, not {count}.")
+    if run.settings.model == "cyclegan":
+        raise CurvganError("cyclegan translates between two domains, and has no one set of samples to score.")
+    fake = run.sample(count, seed).float()
+    fake = fake[:, None] if fake.dim() == 3 else fake
+    if not fake.isfinite().all():
+        raise CurvganError("The samples are not finite. Score an earlier --step.")
+    return compare(_distinct_real(run.batches(seed), fake, count), fake, features)
+
+
+def compare(real: Tensor, fake: Tensor, features: str) -> dict[str, Any]:
+    if fake.dim() != 4:
+        features = "pixels"
+    extract = feature_network(features, fake.device)
+    with torch.no_grad():
+        x, y = (torch.cat([extract(part) for part in s.split(100)]).double() for s in (real, _clipped(fake)))
+    if features in ("random", "pixels"):  # these have no scale of their own
+        mean, deviation = x.mean(0), x.std(0)
+        x, y = ((side - mean) / (deviation + 0.1 * deviation.mean() + 1e-12) for side in (x, y))
+    value, error = kid(x, y)
+    return {
+        "features": features,
+        "real_count": len(x),
+        "fake_count": len(y),
+        "kid": value,
+        "kid_error": error,
+        "precision": share_within(y, x),
+        "recall": share_within(x, y),
+    }
+
+
+def _clipped(samples: Tensor) -> Tensor:
+    return samples.clamp(-1, 1) if samples.dim() == 4 else samples
+
+
+def _distinct_real(draw: Callable[[], Any], fake: Tensor, count: int) -> Tensor:
+    """The tensor of a batch that is shaped like the samples. A repeated image would be its own nearest neighbour."""
+    rows: dict[bytes, Tensor] = {}
+    stale = 0  # rows since the last new one
+    while len(rows) < count and stale < 200 + len(rows):
+        fitting = [
+            t
+            for t in tensors_in(draw())
+            if t.is_floating_point() and t.dim() > 1 and t[0].squeeze().shape == fake[0].squeeze().shape
+        ]
+        if not fitting:
+            raise CurvganError(
+                f"No tensor of a batch is shaped like the samples, {tuple(fake.shape[1:])}. Put the real ones in."
+            )
+        for row in fitting[0].detach().float().cpu():
+            stale = stale + 1 if (key := row.numpy().tobytes()) in rows else 0
+            rows.setdefault(key, row.view(fake.shape[1:]))
+    if len(rows) < 4 * NEIGHBOURS:
+        raise CurvganError(f"The data has {len(rows)} distinct samples, and a score needs {4 * NEIGHBOURS}.")
+    return torch.stack(list(rows.values())[:count]).to(fake.device)
+
+
+def feature_network(name: str, device: torch.device, side: int = 224) -> Features:
+    """``random``, ``pixels``, or a vision model on the Hugging Face hub or in a folder."""
+    if name == "pixels":
+        return lambda x: (F.adaptive_avg_pool2d(x, min(*x.shape[2:], 32)) if x.dim() == 4 else x).flatten(1)
+    if name == "random":
+        return _random_features(device)
+    try:
+        from transformers import AutoModel  # type: ignore[import-not-found, unused-ignore]
+
+        network = AutoModel.from_pretrained(name).to(device).eval()
+    except ImportError as error:
+        raise CurvganError(
+            f"--features {name} needs a package that is missing ({error}). Install curvgan[scores]."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise CurvganError(
+            f"Cannot load --features {name} ({str(error).splitlines()[0]}). Use random, pixels, or a vision model such "
+            "as facebook/dinov2-small."
+        ) from error
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)[..., None, None]
+
+    def features(images: Tensor) -> Tensor:
+        output = network(pixel_values=(_resized(images, side) / 2 + 0.5 - mean) / deviation)
+        # A transformer's pooling layer is often left untrained, and its first token is not.
+        hidden = output.last_hidden_state
+        return hidden[:, 0] if hidden.dim() == 3 else hidden.mean((2, 3))
+
+    return features
+
+
+def _resized(images: Tensor, side: int) -> Tensor:
+    return F.interpolate(images.expand(-1, 3, -1, -1), side, mode="bilinear", antialias=True)
+
+
+def _random_features(device: torch.device) -> Features:
+    """Three fixed random convolutions. Each layer's mean over the image's quarters sees texture at its own scale."""
+    generator = torch.Generator().manual_seed(0)
+    kernels = [
+        torch.randn(b, a, 3, 3, generator=generator) / (4.5 * a) ** 0.5 for a, b in ((3, 32), (32, 64), (64, 128))
+    ]
+
+    def features(images: Tensor) -> Tensor:
+        x, found = _resized(images, min(max(images.shape[-1], 16), 64)), []
+        for kernel in kernels:
+            x = F.conv2d(x, (kernel - kernel.mean((1, 2, 3), True) * 0.9).to(device), padding=1).relu()
+            found.append(F.adaptive_avg_pool2d(x, 2).flatten(1))
+            x = F.max_pool2d(x, 2)
+        return torch.cat(found, 1)
+
+    return features
+
+
+def kid(x: Tensor, y: Tensor, parts: int = 5) -> tuple[float, float]:
+    """The unbiased squared MMD under the kernel ``(a.b / d + 1)^3``, and a standard error from disjoint parts."""
+
+    def mean_kernel(a: Tensor, b: Tensor) -> float:
+        total = sum(float((rows @ b.T / a.shape[1] + 1).pow(3).sum()) for rows in a.split(_CHUNK))
+        if a is b:
+            return (total - float((a.square().mean(1) + 1).pow(3).sum())) / (len(a) * (len(a) - 1))
+        return total / (len(a) * len(b))
+
+    def mmd(a: Tensor, b: Tensor) -> float:
+        return mean_kernel(a, a) + mean_kernel(b, b) - 2 * mean_kernel(a, b)
+
+    estimates = torch.tensor([mmd(a, b) for a, b in zip(x.tensor_split(parts), y.tensor_split(parts), strict=True)])
+    return mmd(x, y), float(estimates.std()) / parts**0.5
+
+
+def share_within(points: Tensor, cloud: Tensor) -> float:
+    """Of the points, those that are nearer to some member of the cloud than its third neighbour is."""
+
+    def distances(of: Tensor) -> Iterable[Tensor]:
+        return (torch.cdist(rows, cloud) for rows in of.split(_CHUNK))
+
+    radii = torch.cat([part.kthvalue(NEIGHBOURS + 1, 1).values for part in distances(cloud)])
+    return float(torch.cat([(part <= radii).any(1) for part in distances(points)]).double().mean())
