@@ -92,6 +92,12 @@ def contest(
         contestant()()
 
     device = settings.device
+    for name in [name for name in contestants if name in ("func", "finite-difference")]:
+        try:
+            set_up_and_run(contestants[name])
+        except curvgan.CurvganError as error:
+            print(f"{name} is left out: {error}")
+            contestants = {key: contestant for key, contestant in contestants.items() if key != name}
     compiling = {
         name: timed(partial(set_up_and_run, c), device)[1] for name, c in contestants.items() if name == "compiled"
     }

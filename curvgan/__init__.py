@@ -5,6 +5,7 @@ from curvgan._backends import BACKENDS
 from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._check.verdict import check
+from curvgan._doctor import doctor
 from curvgan._errors import CurvganError, CurvganWarning
 from curvgan._game.batches import Microbatches
 from curvgan._game.game import Game
@@ -31,6 +32,7 @@ __all__ = [
     "check",
     "compat",
     "data",
+    "doctor",
     "fast_double_backward",
     "linalg",
     "linearize",

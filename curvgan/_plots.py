@@ -112,6 +112,7 @@ def spectrum_history(spectra: Mapping[int, np.ndarray]) -> Figure:
         curves.plot(steps, [edge(own) for own in spectra.values()], ".-", label=label)
     curves.axhline(0, color="lightgray", zorder=0)
     curves.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(abs(values).max() or 1) - 2))
+    curves.autoscale()
     curves.set_xlabel("step")
     curves.legend(fontsize="small")
     return plot

@@ -34,6 +34,12 @@ def native_norms() -> list[Any]:
     return [getattr(owner, name) for owner in (torch, torch.ops.aten) for name in names if hasattr(owner, name)]
 
 
+def batch_norm_with_statistics(*args: Any, momentum: float, eps: float) -> tuple[Tensor, ...]:
+    """By the kernel that ``F.batch_norm`` would choose, such as cuDNN's: the result, mean and ``1 / deviation``."""
+    kernel: Any = torch._batch_norm_impl_index
+    return kernel(*args, True, momentum, eps, torch.backends.cudnn.enabled)[:3]
+
+
 def dispatch_mode() -> Any:
     return torch.utils._python_dispatch.TorchDispatchMode
 
@@ -142,6 +148,7 @@ def thread_settings() -> Callable[[], None]:
     C, hooks = torch._C, torch.nn.modules.module
     grad, saving, optimizing = torch.is_grad_enabled(), saved_tensor_hooks(), C._get_graph_executor_optimize()
     functions, operators = torch.overrides._get_current_function_mode_stack(), C._len_torch_dispatch_stack()
+    threads = torch.autograd.is_multithreading_enabled()
     casts = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
     torch.autocast_increment_nesting()
     nesting = torch.autocast_decrement_nesting()
@@ -167,6 +174,7 @@ def thread_settings() -> Callable[[], None]:
                 if key not in known and getattr(hook, "thread", None) == threading.get_ident():
                     del table[key]
         C._set_graph_executor_optimize(optimizing)
+        torch.autograd.set_multithreading_enabled(threads)
         torch.set_grad_enabled(grad)
 
     return restore

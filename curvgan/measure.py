@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
     """The result of ``work`` and its wall time in milliseconds, with the device idle at both ends."""
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize: Any = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
     synchronize(device)
     start = time.perf_counter()
     result = work()
@@ -81,5 +81,6 @@ def _processor() -> str:
 
 def relative_error(value: Tensor, reference: Tensor) -> float:
     """The distance over the reference's norm, or the plain distance from a reference of zero."""
-    distance, size = (float(t.norm()) for t in (value.double() - reference.double(), reference.double()))
+    value, reference = (tensor.detach().cpu().double() for tensor in (value, reference))
+    distance, size = (float(tensor.norm()) for tensor in (value - reference, reference))
     return distance / size if size else distance

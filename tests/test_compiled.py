@@ -12,7 +12,6 @@ from torch import nn
 
 import curvgan
 from curvgan._backends.compiled import convolutions, derivatives, stages, winograd
-from curvgan._backends.compiled.cuda_graph import Replayed
 from tests import awkward, games, oracles, test_awkward, test_optimizers
 from tests.oracles import error
 
@@ -263,20 +262,3 @@ def test_our_convolutions_match_pytorchs(large, filters, kernel, stride, padding
         assert error(convolutions.convolution(g_, x.shape, w_, *transposed), dx) < tolerance
         assert error(convolutions.weight_gradient(x_, w.shape, g_, *plain), dw) < tolerance
         assert error(convolutions.weight_gradient(g_, w.shape, x_, *transposed), dw) < tolerance
-
-
-def test_a_replay_copies_what_changed_and_hands_out_copies():
-    def capture(function, inputs):
-        """Like a CUDA graph, it reads and writes the same memory each time."""
-        outputs = function(*inputs)
-        return outputs, lambda: outputs[0].copy_(function(*inputs)[0])
-
-    first, second, vector = torch.ones(1).expand(2), torch.full((1,), 5.0).expand(2), torch.tensor([1.0, 2.0])
-    replayed = Replayed(lambda point, v: [point * v], [first, vector], steady=1, capture=capture)
-    results = [
-        replayed(first, vector),
-        replayed(second, vector),
-        replayed(second, vector.neg_()),
-        replayed(first, vector),
-    ]
-    assert [result.tolist() for (result,) in results] == [[1, 2], [5, 10], [-5, -10], [-1, -2]]

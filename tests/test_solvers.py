@@ -76,7 +76,7 @@ def test_conjugate_gradients_wait_once_an_iteration():
 
     with Reads() as reads:
         linalg.cg(*system("cg"), rtol=0, max_iter=10)
-    assert reads.count == 10 + 3
+    assert reads.count == 10 + 2
 
 
 def test_lanczos_finds_the_ends_of_the_spectrum():

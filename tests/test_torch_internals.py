@@ -1,5 +1,8 @@
 """Pins the private behaviour that the package relies on, so that a new PyTorch fails here first."""
 
+import subprocess
+import sys
+
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -44,6 +47,15 @@ def test_batched_gradients_are_detected():
     torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
     assert seen == [False, True]
+
+
+def test_a_dropped_private_name_breaks_only_its_feature():
+    code = """
+import torch, torch.utils._python_dispatch as dispatch
+del torch._weight_norm, torch._C._will_engine_execute_node, torch._C.DisableTorchFunction, dispatch.TorchDispatchMode
+import curvgan
+print(curvgan.linalg.cg(2 * torch.eye(2), torch.ones(2)).value.tolist())"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[0.5, 0.5]"
 
 
 def test_a_trace_is_detected():

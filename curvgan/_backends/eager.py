@@ -81,7 +81,7 @@ class Eager:
             self.kept.pop(loss, None)
             del gradient
             output = self._evaluation.losses[loss]
-            with torch.inference_mode(False):
+            with self._evaluation.differentiating():
                 gradient = self._backward(
                     [output],
                     [torch.ones((), dtype=output.dtype, device=output.device)],

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from curvgan._backends.kinks import FrozenKinks
-from curvgan._backends.replay import Replayed
+from curvgan._backends.replay import Replayed, Slope
 from curvgan._errors import CurvganError, UnsupportedError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Program
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
+from curvgan._settings import FULL_PRECISION
 
 _LADDER_RATIO = 6.0
 _LADDER_RUNGS = 10
@@ -44,7 +45,27 @@ class FiniteDifference:
 
     def __call__(self, evaluation: Evaluation, rules: Rules) -> Replayed:
         dtype = torch.promote_types(self.dtype, evaluation.parameters[0].dtype)
-        return Replayed(evaluation, rules, partial(differences_of, evaluation.parameters, dtype, step=self.step))
+        require_float64(evaluation.parameters[0].device, dtype)
+        return Replayed(evaluation, rules, partial(self._slope_of, evaluation.parameters, dtype))
+
+    def _slope_of(self, parameters: Sequence[Tensor], dtype: torch.dtype, program: Program) -> Slope:
+        differences = cache(partial(differences_of, parameters, program=program, step=self.step))
+
+        def slope(direction: Pieces) -> Pieces:
+            with FULL_PRECISION.held():
+                try:
+                    return differences(dtype)(direction)
+                except UnsupportedError:  # a kernel may round more coarsely than its dtype, whatever the flags say
+                    if dtype == torch.float64 or parameters[0].is_mps:
+                        raise
+                    return differences(torch.float64)(direction)
+
+        return slope
+
+
+def require_float64(device: torch.device, dtype: torch.dtype = torch.float64) -> None:
+    if dtype == torch.float64 and device.type == "mps":
+        raise UnsupportedError("This needs float64, which Apple's MPS lacks. Move the game to the CPU for it.")
 
 
 def differences_of(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from curvgan._backends import AUTO, EAGER_BACKENDS, BackendChoice, resolve
+from curvgan._backends.finite_difference import require_float64
 from curvgan._check import blame
 from curvgan._check.comparison import Comparison
 from curvgan._check.cuts import cut_terms
@@ -20,23 +21,9 @@ from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall, plainly
 from curvgan._profiler.backends import Reporter
 from curvgan._rules.penalties import NO_GRAPH
-from curvgan._settings import SharedSetting, interruptible
+from curvgan._settings import FULL_PRECISION, interruptible
 
 _UNFIT = "wrong", "not finite"
-
-
-def _precisions() -> list[Any]:
-    cudnn: Any = torch.backends.cudnn
-    return [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul] if torch.cuda.is_available() else []
-
-
-def _set_precisions(values: Any) -> None:
-    for kind, value in zip(_precisions(), values, strict=False):
-        kind.fp32_precision = value
-
-
-# TF32 alone moves a product by several per cent, which would hide a wrong formula.
-_FULL_PRECISION = SharedSetting(lambda: [kind.fp32_precision for kind in _precisions()], _set_precisions, ["ieee"] * 3)
 
 
 def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = None) -> CheckReport:
@@ -58,7 +45,7 @@ def run_check(
     named = [resolve(choice) for choice in ([backends] if isinstance(backends, BackendChoice) else backends or ())]
     chosen = {backend.name: backend for backend in named or map(resolve, (*EAGER_BACKENDS, game.backend))}
     game, report = game.replace(distributed=False), CheckReport()
-    with warnings.catch_warnings(record=True) as caught, _FULL_PRECISION.held():
+    with warnings.catch_warnings(record=True) as caught, FULL_PRECISION.held():
         warnings.simplefilter("always", CurvganWarning)
         try:
             _compare(game, batch, list(chosen.values()), report, tell)
@@ -82,6 +69,7 @@ def _rewinding(game: Game, batch: Sequence[Any]) -> Any:
 
 def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: CheckReport, tell: Reporter) -> None:
     tell("the references", 0)
+    require_float64(game.members.device())
     with Snapshot() as widths:
         try:
             comparison = Comparison(game, partial(_rewinding, game, batch), Recorded)

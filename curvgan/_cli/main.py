@@ -12,6 +12,7 @@ import torch
 import tyro
 
 from curvgan._cli.check import Check
+from curvgan._cli.doctor import Doctor
 from curvgan._cli.hvp import Hvp
 from curvgan._cli.profile import Profile
 from curvgan._cli.sample import Sample, Score
@@ -27,6 +28,7 @@ COMMANDS: dict[str, Any] = {
     "sample": Sample,
     "score": Score,
     "spectrum": Spectrum,
+    "doctor": Doctor,
 }
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 

@@ -20,7 +20,7 @@ from curvgan._rules.cures.matrices import TIED, is_tied
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.marks import Kind, Mark, marks_on
 from curvgan._rules.penalties import NO_GRAPH, Penalties
-from curvgan._rules.routing import Routing, Rules, uncompiled
+from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.saving import KEEP
 
 
@@ -55,17 +55,19 @@ class Evaluation:
         # A cast cached by an enclosing autocast block would be cut off from this run's graph.
         torch.clear_autocast_cache()
         self.snapshot.guard(self.parameters)
+        replicas = self._replicas = Replicas()
         routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, self.keep)
         penalties = Penalties(routing, self.layers.name_of)
         audit = self._audit = Audit(penalties, self.parameters, self.layers.place)
         with (
             guards.explaining_slips(),
-            torch.inference_mode(False),
+            _in_this_thread(),
             audit.thawing(),
             torch.enable_grad(),
             self.layers.tracking(self._on_call),
             observer or nullcontext(),
             uncompiled(),
+            replicas,
             OnEachCall(partial(self.snapshot.watch, audit)),
         ):
             self.losses = self._closure()
@@ -106,6 +108,7 @@ class Evaluation:
         guards.vet_module(module, self.layers.current)
         self.called.add(id(module))
         self.snapshot.keep_module(module)
+        self._replicas.notice(module)
 
     def gradients(self, outputs: Any, inputs: Any, seeds: Any, way_out: str, **options: bool) -> tuple[Any, ...]:
         """``autograd.grad``, with its failures explained."""
@@ -121,5 +124,13 @@ class Evaluation:
     def differentiating(self) -> Iterator[None]:
         """The setting for any later pass: the caller's autocast and inference mode do not apply."""
         device = self.parameters[0].device.type
-        with guards.explaining_slips(), torch.inference_mode(False), torch.autocast(device, enabled=False):
+        with guards.explaining_slips(), _in_this_thread(), torch.autocast(device, enabled=False):
             yield
+
+
+@contextmanager
+def _in_this_thread() -> Iterator[None]:
+    """A GPU's own backward thread numbers its nodes apart, so the order of later passes would change between runs."""
+    # In this order, since leaving inference mode turns multithreading on.
+    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+        yield

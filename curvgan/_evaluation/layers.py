@@ -1,5 +1,6 @@
 """Knows which layer is running, and which one made each autograd node."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -26,7 +27,7 @@ class LayerTracker:
     """``names`` maps a module's ``id`` to its path. A module that no player owns is named after its class."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
-        self._names = dict(names)
+        self._names, self._thread = dict(names), threading.get_ident()
         self._stack: list[Layer | None] = [None]
         self._starts: list[int] = []
         self._makers: list[Layer | None] = [None]
@@ -75,5 +76,6 @@ class LayerTracker:
         return Layer(self._names[id(module)], kind)
 
     def _note_change(self) -> None:
-        self._starts.append(next_node_number())
-        self._makers.append(self.current)
+        if threading.get_ident() == self._thread:  # each thread numbers its nodes apart
+            self._starts.append(next_node_number())
+            self._makers.append(self.current)

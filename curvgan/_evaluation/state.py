@@ -153,7 +153,7 @@ def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
 
 def _put_back(tensor: Tensor, storage: Tensor, value: Tensor) -> None:
     # Through .data, since a new version would invalidate graphs that the user still holds.
-    if not torch.equal(storage, value):
+    if not ((storage.is_cpu or 0 in storage.stride()) and torch.equal(storage, value)):  # it may be read-only
         storage.copy_(value)
     tensor.data = storage
 
@@ -166,8 +166,11 @@ class Fingerprint:
         self._marks = self._current_marks()
         self.checksum = self._current_checksum()
 
-    def matches(self) -> bool:
-        return self._marks == self._current_marks() and torch.equal(self.checksum, self._current_checksum())
+    def has_the_same_versions(self) -> bool:
+        return self._marks == self._current_marks()
+
+    def has_the_same_bits(self) -> Tensor:
+        return (self.checksum == self._current_checksum()).all()
 
     def _current_marks(self) -> list[tuple[Any, ...]]:
         return [(version(p), p.dtype, p.device, p.requires_grad) for p in self._parameters]
@@ -175,8 +178,6 @@ class Fingerprint:
     def _current_checksum(self) -> Tensor:
         # Integer reductions of the bit patterns are exact, whatever the order or the thread count.
         parts = [p.detach() for p in self._parameters if p.numel()]
-        if parts[0].device.type != "cpu":  # there a copy costs less than two launches a parameter
-            parts = [torch.cat([part.reshape(-1) for part in parts])]
         integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[parts[0].dtype.itemsize]
         bits = [part.view(integer) for part in parts]
         return torch.stack([digest for b in bits for digest in (b.sum(dtype=integer), b.amax())])

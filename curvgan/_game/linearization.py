@@ -23,6 +23,7 @@ from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
 from curvgan._settings import interruptible
 from curvgan.linalg._operator import Operator
+from curvgan.linalg._solvers import length
 
 if TYPE_CHECKING:
     from curvgan._game.game import Game
@@ -283,10 +284,10 @@ class Linearization:
     def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         self.products += 1
         if torch.float16 in self._dtypes:  # too narrow a range for a very short or long vector
-            lengths = [piece.double().norm() for vector in vectors.values() for piece in vector.values()]
-            length = float(torch.stack(lengths).norm()) or 1.0
-            unit = {loss: _scaled(vector, 1 / length) for loss, vector in vectors.items()}
-            result = _scaled(self._open().hessian_product(unit, wrt), length)
+            size = length(torch.stack([length(p) for vector in vectors.values() for p in vector.values() if p.numel()]))
+            size = torch.where(size == 0, 1, size)
+            unit = {loss: _scaled(vector, 1 / size) for loss, vector in vectors.items()}
+            result = _scaled(self._open().hessian_product(unit, wrt), size)
         else:
             result = self._open().hessian_product(vectors, wrt)
         if not result:
@@ -322,13 +323,17 @@ class Linearization:
     @interruptible
     def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:
         self._require_open()
-        if not self._fingerprint.matches():
+        result, intact, finite = None, False, False
+        if self._fingerprint.has_the_same_versions():
+            result = compute()
+            finiteness = torch.stack(extremes_of([result])).isfinite().all()
+            intact, finite = torch.stack([self._fingerprint.has_the_same_bits(), finiteness]).tolist()  # one wait
+        if result is None or not intact:
             raise CurvganError(
                 "The weights have changed since this point was linearized, so its derivatives are stale. "
                 "Take every product before the optimizer's step, or linearize again."
             )
-        result = compute()
-        if all_finite([result]):
+        if finite:
             return result
         if vector is not None and not all_finite([vector]):
             raise NotFiniteError("The vector holds NaN or infinity. Pass a finite one.")
@@ -421,8 +426,8 @@ class Point(Linearization):
         return compute()
 
 
-def _scaled(pieces: Pieces, factor: float) -> Pieces:
-    return {index: (piece.double() * factor).to(piece.dtype) for index, piece in pieces.items()}
+def _scaled(pieces: Pieces, factor: Tensor) -> Pieces:
+    return {index: (piece.to(factor.dtype) * factor).to(piece.dtype) for index, piece in pieces.items()}
 
 
 def extremes_of(tensors: Sequence[Tensor]) -> list[Tensor]:

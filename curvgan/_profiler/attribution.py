@@ -58,7 +58,7 @@ class Attribution(LayerTracker):
         super().__init__(names)
         self.calls: Counter[Layer] = Counter()
         self.after_node: Callable[[Node, list[Tensor], list[Tensor]], None] | None = None
-        self._clock = clock
+        self._clock, self._key = clock, object()
         self._first_node = next_node_number()
         self._changes: list[tuple[Layer | None, Any]] = []
 
@@ -80,8 +80,7 @@ class Attribution(LayerTracker):
     @contextmanager
     def _timeline(self, outer: Layer | None, spans: list[Span]) -> Iterator[None]:
         self._changes.clear()
-        # A GPU's backward thread would number its nodes apart from this one's.
-        with torch.autograd.set_multithreading_enabled(False), self.inside(outer), OnEachCall(self.on_call):
+        with self.inside(outer), OnEachCall(self.on_call):
             yield
         times = [(layer, self._clock.ms(stamp)) for layer, stamp in self._changes]
         spans += [Span(self.owner(layer), start, end - start) for (layer, start), (_, end) in pairwise(times)]
@@ -94,27 +93,47 @@ class Attribution(LayerTracker):
         if func is torch.autograd.grad:
             with ExitStack() as hooks:
                 for node in nodes_behind(tensors_in(args[0])):
+                    layer = self._layer_of(node)
                     if node.next_functions:
-                        hooks.enter_context(node.register_prehook(partial(self._enter_node, node)))
+                        hooks.enter_context(node.register_prehook(partial(self._enter_node, layer)))
                         hooks.enter_context(node.register_hook(partial(self._leave_node, node)))
                 with self.inside(ACCUMULATION):
-                    return func(*args, **kwargs)
+                    results = func(*args, **kwargs)
+                    self._claim(results)
+                    return results
         name = getattr(func, "__name__", "call").strip("_")
         if self.current is not None or name == "get" or in_custom_forward() or in_backward():
             return func(*args, **kwargs)
         with self.inside(_function(name)):
             return func(*args, **kwargs)
 
-    def _enter_node(self, node: Node, _: Any) -> None:
-        made_here = self._first_node <= node_number(node) < next_node_number()
-        self._stack[-1] = (self.maker(node) or _function(node.name())) if made_here else UNATTRIBUTED
+    def _layer_of(self, node: Node) -> Layer:
+        if _notes_on(node).get(self._key) is None:
+            made_here = self._first_node <= node_number(node) < next_node_number()
+            _notes_on(node)[self._key] = (self.maker(node) or _function(node.name())) if made_here else UNATTRIBUTED
+        return _notes_on(node)[self._key]
+
+    def _enter_node(self, layer: Layer, received: Any) -> None:
+        self._claim(received)
+        self._stack[-1] = layer
         self._note_change()
 
+    def _claim(self, gradients: Any) -> None:
+        """Label the nodes that a backward pass has just made. On another thread, their numbers would say nothing."""
+        made: list[Any] = nodes_behind(tensors_in(gradients), lambda node: self._key not in _notes_on(node))
+        for node in made:
+            node.metadata.setdefault(self._key, self.current)
+
     def _leave_node(self, node: Node, results: Any, received: Any) -> None:
+        self._claim(results)
         if self.after_node is not None:
             self.after_node(node, tensors_in(results), tensors_in(received))
         self._stack[-1] = ACCUMULATION
         self._note_change()
+
+
+def _notes_on(node: Any) -> dict[Any, Any]:
+    return node.metadata
 
 
 def _function(name: str) -> Layer:

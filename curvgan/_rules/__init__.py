@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch.nn.functional as F
 
 from curvgan._errors import warn
-from curvgan._intercept import OnEachCall
+from curvgan._intercept import OnEachCall, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.penalties import NO_GRAPH, Penalties
-from curvgan._rules.routing import Routing, Rules, uncompiled
+from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.speed import convolution, gates, normalization
 
 
@@ -56,7 +56,7 @@ def fast_double_backward() -> Iterator[None]:
     The block holds for the thread that enters it. It also works as a decorator.
     """
     penalties = Penalties(Routing(ADDED_LINE, UNDER_TRANSFORMS, keep=None), ahead=True)
-    with uncompiled(), OnEachCall(penalties):
+    with uncompiled(), Replicas() as replicas, on_each_module(replicas.notice), OnEachCall(penalties):
         yield
     if penalties.adds_a_constant:
         warn(NO_GRAPH)

@@ -3,8 +3,8 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -100,3 +100,20 @@ def uncompiled() -> Iterator[None]:
     # No compiled module exists before Dynamo, a slow import, is loaded.
     with _EAGER.held() if "torch._dynamo" in sys.modules else nullcontext(), torch.jit.optimized_execution(False):
         yield
+
+
+class Replicas(ExitStack):
+    """``DataParallel``'s threads would have no rules. Launches do not wait, so one thread keeps all devices busy."""
+
+    def notice(self, module: nn.Module, *_: Any) -> None:
+        if isinstance(module, nn.DataParallel) and "parallel_apply" not in vars(module):
+            self.callback(vars(module).pop, "parallel_apply", None)
+            vars(module)["parallel_apply"] = partial(_in_turn, module.device_ids)
+
+
+def _in_turn(devices: Any, replicas: Any, inputs: Any, keywords: Any) -> list[Any]:
+    results = []
+    for device, replica, args, kwargs in zip(devices, replicas, inputs, keywords, strict=False):
+        with torch.accelerator.device_index(device if isinstance(device, int) else None):
+            results.append(replica(*args, **kwargs))
+    return results

@@ -17,8 +17,10 @@ from curvgan.data._listing import digest, list_files
 
 def device_named(name: str) -> torch.device:
     kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-        raise UsageError(f"Unknown device {name!r}. Use cpu, cuda or cuda:N.")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
+        raise UsageError(f"Unknown device {name!r}. Use cpu, cuda, cuda:N or mps.")
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UsageError("There is no device mps on this machine. Use --device cpu.")
     if kind == "cuda" and index and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UsageError(
             f"--device {name} would put every rank on one card. Use --device cuda, which gives each its own."

@@ -103,7 +103,7 @@ def _size(operator: Operator) -> float:
 def _definite(operator: Operator, name: str, scale: float = 0.0) -> Verdict:
     try:
         if operator.shape[0] <= DENSE_SIDE:
-            values = torch.linalg.eigvalsh(operator.to_dense().double())
+            values = torch.linalg.eigvalsh(operator.to_dense().cpu().double())
             least, largest = float(values[0]), float(values.abs().max())
         else:
             # A Krylov method started in the operator's range would miss a null space, so the spectrum is shifted.

@@ -43,7 +43,8 @@ def cg(
         rtol: Stop at ``|b - A x| <= rtol |b|``. One more product confirms that, since recurrences drift in rounding.
         max_iter: By default ten times the size.
     """
-    return _confirmed(conjugate_gradients, A, b, x0, preconditioner, rtol, max_iter)
+    method = partial(conjugate_gradients, patience=1 if getattr(b, "is_cpu", True) else 4)
+    return _confirmed(method, A, b, x0, preconditioner, rtol, max_iter)
 
 
 def minres(
@@ -118,35 +119,41 @@ def conjugate_gradients(
     rtol: float,
     max_iter: int,
     precondition: Product | None = None,
+    patience: int = 4,
     on_step: Callable[[Tensor], object] = lambda _: None,
 ) -> Solution:
-    """From zero, and trusting the recurrence.
+    """From zero, and trusting the recurrence. It waits for the residual at least every ``patience`` iterations.
 
     ``on_step`` gets the multiple of the last argument of ``apply`` that was added to ``x``. With it, a caller can
     accumulate a linear function of ``x`` at no extra product.
     """
-    size = norm(b)
-    if not 0 < size < math.inf:
-        return _trivial(b, size)
-    x, r = torch.zeros_like(b), b / size  # so that squares neither overflow nor underflow
+    size = length(b)
+    x, r = torch.zeros_like(b), b / torch.where(size == 0, 1, size)  # so that squares neither overflow nor underflow
     p = (r if precondition is None else precondition(r)).clone()
-    rho, residual, iterations = r @ p, 1.0, 0
-    while residual > rtol and iterations < max_iter:
+    rho, residual, iterations, due = r @ p, 1.0, 0, 1
+    while iterations < max_iter:
         image = apply(p)
         alpha = torch.where((curvature := p @ image) == 0, 0, rho / curvature)
         x.addcmul_(p, alpha * size)
         on_step(alpha * size)
         r.addcmul_(image, alpha, value=-1)
-        squared = r @ r
-        signed = float(torch.where(alpha == 0, -squared, squared))
-        residual, iterations = math.sqrt(abs(signed)), iterations + 1
-        if signed < 0:  # A is singular along p
-            break
-        if residual > rtol:
-            z = r if precondition is None else precondition(r)
-            previous, rho = rho, squared if precondition is None else r @ z
-            torch.addcmul(z, p, rho / previous, out=p)
+        squared, iterations = r @ r, iterations + 1
+        if iterations in (due, max_iter):
+            signed = float(torch.where(alpha == 0, -squared, squared))
+            residual = math.sqrt(abs(signed))
+            if not (signed > 0 and residual > rtol):  # a negative one means that A is singular along p
+                break
+            due += _safely_ahead(residual, rtol, iterations, patience)
+        z = r if precondition is None else precondition(r)
+        previous, rho = rho, squared if precondition is None else r @ z
+        torch.addcmul(z, p, torch.where(previous == 0, 0, rho / previous), out=p)
     return Solution(x, residual, residual <= rtol, iterations)
+
+
+def _safely_ahead(residual: float, rtol: float, iterations: int, patience: int) -> int:
+    """Half of the iterations that remain at the rate so far, and no more than have been done."""
+    remaining = math.inf if residual >= 1 or not rtol else iterations * math.log(rtol / residual) / math.log(residual)
+    return int(max(min(remaining / 2, iterations, patience), 1))
 
 
 def _minimal_residuals(

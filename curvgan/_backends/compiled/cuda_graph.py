@@ -1,49 +1,122 @@
-"""Replays a function as one CUDA graph."""
+"""Replays a function as one CUDA graph, where that is possible and gives the function's own results."""
 
-import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+
+from curvgan._errors import warn
+from curvgan._evaluation.program import family
 
 Function = Callable[..., Sequence[Tensor]]
 # Gives the function's outputs on these inputs, and a call that recomputes them in place.
 Capture = Callable[[Function, Sequence[Tensor]], tuple[Sequence[Tensor], Callable[[], None]]]
 
+_MASKED = "index", "index_put", "masked_select", "masked_scatter"
 
-def capture(
-    function: Function, inputs: Sequence[Tensor], stream: torch.cuda.Stream | None = None
-) -> tuple[Sequence[Tensor], Callable[[], None]]:
+
+def capture(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Callable[[], None]]:
     with torch.cuda.device(inputs[0].device):
-        side, graph = stream or torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(2):  # cuDNN and Triton tune themselves here, which a capture forbids
-                function(*inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph, stream=side):
-            outputs = function(*inputs)
+        try:
+            with torch.cuda.stream(side):
+                function(*inputs)  # libraries set up their workspace for a stream here, which a capture forbids
+                # In the global mode, a DataLoader's pinning thread would void the capture.
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    outputs = function(*inputs)
+                finally:
+                    graph.capture_end()
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
     return outputs, graph.replay
 
 
-class Replayed:
-    """A graph reads and writes fixed addresses, so inputs are copied in and results are copied out.
+def capture_on(device: torch.device) -> Capture | None:
+    return capture if device.type == "cuda" else None
 
-    The first ``steady`` inputs never change in place, and are copied only when they are other tensors than last time.
+
+def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
+    """Why a capture would fail or go stale, if that can be foreseen."""
+    if len({tensor.device for tensor in inputs}) > 1:
+        return "it reads tensors on several devices"
+    for node in graph.nodes:
+        op: Any = node.target
+        if node.op != "call_function" or not hasattr(op, "tags"):
+            continue
+        name, operands = family(op), (source.meta.get("val") for source in node.all_input_nodes)
+        masks = name in _MASKED and any(getattr(value, "dtype", None) == torch.bool for value in operands)
+        shaped_by_values = torch.Tag.dynamic_output_shape in op.tags and name not in _MASKED
+        checks_errors = "linalg" in name and "norm" not in name
+        if masks or shaped_by_values or checks_errors or torch.Tag.data_dependent_output in op.tags:
+            return f"{name} waits for the host"
+    return None
+
+
+class Capturing:
+    """What is known about capturing one compiled function. A failure is told once, and never tried again."""
+
+    def __init__(self, capture: Capture, obstacle: str | None) -> None:
+        self.capture: Capture | None = capture
+        self._obstacle = obstacle
+
+    def is_possible(self) -> bool:
+        if self.capture is not None and self._obstacle is not None:
+            self.give_up(self._obstacle)
+        return self.capture is not None
+
+    def give_up(self, reason: str) -> None:
+        self.capture = None
+        warn(
+            f"This code cannot be replayed as a CUDA graph, since {reason}. It runs uncaptured, with the same results."
+        )
+
+
+class Replayed:
+    """``function`` of the ``fixed`` tensors and further arguments. It is captured ``after`` so many calls.
+
+    The graph reads ``fixed`` where they lie, so it holds no copy of them, and all its memory goes with this object.
+    The other arguments are copied in, and the results out.
     """
 
-    def __init__(self, function: Function, inputs: Sequence[Tensor], steady: int, capture: Capture = capture) -> None:
-        self._inputs = [_twin(tensor) for tensor in inputs]
-        self._outputs, self._replay = capture(function, self._inputs)
-        self._loaded: list[Callable[[], Tensor | None]] = [lambda: None] * steady
+    def __init__(
+        self, function: Function, fixed: Sequence[Tensor], capturing: Capturing | None, after: int = 2
+    ) -> None:
+        self._function, self._fixed, self._capturing, self._calls_left = function, fixed, capturing, after
+        self._graph: tuple[list[Tensor], Sequence[Tensor], Callable[[], None]] | None = None
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        for position, (static, tensor) in enumerate(zip(self._inputs, inputs, strict=True)):
-            if position >= len(self._loaded) or self._loaded[position]() is not tensor:
+    def __call__(self, *given: Tensor) -> Sequence[Tensor]:
+        if self._graph is not None:
+            inputs, outputs, replay = self._graph
+            for static, tensor in zip(inputs, given, strict=True):
                 _distinct(static).copy_(_distinct(tensor))
-        self._loaded = [weakref.ref(tensor) for tensor in inputs[: len(self._loaded)]]
-        self._replay()
-        return [_twin(tensor) for tensor in self._outputs]
+            replay()
+            return [_twin(tensor) for tensor in outputs]
+        results, self._calls_left = self._function(*self._fixed, *given), self._calls_left - 1
+        if self._calls_left < 0 and self._capturing is not None and self._capturing.is_possible():
+            self._capture(self._capturing, [_twin(tensor) for tensor in given], results)
+        return results
+
+    def _capture(self, capturing: Capturing, inputs: list[Tensor], expected: Sequence[Tensor]) -> None:
+        assert capturing.capture is not None
+        try:
+            outputs, replay = capturing.capture(self._function, [*self._fixed, *inputs])
+            replay()
+        except RuntimeError as error:
+            return capturing.give_up(f"the capture failed with: {str(error).strip().partition(chr(10))[0]}")
+        if not _agree(outputs, expected):
+            return capturing.give_up("its first replay gave other results than the code itself")
+        self._graph = inputs, outputs, replay
+        return None
+
+
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Kernels that add atomically differ in their rounding from run to run."""
+    pairs = [(a.double().nan_to_num(), b.double().nan_to_num()) for a, b in zip(found, expected, strict=True)]
+    gaps, sizes = torch.stack([torch.stack([(a - b).norm(), b.norm()]) for a, b in pairs]).T
+    return bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())
 
 
 def _twin(tensor: Tensor) -> Tensor:

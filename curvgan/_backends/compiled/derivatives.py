@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from curvgan._backends.compiled import numbers, recording, tracing, winograd
-from curvgan._backends.compiled.stages import Fused, rewritten
+from curvgan._backends.compiled.cuda_graph import Replayed
+from curvgan._backends.compiled.stages import Fused, on_one_device, rewritten
 from curvgan._backends.eager import Eager
 from curvgan._errors import CurvganError, UnsupportedError, warn
 from curvgan._evaluation.closure import Evaluation
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
+from curvgan._settings import kernel_choices
 
 MAX_STRUCTURES = 32
 MAX_NUMBER_VARIANTS = 4
@@ -59,7 +61,7 @@ class CompiledDerivatives:
         eager = self._eager = Eager(evaluation, {**rules, **numbers.RULES}, recording.recording(self._saved, log))
         self._workspace = winograd.workspace()
         self._gradients: dict[int, _Gradient] = {}
-        self._prepared: dict[Hashable, list[Tensor]] = {}
+        self._prepared: dict[Hashable, Replayed] = {}
         ours = [node for node in set(eager.nodes).difference(eager.custom) if isinstance(node, BackwardCFunction)]
         self._attached = recording.attached_tensors(eager.custom)
         with evaluation.differentiating():
@@ -84,7 +86,12 @@ class CompiledDerivatives:
         gradients = {loss: self._gradient(loss, vector) for loss, vector in vectors.items()}
         self._evaluation.require_twice_differentiable(by_formulas=True)
         pieces = [piece for vector in vectors.values() for piece in vector.values()]
-        key = self._dtype, tuple(wrt), *((loss, gradients[loss].covered, *vectors[loss]) for loss in vectors)
+        key = (
+            kernel_choices(),
+            self._dtype,
+            tuple(wrt),
+            *((loss, gradients[loss].covered, *vectors[loss]) for loss in vectors),
+        )
         with self._evaluation.differentiating(), torch.no_grad():
             known = [*self._from_forward(), *(tensor for gradient in gradients.values() for tensor in gradient.saved)]
             if key not in self._code:
@@ -92,8 +99,9 @@ class CompiledDerivatives:
                     self._code[key] = self._compile_product(vectors, wrt, known, pieces)
             code: _ProductCode = self._code[key]
             if key not in self._prepared:
-                self._prepared[key] = code.once(*(known[position] for position in code.reads))
-            return dict(zip(code.indices, code.each(*self._prepared[key], *pieces), strict=True))
+                fixed = on_one_device(code.once(*(known[position] for position in code.reads)))
+                self._prepared[key] = Replayed(code.each, fixed, code.each.capturing)
+            return dict(zip(code.indices, self._prepared[key](*pieces), strict=True))
 
     def _from_forward(self) -> list[Tensor]:
         return [*self._saved.tensors(), *self._attached]
@@ -106,10 +114,10 @@ class CompiledDerivatives:
             self._prepared.clear()
             with self._evaluation.differentiating(), torch.no_grad():
                 known = self._from_forward()
-                if (loss, covered) not in self._code:
+                if (key := (kernel_choices(), loss, covered)) not in self._code:
                     with self._compiling("a gradient"):
-                        self._code[loss, covered] = self._compile_gradient(loss, covered, known)
-                code: _GradientCode = self._code[loss, covered]
+                        self._code[key] = self._compile_gradient(loss, covered, known)
+                code: _GradientCode = self._code[key]
                 results = code.run(*(known[position] for position in code.reads))
             count = len(code.indices)
             kept = _Gradient(covered, dict(zip(code.indices, results[:count], strict=True)), results[count:])
@@ -161,7 +169,7 @@ class CompiledDerivatives:
         first, second = tracing.split(rewritten(function, [*fixed, *pieces], self._dtype, len(indices)), len(fixed))
         once = Fused(first, fixed)
         prepared = once(*fixed)
-        return _ProductCode(reads, indices, once, Fused(second, [*prepared, *pieces], steady=len(prepared)))
+        return _ProductCode(reads, indices, once, Fused(second, [*prepared, *pieces]))
 
     @contextmanager
     def _compiling(self, what: str) -> Iterator[None]:

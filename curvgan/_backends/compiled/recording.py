@@ -20,6 +20,7 @@ from curvgan._rules.saving import Box
 from curvgan._torch_internals import (
     Hooks,
     function_of,
+    node_number,
     tensors_in,
     tree_leaves,
     version,
@@ -123,6 +124,9 @@ def signature(
         entries.append((node.name(), edges, indices.get(id(node.variable)) if hasattr(node, "variable") else None))
         if isinstance(node, BackwardCFunction):
             entries += [function_of(node), *map(_described, _constants_of(node))]
+    # The engine takes nodes by their numbers, and those made by another thread's backward pass fall in anywhere.
+    ranks = {number: rank for rank, number in enumerate(sorted(set(map(node_number, nodes))))}
+    entries.append(tuple(ranks[node_number(node)] for node in nodes))
     first: dict[Hashable, int] = {}
     entries += [(first.setdefault(window(tensor), number), *_geometry(tensor)) for number, tensor in enumerate(saved)]
     operators: Any = (*(entry for entry in log if callable(entry)), *map(_geometry, parameters))

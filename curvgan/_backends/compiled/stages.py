@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled import tracing
-from curvgan._backends.compiled.cuda_graph import Function, Replayed
+from curvgan._backends.compiled.cuda_graph import Capturing, Function, capture_on, obstacle_in
 from curvgan._backends.compiled.rewriting import Rewriter
 from curvgan._evaluation.program import is_alias
 from curvgan._torch_internals import compile_graph
@@ -15,7 +15,7 @@ from curvgan._torch_internals import compile_graph
 class Fused:
     """A graph, compiled for the strides of the given inputs. Results that are mere inputs are passed through."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor], steady: int = 0) -> None:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor]) -> None:
         graph = module.graph
         arguments, results = list(graph.find_nodes(op="placeholder")), list(graph.output_node().all_input_nodes)
         computed = [node for node in results if node.op != "placeholder"]
@@ -27,16 +27,22 @@ class Fused:
             if not node.users:
                 graph.erase_node(node)
         module.recompile()
-        used = [inputs[place].detach() for place in self._used]
+        used = on_one_device([inputs[place].detach() for place in self._used])
+        capture = capture_on(used[0].device) if used else None
+        self.capturing = None if capture is None else Capturing(capture, obstacle_in(graph, used))
         self._function: Function = module
         if any(node.op == "call_function" and not _only_moves(node) for node in graph.nodes):
             self._function = compile_graph(module, used)
-            if used and all(tensor.is_cuda for tensor in used):
-                self._function = Replayed(self._function, used, sum(place < steady for place in self._used))
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        values = [*inputs, *self._function(*(inputs[place] for place in self._used))]
+        values = [*inputs, *self._function(*on_one_device([inputs[place] for place in self._used]))]
         return [values[place] for place in self._order]
+
+
+def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Eager kernels take a scalar from the host, but a graph would keep its first value."""
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    return tensors if device is None else [t.to(device) if t.is_cpu and not t.dim() else t for t in tensors]
 
 
 def _only_moves(node: fx.Node) -> bool:

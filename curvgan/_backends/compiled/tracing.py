@@ -102,6 +102,8 @@ def _is_cheaper_to_redo(node: fx.Node) -> bool:
 def _part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, copy in copies.items():
+        copy.meta["val"] = node.meta.get("val")
     for node in whole.graph.nodes:
         if (
             node not in copies

@@ -59,7 +59,8 @@ def _by_segment(
 
 def _max_unpool(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Overlapping windows repeat an index. One value lands there, but stock sends the gradient to all of them."""
-    numbers = torch.arange(1, input.numel() + 1, dtype=torch.float64, device=input.device).view(input.shape)
+    dtype = torch.float32 if input.numel() < 2**24 else torch.float64
+    numbers = torch.arange(1, input.numel() + 1, dtype=dtype, device=input.device).view(input.shape)
     return F.pad(input.flatten(), (1, 0))[function(numbers, *args, **kwargs).long()]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from curvgan._rules.cures.grafting import grafted, plain_value
 from curvgan._rules.pruning import apply, wanted
-from curvgan._torch_internals import in_transform, is_batched
+from curvgan._torch_internals import batch_norm_with_statistics, in_transform, is_batched
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -57,7 +57,7 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Any, eps: float) -> Tensor:
         running_mean, running_var, momentum = running
-        y, mean, r = torch.native_batch_norm(x, gamma, beta, running_mean, running_var, True, momentum, eps)
+        y, mean, r = batch_norm_with_statistics(x, gamma, beta, running_mean, running_var, momentum=momentum, eps=eps)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, gamma, mean, r)
         ctx.eps = eps
