@@ -13,11 +13,12 @@ from curvgan.measure import environment
 Record = Mapping[str, str | float | None]
 
 
-def parser(description: str | None, *, cpu_batch: int, gpu_batch: int) -> argparse.ArgumentParser:
+def parser(description: str | None, *, cpu_batch: int | None, gpu_batch: int | None) -> argparse.ArgumentParser:
     gpu = torch.cuda.is_available()
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     result.add_argument("--device", type=torch.device, default="cuda" if gpu else "cpu", help="where to run")
-    result.add_argument("--batch-size", type=int, default=gpu_batch if gpu else cpu_batch, help="images in a batch")
+    if cpu_batch is not None:
+        result.add_argument("--batch-size", type=int, default=gpu_batch if gpu else cpu_batch, help="images in a batch")
     result.add_argument("--rounds", type=int, default=50 if gpu else 9, help="timed turns for each contestant")
     result.add_argument("--json", type=Path, help="also write the results and the environment here")
     return result

@@ -2,7 +2,7 @@
 
 from curvgan import analysis, compat, data, linalg, losses, measure, models, optim
 from curvgan._backends import BACKENDS
-from curvgan._backends.compiled import Compiled
+from curvgan._backends.compiled import Compiled, compile
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._check.verdict import check
 from curvgan._doctor import doctor
@@ -31,6 +31,7 @@ __all__ = [
     "analysis",
     "check",
     "compat",
+    "compile",
     "data",
     "doctor",
     "fast_double_backward",

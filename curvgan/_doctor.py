@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from curvgan import losses, optim
 from curvgan._backends import BACKENDS
+from curvgan._backends.compiled import compile as compile_loss
 from curvgan._errors import UnsupportedError
 from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
@@ -161,7 +162,7 @@ def _plain_step(n: _Networks) -> Callable[[], Tensor]:
 def _step(compiled: bool, n: _Networks) -> Callable[[], Tensor]:
     optimizer = optim.Consensus(n.game, torch.optim.SGD(n.game.parameters(), _RATE), gamma=_GAMMA)
     if compiled:
-        n.game.backend = "compiled"
+        optimizer.compile()
     return n.moving(partial(optimizer.step, *n.batch))
 
 
@@ -214,6 +215,7 @@ def _trials(compile: bool) -> dict[str, Callable[[torch.device, Finding], None]]
         "step": (partial(_step, False), _plain_step, 2e-3),
         "step, compiled": (partial(_step, True), _plain_step, 2e-3),
         "penalty": (partial(_penalty, fast_double_backward()), plain_penalty, 2e-3),
+        "penalty, compiled": (partial(_penalty, compile_loss), plain_penalty, 2e-3),
     }
     trials = {name: partial(_compared, *how) for name, how in compared.items() if compile or "compiled" not in name}
     return {**trials, "profiler": _profiled, "resuming": _resumed}

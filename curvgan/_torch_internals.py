@@ -3,6 +3,7 @@
 Each name is looked up when it is used, so a release that drops one breaks only the feature that needs it.
 """
 
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ _SPECTRA = {
     "LinalgEighBackward0": "_saved_eigenvalues",
     "LinalgEigBackward0": "_saved_eigenvalues",
 }
+_tracing_threads: set[int] = set()
 _jvp_lock = threading.Lock()
 _jvp_turn = 0  # odd while one runs
 
@@ -132,6 +134,58 @@ def saved_spectrum(node: Any) -> Tensor | None:
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """Those that ``register_<kind>_hook`` added."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has ``retain_graph``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def load_dynamo() -> Any:
+    return importlib.import_module("torch._dynamo")
+
+
+def dynamo_settings(limit: int) -> Callable[[], Any]:
+    """Makes contexts in which Dynamo follows ``autograd.grad`` and recurrent layers, and leaves NumPy alone."""
+    config, graphs = load_dynamo().config, importlib.import_module("torch._dynamo.output_graph").OutputGraph
+    wanted = {"trace_autograd_ops": True, "allow_rnn": True, "trace_numpy": False, "specialize_float": True}
+    settings = {name: value for name, value in wanted.items() if hasattr(config, name)} | {"recompile_limit": limit}
+    # This check protects AOTAutograd, which we do not use, from results that follow from requires_grad_().
+    check = getattr(graphs, name := "_check_requires_grad_intermediate_outputs", None)
+    if check is not None and check.__module__ != __name__:
+        setattr(graphs, name, lambda *args: None if threading.get_ident() in _tracing_threads else check(*args))
+
+    @contextmanager
+    def tracing() -> Iterator[None]:
+        try:
+            _tracing_threads.add(threading.get_ident())
+            with config.patch(settings):
+                yield
+        finally:
+            _tracing_threads.discard(threading.get_ident())
+
+    return tracing
+
+
+def dynamo_failures() -> tuple[type[Exception], ...]:
+    errors = load_dynamo().exc
+    return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
+
+
+def python_random_inputs(module: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo feeds this graph numbers from ``random``, which it rounds to float32."""
+    sources = (getattr(node.meta.get("grapharg"), "source", None) for node in module.graph.find_nodes(op="placeholder"))
+    return any("Random" in type(source).__name__ for source in sources)
+
+
+def is_opaque_call(target: Any) -> bool:
+    """Whether Dynamo has traced this call's inside, with first derivatives alone in mind, or reads a value with it."""
+    name = getattr(target, "__name__", target)
+    return (
+        isinstance(target, torch._ops.HigherOrderOperator)
+        or "hook" in name
+        or name in ("item", "tolist", "retain_grad")
+    )
 
 
 def compiler_stance() -> Any:

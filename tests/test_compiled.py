@@ -44,15 +44,7 @@ def fused(monkeypatch):
 @pytest.fixture
 def traced(fused, monkeypatch, request):
     if not request.config.getoption("--full"):
-        monkeypatch.setattr(stages, "compile_graph", interpreted)
-
-
-def interpreted(module, _):
-    """Eager kernels do not always choose the strides that the trace foresaw."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default
-    module.recompile()
-    return module
+        monkeypatch.setattr(stages, "compile_graph", lambda module, _: stages._interpreted(module))
 
 
 def compilations(caplog):
@@ -175,8 +167,7 @@ def test_a_product_goes_through_the_winograd_kernel(traced, monkeypatch):
     assert calls == {"to_small", "to_large", "to_weight"}
 
 
-def test_a_tile_size_that_the_kernel_lacks_is_an_error(monkeypatch):
-    monkeypatch.setitem(winograd._POINTS, 3, (0, 1, -1))
+def test_a_tile_size_that_the_kernel_lacks_is_an_error():
     x = torch.ones(1, 16, 6, 6).contiguous(memory_format=torch.channels_last)
     with pytest.raises(curvgan.CurvganError, match="no Winograd transform"):
         winograd.to_small(x, torch.ones(16, 16, 4, 4), 3, into=torch.empty(1, 16, 3, 3))
@@ -220,10 +211,9 @@ def test_hooks_and_a_changed_batch_are_refused(traced):
 
 
 def test_a_machine_without_a_compiler_is_told_so(fused, monkeypatch):
-    monkeypatch.setattr(winograd, "library", winograd.library.__wrapped__)
-    monkeypatch.setattr(winograd, "load_cpp", lambda _: subprocess.run(["no-such-compiler"]))
-    with pytest.raises(curvgan.CurvganError, match=r"needs a C\+\+ compiler.*'fast'"):
-        games.scalar_game(lambda x, y: x * y, backend="compiled").linearize().field()
+    monkeypatch.setattr(stages, "compile_graph", lambda *_: subprocess.run(["no-such-compiler"]))
+    with pytest.warns(curvgan.CurvganWarning, match=r"needs a C\+\+ compiler"):
+        assert games.scalar_game(lambda x, y: x * y, backend="compiled").linearize().field().tolist() == [1, -1]
 
 
 def test_bfloat16_rounds_the_products_alone(traced):
@@ -241,6 +231,7 @@ def test_bfloat16_rounds_the_products_alone(traced):
         ((26, 32, 16, 16), 16, 4, 2, 1, 4),
         ((13, 48, 8, 72), 32, 4, 2, 1, 4),
         ((11, 64, 4, 12), 16, 4, 2, 1, 2),
+        ((5, 32, 8, 28), 48, 3, 1, 1, 4),
         ((2, 3, 6, 10), 16, 4, 2, 1, None),
         ((2, 3, 4, 4), 5, 4, 1, 0, None),
         ((2, 1, 5, 5), 1, 3, 1, 1, None),
@@ -254,7 +245,7 @@ def test_our_convolutions_match_pytorchs(large, filters, kernel, stride, padding
     y = F.conv2d(x, w, None, stride, padding)
     g = torch.randn_like(y)
     dx, dw = torch.autograd.grad(y, (x, w), g)
-    assert winograd.tile_size(y.shape, large[1]) == tile
+    assert winograd.tile_size(y.shape, large[1], kernel) == tile
     plain, transposed = (([stride] * 2, [padding] * 2, [1, 1], flag, [0, 0], 1) for flag in (False, True))
     for dtype, tolerance in ((torch.float64, 1e-13), (torch.float32, 1e-5)):
         x_, w_, g_ = (tensor.detach().to(dtype) for tensor in (x, w, g))

@@ -28,8 +28,10 @@ class Eager:
         *,
         way_out: str = "finite-difference",
         twice: bool = True,
+        keeps_graph: bool = False,
     ) -> None:
         self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
+        self._keeps_graph = keeps_graph
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
         nodes = self.nodes = evaluation.run(rules, observer)
         self.custom = custom_nodes(nodes)
@@ -47,8 +49,8 @@ class Eager:
         if not self._twice:
             output, reached = self._evaluation.losses[loss], sorted(self._evaluation.reach[loss].intersection(wrt))
             # With one loss there is one pass, which may free the graph as it goes.
-            several = len(self._evaluation.losses) > 1
-            return self._backward([output], [torch.ones_like(output)], reached, False, several) if reached else {}
+            several = self._keeps_graph or len(self._evaluation.losses) > 1
+            return self.backward([output], [torch.ones_like(output)], reached, False, several) if reached else {}
         gradient = self.kept_gradient(loss, wrt)
         return {index: gradient[index].detach() for index in wrt if index in gradient}
 
@@ -70,7 +72,7 @@ class Eager:
         self._evaluation.require_twice_differentiable(by_formulas=True)
         if self._refusal is not None:
             raise UnsupportedError(self._refusal)
-        return self._backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
+        return self.backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
 
     def kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self.kept.get(loss, (set(), {}))
@@ -82,7 +84,7 @@ class Eager:
             del gradient
             output = self._evaluation.losses[loss]
             with self._evaluation.differentiating():
-                gradient = self._backward(
+                gradient = self.backward(
                     [output],
                     [torch.ones((), dtype=output.dtype, device=output.device)],
                     sorted(covered),
@@ -93,7 +95,7 @@ class Eager:
             self.kept[loss] = covered, gradient
         return gradient
 
-    def _backward(
+    def backward(
         self,
         outputs: list[Tensor],
         seeds: list[Tensor],

@@ -34,7 +34,7 @@ class Evaluation:
         snapshot: Snapshot,
         names: Mapping[int, str],
     ) -> None:
-        self._closure = closure
+        self._closure, self._names = closure, names
         self.parameters = parameters
         self.layers = LayerTracker(names)
         self.snapshot = snapshot
@@ -78,6 +78,16 @@ class Evaluation:
         self._inspect(nodes, penalties)
         self._refusal = audit.refusal(nodes)
         return list(nodes)
+
+    def run_unwatched(self) -> None:
+        """Call a closure that sees to its own derivatives, and sets ``reach`` and ``dtypes`` itself."""
+        with torch.inference_mode(False), torch.enable_grad():
+            self.losses = self._closure()
+        self.called = set(self._names)
+
+    def rewind(self) -> None:
+        self.snapshot.restore()
+        self.called = set()
 
     def require_twice_differentiable(self, *, by_formulas: bool) -> None:
         """Gradients are still what a plain call gives, so only a product asks this, once it has its gradient."""

@@ -239,7 +239,7 @@ class Linearization:
             if set(players) <= set(known):
                 return torch.cat([self._layout.parts(flat, known)[player] for player in players])
         gradient = self._mean(partial(self._local_gradient, players))
-        if self._ranks.size > 1 or self._backend is FIRST_ORDER:
+        if self._ranks.size > 1 or self._backend.name == FIRST_ORDER.name:
             self._gradients[players] = gradient.clone()
         return gradient
 

@@ -8,7 +8,7 @@ LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge
 
 # These may differ when a run is resumed.
 ADJUSTABLE = frozenset(
-    {"steps", "device", "backend", "checkpoint_every", "sample_every", "snapshot_every", "tensorboard"}
+    {"steps", "compile", "device", "backend", "checkpoint_every", "sample_every", "snapshot_every", "tensorboard"}
 )
 # Those that describe a model, its data and its loss.
 MODEL_FLAGS = "data", "data_b", "image_size", "channels", "pixel_range", "width", "loss", "r1"
@@ -59,6 +59,8 @@ class Settings:
     """cpu, cuda or cuda:N. Under torchrun, cuda gives each rank its own GPU."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the weights and the data."""
+    compile: bool = False
+    """Run the loss and its derivatives as traced, fused code. The first steps then take a minute or more."""
     amp: bool = False
     """Run the loss under bfloat16 autocast."""
     init_from: str | None = None

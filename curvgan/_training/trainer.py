@@ -31,6 +31,8 @@ class Trainer:
         self.settings = settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
         self.stream = BatchStream(setup, settings.seed, self.ranks)
         self._optimizer = make_optimizer(self.game, settings, self.stream)
+        if settings.compile:
+            self._optimizer.compile()
         self._average = Average(self.game, settings)
         self._position = self.stream.position  # after the last whole step
         self.step, self.seconds = 0, 0.0

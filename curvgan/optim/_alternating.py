@@ -66,7 +66,7 @@ class Alternating(DirectionOptimizer):
             with step.point(second_order=False, loss=loss, wanted=[player]) as point:
                 return point, point.gradients([player]) if player in point.losses else None
 
-        if self.freeze_others and player not in self._thawed:
+        if self.freeze_others and player not in self._thawed and not step.is_compiled:  # a trace prunes by itself
             # A hook or a gradient on a tensor without a graph raises. A point that fails takes its changes back.
             with suppress(FrozenError):
                 return evaluate(loss._replace(parts=[partial(self._frozen, step, player, part) for part in loss.parts]))

@@ -62,6 +62,7 @@ class DirectionOptimizer(StoredOptimizer):
         self.solver = _SOLVERS[solver] if isinstance(solver, str) else solver
         self._now: Step | None = None
         self._warned = False
+        self._traced: Any = None
         self._groups_of(game.members.layout())
         game.members.ranks(game.distributed).broadcast(game.members.tensors())
 
@@ -71,6 +72,18 @@ class DirectionOptimizer(StoredOptimizer):
     def direction(self, point: Linearization) -> Tensor:
         """A flat vector over all players, which the step descends."""
         raise CurvganError(f"{type(self).__name__} has no method direction(self, point). Write one.")
+
+    def compile(self, *, generate: bool = True) -> None:
+        """From now on, run the loss with its gradients and products as traced, fused code, whatever the game's backend.
+
+        A loss that cannot be traced goes on as before, with a warning that names the cause.
+
+        Args:
+            generate: ``False`` runs the traced passes without generating machine code, for a quick start.
+        """
+        from curvgan._backends.compiled.whole import TracedLosses  # it registers operators
+
+        self._traced = TracedLosses(generate)
 
     def learning_rates(self) -> Tensor:
         """A flat vector with each entry's current learning rate."""
@@ -114,7 +127,7 @@ class DirectionOptimizer(StoredOptimizer):
             raise CurvganError(_frameworks.NO_CLOSURE)
         if closure is not None:
             _frameworks.run_closure(closure)
-        step = Step(self.game, batch, keywords, bind(self.game, batch, keywords))
+        step = Step(self.game, batch, keywords, bind(self.game, batch, keywords), self._traced)
         try:
             self._take(step)
         except BaseException:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from curvgan._backends import FIRST_ORDER
+from curvgan._backends import FIRST_ORDER, resolve
 from curvgan._errors import NotFiniteError
 from curvgan._evaluation.state import Snapshot
 from curvgan._game.batches import Loss
@@ -40,18 +41,27 @@ class StepInfo:
 class Step:
     """Whatever must be finite is collected on the device and read at once, so that a GPU is waited for once."""
 
-    def __init__(self, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], loss: Loss) -> None:
+    def __init__(self, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], loss: Loss, traced: Any) -> None:
         self.game, self.batch, self.keywords, self.loss = game, batch, keywords, loss
         self.snapshot, self.info, self.layout = Snapshot(), StepInfo(), game.members.layout()
         self._pending: list[tuple[str, Tensor, str | None]] = []
         self._last: Point | None = None
+        self._traced = traced
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._traced is not None and not self._traced.is_given_up
 
     @contextmanager
     def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
         """``wanted`` names the players whose turn it is, if not all."""
         self.settle()  # or the user's code might run on weights that are not finite
         snapshot = self.snapshot.nested(self.game.members.modules, self.layout.device)
-        with Point(self.game, loss or self.loss, None if second_order else FIRST_ORDER, wanted, snapshot) as point:
+        loss, backend = loss or self.loss, resolve(self.game.backend if second_order else FIRST_ORDER)
+        if self.is_compiled:
+            loss = loss._replace(parts=[partial(self._traced.call, part) for part in loss.parts])
+            backend = self._traced.backend(backend)
+        with Point(self.game, loss, backend, wanted, snapshot) as point:
             self._last, self.layout = point, point.layout
             self.info.aux = point.aux if self.info.aux is None else self.info.aux
             for player, value in point.losses.items():

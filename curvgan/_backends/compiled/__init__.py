@@ -1,6 +1,9 @@
-"""The compiled backend."""
+"""The compiled backend, and ``curvgan.compile``."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -8,6 +11,9 @@ from curvgan._backends.protocol import Derivatives
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._rules.routing import Rules
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +37,27 @@ class Compiled:
         if self.dtype is not None and evaluation.parameters[0].dtype != torch.float32:
             raise CurvganError("bfloat16 products are for float32 models. Leave out dtype=, or call .float().")
         return CompiledDerivatives(evaluation, rules, self.dtype)
+
+
+def compile(function: Callable[Arguments, Result], /, *, generate: bool = True) -> Callable[Arguments, Result]:
+    """Compile a loss that may hold a gradient penalty. Call it as before, and ``.backward()`` on its result.
+
+    The function may close over modules and call ``torch.autograd.grad(..., create_graph=True)``. What cannot be
+    traced runs as under ``fast_double_backward()``, with a warning that names the cause.
+
+    Args:
+        generate: ``False`` runs the traced passes without generating machine code, for a quick start.
+    """
+    from curvgan._backends.compiled.whole import CompiledLoss
+
+    if not callable(function):
+        raise CurvganError(
+            f"compile takes a function, not a {type(function).__name__}. Pass the loss without calling it."
+        )
+    compiled = CompiledLoss(function, generate)
+
+    @wraps(function, updated=())
+    def loss(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        return compiled(*args, **keywords)
+
+    return loss

@@ -14,7 +14,6 @@ from curvgan._backends.compiled import winograd
 from curvgan._rules.speed.convolution import Geometry, is_thin, thin_transposed
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
-_HALVING = Geometry((2, 2), (1, 1), (1, 1), False, (0, 0), 1)
 LAST = torch.channels_last
 
 
@@ -42,9 +41,10 @@ def _geometry(given: Sequence[Any]) -> Geometry:
 
 
 def _tile_size(large: Sequence[int], small: Sequence[int], weight: Sequence[int], g: Geometry, x: Tensor) -> int | None:
-    halves = g._replace(transposed=False) == _HALVING and tuple(large[2:]) == (2 * small[2], 2 * small[3])
-    suits = halves and tuple(weight[2:]) == (4, 4) and x.is_cpu and x.dtype.itemsize >= 4
-    return winograd.tile_size(small, large[1]) if suits else None
+    stride = {(4, 4): 2, (3, 3): 1}.get((weight[2], weight[3]), 0)
+    plain = g._replace(transposed=False) == Geometry((stride, stride), (1, 1), (1, 1), False, (0, 0), 1)
+    suits = plain and tuple(large[2:]) == (stride * small[2], stride * small[3]) and x.is_cpu and x.dtype.itemsize >= 4
+    return winograd.tile_size(small, large[1], weight[2]) if suits and winograd.is_available() else None
 
 
 def _is_product(large: Sequence[int], weight: Sequence[int], g: Geometry, x: Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from curvgan._backends.compiled.tracing import alike, distinct
 from curvgan._errors import warn
 from curvgan._evaluation.program import family
 
@@ -91,12 +92,12 @@ class Replayed:
         if self._graph is not None:
             inputs, outputs, replay = self._graph
             for static, tensor in zip(inputs, given, strict=True):
-                _distinct(static).copy_(_distinct(tensor))
+                distinct(static).copy_(distinct(tensor))
             replay()
-            return [_twin(tensor) for tensor in outputs]
+            return [alike(tensor) for tensor in outputs]
         results, self._calls_left = self._function(*self._fixed, *given), self._calls_left - 1
         if self._calls_left < 0 and self._capturing is not None and self._capturing.is_possible():
-            self._capture(self._capturing, [_twin(tensor) for tensor in given], results)
+            self._capture(self._capturing, [alike(tensor) for tensor in given], results)
         return results
 
     def _capture(self, capturing: Capturing, inputs: list[Tensor], expected: Sequence[Tensor]) -> None:
@@ -117,19 +118,3 @@ def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     pairs = [(a.double().nan_to_num(), b.double().nan_to_num()) for a, b in zip(found, expected, strict=True)]
     gaps, sizes = torch.stack([torch.stack([(a - b).norm(), b.norm()]) for a, b in pairs]).T
     return bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())
-
-
-def _twin(tensor: Tensor) -> Tensor:
-    """A copy with the very same strides, which compiled code relies on."""
-    twin = tensor.new_empty_strided(tensor.shape, tensor.stride())
-    _distinct(twin).copy_(_distinct(tensor))
-    return twin
-
-
-def _distinct(tensor: Tensor) -> Tensor:
-    """Without the repeats of an expanded tensor, which cannot be written to."""
-    return (
-        tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-        if 0 in tensor.stride()
-        else tensor
-    )

@@ -5,7 +5,6 @@ and a change in any of them shows in the signature or in the saved tensors.
 """
 
 import logging
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 
 from curvgan._backends.compiled import numbers, recording, tracing, winograd
 from curvgan._backends.compiled.cuda_graph import Replayed
+from curvgan._backends.compiled.plans import COMPILER
 from curvgan._backends.compiled.stages import Fused, on_one_device, rewritten
 from curvgan._backends.eager import Eager
 from curvgan._errors import CurvganError, UnsupportedError, warn
@@ -29,7 +29,6 @@ MAX_STRUCTURES = 32
 MAX_NUMBER_VARIANTS = 4
 MAX_SHAPE_VARIANTS = 16
 
-_compiler = threading.RLock()  # tracing and code generation change settings of the whole process
 _log = logging.getLogger("curvgan")
 # By structure, least recently used first; then by numbers; then by request.
 _code: OrderedDict[tuple[Hashable, Hashable], dict[Hashable, dict[Hashable, Any]]] = OrderedDict()
@@ -175,17 +174,15 @@ class CompiledDerivatives:
     def _compiling(self, what: str) -> Iterator[None]:
         _log.warning("curvgan: compiling %s for this loss and these shapes; later steps reuse it.", what)
         try:
-            if self._evaluation.parameters[0].is_cpu:
-                winograd.library()
-            with _compiler:
+            with COMPILER:
                 yield
         except (CurvganError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise UnsupportedError(
                 f"Compiling {what} failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}\n"
-                "The compiled backend needs a C++ compiler, Triton on a GPU, and derivative formulas whose shapes and "
-                "branches do not depend on values. Use backend='fast'."
+                "The compiled backend needs derivative formulas whose branches do not depend on values. Use "
+                "backend='fast'."
             ) from error
         finally:
             self._eager.kept.clear()

@@ -10,7 +10,18 @@ from curvgan._evaluation.program import family
 from curvgan._torch_internals import is_view_operator
 
 aten = torch.ops.aten
+_WEIGHT_ALONE = [False, True, False]
 _ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward")
+
+
+def _as_image(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+
+
+def _in_the_plane(geometry: Any) -> list[Any]:
+    """A signal is an image of one row."""
+    neutral = 1, 0, 1, None, 0, None
+    return [[n, *g] if n is not None and len(g) == 1 else g for g, n in zip(geometry, neutral, strict=True)]
 
 
 def _assumes_layout(op: Any, args: Any) -> bool:
@@ -40,23 +51,16 @@ class Rewriter(fx.Interpreter):
             return args[0]
         if is_view_operator(target):  # the traced strides no longer hold
             return args[0].reshape(args[1])
-        if target is aten.convolution.default and args[0].dim() == 4 and args[2] is None:
-            x, weight, _, *geometry = args
+        if target is aten.convolution.default and args[0].dim() in (3, 4) and args[0].is_floating_point():
+            (x, weight), bias, geometry = map(_as_image, args[:2]), args[2], _in_the_plane(args[3:])
             shape = torch.convolution(x.to("meta"), weight.to("meta"), None, *geometry).shape
-            return convolution(self._operand(x), shape, self._operand(weight, weight_format(weight)), *geometry).to(
-                x.dtype
-            )
-        if (
-            target is aten.convolution_backward.default
-            and args[0].dim() == 4
-            and list(args[-1]) == [False, True, False]
-        ):
-            grad, x, weight, _, *geometry, _ = args
-            return (
-                None,
-                weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype),
-                None,
-            )
+            y = convolution(self._operand(x), shape, self._operand(weight, weight_format(weight)), *geometry)
+            y = y.to(x.dtype) if bias is None else y.to(x.dtype) + bias[:, None, None]
+            return y.squeeze(2) if args[0].dim() == 3 else y
+        if target is aten.convolution_backward.default and args[0].dim() in (3, 4) and list(args[-1]) == _WEIGHT_ALONE:
+            (grad, x, weight), geometry = map(_as_image, args[:3]), _in_the_plane(args[4:-1])
+            result = weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype)
+            return None, result.squeeze(2) if args[0].dim() == 3 else result, None
         if target in (aten.mm.default, aten.bmm.default) and self._dtype is not None:
             return target(*map(self._operand, args)).to(args[0].dtype)
         return target(*args, **kwargs)

@@ -42,12 +42,12 @@ def as_function(
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
             graph.erase_node(node)
-    _loosen_views(graph)
+    loosen_views(graph)
     inputs = [*(known[position] for position in arguments), *vector]
     return purified(fx.GraphModule(traced, graph), inputs), list(arguments)
 
 
-def _loosen_views(graph: fx.Graph) -> None:
+def loosen_views(graph: fx.Graph) -> None:
     """Shape inference may foresee other strides than a kernel chose. Where memory is never written, a copy will do."""
     bases: dict[fx.Node, fx.Node] = {}
     written = set()
@@ -76,18 +76,48 @@ def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.Graph
 
 def split(whole: fx.GraphModule, fixed_inputs: int) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The part to run once for a point, and the part to run for each vector on the first one's results."""
-    inputs = list(whole.graph.find_nodes(op="placeholder"))
-    vector = inputs[fixed_inputs:]
-    repeated = set(vector)
+    inputs: Any = list(whole.graph.find_nodes(op="placeholder"))
+    results: Any = whole.graph.output_node().args[0]
+    handed = handed_over(whole, inputs[fixed_inputs:], results)
+    return part(whole, inputs[:fixed_inputs], handed), part(whole, [*handed, *inputs[fixed_inputs:]], results)
+
+
+def handed_over(whole: fx.GraphModule, vector: Sequence[fx.Node], results: Sequence[fx.Node]) -> list[fx.Node]:
+    """What the work on ``vector`` reads from the work that can be done without it."""
+    repeated, needed, handed = set(vector), set(results), []
     for node in whole.graph.nodes:
-        if not repeated.isdisjoint(node.all_input_nodes) or node.op == "output":
+        if not repeated.isdisjoint(node.all_input_nodes):
             repeated.add(node)
     for node in reversed(whole.graph.nodes):
-        if node not in repeated and not repeated.isdisjoint(node.users) and _is_cheaper_to_redo(node):
-            repeated.add(node)
-    handed = [node for node in whole.graph.nodes if node not in repeated and not repeated.isdisjoint(node.users)]
-    results = whole.graph.output_node().args[0]
-    return _part(whole, inputs[:fixed_inputs], handed), _part(whole, [*handed, *vector], results)
+        if node in needed:
+            if node in repeated or _is_cheaper_to_redo(node):
+                needed.update(node.all_input_nodes)
+            else:
+                handed.append(node)
+    return handed[::-1]
+
+
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    return part(module, list(module.graph.find_nodes(op="placeholder")), module.graph.output_node().args[0])
+
+
+def placeholders_of(module: fx.GraphModule) -> list[Tensor]:
+    """Stand-ins for the inputs, with their shapes and strides and no memory."""
+    return [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def alike(tensor: Tensor, blank: bool = False) -> Tensor:
+    """A copy with the very same strides, which compiled code relies on."""
+    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    if not blank:
+        distinct(twin).copy_(distinct(tensor.detach()))
+    return twin
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """Without the repeats of an expanded tensor, which cannot be written to."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)] if 0 in strides else tensor
 
 
 def _is_cheaper_to_redo(node: fx.Node) -> bool:
@@ -99,7 +129,7 @@ def _is_cheaper_to_redo(node: fx.Node) -> bool:
     return is_alias(operator) or (large and (torch.Tag.pointwise in operator.tags or "_like" in operator.name()))
 
 
-def _part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
+def part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node, copy in copies.items():

@@ -41,25 +41,25 @@ static void transform(const Tiling& t, const double* entries, T* images, T* spec
         }
         for (int64_t c = 0; c < t.channels; c += Width) {
           Lanes half[In][Out] = {};
-#pragma GCC unroll 5
+#pragma GCC unroll 6
           for (int i = 0; i < In; i++) {
-#pragma GCC unroll 5
+#pragma GCC unroll 6
             for (int j = 0; j < In; j++) {
               Lanes value = {};
               if constexpr (Adjoint) value = *(Lanes*)(spectrum + (i * Points + j) * t.point_stride + c);
               else if (pixels[i][j] && t.channel_stride == 1) value = *(Lanes*)(pixels[i][j] + c);
               else if (pixels[i][j])
                 for (int l = 0; l < Width; l++) value[l] = pixels[i][j][(c + l) * t.channel_stride];
-#pragma GCC unroll 5
+#pragma GCC unroll 6
               for (int o = 0; o < Out; o++) half[i][o] += m[o][j] * value;
             }
           }
-#pragma GCC unroll 5
+#pragma GCC unroll 6
           for (int i = 0; i < Out; i++) {
-#pragma GCC unroll 5
+#pragma GCC unroll 6
             for (int j = 0; j < Out; j++) {
               Lanes value = {};
-#pragma GCC unroll 5
+#pragma GCC unroll 6
               for (int k = 0; k < In; k++) value += m[i][k] * half[k][j];
               if constexpr (!Adjoint) *(Lanes*)(spectrum + (i * Points + j) * t.point_stride + c) = value;
               else if (pixels[i][j] && t.channel_stride == 1) *(Lanes*)(pixels[i][j] + c) += value;
@@ -84,7 +84,8 @@ template <typename T>
 static bool for_any_shape(const Tiling& t, const double* matrix, void* images, void* spectra) {
   return if_fitting<T, 3, 2>(t, matrix, images, spectra) || if_fitting<T, 3, 3>(t, matrix, images, spectra) ||
          if_fitting<T, 5, 2>(t, matrix, images, spectra) || if_fitting<T, 5, 4>(t, matrix, images, spectra) ||
-         if_fitting<T, 5, 5>(t, matrix, images, spectra);
+         if_fitting<T, 5, 5>(t, matrix, images, spectra) || if_fitting<T, 6, 3>(t, matrix, images, spectra) ||
+         if_fitting<T, 6, 4>(t, matrix, images, spectra) || if_fitting<T, 6, 6>(t, matrix, images, spectra);
 }
 
 // Returns whether there is a transform of this size.

@@ -1,6 +1,8 @@
 """The convolution of kernel 4, stride 2 and padding 1 on a CPU, in 1.8 or 2.6 times fewer multiplications.
 
-It is a 2x2 convolution over the four phases of its input, and Winograd's F(m x m, 2x2) turns that into
+That of kernel 3, stride 1 and padding 1 takes 4 times fewer, by F(4x4, 3x3) in the same way.
+
+The former is a 2x2 convolution over the four phases of its input, and Winograd's F(m x m, 2x2) turns that into
 ``(m + 1)^2`` matrix products. With ``V``, ``U`` and ``Y`` the tile transforms of the large image, the weight and the
 small image, ``<conv(x, w), y> = sum V(x) U(w)^T Y(y)``. So each of the three derivatives of that form is two
 transforms, one batched product and the adjoint of the third transform. Images should be channels-last.
@@ -24,7 +26,7 @@ from curvgan._torch_internals import load_cpp
 
 LANES = 16
 _CHUNK_BYTES = 8 << 20  # of transformed input at a time, so that it stays in cache
-_POINTS = {2: (0, 1), 4: (0, 1, -1, 2)}  # where the polynomials are evaluated, besides infinity
+_POINTS = 0, 1, -1, 2, -0.5  # where the polynomials are evaluated, besides infinity
 
 
 @cache
@@ -32,13 +34,22 @@ def library() -> Any:
     return load_cpp(files(__package__).joinpath("winograd.cpp").read_text())
 
 
-def tile_size(small: Sequence[int], channels: int) -> int | None:
+@cache
+def is_available() -> bool:
+    """Without a C++ compiler, or with one that lacks GCC's vector types, PyTorch's own kernels do the work."""
+    try:
+        return library() is not None
+    except (OSError, RuntimeError):
+        return False
+
+
+def tile_size(small: Sequence[int], channels: int, kernel: int = 4) -> int | None:
     """For a small image of this shape and a large one of ``channels``, the best ``m``, if any pays."""
     batch, filters, height, width = small
     if filters % LANES or channels % LANES:
         return None
     # Larger tiles save more multiplications but enlarge the weight more, so they need more tiles to pay.
-    for m, least_tiles, least_channels in ((4, 100, 32), (2, 32, 64)):
+    for m, least_tiles, least_channels in ((4, 100, 32), (2, 32, 64)) if kernel == 4 else ((4, 64, 32),):
         if (
             channels >= least_channels
             and height % m == width % m == 0
@@ -108,12 +119,18 @@ class _Transform(NamedTuple):
 
 
 @cache
-def _transforms(m: int) -> tuple[_Transform, _Transform, _Transform]:
-    def evaluation(coefficients: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[m], coefficients, increasing=True), np.eye(coefficients)[-1]])
+def _transforms(m: int, kernel: int) -> tuple[_Transform, _Transform, _Transform]:
+    phases, taps = (2, 2) if kernel == 4 else (1, 3)
 
-    interpolation = np.ascontiguousarray(np.linalg.inv(evaluation(m + 1)).T)
-    return _Transform(interpolation, m, 2, 1), _Transform(evaluation(2), 2, 2, 0), _Transform(evaluation(m), m, 1, 0)
+    def evaluation(coefficients: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[: m + taps - 2], coefficients, increasing=True), np.eye(coefficients)[-1]])
+
+    interpolation = np.ascontiguousarray(np.linalg.inv(evaluation(m + taps - 1)).T)
+    return (
+        _Transform(interpolation, m, phases, 1),
+        _Transform(evaluation(taps), taps, phases, 0),
+        _Transform(evaluation(m), m, 1, 0),
+    )
 
 
 def _chunks(large: Tensor, small: Tensor, m: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -122,21 +139,21 @@ def _chunks(large: Tensor, small: Tensor, m: int) -> Iterator[tuple[Tensor, Tens
 
 
 def to_small(large: Tensor, weight: Tensor, m: int, *, into: Tensor) -> None:
-    V, U, Y = _transforms(m)
+    V, U, Y = _transforms(m, weight.shape[-1])
     filters = U(weight, "U").mT
     for x, y in _chunks(large, into, m):
         Y.adjoint(_product(V(x, "V"), filters, "Y"), into=y)
 
 
 def to_large(small: Tensor, weight: Tensor, m: int, *, into: Tensor) -> None:
-    V, U, Y = _transforms(m)
+    V, U, Y = _transforms(m, weight.shape[-1])
     filters = U(weight, "U")
     for x, y in _chunks(into, small, m):
         V.adjoint(_product(Y(y, "Y"), filters, "V"), into=x)
 
 
 def to_weight(large: Tensor, small: Tensor, m: int, *, into: Tensor) -> None:
-    V, U, Y = _transforms(m)
+    V, U, Y = _transforms(m, into.shape[-1])
     total = None
     for x, y in _chunks(large, small, m):
         factors = Y(y, "Y").mT, V(x, "V")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from curvgan._rules.routing import Direct, call_rule
+from curvgan._rules.speculation import is_speculating
 from curvgan._torch_internals import in_transform, tensors_in, tree_map_only
 
 # From the stock result and the call's arguments, whether the stock derivatives are right this time.
@@ -55,5 +56,6 @@ def grafted(value: Tensor, twin: Tensor) -> Tensor:
     if in_transform():  # which forbids .data
         return value - torch.where(twin.isfinite(), twin.detach() - twin, 0).to(value.dtype)
     result = torch.empty_like(value).copy_(twin)
-    result.data.copy_(value)
+    if not is_speculating():  # generated code rounds in its own way, and computing each value twice would be waste
+        result.data.copy_(value)
     return result

@@ -16,6 +16,7 @@ from torch import Tensor
 from curvgan._rules.cures.grafting import cure, in_place
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.routing import Direct
+from curvgan._rules.speculation import usually
 from curvgan._torch_internals import in_transform, is_batched, tensors_in
 
 _LARGEST_DIRECT_DISTANCES = 2**26
@@ -57,7 +58,7 @@ def _root(total: Tensor) -> Tensor:
     total = _widened(total)
     if in_transform():
         return _masked_power(total, 0.5)
-    if total.all():
+    if usually(total.all()):
         return total.sqrt()
     result = _AtZero.apply(total, _masked_power(total, 0.5))
     mark(result.grad_fn, Kind.ZERO_ROOT, "a root of zero")
@@ -185,7 +186,7 @@ def _atan2(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _has_no_zero(stock: Any, *_: Any) -> bool:
-    return bool(tensors_in(stock)[0].detach().all())
+    return usually(tensors_in(stock)[0].detach().all())
 
 
 def _is_plain_norm(position: int, stock: Tensor, args: Any, kwargs: Any) -> bool:
@@ -201,7 +202,7 @@ def _avoids_complex_zero(_: Tensor, args: Any, kwargs: Any) -> bool:
 
 def _avoids_origin(_: Tensor, args: Any, kwargs: Any) -> bool:
     y, x = tensors_in((args, kwargs))
-    return bool(((y != 0) | (x != 0)).all())
+    return usually(((y != 0) | (x != 0)).all())
 
 
 _SQRT = cure(_sqrt, _has_no_zero)

@@ -20,6 +20,7 @@ from curvgan._errors import warn
 from curvgan._rules.cures.criteria import reduced
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.pruning import apply, wanted
+from curvgan._rules.speculation import usually
 from curvgan._torch_internals import hooks_of, is_batched, tensors_in, tree_map_only, version
 
 _MOVES = """
@@ -134,7 +135,7 @@ def _rescued(p: Tensor, lost: Tensor, of_p: Callable[[Tensor], Tensor], of_logit
     if logits is None:
         return NotImplemented
     lost = lost & ((logits.detach().sigmoid() - p.detach()).abs() < 0.01)  # or it was edited through .data
-    if not lost.any():
+    if usually(~lost.any()):
         return NotImplemented
     plain = of_p(p)
     cured = torch.where(lost, of_logits(logits).to(plain.dtype), of_p(torch.where(lost, 0.5, p)))
@@ -152,7 +153,7 @@ def _log(input: Tensor) -> Any:
 
 
 def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, **reduction: Any) -> Any:
-    if input.shape != target.shape or not (lost := input.detach() * (1 - input.detach()) < _floor(input)).any():
+    if input.shape != target.shape or usually(~(lost := input.detach() * (1 - input.detach()) < _floor(input)).any()):
         return NotImplemented
     of_p, of_logits = (
         partial(function, target=target, weight=weight, reduction="none")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from curvgan._rules.cures.grafting import grafted, plain_value
 from curvgan._rules.pruning import apply, wanted
+from curvgan._rules.speculation import is_speculating
 from curvgan._torch_internals import batch_norm_with_statistics, in_transform, is_batched
 
 Gradients = tuple[Tensor | None, ...]
@@ -44,6 +45,20 @@ def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running
     return grafted(stock[0], y if beta is None else y + beta.view(r.shape))
 
 
+def _with_visible_updates(x: Tensor, gamma: Any, beta: Any, running: Any, eps: float) -> tuple[Tensor, ...]:
+    """The kernels write the running statistics without declaring it, so a trace would lose that."""
+    (running_mean, running_var, momentum), dims = running, [0, *range(2, x.dim())]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(wide, dims, correction=0)
+    if running_mean is not None:
+        n = x.numel() // x.shape[1]
+        running_mean.copy_(running_mean + momentum * (mean - running_mean))
+        running_var.copy_(running_var + momentum * (variance * (n / (n - 1)) - running_var))
+    r, channel = (variance + eps).rsqrt(), (-1,) + (1,) * (x.dim() - 2)
+    y = (wide - mean.view(channel)) * (r if gamma is None else r * gamma).view(channel)
+    return (y if beta is None else y + beta.view(channel)).to(x.dtype), mean, r
+
+
 def _native_backward(
     g: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, r: Tensor, *, for_x: bool
 ) -> tuple[Any, Tensor, Tensor]:
@@ -57,7 +72,12 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Any, eps: float) -> Tensor:
         running_mean, running_var, momentum = running
-        y, mean, r = batch_norm_with_statistics(x, gamma, beta, running_mean, running_var, momentum=momentum, eps=eps)
+        if is_speculating():
+            y, mean, r = _with_visible_updates(x, gamma, beta, running, eps)
+        else:
+            y, mean, r = batch_norm_with_statistics(
+                x, gamma, beta, running_mean, running_var, momentum=momentum, eps=eps
+            )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, gamma, mean, r)
         ctx.eps = eps

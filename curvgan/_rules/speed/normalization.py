@@ -15,6 +15,7 @@ from torch import Tensor
 
 from curvgan._errors import UnsupportedError
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
+from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
 from curvgan._torch_internals import in_forward_mode, native_norms
 
@@ -60,7 +61,7 @@ def _instance_norm(
     y = batch_norm(input.contiguous().view(1, -1, *input.shape[2:]), weights, biases, means, variances, momentum, eps)
     for running, per_sample in ((running_mean, means), (running_var, variances)):
         if running is not None and per_sample is not None:
-            running.data.copy_(per_sample.view(batch, -1).mean(0))
+            (running if is_speculating() else running.data).copy_(per_sample.view(batch, -1).mean(0))
     return y.view(input.shape)
 
 

@@ -1,0 +1,114 @@
+"""Whole steps on several families, beside hand-written autograd: consensus, and a critic's step with R1 and R2."""
+
+import argparse
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import curvgan
+from benchmarks.families import FAMILIES, Family
+from benchmarks.harness import Record, parser, publish
+from curvgan.measure import interleaved, peak_bytes, timed
+
+RATE, GAMMA = 1e-5, 0.1
+BY_HAND = "by hand"
+Step = Callable[[], object]
+
+
+def minimax(G: Any, D: Any, real: Tensor, noise: Tensor) -> Tensor:
+    return F.softplus(-D(real)).mean() + F.softplus(D(G(noise))).mean()
+
+
+def consensus_by_hand(family: Family) -> Step:
+    G, D, real, noise = family
+    parameters, count = [*G.parameters(), *D.parameters()], len(list(G.parameters()))
+    base = torch.optim.RMSprop(parameters, RATE)
+
+    def step() -> None:
+        gradients = torch.autograd.grad(minimax(G, D, real, noise), parameters, create_graph=True)
+        corrections = torch.autograd.grad(
+            gradients, parameters, [g.detach() for g in gradients], materialize_grads=True
+        )
+        for place, (parameter, g, c) in enumerate(zip(parameters, gradients, corrections, strict=True)):
+            parameter.grad = torch.add(-g.detach() if place < count else g.detach(), c, alpha=GAMMA)
+        base.step()
+        base.zero_grad()
+
+    return step
+
+
+def consensus(compiled: bool, family: Family) -> Step:
+    G, D, real, noise = family
+    game = curvgan.Game({"G": G, "D": D}, partial(minimax, G, D), maximize="G")
+    optimizer = curvgan.optim.Consensus(game, torch.optim.RMSprop(game.parameters(), RATE), gamma=GAMMA)
+    if compiled:
+        optimizer.compile()
+    return partial(optimizer.step, real, noise)
+
+
+def penalised(D: Any, real: Tensor, fake: Tensor) -> Tensor:
+    samples = [side.detach().requires_grad_() for side in (real, fake)]
+    scores = [D(side) for side in samples]
+    slopes = [torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y, x in zip(scores, samples, strict=True)]
+    return F.softplus(scores[1] - scores[0]).mean() + (slopes[0].square().sum() + slopes[1].square().sum()) / len(real)
+
+
+def critic_step(wrap: Callable[[Any], Any], family: Family) -> Step:
+    G, D, real, noise = family
+    loss, fake, base = wrap(partial(penalised, D)), G(noise).detach(), torch.optim.Adam(D.parameters(), RATE)
+
+    def step() -> None:
+        loss(real, fake).backward()
+        base.step()
+        base.zero_grad()
+
+    return step
+
+
+CONTESTS: dict[str, dict[str, Callable[[Family], Step]]] = {
+    "consensus": {BY_HAND: consensus_by_hand, "eager": partial(consensus, False), "compiled": partial(consensus, True)},
+    "penalty": {
+        BY_HAND: partial(critic_step, lambda loss: loss),
+        "eager": partial(critic_step, curvgan.fast_double_backward()),
+        "compiled": partial(critic_step, curvgan.compile),
+    },
+}
+
+
+def contest(name: str, makers: Mapping[str, Callable[[Family], Step]], settings: argparse.Namespace) -> Record:
+    torch.manual_seed(0)
+    family: Any = [part.to(settings.device) for part in FAMILIES[name]()]
+    steps = {key: make(copy.deepcopy(family)) for key, make in makers.items() if settings.compile or key != "compiled"}
+    starts = {key: sum(timed(step, settings.device)[1] for _ in range(3)) for key, step in steps.items()}
+    ms = interleaved(steps, settings.device, rounds=settings.rounds * (20 if name == "ring" else 1))
+    peaks = {key: peak_bytes(step, settings.device) for key, step in steps.items()}
+    ours = [key for key in steps if key != BY_HAND]
+    return {
+        "family": name,
+        "by hand, ms": ms[BY_HAND],
+        **{f"{key}, speed-up": ms[BY_HAND] / ms[key] for key in ours},
+        **{f"{key}, memory": peaks[key] / peaks[BY_HAND] for key in ours},
+        "compiling, s": starts["compiled"] / 1e3 if settings.compile else None,
+    }
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    flags = parser(__doc__, cpu_batch=None, gpu_batch=None)
+    flags.add_argument("--families", nargs="+", default=list(FAMILIES), choices=FAMILIES, help="to include")
+    flags.add_argument("--contests", nargs="+", default=list(CONTESTS), choices=CONTESTS, help="to include")
+    flags.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, default=True, help="also time compiled steps"
+    )
+    settings = flags.parse_args(args)
+    torch.backends.cudnn.benchmark = True
+    tables = {c: [contest(name, CONTESTS[c], settings) for name in settings.families] for c in settings.contests}
+    publish(settings, tables)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""``optimizer.compile()`` and ``curvgan.compile``. Most skip the code generator, and so take seconds."""
+
+import copy
+import random
+import re
+import subprocess
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import curvgan
+from curvgan import losses, optim
+from curvgan._backends.compiled import front_end, stages
+from tests import awkward, games, oracles
+from tests.test_loops import Averaged
+from tests.test_optimizers import OPTIMIZERS, everything
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+
+
+def traces(caplog):
+    count = sum("tracing" in record.message or "compiling" in record.message for record in caplog.records)
+    caplog.clear()
+    return count
+
+
+def assert_agree(first, second):
+    torch.testing.assert_close(first, second, rtol=1e-10, atol=1e-10)
+
+
+def stateful(zero_sum=True):
+    """With running statistics, a power iteration, dropout and noise."""
+    awkward.seed(0)
+    G, D, batch = games.mini_pair()
+    D = nn.Sequential(*D[:3], nn.Dropout(0.3), nn.utils.parametrizations.spectral_norm(D[3]))
+    objective = losses.minimax if zero_sum else losses.non_saturating
+
+    def loss(real, z):
+        return objective(D(real), D(G(z + 0.1 * torch.randn_like(z)))), {"mean": real.mean()}
+
+    return curvgan.Game({"G": G, "D": D}, loss, maximize="G" if zero_sum else None), batch
+
+
+def own_method(game, base, rate):
+    return Averaged(game, base(game.parameters(), rate), beta=0.1)
+
+
+@pytest.mark.parametrize(
+    ("make", "zero_sum", "generate"),
+    [
+        (OPTIMIZERS["consensus"], True, True),
+        (OPTIMIZERS["acgd"], True, False),
+        (OPTIMIZERS["alternating"], False, False),
+        (own_method, False, False),
+    ],
+)
+def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, caplog):
+    ends = []
+    for compiled in (False, True):
+        game, (real, z) = stateful(zero_sum)
+        optimizer = make(game, partial(torch.optim.Adam, eps=1e-3), 1e-2)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        if compiled:
+            optimizer.compile(generate=generate)
+        for step in range(10):
+            info = optimizer.step(torch.randn_like(real), z)
+            scheduler.step()
+            assert (traces(caplog) > 0) == (compiled and step < 1 + generate) or step == 1
+            if step == 4:
+                before = everything(game, optimizer)
+                with pytest.raises(curvgan.CurvganError, match="not finite"):
+                    optimizer.step(real * torch.nan, z)
+                torch.testing.assert_close(everything(game, optimizer), before, rtol=0, atol=0)
+                optimizer.load_state_dict(optimizer.state_dict())
+        ends.append((everything(game, optimizer), info.losses, info.aux))
+    assert_agree(*ends)
+
+
+def with_state(state, D, x):
+    scores = D(x * state["scale"])
+    return scores.sin() if state["flag"] else scores.cos()
+
+
+def swap_a_parameter(state, D):
+    D[0].bias = nn.Parameter(D[0].bias.detach() + 1)
+
+
+# What the loss does with D, what changes between calls, and the cause that is named if it cannot be compiled.
+STALE = {
+    "flag": (with_state, lambda state, D: state.update(flag=not state["flag"]), None),
+    "annealed number": (with_state, lambda state, D: state.update(scale=state["scale"] * 0.9), "changing Python number"),
+    "mode": (with_state, lambda state, D: D.train(not D.training), None),
+    "swapped parameter": (with_state, swap_a_parameter, None),
+    "captured tensor": (with_state, lambda state, D: state.update(scale=torch.rand(()).double()), None),
+    "python's generator": (lambda state, D, x: D(x * random.random()), None, "random"),
+    "numpy's generator": (lambda state, D, x: D(x + torch.from_numpy(np.random.randn(3))), None, "not compiled"),
+    "branch": (lambda state, D, x: D(x) if x.sum() > 0 else -D(x), None, "[Dd]ata-dependent"),
+    "custom Function": (lambda state, D, x: awkward.Cube.apply(D(x)), None, "custom Function"),
+    "root of zero": (lambda state, D, x: D(x) * (x * state["scale"]).norm(dim=1).sum(), lambda state, D: state.update(scale=torch.randint(2, ()).double()), None),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", STALE)
+@pytest.mark.parametrize("whole_step", [True, False])
+def test_nothing_goes_stale(name, whole_step, monkeypatch):
+    monkeypatch.setattr(front_end, "MAX_GRAPHS", 2)
+    score, change, cause = STALE[name]
+    results = []
+    for compiled in (False, True):
+        awkward.seed(0)
+        G, D = nn.Linear(3, 3).double(), nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Tanh()).double()
+        state, seen = (
+            {"flag": True, "scale": torch.ones(()).double() if "tensor" in name or "root" in name else 1.0},
+            [],
+        )
+
+        def loss(z, G=G, D=D, state=state):
+            scores = score(state, D, fake := G(z))
+            return scores.mean() + (
+                0 if whole_step else torch.autograd.grad(scores.sin().sum(), fake, create_graph=True)[0].square().sum()
+            )
+
+        game = curvgan.Game({"G": G, "D": D}, loss, maximize="G")
+        optimizer = optim.Consensus(game, torch.optim.SGD([*game.parameters()], 0.1), gamma=0.1)
+        optimizer.compile(generate=False) if compiled else None
+        penalised = curvgan.compile(loss, generate=False) if compiled else curvgan.fast_double_backward()(loss)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", curvgan.CurvganWarning)
+            for _ in range(4):
+                z, optimizer.param_groups[0]["params"] = torch.randn(5, 3).double(), game.parameters()
+                seen.append(optimizer.step(z).losses if whole_step else oracles.grad(penalised(z), game.parameters()))
+                change and change(state, D)
+        results.append((seen, oracles.snapshot(G, D)))
+    assert_agree(*results)
+    assert len(caught) == (cause is not None), [str(warning.message) for warning in caught]
+    assert cause is None or re.search(cause, str(caught[0].message))
+
+
+def critic_loss(D, real, fake):
+    penalty = losses.r1_penalty(D, real) + losses.wgan_gp_penalty(D, real, fake)
+    return F.softplus((scores := D(fake)) - D(real)).mean() + penalty, scores
+
+
+@pytest.mark.parametrize("generate", [False, True])
+def test_a_penalised_loss_trains_as_the_plain_one_does(generate, caplog):
+    ends = []
+    for compiled in (False, True):
+        game, (real, _) = stateful()
+        D = games.modules(game)[1]
+        loss = partial(critic_loss, D)
+        loss, optimizer = (
+            curvgan.compile(loss, generate=generate) if compiled else loss,
+            torch.optim.Adam(D.parameters(), eps=1e-3),
+        )
+        for step in range(4):
+            optimizer.zero_grad()
+            value, scores = loss(real, torch.randn_like(real))
+            (2 * value).backward()
+            optimizer.step()
+            assert traces(caplog) == 0 or step < 2
+        ends.append((value, scores, oracles.snapshot(D)))
+    assert_agree(*ends)
+
+
+def test_a_compiled_loss_keeps_autograds_checks_and_works_in_a_game():
+    game, batch = games.zero_sum()
+    plain, loss = copy.copy(game), curvgan.compile(game.loss, generate=False)
+    with pytest.raises(curvgan.CurvganError, match="no second derivative"):
+        torch.autograd.grad(loss(*batch), game.parameters(), create_graph=True)
+    freed, stale = loss(*batch), loss(*batch)
+    freed.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        freed.backward()
+    batch[1].mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        stale.backward()
+    with torch.no_grad():
+        assert_agree(loss(*batch), plain.loss(*batch))
+    assert_agree(game.replace(loss=loss).linearize(*batch).jacobian().to_dense(), oracles.dense_jacobian(plain, *batch))
+
+
+def test_a_missing_compiler_costs_speed_only(monkeypatch):
+    monkeypatch.setattr(stages, "compile_graph", lambda *_: subprocess.run(["no-such-compiler"]))
+    game = games.scalar_game(lambda x, y: x * y)
+    optimizer = optim.CGD(game, lr=1.0)
+    optimizer.compile()
+    optimizer.step()
+    with pytest.warns(curvgan.CurvganWarning, match="No machine code"):
+        optimizer.step()
+    assert oracles.weights(game).tolist() == pytest.approx([-0.5, 0.5])
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name, case in awkward.CASES.items() if "fast" not in case.refused_by])
+def test_awkward_games(name):
+    ends = []
+    for compiled in (False, True):
+        game = awkward.build(name)
+        optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01), gamma=0.1)
+        optimizer.compile(generate=False) if compiled else None
+        optimizer.step(), optimizer.step()
+        ends.append((oracles.weights(game), oracles.snapshot(*games.modules(game))))
+    torch.testing.assert_close(*ends, rtol=1e-8, atol=1e-9)
