@@ -90,4 +90,26 @@ def audio() -> Family:
     return G, D, torch.randn(8, 1, 4096), torch.randn(8, 80, 64)
 
 
-FAMILIES = {builder.__name__: builder for builder in (ring, dcgan, resnet, grouped, modulated, audio)}
+def pinn() -> Family:
+    """G solves Poisson's equation. The two batches are points inside the square and on its edge."""
+
+    def stack(activation: type[nn.Module], outputs: int) -> nn.Module:
+        hidden = [m for width in (2, 48, 48) for m in (nn.Linear(width, 48), activation())]
+        return nn.Sequential(*hidden, nn.Linear(48, outputs))
+
+    inside, edge = torch.rand(1024, 2) * 2 - 1, torch.randn(256, 2)
+    return stack(nn.Tanh, 1), stack(nn.ReLU, 2), inside, edge / edge.abs().amax(1, keepdim=True)
+
+
+def wagered_residual(G: nn.Module, D: nn.Module, inside: Tensor, edge: Tensor) -> Tensor:
+    points = inside.detach().requires_grad_()
+    slope = torch.autograd.grad(G(points).sum(), points, create_graph=True)[0]
+    bends = [torch.autograd.grad(slope[:, axis].sum(), points, create_graph=True)[0][:, axis] for axis in range(2)]
+    return (D(inside)[:, 0] * (bends[0] + bends[1] + 1)).mean() + (D(edge)[:, 1] * G(edge)[:, 0]).mean()
+
+
+def minimax(G: nn.Module, D: nn.Module, real: Tensor, noise: Tensor) -> Tensor:
+    return F.softplus(-D(real)).mean() + F.softplus(D(G(noise))).mean()
+
+
+FAMILIES = {builder.__name__: builder for builder in (ring, pinn, dcgan, resnet, grouped, modulated, audio)}

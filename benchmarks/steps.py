@@ -11,26 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import curvgan
-from benchmarks.families import FAMILIES, Family
+from benchmarks.families import FAMILIES, Family, minimax, wagered_residual
 from benchmarks.harness import Record, parser, publish
 from curvgan.measure import interleaved, peak_bytes, timed
 
 RATE, GAMMA = 1e-5, 0.1
 BY_HAND = "by hand"
 Step = Callable[[], object]
+Loss = Callable[..., Tensor]
+Maker = Callable[[Loss, Family], Step]
 
 
-def minimax(G: Any, D: Any, real: Tensor, noise: Tensor) -> Tensor:
-    return F.softplus(-D(real)).mean() + F.softplus(D(G(noise))).mean()
-
-
-def consensus_by_hand(family: Family) -> Step:
+def consensus_by_hand(loss: Loss, family: Family) -> Step:
     G, D, real, noise = family
     parameters, count = [*G.parameters(), *D.parameters()], len(list(G.parameters()))
     base = torch.optim.RMSprop(parameters, RATE)
 
     def step() -> None:
-        gradients = torch.autograd.grad(minimax(G, D, real, noise), parameters, create_graph=True)
+        gradients = torch.autograd.grad(loss(G, D, real, noise), parameters, create_graph=True)
         corrections = torch.autograd.grad(
             gradients, parameters, [g.detach() for g in gradients], materialize_grads=True
         )
@@ -42,9 +40,9 @@ def consensus_by_hand(family: Family) -> Step:
     return step
 
 
-def consensus(compiled: bool, family: Family) -> Step:
+def consensus(compiled: bool, loss: Loss, family: Family) -> Step:
     G, D, real, noise = family
-    game = curvgan.Game({"G": G, "D": D}, partial(minimax, G, D), maximize="G")
+    game = curvgan.Game({"G": G, "D": D}, partial(loss, G, D), maximize="G")
     optimizer = curvgan.optim.Consensus(game, torch.optim.RMSprop(game.parameters(), RATE), gamma=GAMMA)
     if compiled:
         optimizer.compile()
@@ -58,7 +56,7 @@ def penalised(D: Any, real: Tensor, fake: Tensor) -> Tensor:
     return F.softplus(scores[1] - scores[0]).mean() + (slopes[0].square().sum() + slopes[1].square().sum()) / len(real)
 
 
-def critic_step(wrap: Callable[[Any], Any], family: Family) -> Step:
+def critic_step(wrap: Callable[[Any], Any], _game: Loss, family: Family) -> Step:
     G, D, real, noise = family
     loss, fake, base = wrap(partial(penalised, D)), G(noise).detach(), torch.optim.Adam(D.parameters(), RATE)
 
@@ -70,7 +68,7 @@ def critic_step(wrap: Callable[[Any], Any], family: Family) -> Step:
     return step
 
 
-CONTESTS: dict[str, dict[str, Callable[[Family], Step]]] = {
+CONTESTS: dict[str, dict[str, Maker]] = {
     "consensus": {BY_HAND: consensus_by_hand, "eager": partial(consensus, False), "compiled": partial(consensus, True)},
     "penalty": {
         BY_HAND: partial(critic_step, lambda loss: loss),
@@ -80,12 +78,15 @@ CONTESTS: dict[str, dict[str, Callable[[Family], Step]]] = {
 }
 
 
-def contest(name: str, makers: Mapping[str, Callable[[Family], Step]], settings: argparse.Namespace) -> Record:
+def contest(name: str, makers: Mapping[str, Maker], settings: argparse.Namespace) -> Record:
     torch.manual_seed(0)
     family: Any = [part.to(settings.device) for part in FAMILIES[name]()]
-    steps = {key: make(copy.deepcopy(family)) for key, make in makers.items() if settings.compile or key != "compiled"}
+    loss = wagered_residual if name == "pinn" else minimax
+    steps = {
+        key: make(loss, copy.deepcopy(family)) for key, make in makers.items() if settings.compile or key != "compiled"
+    }
     starts = {key: sum(timed(step, settings.device)[1] for _ in range(3)) for key, step in steps.items()}
-    ms = interleaved(steps, settings.device, rounds=settings.rounds * (20 if name == "ring" else 1))
+    ms = interleaved(steps, settings.device, rounds=settings.rounds * (10 if name in ("ring", "pinn") else 1))
     peaks = {key: peak_bytes(step, settings.device) for key, step in steps.items()}
     ours = [key for key in steps if key != BY_HAND]
     return {
@@ -106,8 +107,9 @@ def main(args: Sequence[str] | None = None) -> None:
     )
     settings = flags.parse_args(args)
     torch.backends.cudnn.benchmark = True
-    tables = {c: [contest(name, CONTESTS[c], settings) for name in settings.families] for c in settings.contests}
-    publish(settings, tables)
+    entrants = {"consensus": settings.families, "penalty": [name for name in settings.families if name != "pinn"]}
+    tables = {c: [contest(name, CONTESTS[c], settings) for name in entrants[c]] for c in settings.contests}
+    publish(settings, {title: rows for title, rows in tables.items() if rows})
 
 
 if __name__ == "__main__":

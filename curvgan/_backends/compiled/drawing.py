@@ -35,7 +35,7 @@ def hoist_draws(module: fx.GraphModule, position: int) -> list[Draw] | None:
             if in_place:
                 value = graph.call_function(aten.copy_.default, (sources[0], last))
             elif drops:
-                scale = 1 / (1 - node.args[1]) if node.args[1] < 1 else 0.0  # type: ignore[operator]
+                scale = 1 / (1 - node.args[1]) if node.args[1] < 1 else 0.0
                 kept = graph.call_function(aten.native_dropout_backward.default, (sources[0], last, scale))
                 value = graph.call_function(_pair, (kept, value))
         node.replace_all_uses_with(value)

@@ -46,10 +46,11 @@ class FrontEnd:
             entry = FunctionType(_call.__code__.replace(), globals())
             self._settings = dynamo_settings(MAX_GRAPHS)
             self._entry = torch.compile(entry, backend=self._take, fullgraph=True, dynamic=False)
+        failures: tuple[type[Exception], ...] = (UntraceableError, *dynamo_failures())
         try:
             with self._lock, self._settings():
                 result = self._entry(function, args, keywords)
-        except (UntraceableError, *dynamo_failures()) as error:
+        except failures as error:
             self._misses += 1
             if not getattr(error, "is_passing", False) or self._misses >= MAX_MISSES:
                 self._give_up(error)

@@ -142,7 +142,8 @@ class Plan:
         return results
 
     def _split(self, whole: fx.GraphModule, fixed: int) -> None:
-        inputs, results = list(whole.graph.find_nodes(op="placeholder")), list(whole.graph.output_node().args[0])  # type: ignore[arg-type]
+        inputs = list(whole.graph.find_nodes(op="placeholder"))
+        results: Any = whole.graph.output_node().args[0]
         vectors, remaining = iter(inputs[fixed:]), iter(results[self.count + 1 : len(results) - len(self.written)])
         first, later = [*results[: self.count + 1], *results[len(results) - len(self.written) :]], []
         self.places: dict[Request, tuple[int, slice]] = {}  # its stage, and what it takes from the first one's results
@@ -211,6 +212,7 @@ class Session:
         self._draws = [draw() for draw in plan.draws]
         for place in plan.written:
             self._values[place] = tracing.alike(self._values[place])
+        self._first: Sequence[Tensor] = ()
         self._start(plan)
         self.outputs, (holds, *new) = self._first[: plan.count], self._first[plan.count :][: 1 + len(plan.written)]
         if not holds:
