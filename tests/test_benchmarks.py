@@ -1,10 +1,11 @@
+import copy
 import json
 
 import pytest
 import torch
 
 import curvgan
-from benchmarks import compiled, optimizers, products
+from benchmarks import compiled, families, optimizers, products, steps
 from tests import oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
@@ -42,3 +43,22 @@ def test_the_optimizers_benchmark_runs(tmp_path):
     assert acgd[-1]["contestant"] == "fast"
     assert {row["method"]: row["products"] for row in methods}["Consensus"] == 1
     assert microbatches[-1]["peak MiB"] < microbatches[-1]["joined, peak MiB"] / 2
+
+
+@pytest.mark.parametrize("name", ["ring", "pinn"])
+def test_the_steps_benchmark_sets_like_against_like(name):
+    family = [part.double() for part in families.FAMILIES[name]()]
+    loss = families.wagered_residual if name == "pinn" else families.minimax
+    ends = []
+    for contestant in (steps.BY_HAND, "eager"):
+        G, D, *batch = copy.deepcopy(family)
+        steps.CONTESTS["consensus"][contestant](loss, (G, D, *batch))()
+        ends.append([*G.parameters(), *D.parameters()])
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-10)
+    assert not torch.equal(ends[0][0], next(family[0].parameters()))
+
+
+def test_the_steps_benchmark_runs(tmp_path):
+    steps.main(["--families", "ring", "--rounds", "1", "--no-compile", "--json", str(path := tmp_path / "steps.json")])
+    tables = json.loads(path.read_text())["tables"]
+    assert [rows[0]["family"] for rows in tables.values()] == ["ring", "ring"]

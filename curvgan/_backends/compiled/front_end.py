@@ -66,6 +66,8 @@ class FrontEnd:
             cause = (
                 f"it has needed {MAX_GRAPHS} graphs, as a changing Python number or shape does. Pass numbers as tensors"
             )
+        elif detail := next((line for line in lines if line.startswith("Explanation:")), None):
+            cause = f"{cause} ({detail.removeprefix('Explanation:').strip().rstrip('.')})"
         places = [line for line in lines if line.startswith("File ") and __file__ not in line]
         place = f" See {places[-1]}." if places else ""
         warn(f"The loss is not compiled, and runs eagerly with the same results: {cause}.{place}")
