@@ -1,6 +1,16 @@
 // The tile transforms of winograd.py, on dense images whose channel count is a multiple of 16.
+#pragma GCC optimize("fp-contract=fast")  // PyTorch's flags turn fused multiply-adds off
 #include <cstdint>
 #include <cstring>
+
+// A vector wider than the registers is taken apart through memory, at several times the cost.
+#if defined(__AVX512F__)
+constexpr int VectorBytes = 64;
+#elif defined(__AVX__)
+constexpr int VectorBytes = 32;
+#else
+constexpr int VectorBytes = 16;
+#endif
 
 struct Tiling {
   int64_t images, height, width, channels;
@@ -15,7 +25,7 @@ struct Tiling {
 // Forward: spectrum = M d M^T for each tile d of each phase. Adjoint: the image is the sum of M^T spectrum M.
 template <typename T, int Points, int Taps, bool Adjoint>
 static void transform(const Tiling& t, const double* entries, T* images, T* spectra) {
-  typedef T Lanes __attribute__((vector_size(64), aligned(sizeof(T)), may_alias));
+  typedef T Lanes __attribute__((vector_size(VectorBytes), aligned(sizeof(T)), may_alias));
   constexpr int Width = sizeof(Lanes) / sizeof(T);
   constexpr int In = Adjoint ? Points : Taps, Out = Adjoint ? Taps : Points;
   T m[Out][In];
