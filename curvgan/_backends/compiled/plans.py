@@ -193,6 +193,10 @@ def _writes_as_results(module: fx.GraphModule) -> list[int]:
 class Session:
     """One call of a graph. Its derivatives all refer to the same draws and the same buffers."""
 
+    outputs: Sequence[Tensor]
+    _first: Sequence[Tensor]
+    _like_outputs: Sequence[Tensor]
+
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         dense = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in inputs)
         if graph.obstacle or not dense:
@@ -212,7 +216,6 @@ class Session:
         self._draws = [draw() for draw in plan.draws]
         for place in plan.written:
             self._values[place] = tracing.alike(self._values[place])
-        self._first: Sequence[Tensor] = ()
         self._start(plan)
         self.outputs, (holds, *new) = self._first[: plan.count], self._first[plan.count :][: 1 + len(plan.written)]
         if not holds:
