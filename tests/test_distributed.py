@@ -39,3 +39,8 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
         2,
         3,
     ]
+
+
+def test_training_frees_its_process_group_before_the_interpreter_shuts_down(tmp_path):
+    pytest.importorskip("tyro")
+    assert torchrun("tests.freed_group", "--out", tmp_path).count("is freed") == 2

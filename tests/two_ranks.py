@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the group exists, which it would otherwise keep alive into the shutdown
 from torch import nn
 
 import curvgan

@@ -1,6 +1,7 @@
 """``curvgan train``."""
 
 import dataclasses
+import importlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -165,6 +166,9 @@ def _joined(device: torch.device) -> Iterator[Ranks]:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            # Any optimizer imports this module. Imported later, its default arguments would keep the group's threads
+            # alive until the interpreter shuts down, and one that is still at work then aborts the process.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
         yield Ranks(device)
