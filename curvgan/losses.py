@@ -13,11 +13,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from curvgan._errors import CurvganError
 
-__all__ = ["hinge", "least_squares", "minimax", "non_saturating", "r1_penalty", "wasserstein", "wgan_gp_penalty"]
+__all__ = [
+    "Wager",
+    "hinge",
+    "least_squares",
+    "minimax",
+    "non_saturating",
+    "r1_penalty",
+    "relativistic",
+    "wasserstein",
+    "wgan_gp_penalty",
+]
 
 
 def minimax(real: Tensor, fake: Tensor) -> Tensor:
@@ -45,10 +55,37 @@ def least_squares(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
     return {"G": (fake - 1).square().mean() / 2, "D": ((real - 1).square().mean() + fake.square().mean()) / 2}
 
 
+def relativistic(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
+    """With ``t = real - fake`` by pairs, D minimises ``softplus(-t)`` and G ``softplus(t)`` (Huang et al. 2024)."""
+    if real.shape != fake.shape:
+        raise CurvganError(f"real has shape {tuple(real.shape)} and fake {tuple(fake.shape)}. Give both one shape.")
+    return {"G": F.softplus(real - fake).mean(), "D": F.softplus(fake - real).mean()}
+
+
+class Wager:
+    """The mean of ``bet(*batch) * residual(*batch)``: the zero-sum loss of a competitive physics-informed network.
+
+    Both modules give one number for each row of the batch, from that row alone. Where they are the two players,
+    ``CGD`` and ``ACGD`` take their exact step by one dense solve, with as many unknowns as rows.
+    """
+
+    def __init__(self, residual: nn.Module, bet: nn.Module) -> None:
+        self.residual, self.bet = residual, bet
+
+    def __call__(self, *batch: Tensor) -> Tensor:
+        residuals, bets = self.residual(*batch), self.bet(*batch)
+        if not residuals.numel() == bets.numel() == len(batch[0]):
+            raise CurvganError(
+                f"A Wager on {len(batch[0])} rows got residuals of shape {tuple(residuals.shape)} and bets of shape "
+                f"{tuple(bets.shape)}. Return one number a row from each; a point with two equations is two rows."
+            )
+        return (bets.flatten() * residuals.flatten()).mean()
+
+
 def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: Any, **keywords: Any) -> Tensor:
     """Half the mean squared norm of D's gradient at the real samples (Mescheder et al. 2018). Weight it yourself.
 
-    Further arguments go to ``D`` after the samples.
+    At fake samples it is the R2 penalty. Further arguments go to ``D`` after the samples.
     """
     return _slopes(lambda x: D(x, *labels, **keywords), real).square().sum(1).mean() / 2
 

@@ -1,17 +1,15 @@
-"""For experiments: training without a run folder, running many jobs, and saving a figure with its numbers."""
+"""For experiments: comparisons, training without a run folder, many jobs at once, and figures with their numbers."""
 
 import json
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+import tyro
 from matplotlib.figure import Figure
-from rich.console import Console
-from rich.progress import track
 
+from curvgan._cli.compare import Compare
+from curvgan._comparison.jobs import run_jobs
 from curvgan._plots import draw_spectra, figure, picture_of
 from curvgan._text import Table, as_text
 from curvgan._training.builtin import builtin_trainer
@@ -25,6 +23,7 @@ __all__ = [
     "Table",
     "Trainer",
     "builtin_trainer",
+    "compare",
     "draw_spectra",
     "figure",
     "make_optimizer",
@@ -33,17 +32,12 @@ __all__ = [
     "run_jobs",
 ]
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
-
-def run_jobs(work: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> list[Result]:
-    """In order. Several workers are processes with one thread each."""
-    bar: Any = {"total": len(jobs), "description": "running", "console": Console(stderr=True)}
-    if workers == 1:
-        return list(track(map(work, jobs), **bar))
-    with ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        return list(track(pool.map(work, jobs), **bar))
+def compare(*words: object) -> dict[str, Any]:
+    """Run ``curvgan compare`` with these words, and return what it writes into ``compare.json``."""
+    command, unknown = tyro.cli(Compare, args=list(map(str, words)), return_unknown_args=True)
+    command.unknown = unknown
+    return command.report()
 
 
 def publish(out: Path, name: str, plot: Figure, table: Table, numbers: Any, device: str = "cpu") -> None:

@@ -127,7 +127,7 @@ def test_the_default_features_tell_real_from_blurred_and_collapsed_images():
     real, other = curvgan.data.fashion_mnist(600, size=32)[0].chunk(2)
     blurred = torch.nn.functional.avg_pool2d(other, 3, 1, 1, count_include_pad=False)
     candidates = other, blurred, other[:3].repeat(100, 1, 1, 1)
-    same, soft, collapsed = (scores.compare(real, fake, "random") for fake in candidates)
+    same, soft, collapsed = (scores.Reference(real, "random").compare(fake) for fake in candidates)
     assert abs(same["kid"]) < 0.2 * min(soft["kid"], collapsed["kid"])
     assert same["recall"] > 0.7 > 0.1 > collapsed["recall"]
 

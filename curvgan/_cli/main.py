@@ -12,6 +12,7 @@ import torch
 import tyro
 
 from curvgan._cli.check import Check
+from curvgan._cli.compare import Compare
 from curvgan._cli.doctor import Doctor
 from curvgan._cli.hvp import Hvp
 from curvgan._cli.profile import Profile
@@ -25,6 +26,7 @@ COMMANDS: dict[str, Any] = {
     "profile": Profile,
     "check": Check,
     "train": Train,
+    "compare": Compare,
     "sample": Sample,
     "score": Score,
     "spectrum": Spectrum,

@@ -25,7 +25,7 @@ from curvgan.measure import environment
 @dataclass(kw_only=True)
 class GameOptions:
     model: str = "dcgan"
-    """dcgan, dcgan-plain, small, cyclegan, mlp, or path/to/file.py:function for your own game."""
+    """A built-in model of curvgan train, such as dcgan, resnet, r3gan, cyclegan or mlp, or path/to/file.py:function."""
     checkpoint: Path | None = None
     """A run of curvgan train, or its checkpoint.pt: use its model, data and weights in place of --model."""
     step: int | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 from torch import Tensor
@@ -86,7 +86,7 @@ class Sample(_OnARun):
 
 @dataclass(kw_only=True)
 class Score(_OnARun):
-    """Compare a run's samples with its data: KID, precision and recall."""
+    """Compare a run's samples with its data: KID, precision and recall. A model with a score of its own gives that."""
 
     features: str = "random"
     """random (fixed random convolutions; no download), pixels, or a Hugging Face model like facebook/dinov2-small."""
@@ -99,15 +99,22 @@ class Score(_OnARun):
         require_writable("--json", self.json)
         run = self.load()
         with blamed_on_flags():
-            result = score(run, features=self.features, count=self.count, seed=self.seed)
-        rows = [
-            ["KID", "lower is better", f"{result['kid']:.4f} ± {result['kid_error']:.4f}"],
-            ["precision", "samples that lie among the data", f"{result['precision']:.3f}"],
-            ["recall", "data that lies among the samples", f"{result['recall']:.3f}"],
-        ]
-        title = "{fake_count:,} samples against {real_count:,} real ones, on {features} features".format(**result)
-        print(as_text([f"{self.folder} at step {run.step}: {title}", Table(("score", "", "value"), rows, labels=2)]))
+            own = run.own_score()
+            result = (
+                score(run, features=self.features, count=self.count, seed=self.seed) if own is None else {"score": own}
+            )
+        print(self._table(run, result) if own is None else f"{self.folder} at step {run.step} has the score {own:.4g}.")
         write_json(
             self.json, {"format_version": 1, "run": str(self.folder), "step": run.step, "seed": self.seed, **result}
         )
         return 0
+
+    def _table(self, run: Run, result: dict[str, Any]) -> str:
+        rows = [
+            ["KID", "lower is better", f"{result['kid']:.4f} ± {result['kid_error']:.4f}"],
+            ["precision", "samples that lie among the data", f"{result['precision']:.3f}"],
+            ["recall", "data that lies among the samples", f"{result['recall']:.3f}"],
+            ["sliced distance", "between the raw values; lower is better", f"{result['sliced_distance']:.4f}"],
+        ]
+        title = "{fake_count:,} samples against {real_count:,} real ones, on {features} features".format(**result)
+        return as_text([f"{self.folder} at step {run.step}: {title}", Table(("score", "", "value"), rows, labels=2)])

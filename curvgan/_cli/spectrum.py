@@ -16,7 +16,7 @@ from curvgan._cli.usage import blamed_on_flags, require_backends, require_count,
 from curvgan._errors import UsageError
 from curvgan._text import Table, as_text
 from curvgan._training.folder import writing
-from curvgan._training.run import read_run
+from curvgan._training.reading import read_run
 from curvgan._training.weights import load_weights
 from curvgan.analysis._spectrum import DENSE_SIDE, edges, ordered, step_size_from
 from curvgan.analysis._verdicts import require_tolerance

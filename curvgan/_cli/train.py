@@ -24,13 +24,13 @@ from curvgan._training.building import device_named, digest_of, setup_for
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.folder import RunFolder
 from curvgan._training.loop import train
-from curvgan._training.optimizers import NAMES
-from curvgan._training.run import read_run
+from curvgan._training.optimizers import NAMES, OWN_SETTINGS
+from curvgan._training.reading import read_start
+from curvgan._training.run import Run
 from curvgan._training.settings import PATHS, Settings
 from curvgan._training.setup import Setup
-from curvgan._training.stored import load_tensors, read_checkpoint, read_settings
+from curvgan._training.stored import read_checkpoint, read_settings
 from curvgan._training.trainer import Trainer
-from curvgan._training.weights import load_plain, load_weights
 
 INTERRUPTED = 130
 _LINES_IN_A_LOG = 20
@@ -40,7 +40,9 @@ _LINES_IN_A_LOG = 20
 class Train(Settings):
     __doc__ = f"""Train a GAN, and keep a folder of metrics, samples and a checkpoint.
 
-    The optimizers are {", ".join(NAMES)}. The first three are the alternating baseline with that base."""
+    The optimizers are {", ".join(NAMES)}. The first three are the alternating baseline with that base.
+
+    On the built-in images and games, each method's recipe takes the place of the defaults below. The run prints it."""
 
     out: Path = Path("runs/default")
     """The run's folder."""
@@ -54,9 +56,16 @@ class Train(Settings):
     """Show a failure's whole traceback."""
     options: tyro.conf.Suppress[dict[str, Any] | None] = None
     model_options: tyro.conf.Suppress[dict[str, Any] | None] = None
+    classes: tyro.conf.Suppress[int | None] = None
     conventions: tyro.conf.Suppress[int] = Settings.conventions
     typed: tyro.conf.Suppress[Sequence[str]] = ()
     unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the optimizer or the model may declare
+
+    @classmethod
+    def parsed(cls, words: Sequence[str]) -> "Train":
+        command, unknown = tyro.cli(cls, prog="curvgan train", args=words, return_unknown_args=True)
+        command.typed, command.unknown = words, unknown
+        return command
 
     def run(self) -> int:
         if self.resume and self.overwrite:
@@ -64,15 +73,19 @@ class Train(Settings):
         folder = RunFolder(self.out.expanduser())
         with ExitStack() as stack:
             # Every rank must learn the stored device before it can join the others.
-            settings, function, source = self._resumed(folder) if self.resume else self._new()
+            settings, function = self._resumed(folder) if self.resume else self.new_settings()
             ranks = stack.enter_context(_joined(device_named(settings.device)))
             with ranks.together():
-                validate(settings, ranks, folder.path)
+                validate(settings, ranks.size, folder.path)
                 self._is_replacing(folder, ranks)
                 with blamed_on_flags():
-                    setup, settings, data = self._set_up(settings, function, source, ranks)
+                    setup, settings, data = self._set_up(settings, function, ranks)
             with blamed_on_flags():
                 trainer = Trainer(setup, settings)
+                with ranks.together():
+                    origin = None if self.resume else trainer.start_from_stored()
+            if origin and ranks.rank == 0:
+                print(origin, flush=True)
             trainer.data = data
             with ranks.together():  # only now, so that a wrong flag touches no file
                 if ranks.rank == 0:
@@ -80,26 +93,27 @@ class Train(Settings):
                 replacing = self._is_replacing(folder, ranks)
                 if self.resume:  # read again, since another process may have gone on until the lock was free
                     trainer.load(self._fitting(read_checkpoint(folder.checkpoint), trainer))
-            del source
+            if ranks.rank == 0:
+                print(_described(trainer.settings), flush=True)
             with _progress(trainer, shown=ranks.rank == 0) as on_step:
                 finished = train(trainer, folder, on_step, replacing=ranks.any(replacing))
         if ranks.rank == 0:
             print(f"{'Finished' if finished else 'Stopped'} at step {trainer.step}. The run is saved in {folder.path}.")
+            if setup.score is not None:
+                print(f"Its score is {Run.of(trainer).own_score():.3g}.")
         return 0 if finished else INTERRUPTED
 
-    def _new(self) -> tuple[Settings, Any, Any]:
-        """The settings, the model's function if it is loaded, and what --init-from holds."""
-        source = parent = None
+    def new_settings(self) -> tuple[Settings, Any]:
+        """Also the model's function, if it is loaded."""
+        parent = None
         with blamed_on_flags():
             if self.init_from is not None:
                 self.init_from = str(path := Path(self.init_from).expanduser().resolve())
-                source = None if path.is_dir() else load_tensors(path)
-                if source is None or (isinstance(source, dict) and {"format_version", "players"} <= set(source)):
-                    source = read_run(path)[0]
-                    parent = source["settings"]
-            return *resolved(self, typed_names(self.typed), self.unknown, parent, new=True), source
+                is_run, stored = read_start(path)
+                parent = stored["settings"] if is_run else None
+            return resolved(self, typed_names(self.typed), self.unknown, parent, new=True)
 
-    def _resumed(self, folder: RunFolder) -> tuple[Settings, Any, None]:
+    def _resumed(self, folder: RunFolder) -> tuple[Settings, Any]:
         if not folder.config.is_file():
             raise UsageError(f"There is no run in {folder.path} to resume. Check --out, or leave out --resume.")
         if not folder.checkpoint.exists():
@@ -118,25 +132,17 @@ class Train(Settings):
                 given["init_from"] = str(Path(given["init_from"]).expanduser().resolve())
             settings, function = resolved(dataclasses.replace(stored, **given), typed, self.unknown, None, new=False)
         require_same(settings, stored, *(("data", "data_b") if state["data"] else ()))
-        return settings, function, None
+        return settings, function
 
-    def _set_up(
-        self, settings: Settings, function: Any, source: Any, ranks: Ranks
-    ) -> tuple[Setup, Settings, str | None]:
+    def _set_up(self, settings: Settings, function: Any, ranks: Ranks) -> tuple[Setup, Settings, str | None]:
         """Also gives the settings with the model's defaults, and the data's digest."""
-        setup, notes = setup_for(settings, ranks, function), []
+        setup = setup_for(settings, ranks, function)
         if isinstance(setup, BuiltinSetup):
-            settings, notes = setup.settings, [dataset.describe() for dataset in setup.datasets]
+            settings = setup.settings
+            for dataset in setup.datasets if ranks.rank == 0 else ():
+                print(dataset.describe(), flush=True)
             if len(setup.datasets) == 1 and setup.datasets[0].is_own and not self.resume:
                 settings = dataclasses.replace(settings, pixel_range=setup.datasets[0].images.range)
-        if isinstance(source, dict) and isinstance(source.get("settings"), Settings):
-            load_weights(setup.game, source["players"])
-            notes.append(f"Starting from the weights of {settings.init_from} at step {source['step']}.")
-        elif source is not None:
-            loaded = load_plain(setup.game, source, Path(str(settings.init_from)))
-            notes.append(f"Starting {' and '.join(loaded)} from {settings.init_from}.")
-        for note in notes if ranks.rank == 0 else ():
-            print(note, flush=True)
         return setup, settings, digest_of(setup, settings)
 
     def _fitting(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
@@ -157,6 +163,13 @@ class Train(Settings):
                 f"{folder.path} already holds a run. Add --resume or --overwrite, or choose another --out."
             )
         return True
+
+
+def _described(settings: Settings) -> str:
+    names = "model", "width", "loss", "r1", "r2", "lr", *OWN_SETTINGS, "batch_size", "ema", "steps"
+    values = {name: getattr(settings, name) for name in names} | (settings.options or {})
+    used = (f"{name} {value}" for name, value in values.items() if value is not None and (value or name not in names))
+    return f"Training with {settings.optimizer}: {', '.join(used)}."
 
 
 @contextmanager

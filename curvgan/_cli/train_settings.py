@@ -10,16 +10,27 @@ from typing import Any
 from curvgan._cli import extra_flags
 from curvgan._cli.usage import flag, require_backends, require_count
 from curvgan._errors import UsageError
-from curvgan._ranks import Ranks
 from curvgan._training import user_files
 from curvgan._training.building import function_of, is_builtin
 from curvgan._training.builtin import refuse_unused
 from curvgan._training.optimizers import OWN_SETTINGS, keyword_options, kind_of
+from curvgan._training.recipes import recipe_for
 from curvgan._training.settings import ADJUSTABLE, MODEL_FLAGS, PATHS, Settings, absolute
 
 _FIELDS = [field.name for field in dataclasses.fields(Settings)]
 # A run that starts from another takes these over, unless it names another model.
-_INHERITED = ("model", "model_options", "data", "data_b", "image_size", "channels", "width", "batch_size", "dtype")
+_INHERITED = (
+    "model",
+    "model_options",
+    "data",
+    "data_b",
+    "image_size",
+    "channels",
+    "width",
+    "labels",
+    "batch_size",
+    "dtype",
+)
 
 
 def typed_names(words: Sequence[str]) -> set[str]:
@@ -34,6 +45,7 @@ def resolved(
     settings = Settings(**{name: getattr(given, name) for name in _FIELDS})
     for key in PATHS:
         setattr(settings, key, absolute(key, getattr(settings, key)))
+    inherited: list[str] = []
     if parent is not None and ("model" not in typed or settings.model == parent.model):
         inherited = [*_INHERITED, *(() if "data" in typed else ["pixel_range"])]
         inherited = (
@@ -42,6 +54,10 @@ def resolved(
         for name in (name for name in inherited if name not in typed):
             setattr(settings, name, getattr(parent, name))
         typed = typed | {name for name in inherited if getattr(parent, name) != getattr(Settings, name)}
+    for name, value in (recipe_for(settings, typed.union(inherited)) if new else {}).items():
+        setattr(
+            settings, *((name, value) if name in _FIELDS else ("options", (settings.options or {}) | {name: value}))
+        )
     declared = keyword_options(kind_of(settings.optimizer))
     of_method = [parameter for parameter in declared if parameter.name not in _FIELDS]
     takes_flags = not is_builtin(settings.model) and settings.conventions > 1
@@ -86,17 +102,17 @@ def require_same(settings: Settings, stored: Settings, *free: str) -> None:
             )
 
 
-def validate(settings: Settings, ranks: Ranks, out: Path) -> None:
-    counts = "batch_size", "steps", "image_size", "width", "critic_steps"
+def validate(settings: Settings, ranks: int, out: Path) -> Settings:
+    counts = "batch_size", "steps", "image_size", "width", "critic_steps", "penalty_every"
     for key in (*counts, "checkpoint_every", "sample_every", "snapshot_every"):
         require_count(key, getattr(settings, key))
     require_backends([settings.backend or "auto"])
-    if settings.batch_size % ranks.size:
-        raise UsageError(f"--batch-size {settings.batch_size} is the total for {ranks.size} ranks. Make it a multiple.")
+    if settings.batch_size % ranks:
+        raise UsageError(f"--batch-size {settings.batch_size} is the total for {ranks} ranks. Make it a multiple.")
     if settings.ema is not None and not 0 <= settings.ema < 1:
         raise UsageError(f"--ema must be from 0 up to 1, such as 0.999, not {settings.ema}.")
-    if not 0 <= settings.r1 < math.inf:
-        raise UsageError(f"--r1 must be a finite number, zero or more, not {settings.r1}.")
+    for name in (name for name in ("r1", "r2") if not 0 <= getattr(settings, name) < math.inf):
+        raise UsageError(f"{flag(name)} must be a finite number, zero or more, not {getattr(settings, name)}.")
     if settings.pixel_range and not 0 < abs(settings.pixel_range[1] - settings.pixel_range[0]) < math.inf:
         raise UsageError("--pixel-range takes two different numbers, those of black and of white.")
     if settings.amp and settings.dtype != "float32":
@@ -105,3 +121,4 @@ def validate(settings: Settings, ranks: Ranks, out: Path) -> None:
         raise UsageError("--out is the data's own folder, so samples would become training images. Choose another.")
     if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs that package. Run: pip install tensorboard")
+    return settings

@@ -1,6 +1,7 @@
 """From settings to a setup, built-in or the user's own."""
 
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from curvgan._errors import UsageError
 from curvgan._ranks import Ranks
 from curvgan._training import user_files
 from curvgan._training.builtin import MODELS, BuiltinSetup, builtin_setup
+from curvgan._training.games import GAMES
 from curvgan._training.settings import MODEL_FLAGS, Settings
 from curvgan._training.setup import Setup, seed_everything
 from curvgan.data._listing import digest, list_files
@@ -40,7 +42,7 @@ def is_builtin(model: str | None) -> bool:
 def function_of(model: str, seed: int) -> Any:
     """Seeded first, since the file may draw its data or weights as it is run."""
     seed_everything(seed)
-    return user_files.load(*user_files.locate(model, "model", MODELS))
+    return GAMES.get(model) or user_files.load(*user_files.locate(model, "model", [*MODELS, *GAMES]))
 
 
 def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
@@ -64,7 +66,8 @@ def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
 def digest_of(setup: Setup, settings: Settings) -> str | None:
     """Of the files that the setup trains on, as far as the flags name them."""
     if isinstance(setup, BuiltinSetup):
-        return digest([path for dataset in setup.datasets for path in dataset.files()])
+        files = digest([path for dataset in setup.datasets for path in dataset.files()])
+        return files + (f"-{zlib.crc32(setup.datasets[0].labels.numpy().tobytes()):08x}" if settings.labels else "")
     paths = [
         Path(name) for name in (settings.data, settings.data_b) if name and os.path.isabs(name) and os.path.exists(name)
     ]

@@ -1,4 +1,4 @@
-"""The catalogue of built-in models, with their losses."""
+"""The catalogue of built-in networks, each with its data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,24 +7,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from curvgan import losses, models
+from curvgan import models
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
 from curvgan._training.datasets import Dataset, Pick, at_random, in_order
+from curvgan._training.objectives import adversarial_game, translation_game
 from curvgan._training.optimizers import kind_of, takes_a_base
 from curvgan._training.settings import MIXTURES, MODEL_FLAGS, Settings
 from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.trainer import Trainer
-from curvgan.models._dcgan import SIZES
+from curvgan.models._networks import SIZES
 
 SNEAKER, ANKLE_BOOT = 7, 9
 MAX_WEIGHTS = 500_000_000
 MAX_MAP_ENTRIES = 2**31  # the batch size, times an image's pixels, times the width
-_PENALTY_WEIGHT = 10
+_ROWS_OF_CLASSES = 16
 
 
 class Model(NamedTuple):
@@ -34,13 +34,23 @@ class Model(NamedTuple):
 
 
 _IMAGES = {"data": "sample", "image_size": 32, "channels": None, "pixel_range": None}
-_LOSS, _MINIMAX = {"loss": None, "r1": 0.0}, {"loss": "minimax"}
+_LOSS, _MINIMAX = {"loss": None, "r1": 0.0, "r2": 0.0, "penalty_every": 1}, {"loss": "minimax"}
+_SCALABLE = {**_IMAGES, **_LOSS, "labels": False, "width": 32}
+
+
+def _scalable(build: Callable[..., tuple[Any, Any]], width: int = 64, size: int = 32, **options: Any) -> Model:
+    return Model(
+        lambda s: build(size=s.image_size, channels=s.channels, width=s.width, classes=s.classes, **options),
+        _SCALABLE,
+        {**_MINIMAX, "image_size": size, "channels": 3, "width": width},
+    )
+
+
 MODELS = {
-    "dcgan": Model(
-        lambda s: models.dcgan(size=s.image_size, channels=s.channels, width=s.width),
-        {**_IMAGES, **_LOSS, "width": 32},
-        {**_MINIMAX, "image_size": 64, "channels": 3, "width": 64},
-    ),
+    "dcgan": _scalable(models.dcgan, size=64),
+    "dcgan-lean": _scalable(models.dcgan, size=64, critic_norm=False),
+    "resnet": _scalable(models.resnet, width=32),
+    "r3gan": _scalable(models.r3gan, width=32),
     "dcgan-plain": Model(
         lambda _: models.dcgan_plain(), {**_IMAGES, **_LOSS, "image_size": 64, "channels": 3}, _MINIMAX
     ),
@@ -60,6 +70,10 @@ MODELS = {
 class BuiltinSetup(Setup):
     settings: Settings = field(kw_only=True)  # with the model's defaults filled in
     datasets: list[Dataset] = field(kw_only=True)
+
+    def keywords_at(self, step: int) -> dict[str, Any]:
+        every = self.settings.penalty_every
+        return {} if every == 1 else {"penalty": 0.0 if step % every else float(every)}
 
 
 def builtin_trainer(settings: Settings) -> Trainer:
@@ -86,14 +100,22 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
     datasets = _domains(settings, pick) if translates else [Dataset(str(settings.data), settings, pick)]
     if settings.model != "mlp":
         settings.channels = 1 if datasets[0].channels == 1 else 3
+    if settings.labels:
+        settings.classes = settings.classes or datasets[0].classes
     place = partial(Tensor.to, device=device, dtype=getattr(torch, settings.dtype))
     G, D = (network.to(**place.keywords) for network in MODELS[str(settings.model)].networks(settings))
 
     def batch() -> tuple[Tensor, ...]:
-        real = [place(dataset.draw(count, rows)) for dataset in datasets]
-        return tuple(real) if translates else (real[0], place(torch.randn(count, *G.latent_shape)[rows]))
+        if translates:
+            return tuple(place(dataset.draw(count, rows)) for dataset in datasets)
+        real, *labels = datasets[0].labelled(count, rows) if settings.labels else [datasets[0].draw(count, rows)]
+        return place(real), place(torch.randn(count, *G.latent_shape)[rows]), *(own.to(device) for own in labels)
 
     def sample() -> Tensor:
+        if settings.labels:  # a row for each class, or for some of them
+            classes = torch.randperm(settings.classes or 0)[:_ROWS_OF_CLASSES].sort().values
+            labels = classes.repeat_interleave(8 * max(8 // len(classes), 1)).to(device)
+            return G(place(torch.randn(len(labels), *G.latent_shape)), labels)
         if not translates:
             return G(place(torch.randn(2048 if settings.model == "mlp" else 64, *G.latent_shape)))
         pictures = []  # for each domain a row of images, of their translations, and of the way back
@@ -101,10 +123,7 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
             pictures += [real := place(dataset.draw(8)), fake := G[way](real), G[way[::-1]](fake)]
         return torch.cat(pictures)
 
-    loss = partial(translation_losses, G, D) if translates else partial(_loss, str(settings.loss), settings.r1, G, D)
-    game = Game(
-        {"G": G, "D": D}, loss, maximize="G" if settings.loss in ("minimax", "wasserstein", "wgan-gp") else None
-    )
+    game = translation_game(G, D) if translates else adversarial_game(G, D, settings)
     return BuiltinSetup(game, batch, sample, sharded=True, settings=settings, datasets=datasets)
 
 
@@ -123,8 +142,10 @@ def _with_model_defaults(settings: Settings) -> Settings:
     size, own_size = settings.image_size or 1, model.defaults.get("image_size")
     if "width" not in model.defaults and (size, settings.channels) != (own_size, 3):
         raise CurvganError(f"{name} is for colour images of side {own_size}. Use --model dcgan for others.")
-    if name == "dcgan" and size not in SIZES:
-        raise CurvganError(f"dcgan has no --image-size {size}. Choose one of {SIZES}.")
+    if settings.penalty_every > 1 and not (settings.r1 or settings.r2):
+        raise CurvganError("--penalty-every spaces out the R1 and R2 penalties. Add --r1 or --r2, or leave it out.")
+    if model.defaults is _SCALABLE and size not in SIZES:
+        raise CurvganError(f"{name} has no --image-size {size}. Choose one of {SIZES}.")
     if name == "cyclegan" and (size < 16 or size % 4):
         raise CurvganError(f"cyclegan needs an --image-size from 16 that is a multiple of 4, not {size}.")
     if settings.pixel_range is not None and settings.data == "sample" and settings.data_b is None:
@@ -160,23 +181,3 @@ def _domains(settings: Settings, pick: Pick) -> list[Dataset]:
             raise CurvganError("cyclegan needs two domains. Add --data-b, or give a folder with trainA and trainB.")
     settings.channels = settings.channels or (1 if names == ["sample"] * 2 else 3)
     return [Dataset(name, settings, pick, label) for name, label in zip(names, (SNEAKER, ANKLE_BOOT), strict=True)]
-
-
-def _loss(name: str, r1: float, G: nn.Module, D: nn.Module, real: Tensor, noise: Tensor) -> Any:
-    fake = G(noise)
-    objective = getattr(losses, "wasserstein" if name == "wgan-gp" else name.replace("-", "_"))
-    value = objective(D(real).to(real.dtype), D(fake).to(real.dtype))  # under --amp the logits come in bfloat16
-    penalties = [r1 * losses.r1_penalty(D, real)] if r1 else []
-    penalties += [_PENALTY_WEIGHT * losses.wgan_gp_penalty(D, real, fake)] if name == "wgan-gp" else []
-    return value | {"D": sum(penalties, value["D"])} if isinstance(value, dict) else sum(penalties, value)
-
-
-def translation_losses(G: nn.ModuleDict, D: nn.ModuleDict, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-    """CycleGAN's least-squares, cycle and identity terms, with the paper's weights."""
-    terms = []
-    for source, target, there, back in ((a, b, "ab", "ba"), (b, a, "ba", "ab")):
-        fake, critic = G[there](source), D[there[1]]
-        term = losses.least_squares(critic(target), critic(fake))
-        cycle, identity = F.l1_loss(G[back](fake), source), F.l1_loss(G[there](target), target)
-        terms.append({"G": 2 * term["G"] + 10 * cycle + 5 * identity, "D": term["D"]})
-    return {player: terms[0][player] + terms[1][player] for player in "GD"}

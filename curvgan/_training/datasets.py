@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from curvgan import data
+from curvgan._errors import CurvganError
 from curvgan._training.settings import MIXTURES, Settings
 from curvgan.data import _ranges
 from curvgan.data._listing import spread
@@ -63,6 +64,23 @@ class Dataset:
             return data.mixture(self._name, count)[rows]
         return self._take(self._pick(len(self), count)[rows].tolist())
 
+    @cached_property
+    def labels(self) -> Tensor:
+        labels = torch.from_numpy(self.images.read_labels()) if self.is_own else data.fashion_mnist()[1]
+        if (stored := self._settings.classes) not in (None, found := int(labels.max()) + 1):
+            raise CurvganError(
+                f"The model is for {stored} classes, and {self._name} has {found}. Use data with as many."
+            )
+        return labels
+
+    @property
+    def classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    def labelled(self, count: int, rows: slice) -> tuple[Tensor, Tensor]:
+        chosen = self._pick(len(self), count)[rows]
+        return self._take(chosen.tolist()), self.labels[chosen]
+
     def preview(self, count: int) -> Tensor:
         return self.draw(2048) if self._name in MIXTURES else self._take(list(spread(range(len(self)), count)))
 
@@ -81,5 +99,6 @@ class Dataset:
         black, white = (self.is_own and self.images.range) or (0, 255)
         return (
             f"Read {len(self):,} image{'s' * (len(self) != 1)} from {source}: {found}. {black:g} is black and "
-            f"{white:g} white. They become {self.channels}x{self._size}x{self._size}."
+            f"{white:g} white. They become {self.channels}x{self._size}x{self._size}"
+            + (f", in {self.classes} classes." if self._settings.labels else ".")
         )

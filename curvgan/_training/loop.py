@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from curvgan import _plots
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, warn
 from curvgan._torch_internals import tensors_in, tree_map_only
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.folder import EVENTS_SUFFIX, RunFolder, write_atomically
+from curvgan._training.health import Health
 from curvgan._training.trainer import Trainer
 
 MAX_PLOTTED = 2000
@@ -65,6 +66,7 @@ class _Writer:
     def __init__(self, trainer: Trainer, folder: RunFolder, start: Any, taken: list[dict[str, Any]]) -> None:
         self._trainer, self._folder = trainer, folder
         self._board: Any = None
+        self._health = Health(trainer)
         self._drawn_at: int | None = None
         # Every so many records, so that a redraw costs the same however long the run is.
         self._plotted: list[Mapping[str, Any]] = []
@@ -88,6 +90,7 @@ class _Writer:
             self._board = SummaryWriter(str(folder.tensorboard), purge_step=first, filename_suffix=EVENTS_SUFFIX)
 
     def _remember(self, record: Mapping[str, Any]) -> None:
+        self._health.note(record)
         if record["step"] % self._stride == 0:
             self._plotted.append(record)
         if len(self._plotted) > MAX_PLOTTED:
@@ -111,6 +114,8 @@ class _Writer:
             self.save()
         if step % settings.sample_every == 0:
             self.draw()
+        for message in self._health.news():
+            warn(message)
 
     def save(self) -> None:
         self._folder.write_state(self._folder.checkpoint, self._trainer.state())

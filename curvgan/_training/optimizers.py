@@ -83,13 +83,16 @@ def make_optimizer(
     rates = dict.fromkeys(game.players, settings.lr)
     for player, rate in ((generator, settings.lr_g), (critic, settings.lr_d), *(settings.player_lr or {}).items()):
         rates[game.members.require(player)] = rates.get(player, 0.0) if rate is None else rate
+    laziness = every / (every + 1) if (every := settings.penalty_every) > 1 else 1  # as in Karras et al. (2020)
+    rates[critic] *= laziness
     arguments: list[Any] = [game]
     supplied: dict[str, Any] = {} if takes_a_base(kind) else {"lr": rates}
     if takes_a_base(kind):
         base = name if name in _BASES else given.pop("base", default_base(name))
-        groups = [{"params": game.parameters(p), "lr": NOT_NEGATIVE("lr", rate, ())} for p, rate in rates.items()]
+        groups: Any = [{"params": game.parameters(p), "lr": NOT_NEGATIVE("lr", rate, ())} for p, rate in rates.items()]
         if base == "adam":
             betas: Any = tuple(FRACTION("beta", beta, ()) for beta in given.pop("betas", _BETAS))
+            groups[game.players.index(critic)]["betas"] = tuple(beta**laziness for beta in betas)
             arguments.append(torch.optim.Adam(groups, betas=betas))
         else:
             arguments.append(torch.optim.RMSprop(groups, alpha=0.9) if base == "rmsprop" else torch.optim.SGD(groups))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ from curvgan._errors import CurvganError
 from curvgan._evaluation.state import Snapshot
 from curvgan._intercept import OnEachCall
 from curvgan._ranks import Ranks
-from curvgan._training import stored
 from curvgan._training.building import device_named, setup_for
-from curvgan._training.folder import RunFolder
-from curvgan._training.settings import PATHS, Settings
+from curvgan._training.reading import read_run
+from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan._training.trainer import Trainer
 from curvgan._training.weights import load_weights, substituted
 
 MAX_SAMPLES = 100_000
@@ -38,6 +39,12 @@ class Run:
         self.game, self.modules, self.settings = setup.game, dict(setup.game.members), settings
         self.step, self.steps = int(state["step"]), steps
         self._setup, self._averaged = setup, state["averaged_players"]
+        self.has_samples = setup.sample is not None
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Run":
+        """A run under way, at its present step."""
+        return cls(trainer.setup, trainer.settings, trainer.weights(), [trainer.step])
 
     def __repr__(self) -> str:
         return f"Run(model={self.settings.model!r}, optimizer={self.settings.optimizer!r}, step={self.step})"
@@ -71,6 +78,17 @@ class Run:
         if not isinstance(frames, int) or frames < 2:
             raise CurvganError(f"frames must be an integer, 2 or more, not {frames!r}.")
         return self._drawn(rows * frames, seed, walking)
+
+    def own_score(self) -> float | None:
+        """What the model's ``Setup`` gives as its score, if it has one, with the weights that samples come from."""
+        if self._setup.score is None:
+            return None
+        with substituted(self.game, self._averaged), self.game.preserved(), torch.enable_grad():
+            seed_everything(0, -3)
+            value = self._setup.score()
+        if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
+            raise CurvganError(f"Setup's score returned a {type(value).__name__}. Return one number.")
+        return float(torch.as_tensor(value, dtype=torch.float64).detach())
 
     def batches(self, seed: int = 0) -> Callable[[], tuple[Any, ...]]:
         """A function that draws batches of the run's data, each as the arguments of its loss."""
@@ -128,24 +146,3 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
         setup = setup_for(built, Ranks(place, enabled=False))
     load_weights(setup.game, state["players"] | (state["averaged_players"] if average else {}))
     return Run(setup, settings, state | ({} if average is None else {"averaged_players": {}}), steps)
-
-
-def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[int]]:
-    """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
-    path = path.expanduser()
-    folder = RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
-    state, kept = stored.read_checkpoint(folder.checkpoint if path.is_dir() else path), folder.kept()
-    steps = sorted({*kept, state["step"]})
-    if step not in (None, state["step"]):
-        if step not in kept:
-            shown = steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-5:]]
-            raise CurvganError(
-                f"The run in {folder.path} has kept the steps {', '.join(map(str, shown))}, and not {step}. "
-                "--snapshot-every keeps more."
-            )
-        state = stored.read_checkpoint(kept[step])
-    if stored.owner_of(folder.config) is not False and folder.config.exists():
-        edited, trained = stored.read_settings(folder.config, state["settings"]), state["settings"]
-        if all(getattr(edited, key) == getattr(trained, key) for key in ("seed", "lr", "width", "batch_size")):
-            state["settings"] = dataclasses.replace(trained, **{key: getattr(edited, key) for key in PATHS})
-    return state, steps

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._torch_internals import tensors_in
 from curvgan._training.run import Run
+from curvgan._training.setup import seed_everything
 
 NEIGHBOURS = 3
 MAX_COUNT = 20_000
@@ -20,36 +21,84 @@ Features = Callable[[Tensor], Tensor]
 
 def score(run: Run, *, features: str = "random", count: int = 2000, seed: int = 0) -> dict[str, Any]:
     """Scores compare only at the same ``features`` and ``count``."""
-    if not 4 * NEIGHBOURS <= count <= MAX_COUNT:
-        raise CurvganError(f"--count must be from {4 * NEIGHBOURS} to {MAX_COUNT:,}, not {count}.")
     if run.settings.model == "cyclegan":
         raise CurvganError("cyclegan translates between two domains, and has no one set of samples to score.")
-    fake = run.sample(count, seed).float()
-    fake = fake[:, None] if fake.dim() == 3 else fake
-    if not fake.isfinite().all():
-        raise CurvganError("The samples are not finite. Score an earlier --step.")
-    return compare(_distinct_real(run.batches(seed), fake, count), fake, features)
+    return Scorer(features, count, seed).of_samples(run)
 
 
-def compare(real: Tensor, fake: Tensor, features: str) -> dict[str, Any]:
-    if fake.dim() != 4:
-        features = "pixels"
-    extract = feature_network(features, fake.device)
-    with torch.no_grad():
-        x, y = (torch.cat([extract(part) for part in s.split(100)]).double() for s in (real, _clipped(fake)))
-    if features in ("random", "pixels"):  # these have no scale of their own
-        mean, deviation = x.mean(0), x.std(0)
-        x, y = ((side - mean) / (deviation + 0.1 * deviation.mean() + 1e-12) for side in (x, y))
-    value, error = kid(x, y)
-    return {
-        "features": features,
-        "real_count": len(x),
-        "fake_count": len(y),
-        "kid": value,
-        "kid_error": error,
-        "precision": share_within(y, x),
-        "recall": share_within(x, y),
-    }
+class Scorer:
+    """Scores states of one model. It reads the real samples once."""
+
+    def __init__(self, features: str, count: int, seed: int = 0) -> None:
+        if not 4 * NEIGHBOURS <= count <= MAX_COUNT:
+            raise CurvganError(f"--count must be from {4 * NEIGHBOURS} to {MAX_COUNT:,}, not {count}.")
+        self._features, self._count, self._seed = features, count, seed
+        self._real: Reference | None = None
+
+    def __call__(self, run: Run) -> dict[str, Any]:
+        """The model's own score, or else KID, or for a game without samples of its data the length of the field."""
+        if (value := run.own_score()) is not None:
+            return {"measure": "The model's score", "score": value}
+        batch = run.batches(self._seed)()
+        if run.has_samples and run.settings.model != "cyclegan" and shaped_like(run.sample(1), batch) is not None:
+            scores = self.of_samples(run)
+            details = {key: scores[key] for key in ("precision", "recall", "sliced_distance")}
+            return {"measure": f"KID on {scores['features']} features", "score": scores["kid"], **details}
+        with run.game.preserved():
+            seed_everything(self._seed, -3)
+            with run.game.linearize(*batch, backend="fast") as point:
+                return {"measure": "The field's length", "score": float(point.field().double().norm())}
+
+    def of_samples(self, run: Run) -> dict[str, Any]:
+        fake = run.sample(self._count, self._seed).float()
+        fake = fake[:, None] if fake.dim() == 3 else fake
+        if not fake.isfinite().all():
+            raise NotFiniteError("The samples are not finite. Score an earlier --step.")
+        self._real = self._real or Reference(_distinct_real(run.batches(self._seed), fake, self._count), self._features)
+        return self._real.compare(fake)
+
+
+class Reference:
+    """Real samples, with their features."""
+
+    def __init__(self, real: Tensor, features: str) -> None:
+        self._name, self._real = features if real.dim() == 4 else "pixels", real
+        self._extract = feature_network(self._name, real.device)
+        self._found = self._features_of(real)
+
+    @torch.no_grad()
+    def _features_of(self, samples: Tensor) -> Tensor:
+        return torch.cat([self._extract(part) for part in samples.split(100)]).double()
+
+    def compare(self, fake: Tensor) -> dict[str, Any]:
+        x, y = self._found, self._features_of(fake := _clipped(fake))
+        if self._name in ("random", "pixels"):  # these have no scale of their own
+            mean, deviation = x.mean(0), x.std(0)
+            x, y = ((side - mean) / (deviation + 0.1 * deviation.mean() + 1e-12) for side in (x, y))
+        value, error = kid(x, y)
+        return {
+            "features": self._name,
+            "real_count": len(x),
+            "fake_count": len(y),
+            "kid": value,
+            "kid_error": error,
+            "precision": share_within(y, x),
+            "recall": share_within(x, y),
+            "sliced_distance": sliced_distance(self._real, fake),
+        }
+
+
+def sliced_distance(real: Tensor, fake: Tensor, directions: int = 256) -> float:
+    """The Wasserstein-1 distance between the raw samples, averaged over their projections on fixed random lines."""
+    lines = F.normalize(torch.randn(real[0].numel(), directions, generator=torch.Generator().manual_seed(0)), dim=0)
+    x, y = ((side.flatten(1)[: min(len(real), len(fake))] @ lines.to(side)).sort(0).values for side in (real, fake))
+    return float((x - y).abs().mean())
+
+
+def shaped_like(samples: Tensor, batch: Any) -> Tensor | None:
+    """The first tensor of a batch whose rows have the samples' shape."""
+    rows = (t for t in tensors_in(batch) if t.is_floating_point() and t.dim() > 1 and len(t))
+    return next((t for t in rows if t[0].squeeze().shape == samples[0].squeeze().shape), None)
 
 
 def _clipped(samples: Tensor) -> Tensor:
@@ -57,20 +106,15 @@ def _clipped(samples: Tensor) -> Tensor:
 
 
 def _distinct_real(draw: Callable[[], Any], fake: Tensor, count: int) -> Tensor:
-    """The tensor of a batch that is shaped like the samples. A repeated image would be its own nearest neighbour."""
+    """A repeated image would be its own nearest neighbour."""
     rows: dict[bytes, Tensor] = {}
     stale = 0  # rows since the last new one
     while len(rows) < count and stale < 200 + len(rows):
-        fitting = [
-            t
-            for t in tensors_in(draw())
-            if t.is_floating_point() and t.dim() > 1 and t[0].squeeze().shape == fake[0].squeeze().shape
-        ]
-        if not fitting:
+        if (fitting := shaped_like(fake, draw())) is None:
             raise CurvganError(
                 f"No tensor of a batch is shaped like the samples, {tuple(fake.shape[1:])}. Put the real ones in."
             )
-        for row in fitting[0].detach().float().cpu():
+        for row in fitting.detach().float().cpu():
             stale = stale + 1 if (key := row.numpy().tobytes()) in rows else 0
             rows.setdefault(key, row.view(fake.shape[1:]))
     if len(rows) < 4 * NEIGHBOURS:

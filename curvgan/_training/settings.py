@@ -4,14 +4,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares"]
+LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares", "relativistic"]
 
 # These may differ when a run is resumed.
 ADJUSTABLE = frozenset(
     {"steps", "compile", "device", "backend", "checkpoint_every", "sample_every", "snapshot_every", "tensorboard"}
 )
 # Those that describe a model, its data and its loss.
-MODEL_FLAGS = "data", "data_b", "image_size", "channels", "pixel_range", "width", "loss", "r1"
+MODEL_FLAGS = (
+    "data",
+    "data_b",
+    "image_size",
+    "channels",
+    "pixel_range",
+    "width",
+    "labels",
+    "loss",
+    "r1",
+    "r2",
+    "penalty_every",
+)
 # Those that may name a file, which may move.
 PATHS = "model", "optimizer", "data", "data_b"
 MIXTURES = "ring", "grid"
@@ -20,7 +32,8 @@ MIXTURES = "ring", "grid"
 @dataclass(kw_only=True)
 class Settings:
     model: str | None = None
-    """dcgan, dcgan-plain, small, cyclegan, mlp, or path/to/file.py:function. By default dcgan, or mlp for a mixture."""
+    """dcgan-lean (the default), dcgan, resnet, r3gan, dcgan-plain, small, cyclegan, mlp (the default for a mixture),
+    the games poisson, ipd and gaussian, or path/to/file.py:function."""
     data: str | None = "sample"
     """sample (the shipped images), ring, grid, a folder or archive of images, or an IDX, .npy, .npz or CIFAR file."""
     data_b: str | None = None
@@ -32,13 +45,21 @@ class Settings:
     pixel_range: tuple[float, float] | None = None
     """The values of black and of white, where an array's or a deep image's range is not obvious."""
     width: int | None = None
-    """The networks' width. By default 32 for dcgan, and 16 for cyclegan and mlp."""
+    """The networks' width. By default 16."""
+    labels: bool = False
+    """Condition both networks on the data's classes."""
+    classes: int | None = None
+    """How many the data has, once it is read."""
     batch_size: int = 64
     """The total over all ranks."""
     loss: LossName | None = None
     """By default minimax for the methods without a base optimizer, and else non-saturating."""
     r1: float = 0.0
-    """The weight of an R1 penalty on the discriminator."""
+    """The weight of an R1 penalty on the discriminator: half its squared gradient at real samples."""
+    r2: float = 0.0
+    """The same at generated samples."""
+    penalty_every: int = 1
+    """Take R1 and R2 at every so many steps only, and so many times as heavily."""
     optimizer: str = "adam"
     """A name from the list above, or path/to/file.py:Class. Its other keyword options become flags too."""
     backend: str | None = None

@@ -27,6 +27,8 @@ class Setup:
             moved to the game's device, and under ``torchrun`` each rank keeps its share of their rows.
         sample: Returns images in [-1, 1], or points in the plane, to be drawn. It always sees the same random state.
         sharded: The batches already hold this rank's share alone.
+        score: Returns a distance from the goal, of which 0 is the best. ``curvgan score`` and ``compare`` use it in
+            place of KID.
     """
 
     game: Game
@@ -34,14 +36,20 @@ class Setup:
     sample: Callable[[], Tensor] | None = None
     _: KW_ONLY
     sharded: bool = False
+    score: Callable[[], float | Tensor] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.game, Game):
             raise CurvganError(f"Setup's game is a {type(self.game).__name__}. Pass a curvgan.Game.")
         if isinstance(self.batches, Tensor) or not (callable(self.batches) or isinstance(self.batches, Iterable)):
             raise CurvganError("Setup's batches must be a function that returns a batch, or an iterable of batches.")
-        if self.sample is not None and not callable(self.sample):
-            raise CurvganError("Setup's sample must be a function without arguments, or None.")
+        for name, function in (("sample", self.sample), ("score", self.score)):
+            if function is not None and not callable(function):
+                raise CurvganError(f"Setup's {name} must be a function without arguments, or None.")
+
+    def keywords_at(self, step: int) -> dict[str, Any]:
+        """For the loss, after so many steps."""
+        return {}
 
 
 def as_batch(value: Any) -> tuple[Any, ...]:

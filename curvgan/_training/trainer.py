@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from curvgan._backends import resolve
 from curvgan._errors import CurvganError, NotFiniteError, warn
 from curvgan._training.optimizers import make_optimizer, with_optimizer_defaults
+from curvgan._training.reading import read_start
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
-from curvgan._training.weights import Average, load_weights, weights_of
+from curvgan._training.weights import Average, load_plain, load_weights, weights_of
 from curvgan.measure import timed
 
 MAX_SKIPS = 10
@@ -38,10 +40,14 @@ class Trainer:
         self.step, self.seconds = 0, 0.0
         self.data: str | None = None  # a digest of the files that it trains on
 
-    def advance(self) -> dict[str, Any]:
+    def advance(self, *, counts_time: bool = True) -> dict[str, Any]:
         """Take one step, passing over batches that are not finite. Returns the step's line of metrics."""
         (info, skipped), ms = timed(self._first_finite_step, self._device)
-        self.step, self.seconds, self._position = self.step + 1, self.seconds + ms / 1e3, self.stream.position
+        self.step, self.seconds, self._position = (
+            self.step + 1,
+            self.seconds + counts_time * ms / 1e3,
+            self.stream.position,
+        )
         self._average.update(self.step)
         aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
         return {
@@ -60,7 +66,7 @@ class Trainer:
             batch = self.stream()
             try:
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp):
-                    return self._optimizer.step(*batch), skipped
+                    return self._optimizer.step(*batch, **self.setup.keywords_at(self.step)), skipped
             except NotFiniteError as error:
                 cause = error
                 warn(
@@ -70,6 +76,20 @@ class Trainer:
             f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. Start a run with a lower --lr, or "
             f"find the layer with curvgan check --checkpoint. The last said: {cause}"
         ) from cause
+
+    def start_from_stored(self) -> str | None:
+        """Load the weights that ``init_from`` names, if any, and say what they were."""
+        if self.settings.init_from is None:
+            return None
+        path = Path(self.settings.init_from)
+        is_run, stored = read_start(path)
+        if is_run:
+            load_weights(self.game, stored["players"])
+        loaded = [] if is_run else load_plain(self.game, stored, path)
+        self._average = Average(self.game, self.settings)
+        if is_run:
+            return f"Starting from the weights of {path} at step {stored['step']}."
+        return f"Starting {' and '.join(loaded)} from {path}."
 
     def sample(self) -> Tensor | None:
         if self.setup.sample is None:

@@ -19,7 +19,7 @@ CIFAR_PICKLES = (
     "is from CIFAR's Python version, whose pickles are not read, since they can run code. Fetch the binary version."
 )
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_CIFAR_PIXELS = 3 * 32 * 32
+CIFAR_PIXELS = 3 * 32 * 32
 # Each narrows an archive's keys down, unless it would leave none.
 _KEY_PREFERENCES = (
     r"^(?!.*(mask|label|target|seg|depth|annot)|y($|_)|.*_y$)",
@@ -39,7 +39,7 @@ def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | No
         if magic.startswith(b"PK"):
             return _from_archive(path, key)
         if path.suffix.lower() == ".bin":
-            return _from_cifar(path), None
+            return cifar_records(path)[:, -CIFAR_PIXELS:].reshape(-1, 3, 32, 32), None
         if magic.startswith((b"\x1f\x8b", b"\0\0")):
             return _from_idx(path, zipped=magic[0] != 0), None
     except PermissionError as error:
@@ -58,17 +58,22 @@ def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | No
     )
 
 
-def _from_archive(path: Path, key: str | None) -> tuple[np.ndarray, str]:
-    sizes, dims = {}, {}
+def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    """Of the arrays in an ``.npz`` file, from their headers alone."""
+    shapes, formats = {}, np.lib.format
     with zipfile.ZipFile(path) as archive:
-        for entry in (entry for entry in archive.infolist() if entry.filename.endswith(".npy")):
-            with archive.open(entry) as file:
-                first = np.lib.format.read_magic(file) == (1, 0)
-                shape, *_ = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-                    file
-                )
-            sizes[entry.filename[:-4]], dims[entry.filename[:-4]] = entry.file_size, len(shape)
-    keys = [name for name in sizes if dims[name] in (3, 4)] or sorted(sizes, key=sizes.__getitem__)[-1:]
+        for name in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(name) as file:
+                first = formats.read_magic(file) == (1, 0)
+                shapes[name[:-4]] = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(file)[0]
+    return shapes
+
+
+def _from_archive(path: Path, key: str | None) -> tuple[np.ndarray, str]:
+    shapes = shapes_in(path)
+    with zipfile.ZipFile(path) as archive:
+        sizes = {name: archive.getinfo(f"{name}.npy").file_size for name in shapes}
+    keys = [name for name in sizes if len(shapes[name]) in (3, 4)] or sorted(sizes, key=sizes.__getitem__)[-1:]
     for pattern in _KEY_PREFERENCES:
         keys = [name for name in keys if re.search(pattern, name.lower())] or keys
     if key is None and len(keys) == 1:
@@ -80,10 +85,10 @@ def _from_archive(path: Path, key: str | None) -> tuple[np.ndarray, str]:
         return arrays[key], key
 
 
-def _from_cifar(path: Path) -> np.ndarray:
+def cifar_records(path: Path) -> np.ndarray:
     for labels in (1, 2):  # CIFAR-10, CIFAR-100
-        if path.stat().st_size % (_CIFAR_PIXELS + labels) == 0:
-            return np.memmap(path, np.uint8, "r").reshape(-1, _CIFAR_PIXELS + labels)[:, labels:].reshape(-1, 3, 32, 32)
+        if path.stat().st_size % (CIFAR_PIXELS + labels) == 0:
+            return np.memmap(path, np.uint8, "r").reshape(-1, CIFAR_PIXELS + labels)
     raise ValueError("its size is no whole number of CIFAR records")
 
 

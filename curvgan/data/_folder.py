@@ -6,11 +6,13 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from curvgan._errors import CurvganError, warn
+from curvgan.data import _labels
 from curvgan.data._images import MAX_PIXELS, Images
 from curvgan.data._listing import Entry, spread
 from curvgan.data._ranges import Guess, Range, range_of, to_bytes
@@ -50,6 +52,7 @@ def from_files(files: Sequence[Entry], name: str, size: int, channels: int | Non
     images = Images(len(entries), read, size, channels or (3 if colour else 1))
     (width, height), scaled = shapes.most_common(1)[0][0], [ranges[kind] for kind in "IF" if kind in ranges]
     images.found = f"files of {width}x{height}" + (f" and {len(shapes) - 1} other sizes" if len(shapes) > 1 else "")
+    images.read_labels = partial(_labels.from_folders, [entry.path for entry in entries], name)
     images.range = scaled[0] if len(scaled) == 1 else None
     for index in range(len(entries)) if images.is_cached else ():
         images.pixels(index)

@@ -15,6 +15,8 @@ CACHE_BYTES = 1 << 30
 class Images:
     """Pictures are cropped to their centre square and resized. They are kept if all fit in ``CACHE_BYTES``."""
 
+    read_labels: Callable[[], np.ndarray]  # the number of each picture's class
+
     def __init__(self, count: int, read: Callable[[int], Image.Image], size: int, channels: int) -> None:
         self.size, self.channels, self._count, self._read = size, channels, count, read
         self.is_cached = count * size * size * channels <= CACHE_BYTES

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from curvgan._errors import CurvganError
-from curvgan.data import _arrays, _folder, _listing
+from curvgan.data import _arrays, _folder, _labels, _listing
 from curvgan.data._images import Images
 from curvgan.data._ranges import Guess, Range, obvious
 
@@ -46,6 +47,7 @@ def open_images(name: str | Path, size: int, channels: int | None, rule: Range |
         images = _arrays.from_array(
             arrays[0] if len(arrays) == 1 else np.concatenate(arrays), source, size, channels, rule
         )
+        images.read_labels = partial(_labels.from_packed, files, keys[0], len(images), source)
     images.source, images.files = source, files
     return images
 

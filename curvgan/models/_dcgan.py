@@ -4,49 +4,54 @@ from itertools import pairwise
 
 from torch import nn
 
-from curvgan._errors import CurvganError
-from curvgan.models._networks import Discriminator, Generator, require_sizes
-
-SIZES = (16, 32, 64, 128)
+from curvgan.models._networks import Discriminator, Generator, doublings, ends
 
 
-def dcgan(*, size: int = 64, channels: int = 3, width: int = 64, latent: int = 100) -> tuple[Generator, Discriminator]:
+def dcgan(
+    *,
+    size: int = 64,
+    channels: int = 3,
+    width: int = 64,
+    latent: int = 100,
+    classes: int | None = None,
+    critic_norm: bool = True,
+) -> tuple[Generator, Discriminator]:
     """DCGAN for square images in [-1, 1], with BatchNorm and the paper's initialisation.
 
-    ``width`` is the channel count next to the image. It doubles each time the resolution halves.
+    ``width`` is the channel count next to the image. It doubles each time the resolution halves. Without
+    ``critic_norm`` the discriminator has no BatchNorm, but biases and PyTorch's own initialisation.
     """
-    if size not in SIZES:
-        raise CurvganError(f"dcgan has no image size {size!r}. Choose one of {SIZES}.")
-    require_sizes("dcgan", channels=channels, width=width, latent=latent)
-    ups, downs = _convolutions(size, channels, width, latent, bias=False)
+    levels = doublings("dcgan", size, classes, channels=channels, width=width, latent=latent)
+    ups, downs = _convolutions(levels, channels, width, *ends(latent, classes), biases=(False, not critic_norm))
     generator: list[nn.Module] = []
     for up in ups[:-1]:
         generator += [up, nn.BatchNorm2d(up.out_channels), nn.ReLU(inplace=True)]
     discriminator: list[nn.Module] = [downs[0], nn.LeakyReLU(0.2, inplace=True)]
     for down in downs[1:-1]:
-        discriminator += [down, nn.BatchNorm2d(down.out_channels), nn.LeakyReLU(0.2, inplace=True)]
-    for layer in (*ups, *downs):
+        discriminator += [down, *[nn.BatchNorm2d(down.out_channels)] * critic_norm, nn.LeakyReLU(0.2, inplace=True)]
+    for layer in (*ups, *downs) if critic_norm else ups:
         nn.init.normal_(layer.weight, 0.0, 0.02)
     for norm in (*generator, *discriminator):
         if isinstance(norm, nn.BatchNorm2d):
             nn.init.normal_(norm.weight, 1.0, 0.02)
-    return Generator([*generator, ups[-1], nn.Tanh()], (latent, 1, 1)), Discriminator([*discriminator, downs[-1]])
+    G = Generator([*generator, ups[-1], nn.Tanh()], (latent, 1, 1), classes)
+    return G, Discriminator([*discriminator, downs[-1]], classes)
 
 
 def dcgan_plain() -> tuple[Generator, Discriminator]:
     """The ten convolutions of the 64x64 DCGAN, with biases and nothing between them."""
-    ups, downs = _convolutions(64, 3, 64, 100, bias=True)
+    ups, downs = _convolutions(4, 3, 64, 100, 1, biases=(True, True))
     return Generator(ups, (100, 1, 1)), Discriminator(downs)
 
 
 def _convolutions(
-    size: int, channels: int, width: int, latent: int, *, bias: bool
+    levels: int, channels: int, width: int, latent: int, outputs: int, *, biases: tuple[bool, bool]
 ) -> tuple[list[nn.ConvTranspose2d], list[nn.Conv2d]]:
-    widths = [channels, *(width << level for level in range(SIZES.index(size) + 2))]
-    ups = [nn.ConvTranspose2d(latent, widths[-1], 4, bias=bias)]
-    ups += [nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=bias) for wide, narrow in pairwise(reversed(widths))]
-    downs = [nn.Conv2d(narrow, wide, 4, 2, 1, bias=bias) for narrow, wide in pairwise(widths)]
-    return ups, [*downs, nn.Conv2d(widths[-1], 1, 4, bias=bias)]
+    widths = [channels, *(width << level for level in range(levels))]
+    ups = [nn.ConvTranspose2d(latent, widths[-1], 4, bias=biases[0])]
+    ups += [nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=biases[0]) for wide, narrow in pairwise(reversed(widths))]
+    downs = [nn.Conv2d(narrow, wide, 4, 2, 1, bias=biases[1]) for narrow, wide in pairwise(widths)]
+    return ups, [*downs, nn.Conv2d(widths[-1], outputs, 4, bias=biases[1])]
 
 
 def small() -> tuple[Generator, Discriminator]:

@@ -14,6 +14,7 @@ from curvgan.linalg import Operator, Solution, diagonal, identity
 from curvgan.linalg._solvers import conjugate_gradients, restarted_gmres
 from curvgan.optim._base import SOLVING, Solver, StepOptimizer
 from curvgan.optim._bases import Groups
+from curvgan.optim._sample_space import exact_step, factors_of
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 
 
@@ -61,11 +62,22 @@ def _zero_sum(
     return solution._replace(value=point.join({x: s * solution.value, y: d_y}))
 
 
-class CGD(StepOptimizer):
+class _Competitive(StepOptimizer):
+    restart: int
+
+    def _solved(self, point: Linearization, xi: Tensor, rates: Tensor, *, is_field: bool = True) -> Tensor:
+        step = self._under_way()
+        if is_field and self.solver is None and not step.keywords and (factors := factors_of(step.game, step.batch)):
+            return self.report(exact_step(point, factors, str(step.game.maximize), step.batch, rates))
+        limits = {"rtol": self.rtol, "max_iter": self.max_iter}
+        return self.report(competitive(point, xi, rates, restart=self.restart, solver=self.solver, **limits))
+
+
+class CGD(_Competitive):
     """Competitive gradient descent (Schäfer and Anandkumar 2019): the step solves ``(I + E J_o) dz = -E xi``.
 
     A zero-sum game is solved by conjugate gradients, at ``2k + 1`` products for ``k`` iterations, and any other by
-    restarted GMRES.
+    restarted GMRES. That of a ``losses.Wager`` is solved exactly, unless ``solver`` or ``alpha`` is given.
 
     Args:
         lr: The step size ``E``: a number, or one for each player.
@@ -78,7 +90,6 @@ class CGD(StepOptimizer):
 
     checks = {**SOLVING, "restart": COUNT, "alpha": optional(NOT_NEGATIVE)}
     implied = {"alpha": None}
-    restart: int
     alpha: float | None
 
     def __init__(
@@ -102,17 +113,16 @@ class CGD(StepOptimizer):
             return rates * xi
         if self.alpha is not None:
             xi, rates = rates * xi / self.alpha, point.join(self.alpha)
-        return _solved(self, point, xi, rates)
+        return self._solved(point, xi, rates, is_field=self.alpha is None)
 
 
-class ACGD(StepOptimizer):
+class ACGD(_Competitive):
     """CGD with RMSProp's step sizes (Schäfer, Zheng and Anandkumar 2020). Other arguments are as for ``CGD``.
 
     ``v = beta v + (1 - beta) xi^2`` and ``E = lr sqrt(1 - beta^t) / (sqrt(v) + eps)``.
     """
 
     checks = {**SOLVING, "restart": COUNT, "beta": FRACTION, "eps": POSITIVE}
-    restart: int
     beta: float
     eps: float
 
@@ -141,9 +151,4 @@ class ACGD(StepOptimizer):
                 square.add_(old["square_avg"], alpha=self.beta)
             self.state[parameter] = {"step": (count := int(old["step"]) + 1 if old else 1), "square_avg": square}
             rate.mul_(math.sqrt(1 - self.beta**count))
-        return _solved(self, point, xi, rates.div_(squares.sqrt().add_(self.eps)))
-
-
-def _solved(method: CGD | ACGD, point: Linearization, xi: Tensor, rates: Tensor) -> Tensor:
-    limits = {"rtol": method.rtol, "max_iter": method.max_iter}
-    return method.report(competitive(point, xi, rates, restart=method.restart, solver=method.solver, **limits))
+        return self._solved(point, xi, rates.div_(squares.sqrt().add_(self.eps)))

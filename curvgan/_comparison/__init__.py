@@ -1,0 +1,1 @@
+"""Methods by rates by seeds, at equal cost."""

@@ -1,0 +1,94 @@
+"""From the trials' records to one table."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from curvgan._comparison.trials import Trial
+from curvgan._text import Block, Table, number
+
+FAILURES = "diverged", "error"
+Record = dict[str, Any]
+
+
+def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], threshold: float | None) -> Record:
+    """A run survives if it ends healthy and scores under ``threshold``: by default a tenth of the start's."""
+    runs = [_run(trial, record) for trial, record in zip(trials, records, strict=True)]
+    starts = [run["curve"][0] for run in runs if run["curve"]]
+    if threshold is None and starts:
+        threshold = statistics.median(start["score"] for start in starts) / 10
+    groups: dict[tuple[str, float], list[Record]] = {}
+    for run in runs:
+        run["survived"] = run["status"] == "finished" and run["score"] <= threshold
+        groups.setdefault((run["method"], run["lr"]), []).append(run)
+    cells = [_cell(own) for own in groups.values()]
+    for cell in cells:
+        rivals = [other for other in cells if other["method"] == cell["method"]]
+        cell["best"] = cell["median"] is not None and cell is min(rivals, key=lambda c: worst_last(c["median"]))
+    measure = starts[0]["measure"] if starts else "score"
+    return {**trials[0].rules._asdict(), "measure": measure, "threshold": threshold, "table": cells, "runs": runs}
+
+
+def worst_last(score: float | None) -> float:
+    return math.inf if score is None else score
+
+
+def _run(trial: Trial, record: Mapping[str, Any]) -> Record:
+    last, settings = record["curve"][-1] if record["curve"] else {"step": 0, "seconds": 0.0}, trial.settings
+    return {
+        "method": trial.method,
+        **{key: getattr(settings, key) for key in ("lr", "seed", "model", "loss")},
+        "folder": str(trial.path),
+        "steps": last["step"],
+        "seconds": last["seconds"],
+        "score": None if record["status"] in FAILURES else last["score"],
+        **{key: record[key] for key in ("status", "error", "warnings", "curve")},
+    }
+
+
+def _cell(runs: Sequence[Record]) -> Record:
+    """A run that failed counts as the worst of all, so failures cannot improve a median."""
+    scores = [worst_last(run["score"]) for run in runs]
+    edges = {"median": statistics.median(scores), "least": min(scores), "most": max(scores)}
+    return {
+        **{key: runs[0][key] for key in ("method", "lr", "model", "loss")},
+        **{key: value if math.isfinite(value) else None for key, value in edges.items()},
+        "steps": statistics.median(run["steps"] for run in runs),
+        "runs": len(runs),
+        "survived": sum(run["survived"] for run in runs),
+        "failures": dict(Counter(run["status"] for run in runs if run["status"] != "finished")),
+    }
+
+
+def budget_of(summary: Mapping[str, Any]) -> str:
+    return f"{summary['seconds']:g} s" if summary["seconds"] else f"{summary['steps']:,} steps"
+
+
+def blocks_of(summary: Mapping[str, Any]) -> list[Block]:
+    cells = summary["table"]
+    differing = [key for key in ("model", "loss") if len({cell[key] for cell in cells}) > 1]
+    has_choice = len(cells) > len({cell["method"] for cell in cells})
+    rows = [
+        [
+            *(str(cell[key]) for key in ("method", *differing)),
+            "*" * (cell["best"] and has_choice) + f"{cell['lr']:g}",
+            number(cell["median"], ".3g"),
+            " to ".join(number(cell[key], ".3g") for key in ("least", "most")),
+            f"{cell['steps']:,.0f}",
+            f"{cell['survived']}/{cell['runs']}",
+            ", ".join(f"{count} {status}" for status, count in cell["failures"].items()),
+        ]
+        for cell in cells
+    ]
+    headers = "method", *differing, "rate", "median", "range", "steps", "survived", "failures"
+    notes = [f"A run survives with a score of at most {number(summary['threshold'], '.3g')}."]
+    notes += ["* is a method's best rate."] * has_choice
+    errors = {run["method"]: run["error"] for run in summary["runs"] if run["status"] == "error"}
+    return [
+        f"{summary['measure']} after {budget_of(summary)}; lower is better",
+        Table(headers, rows, labels=1 + len(differing)),
+        " ".join(notes),
+        *(f"{method} failed: {error}" for method, error in errors.items()),
+    ]

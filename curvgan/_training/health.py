@@ -1,0 +1,76 @@
+"""Notices the two ways in which a GAN fails while all its numbers stay finite."""
+
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._training.games import GAMES
+from curvgan._training.optimizers import roles
+from curvgan._training.scores import shaped_like
+from curvgan._training.trainer import Trainer
+
+WINDOW = 50  # steps
+SATURATED_LOSS = 0.02
+COLLAPSED_VARIETY = 0.15
+_COMPARED = 64
+
+
+class Health:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._losses = trainer, deque[float](maxlen=WINDOW)
+        self._was_collapsed, self._told = False, set[str]()
+        settings, players = trainer.settings, set(trainer.game.players)
+        is_gan = settings.model not in GAMES and (trainer.setup.sample is not None or players == {"G", "D"})
+        self._can_saturate = is_gan and settings.loss not in ("wasserstein", "wgan-gp")
+
+    def note(self, record: Mapping[str, Any]) -> None:
+        if (loss := record["losses"].get(roles(self._trainer.game)[1])) is not None:
+            self._losses.append(loss)
+
+    def news(self) -> list[str]:
+        """After each step. Gives each fault once, and a collapse only when it has lasted a window."""
+        if self._trainer.step % WINDOW:
+            return []
+        faults, was_collapsed = self.faults(), self._was_collapsed
+        self._was_collapsed = "collapsed" in faults
+        new = {name for name in faults if was_collapsed or name != "collapsed"} - self._told
+        self._told |= new
+        return [faults[name] for name in sorted(new)]
+
+    def faults(self) -> dict[str, str]:
+        """Those that hold now, each with its message."""
+        step, found = self._trainer.step, {}
+        is_telling = self._can_saturate and len(self._losses) == WINDOW and min(self._losses) >= 0
+        if is_telling and (loss := statistics.median(self._losses)) < SATURATED_LOSS:
+            found["saturated"] = (
+                f"At step {step} the discriminator is saturated: its loss is {loss:.1g}, so the generator may learn "
+                "little. Lower --lr-d, add a penalty such as --r1 1, or use a discriminator without BatchNorm."
+            )
+        if step >= WINDOW and (variety := self._variety()) is not None and variety < COLLAPSED_VARIETY:
+            found["collapsed"] = (
+                f"At step {step} the generator has collapsed: its samples differ from each other {variety:.0%} as much "
+                "as the data's do. Lower --lr, or a method's --gamma or --lam, or add a penalty such as --r1 1."
+            )
+        return found
+
+    def _variety(self) -> float | None:
+        """Of the samples, as a share of the last batch's. Neighbours also show a collapse onto several points."""
+        fake = self._trainer.sample()
+        if not isinstance(fake, Tensor) or fake.dim() < 2 or not len(fake):
+            return None
+        real = shaped_like(fake, self._trainer.stream.last)
+        if real is None or (count := min(len(real), len(fake), _COMPARED)) < 4:
+            return None
+        fake = fake.clamp(-1, 1) if fake.dim() > 2 else fake
+        fakes, reals = (_spacing(side[:count].detach().cpu().double().flatten(1)) for side in (fake, real))
+        return min((ours / theirs for ours, theirs in zip(fakes, reals, strict=True) if theirs > 0), default=None)
+
+
+def _spacing(rows: Tensor) -> tuple[float, float]:
+    """The mean distance between rows, and the median distance to the nearest."""
+    distances = torch.cdist(rows, rows)
+    return float(distances.mean()), float(distances.fill_diagonal_(torch.inf).amin(1).median())

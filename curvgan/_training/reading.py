@@ -1,0 +1,38 @@
+"""Finds a stored state in a run's folder, or in a file that a run may start from."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from curvgan._errors import CurvganError
+from curvgan._training import stored
+from curvgan._training.folder import RunFolder
+from curvgan._training.settings import PATHS
+
+
+def read_start(path: Path) -> tuple[bool, Any]:
+    """Whether it is a run's, and its contents."""
+    found = None if path.is_dir() else stored.load_tensors(path)
+    is_run = found is None or (isinstance(found, dict) and {"format_version", "players"} <= set(found))
+    return is_run, read_run(path)[0] if is_run else found
+
+
+def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[int]]:
+    """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
+    path = path.expanduser()
+    folder = RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
+    state, kept = stored.read_checkpoint(folder.checkpoint if path.is_dir() else path), folder.kept()
+    steps = sorted({*kept, state["step"]})
+    if step not in (None, state["step"]):
+        if step not in kept:
+            shown = steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-5:]]
+            raise CurvganError(
+                f"The run in {folder.path} has kept the steps {', '.join(map(str, shown))}, and not {step}. "
+                "--snapshot-every keeps more."
+            )
+        state = stored.read_checkpoint(kept[step])
+    if stored.owner_of(folder.config) is not False and folder.config.exists():
+        edited, trained = stored.read_settings(folder.config, state["settings"]), state["settings"]
+        if all(getattr(edited, key) == getattr(trained, key) for key in ("seed", "lr", "width", "batch_size")):
+            state["settings"] = dataclasses.replace(trained, **{key: getattr(edited, key) for key in PATHS})
+    return state, steps
