@@ -27,6 +27,10 @@ class NotFiniteError(CurvganError):
     """A loss, gradient, product or step holds NaN or infinity."""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def warn(message: str) -> None:
     """Warn at the caller's line outside this package."""
     frame, level = inspect.currentframe(), 1

@@ -1,9 +1,12 @@
 """Flat vectors and their pieces, one per trainable parameter."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
+
+from curvgan._torch_internals import flattened
 
 # One tensor per parameter index. A missing index is a zero that is known without computing it.
 Pieces = dict[int, Tensor]
@@ -20,17 +23,18 @@ class Layout:
             self._indices[player] = range(len(self.parameters), len(self.parameters) + len(parameters))
             self.parameters += parameters
         self._shapes = [parameter.shape for parameter in self.parameters]
+        self._sizes = {player: sum(p.numel() for p in parameters) for player, parameters in players.items()}
         self.dtype = self.parameters[0].dtype
         self.device = self.parameters[0].device
 
     def indices(self, players: Iterable[str]) -> tuple[int, ...]:
-        return tuple(index for player in players for index in self._indices[player])
+        return tuple(chain.from_iterable(self._indices[player] for player in players))
 
     def owners(self, indices: Collection[int]) -> set[str]:
         return {player for player, own in self._indices.items() if any(index in own for index in indices)}
 
     def size(self, players: Iterable[str]) -> int:
-        return sum(self._shapes[index].numel() for index in self.indices(players))
+        return sum(self._sizes[player] for player in players)
 
     def empty(self, players: Iterable[str]) -> Tensor:
         return torch.empty(self.size(players), dtype=self.dtype, device=self.device)
@@ -38,22 +42,23 @@ class Layout:
     def parts(self, vector: Tensor, players: Sequence[str] = ()) -> dict[str, Tensor]:
         """Each player's stretch of a vector that holds these players, or all."""
         players = players or self.players
-        return dict(zip(players, vector.split([self.size([player]) for player in players]), strict=True))
+        return dict(zip(players, vector.split_with_sizes([self._sizes[player] for player in players]), strict=True))
 
     def split(self, vector: Tensor, players: Iterable[str]) -> Pieces:
         """Views of ``vector`` in the shapes of these players' parameters."""
         indices = self.indices(players)
-        parts = vector.split([self._shapes[index].numel() for index in indices])
+        parts = vector.split_with_sizes([self._shapes[index].numel() for index in indices])
         return {index: part.view(self._shapes[index]) for index, part in zip(indices, parts, strict=True)}
 
     def join(self, pieces: Pieces, players: Iterable[str]) -> Tensor:
         """A new flat vector of these players' pieces."""
-        return torch.cat([piece.reshape(-1) for piece in self.complete(pieces, players)])
+        whole = self.complete(pieces, players)
+        return flattened(whole) if len(whole) > 1 else whole[0].flatten().clone()
 
     def complete(self, pieces: Pieces, players: Iterable[str]) -> list[Tensor]:
         """One dense tensor for each of these players' parameters."""
         return [
-            pieces[index].to_dense()
+            (pieces[index] if pieces[index].layout == torch.strided else pieces[index].to_dense())
             if index in pieces
             else torch.zeros(self._shapes[index], dtype=self.dtype, device=self.device)
             for index in self.indices(players)

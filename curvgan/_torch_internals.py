@@ -5,9 +5,12 @@ Each name is looked up when it is used, so a release that drops one breaks only 
 
 import importlib
 import os
+import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -87,6 +90,11 @@ def in_trace() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+def has_operator_modes() -> bool:
+    """Whether something watches each ATen operator, as a counter of operations does."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def in_custom_forward() -> bool:
     """Whether a custom Function's ``forward`` is running: unlike ``no_grad``, it turns forward mode off too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -134,6 +142,14 @@ def saved_spectrum(node: Any) -> Tensor | None:
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """Those that ``register_<kind>_hook`` added."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Or a ``step`` of its own, other than a scheduler's wrapper once that has seen a call."""
+    shared, own = sys.modules["torch.optim.optimizer"], vars(optimizer)
+    is_wrapped = "step" in own and not (hasattr(own["step"], "_wrapped_by_lr_sched") and own.get("_opt_called"))
+    hooks = shared._global_optimizer_pre_hooks, shared._global_optimizer_post_hooks
+    return is_wrapped or any((*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks))
 
 
 def keeps_graph() -> bool:
@@ -259,6 +275,11 @@ def saved_weight(node: Any) -> Tensor:
     return node._saved_weight
 
 
+def family_of(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The very dicts in which a module holds its children and its parameters."""
+    return module._modules, module._parameters
+
+
 def registries(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
     """The very dicts in which a module holds its own parameters, buffers and forward hooks."""
     return module._parameters, module._buffers, module._forward_hooks
@@ -287,6 +308,11 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             yield from tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """Dense tensors, joined in one call. A single one gives a view."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
@@ -298,12 +324,38 @@ def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch
     return proxy_tensor.make_fx(function, **options)
 
 
-def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor], storable: bool = False) -> Any:
     """``torch.compile``'s code generator, without the tracing of Python and the guards in front of it."""
     from torch import _inductor
 
     # That reordering puts every weight gradient off to the end, and keeps all their operands alive until then.
-    return _inductor.compile(module, list(inputs), options={"reorder_for_locality": False})
+    options = {"reorder_for_locality": False}
+    if storable:
+        return _inductor.standalone_compile(
+            module, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+        )
+    return _inductor.compile(module, list(inputs), options=options)
+
+
+def code_as_bytes(code: Any) -> bytes:
+    """Of a ``storable`` result of ``compile_graph``."""
+    with tempfile.TemporaryDirectory() as folder:
+        code.save(path=str(path := Path(folder, "code")))
+        return path.read_bytes()
+
+
+def code_from_bytes(content: bytes) -> Any:
+    from torch import _inductor
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "code")).write_bytes(content)
+        return _inductor.CompiledArtifact.load(path=str(path))
+
+
+def compiler_cache() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
 
 
 def load_cpp(source: str) -> Any:

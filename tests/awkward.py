@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import curvgan
 from curvgan import losses
-from curvgan._training.builtin import translation_losses
+from curvgan._training.objectives import translation_losses
 from tests import oracles
 
 REPLAYING = {"func", "finite-difference"}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
-from curvgan._backends.compiled import convolutions, derivatives, stages, winograd
+from curvgan._backends.compiled import convolutions, derivatives, stages
 from tests import awkward, games, oracles, test_awkward, test_optimizers
 from tests.oracles import error
 
@@ -44,7 +44,7 @@ def fused(monkeypatch):
 @pytest.fixture
 def traced(fused, monkeypatch, request):
     if not request.config.getoption("--full"):
-        monkeypatch.setattr(stages, "compile_graph", lambda module, _: stages._interpreted(module))
+        monkeypatch.setattr(stages, "compile_graph", lambda module, *_: stages._interpreted(module))
 
 
 def compilations(caplog):
@@ -154,25 +154,6 @@ def test_a_changing_integer_compiles_a_bounded_number_of_times(message, cap, cha
     assert compilations(caplog) == 0
 
 
-def test_a_product_goes_through_the_winograd_kernel(traced, monkeypatch):
-    G, D = nn.ConvTranspose2d(16, 32, 4, 2, 1).double(), nn.Conv2d(32, 16, 4, 2, 1).double()
-    z, calls = torch.randn(26, 16, 8, 8).double(), set()
-    for name in ("to_small", "to_large", "to_weight"):
-        kernel = getattr(winograd, name)
-        monkeypatch.setattr(winograd, name, lambda *a, k=kernel, **o: calls.add(k.__name__) or k(*a, **o))
-    game = curvgan.Game({"G": G, "D": D}, lambda: D(G(z).tanh()).sin().mean(), maximize="G", backend="compiled")
-    gradient = oracles.grad(game.loss(), game.parameters("D"), create_graph=True)
-    expected = -oracles.grad(gradient @ gradient.detach(), game.parameters("G"))
-    assert error(mixed(game, backend="compiled"), expected) < 1e-11
-    assert calls == {"to_small", "to_large", "to_weight"}
-
-
-def test_a_tile_size_that_the_kernel_lacks_is_an_error():
-    x = torch.ones(1, 16, 6, 6).contiguous(memory_format=torch.channels_last)
-    with pytest.raises(curvgan.CurvganError, match="no Winograd transform"):
-        winograd.to_small(x, torch.ones(16, 16, 4, 4), 3, into=torch.empty(1, 16, 3, 3))
-
-
 def test_bfloat16_products_pass_the_check(traced):
     game, batch = games.zero_sum(curvgan.Compiled(dtype=torch.bfloat16), dtype=torch.float32)
     report = curvgan.check(game, *batch, backends=[game.backend])
@@ -226,26 +207,21 @@ def test_bfloat16_rounds_the_products_alone(traced):
 
 
 @pytest.mark.parametrize(
-    ("large", "filters", "kernel", "stride", "padding", "tile"),
+    ("large", "filters", "kernel", "stride", "padding"),
     [
-        ((26, 32, 16, 16), 16, 4, 2, 1, 4),
-        ((13, 48, 8, 72), 32, 4, 2, 1, 4),
-        ((11, 64, 4, 12), 16, 4, 2, 1, 2),
-        ((5, 32, 8, 28), 48, 3, 1, 1, 4),
-        ((2, 3, 6, 10), 16, 4, 2, 1, None),
-        ((2, 3, 4, 4), 5, 4, 1, 0, None),
-        ((2, 1, 5, 5), 1, 3, 1, 1, None),
+        ((33, 32, 16, 16), 16, 3, 1, 1),
+        ((2, 3, 6, 10), 16, 4, 2, 1),
+        ((2, 3, 4, 4), 5, 4, 1, 0),
+        ((2, 1, 5, 5), 1, 3, 1, 1),
     ],
 )
-def test_our_convolutions_match_pytorchs(large, filters, kernel, stride, padding, tile, monkeypatch):
-    monkeypatch.setattr(winograd, "_CHUNK_BYTES", 1 << 19)
+def test_our_convolutions_match_pytorchs(large, filters, kernel, stride, padding):
     x, w = (
         torch.randn(s, dtype=torch.float64, requires_grad=True) for s in (large, (filters, large[1], kernel, kernel))
     )
     y = F.conv2d(x, w, None, stride, padding)
     g = torch.randn_like(y)
     dx, dw = torch.autograd.grad(y, (x, w), g)
-    assert winograd.tile_size(y.shape, large[1], kernel) == tile
     plain, transposed = (([stride] * 2, [padding] * 2, [1, 1], flag, [0, 0], 1) for flag in (False, True))
     for dtype, tolerance in ((torch.float64, 1e-13), (torch.float32, 1e-5)):
         x_, w_, g_ = (tensor.detach().to(dtype) for tensor in (x, w, g))

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+from curvgan._training import recipes
+
 pytest.importorskip("tyro")
 from PIL import Image
 
@@ -180,11 +182,11 @@ def test_the_spectrum_over_a_run_is_that_of_each_snapshot(undrawn):
 
 def test_the_record_holds_what_was_used_and_outlives_a_change_of_defaults(monkeypatch, undrawn):
     flags = "--batch-size", "2", "--image-size", "16", "--optimizer", "consensus"
-    monkeypatch.setitem(builtin.MODELS["dcgan"].defaults, "width", 2)
+    monkeypatch.setitem(recipes.ON_IMAGES, "consensus", {"width": 2})
     train("whole", 2, *flags), train("run", 1, *flags)
-    used = {"model": "dcgan", "channels": 1, "width": 2, "loss": "non-saturating", "base": "rmsprop", "gamma": 10}
+    used = {"model": "dcgan-lean", "channels": 1, "width": 2, "loss": "non-saturating", "base": "rmsprop", "gamma": 10}
     assert {key: config("run")[key] for key in (*used, "backend", "lr_d")} == used | {"backend": "fast", "lr_d": 2e-4}
-    monkeypatch.setitem(builtin.MODELS["dcgan"].defaults, "width", 3)
+    monkeypatch.setitem(recipes.ON_IMAGES, "consensus", {"width": 3, "lr": 0.1})
     monkeypatch.setitem(curvgan.optim.Consensus.__init__.__kwdefaults__, "gamma", 1.0)
     assert train("run", 2, "--resume") == 0
     assert_same_run("run", "whole")

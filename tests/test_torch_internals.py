@@ -5,6 +5,8 @@ import sys
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.flop_counter import FlopCounterMode
 
 from curvgan import _torch_internals as internals
 
@@ -97,3 +99,40 @@ def test_the_profiler_gives_raw_events_in_silence(capfd):
         torch.ones(1000)
     assert 4000 in [event.nbytes() for event in events if event.name() == "[memory]"]
     assert capfd.readouterr().err == ""
+
+
+def test_a_module_shows_its_own_tables():
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    children, parameters = internals.family_of(module)
+    module.append(torch.nn.ReLU()).register_parameter("gain", torch.nn.Parameter(torch.ones(1)))
+    assert (list(children), list(parameters)) == (["0", "1"], ["gain"])
+
+
+def test_tensors_are_flattened_by_rows():
+    assert internals.flattened([torch.arange(4).view(2, 2).T, torch.tensor(9)]).tolist() == [0, 2, 1, 3, 9]
+
+
+def test_watchers_of_operators_are_detected():
+    with FlopCounterMode(display=False):
+        assert internals.has_operator_modes()
+    assert not internals.has_operator_modes()
+
+
+def test_hooks_on_a_step_are_detected_and_a_scheduler_is_none():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    seen = [internals.has_step_hooks(optimizer)]  # the scheduler warns unless it sees the first step
+    optimizer.step()
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+    ):
+        with register(print):
+            seen.append(internals.has_step_hooks(optimizer))
+    assert [*seen, internals.has_step_hooks(optimizer)] == [True, True, True, True, False]
+
+
+def test_the_cache_follows_pytorchs_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert internals.compiler_cache() == tmp_path

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
-from curvgan import losses, optim
+from curvgan import _cache, losses, optim
 from curvgan._backends.compiled import front_end, stages
 from tests import awkward, games, oracles
 from tests.test_loops import Averaged
@@ -70,7 +70,7 @@ def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, c
         for step in range(10):
             info = optimizer.step(torch.randn_like(real), z)
             scheduler.step()
-            assert (traces(caplog) > 0) == (compiled and step < 1 + generate) or step == 1
+            assert traces(caplog) == 0 or (compiled and step == 1)
             if step == 4:
                 before = everything(game, optimizer)
                 with pytest.raises(curvgan.CurvganError, match="not finite"):
@@ -172,16 +172,27 @@ def test_a_compiled_loss_keeps_autograds_checks_and_works_in_a_game():
     plain, loss = copy.copy(game), curvgan.compile(game.loss, generate=False)
     with pytest.raises(curvgan.CurvganError, match="no second derivative"):
         torch.autograd.grad(loss(*batch), game.parameters(), create_graph=True)
-    freed, stale = loss(*batch), loss(*batch)
-    freed.backward()
-    with pytest.raises(RuntimeError, match="second time"):
+    for refusal in (curvgan.CurvganError, RuntimeError):  # while it runs eagerly, and once it is traced
+        freed, stale = loss(*batch), loss(*batch)
         freed.backward()
-    batch[1].mul_(2)
-    with pytest.raises(RuntimeError, match="inplace"):
-        stale.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            freed.backward()
+        batch[1].mul_(2)
+        with pytest.raises(refusal, match=r"in ?place"):
+            stale.backward()
     with torch.no_grad():
         assert_agree(loss(*batch), plain.loss(*batch))
     assert_agree(game.replace(loss=loss).linearize(*batch).jacobian().to_dense(), oracles.dense_jacobian(plain, *batch))
+
+
+def test_another_process_reuses_the_code_of_the_same_loss_only(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_cache, "compiler_cache", lambda: tmp_path)
+    x = torch.randn(5).double().requires_grad_()
+    for power, is_new in ((3, True), (3, False), (4, True)):
+        loss = curvgan.compile(lambda x, power=power: (x**power).sum() + torch.rand(()))
+        for _ in range(2):
+            assert_agree(oracles.grad(loss(x), [x]), power * x ** (power - 1))
+        assert bool(traces(caplog)) == is_new
 
 
 def test_a_missing_compiler_costs_speed_only(monkeypatch):

@@ -26,6 +26,7 @@ from curvgan._training.folder import RunFolder
 from curvgan._training.loop import train
 from curvgan._training.optimizers import NAMES, OWN_SETTINGS
 from curvgan._training.reading import read_start
+from curvgan._training.recipes import expect_loose_solves
 from curvgan._training.run import Run
 from curvgan._training.settings import PATHS, Settings
 from curvgan._training.setup import Setup
@@ -95,6 +96,7 @@ class Train(Settings):
                     trainer.load(self._fitting(read_checkpoint(folder.checkpoint), trainer))
             if ranks.rank == 0:
                 print(_described(trainer.settings), flush=True)
+            expect_loose_solves(trainer.settings)
             with _progress(trainer, shown=ranks.rank == 0) as on_step:
                 finished = train(trainer, folder, on_step, replacing=ranks.any(replacing))
         if ranks.rank == 0:

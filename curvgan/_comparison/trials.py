@@ -18,6 +18,7 @@ from curvgan._training.building import device_named, digest_of, setup_for
 from curvgan._training.folder import RunFolder, write_atomically
 from curvgan._training.health import Health
 from curvgan._training.loop import write_picture
+from curvgan._training.recipes import expect_loose_solves
 from curvgan._training.run import Run
 from curvgan._training.scores import Scorer
 from curvgan._training.settings import Settings
@@ -84,6 +85,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     folder = RunFolder(trial.path)
     with folder.locked(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", CurvganWarning)
+        expect_loose_solves(trial.settings)
         blank: Any = {
             "format_version": FORMAT_VERSION,
             "plan": trial.plan(),

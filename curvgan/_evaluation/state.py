@@ -57,8 +57,11 @@ class Snapshot:
             return
         parameters, buffers, _ = registries(module)
         self.keep_entries(vars(module), parameters, buffers)
+        # By type, since isinstance is slow for tensors.
+        others = [t for t in (*parameters.values(), *vars(module).values()) if issubclass(type(t), Tensor)]
+        if not others and not buffers:
+            return
         with without_function_modes():
-            others = [t for t in (*parameters.values(), *vars(module).values()) if isinstance(t, Tensor)]
             self.guard(others)
             # Kernels write running statistics unseen, and those may be frozen parameters or plain attributes too.
             self.keep(t for t in others if not t.requires_grad and t.numel() in (1, *t.shape))
@@ -94,6 +97,9 @@ class Snapshot:
         for tensor in tensors:
             if id(tensor) not in self._undo and tensor.layout == torch.strided and not tensor.is_inference():
                 self._undo[id(tensor)] = partial(_put_back, tensor, tensor.data, tensor.data.clone())
+
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._undo
 
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""

@@ -22,6 +22,8 @@ class Connections:
         self.empty_blocks: set[tuple[str, str]] = set()
 
     def vet_calls(self, players: Players, called: set[int], wanted: Collection[str]) -> None:
+        if len(self.used) == len(self._layout.parameters):
+            return
         used = {self._layout.parameters[index] for index in self.used}
         for player, path, module in players.named_members():
             trainable = {parameter for parameter in module.parameters() if parameter.requires_grad}

@@ -55,7 +55,11 @@ class Linearization:
         snapshot: Snapshot | None = None,
     ) -> None:
         """``wanted`` names the players whose turn it is, if not all. ``snapshot`` takes a failed evaluation back."""
-        self._members, self._layout, self._maximize = game.members, game.members.layout(), game.maximize
+        self._members, self._maximize, (self._layout, self._names, *_) = (
+            game.members,
+            game.maximize,
+            game.members.roster(),
+        )
         self._loss = loss if isinstance(loss, Loss) else Loss([loss])
         self._backend, self._turn = resolve(game.backend if backend is None else backend), tuple(wanted)
         self._ranks = Ranks(self._layout.device, enabled=game.distributed)
@@ -86,7 +90,7 @@ class Linearization:
             return [torch.zeros((), device=device) if scalar is None else scalar for scalar in read[0]]
 
         self._derivatives = None
-        evaluation = Evaluation(closure, self._layout.parameters, self._start, self._members.module_names())
+        evaluation = Evaluation(closure, self._layout.parameters, self._start, self._names)
         self._derivatives = self._backend.run(evaluation, self._backend.rules)
         scalars, aux = read
         read.clear()

@@ -1,6 +1,7 @@
 """Who owns which parameters."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,17 @@ from torch import Tensor, nn
 from curvgan._errors import CurvganError
 from curvgan._layout import Layout
 from curvgan._ranks import Ranks
+from curvgan._torch_internals import family_of
 
 Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+
+
+class Roster(NamedTuple):
+    layout: Layout
+    names: dict[int, str]  # as ``module_names`` gives them
+    modules: list[nn.Module]
+    held: list[Any]  # so that the ids in the mark stay theirs
+    mark: list[Any]
 
 
 class Players(Mapping[str, nn.Module | Tensor]):
@@ -17,6 +27,8 @@ class Players(Mapping[str, nn.Module | Tensor]):
 
     It holds modules and not their parameters, so that freezing or replacing one takes effect at the next point.
     """
+
+    _roster: "Roster | None" = None
 
     def __init__(self, players: Mapping[str, Player]) -> None:
         if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(name, str) for name in players):
@@ -38,6 +50,27 @@ class Players(Mapping[str, nn.Module | Tensor]):
 
     def require(self, player: object) -> str:
         return require_player(self.names, player)
+
+    def roster(self) -> "Roster":
+        """Listing parameters costs as much as a small network's forward pass, so it is done only after a change."""
+        roster = self._roster
+        if roster is None or roster.mark != self._mark_of(roster.modules):
+            layout, modules = self._new_layout(), [module for root in self.modules for module in root.modules()]
+            held = [member for module in modules for table in family_of(module) for member in table.values()]
+            roster = self._roster = Roster(layout, self.module_names(), modules, held, self._mark_of(modules))
+        return roster
+
+    def _mark_of(self, modules: Sequence[nn.Module]) -> list[Any]:
+        tables = [table for module in modules for table in family_of(module) if table]
+        members = [*self._by_path.values(), *(member for table in tables for member in table.values())]
+        traits = [(t.requires_grad, t.dtype, t.device, t.shape) for t in members if type(t) in (Tensor, nn.Parameter)]
+        count = sum(issubclass(type(member), Tensor) for member in members)
+        # A tensor of another class, such as a lazy one, may change in ways that are not seen here.
+        names = [tuple(table.keys()) for table in tables]  # TorchScript's tables cannot be iterated over
+        return [names, list(map(id, members)), traits, count == len(traits) or object()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_roster": None}
 
     def owned(self, player: str) -> dict[Tensor, str]:
         """A player's parameters, frozen ones too, each once and in order, with their paths."""
@@ -80,6 +113,9 @@ class Players(Mapping[str, nn.Module | Tensor]):
 
     def layout(self) -> Layout:
         """The parameters that are trainable now."""
+        return self.roster().layout
+
+    def _new_layout(self) -> Layout:
         trainable = self._refuse_sharing()
         for player, paths in trainable.items():
             if not any(nn.parameter.is_lazy(parameter) or parameter.numel() for parameter in paths):
@@ -92,6 +128,8 @@ class Players(Mapping[str, nn.Module | Tensor]):
 
     def require_current(self, layout: Layout) -> None:
         """Refuse a loss that has put another parameter in the place of one that it was to be differentiated in."""
+        if (known := self._roster) and known.layout is layout and known.mark == self._mark_of(known.modules):
+            return
         now = {id(parameter) for module in self.modules for parameter in module.parameters()}
         if not now.union(map(id, self.values())).issuperset(map(id, layout.parameters)):
             raise CurvganError(

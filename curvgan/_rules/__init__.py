@@ -34,8 +34,9 @@ CURES = _joined(
 SPEED = _joined(convolution.RULES, normalization.RULES)
 
 STOCK = _joined(CURES, normalization.STOCK_RULES)
-ADDED_LINE = _joined(CURES, SPEED)
-FAST = _joined(ADDED_LINE, gates.RULES)
+ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES)
+# On PyTorch's kernels, so that a run repeats bit for bit whatever was measured.
+FAST = _joined(CURES, SPEED, gates.RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
 # No cure, but only the convention that an embedding's padding row is a constant.
 UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}

@@ -11,7 +11,6 @@ from curvgan import losses, models
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._training.setup import Setup
-from curvgan.models._poisson import collocation
 
 MAX_POINTS = 100_000
 
@@ -20,7 +19,7 @@ def poisson(device: torch.device, dtype: torch.dtype, points: int = 400, width: 
     """D bets on the residuals of G at fixed points. The score is G's relative distance from the solution."""
     _require_points(points)
     G, D = models.poisson(width=width)
-    places, on_edge = collocation(points)
+    places, on_edge = G.collocation(points)
     batch = places.to(device, dtype), on_edge.to(device)
     return Setup(
         Game({"G": G.to(device, dtype), "D": D.to(device, dtype)}, losses.Wager(G, D), maximize="D"),
@@ -59,7 +58,7 @@ def gaussian(device: torch.device, dtype: torch.dtype, points: int = 10_000, var
         raise CurvganError(f"--variance must be a finite number above zero, not {variance}.")
     deviations = torch.tensor([1, variance**0.5], dtype=torch.float64)
     real, noise = (torch.randn(2, points, 2) * deviations).to(device, dtype)
-    shift, weight = (nn.Parameter((0.1 * torch.randn(2)).to(device, dtype)) for _ in range(2))
+    shift, weight = (nn.Parameter((0.03 * torch.randn(2)).to(device, dtype)) for _ in range(2))
 
     def loss(real: Tensor, noise: Tensor) -> Tensor:
         return F.softplus(-real @ weight).mean() + F.softplus((noise + shift) @ weight).mean()

@@ -1,5 +1,6 @@
 """The defaults of ``curvgan train`` for each method on a built-in model. A run stores what it used of them."""
 
+import warnings
 from typing import Any
 
 from curvgan import optim
@@ -10,13 +11,36 @@ Recipe = dict[str, Any]
 
 DEFAULT_MODEL, WIDTH = "dcgan-lean", 16
 _IMAGES: Recipe = {"width": WIDTH, "batch_size": 32, "ema": 0.99, "steps": 2000}
+# A short memory of squared gradients matters most: it makes the first few hundred steps several times as useful.
 _ADAM: Recipe = {"lr": 2e-3, "betas": (0.0, 0.9)}
+_RMSPROP: Recipe = {"lr": 2e-3, "base": "rmsprop"}
+_SLOW: Recipe = {"steps": 1200}
 _LOOSE: Recipe = {"rtol": 0.1, "max_iter": 1}
 ON_IMAGES: dict[str, Recipe] = {
-    "adam": _ADAM,
-    "acgd": {"lr": 2e-3, "beta": 0.9, "eps": 1e-8, **_LOOSE},
+    "adam": _ADAM | {"lr": 3e-3},
+    "rmsprop": {"lr": 2e-3},
+    "sgd": {"lr": 0.1},
+    "simultaneous": _RMSPROP,
+    "alternating": _ADAM | {"lr": 3e-3},
+    "extragradient": _ADAM | {"betas": (0.5, 0.9)},
+    "optimistic": _ADAM,
+    "lookahead": _ADAM | {"lr": 3e-3},
+    "ode-gan": _SLOW | {"lr": 0.05, "lam": 0.001, "scheme": "heun"},
+    "consensus": _RMSPROP | {"gamma": 0.1},
+    "sga": _RMSPROP | _SLOW | {"lam": 0.1, "align": False},
+    "lcgd": _RMSPROP | _SLOW | {"eta": 0.03},
+    "lola": _RMSPROP | _SLOW | {"eta": 0.005},
+    "sos": _RMSPROP | _SLOW | {"eta": 0.005},
+    "stackelberg": _RMSPROP | _SLOW | _LOOSE | {"damping": 100.0},
+    "lead": _SLOW | {"lr": 0.05, "alpha": 0.02, "loss": "non-saturating"},
+    "cgd": _LOOSE | {"lr": 0.1},
+    "acgd": _LOOSE | {"lr": 2e-3, "beta": 0.9, "eps": 1e-8},
+    "follow-the-ridge": _LOOSE | {"lr": 0.05, "damping": 10.0},
+    "gdn": _SLOW | _LOOSE | {"lr": 0.1, "damping": 10.0},
+    "complete-newton": _LOOSE | {"lr": 3.0, "damping": 20.0, "steps": 1000},
 }
-_UNSCALED = "sgd", "cgd", "lead", "follow-the-ridge", "gdn", "complete-newton"  # their steps shrink with the gradients
+# The others move every weight by about the rate, which must fall as more weights add up in a layer.
+_UNSCALED = "sgd", "ode-gan", "cgd", "lead", "follow-the-ridge", "gdn", "complete-newton"
 
 # The usual training of each model, which the alternating loop gets.
 _BASELINES: dict[str, Recipe] = {
@@ -26,13 +50,19 @@ _BASELINES: dict[str, Recipe] = {
 
 _NEWTON: Recipe = {"rtol": 1e-10, "damping": 0.0}
 _GAMES: dict[str, tuple[Recipe, dict[str, Recipe]]] = {  # for all methods, and for some
-    "poisson": ({"dtype": "float64", "lr": 1e-3}, {"acgd": {"lr": 1e-2, "eps": 1e-8, "steps": 2000}}),
+    "poisson": ({"dtype": "float64", "lr": 1e-3}, {"acgd": {"lr": 1e-2, "beta": 0.95, "eps": 1e-14, "steps": 2000}}),
     "ipd": ({"base": "sgd", "lr": 1.0, "steps": 100}, {}),
     "gaussian": (
         {"dtype": "float64", "base": "sgd", "lr": 0.05, "steps": 200},
         {"gdn": _NEWTON, "follow-the-ridge": _NEWTON, "complete-newton": _NEWTON | {"lr": 1.0, "steps": 10}},
     ),
 }
+
+
+def expect_loose_solves(settings: Settings) -> None:
+    """A solve of one iteration is cut off on purpose. The metrics still say how far it got."""
+    if settings.max_iter == _LOOSE["max_iter"]:
+        warnings.filterwarnings("ignore", "The solve stopped")
 
 
 def recipe_for(settings: Settings, given: set[str]) -> Recipe:
@@ -46,6 +76,8 @@ def recipe_for(settings: Settings, given: set[str]) -> Recipe:
         recipe |= _BASELINES.get(model, {}) if kind is optim.Alternating and name != "sgd" else {}
         if "lr" in recipe and name not in _UNSCALED and (settings.width or 0) > WIDTH:
             recipe["lr"] = float(f"{recipe['lr'] * WIDTH / (settings.width or WIDTH):.2g}")
+        if model == "dcgan" and name == "acgd" and "lr" not in given:  # with BatchNorm, D would saturate
+            recipe["lr_d"] = recipe["lr"] / 5
     else:
         return {}
     base = name if name in ("adam", "rmsprop", "sgd") else settings.base or recipe.get("base")

@@ -29,6 +29,15 @@ class Residual(nn.Module):
         u, laplacian = self._with_laplacian(points)
         return torch.where(on_edge, u - exact(points), laplacian + 2 * exact(points))
 
+    @staticmethod
+    def collocation(count: int) -> tuple[Tensor, Tensor]:
+        """A batch in float64. A quarter of the points lie evenly on the edge, and the others are scrambled Sobol."""
+        rim = count // 4
+        inside = torch.quasirandom.SobolEngine(2, scramble=True).draw(count - rim, dtype=torch.float64) * 2 - 1
+        side, along = (turns := torch.arange(rim).double() * 4 / rim).floor(), turns.frac() * 2 - 1
+        edge = torch.complex(torch.ones_like(along), along) * 1j**side
+        return REACH * torch.cat([inside, torch.view_as_real(edge)]), torch.arange(count) >= count - rim
+
     def error(self) -> float:
         """The relative L2 distance from the solution, on a grid of 64 by 64."""
         line = torch.linspace(-REACH, REACH, 64).to(next(self.parameters()))
@@ -66,12 +75,3 @@ def poisson(*, width: int = 50) -> tuple[Residual, Bettor]:
     """The players of ``losses.Wager``. Both take points, and whether each lies on the edge."""
     require_sizes("poisson", width=width)
     return Residual(width), Bettor(width)
-
-
-def collocation(count: int) -> tuple[Tensor, Tensor]:
-    """A quarter of the points lie evenly on the edge. The others are a scrambled Sobol sequence."""
-    rim = count // 4
-    inside = torch.quasirandom.SobolEngine(2, scramble=True).draw(count - rim, dtype=torch.float64) * 2 - 1
-    side, along = (turns := torch.arange(rim).double() * 4 / rim).floor(), turns.frac() * 2 - 1
-    edge = torch.complex(torch.ones_like(along), along) * 1j**side
-    return REACH * torch.cat([inside, torch.view_as_real(edge)]), torch.arange(count) >= count - rim

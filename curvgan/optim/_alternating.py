@@ -53,13 +53,14 @@ class Alternating(DirectionOptimizer):
         self._thawed: frozenset[str] = frozenset()
 
     def _advance(self, step: Step) -> None:
+        *_, last = self.turns.items()
         for player, count in self.turns.items():
             for turn in range(count):
                 batch = self._next_batch() if turn and self._next_batch else step.batch
                 batch = (batch,) if isinstance(batch, Microbatches) else batch
                 point, gradient = self._turn(step, player, bind(self.game, batch, step.keywords, player, step.loss))
                 if gradient is not None:
-                    self._descend(step, point, gradient, [player])
+                    self._descend(step, point, gradient, [player], is_last=(player, turn + 1) == last)
 
     def _turn(self, step: Step, player: str, loss: Loss) -> tuple[Point, Tensor | None]:
         def evaluate(loss: Loss) -> tuple[Point, Tensor | None]:

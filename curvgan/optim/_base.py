@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -22,6 +22,7 @@ from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
 from curvgan.optim._bases import Base, Groups, Subtract, usable_base
+from curvgan.optim._fused import update_of
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 from curvgan.optim._step import Step, StepInfo
 from curvgan.optim._stored import StoredOptimizer, require_game
@@ -127,11 +128,12 @@ class DirectionOptimizer(StoredOptimizer):
             raise CurvganError(_frameworks.NO_CLOSURE)
         if closure is not None:
             _frameworks.run_closure(closure)
-        step = Step(self.game, batch, keywords, bind(self.game, batch, keywords), self._traced)
+        step = Step(self, self.game, batch, keywords, bind(self.game, batch, keywords), self._traced)
         try:
             self._take(step)
         except BaseException:
-            step.snapshot.restore()
+            if step.last_update is None or not step.last_update.is_made:  # or else Ctrl-C came after the whole step
+                step.snapshot.restore()
             raise
         return step.info
 
@@ -151,11 +153,13 @@ class DirectionOptimizer(StoredOptimizer):
                 f"above rtol={self.rtol:g}. Raise max_iter or lower lr. From here on only info.converged says so."
             )
             self._warned = True
+        if step.last_update is not None and not step.last_update.make():
+            raise step.not_finite("step")
 
     def _run(self, method: DirectionOptimizer, step: Step) -> None:
         """Let this optimizer, or one that it wraps, take the step."""
         step.snapshot.keep_entries(vars(method), method.state)
-        method.memory, method._now = tree_map_only(Tensor, Tensor.clone, method.memory), step
+        method.memory, method._now = tree_map_only(Tensor, Tensor.clone, method.memory) if method.memory else {}, step
         method._advance(step)
         method._now = None
 
@@ -164,10 +168,12 @@ class DirectionOptimizer(StoredOptimizer):
             direction = self._flat(
                 self.direction(point), f"What {type(self).__name__}.direction returned", point.layout
             )
-        self._descend(step, point, direction)
+        self._descend(step, point, direction, is_last=True)
 
-    def _descend(self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = ()) -> None:
-        """Take one step of the base optimizer."""
+    def _descend(
+        self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = (), *, is_last: bool = False
+    ) -> None:
+        """Take one step of the base optimizer. After the last, this method neither reads nor moves the weights."""
         layout = point.layout
         self._groups_of(layout)
         step.expect_finite("step" if isinstance(self.base, Subtract) else "direction", [direction])
@@ -177,16 +183,24 @@ class DirectionOptimizer(StoredOptimizer):
         pieces, alone = layout.split(direction, players or point.players), point.ranks.size == 1
         used = point.connections.used.intersection(pieces) if alone else pieces
         gradients = {layout.parameters[index]: pieces[index] for index in used}
+        update = update_of(self.base, gradients) if step.generates_code else None
+        if update is not None and is_last and step.owner is self:
+            step.last_update = update
+            return
         states = [] if isinstance(self.base, Subtract) else [self.state[p] for p in gradients if p in self.state]
         step.snapshot.keep_entries(*states)
-        step.snapshot.keep([*gradients, *tensors_in(states)])
+        step.snapshot.keep([*gradients, *_tensors_of(states)])
+        if update is not None:
+            if not update.make():
+                raise step.not_finite("step")
+            return
         with step.snapshot.nested() as own_gradients:
             own_gradients.keep_attribute(listed := self._listed(), "grad")
             for parameter in listed:
                 # Fused optimizers read a gradient in its parameter's memory order.
                 parameter.grad = laid_out_as(parameter, gradients[parameter]) if parameter in gradients else None
             self.base.step()
-        step.expect_finite("step", [*gradients, *tensors_in([self.state.get(parameter) for parameter in gradients])])
+        step.expect_finite("step", [*gradients, *_tensors_of(self.state.get(parameter, {}) for parameter in gradients)])
 
     def _usable(self, game: Game, base: Any) -> torch.optim.Optimizer:
         return usable_base(game, base)
@@ -216,6 +230,10 @@ class DirectionOptimizer(StoredOptimizer):
                     "Build it over game.parameters(), add the parameter with add_param_group, or freeze it."
                 )
         return [groups[parameter] for parameter in layout.parameters]
+
+
+def _tensors_of(states: Iterable[dict[Any, Any]]) -> list[Tensor]:
+    return [t for state in states for v in state.values() for t in ([v] if type(v) is Tensor else tensors_in(v))]
 
 
 class StepOptimizer(DirectionOptimizer):

@@ -17,7 +17,7 @@ Groups = Iterable[Mapping[str, Any]]
 
 def usable_base(game: Game, base: object) -> Optimizer:
     if isinstance(base, Mapping):
-        return _PerPlayer(game, base)
+        return PerPlayer(game, base)
     if not isinstance(base, Optimizer) or hasattr(base, "game"):
         raise CurvganError(
             f"base is a {type(base).__name__}. Pass one torch optimizer, such as Adam(game.parameters()), or a dict "
@@ -37,10 +37,10 @@ def usable_base(game: Game, base: object) -> Optimizer:
 
 
 def name_of(base: Optimizer) -> str:
-    return " and ".join(map(name_of, base.parts)) if isinstance(base, _PerPlayer) else type(base).__name__
+    return " and ".join(map(name_of, base.parts)) if isinstance(base, PerPlayer) else type(base).__name__
 
 
-class _PerPlayer(Optimizer):
+class PerPlayer(Optimizer):
     """It shares its parts' groups and one table of state with them, so a scheduler may be attached to any."""
 
     def __init__(self, game: Game, bases: Mapping[str, Any]) -> None:

@@ -39,7 +39,7 @@ class Extragradient(Simultaneous):
             self._descend(step, here, xi)
             with step.point(second_order=False) as ahead:
                 xi = ahead.field()
-        self._descend(step, ahead, xi)
+        self._descend(step, ahead, xi, is_last=True)
 
 
 class Optimistic(DirectionOptimizer):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, first_line
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan.linalg import Solution
@@ -71,7 +71,7 @@ def _with_jacobian(module: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, 
     try:
         rows, values = torch.vmap(torch.func.grad_and_value(one), (None, *[0] * len(batch)))(trainable, *batch)
     except (RuntimeError, ValueError) as error:
-        raise CurvganError(_NOT_BY_ROWS.format(f"that failed ({str(error).splitlines()[0]})")) from error
+        raise CurvganError(_NOT_BY_ROWS.format(f"that failed ({first_line(error)})")) from error
     return values, torch.cat([piece.reshape(len(values), -1) for piece in rows.values()], 1)
 
 

@@ -16,7 +16,11 @@ from curvgan._evaluation.state import Snapshot
 from curvgan._game.batches import Loss
 from curvgan._game.game import Game
 from curvgan._game.linearization import Point, extremes_of
+from curvgan._torch_internals import flattened
 from curvgan.linalg._solvers import length
+from curvgan.optim._fused import Update
+
+_SMALL = 4096  # entries, which cost less to copy than a call of their own does
 
 
 @dataclass
@@ -41,12 +45,16 @@ class StepInfo:
 class Step:
     """Whatever must be finite is collected on the device and read at once, so that a GPU is waited for once."""
 
-    def __init__(self, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], loss: Loss, traced: Any) -> None:
+    def __init__(
+        self, owner: object, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], loss: Loss, traced: Any
+    ) -> None:
+        self.owner = owner  # the optimizer whose step was called
         self.game, self.batch, self.keywords, self.loss = game, batch, keywords, loss
         self.snapshot, self.info, self.layout = Snapshot(), StepInfo(), game.members.layout()
         self._pending: list[tuple[str, Tensor, str | None]] = []
         self._last: Point | None = None
         self._traced = traced
+        self.last_update: Update | None = None  # put off until nothing else can fail, so that no weight needs a copy
 
     @property
     def is_compiled(self) -> bool:
@@ -59,7 +67,7 @@ class Step:
         snapshot = self.snapshot.nested(self.game.members.modules, self.layout.device)
         loss, backend = loss or self.loss, resolve(self.game.backend if second_order else FIRST_ORDER)
         if self.is_compiled:
-            loss = loss._replace(parts=[partial(self._traced.call, part) for part in loss.parts])
+            loss = loss._replace(parts=[partial(self._traced.call, tuple(wanted), part) for part in loss.parts])
             backend = self._traced.backend(backend)
         with Point(self.game, loss, backend, wanted, snapshot) as point:
             self._last, self.layout = point, point.layout
@@ -75,8 +83,15 @@ class Step:
             yield point
         self.info.products += point.products
 
+    @property
+    def generates_code(self) -> bool:
+        return self._traced is not None and self._traced.generates
+
     def expect_finite(self, what: str, tensors: Iterable[Tensor]) -> None:
-        if extremes := extremes_of([t for t in tensors if t.is_floating_point() and t.device == self.layout.device]):
+        own = [t for t in tensors if t.is_floating_point() and t.device == self.layout.device]
+        if len(small := [t for t in own if t.numel() <= _SMALL]) > 2:
+            own = [flattened(small), *(t for t in own if t.numel() > _SMALL)]
+        if extremes := extremes_of(own):
             self._pending.append((what, torch.stack(extremes).abs().amax(), None))
 
     def settle(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled.tracing import alike, distinct
-from curvgan._errors import warn
+from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import family
 
 Function = Callable[..., Sequence[Tensor]]
@@ -106,7 +106,7 @@ class Replayed:
             outputs, replay = capturing.capture(self._function, [*self._fixed, *inputs])
             replay()
         except RuntimeError as error:
-            return capturing.give_up(f"the capture failed with: {str(error).strip().partition(chr(10))[0]}")
+            return capturing.give_up(f"the capture failed with: {first_line(error)}")
         if not _agree(outputs, expected):
             return capturing.give_up("its first replay gave other results than the code itself")
         self._graph = inputs, outputs, replay

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from curvgan._backends.compiled import numbers, recording, tracing, winograd
+from curvgan._backends.compiled import numbers, recording, tracing
 from curvgan._backends.compiled.cuda_graph import Replayed
 from curvgan._backends.compiled.plans import COMPILER
 from curvgan._backends.compiled.stages import Fused, on_one_device, rewritten
 from curvgan._backends.eager import Eager
 from curvgan._errors import CurvganError, UnsupportedError, warn
 from curvgan._evaluation.closure import Evaluation
+from curvgan._kernels.native import workspace
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
 from curvgan._settings import kernel_choices
@@ -58,7 +59,7 @@ class CompiledDerivatives:
         self._evaluation, self._dtype, self._saved, log = evaluation, dtype, recording.Saved(), list[Any]()
         evaluation.keep = self._saved.hooks
         eager = self._eager = Eager(evaluation, {**rules, **numbers.RULES}, recording.recording(self._saved, log))
-        self._workspace = winograd.workspace()
+        self._workspace = workspace()
         self._gradients: dict[int, _Gradient] = {}
         self._prepared: dict[Hashable, Replayed] = {}
         ours = [node for node in set(eager.nodes).difference(eager.custom) if isinstance(node, BackwardCFunction)]

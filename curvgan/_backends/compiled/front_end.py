@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._backends.compiled.plans import Graph, Session, UntraceableError
+from curvgan._backends.compiled.passes import UntraceableError
+from curvgan._backends.compiled.plans import Graph
+from curvgan._backends.compiled.sessions import Session, session_of
 from curvgan._errors import warn
 from curvgan._torch_internals import dynamo_failures, dynamo_settings, is_opaque_call, python_random_inputs
 
@@ -76,7 +78,7 @@ class FrontEnd:
         return partial(self._run, Graph(module, self._generate, _obstacle_in(module)))
 
     def _run(self, graph: Graph, *inputs: Any) -> Sequence[Tensor]:
-        return self._finish(Session(graph, inputs))
+        return self._finish(session_of(graph, inputs))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"generate": self._generate, "finish": self._finish}

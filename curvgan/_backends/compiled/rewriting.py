@@ -5,23 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._backends.compiled.convolutions import LAST, convolution, weight_format, weight_gradient
+from curvgan._backends.compiled.convolutions import convolution, weight_gradient
 from curvgan._evaluation.program import family
+from curvgan._kernels.choice import LAST
+from curvgan._kernels.problem import as_image, in_the_plane, result_shape
 from curvgan._torch_internals import is_view_operator
 
 aten = torch.ops.aten
+_LARGE_PRODUCT = 4_000_000  # multiplications, from which a call through Python may pay
 _WEIGHT_ALONE = [False, True, False]
 _ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward")
-
-
-def _as_image(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
-
-
-def _in_the_plane(geometry: Any) -> list[Any]:
-    """A signal is an image of one row."""
-    neutral = 1, 0, 1, None, 0, None
-    return [[n, *g] if n is not None and len(g) == 1 else g for g, n in zip(geometry, neutral, strict=True)]
 
 
 def _assumes_layout(op: Any, args: Any) -> bool:
@@ -30,6 +23,18 @@ def _assumes_layout(op: Any, args: Any) -> bool:
     if family(op) == "native_batch_norm_backward":
         return len(args[0]) == 1
     return family(op) not in _ANY_LAYOUT and ("backward" in family(op) or "as_strided" in family(op))
+
+
+def _is_large_product(a: Tensor, b: Tensor) -> bool:
+    return a.is_cpu and a.dtype == torch.float32 and a.numel() * b.shape[1] >= _LARGE_PRODUCT
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """As a 1x1 convolution, so that its kernel is measured too. MKL is slow on processors other than Intel's."""
+    (rows, _), columns, plain = a.shape, b.shape[1], ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    if a.T.is_contiguous() and not a.is_contiguous():
+        return weight_gradient(b[..., None, None], [rows, columns, 1, 1], a.T[..., None, None], *plain).flatten(1)
+    return convolution(a[..., None, None], [rows, columns, 1, 1], b.T[..., None, None], *plain).flatten(1)
 
 
 class Rewriter(fx.Interpreter):
@@ -52,25 +57,27 @@ class Rewriter(fx.Interpreter):
         if is_view_operator(target):  # the traced strides no longer hold
             return args[0].reshape(args[1])
         if target is aten.convolution.default and args[0].dim() in (3, 4) and args[0].is_floating_point():
-            (x, weight), bias, geometry = map(_as_image, args[:2]), args[2], _in_the_plane(args[3:])
-            shape = torch.convolution(x.to("meta"), weight.to("meta"), None, *geometry).shape
-            y = convolution(self._operand(x), shape, self._operand(weight, weight_format(weight)), *geometry)
+            (x, weight), bias, geometry = map(as_image, args[:2]), args[2], in_the_plane(args[3:])
+            shape = result_shape(x.shape, weight.shape, geometry)
+            y = convolution(self._operand(x), shape, self._operand(weight, None if weight.is_cpu else LAST), *geometry)
             y = y.to(x.dtype) if bias is None else y.to(x.dtype) + bias[:, None, None]
             return y.squeeze(2) if args[0].dim() == 3 else y
         if target is aten.convolution_backward.default and args[0].dim() in (3, 4) and list(args[-1]) == _WEIGHT_ALONE:
-            (grad, x, weight), geometry = map(_as_image, args[:3]), _in_the_plane(args[4:-1])
+            (grad, x, weight), geometry = map(as_image, args[:3]), in_the_plane(args[4:-1])
             result = weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype)
             return None, result.squeeze(2) if args[0].dim() == 3 else result, None
         if target in (aten.mm.default, aten.bmm.default) and self._dtype is not None:
             return target(*map(self._operand, args)).to(args[0].dtype)
+        if target in (aten.mm.default, aten.addmm.default) and not kwargs and _is_large_product(*args[-2:]):
+            return _product(*args) if len(args) == 2 else args[0] + _product(*args[1:])
         return target(*args, **kwargs)
 
-    def _operand(self, tensor: Tensor, layout: torch.memory_format = LAST) -> Tensor:
+    def _operand(self, tensor: Tensor, layout: torch.memory_format | None = LAST) -> Tensor:
         """Converted once, however many products use it."""
         if id(tensor) not in self._operands:
             converted = tensor.to(self._dtype) if self._dtype and tensor.dtype == torch.float32 else tensor
             self._operands[id(tensor)] = (
                 tensor,
-                converted.contiguous(memory_format=layout) if tensor.dim() == 4 else converted,
+                converted.contiguous(memory_format=layout) if layout and tensor.dim() == 4 else converted,
             )
         return self._operands[id(tensor)][1]

@@ -1,22 +1,29 @@
 """Traced passes as machine code."""
 
+import pickle
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled import tracing
 from curvgan._backends.compiled.cuda_graph import Capturing, Function, capture_on, obstacle_in
+from curvgan._backends.compiled.passes import device_of
 from curvgan._backends.compiled.rewriting import Rewriter
-from curvgan._errors import warn
+from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import is_alias
-from curvgan._torch_internals import compile_graph
+from curvgan._torch_internals import code_as_bytes, code_from_bytes, compile_graph
 
 
 class Fused:
     """A graph, compiled for the strides of the given inputs. Results that are mere inputs are passed through."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor], *, generate: bool = True) -> None:
+    _has_code = False
+
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Tensor], *, generate: bool = True, storable: bool = False
+    ) -> None:
         graph = module.graph
         arguments, results = list(graph.find_nodes(op="placeholder")), list(graph.output_node().all_input_nodes)
         computed = [node for node in results if node.op != "placeholder"]
@@ -32,19 +39,34 @@ class Fused:
         used = on_one_device([tensor.detach() for tensor in used]) if generate else used
         capture = capture_on(used[0].device) if used else None
         self.capturing = None if capture is None else Capturing(capture, obstacle_in(graph, used))
-        self._function: Function = _interpreted(module)
-        self.is_generated = generate
-        if generate and any(node.op == "call_function" and not _only_moves(node) for node in graph.nodes):
-            try:
-                self._function = compile_graph(module, used)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                self.is_generated, cause = False, str(error).strip().partition("\n")[0]
-                warn(
-                    f"No machine code could be generated ({type(error).__name__}: {cause}), so this traced pass runs "
-                    "without it. That needs a C++ compiler, Triton on a GPU, and shapes that do not depend on values."
-                )
+        works = any(node.op == "call_function" and not _only_moves(node) for node in graph.nodes)
+        self._function: Function = (
+            _interpreted(module) if not (generate and works) else self._generated(module, used, storable)
+        )
+        self.is_generated = generate and self._has_code == works
+
+    def _generated(self, module: fx.GraphModule, inputs: list[Tensor], storable: bool) -> Function:
+        try:
+            code = compile_graph(tracing.copied(module), inputs, storable)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            warn(
+                f"No machine code could be generated ({type(error).__name__}: {first_line(error)}), so this traced "
+                "pass runs without it. That needs a C++ compiler, Triton on a GPU, and shapes that no value decides."
+            )
+            return _interpreted(module)
+        self._has_code = True
+        return code
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            return vars(self) | {"_function": code_as_bytes(self._function)}
+        except Exception as error:  # it is interpreted, or PyTorch's caches are off
+            raise pickle.PicklingError from error
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _function=code_from_bytes(state["_function"]))
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         values = [*inputs, *self._function(*on_one_device([inputs[place] for place in self._used]))]
@@ -53,17 +75,16 @@ class Fused:
 
 def _interpreted(module: fx.GraphModule) -> Function:
     """Eager kernels do not always choose the strides that the trace foresaw."""
-    twin = tracing.copied(module)
-    for node in twin.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.reshape.default
-    twin.recompile()
-    return twin.forward
+    module.recompile()
+    return module.forward
 
 
 def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
     """Eager kernels take a scalar from the host, but a graph would keep its first value."""
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    return tensors if device is None else [t.to(device) if t.is_cpu and not t.dim() else t for t in tensors]
+    device = device_of(tensors)
+    return tensors if device.type == "cpu" else [t.to(device) if t.is_cpu and not t.dim() else t for t in tensors]
 
 
 def _only_moves(node: fx.Node) -> bool:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from curvgan import _rules
 from curvgan._backends.compiled.front_end import FrontEnd
-from curvgan._backends.compiled.plans import Request, Session, UntraceableError
+from curvgan._backends.compiled.passes import Request, UntraceableError
+from curvgan._backends.compiled.sessions import Session
 from curvgan._backends.protocol import Backend, Derivatives
-from curvgan._errors import CurvganError, UnsupportedError
+from curvgan._errors import CurvganError, UnsupportedError, first_line
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.state import Snapshot, storage_of
 from curvgan._layout import Pieces
@@ -25,7 +26,8 @@ class TracedLosses:
 
     def __init__(self, generate: bool) -> None:
         self._sessions: list[Session] | None = None  # while the front end is to be used
-        self._front_end = FrontEnd(generate, self._keep)
+        self.generates = generate
+        self._front_ends: dict[tuple[str, ...], FrontEnd] = {}  # by turn, so that none computes another's gradients
 
     def _keep(self, session: Session) -> Sequence[Tensor]:
         assert self._sessions is not None
@@ -36,10 +38,14 @@ class TracedLosses:
 
     @property
     def is_given_up(self) -> bool:
-        return self._front_end.is_given_up
+        return any(front_end.is_given_up for front_end in self._front_ends.values())
 
-    def call(self, part: Any) -> Any:
-        return part() if self._sessions is None else self._front_end(part.func, part.args, part.keywords)
+    def call(self, turn: tuple[str, ...], part: Any) -> Any:
+        if self._sessions is None:
+            return part()
+        if turn not in self._front_ends:
+            self._front_ends[turn] = FrontEnd(self.generates, self._keep)
+        return self._front_ends[turn](part.func, part.args, part.keywords)
 
     def backend(self, otherwise: Backend) -> Backend:
         return otherwise if self.is_given_up else otherwise._replace(run=partial(self._run, otherwise))
@@ -73,9 +79,9 @@ class _Derivatives:
             place is None and loss.requires_grad for place, loss in zip(self._output, evaluation.losses, strict=True)
         ):
             raise UntraceableError("it returns a tensor that it did not compute")
-        reach = (set() if output is None else session.plan.reach[output] for output in self._output)
+        reach = (set() if output is None else session.reach[output] for output in self._output)
         self._reach = evaluation.reach = [{self._index[p] for p in places if p in self._index} for places in reach]
-        evaluation.dtypes = session.plan.dtypes
+        evaluation.dtypes = session.dtypes
 
     def _places(self, loss: int, indices: Any) -> tuple[int, ...]:
         return tuple(self._place[index] for index in indices if index in self._reach[loss])
@@ -109,8 +115,9 @@ def derivative(session: Session, request: Request, vectors: Sequence[Tensor]) ->
     except (CurvganError, Warning, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UnsupportedError(f"A derivative of this loss cannot be traced ({cause}). Leave out compile().") from error
+        raise UnsupportedError(
+            f"A derivative of this loss cannot be traced ({first_line(error)}). Leave out compile()."
+        ) from error
 
 
 class _Compiled(torch.autograd.Function):
@@ -118,9 +125,9 @@ class _Compiled(torch.autograd.Function):
     def forward(ctx: Any, session: Session, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         # Saved for autograd's own checks: of changes in place, and of a second pass through a freed graph.
-        ctx.save_for_backward(*(t for place, t in enumerate(inputs) if place not in session.plan.written))
+        ctx.save_for_backward(*(t for place, t in enumerate(inputs) if place not in session.copied))
         outputs, ctx.session = [output.clone() for output in session.outputs], session
-        ctx.mark_non_differentiable(*(t for t, reach in zip(outputs, session.plan.reach, strict=True) if not reach))
+        ctx.mark_non_differentiable(*(t for t, reach in zip(outputs, session.reach, strict=True) if not reach))
         return tuple(outputs)
 
     @staticmethod

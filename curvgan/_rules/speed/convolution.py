@@ -13,8 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._kernels import stock
+from curvgan._kernels.choice import Solver, solve_eagerly
+from curvgan._kernels.problem import as_image, in_the_plane, problem_of, result_shape
 from curvgan._rules.pruning import apply, wanted
-from curvgan._torch_internals import in_backward, in_trace, is_batched
+from curvgan._torch_internals import has_operator_modes, in_backward, in_trace, in_transform, is_batched
 
 Size = int | Sequence[int]
 
@@ -30,36 +33,71 @@ class Geometry(NamedTuple):
     groups: int
 
 
+class Measured(Geometry):
+    """Of a convolution whose derivatives may run on our own kernels, where those measure faster."""
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if is_batched(x, weight):
         return torch.convolution(x, weight, bias, *geometry)
     if torch.is_grad_enabled():
         return apply(_Convolution, x, weight, bias, geometry)
     # The forward pass keeps stock's very bits, and a trace keeps whole convolutions.
-    if bias is None and is_thin(x, weight, geometry) and in_backward() and not in_trace():
-        return thin_transposed(x, weight)
-    return torch.convolution(x, weight, bias, *geometry)
+    if bias is not None or not in_backward() or in_trace():
+        return torch.convolution(x, weight, bias, *geometry)
+
+    def plain(x: Tensor, weight: Tensor) -> Tensor:
+        is_thin = geometry.transposed and stock.is_thin(x, weight, *geometry[:3], *geometry[4:])
+        return stock.thin_transposed(x, weight) if is_thin else torch.convolution(x, weight, None, *geometry)
+
+    return _measured(plain, x, weight, geometry) if isinstance(geometry, Measured) else plain(x, weight)
+
+
+def _measured(plain: Solver, x: Tensor, other: Tensor, geometry: Geometry, weight: Tensor | None = None) -> Tensor:
+    """By the fastest kernel. ``other`` is the weight, or else the result's gradient, and ``weight`` gives a shape."""
+    are_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in (x, other)) and x.dtype == other.dtype
+    if x.dim() > 4 or not are_plain or has_operator_modes() or in_transform() or torch.is_autocast_enabled("cpu"):
+        return plain(x, other)
+    swaps, is_signal = weight is not None and geometry.transposed, x.dim() == 3
+
+    def on_images(*images: Tensor) -> Tensor:
+        result = plain(*(image.squeeze(2) if is_signal else image for image in images[:: -1 if swaps else 1]))
+        return as_image(result)
+
+    x, other, plane = as_image(x), as_image(other), in_the_plane(geometry)
+    if weight is None:
+        problem = problem_of(x.shape, result_shape(x.shape, other.shape, plane), other.shape, plane, for_weight=False)
+    else:
+        problem = problem_of(x.shape, other.shape, as_image(weight).shape, plane, for_weight=True)
+    first, second = (other, x) if swaps else (x, other)
+    result = solve_eagerly(problem, first, second, on_images)
+    return result.squeeze(2) if is_signal else result
 
 
 def input_gradient(grad: Tensor, weight: Tensor, shape: torch.Size, geometry: Geometry) -> Tensor:
     """The adjoint of ``convolve`` in ``x``, which has this ``shape``."""
-    stride, padding, dilation, transposed, _, groups = geometry
+    stride, padding, dilation, transposed, *_ = geometry
     if transposed:
-        result = convolve(grad, weight, None, Geometry(stride, padding, dilation, False, (0,) * len(stride), groups))
+        result = convolve(grad, weight, None, geometry._replace(transposed=False, output_padding=(0,) * len(stride)))
         # An output padding of a stride or more, which dilation permits, yields positions that x never had.
         return result if result.shape == shape else result[tuple(map(slice, shape))]
     unreached = tuple(
         (size + 2 * p - d * (kernel - 1) - 1) % s
         for size, kernel, s, p, d in zip(shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     )
-    return convolve(grad, weight, None, Geometry(stride, padding, dilation, True, unreached, groups))
+    return convolve(grad, weight, None, geometry._replace(transposed=True, output_padding=unreached))
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     """The adjoint of ``convolve`` in the weight. ``weight`` gives only the shape and the memory format."""
     if torch.is_grad_enabled() and not is_batched(x, grad):
         return apply(_WeightGradient, x, grad, weight.detach(), geometry)
-    return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (False, True, False))[1]
+
+    def plain(x: Tensor, grad: Tensor) -> Tensor:
+        return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (False, True, False))[1]
+
+    is_measured = isinstance(geometry, Measured) and not is_batched(x, grad)
+    return _measured(plain, x, grad, geometry, weight) if is_measured else plain(x, grad)
 
 
 class _Convolution(torch.autograd.Function):
@@ -107,6 +145,7 @@ class _WeightGradient(torch.autograd.Function):
 
 
 def _conv(
+    kind: type[Geometry],
     dims: int,
     input: Tensor,
     weight: Tensor,
@@ -128,10 +167,11 @@ def _conv(
         padding = 0
     elif isinstance(padding, str):
         return NotImplemented
-    return _run(input, weight, bias, Geometry(stride, _expand(padding, dims), dilation, False, (0,) * dims, groups))
+    return _run(input, weight, bias, kind(stride, _expand(padding, dims), dilation, False, (0,) * dims, groups))
 
 
 def _conv_transpose(
+    kind: type[Geometry],
     dims: int,
     input: Tensor,
     weight: Tensor,
@@ -145,7 +185,7 @@ def _conv_transpose(
     if not _is_ordinary(dims, input, weight):
         return NotImplemented
     stride, padding, dilation, output_padding = (_expand(v, dims) for v in (stride, padding, dilation, output_padding))
-    return _run(input, weight, bias, Geometry(stride, padding, dilation, True, output_padding, groups))
+    return _run(input, weight, bias, kind(stride, padding, dilation, True, output_padding, groups))
 
 
 def _is_ordinary(dims: int, x: Tensor, weight: Tensor) -> bool:
@@ -168,36 +208,13 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> 
     return convolve(x, weight, bias, geometry)
 
 
-def is_thin(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """Whether this is the transposed convolution next to an image, which CPU libraries run at a tenth of their rate."""
-    stride, padding, dilation, transposed, output_padding, groups = geometry
-    doubles = (*weight.shape[2:], *stride, *padding, *dilation, *output_padding) == (4, 4, 2, 2, 1, 1, 1, 1, 0, 0)
-    return transposed and doubles and groups == 1 and weight.shape[1] <= 4 <= len(weight) // 4 and x.is_cpu
+def rules(kind: type[Geometry]) -> dict[Any, Any]:
+    plain, transposed = (F.conv1d, F.conv2d, F.conv3d), (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+    return {
+        function: partial(rule, kind, dims)
+        for rule, functions in ((_conv, plain), (_conv_transpose, transposed))
+        for dims, function in enumerate(functions, 1)
+    }
 
 
-def thin_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    """One matrix product gives every pixel's 4x4 patch. The patches' quarters then add up without overlap."""
-    batch, _, height, width = x.shape
-    channels = weight.shape[1]
-    patches = torch.bmm(weight.flatten(1).T.expand(batch, -1, -1), x.flatten(2))
-    patches = patches.view(batch, channels, 2, 2, 2, 2, height, width)
-    phases = x.new_zeros(batch, channels, 2, 2, height + 1, width + 1)
-    for row in range(2):
-        for column in range(2):
-            phases[..., row : row + height, column : column + width] += patches[:, :, row, :, column]
-    result = x.new_empty(batch, channels, 2 * height, 2 * width)
-    for row in range(2):
-        for column in range(2):
-            phase = phases[:, :, 1 - row, 1 - column, row : row + height, column : column + width]
-            result[:, :, row::2, column::2] = phase
-    return result
-
-
-RULES = {
-    F.conv1d: partial(_conv, 1),
-    F.conv2d: partial(_conv, 2),
-    F.conv3d: partial(_conv, 3),
-    F.conv_transpose1d: partial(_conv_transpose, 1),
-    F.conv_transpose2d: partial(_conv_transpose, 2),
-    F.conv_transpose3d: partial(_conv_transpose, 3),
-}
+RULES, MEASURED_RULES = rules(Geometry), rules(Measured)

@@ -1,0 +1,129 @@
+"""One call of a loss's graph. Its derivatives all refer to the same draws and the same buffers.
+
+A graph runs eagerly until it has shown which derivatives are asked of it. So it is traced once, with all of them, and
+one that is never used again costs no trace.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from curvgan._backends.compiled import tracing
+from curvgan._backends.compiled.cuda_graph import Replayed
+from curvgan._backends.compiled.passes import (
+    WRITES_A_PARAMETER,
+    Passes,
+    Request,
+    UntraceableError,
+    device_of,
+    plain_state,
+)
+from curvgan._backends.compiled.plans import Graph, Plan
+from curvgan._backends.compiled.reuse import generated_plan
+from curvgan._evaluation.state import Snapshot
+from curvgan._kernels.native import workspace
+from curvgan._settings import kernel_choices
+
+
+class Session(Protocol):
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    reach: Sequence[set[int]]  # for each output, the inputs that it depends on
+    dtypes: set[torch.dtype]
+    copied: Collection[int]  # the inputs that may change before a derivative is taken
+
+    def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Mapping[int, Tensor]: ...
+
+
+def session_of(graph: Graph, inputs: Sequence[Any]) -> Session:
+    dense = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in inputs)
+    if graph.obstacle or not dense:
+        raise UntraceableError(graph.obstacle or "it takes a sparse tensor or a tensor subclass")
+    kind = device_of(inputs).type
+    cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    try:
+        return (_Planned if graph.requests else _Rehearsal)(graph, inputs, cast)
+    except (UntraceableError, Warning, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the eager run then raises whatever is the user's to see
+        raise UntraceableError(f"tracing it failed with {type(error).__name__}: {error}") from error
+
+
+def _as_leaves(values: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [value.detach().requires_grad_(given.requires_grad) for value, given in zip(values, inputs, strict=True)]
+
+
+class _Rehearsal(Session):
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None) -> None:
+        self.inputs, self._graph, self._device = inputs, graph, device_of(inputs)
+        leaves, start = _as_leaves(inputs, inputs), Snapshot()
+        start.keep(leaf for leaf in leaves if not leaf.requires_grad)
+        try:
+            with plain_state(self._device):
+                self._passes = Passes(graph.module, leaves, cast, start, twice=True)
+            if any(leaf.requires_grad and start.holds(leaf) for leaf in leaves):
+                raise UntraceableError(WRITES_A_PARAMETER)
+        except BaseException:
+            start.restore()
+            raise
+        self.outputs, self.reach, self.dtypes = self._passes.outputs, self._passes.reach, self._passes.dtypes
+        self.copied = {
+            place for place, leaf in enumerate(leaves) if not leaf.requires_grad
+        }  # its own graph checks them
+
+    def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Mapping[int, Tensor]:
+        with plain_state(self._device):
+            found = self._passes.derivative(request, vectors)
+        self._graph.note(request, vectors)
+        return found
+
+
+class _Planned(Session):
+    _first: Sequence[Tensor]
+
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None) -> None:
+        self.inputs, self._graph, self._cast, self._values = inputs, graph, cast, [t.detach() for t in inputs]
+        self._device, self._workspace = device_of(inputs), workspace()
+        plan = graph.plans.get(kernel_choices())
+        plan = plan if plan is not None and plan.is_final else self._new_plan(graph.generate)
+        self._draws = [draw() for draw in plan.draws]
+        for place in plan.written:
+            self._values[place] = tracing.alike(self._values[place])
+        self._start(plan)
+        self.outputs, (holds, *new) = self._first[: plan.count], self._first[plan.count :][: 1 + len(plan.written)]
+        if not holds:
+            raise UntraceableError("a root is zero or a sigmoid has saturated, step after step", is_passing=True)
+        for place, value in zip(plan.written, new, strict=True):
+            inputs[place].data.copy_(value)
+        self.reach, self.dtypes, self.copied = plan.reach, plan.dtypes, plan.written
+
+    def _new_plan(self, generate: bool) -> Plan:
+        arguments = self._graph, _as_leaves(self._values, self.inputs), self._cast
+        plan = generated_plan(*arguments) if generate else Plan(*arguments, generate=False)
+        self._graph.plans[kernel_choices()] = plan
+        return plan
+
+    def _start(self, plan: Plan) -> None:
+        self._plan, self._later = plan, dict[Request, Callable[..., Sequence[Tensor]]]()
+        with plain_state(self._device):
+            self._first = plan.stages[0](*self._values, *self._draws)
+
+    def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Mapping[int, Tensor]:
+        if request not in self._plan.places:  # code is generated at the next call, since more may be asked in this one
+            self._graph.note(request, vectors)
+            try:
+                plan = self._graph.plans.get(kernel_choices())
+                self._start(plan if plan is not None and request in plan.places else self._new_plan(generate=False))
+            except BaseException:
+                del self._graph.requests[request]
+                raise
+        stage, taken = self._plan.places[request]
+        results: Sequence[Tensor] = self._first[taken]
+        if stage:
+            if request not in self._later:
+                self._later[request] = Replayed(code := self._plan.stages[stage], results, code.capturing)
+            with plain_state(self._device):
+                results = self._later[request](*(vector.detach().contiguous() for vector in vectors))
+        return dict(zip(self._plan.found[request], results, strict=True))

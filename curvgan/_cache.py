@@ -1,0 +1,57 @@
+"""What one process has worked out and the next may reuse. It lies in the folder of PyTorch's compiler cache."""
+
+import hashlib
+import platform
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from curvgan._torch_internals import compiler_cache
+
+_DIGEST = 16
+
+
+@cache
+def _installation() -> bytes:
+    """Changes with PyTorch, the processor's kind, and any line of this package."""
+    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+    machine = torch.__version__, platform.python_version(), platform.machine(), torch.backends.cpu.get_cpu_capability()
+    return _digest(repr(machine).encode() + b"".join(path.read_bytes() for path in sources))
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=_DIGEST).digest()
+
+
+def _place(kind: str, key: object) -> Path:
+    return compiler_cache() / "curvgan" / f"{kind}-{_digest(_installation() + repr(key).encode()).hex()}"
+
+
+def read(kind: str, key: object) -> bytes | None:
+    """An entry that is damaged counts as missing."""
+    with suppress(OSError):
+        stored = _place(kind, key).read_bytes()
+        if stored[:_DIGEST] == _digest(stored[_DIGEST:]):
+            return stored[_DIGEST:]
+    return None
+
+
+def write(kind: str, key: object, content: bytes) -> None:
+    """A cache that cannot be written costs time only."""
+    with suppress(OSError):
+        (place := _place(kind, key)).parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=place.parent, delete=False) as file:
+            file.write(_digest(content) + content)
+        Path(file.name).replace(place)
+
+
+def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+    """If another process finishes first, its answer holds."""
+    if (content := read(kind, key)) is None:
+        own = make()
+        write(kind, key, content := read(kind, key) or own)
+    return content

@@ -1,0 +1,114 @@
+"""Chooses each convolution's kernel by timing them all once. The choice is kept on disk, so that results repeat."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan import _cache
+from curvgan._kernels import native, stock
+from curvgan._kernels.problem import Problem
+
+Solver = Callable[[Tensor, Tensor], Tensor]
+
+STOCK = "pytorch"
+LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
+LEAST_EAGER_FLOPS = 50_000_000  # for a caller who has not asked to wait for a compiler
+_ROUNDS = 3
+_MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise
+LAST = torch.channels_last
+
+_solvers: dict[Any, Solver | None] = {}  # None where PyTorch's kernel wins
+
+
+def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
+    """From the two operands that the problem gives, in the order large, small, weight. The result is as ``blank``."""
+    first = first.contiguous(memory_format=LAST)
+    second = second.contiguous(memory_format=LAST) if p.direction == "to_weight" or not second.is_cpu else second
+    if not first.is_cpu or p.flops < LEAST_FLOPS or torch.are_deterministic_algorithms_enabled():
+        return by_pytorch(p, first, second)
+    return _chosen(p, first, second, partial(by_pytorch, p), solver_from)(first, second)
+
+
+def solve_eagerly(p: Problem, first: Tensor, second: Tensor, plain: Solver) -> Tensor:
+    """As ``plain`` does, in its layout. Our kernels must win with the changes of layout counted."""
+    if p.flops < LEAST_EAGER_FLOPS or torch.are_deterministic_algorithms_enabled():
+        return plain(first, second)
+    return _chosen(p, first, second, plain, _converting)(first, second)
+
+
+def _converting(library: Any, p: Problem, first: Tensor, second: Tensor) -> Solver:
+    def converted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        is_image = p.direction == "to_weight"
+        return first.contiguous(memory_format=LAST), second.contiguous(memory_format=LAST) if is_image else second
+
+    solver = solver_from(library, p, *converted(first, second))
+    stays_last = any(t.is_contiguous(memory_format=LAST) and not t.is_contiguous() for t in (first, second))
+    return lambda *given: solver(*converted(*given)).contiguous(
+        memory_format=LAST if stays_last else torch.contiguous_format
+    )
+
+
+def blank(like: Tensor, shape: Any, *, is_weight: bool) -> Tensor:
+    """Images are channels-last. cuDNN wants weights so too; on a CPU they stay as flat vectors have them."""
+    layout = torch.contiguous_format if is_weight and like.is_cpu else LAST
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
+    """Beside a 1x1 map the memory format is ambiguous, so the very strides are set."""
+    result, (_, channels, height, width) = stock.solve(p, first, second), p.result
+    if p.direction == "to_weight" and first.is_cpu:
+        return result.contiguous().as_strided(p.result, (channels * height * width, height * width, width, 1))
+    return result.contiguous(memory_format=LAST).as_strided(
+        p.result, (height * width * channels, 1, width * channels, channels)
+    )
+
+
+def solver_from(library: Any, p: Problem, first: Tensor, second: Tensor) -> Solver:
+    place, is_weight = ("to_large", "to_small", "to_weight").index(p.direction), p.direction == "to_weight"
+
+    def with_result(*operands: Tensor) -> tuple[Tensor, ...]:
+        return *operands[:place], blank(operands[0], p.result, is_weight=is_weight), *operands[place:]
+
+    kernel = native.bound(library, p, *with_result(first, second))
+
+    def solver(first: Tensor, second: Tensor) -> Tensor:
+        kernel(*(operands := with_result(first, second)))
+        return operands[place]
+
+    return solver
+
+
+def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Callable[..., Solver]) -> Solver:
+    key = p, first.dtype, first.stride(), second.stride(), torch.get_num_threads(), ours.__name__
+    if key not in _solvers:
+        candidates = native.candidates(p, first.dtype)
+
+        def built(name: str) -> Solver | None:
+            library = candidates[name]() if name in candidates else None
+            return library and ours(library, p, first, second)
+
+        def fastest() -> bytes:
+            times = _timed({name: built(name) or plain for name in (STOCK, *candidates)}, first, second)
+            times[STOCK] *= _MARGIN
+            return min(times, key=times.__getitem__).encode()
+
+        _solvers[key] = built(_cache.remembered("kernel", key, fastest).decode() if candidates else STOCK)
+    return _solvers[key] or plain
+
+
+def _timed(solvers: dict[str, Solver], first: Tensor, second: Tensor) -> dict[str, float]:
+    """The least of a few turns each. One that is far behind after its warm-up drops out."""
+    times, _held = dict.fromkeys(solvers, math.inf), native.workspace()
+    for turn in range(1 + _ROUNDS):
+        for name, solver in solvers.items():
+            if turn < 2 or times[name] < 1.4 * min(times.values()):
+                start = time.perf_counter()
+                solver(first, second)
+                times[name] = min(times[name], time.perf_counter() - start)
+    return times

@@ -1,0 +1,153 @@
+// What the kernels share. T, the element type, is defined in front of this file.
+#pragma GCC optimize("fp-contract=fast")  // PyTorch's flags turn fused multiply-adds off
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <omp.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+using Index = int64_t;
+
+// A vector wider than the registers is taken apart through memory, at several times the cost.
+#if defined(__AVX512F__)
+constexpr int VectorBytes = 64, Widest = 4;
+#elif defined(__AVX__)
+constexpr int VectorBytes = 32, Widest = 2;
+#else
+constexpr int VectorBytes = 16, Widest = 2;
+#endif
+typedef T Vector __attribute__((vector_size(VectorBytes), aligned(sizeof(T)), may_alias));
+constexpr Index Lanes = VectorBytes / sizeof(T);
+
+static INLINE Vector& at(const T* place) { return *(Vector*)place; }
+static INLINE Index parts(Index size, Index part) { return (size + part - 1) / part; }
+static INLINE Index share(Index size, Index number, Index count) { return size * number / count; }
+
+struct Image {
+  Index channels, size[2];  // the channels of one group
+  Index image_stride, channel_stride, stride[2];
+
+  INLINE bool has(Index y, Index x) const { return 0 <= y && y < size[0] && 0 <= x && x < size[1]; }
+  INLINE Index offset(Index image, Index group, Index y, Index x) const {
+    return image * image_stride + group * channels * channel_stride + y * stride[0] + x * stride[1];
+  }
+};
+
+// The form <conv(large, weight), small>. Each kernel computes its derivative in one of the three.
+struct Problem {
+  Index images, groups, threads;
+  Image large, small;
+  Index kernel[2], stride[2], padding[2], dilation[2];
+  Index group_stride, small_stride, large_stride, tap_stride[2];  // of the weight
+
+  // At stride 1 the two images can change places, if the kernel is turned round.
+  Problem mirrored(T*& weight) const {
+    Problem twin = *this;
+    std::swap(twin.large, twin.small);
+    std::swap(twin.large_stride, twin.small_stride);
+    for (int axis = 0; axis < 2; axis++) {
+      weight += (kernel[axis] - 1) * tap_stride[axis];
+      twin.tap_stride[axis] = -tap_stride[axis];
+      twin.padding[axis] = (kernel[axis] - 1) * dilation[axis] - padding[axis];
+    }
+    return twin;
+  }
+  bool has_unit_stride() const { return stride[0] == 1 && stride[1] == 1; }
+};
+
+// The caller owns all scratch memory. Given none, a kernel only says how much it needs.
+struct Arena {
+  char* memory;
+  Index used = 0;
+
+  template <typename Element = T>
+  Element* take(Index count) {
+    const Index start = used;
+    used += parts(count * sizeof(Element), 64) * 64;
+    return memory ? (Element*)(memory + start) : nullptr;
+  }
+};
+
+// The vectors in a panel of a matrix with so many columns.
+static int panel_width(Index columns) {
+  const Index vectors = parts(columns, Lanes);
+  return vectors % Widest == 0 || vectors > 4 * Widest ? Widest : vectors % 2 == 0 ? 2 : vectors % 3 == 0 ? 3 : 1;
+}
+
+template <int Rows, int Width, typename Emit>
+static INLINE void multiply_tile(
+    const T* a, const Index* rows, Index first, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit) {
+  const T* starts[Rows];
+  Vector sums[Rows][Width];
+  UNROLLED for (int row = 0; row < Rows; row++) {
+    starts[row] = a + rows[first + row];
+    UNROLLED for (int v = 0; v < Width; v++) sums[row][v] = Vector{};
+  }
+  for (const Index* step = steps; step != steps + depth; step++, b += b_stride) {
+    Vector right[Width];
+    UNROLLED for (int v = 0; v < Width; v++) right[v] = at(b + v * Lanes);
+    UNROLLED for (int row = 0; row < Rows; row++) {
+      const T left = starts[row][*step];
+      UNROLLED for (int v = 0; v < Width; v++) sums[row][v] += left * right[v];
+    }
+  }
+  UNROLLED for (int row = 0; row < Rows; row++)
+    UNROLLED for (int v = 0; v < Width; v++) emit(first + row, v * Lanes, sums[row][v]);
+}
+
+template <int Width, typename Emit>
+static __attribute__((noinline)) void multiply_panel(
+    const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit) {
+  constexpr int Rows = Width == 1 ? 8 : Width == 3 && Widest == 2 ? 4 : 6;  // as many sums as the registers hold
+  Index row = 0;
+  for (; row + Rows <= count; row += Rows) multiply_tile<Rows, Width>(a, rows, row, steps, depth, b, b_stride, emit);
+  if (Rows > 4 && row + 4 <= count) multiply_tile<4, Width>(a, rows, row, steps, depth, b, b_stride, emit), row += 4;
+  if (row + 2 <= count) multiply_tile<2, Width>(a, rows, row, steps, depth, b, b_stride, emit), row += 2;
+  if (row < count) multiply_tile<1, Width>(a, rows, row, steps, depth, b, b_stride, emit);
+}
+
+// A product with one panel, whose left factor has the entries a[rows[i] + steps[k]]: patches are read where they lie.
+// `emit` gets each vector of the result, with its row and column.
+template <typename... Arguments>
+static INLINE void multiply(int width, Arguments... arguments) {
+  if (width == 1) multiply_panel<1>(arguments...);
+  else if (width == 2) multiply_panel<2>(arguments...);
+  else if (width == 3) multiply_panel<3>(arguments...);
+  else multiply_panel<Widest>(arguments...);
+}
+
+struct Write {
+  T* result;
+  Index stride;
+  bool adds;
+
+  INLINE void operator()(Index row, Index column, Vector sum) const {
+    Vector& place = at(result + row * stride + column);
+    place = adds ? place + sum : sum;
+  }
+};
+
+// Threads share a weight gradient by its groups, and else each sums a part of the samples into a copy of its own.
+static Index copies_for(const Problem& p, Index samples, Index least_samples, Index entries) {
+  const Index affordable = (Index(64) << 20) / (entries * sizeof(T));
+  return p.groups % p.threads == 0 ? 1 : std::clamp(std::min(samples / least_samples, affordable), Index(1), p.threads);
+}
+
+#define EXPORT(name) \
+  extern "C" Index name(const Problem* problem, T* large, T* small, T* weight, char* memory)
+
+// Fresh memory costs about as much in page faults as a convolution costs to fill it. NumPy gives the same advice.
+extern "C" void prefer_huge_pages(uintptr_t start, Index size) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t Page = 2 << 20;
+  const uintptr_t first = (start + Page - 1) / Page * Page, last = (start + size) / Page * Page;
+  if (first < last) madvise((void*)first, last - first, MADV_HUGEPAGE);
+#endif
+}
+
+extern "C" Index lanes() { return Lanes; }

@@ -1,0 +1,219 @@
+// Any convolution as matrix products that read the patches in place.
+
+// How one axis of the source is read, and where the results go. Each position yields `phases` results.
+struct Axis {
+  Index positions, taps, step, tap_step, origin, phases, first_result;
+
+  Index extent() const { return (positions - 1) * step + (taps - 1) * tap_step + 1; }
+};
+
+static Axis downwards(const Problem& p, int axis) {
+  return {p.small.size[axis], p.kernel[axis], p.stride[axis], p.dilation[axis], -p.padding[axis], 1, 0};
+}
+
+// A transposed convolution is one of stride 1, with a set of output channels for each phase of the stride.
+static Axis upwards(const Problem& p, int axis) {
+  const Index s = p.stride[axis], pad = p.padding[axis], taps = parts(p.kernel[axis], s), first = pad / s;
+  const Index positions = (p.large.size[axis] - 1 + pad) / s - first + 1;
+  return {positions, taps, 1, p.dilation[axis], first - (taps - 1) * p.dilation[axis], s, first * s - pad};
+}
+
+// The matrix of all patches, as a table of where its rows start and one of where its columns lie in a row.
+struct Patches {
+  const Problem& p;
+  const Image& source;
+  const Axis y, x;
+  const Index count = p.images * y.positions * x.positions, depth = y.taps * x.taps * source.channels;
+  const bool is_copied = p.groups > 1 || source.channel_stride != 1 || !source.has(y.origin, x.origin) ||
+                         !source.has(y.origin + y.extent() - 1, x.origin + x.extent() - 1);
+  const Index line = x.extent() * source.channels, group_size = p.images * y.extent() * line;
+  T* data = nullptr;
+  Index *rows = nullptr, *steps = nullptr;
+
+  void reserve(Arena& arena) {
+    data = arena.take(is_copied ? p.groups * group_size : 0);
+    rows = arena.take<Index>(count);
+    steps = arena.take<Index>(depth);
+  }
+
+  // By all threads of a parallel region. The copy is padded, and keeps each group apart.
+  void fill(T* images) {
+    const Index channels = source.channels, height = y.extent(), width = x.extent();
+    const Index image = is_copied ? height * line : source.image_stride;
+    const Index down = is_copied ? line : source.stride[0], across = is_copied ? channels : source.stride[1];
+#pragma omp single nowait
+    {
+      Index *row = rows, *step = steps;
+      for (Index n = 0; n < p.images; n++)
+        for (Index i = 0; i < y.positions; i++)
+          for (Index j = 0; j < x.positions; j++) *row++ = n * image + i * y.step * down + j * x.step * across;
+      for (Index i = 0; i < y.taps; i++)
+        for (Index j = 0; j < x.taps; j++)
+          for (Index c = 0; c < channels; c++) *step++ = i * y.tap_step * down + j * x.tap_step * across + c;
+      if (!is_copied) data = images + source.offset(0, 0, y.origin, x.origin);
+    }
+#pragma omp for
+    for (Index row = 0; row < (is_copied ? p.images * height : 0); row++) {
+      for (Index j = 0, i = row % height + y.origin; j < width; j++) {
+        const bool inside = source.has(i, j + x.origin);
+        for (Index group = 0; group < p.groups; group++) {
+          T* to = data + group * group_size + row * line + j * channels;
+          copy_row(to, images + source.offset(row / height, group, i, j + x.origin), source.channel_stride, inside * channels, channels);
+        }
+      }
+    }
+  }
+
+  // So many entries, and then zeros.
+  static INLINE void copy_row(T* to, const T* from, Index stride, Index count, Index size) {
+    Index c = 0;
+    for (; stride == 1 && c + Lanes <= count; c += Lanes) at(to + c) = at(from + c);
+    for (; c < size; c++) to[c] = c < count ? from[c * stride] : 0;
+  }
+};
+
+static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight, char* memory) {
+  constexpr Index Block = 96;  // patches that stay in cache while all panels pass
+  const Image& target = up ? p.large : p.small;
+  Patches patches{p, up ? p.small : p.large, (up ? upwards : downwards)(p, 0), (up ? upwards : downwards)(p, 1)};
+  const Axis y = patches.y, x = patches.x;
+  const Index columns = y.phases * x.phases * target.channels, depth = patches.depth, inputs = patches.source.channels;
+  const int width = panel_width(columns);
+  const Index span = width * Lanes, panels = parts(columns, span), blocks = parts(patches.count, Block);
+  Arena arena{memory};
+  patches.reserve(arena);
+  T* packed = arena.take(p.groups * panels * depth * span);
+  if (!memory) return arena.used;
+
+  const Index in_stride = up ? p.small_stride : p.large_stride, out_stride = up ? p.large_stride : p.small_stride;
+  const bool is_dense = !up && columns % span == 0 && target.channel_stride == 1 &&
+                        target.stride[0] == target.size[1] * target.stride[1] &&
+                        target.image_stride == target.size[0] * target.stride[0];
+  // The most results that lie side by side, and never straddle two phases.
+  const Index run = target.channel_stride != 1 ? 1 : target.channels % Lanes == 0 ? Lanes : target.channels % 4 == 0 && Lanes > 4 ? 4 : 1;
+#pragma omp parallel num_threads(p.threads)
+  {
+#pragma omp for nowait
+    for (Index panel = 0; panel < p.groups * panels; panel++) {
+      for (Index lane = 0; lane < span; lane++) {
+        const Index column = panel % panels * span + lane, phase = column / target.channels;
+        const T* filter = weight + panel / panels * p.group_stride + column % target.channels * out_stride;
+        for (Index tap = 0; tap < y.taps * x.taps; tap++) {
+          const Index i = up ? (y.taps - 1 - tap / x.taps) * y.phases + phase / x.phases : tap / x.taps;
+          const Index j = up ? (x.taps - 1 - tap % x.taps) * x.phases + phase % x.phases : tap % x.taps;
+          const bool exists = column < columns && i < p.kernel[0] && j < p.kernel[1];
+          const T* entry = filter + i * p.tap_stride[0] + j * p.tap_stride[1];
+          T* place = packed + (panel * depth + tap * inputs) * span + lane;
+          for (Index c = 0; c < inputs; c++) place[c * span] = exists ? entry[c * in_stride] : 0;
+        }
+      }
+    }
+    patches.fill(from);
+    alignas(64) T results[Block * 4 * Lanes];
+    Index known = -1, image[Block], top[Block], left[Block];
+#pragma omp for
+    for (Index task = 0; task < blocks * p.groups * panels; task++) {
+      // A group whose filters fill the cache is finished before the next. Small ones share the result's cache lines.
+      const bool by_group = depth * columns > 8192;
+      const Index panel = task % panels, rest = task / panels, start = panel * span;
+      const Index group = by_group ? rest / blocks : rest % p.groups;
+      const Index first = (by_group ? rest % blocks : rest / p.groups) * Block, count = std::min(Block, patches.count - first);
+      T* place = to + first * target.stride[1] + group * target.channels + start;
+      multiply(width, patches.data + group * patches.group_size, patches.rows + first, count, patches.steps, depth,
+               packed + (group * panels + panel) * depth * span, span,
+               is_dense ? Write{place, target.stride[1], false} : Write{results, span, false});
+      if (is_dense) continue;
+      for (Index row = 0; known != first && row < count; row++) {
+        const uint32_t line = uint32_t(first + row) / uint32_t(x.positions);
+        image[row] = line / uint32_t(y.positions);
+        top[row] = (line - image[row] * y.positions) * y.phases + y.first_result;
+        left[row] = (first + row - line * x.positions) * x.phases + x.first_result;
+      }
+      known = first;
+      for (Index column = start; column < std::min(columns, start + span); column += run) {
+        const Index phase = column / target.channels, i = phase / x.phases, j = phase % x.phases;
+        T* channel = to + column % target.channels * target.channel_stride;
+        for (Index row = 0; row < count; row++) {
+          if (!target.has(top[row] + i, left[row] + j)) continue;
+          T *into = channel + target.offset(image[row], group, top[row] + i, left[row] + j);
+          const T* found = results + row * span + column - start;
+          if (run == Lanes) at(into) = at(found);
+          else if (run == 4) std::memcpy(into, found, 4 * sizeof(T));
+          else *into = *found;
+        }
+      }
+    }
+  }
+  return 0;
+}
+
+static Index weight_gradient(const Problem& p, T* large, const T* small, T* weight, char* memory) {
+  constexpr Index Block = 192;  // pixels, of which one panel stays in the first cache
+  Patches patches{p, p.large, downwards(p, 0), downwards(p, 1)};
+  const Index columns = p.small.channels, depth = patches.depth;
+  const int width = panel_width(columns);
+  const Index span = width * Lanes, panels = parts(columns, span), all = p.groups * panels, size = all * depth * span;
+  const Index copies = depth * columns > 16 * patches.count && all >= p.threads ? 1 : copies_for(p, patches.count, 64, size);
+  const Index teams = p.threads / copies;
+  Arena arena{memory};
+  patches.reserve(arena);
+  T* sums = arena.take(copies * size);
+  if (!memory) return arena.used;
+
+#pragma omp parallel num_threads(p.threads)
+  {
+    patches.fill(large);
+    alignas(64) T packed[Block * 4 * Lanes];
+    Index pixels[Block];
+#pragma omp for
+    for (Index task = 0; task < copies * teams; task++) {
+      const Index copy = task / teams, team = task % teams;
+      const Index begin = share(patches.count, copy, copies), end = share(patches.count, copy + 1, copies);
+      for (Index first = begin; first < end; first += Block) {
+        const Index count = std::min(Block, end - first);
+        for (Index row = 0; row < count; row++) {
+          const uint32_t line = uint32_t(first + row) / uint32_t(p.small.size[1]), image = line / uint32_t(p.small.size[0]);
+          pixels[row] = p.small.offset(image, 0, line - image * p.small.size[0], first + row - line * p.small.size[1]);
+        }
+        for (Index panel = share(all, team, teams); panel < share(all, team + 1, teams); panel++) {
+          const Index group = panel / panels, start = panel % panels * span;
+          const T* channel = small + (group * columns + start) * p.small.channel_stride;
+          for (Index row = 0; row < count; row++)
+            Patches::copy_row(packed + row * span, channel + pixels[row], p.small.channel_stride, std::min(span, columns - start), span);
+          multiply(width, patches.data + group * patches.group_size, patches.steps, depth, patches.rows + first, count,
+                   packed, span, Write{sums + copy * size + panel * depth * span, span, first > begin});
+        }
+      }
+    }
+#pragma omp for
+    for (Index panel = 0; panel < all; panel++) {
+      T* own = sums + panel * depth * span;
+      for (Index copy = 1; copy < copies; copy++)
+        for (Index entry = 0; entry < depth * span; entry += Lanes) at(own + entry) += at(own + copy * size + entry);
+      for (Index start = panel % panels * span, lane = 0; lane < std::min(span, columns - start); lane++) {
+        T* filter = weight + panel / panels * p.group_stride + (start + lane) * p.small_stride;
+        for (Index tap = 0; tap < p.kernel[0] * p.kernel[1]; tap++) {
+          T* entry = filter + tap / p.kernel[1] * p.tap_stride[0] + tap % p.kernel[1] * p.tap_stride[1];
+          for (Index c = 0; c < p.large.channels; c++) entry[c * p.large_stride] = own[(tap * p.large.channels + c) * span + lane];
+        }
+      }
+    }
+  }
+  return 0;
+}
+
+EXPORT(to_small) { return convolve(*problem, false, large, small, weight, memory); }
+
+EXPORT(to_large) {
+  if (!problem->has_unit_stride()) return convolve(*problem, true, small, large, weight, memory);
+  const Problem twin = problem->mirrored(weight);
+  return convolve(twin, false, small, large, weight, memory);
+}
+
+EXPORT(to_weight) {
+  // The small image's channels fill the vectors, so a thin one changes places with the other.
+  if (!problem->has_unit_stride() || problem->small.channels >= std::min(Lanes, problem->large.channels))
+    return weight_gradient(*problem, large, small, weight, memory);
+  const Problem twin = problem->mirrored(weight);
+  return weight_gradient(twin, small, large, weight, memory);
+}

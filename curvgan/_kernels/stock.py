@@ -1,0 +1,61 @@
+"""The three derivatives by PyTorch's own kernels, on any device."""
+
+import torch
+from torch import Tensor
+
+from curvgan._kernels.problem import Problem
+
+
+def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
+    """From the two operands that the problem gives, in the order large, small, weight."""
+    if first.is_cpu and (product := _as_product(p, first, second)) is not None:
+        return product
+    geometry = p.stride, p.padding, p.dilation
+    if p.direction == "to_small":
+        return torch.convolution(first, second, None, *geometry, False, (0, 0), p.groups)
+    if p.direction == "to_weight":
+        like = torch.empty(p.weight, dtype=first.dtype, device=first.device, memory_format=torch.channels_last)
+        wanted = False, True, False
+        return torch.ops.aten.convolution_backward(
+            second, first, like, None, *geometry, False, (0, 0), p.groups, wanted
+        )[1]
+    axes = zip(p.large[2:], p.small[2:], p.weight[2:], *geometry, strict=True)
+    unreached = tuple(large + 2 * pad - (small - 1) * s - d * (k - 1) - 1 for large, small, k, s, pad, d in axes)
+    if is_thin(first, second, *geometry, unreached, p.groups):
+        return thin_transposed(first, second)
+    return torch.convolution(first, second, None, *geometry, True, unreached, p.groups)
+
+
+def _as_product(p: Problem, first: Tensor, second: Tensor) -> Tensor | None:
+    """Where the kernel covers the whole large image."""
+    if p.large[2:] != p.weight[2:] or any(p.padding) or p.groups > 1 or p.dilation != (1, 1):
+        return None
+    a, b = first.flatten(1), second.flatten(1)
+    return (a @ b.T if p.direction == "to_small" else a @ b if p.direction == "to_large" else b.T @ a).view(p.result)
+
+
+def is_thin(x: Tensor, weight: Tensor, *geometry: object) -> bool:
+    """Whether a transposed convolution is the one next to an image, which CPU libraries run at a tenth of their rate.
+
+    The geometry is its stride, padding, dilation, output padding and groups.
+    """
+    doubles = (weight.shape[2:], *geometry) == ((4, 4), (2, 2), (1, 1), (1, 1), (0, 0), 1)
+    return doubles and weight.shape[1] <= 4 <= len(weight) // 4 and x.is_cpu
+
+
+def thin_transposed(x: Tensor, weight: Tensor) -> Tensor:
+    """One matrix product gives every pixel's 4x4 patch. The patches' quarters then add up without overlap."""
+    batch, _, height, width = x.shape
+    channels = weight.shape[1]
+    patches = torch.bmm(weight.flatten(1).T.expand(batch, -1, -1), x.flatten(2))
+    patches = patches.view(batch, channels, 2, 2, 2, 2, height, width)
+    phases = x.new_zeros(batch, channels, 2, 2, height + 1, width + 1)
+    for row in range(2):
+        for column in range(2):
+            phases[..., row : row + height, column : column + width] += patches[:, :, row, :, column]
+    result = x.new_empty(batch, channels, 2 * height, 2 * width)
+    for row in range(2):
+        for column in range(2):
+            phase = phases[:, :, 1 - row, 1 - column, row : row + height, column : column + width]
+            result[:, :, row::2, column::2] = phase
+    return result

@@ -1,0 +1,64 @@
+"""The matrices of Winograd's minimal filtering, as C++ constants.
+
+Along each axis, a convolution of stride ``s`` is one of stride 1 with ``r = ceil(kernel / s)`` taps over the ``s``
+phases of its input. ``F(m, r)`` gives ``m`` results of that in ``m + r - 1`` multiplications. With ``V``, ``U`` and
+``Y`` the transforms of the large image, the weight and the small image, ``<conv(x, w), y> = sum V(x) U(w)^T Y(y)``.
+So each derivative of that form is two transforms, one product for each point, and the third transform's adjoint.
+"""
+
+import math
+
+import numpy as np
+
+from curvgan._kernels.problem import Pair, Problem
+
+# Where the polynomials are evaluated, besides infinity. More points would round far worse.
+_POINTS = 0, 1, -1, 2, -0.5
+_LEAST_SAVING = 1.3
+
+Scheme = tuple[Pair, ...]  # m and r of each axis
+
+
+def schemes(problem: Problem) -> list[Scheme]:
+    """Those that save enough multiplications, the largest saving first."""
+    taps = [-(-kernel // stride) for kernel, stride in zip(problem.weight[2:], problem.stride, strict=True)]
+    if problem.dilation != (1, 1) or max(taps) > len(_POINTS):
+        return []
+
+    def saving(scheme: Scheme) -> float:
+        axes = zip(scheme, problem.small[2:], problem.stride, strict=True)
+        ours = math.prod(-(-size // m) * (m + r - 1) * stride for (m, r), size, stride in axes)
+        return math.prod((*problem.small[2:], *problem.weight[2:])) / ours
+
+    found = (tuple((1 if r == 1 else min(most, len(_POINTS) + 2 - r), r) for r in taps) for most in (4, 2))
+    worthwhile = [scheme for scheme in dict.fromkeys(found) if saving(scheme) >= _LEAST_SAVING]
+    # Smaller tiles enlarge the weight less, which pays only where few tiles share it.
+    has_many_tiles = problem.small[0] * math.prod(problem.small[2:]) > 4096
+    return sorted(worthwhile, key=saving, reverse=True)[: 1 if has_many_tiles else 2]
+
+
+def definitions(scheme: Scheme) -> str:
+    return "".join(
+        _as_struct(f"{name}{axis}", matrix)
+        for axis, (m, r) in enumerate(scheme)
+        for name, matrix in zip(("Large", "Weight", "Small"), _matrices(m, r), strict=True)
+    )
+
+
+def _matrices(m: int, r: int) -> tuple[np.ndarray, ...]:
+    def evaluation(coefficients: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[: m + r - 2], coefficients, increasing=True), np.eye(coefficients)[-1]])
+
+    # Each row's denominator moves to the weight, which leaves exact halves, ones and zeros for the image.
+    interpolation = np.linalg.inv(evaluation(m + r - 1)).T
+    scales = np.array([[row[abs(row) > 1e-9][-1]] for row in interpolation])
+    return (interpolation / scales).round(9), evaluation(r) * scales, evaluation(m)
+
+
+def _as_struct(name: str, matrix: np.ndarray) -> str:
+    rows, columns = matrix.shape
+    return (
+        f"struct {name} {{\n  static constexpr int rows = {rows}, columns = {columns};\n"
+        f"  static constexpr double entries[] = {{{', '.join(map(repr, matrix.ravel().tolist()))}}};\n"
+        "  static constexpr double entry(int row, int column) { return entries[row * columns + column]; }\n};\n"
+    )

@@ -1,0 +1,243 @@
+"""Our C++ kernels against PyTorch's, and the choice between them."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import curvgan
+from curvgan import _cache
+from curvgan._kernels import choice, native
+from curvgan._kernels.problem import Problem
+from curvgan.optim import _fused
+from tests import games, oracles
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+
+
+def cases(batch, channels, groups, size, kernel, stride, padding, dilation=(1, 1), dtype=torch.float64):
+    """Each direction's problem, its operands, and the result by autograd in float64."""
+    x = torch.randn(batch, groups * channels[0], *size).double().requires_grad_()
+    w = torch.randn(groups * channels[1], channels[0], *kernel).double().requires_grad_()
+    g = torch.randn_like(y := torch.conv2d(x, w, None, stride, padding, dilation, groups))
+    dx, dw = torch.autograd.grad(y, (x, w), g)
+    x, g = (t.detach().to(dtype).contiguous(memory_format=torch.channels_last) for t in (x, g))
+    w = w.detach().to(dtype).mT.contiguous().mT  # any strides will do for a weight
+    for direction, operands, expected in (
+        ("to_small", (x, w), y.detach()),
+        ("to_large", (g, w), dx),
+        ("to_weight", (x, g), dw),
+    ):
+        yield (
+            Problem(direction, *(tuple(t.shape) for t in (x, g, w)), stride, padding, dilation, groups),
+            operands,
+            expected,
+        )
+
+
+def assert_all_kernels_right(problems, threads, tolerance=1e-12):
+    used, before = set(), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for problem, operands, expected in problems:
+            assert (choice.by_pytorch(problem, *operands) - expected).norm() <= tolerance * expected.norm()
+            for name, library in native.candidates(problem, operands[0].dtype).items():
+                found = choice.solver_from(library(), problem, *operands)(*operands)
+                assert (found - expected).norm() <= tolerance * expected.norm(), (name, problem)
+                used.add(name.split()[0])
+    finally:
+        torch.set_num_threads(before)
+    return used
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@given(
+    batch=st.integers(1, 3),
+    layout=st.sampled_from(
+        [((1, 1), 16), ((1, 1), 48), ((3, 17), 1), ((17, 2), 1), ((4, 24), 3), ((5, 64), 2), ((16, 1), 1), ((36, 7), 1)]
+    ),
+    extra=pairs(0, 11),
+    kernel=pairs(1, 5),
+    stride=pairs(1, 3),
+    padding=pairs(0, 3),
+    dilation=pairs(1, 2),
+    threads=st.integers(1, 3),
+)
+def test_any_geometry(batch, layout, extra, kernel, stride, padding, dilation, threads):
+    size = [max(d * (k - 1) + 1 - 2 * p, 1) + e for d, k, p, e in zip(dilation, kernel, padding, extra, strict=True)]
+    assert assert_all_kernels_right(cases(batch, *layout, size, kernel, stride, padding, dilation), threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        (30, (32, 16), 1, (11, 14), (3, 3), (1, 1), (1, 1)),
+        (1, (16, 48), 6, (66, 64), (3, 3), (1, 1), (0, 3)),
+        (1, (16, 16), 7, (16, 16), (3, 3), (1, 1), (1, 1)),
+        (70, (16, 32), 1, (16, 15), (4, 4), (2, 2), (1, 1)),
+        (70, (16, 16), 2, (17, 17), (3, 3), (2, 2), (0, 0)),
+        (3, (16, 16), 1, (1, 6001), (1, 8), (1, 4), (0, 2)),
+    ],
+)
+def test_winograd(geometry, threads):
+    assert assert_all_kernels_right(cases(*geometry), threads) == {"winograd", "direct"}
+
+
+def test_float32_rounds_little():
+    geometry = 30, (32, 64), 1, (12, 12), (3, 3), (1, 1), (1, 1)
+    assert assert_all_kernels_right(cases(*geometry, dtype=torch.float32), 2, 1e-5) == {"winograd", "direct"}
+
+
+@pytest.fixture
+def fresh_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "compiler_cache", lambda: tmp_path)
+    monkeypatch.setattr(choice, "_solvers", {})
+    return tmp_path / "curvgan"
+
+
+@pytest.mark.parametrize(("ours", "uses_ours"), [(0.5, True), (0.99, False), (2.0, False)])
+def test_a_kernel_is_used_only_where_it_wins_and_is_timed_once(ours, uses_ours, fresh_cache, monkeypatch):
+    timings, calls, bound = [], [], native.bound
+    monkeypatch.setattr(
+        choice, "_timed", lambda own, *_: timings.append(1) or dict.fromkeys(own, ours) | {choice.STOCK: 1}
+    )
+    monkeypatch.setattr(native, "bound", lambda *a: lambda *o, kernel=bound(*a): calls.append(kernel(*o)))  # noqa: B008
+    problem, operands, expected = next(cases(8, (32, 32), 1, (16, 16), (1, 1), (1, 1), (0, 0)))
+    for _ in range(2):
+        assert oracles.error(choice.solve(problem, *operands), expected) < 1e-13
+        choice._solvers.clear()  # as in another process
+    assert (len(timings), len(calls)) == (1, 2 * uses_ours)
+    (entry,) = fresh_cache.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    choice.solve(problem, *operands)
+    assert len(timings) == 2
+
+
+def test_without_a_compiler_pytorchs_kernels_do_the_work(fresh_cache, monkeypatch):
+    monkeypatch.setattr(native, "library_of", native.library_of.__wrapped__)
+    monkeypatch.setattr(native, "load_cpp", lambda _: open(fresh_cache / "no compiler"))  # noqa: SIM115
+    for problem, operands, expected in cases(8, (32, 32), 1, (16, 16), (3, 3), (1, 1), (1, 1)):
+        assert oracles.error(choice.solve(problem, *operands), expected) < 1e-13
+
+
+def test_a_compiled_step_on_our_kernels_is_the_plain_one(fresh_cache, monkeypatch):
+    winners = set()
+
+    def ours_win(solvers, *_):
+        winners.add([*solvers][1].split()[0])
+        return {name: -1.0 if place == 1 else 1.0 for place, name in enumerate(solvers)}
+
+    monkeypatch.setattr(choice, "_timed", ours_win)
+    monkeypatch.setattr(choice, "LEAST_FLOPS", 0)
+    G = nn.Sequential(
+        nn.ConvTranspose2d(3, 16, 4, 2, 1), nn.Tanh(), nn.Conv2d(16, 16, 3, padding=1, groups=16)
+    ).double()
+    D = nn.Sequential(
+        nn.Conv2d(16, 16, 3, padding=1), nn.Tanh(), nn.Flatten(2), nn.Conv1d(16, 4, 7, 3, groups=2)
+    ).double()
+    z = torch.randn(17, 3, 8, 8).double()
+    game = curvgan.Game({"G": G, "D": D}, lambda: D(G(z)).sin().mean(), maximize="G")
+    optimizer = curvgan.optim.Consensus(game, torch.optim.SGD(game.parameters(), 1.0), gamma=1.0)
+    optimizer.compile(generate=False)
+    optimizer.step()
+    start, slope = oracles.weights(game), oracles.grad(game.loss(), game.parameters(), create_graph=True)
+    expected = oracles.field(game) + oracles.grad(slope @ slope / 2, game.parameters())
+    optimizer.step()
+    assert oracles.error(start - oracles.weights(game), expected) < 1e-11
+    assert winners == {"winograd", "direct", "depthwise"}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_added_line_on_our_kernels_keeps_values_and_layouts(layout, fresh_cache, monkeypatch):
+    timed = []
+    monkeypatch.setattr(choice, "_timed", lambda own, *_: timed.append(1) or dict.fromkeys(own, 0) | {choice.STOCK: 1})
+    monkeypatch.setattr(choice, "LEAST_EAGER_FLOPS", 0)
+    D = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.ConvTranspose2d(16, 16, 4, 2, 1), nn.Tanh(), nn.Flatten(2))
+    D, x = (
+        D.append(nn.Conv1d(16, 2, 7, 3)).double(),
+        torch.randn(70, 3, 10, 10).double().contiguous(memory_format=layout),
+    )
+    results = []
+    for block in (torch.enable_grad, curvgan.fast_double_backward):
+        with block():
+            scores = D(x.requires_grad_())
+        assert not timed
+        (slope,) = torch.autograd.grad(scores.sin().sum(), x, create_graph=True)
+        results.append((slope, oracles.grad(slope.square().sum(), list(D.parameters()))))
+        assert slope.is_contiguous() or layout == torch.channels_last  # or the user's .view would fail
+    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-11)
+    assert len(timed) >= 9  # three derivatives of three layers, in each layout that arises
+
+
+def test_large_matrix_products_are_right_in_a_compiled_loss():
+    D, x = nn.Sequential(nn.Linear(160, 200), nn.Tanh(), nn.Linear(200, 170), nn.Tanh()), torch.randn(150, 160)
+    loss, parameters = curvgan.compile(partial(curvgan.losses.r1_penalty, D), generate=False), list(D.parameters())
+    expected = oracles.grad(curvgan.losses.r1_penalty(D, x), parameters)
+    for _ in range(2):
+        assert oracles.error(oracles.grad(loss(x), parameters), expected) < 1e-5
+
+
+BASES = [
+    partial(torch.optim.SGD, lr=0.1),
+    partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.3, weight_decay=0.1),
+    partial(torch.optim.SGD, lr=torch.tensor(0.125), momentum=0.9, nesterov=True),
+    partial(torch.optim.RMSprop, lr=0.01),
+    partial(torch.optim.RMSprop, lr=0.01, alpha=0.9, momentum=0.5, centered=True, weight_decay=0.1),
+    partial(torch.optim.Adam, lr=0.01, betas=(0.0, 0.9), weight_decay=0.1),
+    partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.5), amsgrad=True),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("make", BASES)
+def test_the_fused_update_is_pytorchs_and_all_or_nothing(make, dtype):
+    theirs = [nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in ((), (3, 7), (40_003,))]
+    ours = copy.deepcopy(theirs)
+    bases = [make([{"params": own[:1], "weight_decay": 0.5}, {"params": own[1:]}]) for own in (theirs, ours)]
+    for step in range(5):
+        for first, second in zip(theirs, ours, strict=True):
+            first.grad = second.grad = torch.randn_like(first)
+        bases[0].step()
+        if step == 0:
+            bases[1].step()
+            continue
+        for place in (0, -1):
+            spoiled = {p: p.grad.clone() for p in ours}
+            spoiled[ours[-1]][place] = torch.inf
+            assert not _fused.update_of(bases[1], spoiled).make()
+        assert _fused.update_of(bases[1], {p: p.grad for p in ours}).make()
+    tolerance = 1e-13 if dtype == torch.float64 else 1e-5
+    torch.testing.assert_close(
+        *([own, base.state_dict()["state"]] for own, base in zip((ours, theirs), bases[::-1], strict=True)),
+        rtol=tolerance,
+        atol=tolerance,
+    )
+
+
+def test_a_base_that_does_more_steps_itself():
+    weight = nn.Parameter(torch.ones(2))
+    hooked, subclassed = torch.optim.SGD([weight]), type("Own", (torch.optim.SGD,), {})([weight])
+    assert _fused.update_of(hooked, {weight: torch.ones(2)})
+    hooked.register_step_post_hook(print)
+    for base in (hooked, subclassed, torch.optim.Adagrad([weight]), torch.optim.Adam([weight])):
+        assert _fused.update_of(base, {weight: torch.ones(2)}) is None
+
+
+def test_a_compiled_step_that_overflows_changes_nothing():
+    game = games.scalar_game(lambda x, y: 1e3 * x * y)
+    optimizer = curvgan.optim.Simultaneous(game, torch.optim.SGD(game.parameters(), 1e-3))
+    optimizer.compile()
+    optimizer.step()
+    before, optimizer.param_groups[0]["lr"] = oracles.weights(game), 1e308
+    with pytest.raises(curvgan.CurvganError, match="step is not finite"):
+        optimizer.step()
+    assert torch.equal(oracles.weights(game), before)
