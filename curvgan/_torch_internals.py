@@ -308,6 +308,11 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             yield from tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
+def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All of an ATen operator's, in its schema's order and with the defaults."""
+    return [*args, *(kwargs.get(own.name, own.default_value) for own in op._schema.arguments[len(args) :])]
+
+
 def flattened(tensors: Sequence[Tensor]) -> Tensor:
     """Dense tensors, joined in one call. A single one gives a view."""
     return torch._utils._flatten_dense_tensors(tensors)

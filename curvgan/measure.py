@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from curvgan._memory import spare
 from curvgan._torch_internals import profiler_events
 
 __all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
@@ -49,8 +50,12 @@ def interleaved(
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most memory that PyTorch's allocator holds during ``work``, above what it held before."""
+    """The most memory that PyTorch's allocator holds during ``work``, above what it held before.
+
+    The block that compiled code keeps between steps is freed first, so that it counts.
+    """
     gc.collect()
+    spare().clear()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

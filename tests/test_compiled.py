@@ -44,7 +44,7 @@ def fused(monkeypatch):
 @pytest.fixture
 def traced(fused, monkeypatch, request):
     if not request.config.getoption("--full"):
-        monkeypatch.setattr(stages, "compile_graph", lambda module, *_: stages._interpreted(module))
+        monkeypatch.setattr(stages, "generated", lambda module, *_: stages._interpreted(module))
 
 
 def compilations(caplog):
@@ -192,7 +192,7 @@ def test_hooks_and_a_changed_batch_are_refused(traced):
 
 
 def test_a_machine_without_a_compiler_is_told_so(fused, monkeypatch):
-    monkeypatch.setattr(stages, "compile_graph", lambda *_: subprocess.run(["no-such-compiler"]))
+    monkeypatch.setattr(stages, "generated", lambda *_: subprocess.run(["no-such-compiler"]))
     with pytest.warns(curvgan.CurvganWarning, match=r"needs a C\+\+ compiler"):
         assert games.scalar_game(lambda x, y: x * y, backend="compiled").linearize().field().tolist() == [1, -1]
 

@@ -46,7 +46,7 @@ def assert_all_kernels_right(problems, threads, tolerance=1e-12):
         for problem, operands, expected in problems:
             assert (choice.by_pytorch(problem, *operands) - expected).norm() <= tolerance * expected.norm()
             for name, library in native.candidates(problem, operands[0].dtype).items():
-                found = choice.solver_from(library(), problem, *operands)(*operands)
+                found = choice.solver_from(library, problem, *operands)(*operands)
                 assert (found - expected).norm() <= tolerance * expected.norm(), (name, problem)
                 used.add(name.split()[0])
     finally:

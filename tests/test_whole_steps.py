@@ -15,7 +15,8 @@ from torch import nn
 
 import curvgan
 from curvgan import _cache, losses, optim
-from curvgan._backends.compiled import front_end, stages
+from curvgan._backends.compiled import front_end
+from curvgan._backends.compiled.cpu import program
 from tests import awkward, games, oracles
 from tests.test_loops import Averaged
 from tests.test_optimizers import OPTIMIZERS, everything
@@ -196,7 +197,7 @@ def test_another_process_reuses_the_code_of_the_same_loss_only(tmp_path, monkeyp
 
 
 def test_a_missing_compiler_costs_speed_only(monkeypatch):
-    monkeypatch.setattr(stages, "compile_graph", lambda *_: subprocess.run(["no-such-compiler"]))
+    monkeypatch.setattr(program, "load_cpp", lambda *_: subprocess.run(["no-such-compiler"]))
     game = games.scalar_game(lambda x, y: x * y)
     optimizer = optim.CGD(game, lr=1.0)
     optimizer.compile()

@@ -143,6 +143,7 @@ class Compare:
         for key in sorted(typed_names(words).intersection(refused := _NOT_PASSED_ON | fixed_rates)):
             raise UsageError(f"{flag(key)} does not apply to one run of a comparison. {refused[key]}")
         try:
+            words += ["--lr", repr(self.rates[0])] if self.rates else []  # so that no recipe gives a player its own
             settings = Train.parsed([*words, "--optimizer", name]).new_settings()[0]
             trainer = trainer_for(validate(settings, 1, self.out))
             trainer.start_from_stored()

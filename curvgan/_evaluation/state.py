@@ -31,7 +31,7 @@ class Snapshot:
         self, roots: Iterable[nn.Module] = (), device: torch.device | None = None, whole: bool = False
     ) -> None:
         self._undo: dict[Hashable, Callable[[], object]] = {}
-        self._whole = whole
+        self._whole, self._tables = whole, set[int]()
         self._unsorted: list[Tensor] = []
         self._guarded: dict[StorageWeakRef | None, list[Tensor]] = {}
         if device is not None:
@@ -41,8 +41,7 @@ class Snapshot:
             if device.type != "cpu":
                 library = torch.get_device_module(device)
                 self._undo["device"] = partial(library.set_rng_state, library.get_rng_state(device), device)
-        for module in (module for root in roots for module in root.modules()):
-            self.keep_module(module)
+        self.keep_modules([module for root in roots for module in root.modules()])
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -51,21 +50,25 @@ class Snapshot:
         self.restore()
 
     def keep_module(self, module: nn.Module) -> None:
-        """Its own buffers and attributes."""
-        lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
-        if id(vars(module)) in self._undo or lazy:
-            return
-        parameters, buffers, _ = registries(module)
-        self.keep_entries(vars(module), parameters, buffers)
+        if id(vars(module)) not in self._tables:
+            self.keep_modules([module])
+
+    def keep_modules(self, modules: Sequence[nn.Module]) -> None:
+        """Their own buffers and attributes."""
+        ready = [m for m in modules if not (isinstance(m, LazyModuleMixin) and m.has_uninitialized_params())]
+        tables = [table for module in ready for table in (vars(module), registries(module)[0])]
+        listed = [registries(module)[1] for module in ready]
+        self.keep_entries(*tables, *listed)
         # By type, since isinstance is slow for tensors.
-        others = [t for t in (*parameters.values(), *vars(module).values()) if issubclass(type(t), Tensor)]
+        others = [t for table in tables for t in table.values() if issubclass(type(t), Tensor)]
+        buffers = [buffer for table in listed for buffer in table.values() if buffer is not None]
         if not others and not buffers:
             return
         with without_function_modes():
             self.guard(others)
             # Kernels write running statistics unseen, and those may be frozen parameters or plain attributes too.
             self.keep(t for t in others if not t.requires_grad and t.numel() in (1, *t.shape))
-            self.keep(buffer for buffer in buffers.values() if buffer is not None)
+            self.keep(buffers)
 
     def guard(self, tensors: Sequence[Tensor]) -> None:
         """Keep these tensors as soon as they are about to be written."""
@@ -90,8 +93,9 @@ class Snapshot:
 
     def keep_entries(self, *tables: dict[Any, Any]) -> None:
         """Which values these dicts hold, and not what is in the values."""
-        for table in tables:
-            self._undo.setdefault(id(table), partial(_refill, table, dict(table)))
+        if new := [(table, dict(table)) for table in tables if id(table) not in self._tables]:
+            self._undo[id(new)] = partial(_refill, new)
+            self._tables.update(map(id, tables))
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -149,12 +153,13 @@ def _is_in_place(func: Any) -> bool:
     return name.endswith("_") and name != "requires_grad_"
 
 
-def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
-    for key, value in entries.items():
-        if key not in table or table[key] is not value:
-            table[key] = value
-    for key in set(table.keys()).difference(entries):
-        del table[key]
+def _refill(kept: Sequence[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+    for table, entries in kept:
+        for key, value in entries.items():
+            if key not in table or table[key] is not value:
+                table[key] = value
+        for key in set(table.keys()).difference(entries):
+            del table[key]
 
 
 def _put_back(tensor: Tensor, storage: Tensor, value: Tensor) -> None:

@@ -70,6 +70,7 @@ class Linearization:
         self._sign = {name: -1 if name == game.maximize else 1 for name in self.players}
         self._derivatives: Derivatives | None = None
         self._gradients: dict[tuple[str, ...], Tensor] = {}  # those that would cost much to get again
+        self._lent: dict[tuple[str, ...], Tensor] = {}
         self._dtypes, self._marks, self._is_open = {self._layout.dtype}, list[Mark](), True
         try:
             with self._ranks.together():
@@ -160,7 +161,7 @@ class Linearization:
 
     def close(self) -> None:
         """Free the graphs. Leaving the ``with`` block does this."""
-        self._derivatives, self._gradients, self._is_open = None, {}, False
+        self._derivatives, self._gradients, self._lent, self._is_open = None, {}, {}, False
 
     def grad(self, player: str, wrt: str | None = None) -> Tensor:
         """The gradient of a player's loss in its own parameters, or in those of ``wrt``, flat and detached."""
@@ -239,6 +240,9 @@ class Linearization:
 
     def _gradient(self, players: tuple[str, ...]) -> Tensor:
         self._require_open()
+        lent, self._lent = self._lent, {}
+        if players in lent:
+            return lent[players]
         for known, flat in self._gradients.items():
             if set(players) <= set(known):
                 return torch.cat([self._layout.parts(flat, known)[player] for player in players])
@@ -418,8 +422,11 @@ class Point(Linearization):
     def cause(self) -> str | None:
         return self._cause()
 
-    def gradients(self, players: Sequence[str]) -> Tensor:
-        return self._gradient(tuple(players))
+    def gradients(self, players: Sequence[str], *, lend: bool = False) -> Tensor:
+        """One that is lent is only to be read, and the next to ask for it gets it."""
+        gradient = self._gradient(tuple(players))
+        self._lent = {tuple(players): gradient} if lend else {}
+        return gradient
 
     def prepare(self, pattern: Pattern) -> None:
         """Do now the work that the first product with these blocks would do for all later ones."""

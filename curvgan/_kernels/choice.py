@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ def solve_eagerly(p: Problem, first: Tensor, second: Tensor, plain: Solver) -> T
     return _chosen(p, first, second, plain, _converting)(first, second)
 
 
-def _converting(library: Any, p: Problem, first: Tensor, second: Tensor) -> Solver:
+def _converting(library: native.Library, p: Problem, first: Tensor, second: Tensor) -> Solver:
     def converted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         is_image = p.direction == "to_weight"
         return first.contiguous(memory_format=LAST), second.contiguous(memory_format=LAST) if is_image else second
@@ -69,8 +69,8 @@ def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     )
 
 
-def solver_from(library: Any, p: Problem, first: Tensor, second: Tensor) -> Solver:
-    place, is_weight = ("to_large", "to_small", "to_weight").index(p.direction), p.direction == "to_weight"
+def solver_from(library: native.Library, p: Problem, first: Tensor, second: Tensor) -> Solver:
+    place, is_weight = p.place, p.direction == "to_weight"
 
     def with_result(*operands: Tensor) -> tuple[Tensor, ...]:
         return *operands[:place], blank(operands[0], p.result, is_weight=is_weight), *operands[place:]
@@ -84,22 +84,50 @@ def solver_from(library: Any, p: Problem, first: Tensor, second: Tensor) -> Solv
     return solver
 
 
+def threads_for(flops: int) -> int:
+    return torch.get_num_threads() if flops >= LEAST_FLOPS else 1
+
+
+def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]) -> native.Library | None:
+    """For generated code, in which our kernels write into memory that is in use already. ``None`` is PyTorch's."""
+    candidates = {} if torch.are_deterministic_algorithms_enabled() else native.candidates(p, dtype)
+    if p.flops < LEAST_FLOPS:
+        return next((own for name, own in candidates.items() if "winograd" not in name and own.load()), None)
+
+    def times() -> dict[str, float]:
+        shapes = zip((p.large, p.small, p.weight), strides, strict=True)
+        operands = [torch.empty_strided(*own, dtype=dtype, device="cpu").fill_(0.5) for own in shapes]
+        first, second = (operand for place, operand in enumerate(operands) if place != p.place)
+        kernels = {name: native.bound(own, p, *operands) for name, own in candidates.items() if own.load()}
+        ours: Any = {name: lambda *_, kernel=kernel: kernel(*operands) for name, kernel in kernels.items()}
+        return _timed({STOCK: partial(by_pytorch, p), **ours}, first, second)
+
+    return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin=1)
+
+
 def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Callable[..., Solver]) -> Solver:
     key = p, first.dtype, first.stride(), second.stride(), torch.get_num_threads(), ours.__name__
     if key not in _solvers:
         candidates = native.candidates(p, first.dtype)
 
-        def built(name: str) -> Solver | None:
-            library = candidates[name]() if name in candidates else None
-            return library and ours(library, p, first, second)
+        def times() -> dict[str, float]:
+            solvers = {name: ours(own, p, first, second) for name, own in candidates.items() if own.load()}
+            return _timed({STOCK: plain, **solvers}, first, second)
 
-        def fastest() -> bytes:
-            times = _timed({name: built(name) or plain for name in (STOCK, *candidates)}, first, second)
-            times[STOCK] *= _MARGIN
-            return min(times, key=times.__getitem__).encode()
-
-        _solvers[key] = built(_cache.remembered("kernel", key, fastest).decode() if candidates else STOCK)
+        library = _fastest(key, candidates, times, margin=_MARGIN)
+        _solvers[key] = library and ours(library, p, first, second)
     return _solvers[key] or plain
+
+
+def _fastest(
+    key: object, candidates: dict[str, native.Library], measure: Callable[[], dict[str, float]], margin: float
+) -> native.Library | None:
+    def name() -> bytes:
+        (times := measure())[STOCK] *= margin
+        return min(times, key=times.__getitem__).encode()
+
+    library = candidates.get(_cache.remembered("kernel", key, name).decode()) if candidates else None
+    return library if library and library.load() else None
 
 
 def _timed(solvers: dict[str, Solver], first: Tensor, second: Tensor) -> dict[str, float]:

@@ -5,9 +5,6 @@
 #include <cstring>
 #include <type_traits>
 #include <omp.h>
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
@@ -27,6 +24,18 @@ constexpr Index Lanes = VectorBytes / sizeof(T);
 static INLINE Vector& at(const T* place) { return *(Vector*)place; }
 static INLINE Index parts(Index size, Index part) { return (size + part - 1) / part; }
 static INLINE Index share(Index size, Index number, Index count) { return size * number / count; }
+
+// Fetches a stretch of memory into the cache bit by bit, while the products keep the processor busy.
+struct Ahead {
+  const char *next, *end;
+  Index step;
+
+  Ahead(const T* first, const T* last, Index turns)
+      : next((const char*)first), end((const char*)last), step(parts(end - next, std::max(turns, Index(1)))) {}
+  INLINE void fetch() {
+    for (const char* stop = std::min(next + step, end); next < stop; next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
 
 struct Image {
   Index channels, size[2];  // the channels of one group
@@ -76,7 +85,8 @@ struct Arena {
 // The vectors in a panel of a matrix with so many columns.
 static int panel_width(Index columns) {
   const Index vectors = parts(columns, Lanes);
-  return vectors % Widest == 0 || vectors > 4 * Widest ? Widest : vectors % 2 == 0 ? 2 : vectors % 3 == 0 ? 3 : 1;
+  if (vectors % Widest == 0 || vectors > 4 * Widest) return Widest;
+  return vectors % 3 == 0 && (Widest > 2 || vectors % 2) ? 3 : vectors % 2 == 0 ? 2 : 1;
 }
 
 template <int Rows, int Width, typename Emit>
@@ -103,9 +113,9 @@ static INLINE void multiply_tile(
 template <int Width, typename Emit>
 static __attribute__((noinline)) void multiply_panel(
     const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit) {
-  constexpr int Rows = Width == 1 ? 8 : Width == 3 && Widest == 2 ? 4 : 6;  // as many sums as the registers hold
+  constexpr int Rows = Width == 1 || (Width == 2 && Widest > 2) ? 8 : Width == 3 && Widest == 2 ? 4 : 6;  // as many sums as the registers hold
   Index row = 0;
-  for (; row + Rows <= count; row += Rows) multiply_tile<Rows, Width>(a, rows, row, steps, depth, b, b_stride, emit);
+  for (; row + Rows <= count; row += Rows, emit.between_tiles()) multiply_tile<Rows, Width>(a, rows, row, steps, depth, b, b_stride, emit);
   if (Rows > 4 && row + 4 <= count) multiply_tile<4, Width>(a, rows, row, steps, depth, b, b_stride, emit), row += 4;
   if (row + 2 <= count) multiply_tile<2, Width>(a, rows, row, steps, depth, b, b_stride, emit), row += 2;
   if (row < count) multiply_tile<1, Width>(a, rows, row, steps, depth, b, b_stride, emit);
@@ -125,7 +135,11 @@ struct Write {
   T* result;
   Index stride;
   bool adds;
+  Ahead* pair = nullptr;
 
+  INLINE void between_tiles() const {
+    if (pair) pair[0].fetch(), pair[1].fetch();
+  }
   INLINE void operator()(Index row, Index column, Vector sum) const {
     Vector& place = at(result + row * stride + column);
     place = adds ? place + sum : sum;
@@ -140,14 +154,5 @@ static Index copies_for(const Problem& p, Index samples, Index least_samples, In
 
 #define EXPORT(name) \
   extern "C" Index name(const Problem* problem, T* large, T* small, T* weight, char* memory)
-
-// Fresh memory costs about as much in page faults as a convolution costs to fill it. NumPy gives the same advice.
-extern "C" void prefer_huge_pages(uintptr_t start, Index size) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t Page = 2 << 20;
-  const uintptr_t first = (start + Page - 1) / Page * Page, last = (start + size) / Page * Page;
-  if (first < last) madvise((void*)first, last - first, MADV_HUGEPAGE);
-#endif
-}
 
 extern "C" Index lanes() { return Lanes; }

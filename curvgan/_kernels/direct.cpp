@@ -64,6 +64,13 @@ struct Patches {
     }
   }
 
+  // This part of where the patches of one group start, from `first` to `last`.
+  Ahead ahead(Index group, Index first, Index last, Index part, Index all, Index turns) const {
+    const Index begin = rows[std::min(first, count - 1)], size = rows[std::min(last, count - 1)] - begin;
+    const T* start = data + group * group_size + begin + steps[depth - 1];
+    return {start + share(size, part, all), start + share(size, part + 1, all), turns};
+  }
+
   // So many entries, and then zeros.
   static INLINE void copy_row(T* to, const T* from, Index stride, Index count, Index size) {
     Index c = 0;
@@ -119,9 +126,13 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
       const Index group = by_group ? rest / blocks : rest % p.groups;
       const Index first = (by_group ? rest % blocks : rest / p.groups) * Block, count = std::min(Block, patches.count - first);
       T* place = to + first * target.stride[1] + group * target.channels + start;
+      const Index later = is_dense && p.groups == 1 ? Block * columns : 0;
+      const T* next = to + (first + Block) * columns;
+      Ahead pair[] = {patches.ahead(group, first + Block, first + 2 * Block, panel, panels, Block / 8),
+                      {next + share(later, panel, panels), next + share(later, panel + 1, panels), Block / 8}};
       multiply(width, patches.data + group * patches.group_size, patches.rows + first, count, patches.steps, depth,
                packed + (group * panels + panel) * depth * span, span,
-               is_dense ? Write{place, target.stride[1], false} : Write{results, span, false});
+               is_dense ? Write{place, target.stride[1], false, pair} : Write{results, span, false, pair});
       if (is_dense) continue;
       for (Index row = 0; known != first && row < count; row++) {
         const uint32_t line = uint32_t(first + row) / uint32_t(x.positions);
@@ -130,16 +141,25 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
         left[row] = (first + row - line * x.positions) * x.phases + x.first_result;
       }
       known = first;
-      for (Index column = start; column < std::min(columns, start + span); column += run) {
-        const Index phase = column / target.channels, i = phase / x.phases, j = phase % x.phases;
-        T* channel = to + column % target.channels * target.channel_stride;
-        for (Index row = 0; row < count; row++) {
-          if (!target.has(top[row] + i, left[row] + j)) continue;
-          T *into = channel + target.offset(image[row], group, top[row] + i, left[row] + j);
-          const T* found = results + row * span + column - start;
-          if (run == Lanes) at(into) = at(found);
-          else if (run == 4) std::memcpy(into, found, 4 * sizeof(T));
-          else *into = *found;
+      Index runs = 0, down[4 * Lanes], across[4 * Lanes], offsets[4 * Lanes];
+      for (Index column = start; column < std::min(columns, start + span); column += run, runs++) {
+        const uint32_t phase = uint32_t(column) / uint32_t(target.channels);
+        down[runs] = phase / uint32_t(x.phases), across[runs] = phase % uint32_t(x.phases);
+        offsets[runs] = target.offset(0, group, down[runs], across[runs]) + (column - phase * target.channels) * target.channel_stride;
+      }
+      for (Index row = 0; row < count; row++) {
+        const bool is_inside = target.has(top[row], left[row]) && target.has(top[row] + y.phases - 1, left[row] + x.phases - 1);
+        T* corner = to + target.offset(image[row], 0, top[row], left[row]);
+        const T* found = results + row * span;
+        if (is_inside && run == 1) {
+          for (Index i = 0; i < runs; i++) corner[offsets[i]] = found[i];
+          continue;
+        }
+        for (Index i = 0; i < runs; i++, found += run) {
+          if (!is_inside && !target.has(top[row] + down[i], left[row] + across[i])) continue;
+          if (run == Lanes) at(corner + offsets[i]) = at(found);
+          else if (run == 4) std::memcpy(corner + offsets[i], found, 4 * sizeof(T));
+          else corner[offsets[i]] = *found;
         }
       }
     }
@@ -180,8 +200,12 @@ static Index weight_gradient(const Problem& p, T* large, const T* small, T* weig
           const T* channel = small + (group * columns + start) * p.small.channel_stride;
           for (Index row = 0; row < count; row++)
             Patches::copy_row(packed + row * span, channel + pixels[row], p.small.channel_stride, std::min(span, columns - start), span);
+          const Index part = panel % panels, later = p.groups == 1 && p.small.channel_stride == 1 ? Block * columns : 0;
+          const T* next = small + pixels[count - 1];
+          Ahead pair[] = {patches.ahead(group, first + Block, first + 2 * Block, part, panels, depth / 8),
+                          {next + share(later, part, panels), next + share(later, part + 1, panels), depth / 8}};
           multiply(width, patches.data + group * patches.group_size, patches.steps, depth, patches.rows + first, count,
-                   packed, span, Write{sums + copy * size + panel * depth * span, span, first > begin});
+                   packed, span, Write{sums + copy * size + panel * depth * span, span, first > begin, pair});
         }
       }
     }

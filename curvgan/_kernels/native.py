@@ -3,10 +3,10 @@
 import ctypes
 import math
 import threading
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,18 +14,18 @@ from torch import Tensor
 
 from curvgan._kernels import winograd
 from curvgan._kernels.problem import Problem
+from curvgan._memory import with_huge_pages
 from curvgan._torch_internals import load_cpp
 
 # Takes the large image, the small one and the weight, and fills the one that the problem asks for.
 Kernel = Callable[[Tensor, Tensor, Tensor], object]
 
 _TYPES = {torch.float32: "float", torch.float64: "double"}
-_HUGE_PAGE = 2 << 20
 _MOST_PIXELS = 2**30  # they are counted in 32 bits
 
 
 class Workspace(list[Tensor]):
-    """Scratch memory that lasts while someone holds this. Fresh memory costs much in page faults."""
+    """Scratch memory that lasts while someone holds this."""
 
 
 _workspaces: WeakValueDictionary[int, Workspace] = WeakValueDictionary()
@@ -45,38 +45,50 @@ def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> Any:
         return None
 
 
-def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Callable[[], Any]]:
-    """Those that can solve this problem on channels-last images, the likeliest to win first. Each gives its library."""
+class Library(NamedTuple):
+    """One file of kernels. Each takes its description, three operands and scratch memory."""
+
+    name: str
+    dtype: torch.dtype
+    definitions: str = ""
+
+    def load(self) -> Any:
+        return library_of(*self)
+
+    def function(self, symbol: str) -> Any:
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)((symbol, self.load()))
+
+    def scratch_for(self, symbol: str, fields: Sequence[int]) -> int:
+        return self.function(symbol)((ctypes.c_int64 * len(fields))(*fields), None, None, None, None)
+
+
+def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
+    """Those that can solve this problem on channels-last images, the likeliest to win first."""
     pixels = max(math.prod((shape[0], *shape[2:])) for shape in (problem.large, problem.small))
-    if pixels > _MOST_PIXELS or (direct := library_of("direct", dtype)) is None:
+    if pixels > _MOST_PIXELS or (direct := Library("direct", dtype)).load() is None:
         return {}
-    found: dict[str, Callable[[], Any]] = {}
-    if problem.group_channels == (1, 1) and problem.groups % direct.lanes() == 0:
-        return {"depthwise": partial(library_of, "depthwise", dtype)}
-    if not any(channels % direct.lanes() for channels in problem.group_channels):
+    found, lanes = dict[str, Library](), direct.load().lanes()
+    if problem.group_channels == (1, 1) and problem.groups % lanes == 0:
+        return {"depthwise": Library("depthwise", dtype)}
+    if not any(channels % lanes for channels in problem.group_channels):
         for scheme in winograd.schemes(problem):
-            found[f"winograd {scheme}"] = partial(library_of, "winograd", dtype, winograd.definitions(scheme))
+            found[f"winograd {scheme}"] = Library("winograd", dtype, winograd.definitions(scheme))
     skips_phases = any(s > 1 and d > 1 for s, d in zip(problem.stride, problem.dilation, strict=True))
-    return found if problem.direction == "to_large" and skips_phases else found | {"direct": lambda: direct}
+    return found if problem.direction == "to_large" and skips_phases else found | {"direct": direct}
 
 
-def bound(library: Any, problem: Problem, large: Tensor, small: Tensor, weight: Tensor) -> Kernel:
+def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:
     """For operands with these strides, at the present count of threads."""
-    fields = problem.fields(large, small, weight, torch.get_num_threads())
-    described, function = (ctypes.c_int64 * len(fields))(*fields), getattr(library, problem.direction)
-    function.argtypes, function.restype = [ctypes.c_void_p] * 5, ctypes.c_int64
-    advise, advise.argtypes = library.prefer_huge_pages, (ctypes.c_void_p, ctypes.c_int64)
-    size = function(described, None, None, None, None)
+    fields = problem.fields([operand.stride() for operand in operands], torch.get_num_threads())
+    described, function = (ctypes.c_int64 * len(fields))(*fields), library.function(problem.direction)
+    size = library.scratch_for(problem.direction, fields)
 
     def kernel(large: Tensor, small: Tensor, weight: Tensor) -> None:
         space = workspace()
         if not space or len(space[0]) < size:
             space.clear()
-            space.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
-            advise(space[0].data_ptr(), size)
-        result = small if problem.direction == "to_small" else large if problem.direction == "to_large" else weight
-        if result.nbytes > _HUGE_PAGE:
-            advise(result.data_ptr(), result.nbytes)
+            space.append(with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu")))
+        with_huge_pages((large, small, weight)[problem.place])
         function(described, large.data_ptr(), small.data_ptr(), weight.data_ptr(), space[0].data_ptr())
 
     return kernel

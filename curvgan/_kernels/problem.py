@@ -32,16 +32,21 @@ class Problem(NamedTuple):
     def group_channels(self) -> Pair:
         return self.large[1] // self.groups, self.small[1] // self.groups
 
-    def fields(self, large: Tensor, small: Tensor, weight: Tensor, threads: int) -> list[int]:
-        """Those of ``struct Problem`` in ``common.h``."""
+    @property
+    def place(self) -> int:
+        """Of the result among the large image, the small one and the weight."""
+        return ("to_large", "to_small", "to_weight").index(self.direction)
+
+    def fields(self, strides: Sequence[Sequence[int]], threads: int) -> list[int]:
+        """Those of ``struct Problem`` in ``common.h``, from the strides of the three operands."""
         images = [
             field
-            for image, channels in zip((large, small), self.group_channels, strict=True)
-            for field in (channels, *image.shape[2:], *image.stride())
+            for shape, channels, own in zip((self.large, self.small), self.group_channels, strides, strict=False)
+            for field in (channels, *shape[2:], *own)
         ]
         geometry = *self.weight[2:], *self.stride, *self.padding, *self.dilation
-        group_stride = self.group_channels[1] * weight.stride(0)
-        return [self.large[0], self.groups, threads, *images, *geometry, group_stride, *weight.stride()]
+        group_stride = self.group_channels[1] * strides[2][0]
+        return [self.large[0], self.groups, threads, *images, *geometry, group_stride, *strides[2]]
 
 
 def problem_of(

@@ -73,6 +73,19 @@ struct Tiling {
     }
   }
 
+  // This group's share of the image's rows under the tiles from `first` to `last`.
+  template <bool IsLarge>
+  Ahead ahead(const T* images, Index group, Index first, Index last, Index turns) const {
+    const Image& image = IsLarge ? p.large : p.small;
+    const int axis = rows > 1 ? 0 : 1;  // a signal has one row
+    auto start = [&](Index tile) {
+      const Index place = axis ? tile % per_image * Across : parts(tile % per_image, columns) * Down;
+      return tile / per_image * image.image_stride + std::min(place * (IsLarge ? p.stride[axis] : 1), image.size[axis]) * image.stride[axis];
+    };
+    const Index begin = start(std::min(first, count)), size = start(std::min(last, count)) - begin;
+    return {images + begin + share(size, group, p.groups), images + begin + share(size, group + 1, p.groups), turns};
+  }
+
   // Where each tap of a phase lies in the weight. A kernel that the stride does not divide lacks some.
   struct Taps {
     Index offset[Weight0::columns * Weight1::columns];
@@ -155,7 +168,9 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
         const Index count = std::min(block, end - first);
         for (Index tile = 0; tile < count; tile++)
           t.move<!Up, false>(Up ? small : large, group, first + tile, from + tile * from_size, spare);
-        for (Index point = 0; point < Points; point++)
+        const Index next = first + count, last = by_group ? next : next + count;
+        Ahead in = t.ahead<!Up>(Up ? small : large, group, next, last, Points), out = t.ahead<Up>(Up ? large : small, group, next, last, Points);
+        for (Index point = 0; point < Points; point++, in.fetch(), out.fetch())
           for (Index column = 0; column < outer; column += span)
             multiply(width, from + point * inner, rows, count, steps, inner, filters + point * point_size + column * inner,
                      span, Write{to + point * outer + column, to_size, false});
@@ -180,9 +195,12 @@ EXPORT(to_weight) {
   const Tiling t{p};
   const int width = whole_panel(t.filters);
   const Index span = width * Lanes, point_size = t.depth * t.filters + Lanes, size = Points * point_size;
-  const Index copies = copies_for(p, t.count, 8, p.groups * size);
+  // Small groups take turns on each block, so that the images pass through the cache once.
+  const Index together = p.groups * size <= 1 << 17 && t.count >= 8 * p.threads ? p.groups : 1;
+  const Index copies = together > 1 ? p.threads : copies_for(p, t.count, 8, p.groups * size);
+  const bool keeps_all = copies > 1 || together > 1 || p.groups <= p.threads;
   Arena arena{memory};
-  T* sums = arena.take((copies > 1 ? copies * p.groups : std::min(p.groups, p.threads)) * size);
+  T* sums = arena.take((keeps_all ? copies * p.groups : p.threads) * size);
   T* scratch = arena.take(p.threads * t.thread_size);
   Index *rows = arena.take<Index>(t.depth), *steps = arena.take<Index>(MostTiles);
   if (!memory) return arena.used;
@@ -210,21 +228,24 @@ EXPORT(to_weight) {
     T *V = scratch + omp_get_thread_num() * t.thread_size, *Y = V + MostTiles * t.large_size, *spare = Y + MostTiles * t.small_size;
     std::fill_n(spare, 2 * t.spare_size, 0);
 #pragma omp for
-    for (Index task = 0; task < p.groups * copies; task++) {
-      const Index group = task / copies, begin = share(t.count, task % copies, copies), end = share(t.count, task % copies + 1, copies);
-      T* own = sums + (copies > 1 || p.groups <= p.threads ? task : omp_get_thread_num()) * size;
+    for (Index task = 0; task < p.groups / together * copies; task++) {
+      const Index copy = task % copies, begin = share(t.count, copy, copies), end = share(t.count, copy + 1, copies);
       for (Index first = begin, block = parts(end - begin, parts(end - begin, MostTiles)); first < end; first += block) {
-        const Index count = std::min(block, end - first);
-        for (Index tile = 0; tile < count; tile++) {
-          t.move<true, false>(large, group, first + tile, V + tile * t.large_size, spare);
-          t.move<false, false>(small, group, first + tile, Y + tile * t.small_size, spare);
+        const Index count = std::min(block, end - first), next = first + count, last = together < p.groups ? next : next + count;
+        for (Index group = task / copies * together; group < (task / copies + 1) * together; group++) {
+          T* own = sums + (keeps_all ? group * copies + copy : omp_get_thread_num()) * size;
+          for (Index tile = 0; tile < count; tile++) {
+            t.move<true, false>(large, group, first + tile, V + tile * t.large_size, spare);
+            t.move<false, false>(small, group, first + tile, Y + tile * t.small_size, spare);
+          }
+          Ahead one = t.ahead<true>(large, group, next, last, Points), other = t.ahead<false>(small, group, next, last, Points);
+          for (Index point = 0; point < Points; point++, one.fetch(), other.fetch())
+            for (Index column = 0; column < t.filters; column += span)
+              multiply(width, V + point * t.depth, rows, t.depth, steps, count, Y + point * t.filters + column, t.small_size,
+                       Write{own + point * point_size + column * t.depth, span, first > begin});
+          for (Index column = 0; copies == 1 && next == end && column < t.filters; column += Lanes) finish(group, column, own);
         }
-        for (Index point = 0; point < Points; point++)
-          for (Index column = 0; column < t.filters; column += span)
-            multiply(width, V + point * t.depth, rows, t.depth, steps, count, Y + point * t.filters + column, t.small_size,
-                     Write{own + point * point_size + column * t.depth, span, first > begin});
       }
-      for (Index column = 0; copies == 1 && column < t.filters; column += Lanes) finish(group, column, own);
     }
 #pragma omp for
     for (Index task = 0; task < (copies > 1 ? p.groups * t.filters / Lanes : 0); task++)

@@ -13,6 +13,7 @@ from curvgan._torch_internals import has_step_hooks
 from curvgan.optim._bases import PerPlayer, Subtract
 
 _SGD, _RMSPROP, _ADAM = range(3)
+_PLAIN: Any = Tensor, torch.nn.Parameter
 
 
 class Update:
@@ -47,28 +48,26 @@ def update_of(base: optim.Optimizer, gradients: Mapping[Tensor, Tensor]) -> Upda
         if (described := _described(part, group)) is None:
             return None
         groups += map(float, described[0])
+        counts, dtype = described[0][0] != _SGD, first.dtype
         for parameter in (parameter for parameter in group["params"] if parameter in gradients):
-            state = part.state.get(parameter, {})
-            tensors = [parameter, gradients[parameter], *(key and state.get(key) for key in described[1])]
-            steps = state.get("step") if described[0][0] != _SGD else ""
-            if not all(isinstance(t, str) or _is_like(t, parameter) for t in tensors) or not _counts(steps):
+            state: Any = part.state.get(parameter, {})
+            t: Any
+            shape = parameter.shape
+            entries.append(parameter.numel())
+            for t in (parameter, gradients[parameter], *[state.get(key) if key else "" for key in described[1]]):
+                if type(t) in _PLAIN and t.shape == shape and t.dtype == dtype and t.is_cpu and t.is_contiguous():
+                    entries.append(t.data_ptr())
+                elif type(t) is str:
+                    entries.append(0)
+                else:
+                    return None
+            if counts and not (
+                type(steps := state.get("step")) is Tensor and steps.dtype == torch.float32 and steps.is_cpu
+            ):
                 return None
-            entries += [
-                parameter.numel(),
-                *(0 if isinstance(t, str) else t.data_ptr() for t in (*tensors, steps)),
-                number,
-            ]
+            entries += steps.data_ptr() if counts else 0, number
     library.update.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
     return Update(library.update, entries, groups, gradients) if len(entries) == 8 * len(gradients) else None
-
-
-def _is_like(tensor: Any, parameter: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == parameter.dtype
-    return is_plain and tensor.shape == parameter.shape and tensor.is_contiguous()
-
-
-def _counts(steps: Any) -> bool:
-    return isinstance(steps, str) or (type(steps) is Tensor and steps.dtype == torch.float32 and steps.is_cpu)
 
 
 def _described(base: optim.Optimizer, g: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[str, ...]] | None:

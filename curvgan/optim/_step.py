@@ -50,7 +50,7 @@ class Step:
     ) -> None:
         self.owner = owner  # the optimizer whose step was called
         self.game, self.batch, self.keywords, self.loss = game, batch, keywords, loss
-        self.snapshot, self.info, self.layout = Snapshot(), StepInfo(), game.members.layout()
+        self.snapshot, self.info, (self.layout, _, self._modules, *_) = Snapshot(), StepInfo(), game.members.roster()
         self._pending: list[tuple[str, Tensor, str | None]] = []
         self._last: Point | None = None
         self._traced = traced
@@ -64,7 +64,8 @@ class Step:
     def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
         """``wanted`` names the players whose turn it is, if not all."""
         self.settle()  # or the user's code might run on weights that are not finite
-        snapshot = self.snapshot.nested(self.game.members.modules, self.layout.device)
+        snapshot = self.snapshot.nested((), self.layout.device)
+        snapshot.keep_modules(self._modules if self._last is None else self.game.members.roster().modules)
         loss, backend = loss or self.loss, resolve(self.game.backend if second_order else FIRST_ORDER)
         if self.is_compiled:
             loss = loss._replace(parts=[partial(self._traced.call, tuple(wanted), part) for part in loss.parts])
@@ -76,7 +77,7 @@ class Step:
                 self.info.losses.setdefault(player, value)
                 self._pending.append((f"loss of {player!r}", value, None))
             if players := [player for player in wanted or point.players if player in point.losses]:
-                for player, part in point.layout.parts(point.gradients(players), players).items():
+                for player, part in point.layout.parts(point.gradients(players, lend=True), players).items():
                     point.connections.vet_loss(player, [player])
                     self._pending.append((f"gradient of {player!r}", length(part), player))
                 del part

@@ -1,6 +1,6 @@
-"""A loss's graph with the derivatives that are asked of it, as a few pure programs.
+"""A loss's graph with the derivatives that are asked of it, as a pure program in phases.
 
-The first program runs the forward pass, the gradients and whatever else no vector enters. Each kind of product has
+The first phase runs the forward pass, the gradients and whatever else no vector enters. Each kind of product has
 another.
 """
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled import tracing
+from curvgan._backends.compiled.cpu.lowering import Phase
 from curvgan._backends.compiled.drawing import Draw, hoist_draws
 from curvgan._backends.compiled.passes import (
     WRITES_A_PARAMETER,
@@ -23,7 +24,7 @@ from curvgan._backends.compiled.passes import (
     device_of,
     plain_state,
 )
-from curvgan._backends.compiled.stages import Fused, rewritten
+from curvgan._backends.compiled.stages import code_for, rewritten
 from curvgan._backends.compiled.sweeps import share_sweeps
 from curvgan._evaluation.state import Snapshot
 from curvgan._rules.speculation import speculating
@@ -40,6 +41,7 @@ class Graph:
         self.module, self.generate, self.obstacle = module, generate, obstacle
         self.requests: dict[Request, list[Tensor]] = {}  # each with stand-ins for its vectors
         self.plans: dict[Any, Plan] = {}  # by the choice of kernels
+        self.repeats = False  # whether one call's products have come twice, or out of their first order
 
     def note(self, request: Request, vectors: Sequence[Tensor]) -> None:
         self.requests.setdefault(request, [vector.new_ones(()).expand(vector.shape) for vector in vectors])
@@ -48,8 +50,7 @@ class Graph:
 class Plan:
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None, *, generate: bool) -> None:
         self.found: dict[Request, list[int]] = {}  # the inputs in which a derivative is not known to be zero
-        self.places: dict[Request, tuple[int, slice]] = {}  # its stage, and what it takes from the first one's results
-        self.stages: list[Fused] = []
+        self.places: dict[Request, tuple[int, slice]] = {}  # its phase, and its part of that one's results
         self.is_final, device = generate == graph.generate, device_of(inputs)
         with COMPILER, Snapshot(device=device), plain_state(device):
             _log.warning("curvgan: tracing the loss with %d of its derivatives.", len(graph.requests))
@@ -58,14 +59,11 @@ class Plan:
             if any(place >= len(inputs) or inputs[place].requires_grad for place in self.written):
                 raise UntraceableError(WRITES_A_PARAMETER)
             share_sweeps(whole)
-            modules = self._split(rewritten(whole, examples, None, 0), len(inputs) + len(self.draws), graph)
-            for number, module in enumerate(modules, 1):
-                given = tracing.placeholders_of(module)
-                if generate:
-                    _log.warning("curvgan: compiling part %d of %d; later steps reuse it.", number, len(modules))
-                    given = [tracing.alike(example, blank=True) for example in given]
-                self.stages.append(Fused(module, given, generate=generate, storable=True))
-                generate = self.stages[-1].is_generated
+            whole = rewritten(whole, examples, None, 0)
+            if generate:
+                _log.warning("curvgan: compiling it; later steps and processes reuse the code.")
+            phases = self._phases(whole, len(inputs) + len(self.draws), graph)
+            self.code = code_for(whole, phases, generate=generate, repeats=graph.repeats)
 
     def _traced(self, graph: Graph, inputs: Sequence[Tensor], cast: Any) -> tuple[Any, list[Draw], list[Tensor]]:
         own = [tracing.alike(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs]
@@ -97,21 +95,21 @@ class Plan:
         examples = [*(tensor.detach() for tensor in own), *(draw() for draw in draws), *vectors]
         return tracing.purified(traced, examples), draws, examples
 
-    def _split(self, whole: fx.GraphModule, fixed: int, graph: Graph) -> list[fx.GraphModule]:
-        inputs = list(whole.graph.find_nodes(op="placeholder"))
+    def _phases(self, whole: fx.GraphModule, fixed: int, graph: Graph) -> list[Phase]:
+        inputs = [(node, node.meta["val"]) for node in whole.graph.find_nodes(op="placeholder")]
         results: Any = whole.graph.output_node().args[0]
         vectors, remaining = iter(inputs[fixed:]), iter(results[self.count + 1 : len(results) - len(self.written)])
-        first, later = [*results[: self.count + 1], *results[len(results) - len(self.written) :]], []
+        first = [*results[: self.count + 1], *results[len(results) - len(self.written) :]]
+        phases = [Phase(dict(inputs[:fixed]), first)]
         for request, likes in graph.requests.items():
-            own, vector = list(islice(remaining, len(self.found[request]))), list(islice(vectors, len(likes)))
-            handed, stage = own, 0
-            if request.kind != "gradient":
-                handed = tracing.handed_over(whole, vector, own)
-                later.append(tracing.part(whole, [*handed, *vector], own))
-                stage = len(later)
-            self.places[request] = stage, slice(len(first), len(first) + len(handed))
-            first += handed
-        return [tracing.part(whole, inputs[:fixed], first), *later]
+            own = list(islice(remaining, len(self.found[request])))
+            if request.kind == "gradient":
+                self.places[request] = 0, slice(len(first), len(first) + len(own))
+                first += own
+            else:
+                self.places[request] = len(phases), slice(None)
+                phases.append(Phase(dict(islice(vectors, len(likes))), own))
+        return phases
 
 
 def _writes_as_results(module: fx.GraphModule) -> list[int]:

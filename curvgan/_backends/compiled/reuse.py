@@ -40,7 +40,14 @@ def _key(graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None) -> An
         graph.module.code,
         [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in inputs],
         [(request, [(like.shape, like.dtype) for like in likes]) for request, likes in graph.requests.items()],
-        (cast, kernel_choices(), torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()),
+        (
+            cast,
+            graph.repeats,
+            kernel_choices(),
+            torch.get_default_dtype(),
+            torch.get_default_device(),
+            torch.get_num_threads(),
+        ),
         torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )
 

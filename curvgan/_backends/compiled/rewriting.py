@@ -14,7 +14,8 @@ from curvgan._torch_internals import is_view_operator
 aten = torch.ops.aten
 _LARGE_PRODUCT = 4_000_000  # multiplications, from which a call through Python may pay
 _WEIGHT_ALONE = [False, True, False]
-_ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward")
+_RESAMPLING = tuple(f"{name}_backward" for name in ("avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"))
+_ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward", *_RESAMPLING)
 
 
 def _assumes_layout(op: Any, args: Any) -> bool:
@@ -42,6 +43,7 @@ class Rewriter(fx.Interpreter):
         super().__init__(module)
         self._dtype = dtype
         self._operands: dict[int, tuple[Tensor, Tensor]] = {}
+        self._gated: dict[int, tuple[Tensor, Tensor]] = {}
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[Any, Any]:
         """A ``contiguous()`` that did nothing leaves no trace, though the kernel after it may rely on it."""
@@ -66,6 +68,17 @@ class Rewriter(fx.Interpreter):
             (grad, x, weight), geometry = map(as_image, args[:3]), in_the_plane(args[4:-1])
             result = weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype)
             return None, result.squeeze(2) if args[0].dim() == 3 else result, None
+        # A gate's result has its argument's signs and is kept anyway, and a pooled tensor gives only its shape.
+        if target is aten.leaky_relu.default and min(args[1:], default=0) >= 0:
+            self._gated[id(args[0])] = args[0], (result := target(*args))
+            return result
+        if target is aten.leaky_relu_backward.default and id(args[1]) in self._gated:
+            return target(args[0], self._gated[id(args[1])][1], *args[2:])
+        if target is aten.avg_pool2d_backward.default and args[1].dim() == 4:
+            shaped = torch.empty(args[1].shape, dtype=args[1].dtype, device=args[1].device, memory_format=LAST)
+            return target(args[0], shaped, *args[2:], **kwargs)
+        if target in (aten.upsample_nearest2d_backward.default, aten.upsample_bilinear2d_backward.default):
+            return target(*args, **kwargs).contiguous(memory_format=LAST)
         if target in (aten.mm.default, aten.bmm.default) and self._dtype is not None:
             return target(*map(self._operand, args)).to(args[0].dtype)
         if target in (aten.mm.default, aten.addmm.default) and not kwargs and _is_large_product(*args[-2:]):

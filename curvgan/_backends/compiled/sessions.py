@@ -4,14 +4,13 @@ A graph runs eagerly until it has shown which derivatives are asked of it. So it
 one that is never used again costs no trace.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from curvgan._backends.compiled import tracing
-from curvgan._backends.compiled.cuda_graph import Replayed
 from curvgan._backends.compiled.passes import (
     WRITES_A_PARAMETER,
     Passes,
@@ -23,7 +22,6 @@ from curvgan._backends.compiled.passes import (
 from curvgan._backends.compiled.plans import Graph, Plan
 from curvgan._backends.compiled.reuse import generated_plan
 from curvgan._evaluation.state import Snapshot
-from curvgan._kernels.native import workspace
 from curvgan._settings import kernel_choices
 
 
@@ -56,6 +54,8 @@ def _as_leaves(values: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tenso
 
 
 class _Rehearsal(Session):
+    _last = -1
+
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None) -> None:
         self.inputs, self._graph, self._device = inputs, graph, device_of(inputs)
         leaves, start = _as_leaves(inputs, inputs), Snapshot()
@@ -69,30 +69,33 @@ class _Rehearsal(Session):
             start.restore()
             raise
         self.outputs, self.reach, self.dtypes = self._passes.outputs, self._passes.reach, self._passes.dtypes
-        self.copied = {
-            place for place, leaf in enumerate(leaves) if not leaf.requires_grad
-        }  # its own graph checks them
+        # Its own graph checks those.
+        self.copied = {place for place, leaf in enumerate(leaves) if not leaf.requires_grad}
 
     def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Mapping[int, Tensor]:
         with plain_state(self._device):
             found = self._passes.derivative(request, vectors)
         self._graph.note(request, vectors)
+        if request.kind != "gradient":
+            self._graph.repeats |= (place := list(self._graph.requests).index(request)) <= self._last
+            self._last = place
         return found
 
 
 class _Planned(Session):
-    _first: Sequence[Tensor]
-
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None) -> None:
         self.inputs, self._graph, self._cast, self._values = inputs, graph, cast, [t.detach() for t in inputs]
-        self._device, self._workspace = device_of(inputs), workspace()
-        plan = graph.plans.get(kernel_choices())
-        plan = plan if plan is not None and plan.is_final else self._new_plan(graph.generate)
+        self._device, plan = device_of(inputs), graph.plans.get(kernel_choices())
+        if plan is None or not plan.is_final or graph.repeats > plan.code.repeats:
+            plan = self._new_plan(graph.generate)
         self._draws = [draw() for draw in plan.draws]
         for place in plan.written:
             self._values[place] = tracing.alike(self._values[place])
         self._start(plan)
-        self.outputs, (holds, *new) = self._first[: plan.count], self._first[plan.count :][: 1 + len(plan.written)]
+        self.outputs, (holds, *new) = (
+            self._run.first[: plan.count],
+            self._run.first[plan.count :][: 1 + len(plan.written)],
+        )
         if not holds:
             raise UntraceableError("a root is zero or a sigmoid has saturated, step after step", is_passing=True)
         for place, value in zip(plan.written, new, strict=True):
@@ -106,9 +109,8 @@ class _Planned(Session):
         return plan
 
     def _start(self, plan: Plan) -> None:
-        self._plan, self._later = plan, dict[Request, Callable[..., Sequence[Tensor]]]()
         with plain_state(self._device):
-            self._first = plan.stages[0](*self._values, *self._draws)
+            self._plan, self._run = plan, plan.code.start([*self._values, *self._draws])
 
     def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Mapping[int, Tensor]:
         if request not in self._plan.places:  # code is generated at the next call, since more may be asked in this one
@@ -119,11 +121,12 @@ class _Planned(Session):
             except BaseException:
                 del self._graph.requests[request]
                 raise
-        stage, taken = self._plan.places[request]
-        results: Sequence[Tensor] = self._first[taken]
-        if stage:
-            if request not in self._later:
-                self._later[request] = Replayed(code := self._plan.stages[stage], results, code.capturing)
+        phase, taken = self._plan.places[request]
+        if phase and self._run.is_spent_for(phase):  # the next call's code keeps its memory
+            self._graph.repeats = True
+            self._start(self._plan)
+        results: Sequence[Tensor] = self._run.first[taken]
+        if phase:
             with plain_state(self._device):
-                results = self._later[request](*(vector.detach().contiguous() for vector in vectors))
+                results = self._run(phase, [vector.detach().contiguous() for vector in vectors])
         return dict(zip(self._plan.found[request], results, strict=True))

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled import tracing
-from curvgan._backends.compiled.cuda_graph import Capturing, Function, capture_on, obstacle_in
+from curvgan._backends.compiled.cpu.linking import program_of
+from curvgan._backends.compiled.cpu.lowering import Phase, is_supported
+from curvgan._backends.compiled.cpu.program import Program
+from curvgan._backends.compiled.cuda_graph import Capturing, Function, Replayed, capture_on, obstacle_in
 from curvgan._backends.compiled.passes import device_of
 from curvgan._backends.compiled.rewriting import Rewriter
 from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import is_alias
+from curvgan._kernels.native import workspace
 from curvgan._torch_internals import code_as_bytes, code_from_bytes, compile_graph
 
 
@@ -47,14 +51,11 @@ class Fused:
 
     def _generated(self, module: fx.GraphModule, inputs: list[Tensor], storable: bool) -> Function:
         try:
-            code = compile_graph(tracing.copied(module), inputs, storable)
+            code = generated(module, inputs, storable)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            warn(
-                f"No machine code could be generated ({type(error).__name__}: {first_line(error)}), so this traced "
-                "pass runs without it. That needs a C++ compiler, Triton on a GPU, and shapes that no value decides."
-            )
+            _explain(error)
             return _interpreted(module)
         self._has_code = True
         return code
@@ -71,6 +72,68 @@ class Fused:
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         values = [*inputs, *self._function(*on_one_device([inputs[place] for place in self._used]))]
         return [values[place] for place in self._order]
+
+
+class Stages:
+    """A graph's phases as separate passes, the first of which hands over what the others read."""
+
+    repeats = True
+
+    def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], generate: bool) -> None:
+        first, later, self._handed = list(phases[0].results), [], []
+        for inputs, results in phases[1:]:
+            handed = tracing.handed_over(whole, list(inputs), results)
+            later.append(tracing.part(whole, [*handed, *inputs], results))
+            self._handed.append(slice(len(first), len(first) + len(handed)))
+            first += handed
+        self._passes: list[Fused] = []
+        for module in (tracing.part(whole, list(phases[0].inputs), first), *later):
+            given = [tracing.alike(t, blank=True) if generate else t for t in tracing.placeholders_of(module)]
+            self._passes.append(Fused(module, given, generate=generate, storable=True))
+            generate = self._passes[-1].is_generated
+
+    def start(self, inputs: Sequence[Tensor]) -> "StagesRun":
+        first = self._passes[0](*inputs)
+        pairs = zip(self._passes[1:], self._handed, strict=True)
+        return StagesRun(first, [Replayed(code, first[handed], code.capturing) for code, handed in pairs])
+
+
+class StagesRun:
+    def __init__(self, first: list[Tensor], later: Sequence[Replayed]) -> None:
+        self.first, self._later, self._workspace = first, later, workspace()
+
+    def is_spent_for(self, _number: int) -> bool:
+        return False
+
+    def __call__(self, number: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._later[number - 1](*inputs)
+
+
+def code_for(whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool, repeats: bool) -> Program | Stages:
+    if generate and is_supported(whole.graph):
+        try:
+            return program_of(whole, phases, repeats=repeats)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            _explain(error)
+        generate = False
+    return Stages(whole, phases, generate)
+
+
+def _explain(error: Exception) -> None:
+    warn(
+        f"No machine code could be generated ({type(error).__name__}: {first_line(error)}), so this traced "
+        "pass runs without it. That needs a C++ compiler, Triton on a GPU, and shapes that no value decides."
+    )
+
+
+def generated(module: fx.GraphModule, inputs: list[Tensor], storable: bool) -> Function:
+    """By our own generator on a CPU, which is many times quicker, and else by that of ``torch.compile``."""
+    if is_supported(module.graph):
+        given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        return program_of(module, [Phase(given, module.graph.output_node().args[0])])  # type: ignore[arg-type]
+    return compile_graph(tracing.copied(module), inputs, storable)
 
 
 def _interpreted(module: fx.GraphModule) -> Function:

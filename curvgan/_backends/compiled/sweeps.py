@@ -7,6 +7,7 @@ piecewise-linear layers, four convolutions a layer remain of six.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from itertools import permutations
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ class _Multiple(NamedTuple):
 
 
 def share_sweeps(module: fx.GraphModule) -> None:
-    graph, multiples = module.graph, _multiples(module.graph)
+    _drop_added_zeros(graph := module.graph)
+    multiples = _multiples(graph)
     uses = Counter(multiple.unit for multiple in multiples.values())
     shared = Counter(m.seed for node, m in multiples.items() if uses[m.unit] > 1 and family(node.target) in _HEAVY)
     units: dict[int, fx.Node] = {}
@@ -59,6 +61,17 @@ def share_sweeps(module: fx.GraphModule) -> None:
     _merge_weight_gradients(graph, factors)
     graph.eliminate_dead_code()
     module.recompile()
+
+
+def _drop_added_zeros(graph: fx.Graph) -> None:
+    """Second derivatives that are zero, as of a maximum, arrive as such terms."""
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        for zeros, other in permutations(node.all_input_nodes, 2) if not node.kwargs else ():
+            forms = {(value.shape, value.dtype) for value in map(_value, (other, node))}
+            if zeros.target in (aten.zeros.default, aten.zeros_like.default) and len(forms) == 1:
+                node.replace_all_uses_with(other)
+                break
+    graph.eliminate_dead_code()
 
 
 def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:

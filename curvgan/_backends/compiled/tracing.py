@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from curvgan._backends.compiled.recording import window
 from curvgan._errors import UnsupportedError
-from curvgan._evaluation.program import is_alias
+from curvgan._evaluation.program import family, is_alias
 from curvgan._torch_internals import make_fx, tensors_in
 
 aten = torch.ops.aten
@@ -126,7 +126,9 @@ def _is_cheaper_to_redo(node: fx.Node) -> bool:
         return node.op == "get_attr"
     operator: Any = node.target
     large = any(value.numel() > 4096 for value in tensors_in(node.meta.get("val")))
-    return is_alias(operator) or (large and (torch.Tag.pointwise in operator.tags or "_like" in operator.name()))
+    is_elementwise = torch.Tag.pointwise in operator.tags or "_like" in operator.name()
+    is_stored_anyway = any(getattr(user.target, "namespace", "") == "curvgan" for user in node.users)
+    return is_alias(operator) or family(operator) == "empty" or (large and is_elementwise and not is_stored_anyway)
 
 
 def part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:

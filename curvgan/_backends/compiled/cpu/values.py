@@ -1,0 +1,129 @@
+"""A tensor as a formula over windows on memory. It is computed only when something needs it stored."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Sizes = tuple[int, ...]
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "uint8_t",
+    **{getattr(torch, name): f"{name}_t" for name in ("uint8", "int8", "int16", "int32", "int64")},
+}
+FLOATS = torch.float32, torch.float64
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that is written once. It is a tensor with this ``form`` if it has one, and else lies in the arena."""
+
+    size: int  # in bytes
+    form: "Form | None" = None
+
+
+class Form(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @classmethod
+    def ordered(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] = ()) -> "Form":
+        """Without gaps or repeats, and with the axes in the order of these strides. By default row-major."""
+        strides, step = [0] * len(shape), 1
+        for axis in sorted(range(len(shape)), key=lambda axis: ((like[axis] or math.inf) if like else 0, -axis)):
+            strides[axis], step = step, step * max(shape[axis], 1)
+        return cls(tuple(shape), tuple(strides), dtype)
+
+    def dense(self) -> "Form":
+        packed = Form.ordered(self.shape, self.dtype, self.strides)
+        return self if self.matches(packed.strides) else packed
+
+    def matches(self, strides: Sizes) -> bool:
+        return all(a == b or size == 1 for size, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+    def blank(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+    def new(self) -> "View":
+        return View(Buffer(math.prod(self.shape) * self.dtype.itemsize), *self, 0)
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+    offset: int
+
+    @property
+    def form(self) -> Form:
+        return Form(self.shape, self.strides, self.dtype)
+
+    @property
+    def footprint(self) -> int:
+        """The count of distinct entries."""
+        return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.form.dense() == self.form and math.prod(self.shape) * self.dtype.itemsize == self.buffer.size
+
+
+class Formula(NamedTuple):
+    """C++ with ``{0}``, ``{1}`` for the operands, which all have this shape."""
+
+    code: str
+    shape: Sizes
+    dtype: torch.dtype
+    operands: tuple[Any, ...] = ()
+
+
+Value = View | Formula
+
+
+def terms_of(value: Value) -> Iterator[Value]:
+    """Operands come before their users."""
+    if isinstance(value, Formula):
+        for operand in value.operands:
+            yield from terms_of(operand)
+    yield value
+
+
+def views_in(value: Value) -> list[View]:
+    return list(dict.fromkeys(term for term in terms_of(value) if isinstance(term, View)))
+
+
+def constant(number: float, shape: Sizes, dtype: torch.dtype) -> Formula:
+    number = float(bool(number) if dtype == torch.bool else number)
+    special = '__builtin_nan("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf()"
+    return Formula(number.hex() if math.isfinite(number) else special, shape, dtype)
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
+    return Formula("{0} != 0" if dtype == torch.bool else "{0}", value.shape, dtype, (value,))
+
+
+def viewed(value: Value, view: Callable[[Tensor], Tensor]) -> Value:
+    """PyTorch works out the new strides. It raises ``RuntimeError`` if some memory cannot be seen so."""
+    shape = tuple(view(torch.empty(value.shape, device="meta")).shape)
+    anywhere = torch.empty(2**56, dtype=torch.uint8, device="meta")
+
+    def changed(term: Value) -> Value:
+        if isinstance(term, Formula):
+            return term._replace(shape=shape, operands=tuple(map(changed, term.operands)))
+        seen = view(anywhere.as_strided(term.shape, term.strides, term.offset))
+        return term._replace(shape=shape, strides=seen.stride(), offset=int(seen.storage_offset()))
+
+    return changed(value)

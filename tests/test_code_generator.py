@@ -1,0 +1,160 @@
+"""The code generator for CPUs, against the eager run of the same function."""
+
+import io
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from curvgan._backends.compiled import reuse, stages, tracing
+from curvgan._backends.compiled.cpu.program import Operation, Program
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+
+
+def generate(function, *inputs):
+    return stages.generated(stages.rewritten(tracing.purified(function, inputs), inputs, None, 0), list(inputs), True)
+
+
+def assert_as_eager(function, *inputs, tolerance=1e-11):
+    program, before = generate(function, *inputs), [tensor.clone() for tensor in inputs]
+    assert isinstance(program, Program)
+    found, expected = program(*inputs), function(*inputs)
+    program(*map(torch.ones_like, inputs))  # which must not reach the earlier results
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(list(inputs), before, rtol=0, atol=0, equal_nan=True)
+    return program
+
+
+def left_to_pytorch(program):
+    return {
+        part.operator.name().removeprefix("aten::") for part in program.phases[0].parts if isinstance(part, Operation)
+    }
+
+
+def elementwise(a, b):
+    return [
+        *(a + b, torch.add(a, b, alpha=3), torch.sub(a, b, alpha=0.5), 2 - a, a * b, a / b, a / 3, -a, a.abs()),
+        *(a.sign(), a.reciprocal(), a.relu(), F.leaky_relu(a), torch.addcmul(a, a, b, value=2), a * torch.inf),
+        *(a**power for power in (1, 2, 3, -1, -2)),
+        *(a < b, a <= 0, a == b, a != 1, a > 0.1, a >= b),
+        *(torch.where(a > b, a, 2 * b), a.masked_fill(b < 0, -torch.inf)),
+        *(aten.leaky_relu_backward(a, b, 0.2, False), aten.threshold_backward(a, b, 0), aten.tanh_backward(a, b)),
+        *(aten.sigmoid_backward(a, b), a.bool(), (a > 0) * b, a.float(), a.double(), torch.full_like(a, torch.nan)),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_arithmetic_on_every_pair_of_special_values(dtype):
+    values = torch.tensor([0, -0.0, 1, -1, 0.1, -2.5, 1e30, 1e-30, torch.inf, -torch.inf, torch.nan], dtype=dtype)
+    program = assert_as_eager(elementwise, values[:, None], values[None], tolerance=10 * torch.finfo(dtype).eps)
+    assert not left_to_pytorch(program)
+
+
+def shaped(x, w, m):
+    pooled = F.avg_pool2d(x, (2, 4))
+    return [
+        *(x.sum(), x.mean(), x.sum((0, 2, 3)), x.mean((2, 3), keepdim=True), x.sum(0), x.sum(-1)),
+        *((x > 0).double().mean(), (x > 0).sum(1, dtype=x.dtype)),
+        *(pooled, aten.avg_pool2d_backward(pooled, x, [2, 4], [], [0, 0], False, True, None)),
+        aten.upsample_nearest2d(x, [16, 48], None, 2.0),
+        *(aten.upsample_bilinear2d(x, [16, 7], False, 2.0), aten.upsample_bilinear2d(x, [3, 50], True)),
+        aten.upsample_bilinear2d_backward(x, [8, 24], [5, 37, 4, 49], False, 2.1, None),
+        aten.upsample_bilinear2d_backward(x, [8, 24], [5, 37, 33, 5], True),
+        *torch.var_mean(x + 100, (0, 2, -1), correction=0),
+        *aten.native_batch_norm_backward(x * x, x, w[0, :37], None, None, w[1, :37], w[2, :37], True, 0.0, [True] * 3),
+        aten.upsample_nearest2d_backward(x, [8, 24], [5, 37, 4, 12]),
+        *(torch.cat([x, 2 * x[:, :3]], 1), aten.select_backward(w[0], w.shape, 0, -2)),
+        aten.slice_backward(w[1::2], w.shape, 0, 1, 999, 2),
+        *(w @ m, w.T @ w, m.T @ w.T, F.linear(w, m.T, m[0]), w @ m[:, 0], m[0] @ m[1], w[:, :2] @ m[:2], w[:1] @ m),
+        *(*w.unbind(1)[:2], *(3 * w).split(17), w.diagonal(1)),
+        *(w.unfold(0, 3, 2).sum(2), w.T.reshape(-1), w[0].expand(3, -1)),
+        F.conv2d(x, w[:6, :37, None, None], m[0, :6], 2, 1),
+    ]
+
+
+@pytest.mark.parametrize(("threads", "layout"), [(1, torch.contiguous_format), (3, torch.channels_last)])
+def test_sums_products_and_windows(threads, layout, request):
+    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))  # noqa: B008
+    torch.set_num_threads(threads)
+    x, w, m = (torch.randn(shape).double() for shape in ((5, 37, 8, 24), (301, 70), (70, 50)))
+    assert not left_to_pytorch(assert_as_eager(shaped, x.contiguous(memory_format=layout), w, m))
+
+
+def test_what_no_rule_fits_is_left_to_pytorch():
+    def others(x, counts, nothing):
+        pools = F.avg_pool2d(x, 2, 1), F.avg_pool2d(x, 4), F.avg_pool2d(x, 2, divisor_override=1)
+        resized = aten.upsample_nearest2d(x, [12, 12], 2.1, 2.1), aten.upsample_nearest2d(x, [9, 9])
+        rounded = torch.div(x, 0.3, rounding_mode="floor"), counts * 2**60 + 1, counts > 1.5, counts.sum()
+        empty = nothing + 1, nothing.sum(0), nothing.T @ nothing, torch.cat([nothing, nothing + 1])
+        return [*pools, *resized, *rounded, *empty, x.max(1)[1], (x * 2)[counts].exp() * torch.tensor([2.0]), x**0.5]
+
+    program = assert_as_eager(others, torch.rand(3, 2, 6, 6).double(), torch.tensor([0, 2]), torch.ones(0, 3))
+    assert {"avg_pool2d", "upsample_nearest2d", "exp", "index.Tensor"} <= left_to_pytorch(program)
+
+
+MOVES = [
+    lambda a, b: a + b,
+    lambda a, b: a * b.transpose(0, 2),
+    lambda a, b: F.leaky_relu(a - b[:, :1], 0.3),
+    lambda a, b: a.transpose(1, 2).contiguous(),
+    lambda a, b: a.permute(2, 0, 1),
+    lambda a, b: a - b.mean(1, keepdim=True),
+    lambda a, b: (a.reshape(36, 6) @ b[0]).view(6, 6, 6) / 3,
+    lambda a, b: a.tanh(),
+    lambda a, b: a.flip(0),
+    lambda a, b: torch.cat([a[:2], b[2:]]),
+    lambda a, b: a.sum(0).expand(6, 6, 6) / 3,
+    lambda a, b: a + a.transpose(0, 1),
+    lambda a, b: torch.where(a > b, a, 0.5 * b),
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_share_memory_safely(seed):
+    def tangle(*values):
+        draw, values = random.Random(seed), list(values)
+        for _ in range(80):
+            values.append(draw.choice(MOVES)(draw.choice(values[-3:]), draw.choice(values[-9:])))
+        return [*draw.sample(values[2:], 5), values[-1]]
+
+    torch.manual_seed(seed)
+    assert_as_eager(tangle, *torch.randn(2, 6, 6, 6).double(), tolerance=1e-9)
+
+
+def test_a_chain_needs_the_memory_of_two_links():
+    def chain(x, w):
+        for _ in range(20):
+            x = (x @ w + 1).relu() / 8
+        return [x.sum()]
+
+    x = torch.randn(2000, 16).double()
+    assert assert_as_eager(chain, x, torch.randn(16, 16).double()).arena < 2.2 * x.nbytes
+
+
+def test_a_long_float32_sum_keeps_its_digits():
+    x = torch.full((2**24 + 8, 2), 0.1)
+    (total,) = generate(lambda x: [x.sum(0)], x)(x)
+    torch.testing.assert_close(total, x.double().sum(0).float(), rtol=2e-7, atol=0)
+
+
+def test_raw_memory_is_read_only_as_it_was_traced():
+    x = torch.randn(4, 5)
+    reuse._Pickler(file := io.BytesIO()).dump(generate(lambda x: [(x + 1).exp()], x))
+    program = pickle.loads(file.getvalue())
+    for other in (x.T.contiguous().T, torch.randn(8, 10)[::2, 1:6], torch.randn(5).expand(4, 5)):
+        torch.testing.assert_close(program(other), [(other + 1).exp()])
+    for wrong in (x[:3], x.double()):
+        with pytest.raises(RuntimeError, match="was traced as"):
+            program(wrong)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.bfloat16() * 2, lambda x: x.as_strided((2,), (2,), 1) + 1, torch.fft.fft]
+)
+def test_other_types_and_raw_strides_go_to_pytorchs_generator(function, monkeypatch):
+    monkeypatch.setattr(stages, "compile_graph", lambda *_: "PyTorch's")
+    assert generate(lambda x: [function(x)], torch.ones(4)) == "PyTorch's"
