@@ -4,8 +4,8 @@ BIN := .venv/bin
 .PHONY: run test lint
 
 run: .venv/ready
-	$(BIN)/curvgan hvp
-	$(BIN)/curvgan profile --plot out/profile.png
+	$(BIN)/curvgan hvp --backend autograd fast compiled --batch-size 16
+	$(BIN)/python -m benchmarks.steps --families resnet --rounds 3
 
 test: .venv/ready
 	$(BIN)/pytest -n 2 --dist worksteal

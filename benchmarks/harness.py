@@ -30,7 +30,8 @@ def publish(settings: argparse.Namespace, tables: Mapping[str, Sequence[Record]]
     context |= {key: value for key, value in vars(settings).items() if key not in ("device", "json")}
     print(", ".join(f"{key} {value}" for key, value in context.items()))
     for title, records in tables.items():
-        lines = [list(records[0]), ["---"] * len(records[0]), *(map(_cell, record.values()) for record in records)]
+        keys = list(dict.fromkeys(key for record in records for key in record))
+        lines = [keys, ["---"] * len(keys), *([_cell(record.get(key)) for key in keys] for record in records)]
         print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
     if settings.json:
         settings.json.parent.mkdir(parents=True, exist_ok=True)

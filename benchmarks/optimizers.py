@@ -18,7 +18,8 @@ from benchmarks.harness import Record, parser, publish
 from curvgan import optim
 from curvgan.measure import interleaved, peak_bytes, timed
 
-RTOL = 1e-2
+RTOL, WARM_UP = 1e-2, 3
+WHOLE = "compile"  # stands for optimizer.compile() among the backends
 # The rate and the relative residual of a short solve, and of a long one.
 SOLVES = (1e-5, RTOL), (2e-4, 1e-5)
 Pair = tuple[nn.Module, nn.Module]
@@ -50,7 +51,9 @@ def peer(pair: Pair, batches: Callable[[], Batch], rate: float, rtol: float) -> 
 
 
 def ours(backend: str, pair: Pair, batches: Callable[[], Batch], rate: float, rtol: float) -> Stepper:
-    optimizer = optim.ACGD(game_of(pair, backend), lr=rate, rtol=rtol)
+    optimizer = optim.ACGD(game_of(pair, "fast" if backend == WHOLE else backend), lr=rate, rtol=rtol)
+    if backend == WHOLE:
+        optimizer.compile()
     return lambda: optimizer.step(*batches()).iterations
 
 
@@ -61,7 +64,7 @@ def race(
     makers = {"CGDs": peer} if importlib.util.find_spec("CGDs") else {}
     makers |= {backend: partial(ours, backend) for backend in settings.backends}
     steps = {name: make(pair, iter(batches).__next__, *solve) for name, make in makers.items()}
-    first = {name: timed(step, settings.device)[1] for name, step in steps.items()}
+    first = {name: sum(timed(step, settings.device)[1] for _ in range(WARM_UP)) for name, step in steps.items()}
     peaks = {name: peak_bytes(step, settings.device) for name, step in steps.items()}
     runs: dict[str, list[tuple[int, float]]] = {name: [] for name in steps}
     for _ in range(settings.rounds):
@@ -76,7 +79,7 @@ def race(
             "speed-up": next(iter(ms.values())) / ms[name],
             "iterations": float(statistics.mean(count for count, _ in run)),
             "peak MiB": peaks[name] / 2**20,
-            "first step, s": first[name] / 1e3,
+            "start in s": first[name] / 1e3,
         }
         for name, run in runs.items()
     ]
@@ -133,18 +136,24 @@ def accumulation(pair: Pair, batch: Batch, settings: argparse.Namespace) -> list
 def main(args: Sequence[str] | None = None) -> None:
     flags = parser(__doc__, cpu_batch=32, gpu_batch=128)
     flags.add_argument("--width", type=int, default=64 if torch.cuda.is_available() else 32, help="DCGAN's width")
-    flags.add_argument("--backends", nargs="+", default=["fast"], choices=curvgan.BACKENDS, help="for our ACGD")
+    flags.add_argument(
+        "--backends", nargs="+", default=["fast"], choices=(*curvgan.BACKENDS, WHOLE), help="for our ACGD"
+    )
+    flags.add_argument("--ring", action="store_true", help="take the MLPs on the ring, at batch 512, for the DCGAN")
     flags.add_argument("--only-acgd", action="store_true", help="leave the other methods out")
     settings = flags.parse_args(args)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     G, D = curvgan.models.dcgan(width=settings.width)
-    pair = G.to(settings.device), D.to(settings.device)
     images = curvgan.data.fashion_mnist(size=64, channels=3)[0]
     draws = [
         (images[torch.randint(len(images), (settings.batch_size,))], torch.randn(settings.batch_size, *G.latent_shape))
-        for _ in range(settings.rounds + 2)
+        for _ in range(settings.rounds + WARM_UP + 1)
     ]
+    if settings.ring:
+        G, D = curvgan.models.mlp()
+        draws = [(curvgan.data.mixture("ring", 512), torch.randn(512, *G.latent_shape)) for _ in draws]
+    pair = G.to(settings.device), D.to(settings.device)
     batches = [(real.to(settings.device), z.to(settings.device)) for real, z in draws]
     tables = {"ACGD at rate {:g}, rtol {:g}".format(*solve): race(pair, batches, solve, settings) for solve in SOLVES}
     if not settings.only_acgd:

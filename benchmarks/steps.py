@@ -2,7 +2,8 @@
 
 import argparse
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import curvgan
+from benchmarks import jax_steps
 from benchmarks.families import FAMILIES, Family, minimax, wagered_residual
 from benchmarks.harness import Record, parser, publish
 from curvgan.measure import interleaved, peak_bytes, timed
@@ -22,18 +24,22 @@ Loss = Callable[..., Tensor]
 Maker = Callable[[Loss, Family], Step]
 
 
-def consensus_by_hand(loss: Loss, family: Family) -> Step:
+def consensus_by_hand(loss: Loss, family: Family, wrap: Callable[[Any], Any] = lambda work: work) -> Step:
     G, D, real, noise = family
     parameters, count = [*G.parameters(), *D.parameters()], len(list(G.parameters()))
     base = torch.optim.RMSprop(parameters, RATE)
 
-    def step() -> None:
+    @wrap
+    def directions() -> list[Tensor]:
         gradients = torch.autograd.grad(loss(G, D, real, noise), parameters, create_graph=True)
-        corrections = torch.autograd.grad(
-            gradients, parameters, [g.detach() for g in gradients], materialize_grads=True
-        )
-        for place, (parameter, g, c) in enumerate(zip(parameters, gradients, corrections, strict=True)):
-            parameter.grad = torch.add(-g.detach() if place < count else g.detach(), c, alpha=GAMMA)
+        field = [gradient.detach() for gradient in gradients]
+        corrections = torch.autograd.grad(gradients, parameters, field, materialize_grads=True)
+        pairs = enumerate(zip(field, corrections, strict=True))
+        return [torch.add(-g if place < count else g, c, alpha=GAMMA) for place, (g, c) in pairs]
+
+    def step() -> None:
+        for parameter, direction in zip(parameters, directions(), strict=True):
+            parameter.grad = direction
         base.step()
         base.zero_grad()
 
@@ -68,6 +74,11 @@ def critic_step(wrap: Callable[[Any], Any], _game: Loss, family: Family) -> Step
     return step
 
 
+def under_torch_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It follows ``autograd.grad`` only with an experimental switch."""
+    return importlib.import_module("torch._dynamo").config.patch(trace_autograd_ops=True)(torch.compile(function))
+
+
 CONTESTS: dict[str, dict[str, Maker]] = {
     "consensus": {BY_HAND: consensus_by_hand, "eager": partial(consensus, False), "compiled": partial(consensus, True)},
     "penalty": {
@@ -78,23 +89,30 @@ CONTESTS: dict[str, dict[str, Maker]] = {
 }
 
 
-def contest(name: str, makers: Mapping[str, Maker], settings: argparse.Namespace) -> Record:
+TORCH_COMPILE: dict[str, Maker] = {
+    "consensus": partial(consensus_by_hand, wrap=under_torch_compile),
+    "penalty": partial(critic_step, under_torch_compile),
+}
+
+
+def contest(title: str, name: str, settings: argparse.Namespace) -> Record:
     torch.manual_seed(0)
     family: Any = [part.to(settings.device) for part in FAMILIES[name]()]
     loss = wagered_residual if name == "pinn" else minimax
-    steps = {
-        key: make(loss, copy.deepcopy(family)) for key, make in makers.items() if settings.compile or key != "compiled"
-    }
+    makers = {key: make for key, make in CONTESTS[title].items() if settings.compile or key != "compiled"}
+    makers |= {"torch.compile": TORCH_COMPILE[title]} if "torch.compile" in settings.peers else {}
+    steps = {key: make(loss, copy.deepcopy(family)) for key, make in makers.items()}
+    if "jax" in settings.peers and title == "consensus" and name in jax_steps.FAMILIES:
+        steps["jax"] = jax_steps.consensus(name, family, RATE, GAMMA)
     starts = {key: sum(timed(step, settings.device)[1] for _ in range(3)) for key, step in steps.items()}
     ms = interleaved(steps, settings.device, rounds=settings.rounds * (10 if name in ("ring", "pinn") else 1))
-    peaks = {key: peak_bytes(step, settings.device) for key, step in steps.items()}
-    ours = [key for key in steps if key != BY_HAND]
+    peaks = {key: peak_bytes(steps[key], settings.device) for key in CONTESTS[title] if key in steps}
     return {
         "family": name,
         "by hand, ms": ms[BY_HAND],
-        **{f"{key}, speed-up": ms[BY_HAND] / ms[key] for key in ours},
-        **{f"{key}, memory": peaks[key] / peaks[BY_HAND] for key in ours},
-        "compiling, s": starts["compiled"] / 1e3 if settings.compile else None,
+        **{f"{key}, speed-up": ms[BY_HAND] / ms[key] for key in steps if key != BY_HAND},
+        **{f"{key}, memory": peaks[key] / peaks[BY_HAND] for key in peaks if key != BY_HAND},
+        **{f"{key}, start in s": starts[key] / 1e3 for key in steps if key not in (BY_HAND, "eager")},
     }
 
 
@@ -105,10 +123,11 @@ def main(args: Sequence[str] | None = None) -> None:
     flags.add_argument(
         "--compile", action=argparse.BooleanOptionalAction, default=True, help="also time compiled steps"
     )
+    flags.add_argument("--peers", nargs="+", default=[], choices=("torch.compile", "jax"), help="to time too")
     settings = flags.parse_args(args)
     torch.backends.cudnn.benchmark = True
     entrants = {"consensus": settings.families, "penalty": [name for name in settings.families if name != "pinn"]}
-    tables = {c: [contest(name, CONTESTS[c], settings) for name in entrants[c]] for c in settings.contests}
+    tables = {c: [contest(c, name, settings) for name in entrants[c]] for c in settings.contests}
     publish(settings, {title: rows for title, rows in tables.items() if rows})
 
 

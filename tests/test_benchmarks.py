@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import curvgan
-from benchmarks import compiled, families, optimizers, products, steps
+from benchmarks import compiled, families, jax_steps, optimizers, products, steps
 from tests import oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
@@ -62,3 +62,14 @@ def test_the_steps_benchmark_runs(tmp_path):
     steps.main(["--families", "ring", "--rounds", "1", "--no-compile", "--json", str(path := tmp_path / "steps.json")])
     tables = json.loads(path.read_text())["tables"]
     assert [rows[0]["family"] for rows in tables.values()] == ["ring", "ring"]
+
+
+@pytest.mark.parametrize("name", jax_steps.FAMILIES)
+def test_the_peer_in_jax_takes_the_same_step(name):
+    jax = pytest.importorskip("jax")
+    G, D, *batch = family = [part.double() for part in families.FAMILIES[name]()]
+    with jax.enable_x64():
+        theirs = jax_steps.consensus(name, copy.deepcopy(family), steps.RATE, steps.GAMMA)()
+    steps.consensus_by_hand(families.wagered_residual if name == "pinn" else families.minimax, (G, D, *batch))()
+    found = [torch.tensor(weight.tolist(), dtype=torch.float64) for player in theirs for weight in player]
+    torch.testing.assert_close(found, [*G.parameters(), *D.parameters()], rtol=0, atol=1e-10)

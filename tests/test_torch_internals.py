@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -136,3 +137,14 @@ def test_hooks_on_a_step_are_detected_and_a_scheduler_is_none():
 def test_the_cache_follows_pytorchs_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert internals.compiler_cache() == tmp_path
+
+
+def test_an_operators_arguments_come_in_order_with_their_defaults():
+    assert internals.arguments_of(torch.ops.aten.add.Scalar, ("x",), {"other": 2}) == ["x", 2, 1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_inductors_code_survives_as_bytes():
+    x = torch.arange(3.0)
+    code = internals.compile_graph(internals.make_fx(lambda x: [x * 2 + 1])(x), [x], storable=True)
+    assert internals.code_from_bytes(internals.code_as_bytes(code))(x)[0].tolist() == [1, 3, 5]

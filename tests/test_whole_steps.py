@@ -82,6 +82,38 @@ def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, c
     assert_agree(*ends)
 
 
+@pytest.mark.parametrize("order", [(0, 0), (1, 0), (1,)])
+def test_products_may_repeat_or_change_order_after_their_memory_was_planned(order):
+    class Fickle(optim.DirectionOptimizer):
+        def direction(self, point):
+            xi, J = point.field(), [point.jacobian(), point.jacobian(off_diagonal=True).T]
+            for place in self.order:
+                xi = xi + 0.1 * (J[place] @ xi)
+            return xi
+
+    ends = []
+    for compiled in (False, True):
+        game, batch = games.zero_sum()
+        optimizer = Fickle(game, torch.optim.SGD(game.parameters(), 0.1))
+        optimizer.compile() if compiled else None
+        for optimizer.order in ((0, 1), (0, 1), order, order):
+            optimizer.step(*batch)
+        ends.append(oracles.weights(game))
+    assert_agree(*ends)
+
+
+def test_losses_that_await_their_backward_passes_keep_their_own_memory():
+    D = nn.Sequential(nn.Linear(3, 20), nn.Softplus(), nn.Linear(20, 1)).double()
+    plain, batches = partial(losses.r1_penalty, D), torch.randn(3, 9, 3).double()
+    compiled, parameters = curvgan.compile(plain), list(D.parameters())[:-1]
+    compiled(batches[0]).backward()
+    for _ in range(2):
+        for value, x in zip([compiled(x) for x in batches], batches, strict=True):
+            for _ in range(2):
+                found = torch.autograd.grad(value, parameters, retain_graph=True)
+                assert_agree(found, torch.autograd.grad(plain(x), parameters))
+
+
 def with_state(state, D, x):
     scores = D(x * state["scale"])
     return scores.sin() if state["flag"] else scores.cos()

@@ -26,7 +26,7 @@ class Hvp(GameOptions):
     """Compare the backends on the mixed Hessian-vector product, in both directions."""
 
     backend: tuple[str, ...] = EAGER_BACKENDS
-    """The backends to compare. Add compiled to include it; compiling takes a minute or more."""
+    """The backends to compare. Add compiled to include it; compiling takes some seconds."""
     repeats: int = 3
     """Timed products for each backend and direction. The median is reported."""
 

@@ -81,7 +81,7 @@ class Settings:
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the weights and the data."""
     compile: bool = False
-    """Run the loss and its derivatives as traced, fused code. The first steps then take a minute or more."""
+    """Run the loss and its derivatives as traced, fused code. The second step then takes some seconds."""
     amp: bool = False
     """Run the loss under bfloat16 autocast."""
     init_from: str | None = None
