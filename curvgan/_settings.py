@@ -1,6 +1,7 @@
 """PyTorch's own switches, left as they were found: by several threads at once, and after Ctrl-C."""
 
 import gc
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -56,15 +57,18 @@ def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
     @wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        restore, held = thread_settings(), set(_holders.copy())
+        restore, held, earlier = thread_settings(), set(_holders.copy()), sys.exception()
         try:
             return function(*args, **kwargs)
-        except KeyboardInterrupt as interrupt:
+        except BaseException as last:
+            # A context that was cut short may raise an error of its own on exit, which then hides the interrupt.
+            errors = list(_chain(last, earlier))
+            if (interrupt := next((e for e in errors if isinstance(e, KeyboardInterrupt)), None)) is None:
+                errors.clear()  # or this frame and the error would keep each other, and the graphs, alive
+                raise
             # The frames keep half-entered contexts alive, which would otherwise exit at some later time.
-            error: BaseException | None = interrupt
-            while error is not None:
+            for error in errors:
                 traceback.clear_frames(error.__traceback__)
-                error = error.__context__
             gc.collect()
             restore()
             for token, (_, thread) in _holders.copy().items():
@@ -72,9 +76,15 @@ def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, 
                     del _holders[token]
             for setting in _all:
                 setting.settle()
-            raise
+            raise interrupt from None
 
     return guarded
+
+
+def _chain(error: BaseException | None, until: BaseException | None) -> Iterator[BaseException]:
+    while error is not None and error is not until:
+        yield error
+        error = error.__context__
 
 
 def _precision_flags() -> list[Any]:

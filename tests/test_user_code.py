@@ -371,3 +371,20 @@ def test_ctrl_c_at_any_line_leaves_everything_as_it_was(kind, backend, stride):
         if after[1][0]["step"] == before[1][0]["step"]:  # or it came just after a whole step
             torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert target > 5 * stride
+
+
+def test_ctrl_c_that_breaks_a_context_is_still_an_interrupt():
+    game, batch = games.zero_sum()
+
+    def cut_short(*_):
+        torch.overrides._pop_mode()  # as between PyTorch's own pop and push
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        optim.Consensus(game.replace(loss=cut_short), sgd(game)).step(*batch)
+    assert not torch.overrides._get_current_function_mode_stack()
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:  # one from before the call is not taken for its cause
+        with pytest.raises(ZeroDivisionError):
+            game.replace(loss=lambda: 1 / 0).linearize()

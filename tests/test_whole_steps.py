@@ -93,6 +93,7 @@ def test_products_may_repeat_or_change_order_after_their_memory_was_planned(orde
 
     ends = []
     for compiled in (False, True):
+        torch.manual_seed(0)
         game, batch = games.zero_sum()
         optimizer = Fickle(game, torch.optim.SGD(game.parameters(), 0.1))
         optimizer.compile() if compiled else None

@@ -144,7 +144,8 @@ class Lowering:
             _given(Form.of(tensor).dense()) if place in wanted and tensor is not None else None
             for place, tensor in enumerate([expected] if is_one else expected)  # type: ignore[arg-type]
         ]
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), views.__getitem__)
+        view_of: Any = views.__getitem__
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), view_of)
         self.steps.append(Call(node.target, args, kwargs, list(views.values()), results))
         return results[0] if is_one else results
 
