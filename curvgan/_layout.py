@@ -47,8 +47,10 @@ class Layout:
     def split(self, vector: Tensor, players: Iterable[str]) -> Pieces:
         """Views of ``vector`` in the shapes of these players' parameters."""
         indices = self.indices(players)
-        parts = vector.split_with_sizes([self._shapes[index].numel() for index in indices])
-        return {index: part.view(self._shapes[index]) for index, part in zip(indices, parts, strict=True)}
+        shapes = [self._shapes[index] for index in indices]
+        parts = zip(indices, vector.split_with_sizes([shape.numel() for shape in shapes]), shapes, strict=True)
+        # Unpacked sizes are parsed several times as fast as a torch.Size.
+        return {i: part.view(*shape) if len(shape) > 1 else part if shape else part[0] for i, part, shape in parts}
 
     def join(self, pieces: Pieces, players: Iterable[str]) -> Tensor:
         """A new flat vector of these players' pieces."""

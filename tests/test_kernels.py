@@ -26,10 +26,13 @@ def cases(batch, channels, groups, size, kernel, stride, padding, dilation=(1, 1
     g = torch.randn_like(y := torch.conv2d(x, w, None, stride, padding, dilation, groups))
     dx, dw = torch.autograd.grad(y, (x, w), g)
     x, g = (t.detach().to(dtype).contiguous(memory_format=torch.channels_last) for t in (x, g))
-    w = w.detach().to(dtype).mT.contiguous().mT  # any strides will do for a weight
+    w = w.detach().to(dtype)
+    turned = w.mT.contiguous().mT  # any strides will do for a weight
     for direction, operands, expected in (
         ("to_small", (x, w), y.detach()),
+        ("to_small", (x, turned), y.detach()),
         ("to_large", (g, w), dx),
+        ("to_large", (g, turned), dx),
         ("to_weight", (x, g), dw),
     ):
         yield (
@@ -74,6 +77,14 @@ def pairs(low, high):
 def test_any_geometry(batch, layout, extra, kernel, stride, padding, dilation, threads):
     size = [max(d * (k - 1) + 1 - 2 * p, 1) + e for d, k, p, e in zip(dilation, kernel, padding, extra, strict=True)]
     assert assert_all_kernels_right(cases(batch, *layout, size, kernel, stride, padding, dilation), threads)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("few", [1, 2, 3, 4])
+def test_a_few_channels_beside_many(few, dtype, tolerance):
+    for channels, groups, stride in (((32, few), 1, (1, 1)), ((few, 16), 2, (1, 1)), ((few, 16), 1, (1, 2))):
+        problems = cases(3, channels, groups, (7, 11), (3, 2), stride, (1, 0), dtype=dtype)
+        assert assert_all_kernels_right(problems, 2, tolerance) == {"direct"}
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

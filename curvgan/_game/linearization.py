@@ -95,8 +95,8 @@ class Linearization:
         self._derivatives = self._backend.run(evaluation, self._backend.rules)
         scalars, aux = read
         read.clear()
-        present = {player: scalars[number] for player, number in self._scalar.items() if scalars[number] is not None}
-        return evaluation, {player: self._sign[player] * scalar.detach() for player, scalar in present.items()}, aux
+        present = {player: scalars[n].detach() for player, n in self._scalar.items() if scalars[n] is not None}
+        return evaluation, {player: -t if self._sign[player] < 0 else t.clone() for player, t in present.items()}, aux
 
     def _first_sweep(self) -> Tensor | None:
         """Calls the loss on each part. For microbatches it returns their mean gradient, since no graph is kept."""

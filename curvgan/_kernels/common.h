@@ -1,9 +1,12 @@
 // What the kernels share. T, the element type, is defined in front of this file.
 #pragma GCC optimize("fp-contract=fast")  // PyTorch's flags turn fused multiply-adds off
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <omp.h>
 
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -24,6 +27,31 @@ constexpr Index Lanes = VectorBytes / sizeof(T);
 static INLINE Vector& at(const T* place) { return *(Vector*)place; }
 static INLINE Index parts(Index size, Index part) { return (size + part - 1) / part; }
 static INLINE Index share(Index size, Index number, Index count) { return size * number / count; }
+
+// The entries of one half of each, in turns.
+template <int Half, int... Place>
+static INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, Place...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Place % 2 * Lanes + Half * Lanes / 2 + Place / 2)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){(Place % 2 * Lanes + Half * Lanes / 2 + Place / 2)...});
+#endif
+}
+
+// Of a square of Lanes x Lanes entries.
+static INLINE void transpose(const T* from, Index from_stride, T* to, Index to_stride) {
+  constexpr auto places = std::make_integer_sequence<int, Lanes>{};
+  Vector rows[Lanes], next[Lanes];
+  UNROLLED for (int i = 0; i < Lanes; i++) rows[i] = at(from + i * from_stride);
+  UNROLLED for (int round = 0; round < __builtin_ctz(Lanes); round++) {
+    UNROLLED for (int i = 0; i < Lanes / 2; i++) {
+      next[2 * i] = zipped<0>(rows[i], rows[i + Lanes / 2], places);
+      next[2 * i + 1] = zipped<1>(rows[i], rows[i + Lanes / 2], places);
+    }
+    UNROLLED for (int i = 0; i < Lanes; i++) rows[i] = next[i];
+  }
+  UNROLLED for (int i = 0; i < Lanes; i++) at(to + i * to_stride) = rows[i];
+}
 
 // Fetches a stretch of memory into the cache bit by bit, while the products keep the processor busy.
 struct Ahead {

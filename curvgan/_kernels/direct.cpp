@@ -79,6 +79,37 @@ struct Patches {
   }
 };
 
+// With a few columns, as beside an image, most lanes would idle. So the vectors run along each patch instead.
+template <int Columns>
+static void multiply_thin(const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Write write) {
+  constexpr int Rows = Widest;
+  for (Index first = 0; first < count; first += Rows) {
+    const T* starts[Rows];
+    Vector sums[Rows][Columns] = {};
+    UNROLLED for (int row = 0; row < Rows; row++) starts[row] = a + rows[std::min(first + row, count - 1)];
+    for (Index k = 0; k < depth; k += Lanes)
+      UNROLLED for (int row = 0; row < Rows; row++) {
+        const Vector left = at(starts[row] + steps[k]);
+        UNROLLED for (int column = 0; column < Columns; column++) sums[row][column] += left * at(b + column * depth + k);
+      }
+    constexpr auto places = std::make_integer_sequence<int, Lanes>{};
+    UNROLLED for (int row = 0; row < Rows; row++) {
+      // Each zip halves the terms of a sum, and leaves the columns side by side.
+      auto fold = [&](Vector x, Vector y) { return zipped<0>(x, y, places) + zipped<1>(x, y, places); };
+      auto own = [&](int column) { return column < Columns ? sums[row][column] : Vector{}; };
+      Vector sum = Columns == 1 ? own(0) : Columns == 2 ? fold(own(0), own(1)) : fold(fold(own(0), own(2)), fold(own(1), own(3)));
+      constexpr int Kept = Columns == 3 ? 4 : Columns;
+      T* result = write.result + (first + row) * write.stride;
+      UNROLLED for (int column = 0; column < Columns; column++) {
+        T total = sum[column];
+        UNROLLED for (int lane = column + Kept; lane < Lanes; lane += Kept) total += sum[lane];
+        result[column] = total;
+      }
+    }
+    if (first % 8 == 0) write.between_tiles();
+  }
+}
+
 static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight, char* memory) {
   constexpr Index Block = 96;  // patches that stay in cache while all panels pass
   const Image& target = up ? p.large : p.small;
@@ -87,6 +118,7 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
   const Index columns = y.phases * x.phases * target.channels, depth = patches.depth, inputs = patches.source.channels;
   const int width = panel_width(columns);
   const Index span = width * Lanes, panels = parts(columns, span), blocks = parts(patches.count, Block);
+  const bool is_thin = columns <= Lanes / 2 && columns <= 4 && inputs % Lanes == 0;
   Arena arena{memory};
   patches.reserve(arena);
   T* packed = arena.take(p.groups * panels * depth * span);
@@ -110,8 +142,9 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
           const Index j = up ? (x.taps - 1 - tap % x.taps) * x.phases + phase % x.phases : tap % x.taps;
           const bool exists = column < columns && i < p.kernel[0] && j < p.kernel[1];
           const T* entry = filter + i * p.tap_stride[0] + j * p.tap_stride[1];
-          T* place = packed + (panel * depth + tap * inputs) * span + lane;
-          for (Index c = 0; c < inputs; c++) place[c * span] = exists ? entry[c * in_stride] : 0;
+          const Index step = is_thin ? 1 : span;
+          T* place = packed + panel * depth * span + tap * inputs * step + lane * (is_thin ? depth : 1);
+          for (Index c = 0; c < inputs; c++) place[c * step] = exists ? entry[c * in_stride] : 0;
         }
       }
     }
@@ -130,9 +163,11 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
       const T* next = to + (first + Block) * columns;
       Ahead pair[] = {patches.ahead(group, first + Block, first + 2 * Block, panel, panels, Block / 8),
                       {next + share(later, panel, panels), next + share(later, panel + 1, panels), Block / 8}};
-      multiply(width, patches.data + group * patches.group_size, patches.rows + first, count, patches.steps, depth,
-               packed + (group * panels + panel) * depth * span, span,
-               is_dense ? Write{place, target.stride[1], false, pair} : Write{results, span, false, pair});
+      const T *a = patches.data + group * patches.group_size, *b = packed + (group * panels + panel) * depth * span;
+      const Write write = is_dense ? Write{place, target.stride[1], false, pair} : Write{results, span, false, pair};
+      static constexpr decltype(&multiply_thin<1>) thin[] = {multiply_thin<1>, multiply_thin<2>, multiply_thin<3>, multiply_thin<4>};
+      if (is_thin) thin[columns - 1](a, patches.rows + first, count, patches.steps, depth, b, write);
+      else multiply(width, a, patches.rows + first, count, patches.steps, depth, b, span, write);
       if (is_dense) continue;
       for (Index row = 0; known != first && row < count; row++) {
         const uint32_t line = uint32_t(first + row) / uint32_t(x.positions);

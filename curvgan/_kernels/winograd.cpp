@@ -86,19 +86,57 @@ struct Tiling {
     return {images + begin + share(size, group, p.groups), images + begin + share(size, group + 1, p.groups), turns};
   }
 
-  // Where each tap of a phase lies in the weight. A kernel that the stride does not divide lacks some.
-  struct Taps {
-    Index offset[Weight0::columns * Weight1::columns];
-    bool exists[Weight0::columns * Weight1::columns];
-  };
-  Taps taps_of(Index phase) const {
-    Taps taps;
-    for (int tap = 0; tap < Weight0::columns * Weight1::columns; tap++) {
+  // Each tap of a phase, as a place among a filter's taps. A kernel that the stride does not divide lacks some: -1.
+  std::array<Index, Weight0::columns * Weight1::columns> taps_of(Index phase) const {
+    std::array<Index, Weight0::columns * Weight1::columns> taps;
+    for (Index tap = 0; tap < Index(taps.size()); tap++) {
       const Index i = tap / Weight1::columns * p.stride[0] + phase / p.stride[1];
       const Index j = tap % Weight1::columns * p.stride[1] + phase % p.stride[1];
-      taps.offset[tap] = i * p.tap_stride[0] + j * p.tap_stride[1], taps.exists[tap] = i < p.kernel[0] && j < p.kernel[1];
+      taps[tap] = i < p.kernel[0] && j < p.kernel[1] ? i * p.kernel[1] + j : -1;
     }
     return taps;
+  }
+};
+
+// Lanes x Lanes filters, with one kind of channel along the vectors. Moved entry by entry, the weight of a wide layer
+// would cost more than its products.
+struct Filters {
+  const Problem& p;
+  const Index lane_stride, row_stride;
+  T* const memory;
+  const Index taps = p.kernel[0] * p.kernel[1];
+  const bool is_flipped = p.tap_stride[1] < 0;
+  const bool is_dense = std::abs(p.tap_stride[1]) == 1 && (p.kernel[0] == 1 || p.tap_stride[0] == p.kernel[1] * p.tap_stride[1]);
+
+  static Index size(const Problem& p) { return (2 * p.kernel[0] * p.kernel[1] + 2) * Lanes * Lanes; }
+  INLINE T* tap(Index row, Index number) const { return memory + (row * taps + (is_flipped ? taps - 1 - number : number)) * Lanes; }
+
+  void read(const T* weight) const {
+    const T* first = weight - is_flipped * (taps - 1);
+    if (is_dense && row_stride == taps) {
+      for (Index entry = 0; entry < Lanes * taps; entry += Lanes) transpose(first + entry, lane_stride, memory + entry * Lanes, Lanes);
+    } else if (is_dense && lane_stride == taps) {
+      T* copy = memory + size(p) / 2;  // whole vectors would reach past the weight's end
+      for (Index row = 0; row < Lanes; row++) std::memcpy(copy + row * Lanes * taps, first + row * row_stride, Lanes * taps * sizeof(T));
+      for (Index row = 0; row < Lanes; row++)
+        for (Index entry = 0; entry < taps; entry += Lanes) transpose(copy + row * Lanes * taps + entry, taps, memory + (row * taps + entry) * Lanes, Lanes);
+    } else {
+      for_each_entry([&](T& own, Index offset) { own = weight[offset]; });
+    }
+  }
+
+  void write(T* weight) const {
+    if (!is_dense || is_flipped || row_stride != taps) return for_each_entry([&](T& own, Index offset) { weight[offset] = own; });
+    for (Index entry = 0; entry < Lanes * taps; entry += Lanes) transpose(memory + entry * Lanes, Lanes, weight + entry, lane_stride);
+  }
+
+  template <typename Visit>
+  void for_each_entry(Visit visit) const {
+    for (Index i = 0; i < p.kernel[0]; i++)
+      for (Index j = 0; j < p.kernel[1]; j++)
+        for (Index row = 0; row < Lanes; row++)
+          for (Index lane = 0; lane < Lanes; lane++)
+            visit(tap(row, i * p.kernel[1] + j)[lane], row * row_stride + lane * lane_stride + i * p.tap_stride[0] + j * p.tap_stride[1]);
   }
 };
 
@@ -124,24 +162,25 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
   Arena arena{memory};
   T* packed = arena.take((by_group ? p.threads : p.groups) * Points * point_size);
   T* scratch = arena.take(p.threads * t.thread_size);
+  T* staged = arena.take(p.threads * Filters::size(p));
   Index *rows = arena.take<Index>(MostTiles), *steps = arena.take<Index>(inner);
   if (!memory) return arena.used;
   count_up(rows, MostTiles, from_size), count_up(steps, inner, 1);
 
-  auto pack = [&](Index group, Index column, T* into) {
-    into += column / span * inner * span + column % span;
-    for (Index phase = 0; phase < (Up ? 1 : t.phases); phase++) {
-      const auto taps = t.taps_of(Up ? column / p.large.channels : phase);
-      const Index lane_stride = Up ? p.large_stride : p.small_stride, row_stride = Up ? p.small_stride : p.large_stride;
-      const T* filter = weight + group * p.group_stride + (Up ? column % p.large.channels : column) * lane_stride;
-      for (Index row = 0; row < (Up ? t.filters : p.large.channels); row++, filter += row_stride, into += span)
-        transform<Weight0, Weight1>(
-            [&](int tap) {
-              Vector value = {};
-              if (taps.exists[tap]) UNROLLED for (int lane = 0; lane < Lanes; lane++) value[lane] = filter[taps.offset[tap] + lane * lane_stride];
-              return value;
-            },
-            [&](int point, Vector value) { at(into + point * point_size) = value; });
+  const Index inputs = Up ? t.filters : p.large.channels, outputs = Up ? p.large.channels : t.filters;
+  auto pack = [&](Index group, Index input, T* packed) {
+    const Filters block{p, Up ? p.large_stride : p.small_stride, Up ? p.small_stride : p.large_stride,
+                        staged + omp_get_thread_num() * Filters::size(p)};
+    for (Index output = 0; output < outputs; output += Lanes) {
+      block.read(weight + group * p.group_stride + input * block.row_stride + output * block.lane_stride);
+      for (Index phase = 0; phase < t.phases; phase++) {
+        const auto taps = t.taps_of(phase);
+        const Index column = Up * phase * outputs + output;
+        T* into = packed + (column / span * inner + !Up * phase * inputs + input) * span + column % span;
+        for (Index row = 0; row < Lanes; row++, into += span)
+          transform<Weight0, Weight1>([&](int tap) { return taps[tap] < 0 ? Vector{} : at(block.tap(row, taps[tap])); },
+                                      [&](int point, Vector value) { at(into + point * point_size) = value; });
+      }
     }
   };
   // Upwards the tiles overlap, so a thread takes whole images.
@@ -150,8 +189,8 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
 #pragma omp parallel num_threads(p.threads)
   {
 #pragma omp for
-    for (Index task = 0; task < (by_group ? 0 : p.groups * outer / Lanes); task++)
-      pack(task * Lanes / outer, task * Lanes % outer, packed + task * Lanes / outer * Points * point_size);
+    for (Index task = 0; task < (by_group ? 0 : p.groups * inputs / Lanes); task++)
+      pack(task * Lanes / inputs, task * Lanes % inputs, packed + task * Lanes / inputs * Points * point_size);
     T *from = scratch + omp_get_thread_num() * t.thread_size, *to = from + MostTiles * from_size, *spare = to + MostTiles * to_size;
     std::fill_n(spare, 2 * t.spare_size, 0);
 #pragma omp for
@@ -159,7 +198,7 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
       const Index group = task % p.groups, piece = task / p.groups;
       const Index begin = share(units, piece, pieces) * unit, end = share(units, piece + 1, pieces) * unit;
       T* filters = packed + (by_group ? omp_get_thread_num() : group) * Points * point_size;
-      for (Index column = 0; by_group && column < outer; column += Lanes) pack(group, column, filters);
+      for (Index input = 0; by_group && input < inputs; input += Lanes) pack(group, input, filters);
       for (Index image = begin / unit; Up && image < end / unit; image++)
         for (Index y = 0; y < p.large.size[0]; y++)
           for (Index x = 0; x < p.large.size[1]; x++)
@@ -202,25 +241,30 @@ EXPORT(to_weight) {
   Arena arena{memory};
   T* sums = arena.take((keeps_all ? copies * p.groups : p.threads) * size);
   T* scratch = arena.take(p.threads * t.thread_size);
+  T* staged = arena.take(p.threads * Filters::size(p));
   Index *rows = arena.take<Index>(t.depth), *steps = arena.take<Index>(MostTiles);
   if (!memory) return arena.used;
   count_up(rows, t.depth, 1), count_up(steps, MostTiles, t.large_size);
 
-  auto finish = [&](Index group, Index column, const T* own) {
-    own += column / span * t.depth * span + column % span;
-    for (Index phase = 0; phase < t.phases; phase++) {
-      const auto taps = t.taps_of(phase);
-      T* filter = weight + group * p.group_stride + column * p.small_stride;
-      for (Index c = 0; c < p.large.channels; c++, own += span, filter += p.large_stride)
-        transform<Adjoint<Weight0>, Adjoint<Weight1>>(
-            [&](int point) {
-              Vector sum = at(own + point * point_size);
-              for (Index copy = 1; copy < copies; copy++) sum += at(own + copy * size + point * point_size);
-              return sum;
-            },
-            [&](int tap, Vector value) {
-              if (taps.exists[tap]) UNROLLED for (int lane = 0; lane < Lanes; lane++) filter[taps.offset[tap] + lane * p.small_stride] = value[lane];
-            });
+  const Index channels = p.large.channels;
+  auto finish = [&](Index group, Index channel, const T* sums) {
+    const Filters block{p, p.small_stride, p.large_stride, staged + omp_get_thread_num() * Filters::size(p)};
+    for (Index column = 0; column < t.filters; column += Lanes) {
+      for (Index phase = 0; phase < t.phases; phase++) {
+        const auto taps = t.taps_of(phase);
+        const T* own = sums + (column / span * t.depth + phase * channels + channel) * span + column % span;
+        for (Index row = 0; row < Lanes; row++, own += span)
+          transform<Adjoint<Weight0>, Adjoint<Weight1>>(
+              [&](int point) {
+                Vector sum = at(own + point * point_size);
+                for (Index copy = 1; copy < copies; copy++) sum += at(own + copy * size + point * point_size);
+                return sum;
+              },
+              [&](int tap, Vector value) {
+                if (taps[tap] >= 0) at(block.tap(row, taps[tap])) = value;
+              });
+      }
+      block.write(weight + group * p.group_stride + column * p.small_stride + channel * p.large_stride);
     }
   };
 #pragma omp parallel num_threads(p.threads)
@@ -243,13 +287,13 @@ EXPORT(to_weight) {
             for (Index column = 0; column < t.filters; column += span)
               multiply(width, V + point * t.depth, rows, t.depth, steps, count, Y + point * t.filters + column, t.small_size,
                        Write{own + point * point_size + column * t.depth, span, first > begin});
-          for (Index column = 0; copies == 1 && next == end && column < t.filters; column += Lanes) finish(group, column, own);
+          for (Index channel = 0; copies == 1 && next == end && channel < channels; channel += Lanes) finish(group, channel, own);
         }
       }
     }
 #pragma omp for
-    for (Index task = 0; task < (copies > 1 ? p.groups * t.filters / Lanes : 0); task++)
-      finish(task * Lanes / t.filters, task * Lanes % t.filters, sums + task * Lanes / t.filters * copies * size);
+    for (Index task = 0; task < (copies > 1 ? p.groups * channels / Lanes : 0); task++)
+      finish(task * Lanes / channels, task * Lanes % channels, sums + task * Lanes / channels * copies * size);
   }
   return 0;
 }
