@@ -2,7 +2,11 @@
 
 import io
 import pickle
+import platform
 import random
+import re
+import shutil
+import subprocess
 
 import pytest
 import torch
@@ -158,3 +162,23 @@ def test_raw_memory_is_read_only_as_it_was_traced():
 def test_other_types_and_raw_strides_go_to_pytorchs_generator(function, monkeypatch):
     monkeypatch.setattr(stages, "compile_graph", lambda *_: "PyTorch's")
     assert generate(lambda x: [function(x)], torch.ones(4)) == "PyTorch's"
+
+
+@pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"), reason="asks GCC"
+)
+@pytest.mark.parametrize("processor", ["haswell", "skylake-avx512"])
+def test_loops_with_a_choice_in_them_are_vectorised(processor, tmp_path):
+    def gates(a, b, c):
+        return [aten.threshold_backward(a + b, c, 0).sum(0), aten.leaky_relu_backward(a * b, c, 0.2, False) + 1]
+
+    source = generate(gates, *torch.randn(3, 100, 64)).source
+    (tmp_path / "loops.cpp").write_text(source)
+    flags = "-O3", "-fno-tree-loop-vectorize", "-fopenmp", f"-march={processor}", "-fopt-info-vec-optimized"
+    report = subprocess.run(
+        ["g++", *flags, "-c", "loops.cpp"], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stderr
+    vectorised = {int(line) for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report)}
+    choices = [number for number, line in enumerate(source.splitlines(), 1) if " ? " in line]
+    assert len(choices) >= 2
+    assert all(vectorised & {number - 1, number} for number in choices)

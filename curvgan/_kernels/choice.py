@@ -20,6 +20,7 @@ LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
 LEAST_EAGER_FLOPS = 50_000_000  # for a caller who has not asked to wait for a compiler
 _ROUNDS = 3
 _MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise
+_FRESH_PAGES = 1.15  # what PyTorch's result costs more inside a step, where its memory is not the last call's
 LAST = torch.channels_last
 
 _solvers: dict[Any, Solver | None] = {}  # None where PyTorch's kernel wins
@@ -102,7 +103,7 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
         ours: Any = {name: lambda *_, kernel=kernel: kernel(*operands) for name, kernel in kernels.items()}
         return _timed({STOCK: partial(by_pytorch, p), **ours}, first, second)
 
-    return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin=1)
+    return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin=_FRESH_PAGES)
 
 
 def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Callable[..., Solver]) -> Solver:

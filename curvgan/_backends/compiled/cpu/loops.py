@@ -8,8 +8,10 @@ from torch import Tensor
 
 from curvgan._backends.compiled.cpu.values import C_TYPES, Value, View, terms_of, views_in
 
-# PyTorch's flags turn the vectoriser off.
-HEADER = '#pragma GCC optimize("tree-loop-vectorize")\n#include <stdint.h>\n'
+# PyTorch's flags turn the vectoriser off. GCC would also move work into the arms of a `?:`, and leave that loop scalar.
+HEADER = """#pragma GCC optimize("tree-loop-vectorize", "no-tree-sink", "no-tree-pre", "no-trapping-math")
+#include <stdint.h>
+"""
 PARALLEL = 32_768  # entries, below which threads cost more than they save
 
 Axis = tuple[int, tuple[int, ...]]  # its size, and each view's stride
