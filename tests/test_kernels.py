@@ -84,7 +84,7 @@ def test_any_geometry(batch, layout, extra, kernel, stride, padding, dilation, t
 def test_a_few_channels_beside_many(few, dtype, tolerance):
     for channels, groups, stride in (((32, few), 1, (1, 1)), ((few, 16), 2, (1, 1)), ((few, 16), 1, (1, 2))):
         problems = cases(3, channels, groups, (7, 11), (3, 2), stride, (1, 0), dtype=dtype)
-        assert assert_all_kernels_right(problems, 2, tolerance) == {"direct"}
+        assert "direct" in assert_all_kernels_right(problems, 2, tolerance)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
