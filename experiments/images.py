@@ -10,19 +10,19 @@ from curvgan import studies
 
 RIVALS = "adam", "acgd", "consensus", "sga"
 EVERY = "adam", "rmsprop", "sgd", *(name for name in curvgan.optim.METHODS if name != "alternating")
-SLOW = "lcgd", "lola", "sos", "stackelberg", "lead", "ode-gan", "follow-the-ridge", "gdn", "complete-newton"
-RATES = 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1
+TUNED = "adam --lr 0.0004", "adam --lr 0.0015", "adam --lr 0.0015 --r1 1"
+RATES = 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1
 ONCE = "--compile", "--seeds", 1, "--evaluations", 1
 STUDIES = {
-    "defaults": ["--methods", *EVERY, "--seconds", 30, "--evaluations", 2],
-    "longer": ["--methods", *SLOW, "--steps", 1000, *ONCE],
-    "compiled": ["--methods", "adam --lr 0.0015", "adam --lr 0.006", *RIVALS, "--compile", "--seconds", 45],
-    "rates": ["--methods", *RIVALS, "--rates", *RATES, "--steps", 250, *ONCE],
+    "defaults": ["--methods", *EVERY, "adam --lr 0.003", "--seconds", 30, "--evaluations", 2],
+    "gallery": ["--methods", *EVERY, "--steps", 1000, *ONCE],
+    "compiled": ["--methods", *TUNED, *RIVALS, "--compile", "--seconds", 45],
+    "rates": ["--methods", *RIVALS, "--rates", *RATES, "--steps", 300, *ONCE],
 }
 
 
 def main(
-    study: Literal["defaults", "longer", "compiled", "rates"] = "defaults",
+    study: Literal["defaults", "gallery", "compiled", "rates"] = "defaults",
     data: str = "sample",
     quick: bool = False,
     workers: int = 2,
