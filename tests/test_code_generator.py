@@ -48,6 +48,15 @@ def elementwise(a, b):
         *(torch.where(a > b, a, 2 * b), a.masked_fill(b < 0, -torch.inf)),
         *(aten.leaky_relu_backward(a, b, 0.2, False), aten.threshold_backward(a, b, 0), aten.tanh_backward(a, b)),
         *(aten.sigmoid_backward(a, b), a.bool(), (a > 0) * b, a.float(), a.double(), torch.full_like(a, torch.nan)),
+        *(
+            a.exp(),
+            a.sqrt(),
+            a.rsqrt(),
+            a.sigmoid(),
+            F.softplus(a),
+            F.softplus(a, 3, 2),
+            aten.softplus_backward(a, b, 3, 2),
+        ),
     ]
 
 
@@ -94,10 +103,10 @@ def test_what_no_rule_fits_is_left_to_pytorch():
         resized = aten.upsample_nearest2d(x, [12, 12], 2.1, 2.1), aten.upsample_nearest2d(x, [9, 9])
         rounded = torch.div(x, 0.3, rounding_mode="floor"), counts * 2**60 + 1, counts > 1.5, counts.sum()
         empty = nothing + 1, nothing.sum(0), nothing.T @ nothing, torch.cat([nothing, nothing + 1])
-        return [*pools, *resized, *rounded, *empty, x.max(1)[1], (x * 2)[counts].exp() * torch.tensor([2.0]), x**0.5]
+        return [*pools, *resized, *rounded, *empty, x.max(1)[1], (x * 2)[counts].sin() * torch.tensor([2.0]), x**0.5]
 
     program = assert_as_eager(others, torch.rand(3, 2, 6, 6).double(), torch.tensor([0, 2]), torch.ones(0, 3))
-    assert {"avg_pool2d", "upsample_nearest2d", "exp", "index.Tensor"} <= left_to_pytorch(program)
+    assert {"avg_pool2d", "upsample_nearest2d", "sin", "index.Tensor"} <= left_to_pytorch(program)
 
 
 MOVES = [
@@ -147,10 +156,10 @@ def test_a_long_float32_sum_keeps_its_digits():
 
 def test_raw_memory_is_read_only_as_it_was_traced():
     x = torch.randn(4, 5)
-    reuse._Pickler(file := io.BytesIO()).dump(generate(lambda x: [(x + 1).exp()], x))
+    reuse._Pickler(file := io.BytesIO()).dump(generate(lambda x: [(x + 1).sin()], x))
     program = pickle.loads(file.getvalue())
     for other in (x.T.contiguous().T, torch.randn(8, 10)[::2, 1:6], torch.randn(5).expand(4, 5)):
-        torch.testing.assert_close(program(other), [(other + 1).exp()])
+        torch.testing.assert_close(program(other), [(other + 1).sin()])
     for wrong in (x[:3], x.double()):
         with pytest.raises(RuntimeError, match="was traced as"):
             program(wrong)

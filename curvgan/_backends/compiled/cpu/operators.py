@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ Rule = Callable[..., Value | None]
 
 _SMALL_PRODUCT = 4_000_000  # multiplications
 _CHANNELS_LAST = 4, 1, 3, 2
-# Each passes NaN on as PyTorch does. Roots and transcendental functions stay PyTorch's, which are vectorised.
+# Each passes NaN on as PyTorch does.
 _ARITHMETIC = {
     "add.Tensor add.Scalar": "{0} + {2} * {1}",
     "sub.Tensor sub.Scalar": "{0} - {2} * {1}",
@@ -41,6 +42,16 @@ _ARITHMETIC = {
     "where.self": "{0} != 0 ? {1} : {2}",
     "masked_fill.Scalar masked_fill.Tensor": "{1} != 0 ? {2} : {0}",
 }
+# C's functions take one entry at a time. On a few, such as a batch's logits, that beats a call of PyTorch's.
+_FEW = 1024
+_FUNCTIONS = {
+    "exp": "@exp({0})",
+    "sqrt": "@sqrt({0})",
+    "rsqrt": "1 / @sqrt({0})",
+    "sigmoid": "1 / (1 + @exp(-{0}))",
+    "softplus": "{0} * {1} > {2} ? {0} : @log1p(@exp({0} * {1})) / {1}",
+    "softplus_backward": "{1} * {2} > {3} ? {0} : {0} / (1 + @exp(-{1} * {2}))",
+}
 _POWERS: dict[float, str] = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", -1: "1 / {0}", -2: "1 / ({0} * {0})"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -56,6 +67,14 @@ def _arithmetic(code: str, steps: Steps, form: Form, *args: Any) -> Value | None
     if form.dtype not in FLOATS:
         return None
     return Formula(code, form.shape, form.dtype, _operands(steps, form.shape, form.dtype, args))
+
+
+def _function(code: str, steps: Steps, form: Form, *args: Any) -> Value | None:
+    if math.prod(form.shape) > _FEW:
+        return None
+    code = re.sub(r"@(\w+)", r"__builtin_\1" + "f" * (form.dtype == torch.float32), code)
+    value = _arithmetic(code, steps, form, *args)
+    return value and steps.stored(value, form)
 
 
 def _power(steps: Steps, form: Form, base: Value, exponent: float) -> Value | None:
@@ -277,6 +296,7 @@ _FUSING: dict[str, Rule] = {
 }
 FUSING = {f"aten::{name}": rule for names, rule in _FUSING.items() for name in names.split()}
 RULES: dict[str, Rule] = FUSING | {
+    **{f"aten::{name}": partial(_function, code) for name, code in _FUNCTIONS.items()},
     "aten::upsample_bilinear2d": partial(_interpolated, torch.ops.aten.upsample_bilinear2d.default),
     "aten::upsample_bilinear2d_backward": partial(_interpolated, torch.ops.aten.upsample_bilinear2d.default),
     "aten::mm": _matrix_product,
