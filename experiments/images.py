@@ -17,7 +17,7 @@ STUDIES = {
     "defaults": ["--methods", *EVERY, "adam --lr 0.003", "--seconds", 30, "--evaluations", 2],
     "gallery": ["--methods", *EVERY, "--steps", 1000, *ONCE],
     "compiled": ["--methods", *TUNED, *RIVALS, "--compile", "--seconds", 45],
-    "rates": ["--methods", *RIVALS, "--rates", *RATES, "--steps", 300, *ONCE],
+    "rates": ["--methods", *RIVALS, "--rates", *RATES, "--steps", 300, "--threshold", 1, *ONCE],
 }
 
 

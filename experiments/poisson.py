@@ -18,7 +18,7 @@ Step = Callable[[float], object]  # takes the share of the time that is used up
 
 def competitive(G: Any, D: Any, batch: tuple[Tensor, ...], rate: float) -> Step:
     game = curvgan.Game({"G": G, "D": D}, curvgan.losses.Wager(G, D), maximize="D")
-    optimizer = curvgan.optim.ACGD(game, lr={"G": rate, "D": rate / 2}, beta=0.95, eps=1e-14)
+    optimizer = curvgan.optim.ACGD(game, lr={"G": rate, "D": rate / 3}, beta=0.75, eps=1e-14)
     return lambda _: optimizer.step(*batch)
 
 
@@ -83,7 +83,7 @@ def main(
     out: Path = Path("out"),
 ) -> None:
     """The error is the relative L2 distance from the solution. A setting is a rate, or Gauss-Newton's first damping."""
-    entrants = [("competitive, ACGD", 2e-2), ("Adam", 3e-3), ("Adam", 1e-2), ("Gauss-Newton", 1.0)]
+    entrants = [("competitive, ACGD", 3e-2), ("Adam", 1e-2), ("Adam", 3e-2), ("Gauss-Newton", 1.0)]
     size = (1e-3, 16) if quick else (seconds, points)
     results = run_jobs(run, [(*entrant, *size, seed) for entrant in entrants], workers)
     figure, axes = studies.figure(size=(7, 3.8))

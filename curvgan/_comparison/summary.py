@@ -75,7 +75,7 @@ def blocks_of(summary: Mapping[str, Any]) -> list[Block]:
             *(str(cell[key]) for key in ("method", *differing)),
             "*" * (cell["best"] and has_choice) + f"{cell['lr']:g}",
             number(cell["median"], ".3g"),
-            " to ".join(number(cell[key], ".3g") for key in ("least", "most")),
+            " to ".join(number(cell[key], ".3g") for key in ("least", "most") if cell["runs"] > 1),
             f"{cell['steps']:,.0f}",
             f"{cell['survived']}/{cell['runs']}",
             ", ".join(f"{count} {status}" for status, count in cell["failures"].items()),

@@ -45,7 +45,7 @@ _UNSCALED = "sgd", "ode-gan", "cgd", "lead", "follow-the-ridge", "gdn", "complet
 # The usual training of each model, which the alternating loop gets.
 _BASELINES: dict[str, Recipe] = {
     "resnet": {"loss": "hinge", "lr": 1e-3, "steps": 1000},
-    "r3gan": {"loss": "relativistic", "r1": 0.05, "r2": 0.05, "lr": 2e-3, "steps": 600},
+    "r3gan": {"loss": "relativistic", "r1": 1.0, "r2": 1.0, "lr": 2e-3, "steps": 1500},
 }
 
 _NEWTON: Recipe = {"rtol": 1e-10, "damping": 0.0}
