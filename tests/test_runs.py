@@ -143,7 +143,7 @@ def test_a_score_counts_each_real_image_once(undrawn):
 
 def test_a_fork_starts_from_a_run_with_new_settings(undrawn):
     train("run", 2, *TINY, "--data", "photos")
-    assert train("fork", 1, "--init-from", "run", "--optimizer", "sga", "--snapshot-every", "1") == 0
+    assert train("fork", 1, "--init-from", "run", "--optimizer", "simultaneous", "--snapshot-every", "1") == 0
     torch.testing.assert_close(torch.load("fork/snapshots/step_0000000.pt")["players"], checkpoint("run")["players"])
     assert [config("fork")[key] for key in ("width", "base", "data")] == [2, "rmsprop", str(Path("photos").resolve())]
     assert train("fork", 2, "--resume") == 0

@@ -14,7 +14,6 @@ from curvgan._errors import CurvganError
 from curvgan.linalg._operator import Map, Product, as_product, require_like, require_vector
 
 _BASIS_ENTRIES = 1 << 26
-_SHORT = 1 << 15  # entries, up to which a copy in float64 costs less than the calls that scale a vector
 
 
 class Solution(NamedTuple):
@@ -237,8 +236,6 @@ def extend(basis: Tensor, used: int, vector: Tensor) -> np.ndarray:
 
 def length(vector: Tensor) -> Tensor:
     """The Euclidean norm, left on the device, and right also where its square is out of the dtype's range."""
-    if vector.dtype == torch.float32 and vector.is_cpu and vector.numel() <= _SHORT:
-        return torch.linalg.vector_norm(vector, dtype=torch.float64).float()
     wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
     low, high = wide.aminmax()
     peak = torch.maximum(-low, high).clamp_min(torch.finfo(wide.dtype).tiny)
