@@ -252,3 +252,41 @@ def test_awkward_games(name):
         optimizer.step(), optimizer.step()
         ends.append((oracles.weights(game), oracles.snapshot(*games.modules(game))))
     torch.testing.assert_close(*ends, rtol=1e-8, atol=1e-9)
+
+
+WRITES = {
+    "assigned data": lambda D, new: setattr(D.u, "data", new),
+    "set_": lambda D, new: D.u.set_(new),
+    "copied into data": lambda D, new: D.u.data.copy_(new),
+    "a slice of data": lambda D, new: D.u.data[1:].add_(new[1:]),
+    "a detached view": lambda D, new: D.u.detach().lerp_(new, 0.5),
+    "out": lambda D, new: torch.neg(new, out=D.u),
+    "transposed in place": lambda D, new: D.square.t_(),
+    "a new buffer": lambda D, new: setattr(D, "u", new),
+    "a clipped weight": lambda D, new: D.bias.data.clamp_(-0.01, 0.01),
+    "an assigned weight": lambda D, new: setattr(D.bias, "data", new),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The loss is not compiled")
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("generate", [False, True])
+def test_what_a_loss_writes_lasts_until_its_next_call(name, generate):
+    ends = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        D, x = nn.Linear(3, 3).double(), torch.randn(4, 3).double()
+        D.register_buffer("u", torch.randn(3).double())
+        D.register_buffer("square", torch.randn(3, 3).double())
+
+        def loss(D=D, x=x):
+            WRITES[name](D, (D.weight.detach() @ D.u).sin())
+            return (D(x) @ (D.square @ D.u)).square().sum()
+
+        run, base = curvgan.compile(loss, generate=generate) if compiled else loss, torch.optim.SGD(D.parameters(), 0.1)
+        for _ in range(4):
+            base.zero_grad()
+            run().backward()
+            base.step()
+        ends.append(D.state_dict())
+    assert_agree(*ends)

@@ -91,7 +91,11 @@ def _obstacle_in(module: fx.GraphModule) -> str | None:
     if python_random_inputs(module):
         return "it draws from Python's random module"
     for node in module.graph.nodes:
-        if node.op in ("call_function", "call_method") and is_opaque_call(node.target):
-            name = getattr(node.target, "__name__", node.target)
+        if node.op not in ("call_function", "call_method"):
+            continue
+        name = getattr(node.target, "__name__", node.target)
+        if name == "set_":  # a trace runs on aliases, so the tensor itself would keep its old memory
+            return "it assigns to a tensor's .data. Write into the tensor instead, with .data.copy_()"
+        if is_opaque_call(node.target):
             return f"it has a custom Function, a hook, a checkpoint or a read of a tensor's value ({name})"
     return None
