@@ -1,7 +1,7 @@
 """Flat vectors and their pieces, one per trainable parameter."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -18,23 +18,25 @@ class Layout:
     def __init__(self, players: Mapping[str, Sequence[Tensor]]) -> None:
         self.players = tuple(players)
         self.parameters: list[Tensor] = []
-        self._indices: dict[str, range] = {}
+        self._indices: dict[str, tuple[int, ...]] = {}
         for player, parameters in players.items():
-            self._indices[player] = range(len(self.parameters), len(self.parameters) + len(parameters))
+            self._indices[player] = tuple(range(len(self.parameters), len(self.parameters) + len(parameters)))
             self.parameters += parameters
         self._shapes = [parameter.shape for parameter in self.parameters]
         self._sizes = {player: sum(p.numel() for p in parameters) for player, parameters in players.items()}
         self.dtype = self.parameters[0].dtype
         self.device = self.parameters[0].device
+        # Equal for two layouts that convert alike.
+        self.form = hashlib.sha256(repr((self._indices, self._shapes, self.dtype, self.device)).encode()).hexdigest()
 
     def indices(self, players: Iterable[str]) -> tuple[int, ...]:
-        return tuple(chain.from_iterable(self._indices[player] for player in players))
+        return sum(map(self._indices.__getitem__, players), ())
 
     def owners(self, indices: Collection[int]) -> set[str]:
         return {player for player, own in self._indices.items() if any(index in own for index in indices)}
 
     def size(self, players: Iterable[str]) -> int:
-        return sum(self._sizes[player] for player in players)
+        return sum(map(self._sizes.__getitem__, players))
 
     def empty(self, players: Iterable[str]) -> Tensor:
         return torch.empty(self.size(players), dtype=self.dtype, device=self.device)

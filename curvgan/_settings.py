@@ -126,3 +126,22 @@ def kernel_choices() -> tuple[Any, ...]:
         cudnn.benchmark,
         cudnn.enabled,
     )
+
+
+class PlainState:
+    """A block without gradients or autocast. PyTorch's own two contexts take several times as long."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._kind = device.type
+
+    def __enter__(self) -> None:
+        self._before = torch.is_grad_enabled(), torch.is_autocast_enabled(self._kind)
+        self._set(False, False)
+
+    def __exit__(self, *_: object) -> None:
+        self._set(*self._before)
+
+    def _set(self, grad: bool, casts: bool) -> None:
+        if grad != torch.is_grad_enabled():
+            torch.set_grad_enabled(grad)
+        torch.set_autocast_enabled(self._kind, casts)

@@ -8,8 +8,10 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +185,11 @@ def dynamo_settings(limit: int) -> Callable[[], Any]:
     return tracing
 
 
+def known_graphs_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs a graph that Dynamo has for the call, and else the function itself."""
+    return load_dynamo().run(function)
+
+
 def dynamo_failures() -> tuple[type[Exception], ...]:
     errors = load_dynamo().exc
     return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
@@ -275,14 +282,14 @@ def saved_weight(node: Any) -> Tensor:
     return node._saved_weight
 
 
-def family_of(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
-    """The very dicts in which a module holds its children and its parameters."""
-    return module._modules, module._parameters
+def families_of(modules: Iterable[torch.nn.Module]) -> Iterator[dict[Any, Any]]:
+    """The very dicts in which modules hold their children and their parameters."""
+    return chain.from_iterable(map(attrgetter("_modules", "_parameters"), modules))
 
 
-def registries(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
-    """The very dicts in which a module holds its own parameters, buffers and forward hooks."""
-    return module._parameters, module._buffers, module._forward_hooks
+def registries(modules: Iterable[torch.nn.Module], kind: str) -> list[dict[Any, Any]]:
+    """The very dicts in which modules hold their own "parameters", "buffers" or "forward_hooks"."""
+    return list(map(attrgetter(f"_{kind}"), modules))
 
 
 def version(tensor: Tensor) -> int:

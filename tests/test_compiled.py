@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning",
     "ignore:None of the inputs",
     "ignore:There is a performance drop",
+    "ignore:Torchinductor does not support code generation for complex",
 )
 SAMPLE = [
     "BatchNorm",

@@ -13,6 +13,7 @@ import curvgan
 from curvgan import _cache
 from curvgan._kernels import choice, native
 from curvgan._kernels.problem import Problem
+from curvgan._layout import Layout
 from curvgan.optim import _fused
 from tests import games, oracles
 
@@ -208,6 +209,10 @@ BASES = [
 ]
 
 
+def update_of(base, weights, gradient):
+    return _fused.Updates().of(base, Layout({"x": weights}), ("x",), set(range(len(weights))), gradient)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("make", BASES)
 def test_the_fused_update_is_pytorchs_and_all_or_nothing(make, dtype):
@@ -221,11 +226,10 @@ def test_the_fused_update_is_pytorchs_and_all_or_nothing(make, dtype):
         if step == 0:
             bases[1].step()
             continue
-        for place in (0, -1):
-            spoiled = {p: p.grad.clone() for p in ours}
-            spoiled[ours[-1]][place] = torch.inf
-            assert not _fused.update_of(bases[1], spoiled).make()
-        assert _fused.update_of(bases[1], {p: p.grad for p in ours}).make()
+        gradient = torch.cat([p.grad.flatten() for p in ours])
+        for place in (30, -1):
+            assert not update_of(bases[1], ours, gradient.index_fill(0, torch.tensor(place), torch.inf)).make()
+        assert update_of(bases[1], ours, gradient).make()
     tolerance = 1e-13 if dtype == torch.float64 else 1e-5
     torch.testing.assert_close(
         *([own, base.state_dict()["state"]] for own, base in zip((ours, theirs), bases[::-1], strict=True)),
@@ -237,10 +241,10 @@ def test_the_fused_update_is_pytorchs_and_all_or_nothing(make, dtype):
 def test_a_base_that_does_more_steps_itself():
     weight = nn.Parameter(torch.ones(2))
     hooked, subclassed = torch.optim.SGD([weight]), type("Own", (torch.optim.SGD,), {})([weight])
-    assert _fused.update_of(hooked, {weight: torch.ones(2)})
+    assert update_of(hooked, [weight], torch.ones(2))
     hooked.register_step_post_hook(print)
     for base in (hooked, subclassed, torch.optim.Adagrad([weight]), torch.optim.Adam([weight])):
-        assert _fused.update_of(base, {weight: torch.ones(2)}) is None
+        assert update_of(base, [weight], torch.ones(2)) is None
 
 
 def test_a_compiled_step_that_overflows_changes_nothing():

@@ -104,7 +104,7 @@ def test_the_profiler_gives_raw_events_in_silence(capfd):
 
 def test_a_module_shows_its_own_tables():
     module = torch.nn.Sequential(torch.nn.Linear(1, 1))
-    children, parameters = internals.family_of(module)
+    children, parameters = internals.families_of([module])
     module.append(torch.nn.ReLU()).register_parameter("gain", torch.nn.Parameter(torch.ones(1)))
     assert (list(children), list(parameters)) == (["0", "1"], ["gain"])
 

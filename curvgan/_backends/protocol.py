@@ -1,7 +1,9 @@
 """What a backend offers. It knows losses and parameters by number, and nothing of games."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from curvgan._evaluation.closure import Evaluation
 from curvgan._layout import Pieces
@@ -21,7 +23,26 @@ class Derivatives(Protocol):
         """The rows ``wrt`` of ``sum(Hessian(loss) @ vector for loss, vector in vectors.items())``."""
 
 
+class Work(Protocol):
+    """A pure function of derivatives and tensors. Results that are no tensors are the same at every call."""
+
+    @property
+    def key(self) -> str:
+        """Equal for the same function, in any process."""
+
+    def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]: ...
+
+
+class Fusing(NamedTuple):
+    """Derivatives that are reached only through work, which is compiled together with them.
+
+    The results of work that takes no tensors may be those of its last call.
+    """
+
+    run: Callable[[Work, Sequence[Tensor]], Sequence[Any]]
+
+
 class Backend(NamedTuple):
     name: str
     rules: Rules
-    run: Callable[[Evaluation, Rules], Derivatives]  # runs the evaluation, in whatever way its derivatives need
+    run: Callable[[Evaluation, Rules], Derivatives | Fusing]  # runs the evaluation as its derivatives need

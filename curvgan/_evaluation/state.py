@@ -3,6 +3,8 @@
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
+from itertools import chain, compress
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -35,13 +37,9 @@ class Snapshot:
         self._unsorted: list[Tensor] = []
         self._guarded: dict[StorageWeakRef | None, list[Tensor]] = {}
         if device is not None:
-            self._undo["torch"] = partial(torch.set_rng_state, torch.get_rng_state())
-            self._undo["numpy"] = partial(np.random.set_state, np.random.get_state())
-            self._undo["python"] = partial(random.setstate, random.getstate())
-            if device.type != "cpu":
-                library = torch.get_device_module(device)
-                self._undo["device"] = partial(library.set_rng_state, library.get_rng_state(device), device)
-        self.keep_modules([module for root in roots for module in root.modules()])
+            self.keep_generators(device)
+        if roots:
+            self.keep_modules([module for root in roots for module in root.modules()])
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -49,19 +47,29 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         self.restore()
 
+    def keep_generators(self, device: torch.device, *, numpy: bool = True) -> None:
+        """NumPy's state takes longer to read than all the others."""
+        kept = self._undo.setdefault
+        kept("torch", partial(torch.set_rng_state, torch.get_rng_state()))
+        kept("python", partial(random.setstate, random.getstate()))
+        if numpy:
+            kept("numpy", partial(np.random.set_state, np.random.get_state()))
+        if device.type != "cpu":
+            library = torch.get_device_module(device)
+            kept("device", partial(library.set_rng_state, library.get_rng_state(device), device))
+
     def keep_module(self, module: nn.Module) -> None:
         if id(vars(module)) not in self._tables:
             self.keep_modules([module])
 
-    def keep_modules(self, modules: Sequence[nn.Module]) -> None:
-        """Their own buffers and attributes."""
-        ready = [m for m in modules if not (isinstance(m, LazyModuleMixin) and m.has_uninitialized_params())]
-        tables = [table for module in ready for table in (vars(module), registries(module)[0])]
-        listed = [registries(module)[1] for module in ready]
+    def keep_modules(self, modules: Sequence[nn.Module], *, values: bool = True) -> None:
+        """Their own buffers and attributes, and the ``values`` in those that are tensors."""
+        # These loops run in C, since a small network's whole step takes little longer than they would in Python.
+        if any(issubclass(kind, LazyModuleMixin) for kind in set(map(type, modules))):
+            modules = [m for m in modules if not (isinstance(m, LazyModuleMixin) and m.has_uninitialized_params())]
+        tables, listed = [*map(vars, modules), *registries(modules, "parameters")], registries(modules, "buffers")
         self.keep_entries(*tables, *listed)
-        # By type, since isinstance is slow for tensors.
-        others = [t for table in tables for t in table.values() if issubclass(type(t), Tensor)]
-        buffers = [buffer for table in listed for buffer in table.values() if buffer is not None]
+        others, buffers = map(_tensors_among, (tables, listed)) if values else ([], [])
         if not others and not buffers:
             return
         with without_function_modes():
@@ -89,13 +97,14 @@ class Snapshot:
         return inner
 
     def keep_hooks(self, module: nn.Module) -> None:
-        self.keep_entries(registries(module)[2])
+        self.keep_entries(*registries([module], "forward_hooks"))
 
     def keep_entries(self, *tables: dict[Any, Any]) -> None:
         """Which values these dicts hold, and not what is in the values."""
-        if new := [(table, dict(table)) for table in tables if id(table) not in self._tables]:
-            self._undo[id(new)] = partial(_refill, new)
-            self._tables.update(map(id, tables))
+        new = [table for table in tables if id(table) not in self._tables] if self._tables else list(tables)
+        if new:
+            self._undo[id(new)] = partial(_refill, new, list(map(dict, new)))
+            self._tables.update(map(id, new))
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -153,8 +162,16 @@ def _is_in_place(func: Any) -> bool:
     return name.endswith("_") and name != "requires_grad_"
 
 
-def _refill(kept: Sequence[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
-    for table, entries in kept:
+def _tensors_among(tables: Iterable[dict[Any, Any]]) -> list[Tensor]:
+    """By type, since isinstance is slow for tensors."""
+    values = list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
+    types = list(map(type, values))
+    kinds = {kind for kind in set(types) if issubclass(kind, Tensor)}
+    return list(compress(values, map(kinds.__contains__, types)))
+
+
+def _refill(tables: Sequence[dict[Any, Any]], copies: Sequence[dict[Any, Any]]) -> None:
+    for table, entries in zip(tables, copies, strict=True):
         for key, value in entries.items():
             if key not in table or table[key] is not value:
                 table[key] = value

@@ -52,7 +52,12 @@ class Loss(NamedTuple):
 
 
 def bind(
-    game: Game, batch: Sequence[Any], keywords: Mapping[str, Any], player: str | None = None, like: Loss | None = None
+    game: Game,
+    batch: Sequence[Any],
+    keywords: Mapping[str, Any],
+    player: str | None = None,
+    like: Loss | None = None,
+    device: torch.device | None = None,
 ) -> Loss:
     """With a ``player``, only that one's loss is needed. ``like`` lends its autocast setting."""
     function, several = game.loss, any(isinstance(argument, Microbatches) for argument in batch)
@@ -60,8 +65,8 @@ def bind(
         raise CurvganError("Microbatches holds all of the loss's arguments. Pass it alone, and shared ones by keyword.")
     if player is not None and isinstance(function, SeparateLosses):
         function = SeparateLosses({p: f if p == player else _no_loss for p, f in function.functions.items()})
-    device = game.members.device().type
-    cast = like.autocast if like else torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    kind = (device or game.members.device()).type
+    cast = like.autocast if like else torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     return Loss(
         [partial(function, *part, **keywords) for part in (batch[0].batches if several else [batch])], several, cast
     )

@@ -12,6 +12,7 @@ from curvgan._game.batches import SeparateLosses, bind
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player, Players
 from curvgan._intercept import on_each_module
+from curvgan._settings import interruptible
 
 
 class Game:
@@ -70,6 +71,7 @@ class Game:
         players = self.players if player is None else [self.members.require(player)]
         return [parameter for name in players for parameter in self.members.owned(name) if parameter.requires_grad]
 
+    @interruptible
     def linearize(self, *batch: Any, backend: BackendChoice | None = None, **keywords: Any) -> Linearization:
         """Call the loss once with these arguments. Use the result in a ``with`` block, which frees its graphs.
 

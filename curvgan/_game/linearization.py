@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER, BackendChoice, resolve
-from curvgan._backends.protocol import Derivatives
+from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.state import Fingerprint, Snapshot
 from curvgan._game import outputs
 from curvgan._game.batches import Loss
 from curvgan._game.connections import Connections
-from curvgan._layout import Layout, Pieces
+from curvgan._game.flat import Flat, Names, Pattern, Task
+from curvgan._game.players import Roster
+from curvgan._layout import Layout
 from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
 from curvgan._settings import interruptible
@@ -27,9 +30,6 @@ from curvgan.linalg._solvers import length
 
 if TYPE_CHECKING:
     from curvgan._game.game import Game
-
-# For each row player, the column players whose blocks are present.
-Pattern = Mapping[str, Sequence[str]]
 
 
 class Linearization:
@@ -45,7 +45,6 @@ class Linearization:
 
     _checking = True
 
-    @interruptible
     def __init__(
         self,
         game: Game,
@@ -53,22 +52,17 @@ class Linearization:
         backend: BackendChoice | None = None,
         wanted: Sequence[str] = (),
         snapshot: Snapshot | None = None,
+        roster: Roster | None = None,
     ) -> None:
         """``wanted`` names the players whose turn it is, if not all. ``snapshot`` takes a failed evaluation back."""
-        self._members, self._maximize, (self._layout, self._names, *_) = (
-            game.members,
-            game.maximize,
-            game.members.roster(),
-        )
+        self._members, self._maximize, self._roster = game.members, game.maximize, roster or game.members.roster()
+        self._layout = self._roster.layout
         self._loss = loss if isinstance(loss, Loss) else Loss([loss])
         self._backend, self._turn = resolve(game.backend if backend is None else backend), tuple(wanted)
         self._ranks = Ranks(self._layout.device, enabled=game.distributed)
         self._start = snapshot or Snapshot(game.members.modules, self._layout.device if self._loss.several else None)
         self.players, self.zero_sum, self.products = game.players, game.maximize is not None, 0
-        # Each player's loss is a sign times one of the evaluated scalars.
-        self._scalar = {name: 0 if self.zero_sum else number for number, name in enumerate(self.players)}
-        self._sign = {name: -1 if name == game.maximize else 1 for name in self.players}
-        self._derivatives: Derivatives | None = None
+        self._derivatives: Derivatives | Fusing | None = None
         self._gradients: dict[tuple[str, ...], Tensor] = {}  # those that would cost much to get again
         self._lent: dict[tuple[str, ...], Tensor] = {}
         self._dtypes, self._marks, self._is_open = {self._layout.dtype}, list[Mark](), True
@@ -91,12 +85,12 @@ class Linearization:
             return [torch.zeros((), device=device) if scalar is None else scalar for scalar in read[0]]
 
         self._derivatives = None
-        evaluation = Evaluation(closure, self._layout.parameters, self._start, self._names)
+        evaluation = Evaluation(closure, self._layout.parameters, self._start, self._roster.names)
         self._derivatives = self._backend.run(evaluation, self._backend.rules)
         scalars, aux = read
         read.clear()
-        present = {player: scalars[n].detach() for player, n in self._scalar.items() if scalars[n] is not None}
-        return evaluation, {player: -t if self._sign[player] < 0 else t.clone() for player, t in present.items()}, aux
+        present = ((p, t.detach()) for p, t in zip(self.players, cycle(scalars)) if t is not None)
+        return evaluation, {player: -t if player == self._maximize else t.clone() for player, t in present}, aux
 
     def _first_sweep(self) -> Tensor | None:
         """Calls the loss on each part. For microbatches it returns their mean gradient, since no graph is kept."""
@@ -113,8 +107,8 @@ class Linearization:
                 self._dtypes | evaluation.dtypes,
                 self._marks + evaluation.marks,
             )
-            for player, number in self._scalar.items():
-                reach[player] |= evaluation.reach[number]
+            for player, reached in zip(self.players, cycle(evaluation.reach)):
+                reach[player] |= reached
             del evaluation
             self._wanted = tuple(player for player in self._turn or self.players if player in losses)
             if len(self._loss.parts) > 1 and self._wanted:
@@ -127,7 +121,7 @@ class Linearization:
         self.aux: Any = extras if self._loss.several and any(aux is not None for aux in extras) else extras[0]
         if self._checking:
             self._require_finite_losses()
-        self._members.require_current(self._layout)
+        self._members.require_current(self._roster)
         self._connections = Connections(self._layout, reach)
         self._connections.vet_calls(self._members, called, self._wanted)
         return None if total is None else total.div_(count)
@@ -165,15 +159,11 @@ class Linearization:
 
     def grad(self, player: str, wrt: str | None = None) -> Tensor:
         """The gradient of a player's loss in its own parameters, or in those of ``wrt``, flat and detached."""
-        scalar, layout = self._scalar[self._members.require(player)], self._layout
+        self._members.require(player)
         if wrt is None or self._members.require(wrt) == player or self.zero_sum:
             own = self._checked("gradient", partial(self._gradient, (wrt or player,)))
             return own if wrt in (None, player) else own.neg_()
-
-        def local() -> Tensor:
-            return layout.join(self._open().gradient(scalar, layout.indices([wrt])), [wrt])
-
-        return self._checked("gradient", partial(self._mean, local))
+        return self._checked("gradient", partial(self._mean, partial(self._own, Flat.cross_gradient, (player, wrt))))
 
     def field(self) -> Tensor:
         """Every player's own gradient, joined."""
@@ -181,11 +171,11 @@ class Linearization:
 
     def block(self, row: str, column: str) -> Operator:
         """The derivative of the ``row`` player's gradient in the ``column`` player's parameters."""
-        return self._operator({self._members.require(row): [self._members.require(column)]}, [column])
+        return self._operator({self._members.require(row): (self._members.require(column),)}, (column,))
 
     def jacobian(self, *, off_diagonal: bool = False) -> Operator:
         """The derivative of the field. With ``off_diagonal``, each player's own Hessian is left out."""
-        pattern = {row: [c for c in self.players if c != row or not off_diagonal] for row in self.players}
+        pattern = {row: tuple(c for c in self.players if c != row or not off_diagonal) for row in self.players}
         return self._operator(pattern, self.players)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
@@ -194,8 +184,8 @@ class Linearization:
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
         """Each trainable parameter's part of such a vector, by its path, as a view in its shape."""
-        paths, pieces = self._members.paths(), self._layout.split(self._whole(vector), self.players)
-        return {paths[self._layout.parameters[index]]: piece for index, piece in pieces.items()}
+        pieces = self._layout.split(self._whole(vector), self.players)
+        return dict(zip(self._roster.paths, pieces.values(), strict=True))
 
     def join(self, parts: Mapping[str, Tensor | float] | float) -> Tensor:
         """A flat vector over all players, from one number, or from a vector or a number for each. The rest is zero."""
@@ -221,18 +211,18 @@ class Linearization:
             raise CurvganError(f"This needs a flat tensor over all players, of size {self._layout.size(self.players)}.")
         return vector
 
-    def _operator(self, pattern: Pattern, columns: Sequence[str]) -> Operator:
+    def _operator(self, pattern: Pattern, columns: Names) -> Operator:
         self._require_open()
         self._connections.vet_blocks(pattern)
 
         def shared(product: Callable[..., Tensor], vector: Tensor) -> Tensor:
-            compute = partial(self._mean, partial(product, pattern, columns, vector))
+            compute = partial(self._mean, partial(self._own, product, (pattern, columns), vector))
             return self._checked("product", compute, vector)
 
         layout = self._layout
         return Operator(
-            partial(shared, self._product),
-            partial(shared, self._transposed_product),
+            partial(shared, Flat.product),
+            partial(shared, Flat.transposed_product),
             shape=(layout.size(pattern), layout.size(columns)),
             dtype=layout.dtype,
             device=layout.device,
@@ -251,63 +241,24 @@ class Linearization:
             self._gradients[players] = gradient.clone()
         return gradient
 
-    def _local_gradient(self, players: Sequence[str]) -> Tensor:
-        pieces: Pieces = {}
-        for scalar in dict.fromkeys(self._scalar[player] for player in players):
-            sharing = [player for player in players if self._scalar[player] == scalar]
-            pieces |= self._open().gradient(scalar, self._layout.indices(sharing))
-        return self._signed(self._layout.join(pieces, players), players)
+    def _local_gradient(self, players: Names) -> Tensor:
+        return self._own(Flat.gradient, (players,))
 
-    def _passes(self, pattern: Pattern) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
-        """The scalar, rows and columns of each pass. Rows with the same scalar and the same columns share one."""
-        groups: dict[tuple[int, tuple[int, ...]], list[str]] = {}
-        for row, present in pattern.items():
-            groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
-        return [(scalar, self._layout.indices(rows), columns) for (scalar, columns), rows in groups.items()]
+    def _own(self, formula: Callable[..., Tensor], settings: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        """One tensor, which the caller may write into."""
+        (result,) = self._local(formula, settings, *tensors)
+        return result.clone() if isinstance(self._derivatives, Fusing) and not tensors else result
 
-    def _product(self, pattern: Pattern, columns: Sequence[str], vector: Tensor) -> Tensor:
-        """Row i is ``grad_i <grad loss_i, v>``."""
-        v = self._layout.split(vector, columns)
-        pieces: Pieces = {}
-        for scalar, rows, present in self._passes(pattern):
-            pieces |= self._hessian_product({scalar: {i: v[i] for i in present}}, rows)
-        return self._signed(self._layout.join(pieces, pattern), list(pattern))
-
-    def _transposed_product(self, pattern: Pattern, columns: Sequence[str], vector: Tensor) -> Tensor:
-        """Column j is ``grad_j sum_i <grad_i loss_i, u_i>``. Columns with the same rows share a pass."""
-        layout = self._layout
-        flips = any(self._sign[row] < 0 for row in pattern)
-        u = layout.split(self._signed(vector.clone(), list(pattern)) if flips else vector, pattern)
-        passes: dict[tuple[str, ...], list[str]] = {}
-        for column in columns:
-            passes.setdefault(tuple(row for row in pattern if column in pattern[row]), []).append(column)
-        pieces: Pieces = {}
-        for rows, targets in passes.items():
-            vectors: dict[int, Pieces] = {}
-            for row in rows:
-                vectors.setdefault(self._scalar[row], {}).update({i: u[i] for i in layout.indices([row])})
-            pieces |= self._hessian_product(vectors, layout.indices(targets))
-        return layout.join(pieces, columns)
-
-    def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        self.products += 1
-        if torch.float16 in self._dtypes:  # too narrow a range for a very short or long vector
-            size = length(torch.stack([length(p) for vector in vectors.values() for p in vector.values() if p.numel()]))
-            size = torch.where(size == 0, 1, size)
-            unit = {loss: _scaled(vector, 1 / size) for loss, vector in vectors.items()}
-            result = _scaled(self._open().hessian_product(unit, wrt), size)
-        else:
-            result = self._open().hessian_product(vectors, wrt)
-        if not result:
-            self._connections.note_empty(wrt, {index for vector in vectors.values() for index in vector})
-        return result
-
-    def _signed(self, vector: Tensor, players: Sequence[str]) -> Tensor:
-        """Negate the maximiser's part in place."""
-        for player, part in self._layout.parts(vector, players).items():
-            if self._sign[player] < 0:
-                part.neg_()
-        return vector
+    def _local(self, formula: Callable[..., Any], settings: tuple[Any, ...], *tensors: Tensor) -> list[Tensor]:
+        """A ``Task`` on the current microbatch of this rank."""
+        derivatives = self._open()
+        task = Task(formula, settings, self._layout, self._maximize, torch.float16 in self._dtypes)
+        found = derivatives.run(task, tensors) if isinstance(derivatives, Fusing) else task(derivatives, tensors)
+        *results, products, empty = found
+        self.products += products
+        for rows, columns in empty:
+            self._connections.note_empty(rows, columns)
+        return results
 
     def _join_ranks(self, gradient: Tensor | None) -> None:
         if self._checking or self._ranks.size > 1:
@@ -372,7 +323,7 @@ class Linearization:
                 "`with game.linearize(...)` block, or linearize again."
             )
 
-    def _open(self) -> Derivatives:
+    def _open(self) -> Derivatives | Fusing:
         self._require_open()
         assert self._derivatives is not None
         return self._derivatives
@@ -410,7 +361,9 @@ class Point(Linearization):
 
     @property
     def derivatives(self) -> Derivatives:
-        return self._open()
+        derivatives = self._open()
+        assert not isinstance(derivatives, Fusing)
+        return derivatives
 
     @property
     def marks(self) -> list[Mark]:
@@ -422,23 +375,50 @@ class Point(Linearization):
     def cause(self) -> str | None:
         return self._cause()
 
-    def gradients(self, players: Sequence[str], *, lend: bool = False) -> Tensor:
-        """One that is lent is only to be read, and the next to ask for it gets it."""
-        gradient = self._gradient(tuple(players))
-        self._lent = {tuple(players): gradient} if lend else {}
-        return gradient
+    def gradients(self, players: Sequence[str]) -> Tensor:
+        return self._gradient(tuple(players))
+
+    def gradient_lengths(self, players: Names) -> Sequence[Tensor]:
+        """To be called once. The gradient itself goes to the next who asks for it."""
+        if self._fuses:
+            gradient, *lengths = self._local(_measured_gradient, (players,))
+        else:
+            gradient = self._gradient(players)
+            lengths = [*map(length, self._layout.parts(gradient, players).values())]
+        self._lent = {players: gradient}
+        return lengths
+
+    def fused(self, formula: Callable[..., Any], settings: tuple[Any, ...], *tensors: Tensor) -> Sequence[Tensor]:
+        return self._local(formula, settings, *tensors) if self._fuses else formula(self, *settings, *tensors)
+
+    @property
+    def _fuses(self) -> bool:
+        return isinstance(self._derivatives, Fusing) and len(self._loss.parts) == self._ranks.size == 1
 
     def prepare(self, pattern: Pattern) -> None:
         """Do now the work that the first product with these blocks would do for all later ones."""
-        for scalar, rows, columns in self._passes(pattern) if len(self._loss.parts) == 1 else ():
-            self._open().prepare(scalar, rows, columns)
+        if len(self._loss.parts) == 1:
+            Flat(self.derivatives, self._layout, self._maximize, is_half=False).prepare(pattern)
 
     def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:
         return compute()
 
 
-def _scaled(pieces: Pieces, factor: Tensor) -> Pieces:
-    return {index: (piece.to(factor.dtype) * factor).to(piece.dtype) for index, piece in pieces.items()}
+def fused(
+    point: Linearization, formula: Callable[..., Any], settings: tuple[Any, ...], *tensors: Tensor
+) -> Sequence[Tensor]:
+    """``formula(point, *settings, *tensors)``, which in a compiled step is one piece of code.
+
+    It must be a ``Task``'s, and may use the point's ``split``, and call a ``block``.
+    """
+    if isinstance(point, Point):
+        return point.fused(formula, settings, *tensors)
+    return formula(point, *settings, *tensors)
+
+
+def _measured_gradient(flat: Flat, players: Names) -> list[Tensor]:
+    gradient = flat.gradient(players)
+    return [gradient, *map(length, flat.split(gradient, players).values())]
 
 
 def extremes_of(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,6 +1,8 @@
 """Who owns which parameters."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +11,40 @@ from torch import Tensor, nn
 from curvgan._errors import CurvganError
 from curvgan._layout import Layout
 from curvgan._ranks import Ranks
-from curvgan._torch_internals import family_of
+from curvgan._torch_internals import families_of
 
 Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 
+_TRAITS = attrgetter("requires_grad", "dtype", "device", "shape")
+
+
 class Roster(NamedTuple):
+    """The players as they were at one time."""
+
     layout: Layout
+    paths: list[str]  # of the layout's parameters
     names: dict[int, str]  # as ``module_names`` gives them
     modules: list[nn.Module]
-    held: list[Any]  # so that the ids in the mark stay theirs
-    mark: list[Any]
+    tensors: list[Tensor]  # frozen ones too
+    family: "_Family"
+    traits: list[Any] | None  # or None where a tensor, such as a lazy one, may change in ways that are not seen
+
+    def has_the_same_members(self) -> bool:
+        return self.family.mark == _Family(self.modules).mark
+
+    def is_current(self) -> bool:
+        return bool(self.traits) and self.has_the_same_members() and self.traits == list(map(_TRAITS, self.tensors))
+
+
+class _Family:
+    """The children and parameters of some modules. These loops run in C, since every step compares them twice."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        tables = list(filter(None, families_of(modules)))
+        self.members = list(chain.from_iterable(map(methodcaller("values"), tables)))  # so their ids stay theirs
+        # TorchScript's tables cannot be iterated over.
+        self.mark = [*map(len, tables), *map(id, self.members), *chain.from_iterable(map(methodcaller("keys"), tables))]
 
 
 class Players(Mapping[str, nn.Module | Tensor]):
@@ -54,20 +79,15 @@ class Players(Mapping[str, nn.Module | Tensor]):
     def roster(self) -> "Roster":
         """Listing parameters costs as much as a small network's forward pass, so it is done only after a change."""
         roster = self._roster
-        if roster is None or roster.mark != self._mark_of(roster.modules):
-            layout, modules = self._new_layout(), [module for root in self.modules for module in root.modules()]
-            held = [member for module in modules for table in family_of(module) for member in table.values()]
-            roster = self._roster = Roster(layout, self.module_names(), modules, held, self._mark_of(modules))
-        return roster
-
-    def _mark_of(self, modules: Sequence[nn.Module]) -> list[Any]:
-        tables = [table for module in modules for table in family_of(module) if table]
-        members = [*self._by_path.values(), *(member for table in tables for member in table.values())]
-        traits = [(t.requires_grad, t.dtype, t.device, t.shape) for t in members if type(t) in (Tensor, nn.Parameter)]
-        count = sum(issubclass(type(member), Tensor) for member in members)
-        # A tensor of another class, such as a lazy one, may change in ways that are not seen here.
-        names = [tuple(table.keys()) for table in tables]  # TorchScript's tables cannot be iterated over
-        return [names, list(map(id, members)), traits, count == len(traits) or object()]
+        if roster and roster.is_current():
+            return roster
+        layout, modules = self._new_layout(), [module for root in self.modules for module in root.modules()]
+        family, paths = _Family(modules), self.paths()
+        tensors = [member for member in (*self.values(), *family.members) if isinstance(member, Tensor)]
+        traits = list(map(_TRAITS, tensors)) if {*map(type, tensors)} <= {Tensor, nn.Parameter} else None
+        named = [paths[parameter] for parameter in layout.parameters]
+        self._roster = Roster(layout, named, self.module_names(), modules, tensors, family, traits)
+        return self._roster
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_roster": None}
@@ -126,12 +146,12 @@ class Players(Mapping[str, nn.Module | Tensor]):
         _require_uniform({parameter: path for paths in trainable.values() for parameter, path in paths.items()})
         return Layout({player: list(paths) for player, paths in trainable.items()})
 
-    def require_current(self, layout: Layout) -> None:
+    def require_current(self, roster: Roster) -> None:
         """Refuse a loss that has put another parameter in the place of one that it was to be differentiated in."""
-        if (known := self._roster) and known.layout is layout and known.mark == self._mark_of(known.modules):
+        if roster.has_the_same_members():
             return
         now = {id(parameter) for module in self.modules for parameter in module.parameters()}
-        if not now.union(map(id, self.values())).issuperset(map(id, layout.parameters)):
+        if not now.union(map(id, self.values())).issuperset(map(id, roster.layout.parameters)):
             raise CurvganError(
                 "The loss replaces a parameter of a player with a new one, so the derivatives would be those of the "
                 "old. Write into it under no_grad, or call the model once before the first step."

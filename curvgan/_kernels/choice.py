@@ -18,6 +18,7 @@ Solver = Callable[[Tensor, Tensor], Tensor]
 STOCK = "pytorch"
 LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
 LEAST_EAGER_FLOPS = 50_000_000  # for a caller who has not asked to wait for a compiler
+_UNMEASURED = "direct", "depthwise"  # for less work than that
 _ROUNDS = 3
 _MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise
 _FRESH_PAGES = 1.15  # what PyTorch's result costs more inside a step, where its memory is not the last call's
@@ -93,7 +94,7 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
     """For generated code, in which our kernels write into memory that is in use already. ``None`` is PyTorch's."""
     candidates = {} if torch.are_deterministic_algorithms_enabled() else native.candidates(p, dtype)
     if p.flops < LEAST_FLOPS:
-        return next((own for name, own in candidates.items() if "winograd" not in name and own.load()), None)
+        return next((own for name, own in candidates.items() if name in _UNMEASURED and own.load()), None)
 
     def times() -> dict[str, float]:
         shapes = zip((p.large, p.small, p.weight), strides, strict=True)

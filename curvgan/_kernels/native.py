@@ -73,6 +73,9 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
     if not any(channels % lanes for channels in problem.group_channels):
         for scheme in winograd.schemes(problem):
             found[f"winograd {scheme}"] = Library("winograd", dtype, winograd.definitions(scheme))
+    is_product = (problem.weight[2:], problem.stride, problem.padding, problem.groups) == ((1, 1), (1, 1), (0, 0), 1)
+    if is_product and (blas := Library("blas", dtype)).load() is not None and blas.load().is_usable():
+        found["blas"] = blas
     skips_phases = any(s > 1 and d > 1 for s, d in zip(problem.stride, problem.dilation, strict=True))
     return found if problem.direction == "to_large" and skips_phases else found | {"direct": direct}
 

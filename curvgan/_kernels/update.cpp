@@ -8,12 +8,10 @@ enum Kind { Sgd, RmsProp, Adam };
 
 // One parameter. State that its method lacks is null.
 struct Entry {
-  Index size;
+  Index size, start, group;  // start: its place in the flat gradient
   T* weight;
-  const T* gradient;
   T *mean, *square, *extra;  // extra: AMSGrad's largest square, or centred RMSprop's mean gradient
   float* steps;
-  Index group;
 };
 
 struct Group {
@@ -41,7 +39,7 @@ static INLINE void store(T* place, Vector value) { at(place) = value; }
 
 // Returns zero if all that it computes is finite, and else NaN.
 template <typename Value, bool Writes>
-static INLINE Value advance(const Entry e, const Group g, Index begin, Index end) {
+static INLINE Value advance(const Entry e, const Group g, const T* gradient, Index begin, Index end) {
   const double steps = e.steps ? *e.steps + 1 : 1;
   const T rate = g.kind == Adam ? g.rate / (1 - std::pow(g.momentum, steps)) : g.rate;
   const T correction = g.kind == Adam ? std::sqrt(1 - std::pow(g.beta, steps)) : 1;
@@ -55,7 +53,7 @@ static INLINE Value advance(const Entry e, const Group g, Index begin, Index end
       else poison += value * 0;
       return value;
     };
-    Value weight = old(e.weight), move = old(e.gradient);
+    Value weight = old(e.weight), move = old(gradient + e.start);
     if (g.is_decoupled) weight *= shrink;
     else if (decay != 0) move += decay * weight;
     if (g.kind == Sgd) {
@@ -83,13 +81,13 @@ static INLINE Value advance(const Entry e, const Group g, Index begin, Index end
 }
 
 template <bool Writes>
-static bool sweep(const Entry* entries, Index count, const Group* groups, Index threads) {
+static bool sweep(const Entry* entries, const Group* groups, const T* gradient, Index count, Index threads) {
   constexpr Index LeastShared = 1 << 15;
   T poison = 0;
   for (const Entry* e = entries; e != entries + count; e++) {
     const Index vectors = e->size / Lanes, teams = e->size < LeastShared ? 1 : threads;
     auto part = [&](Index team) {
-      const Vector found = advance<Vector, Writes>(*e, groups[e->group], share(vectors, team, teams) * Lanes, share(vectors, team + 1, teams) * Lanes);
+      const Vector found = advance<Vector, Writes>(*e, groups[e->group], gradient, share(vectors, team, teams) * Lanes, share(vectors, team + 1, teams) * Lanes);
       T sum = 0;
       for (int lane = 0; lane < Lanes; lane++) sum += found[lane];
       return sum;
@@ -100,13 +98,13 @@ static bool sweep(const Entry* entries, Index count, const Group* groups, Index 
 #pragma omp parallel for num_threads(teams) reduction(+ : poison)
       for (Index team = 0; team < teams; team++) poison += part(team);
     }
-    poison += advance<T, Writes>(*e, groups[e->group], vectors * Lanes, e->size);
+    poison += advance<T, Writes>(*e, groups[e->group], gradient, vectors * Lanes, e->size);
     if (Writes && e->steps) *e->steps += 1;
   }
   return poison == 0;
 }
 
 // Returns whether the update was finite, and so was made.
-extern "C" int update(const Entry* entries, Index count, const Group* groups, Index threads) {
-  return sweep<false>(entries, count, groups, threads) && sweep<true>(entries, count, groups, threads);
+extern "C" int update(const Entry* entries, const Group* groups, const T* gradient, Index count, Index threads) {
+  return sweep<false>(entries, groups, gradient, count, threads) && sweep<true>(entries, groups, gradient, count, threads);
 }

@@ -17,6 +17,7 @@ from curvgan._evaluation.state import Snapshot
 from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization, Point
+from curvgan._settings import interruptible
 from curvgan.measure import interleaved, peak_bytes, relative_error, timed
 
 # Receives what is being done, and the fraction of all work that is finished.
@@ -81,6 +82,7 @@ class _Block:
             gradient = point.grad(column)
         self._vector = gradient if gradient.any() else torch.ones_like(gradient)
 
+    @interruptible
     def compare(self, backends: Sequence[str], rounds: int, tick: Callable[..., None]) -> BlockComparison:
         device, label = self._vector.device, f"block ({self._row}, {self._column})"
         tick(f"{label}: float64 reference", 0)

@@ -9,8 +9,9 @@ from typing import Any
 from curvgan._backends import BackendChoice, resolve
 from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import Layer
+from curvgan._game.flat import Pattern
 from curvgan._game.game import Game
-from curvgan._game.linearization import Pattern, Point
+from curvgan._game.linearization import Point
 from curvgan._profiler import kernels
 from curvgan._profiler.attribution import UNATTRIBUTED, Attribution, Clock, Span
 from curvgan._profiler.findings import diagnose

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError
+from curvgan._torch_internals import in_trace
 from curvgan.linalg._operator import Map, Product, as_product, require_like, require_vector
 
 _BASIS_ENTRIES = 1 << 26
@@ -112,42 +113,58 @@ def _trivial(b: Tensor, size: float) -> Solution:
     return Solution(b.clone(), size and math.nan, size == 0, 0)
 
 
-def conjugate_gradients(
-    apply: Product,
-    b: Tensor,
-    *,
-    rtol: float,
-    max_iter: int,
-    precondition: Product | None = None,
-    patience: int = 4,
-    on_step: Callable[[Tensor], object] = lambda _: None,
-) -> Solution:
-    """From zero, and trusting the recurrence. It waits for the residual at least every ``patience`` iterations.
+class Conjugate(NamedTuple):
+    """Conjugate gradients between two iterations. ``r`` and ``p`` are for ``b / size``, so that no square overflows."""
 
-    ``on_step`` gets the multiple of the last argument of ``apply`` that was added to ``x``. With it, a caller can
-    accumulate a linear function of ``x`` at no extra product.
-    """
-    size = length(b)
-    x, r = torch.zeros_like(b), b / torch.where(size == 0, 1, size)  # so that squares neither overflow nor underflow
-    p = (r if precondition is None else precondition(r)).clone()
-    rho, residual, iterations, due = r @ p, 1.0, 0, 1
-    while iterations < max_iter:
+    x: Tensor
+    r: Tensor
+    p: Tensor
+    rho: Tensor
+    size: Tensor
+
+    @classmethod
+    def at_zero(cls, b: Tensor) -> "Conjugate":
+        size = length(b)
+        return cls(torch.zeros_like(b), b / torch.where(size == 0, 1, size), torch.zeros_like(b), b.new_zeros(()), size)
+
+    def advanced(self, apply: Product, precondition: Product | None = None) -> tuple["Conjugate", Tensor, Tensor]:
+        """With the multiple of ``p`` that was added to ``x``, and ``|r|^2``, negated if ``A`` is singular along it."""
+        z = self.r if precondition is None else precondition(self.r)
+        rho = self.r @ z
+        p = torch.addcmul(z, self.p, torch.where(self.rho == 0, 0, rho / self.rho))
         image = apply(p)
         alpha = torch.where((curvature := p @ image) == 0, 0, rho / curvature)
-        x.addcmul_(p, alpha * size)
-        on_step(alpha * size)
-        r.addcmul_(image, alpha, value=-1)
-        squared, iterations = r @ r, iterations + 1
+        r, step = torch.addcmul(self.r, image, alpha, value=-1), alpha * self.size
+        signed = torch.where(alpha == 0, -(squared := r @ r), squared)
+        return Conjugate(torch.addcmul(self.x, p, step), r, p, rho, self.size), step, signed
+
+
+def conjugate_gradients(
+    apply: Product, b: Tensor, *, rtol: float, max_iter: int, precondition: Product | None = None, patience: int = 4
+) -> Solution:
+    """From zero, and trusting the recurrence."""
+    state = Conjugate.at_zero(b)
+
+    def advance() -> Tensor:
+        nonlocal state
+        state, _, signed = state.advanced(apply, precondition)
+        return signed
+
+    outcome = iterate(advance, rtol=rtol, max_iter=max_iter, patience=patience)
+    return Solution(state.x, *outcome)
+
+
+def iterate(advance: Callable[[], Tensor], *, rtol: float, max_iter: int, patience: int = 4) -> tuple[float, bool, int]:
+    """The rest of a ``Solution``. It waits for the signed ``|r|^2`` at least every ``patience`` iterations."""
+    residual, iterations, due = 1.0, 0, 1
+    while iterations < max_iter:
+        signed, iterations = advance(), iterations + 1
         if iterations in (due, max_iter):
-            signed = float(torch.where(alpha == 0, -squared, squared))
-            residual = math.sqrt(abs(signed))
-            if not (signed > 0 and residual > rtol):  # a negative one means that A is singular along p
+            residual = math.sqrt(abs(value := float(signed)))
+            if not (value > 0 and residual > rtol):
                 break
             due += _safely_ahead(residual, rtol, iterations, patience)
-        z = r if precondition is None else precondition(r)
-        previous, rho = rho, squared if precondition is None else r @ z
-        torch.addcmul(z, p, torch.where(previous == 0, 0, rho / previous), out=p)
-    return Solution(x, residual, residual <= rtol, iterations)
+    return residual, residual <= rtol, iterations
 
 
 def _safely_ahead(residual: float, rtol: float, iterations: int, patience: int) -> int:
@@ -236,6 +253,8 @@ def extend(basis: Tensor, used: int, vector: Tensor) -> np.ndarray:
 
 def length(vector: Tensor) -> Tensor:
     """The Euclidean norm, left on the device, and right also where its square is out of the dtype's range."""
+    if vector.dtype == torch.float32 and vector.is_cpu and in_trace():  # one fused loop
+        return vector.double().square().sum().sqrt().float()
     wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
     low, high = wide.aminmax()
     peak = torch.maximum(-low, high).clamp_min(torch.finfo(wide.dtype).tiny)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
@@ -12,17 +13,16 @@ from torch import Tensor, nn
 
 from curvgan import linalg
 from curvgan._errors import CurvganError, warn
-from curvgan._game.batches import bind
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization, Point
 from curvgan._layout import Layout, laid_out_as
-from curvgan._settings import interruptible
+from curvgan._settings import PlainState, interruptible
 from curvgan._torch_internals import tensors_in, tree_map_only
 from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
 from curvgan.optim._bases import Base, Groups, Subtract, usable_base
-from curvgan.optim._fused import update_of
+from curvgan.optim._fused import Updates
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 from curvgan.optim._step import Step, StepInfo
 from curvgan.optim._stored import StoredOptimizer, require_game
@@ -64,6 +64,7 @@ class DirectionOptimizer(StoredOptimizer):
         self._now: Step | None = None
         self._warned = False
         self._traced: Any = None
+        self._updates = Updates()
         self._groups_of(game.members.layout())
         game.members.ranks(game.distributed).broadcast(game.members.tensors())
 
@@ -89,9 +90,12 @@ class DirectionOptimizer(StoredOptimizer):
     def learning_rates(self) -> Tensor:
         """A flat vector with each entry's current learning rate."""
         layout = self.game.members.layout() if self._now is None else self._now.layout
-        rates = layout.empty(layout.players)
-        for piece, group in zip(layout.split(rates, layout.players).values(), self._groups_of(layout), strict=True):
-            piece.copy_(rate) if isinstance(rate := group["lr"], Tensor) else piece.fill_(NOT_NEGATIVE("lr", rate, ()))
+        rates, start = layout.empty(layout.players), 0
+        pairs = zip(self._groups_of(layout), map(Tensor.numel, layout.parameters), strict=True)
+        for _, run in groupby(pairs, lambda pair: id(pair[0])):
+            (group, *_), sizes = zip(*run, strict=True)
+            part = rates[start : (start := start + sum(sizes))]
+            part.copy_(rate) if isinstance(rate := group["lr"], Tensor) else part.fill_(NOT_NEGATIVE("lr", rate, ()))
         return rates
 
     def solve(self, A: Map, b: Tensor, solver: Callable[..., linalg.Solution] = linalg.gmres) -> Tensor:
@@ -128,7 +132,7 @@ class DirectionOptimizer(StoredOptimizer):
             raise CurvganError(_frameworks.NO_CLOSURE)
         if closure is not None:
             _frameworks.run_closure(closure)
-        step = Step(self, self.game, batch, keywords, bind(self.game, batch, keywords), self._traced)
+        step = Step(self, self.game, batch, keywords, self._traced)
         try:
             self._take(step)
         except BaseException:
@@ -140,7 +144,7 @@ class DirectionOptimizer(StoredOptimizer):
     @interruptible
     def _take(self, step: Step) -> None:
         # An enclosing autocast block is meant for the loss, which enters it again.
-        with torch.no_grad(), torch.autocast(step.layout.device.type, enabled=False):
+        with PlainState(step.layout.device):
             try:
                 self._run(self, step)
             except Exception:
@@ -154,6 +158,8 @@ class DirectionOptimizer(StoredOptimizer):
             )
             self._warned = True
         if step.last_update is not None and not step.last_update.make():
+            self._expect_finite(step, step.last_update.direction)
+            step.settle()
             raise step.not_finite("step")
 
     def _run(self, method: DirectionOptimizer, step: Step) -> None:
@@ -174,19 +180,18 @@ class DirectionOptimizer(StoredOptimizer):
         self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = (), *, is_last: bool = False
     ) -> None:
         """Take one step of the base optimizer. After the last, this method neither reads nor moves the weights."""
-        layout = point.layout
-        self._groups_of(layout)
-        step.expect_finite("step" if isinstance(self.base, Subtract) else "direction", [direction])
+        layout, players, given = point.layout, tuple(players or point.players), direction
         if self.max_grad_norm is not None:
             direction = direction * (self.max_grad_norm / length(direction)).clamp_max(1)
         # As in PyTorch, a parameter that no loss uses is skipped, weight decay and all. Ranks may differ in their use.
-        pieces, alone = layout.split(direction, players or point.players), point.ranks.size == 1
-        used = point.connections.used.intersection(pieces) if alone else pieces
-        gradients = {layout.parameters[index]: pieces[index] for index in used}
-        update = update_of(self.base, gradients) if step.generates_code else None
+        used = point.connections.used if point.ranks.size == 1 else set(layout.indices(players))
+        update = self._updates.of(self.base, layout, players, used, direction) if step.generates_code else None
         if update is not None and is_last and step.owner is self:
             step.last_update = update
             return
+        self._groups_of(layout)
+        self._expect_finite(step, given)
+        gradients = {layout.parameters[i]: piece for i, piece in layout.split(direction, players).items() if i in used}
         states = [] if isinstance(self.base, Subtract) else [self.state[p] for p in gradients if p in self.state]
         step.snapshot.keep_entries(*states)
         step.snapshot.keep([*gradients, *_tensors_of(states)])
@@ -201,6 +206,9 @@ class DirectionOptimizer(StoredOptimizer):
                 parameter.grad = laid_out_as(parameter, gradients[parameter]) if parameter in gradients else None
             self.base.step()
         step.expect_finite("step", [*gradients, *_tensors_of(self.state.get(parameter, {}) for parameter in gradients)])
+
+    def _expect_finite(self, step: Step, direction: Tensor) -> None:
+        step.expect_finite("step" if isinstance(self.base, Subtract) else "direction", [direction])
 
     def _usable(self, game: Game, base: Any) -> torch.optim.Optimizer:
         return usable_base(game, base)
@@ -222,14 +230,14 @@ class DirectionOptimizer(StoredOptimizer):
 
     def _groups_of(self, layout: Layout) -> list[dict[str, Any]]:
         """The group of each of the layout's parameters."""
-        groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
+        groups = {id(parameter): group for group in self.param_groups for parameter in group["params"]}
         for parameter in layout.parameters:
-            if parameter not in groups:
+            if id(parameter) not in groups:
                 raise CurvganError(
                     f"The optimizer does not hold {self.game.members.paths()[parameter]}, which the game trains. "
                     "Build it over game.parameters(), add the parameter with add_param_group, or freeze it."
                 )
-        return [groups[parameter] for parameter in layout.parameters]
+        return [groups[id(parameter)] for parameter in layout.parameters]
 
 
 def _tensors_of(states: Iterable[dict[Any, Any]]) -> list[Tensor]:

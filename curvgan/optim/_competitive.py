@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
-from curvgan.linalg import Operator, Solution, diagonal, identity
-from curvgan.linalg._solvers import conjugate_gradients, restarted_gmres
+from curvgan._game.linearization import Linearization, fused
+from curvgan.linalg import Solution, diagonal, identity
+from curvgan.linalg._solvers import Conjugate, iterate, restarted_gmres
 from curvgan.optim._base import SOLVING, Solver, StepOptimizer
 from curvgan.optim._bases import Groups
 from curvgan.optim._sample_space import exact_step, factors_of
@@ -29,37 +29,58 @@ def competitive(
 ) -> Solution:
     """Solves ``(I + E J_o) d = E xi``. The system is scaled by ``S = sqrt(E)`` on both sides."""
     if point.zero_sum:
-        return _zero_sum(point, point.split(xi), point.split(rates), solver, limits)
+        return _zero_sum(point, xi, rates, solver, limits)
     S, solve = diagonal(rates.sqrt()), solver or partial(restarted_gmres, restart=restart)
     solution = solve(identity(S) + S @ point.jacobian(off_diagonal=True) @ S, S @ xi, **limits)
     return solution._replace(value=S @ solution.value)
 
 
 def _zero_sum(
-    point: Linearization,
-    g: Mapping[str, Tensor],
-    rate: Mapping[str, Tensor],
-    solver: Callable[..., Solution] | None,
-    limits: Mapping[str, Any],
+    point: Linearization, xi: Tensor, rates: Tensor, solver: Callable[..., Solution] | None, limits: Mapping[str, Any]
 ) -> Solution:
     """Eliminating y leaves ``(I + S B E_y B^T S) u = S (g_x - B E_y g_y)``, which is positive definite."""
+    g = point.split(xi)
     x, y = sorted(point.players, key=lambda player: len(g[player]))
-    B, C, s = point.block(x, y), point.block(y, x), rate[x].sqrt()
-    response = d_y = rate[y] * g[y]
+    B, C = point.block(x, y), point.block(y, x)
+    if solver is not None:
+        s, rate, d_y, b = _reduced(point, x, y, xi, rates)
+        solution = solver(identity(s) - diagonal(s) @ B @ diagonal(rate) @ C @ diagonal(s), b, **limits)
+        return solution._replace(value=point.join({x: (d_x := s * solution.value), y: d_y - rate * (C @ d_x)}))
+    s, rate, *state = fused(point, _set_up, (x, y), xi, rates)
+
+    def advance() -> Tensor:
+        signed, *state[:] = fused(point, _iteration, (x, y), s, rate, *state)
+        return signed
+
+    outcome = iterate(advance, **limits)
+    d_y, u, *_ = state
+    return Solution(point.join({x: s * u, y: d_y}), *outcome)
+
+
+def _reduced(point: Linearization, x: str, y: str, xi: Tensor, rates: Tensor) -> tuple[Tensor, ...]:
+    """``S``, ``E_y``, ``E_y g_y`` and the right-hand side."""
+    g, rate = point.split(xi), point.split(rates)
+    s, d_y = rate[x].sqrt(), rate[y] * g[y]
+    return s, rate[y], d_y, s * (g[x] - point.block(x, y)(d_y))
+
+
+def _set_up(point: Linearization, x: str, y: str, xi: Tensor, rates: Tensor) -> tuple[Tensor, ...]:
+    *fixed, b = _reduced(point, x, y, xi, rates)
+    return *fixed, *Conjugate.at_zero(b)
+
+
+def _iteration(
+    point: Linearization, x: str, y: str, s: Tensor, rate: Tensor, d_y: Tensor, *state: Tensor
+) -> tuple[Tensor, ...]:
+    """``d_y = E_y (g_y - C d_x)`` accumulates from the products that the iterations form anyway."""
+    responses = []
 
     def apply(p: Tensor) -> Tensor:
-        nonlocal response
-        response = (C @ (s * p)).mul_(rate[y])
-        return torch.addcmul(p, s, B @ response, value=-1)
+        responses.append(rate * point.block(y, x)(s * p))
+        return torch.addcmul(p, s, point.block(x, y)(responses[0]), value=-1)
 
-    A, b = Operator(apply, apply, shape=(len(s), len(s)), dtype=s.dtype, device=s.device), (g[x] - B @ d_y).mul_(s)
-    if solver is None:  # d_y = E_y (g_y - C d_x) accumulates from the products that the iterations form anyway
-        solver = partial(conjugate_gradients, on_step=lambda alpha: d_y.addcmul_(response, alpha, value=-1))
-        solution = solver(apply, b, **limits)
-    else:
-        solution = solver(A, b, **limits)
-        d_y -= rate[y] * (C @ (s * solution.value))
-    return solution._replace(value=point.join({x: s * solution.value, y: d_y}))
+    after, step, signed = Conjugate(*state).advanced(apply)
+    return signed, torch.addcmul(d_y, responses[0], step, value=-1), *after
 
 
 class _Competitive(StepOptimizer):
@@ -144,11 +165,15 @@ class ACGD(_Competitive):
 
     def direction(self, point: Linearization) -> Tensor:
         xi, rates = point.field(), self.learning_rates()
-        squares = xi.square().mul_(1 - self.beta)
-        pieces = zip(self.game.parameters(), *(point.unflatten(v).values() for v in (squares, rates)), strict=True)
-        for parameter, square, rate in pieces:
-            if old := self.state.get(parameter):
-                square.add_(old["square_avg"], alpha=self.beta)
-            self.state[parameter] = {"step": (count := int(old["step"]) + 1 if old else 1), "square_avg": square}
+        layout = self._under_way().layout
+        states = [self.state.get(parameter) or {"step": 0} for parameter in layout.parameters]
+        old = {index: state["square_avg"] for index, state in enumerate(states) if "square_avg" in state}
+        squares = xi.square().mul_(1 - self.beta).add_(layout.join(old, point.players), alpha=self.beta)
+        counts = [int(state["step"]) + 1 for state in states]
+        pieces = zip(layout.parameters, counts, point.unflatten(squares).values(), strict=True)
+        self.state.update({parameter: {"step": count, "square_avg": square} for parameter, count, square in pieces})
+        # Counts differ once a parameter has been frozen for a while.
+        parts = point.unflatten(rates).values() if len({*counts}) > 1 else [rates]
+        for rate, count in zip(parts, counts, strict=False):
             rate.mul_(math.sqrt(1 - self.beta**count))
         return self._solved(point, xi, rates.div_(squares.sqrt().add_(self.eps)))

@@ -13,11 +13,10 @@ from torch import Tensor
 from curvgan._backends import FIRST_ORDER, resolve
 from curvgan._errors import NotFiniteError
 from curvgan._evaluation.state import Snapshot
-from curvgan._game.batches import Loss
+from curvgan._game.batches import Loss, bind
 from curvgan._game.game import Game
 from curvgan._game.linearization import Point, extremes_of
 from curvgan._torch_internals import flattened
-from curvgan.linalg._solvers import length
 from curvgan.optim._fused import Update
 
 _SMALL = 4096  # entries, which cost less to copy than a call of their own does
@@ -46,11 +45,12 @@ class Step:
     """Whatever must be finite is collected on the device and read at once, so that a GPU is waited for once."""
 
     def __init__(
-        self, owner: object, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], loss: Loss, traced: Any
+        self, owner: object, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], traced: Any
     ) -> None:
         self.owner = owner  # the optimizer whose step was called
-        self.game, self.batch, self.keywords, self.loss = game, batch, keywords, loss
-        self.snapshot, self.info, (self.layout, _, self._modules, *_) = Snapshot(), StepInfo(), game.members.roster()
+        self.game, self.batch, self.keywords = game, batch, keywords
+        self.snapshot, self.info, self._roster = Snapshot(), StepInfo(), game.members.roster()
+        self.layout, self.loss = self._roster.layout, bind(game, batch, keywords, device=self._roster.layout.device)
         self._pending: list[tuple[str, Tensor, str | None]] = []
         self._last: Point | None = None
         self._traced = traced
@@ -64,23 +64,28 @@ class Step:
     def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
         """``wanted`` names the players whose turn it is, if not all."""
         self.settle()  # or the user's code might run on weights that are not finite
-        snapshot = self.snapshot.nested((), self.layout.device)
-        snapshot.keep_modules(self._modules if self._last is None else self.game.members.roster().modules)
+        snapshot, roster = self.snapshot.nested(), self._roster if self._last is None else self.game.members.roster()
         loss, backend = loss or self.loss, resolve(self.game.backend if second_order else FIRST_ORDER)
+
+        def keep(is_eager: bool) -> None:
+            """A trace draws nothing from NumPy, and keeps the tensors that it writes."""
+            snapshot.keep_generators(roster.layout.device, numpy=is_eager)
+            snapshot.keep_modules(roster.modules, values=is_eager)
+
+        keep(is_eager=not self.is_compiled)
         if self.is_compiled:
-            loss = loss._replace(parts=[partial(self._traced.call, tuple(wanted), part) for part in loss.parts])
-            backend = self._traced.backend(backend)
-        with Point(self.game, loss, backend, wanted, snapshot) as point:
+            loss = Loss([partial(self._traced.call, tuple(wanted), part) for part in loss.parts], *loss[1:])
+            backend = self._traced.backend(backend, before_eager=partial(keep, is_eager=True))
+        with Point(self.game, loss, backend, wanted, snapshot, roster) as point:
             self._last, self.layout = point, point.layout
             self.info.aux = point.aux if self.info.aux is None else self.info.aux
             for player, value in point.losses.items():
                 self.info.losses.setdefault(player, value)
                 self._pending.append((f"loss of {player!r}", value, None))
-            if players := [player for player in wanted or point.players if player in point.losses]:
-                for player, part in point.layout.parts(point.gradients(players, lend=True), players).items():
+            if players := tuple(player for player in wanted or point.players if player in point.losses):
+                for player, size in zip(players, point.gradient_lengths(players), strict=True):
                     point.connections.vet_loss(player, [player])
-                    self._pending.append((f"gradient of {player!r}", length(part), player))
-                del part
+                    self._pending.append((f"gradient of {player!r}", size, player))
             yield point
         self.info.products += point.products
 

@@ -1,6 +1,5 @@
 """Turns a Python loss into a graph, through Dynamo, whose guards notice whatever Python state the graph rests on."""
 
-import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,19 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._backends.compiled.passes import UntraceableError
+from curvgan._backends.compiled.passes import UntraceableError, device_of
 from curvgan._backends.compiled.plans import Graph
 from curvgan._backends.compiled.sessions import Session, session_of
 from curvgan._errors import warn
-from curvgan._torch_internals import dynamo_failures, dynamo_settings, is_opaque_call, python_random_inputs
+from curvgan._evaluation.state import Snapshot
+from curvgan._torch_internals import (
+    dynamo_failures,
+    dynamo_settings,
+    is_opaque_call,
+    known_graphs_only,
+    python_random_inputs,
+)
 
 MAX_GRAPHS = 16
 MAX_MISSES = 8
 
-_log = logging.getLogger("curvgan")
+_NO_GRAPH = object()
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return _NO_GRAPH
     return function(*[_own(value) for value in args], **{name: _own(value) for name, value in keywords.items()})
 
 
@@ -37,26 +45,43 @@ class FrontEnd:
     def __init__(self, generate: bool, finish: Callable[[Session], Sequence[Tensor]]) -> None:
         self._generate, self._finish = generate, finish
         self._entry: Callable[..., Any] | None = None
+        self._snapshot: Snapshot | None = None
         self._misses = 0
         self._lock = threading.RLock()
         self.is_given_up = False
 
-    def __call__(self, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """Raises ``UntraceableError`` before the function has had any effect, but for its random draws."""
+    def __call__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        snapshot: Snapshot | None = None,
+    ) -> Any:
+        """Raises ``UntraceableError`` before the function has had any effect, but for its random draws.
+
+        ``snapshot`` keeps the tensors that it writes.
+        """
         if self._entry is None:
             # Dynamo keeps its graphs with the code object, so each front end has a copy of its own.
             entry = FunctionType(_call.__code__.replace(), globals())
-            self._settings = dynamo_settings(MAX_GRAPHS)
+            self._settings, self._known = dynamo_settings(MAX_GRAPHS), known_graphs_only(entry)
             self._entry = torch.compile(entry, backend=self._take, fullgraph=True, dynamic=False)
-        failures: tuple[type[Exception], ...] = (UntraceableError, *dynamo_failures())
         try:
-            with self._lock, self._settings():
-                result = self._entry(function, args, keywords)
-        except failures as error:
+            with self._lock:
+                try:
+                    self._snapshot = snapshot
+                    if (result := self._known(function, args, keywords)) is _NO_GRAPH:
+                        with self._settings():
+                            result = self._entry(function, args, keywords)
+                finally:
+                    self._snapshot = None
+        except (UntraceableError, *dynamo_failures()) as error:
             self._misses += 1
             if not getattr(error, "is_passing", False) or self._misses >= MAX_MISSES:
                 self._give_up(error)
             raise UntraceableError(str(error)) from error
+        if result is _NO_GRAPH:
+            raise UntraceableError("Dynamo is switched off")
         self._misses = 0
         return result
 
@@ -74,11 +99,13 @@ class FrontEnd:
         place = f" See {places[-1]}." if places else ""
         warn(f"The loss is not compiled, and runs eagerly with the same results: {cause}.{place}")
 
-    def _take(self, module: fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
-        return partial(self._run, Graph(module, self._generate, _obstacle_in(module)))
+    def _take(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
+        """The guards keep every later input of its example's type, layout and device."""
+        device = device_of(t for t in examples if isinstance(t, Tensor))
+        return partial(self._run, Graph(module, device, self._generate, _obstacle_in(module, examples)))
 
     def _run(self, graph: Graph, *inputs: Any) -> Sequence[Tensor]:
-        return self._finish(session_of(graph, inputs))
+        return self._finish(session_of(graph, inputs, self._snapshot))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"generate": self._generate, "finish": self._finish}
@@ -87,7 +114,7 @@ class FrontEnd:
         FrontEnd.__init__(self, **state)
 
 
-def _obstacle_in(module: fx.GraphModule) -> str | None:
+def _obstacle_in(module: fx.GraphModule, examples: Sequence[Any]) -> str | None:
     if python_random_inputs(module):
         return "it draws from Python's random module"
     for node in module.graph.nodes:
@@ -98,4 +125,5 @@ def _obstacle_in(module: fx.GraphModule) -> str | None:
             return "it assigns to a tensor's .data. Write into the tensor instead, with .data.copy_()"
         if is_opaque_call(node.target):
             return f"it has a custom Function, a hook, a checkpoint or a read of a tensor's value ({name})"
-    return None
+    dense = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in examples)
+    return None if dense else "it takes a sparse tensor or a tensor subclass"

@@ -1,12 +1,12 @@
 """A loss's graph with the derivatives that are asked of it, as a pure program in phases.
 
-The first phase runs the forward pass, the gradients and whatever else no vector enters. Each kind of product has
-another.
+The first phase runs the forward pass, the gradients and whatever else no vector enters. Each request that
+takes vectors has another.
 """
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -21,13 +21,12 @@ from curvgan._backends.compiled.passes import (
     Passes,
     Request,
     UntraceableError,
-    device_of,
-    plain_state,
 )
 from curvgan._backends.compiled.stages import code_for, rewritten
 from curvgan._backends.compiled.sweeps import share_sweeps
 from curvgan._evaluation.state import Snapshot
 from curvgan._rules.speculation import speculating
+from curvgan._settings import PlainState
 from curvgan._torch_internals import make_fx
 
 aten = torch.ops.aten
@@ -37,22 +36,22 @@ _log = logging.getLogger("curvgan")
 
 
 class Graph:
-    def __init__(self, module: fx.GraphModule, generate: bool, obstacle: str | None) -> None:
-        self.module, self.generate, self.obstacle = module, generate, obstacle
-        self.requests: dict[Request, list[Tensor]] = {}  # each with stand-ins for its vectors
+    def __init__(self, module: fx.GraphModule, device: torch.device, generate: bool, obstacle: str | None) -> None:
+        self.module, self.device, self.generate, self.obstacle = module, device, generate, obstacle
+        self.requests: dict[Hashable, tuple[Request, list[Tensor]]] = {}  # each with stand-ins for its vectors
         self.plans: dict[Any, Plan] = {}  # by the choice of kernels
         self.repeats = False  # whether one call's products have come twice, or out of their first order
 
     def note(self, request: Request, vectors: Sequence[Tensor]) -> None:
-        self.requests.setdefault(request, [vector.new_ones(()).expand(vector.shape) for vector in vectors])
+        self.requests.setdefault(request.key, (request, [v.new_ones(()).expand(v.shape) for v in vectors]))
 
 
 class Plan:
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None, *, generate: bool) -> None:
-        self.found: dict[Request, list[int]] = {}  # the inputs in which a derivative is not known to be zero
-        self.places: dict[Request, tuple[int, slice]] = {}  # its phase, and its part of that one's results
-        self.is_final, device = generate == graph.generate, device_of(inputs)
-        with COMPILER, Snapshot(device=device), plain_state(device):
+        self.forms: dict[Hashable, list[Any]] = {}  # each request's results, with an ellipsis for each tensor
+        self.places: dict[Hashable, tuple[int, slice]] = {}  # its phase, and its part of that one's results
+        self.is_final, device = generate == graph.generate, graph.device
+        with COMPILER, Snapshot(device=device), PlainState(device):
             _log.warning("curvgan: tracing the loss with %d of its derivatives.", len(graph.requests))
             whole, self.draws, examples = self._traced(graph, inputs, cast)
             self.written = _writes_as_results(whole)
@@ -67,23 +66,23 @@ class Plan:
 
     def _traced(self, graph: Graph, inputs: Sequence[Tensor], cast: Any) -> tuple[Any, list[Draw], list[Tensor]]:
         own = [tracing.alike(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs]
-        vectors = [
-            like.clone(memory_format=torch.contiguous_format) for likes in graph.requests.values() for like in likes
-        ]
+        requests = [request for request, _ in graph.requests.values()]
+        likes = [like for _, likes in graph.requests.values() for like in likes]
+        vectors = [like.clone(memory_format=torch.contiguous_format) for like in likes]
 
         def work(*tensors: Tensor) -> list[Tensor]:
             """The graph's outputs, whether the rules' assumptions hold, and then each request's results."""
-            twice, given = any(request.kind == "product" for request in graph.requests), iter(tensors[len(own) :])
+            twice, given = dict.fromkeys(pair for r in requests for pair in r.twice), iter(tensors[len(own) :])
             with speculating() as assumed:
-                passes = Passes(graph.module, tensors[: len(own)], cast, Snapshot(), twice=twice)
+                passes = Passes(graph.module, tensors[: len(own)], cast, Snapshot(), twice=bool(twice))
             self.dtypes, self.reach, self.count = passes.dtypes, passes.reach, len(passes.outputs)
             results = [*passes.outputs, torch.stack(assumed).all() if assumed else torch.ones((), dtype=torch.bool)]
-            if twice:
-                passes.prepare(list(graph.requests))
-            for request, likes in graph.requests.items():
-                pieces = passes.derivative(request, list(islice(given, len(likes))))
-                self.found[request] = list(pieces)
-                results += [piece.contiguous() for piece in pieces.values()]
+            for output, places in twice:  # one graph of each gradient then serves every request
+                passes.gradient(output, places)
+            for key, (request, likes) in graph.requests.items():
+                found = request.work(passes, list(islice(given, len(likes))))
+                self.forms[key] = [... if isinstance(value, Tensor) else value for value in found]
+                results += [value.contiguous() for value in found if isinstance(value, Tensor)]
             return results
 
         traced = make_fx(work)(*own, *vectors)
@@ -101,14 +100,14 @@ class Plan:
         vectors, remaining = iter(inputs[fixed:]), iter(results[self.count + 1 : len(results) - len(self.written)])
         first = [*results[: self.count + 1], *results[len(results) - len(self.written) :]]
         phases = [Phase(dict(inputs[:fixed]), first)]
-        for request, likes in graph.requests.items():
-            own = list(islice(remaining, len(self.found[request])))
-            if request.kind == "gradient":
-                self.places[request] = 0, slice(len(first), len(first) + len(own))
-                first += own
-            else:
-                self.places[request] = len(phases), slice(None)
+        for key, (_, likes) in graph.requests.items():
+            own = list(islice(remaining, self.forms[key].count(...)))
+            if likes:
+                self.places[key] = len(phases), slice(None)
                 phases.append(Phase(dict(islice(vectors, len(likes))), own))
+            else:
+                self.places[key] = 0, slice(len(first), len(first) + len(own))
+                first += own
         return phases
 
 

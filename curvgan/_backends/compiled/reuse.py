@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, fx
 
 from curvgan import _cache
-from curvgan._backends.compiled.passes import device_of
 from curvgan._backends.compiled.plans import COMPILER, Graph, Plan
 from curvgan._settings import kernel_choices
 
@@ -35,11 +34,11 @@ def _key(graph: Graph, inputs: Sequence[Tensor], cast: torch.dtype | None) -> An
     """All that a plan follows from, or ``None`` if the graph's text does not tell what it computes."""
     if not all(map(_is_told_by_its_text, graph.module.graph.nodes)):
         return None
-    device = device_of(inputs)
+    device = graph.device
     return (
         graph.module.code,
         [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in inputs],
-        [(request, [(like.shape, like.dtype) for like in likes]) for request, likes in graph.requests.items()],
+        [(key, [(like.shape, like.dtype) for like in likes]) for key, (_, likes) in graph.requests.items()],
         (
             cast,
             graph.repeats,

@@ -1,7 +1,9 @@
 """The two uses of a loss that is compiled with its forward pass: a backend for steps, and ``curvgan.compile``."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import count
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,12 +11,12 @@ from torch import Tensor
 
 from curvgan import _rules
 from curvgan._backends.compiled.front_end import FrontEnd
-from curvgan._backends.compiled.passes import Request, UntraceableError
+from curvgan._backends.compiled.passes import Passes, Request, UntraceableError
 from curvgan._backends.compiled.sessions import Session
-from curvgan._backends.protocol import Backend, Derivatives
+from curvgan._backends.protocol import Backend, Derivatives, Fusing, Work
 from curvgan._errors import CurvganError, UnsupportedError, first_line
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.state import Snapshot, storage_of
+from curvgan._evaluation.state import Snapshot
 from curvgan._layout import Pieces
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.routing import Rules
@@ -26,12 +28,13 @@ class TracedLosses:
 
     def __init__(self, generate: bool) -> None:
         self._sessions: list[Session] | None = None  # while the front end is to be used
+        self._snapshot: Snapshot | None = None
         self.generates = generate
         self._front_ends: dict[tuple[str, ...], FrontEnd] = {}  # by turn, so that none computes another's gradients
 
     def _keep(self, session: Session) -> Sequence[Tensor]:
         assert self._sessions is not None
-        if any(tensor.requires_grad and (tensor.grad_fn or hooks_of(tensor)) for tensor in session.inputs):
+        if any(map(attrgetter("grad_fn"), session.inputs)) or any(map(hooks_of, session.inputs)):
             raise UntraceableError("it takes a tensor that has a hook, or that was computed with a graph outside it")
         self._sessions.append(session)
         return session.outputs
@@ -45,71 +48,93 @@ class TracedLosses:
             return part()
         if turn not in self._front_ends:
             self._front_ends[turn] = FrontEnd(self.generates, self._keep)
-        return self._front_ends[turn](part.func, part.args, part.keywords)
+        return self._front_ends[turn](part.func, part.args, part.keywords, self._snapshot)
 
-    def backend(self, otherwise: Backend) -> Backend:
-        return otherwise if self.is_given_up else otherwise._replace(run=partial(self._run, otherwise))
+    def backend(self, otherwise: Backend, before_eager: Callable[[], None]) -> Backend:
+        return Backend(otherwise.name, otherwise.rules, partial(self._run, otherwise, before_eager))
 
-    def _run(self, otherwise: Backend, evaluation: Evaluation, rules: Rules) -> Derivatives:
-        sessions = self._sessions = []
+    def _run(
+        self, otherwise: Backend, before_eager: Callable[[], None], evaluation: Evaluation, rules: Rules
+    ) -> Derivatives | Fusing:
+        sessions, self._snapshot = list[Session](), evaluation.snapshot
+        self._sessions = sessions
         try:
             if not self.is_given_up:
                 evaluation.run_unwatched()
                 if len(sessions) == 1:
-                    return _Derivatives(sessions[0], evaluation)
+                    return _fusing(sessions[0], evaluation)
         except UntraceableError:
             pass
         finally:
-            self._sessions = None
+            self._sessions = self._snapshot = None
         evaluation.rewind()
+        before_eager()
         return otherwise.run(evaluation, rules)
 
 
-class _Derivatives:
-    def __init__(self, session: Session, evaluation: Evaluation) -> None:
-        self._session = session
-        indices = {id(parameter): index for index, parameter in enumerate(evaluation.parameters)}
-        self._index = {place: indices[id(t)] for place, t in enumerate(session.inputs) if id(t) in indices}
-        self._place = {index: place for place, index in self._index.items()}
-        outputs = {
-            (storage_of(t), t.storage_offset()): place for place, t in enumerate(session.outputs) if t.numel() == 1
-        }
-        self._output = [outputs.get((storage_of(loss), loss.storage_offset())) for loss in evaluation.losses]
-        if any(
-            place is None and loss.requires_grad for place, loss in zip(self._output, evaluation.losses, strict=True)
-        ):
-            raise UntraceableError("it returns a tensor that it did not compute")
-        reach = (set() if output is None else session.reach[output] for output in self._output)
-        self._reach = evaluation.reach = [{self._index[p] for p in places if p in self._index} for places in reach]
-        evaluation.dtypes = session.dtypes
+def _fusing(session: Session, evaluation: Evaluation) -> Fusing:
+    indices = dict(zip(map(id, evaluation.parameters), count()))
+    places = {output.data_ptr(): place for place, output in enumerate(session.outputs) if output.numel() == 1}
+    outputs = tuple(places.get(loss.data_ptr()) for loss in evaluation.losses)
+    if any(place is None and loss.requires_grad for place, loss in zip(outputs, evaluation.losses, strict=True)):
+        raise UntraceableError("it returns a tensor that it did not compute")
+    wiring = _wiring(tuple(map(indices.get, map(id, session.inputs))), outputs, session.reach)
+    evaluation.reach, evaluation.dtypes = wiring.reach, session.dtypes
 
-    def _places(self, loss: int, indices: Any) -> tuple[int, ...]:
-        return tuple(self._place[index] for index in indices if index in self._reach[loss])
+    def run(work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        request = Request((work.key, wiring.key), partial(wiring.run, work), wiring.losses if tensors else ())
+        return derivative(session, request, tensors)
 
-    def _derivative(self, request: Request, vectors: Sequence[Tensor] = ()) -> Pieces:
-        return {self._index[place]: piece for place, piece in derivative(self._session, request, vectors).items()}
+    return Fusing(run)
+
+
+class _Wiring:
+    """Which of a graph's inputs are the parameters, and which of its outputs the losses."""
+
+    def __init__(self, indices: Sequence[int | None], outputs: Sequence[int | None], reach: Sequence[Sequence[int]]):
+        self.key, self.output = repr((indices, outputs)), outputs
+        self.index = {place: index for place, index in enumerate(indices) if index is not None}
+        self.place = {index: place for place, index in self.index.items()}
+        reached = [() if output is None else tuple(p for p in reach[output] if p in self.index) for output in outputs]
+        self.reach = [{self.index[place] for place in places} for places in reached]
+        self.losses = [(o, places) for o, places in zip(outputs, reached, strict=True) if o is not None and places]
+
+    def run(self, work: Work, passes: Passes, tensors: Sequence[Tensor]) -> list[Any]:
+        return work(_Wired(passes, self), tensors)
+
+
+_wiring = lru_cache(64)(_Wiring)
+
+
+class _Wired:
+    def __init__(self, passes: Passes, wiring: _Wiring) -> None:
+        self._passes, self._wiring = passes, wiring
+
+    def _places(self, losses: Collection[int], indices: Iterable[int]) -> list[int]:
+        reach = set[int]().union(*(self._wiring.reach[loss] for loss in losses))
+        return [self._wiring.place[index] for index in indices if index in reach]
+
+    def _by_index(self, pieces: Pieces) -> Pieces:
+        return {self._wiring.index[place]: piece for place, piece in pieces.items()}
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
-        places, output = self._places(loss, wrt), self._output[loss]
-        return self._derivative(Request("gradient", ((output, ()),), places)) if places and output is not None else {}
+        places, output = self._places([loss], wrt), self._wiring.output[loss]
+        return self._by_index(self._passes.gradient(output, places)) if places and output is not None else {}
 
     def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
         self.gradient(loss, columns)
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        covered = {loss: places for loss, vector in vectors.items() if (places := self._places(loss, vector))}
-        rows = tuple(self._place[index] for index in wrt if any(index in self._reach[loss] for loss in covered))
-        if not rows:
-            return {}
-        if len({self._output[loss] for loss in covered}) < len(covered):  # two players share one loss
-            parts = [self.hessian_product({loss: vectors[loss]}, wrt) for loss in covered]
-            return {i: torch.stack([p[i] for p in parts if i in p]).sum(0) for i in wrt if any(i in p for p in parts)}
-        sources: Any = tuple((self._output[loss], places) for loss, places in covered.items())
-        pieces = [vectors[loss][self._index[place]] for loss, places in covered.items() for place in places]
-        return self._derivative(Request("product", sources, rows), pieces)
+        seeds: dict[Any, Pieces] = {}
+        for loss, vector in vectors.items():
+            for place in self._places([loss], vector):
+                own, piece = seeds.setdefault(self._wiring.output[loss], {}), vector[self._wiring.index[place]]
+                own[place] = own[place] + piece if place in own else piece  # two players may share one loss
+        rows = self._places(vectors, wrt)
+        return self._by_index(self._passes.hessian_product(seeds, rows)) if seeds and rows else {}
 
 
-def derivative(session: Session, request: Request, vectors: Sequence[Tensor]) -> Mapping[int, Tensor]:
+def derivative(session: Session, request: Request, vectors: Sequence[Tensor]) -> Sequence[Any]:
     try:
         return session.derivative(request, vectors)
     except (CurvganError, Warning, torch.OutOfMemoryError):
@@ -140,12 +165,16 @@ class _Compiled(torch.autograd.Function):
         _, session = ctx.saved_tensors, ctx.session
         given = {place: cotangent for place, cotangent in enumerate(cotangents) if cotangent is not None}
         wrt = tuple(place for place, is_wanted in enumerate(wanted(ctx)) if is_wanted)
-        request = Request("pullback", tuple((place, ()) for place in given), wrt)
-        found = derivative(session, request, list(given.values())) if given and wrt else {}
+        request = Request(("pullback", *given, wrt), partial(_pullback, tuple(given), wrt))
+        found = dict(zip(wrt, derivative(session, request, [*given.values()]), strict=True)) if given and wrt else {}
         if not keeps_graph():
             del ctx.session
         # A result may be a tensor that the session keeps, and .grad is later added to in place.
-        return None, *(found[place].clone() if place in found else None for place in range(len(session.inputs)))
+        return None, *(None if t is None else t.clone() for t in map(found.get, range(len(session.inputs))))
+
+
+def _pullback(outputs: Sequence[int], wrt: Sequence[int], passes: Passes, cotangents: Sequence[Tensor]) -> list[Any]:
+    return list(map(passes.pullback(dict(zip(outputs, cotangents, strict=True)), wrt).get, wrt))
 
 
 class CompiledLoss:
@@ -157,7 +186,8 @@ class CompiledLoss:
             load_dynamo()
             if compiler_stance().stance == "force_eager":  # inside a Game, which applies its own rules
                 return self._function(*args, **keywords)
-            start = Snapshot(device=torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
+            start, device = Snapshot(), torch.accelerator.current_accelerator(check_available=True)
+            start.keep_generators(device or torch.device("cpu"), numpy=False)
             try:
                 return self._front_end(self._function, args, keywords)
             except UntraceableError:

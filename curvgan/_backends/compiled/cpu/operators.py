@@ -20,6 +20,7 @@ from curvgan._kernels.problem import problem_of
 Rule = Callable[..., Value | None]
 
 _SMALL_PRODUCT = 4_000_000  # multiplications
+_THIN = 4
 _CHANNELS_LAST = 4, 1, 3, 2
 # Each passes NaN on as PyTorch does.
 _ARITHMETIC = {
@@ -129,6 +130,10 @@ def _matrix_product(steps: Steps, form: Form, a: Value, b: Value) -> Value | Non
         return _contraction(steps, form, a, b)
     if library.load() is None:
         return None
+    if columns <= _THIN < rows < depth:  # the kernel's vectors run along the columns
+        flipped = Form.ordered((columns, rows), form.dtype)
+        turned: Any = _matrix_product(steps, flipped, viewed(b, Tensor.t), viewed(a, Tensor.t))
+        return viewed(turned, Tensor.t)
     a, b, result = steps.stored(a), steps.stored(b), Form.ordered(form.shape, form.dtype).new()
     fields = rows, depth, columns, choice.threads_for(2 * work), *a.strides, *b.strides
     steps.run(library, "product", fields, a, b, result)

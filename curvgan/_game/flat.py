@@ -1,0 +1,132 @@
+"""Gradients and products on flat vectors over players, from a backend's derivatives of the evaluated scalars."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._backends.protocol import Derivatives
+from curvgan._layout import Layout, Pieces
+from curvgan._torch_internals import in_trace
+from curvgan.linalg._solvers import length
+
+Names = tuple[str, ...]
+# For each row player, the column players whose blocks are present.
+Pattern = Mapping[str, Sequence[str]]
+
+
+class Flat:
+    """Of one microbatch on one rank.
+
+    Attributes:
+        products: The passes through second derivatives so far.
+        empty: The rows and the columns of those that had no term at all.
+    """
+
+    def __init__(self, derivatives: Derivatives, layout: Layout, maximize: str | None, is_half: bool) -> None:
+        self._derivatives, self._layout, self._maximize, self._is_half = derivatives, layout, maximize, is_half
+        # Each player's loss is one of the scalars, or for the maximiser its negative.
+        self._scalar = {name: number if maximize is None else 0 for number, name in enumerate(layout.players)}
+        self.products, self.empty = 0, list[tuple[Sequence[int], set[int]]]()
+
+    def split(self, vector: Tensor, players: Names = ()) -> dict[str, Tensor]:
+        return self._layout.parts(vector, players)
+
+    def block(self, row: str, column: str) -> Callable[[Tensor], Tensor]:
+        return partial(self.product, {row: (column,)}, (column,))
+
+    def gradient(self, players: Names) -> Tensor:
+        pieces: Pieces = {}
+        for scalar in dict.fromkeys(self._scalar[player] for player in players):
+            sharing = [player for player in players if self._scalar[player] == scalar]
+            pieces |= self._derivatives.gradient(scalar, self._layout.indices(sharing))
+        return self._signed(pieces, players)
+
+    def cross_gradient(self, player: str, wrt: str) -> Tensor:
+        """In a general-sum game."""
+        return self._layout.join(self._derivatives.gradient(self._scalar[player], self._layout.indices([wrt])), [wrt])
+
+    def product(self, pattern: Pattern, columns: Names, vector: Tensor) -> Tensor:
+        """Row i is ``grad_i <grad loss_i, v>``."""
+        v = self._layout.split(vector, columns)
+        pieces: Pieces = {}
+        for scalar, rows, present in self._passes(pattern):
+            pieces |= self._hessian_product({scalar: {i: v[i] for i in present}}, rows)
+        return self._signed(pieces, tuple(pattern))
+
+    def transposed_product(self, pattern: Pattern, columns: Names, vector: Tensor) -> Tensor:
+        """Column j is ``grad_j sum_i <grad_i loss_i, u_i>``. Columns with the same rows share a pass."""
+        layout = self._layout
+        parts = layout.parts(vector, tuple(pattern)).items()
+        u = {row: layout.split(-part if row == self._maximize else part, [row]) for row, part in parts}
+        passes: dict[Names, list[str]] = {}
+        for column in columns:
+            passes.setdefault(tuple(row for row in pattern if column in pattern[row]), []).append(column)
+        pieces: Pieces = {}
+        for rows, targets in passes.items():
+            vectors: dict[int, Pieces] = {}
+            for row in rows:
+                vectors.setdefault(self._scalar[row], {}).update(u[row])
+            pieces |= self._hessian_product(vectors, layout.indices(targets))
+        return layout.join(pieces, columns)
+
+    def prepare(self, pattern: Pattern) -> None:
+        for scalar, rows, columns in self._passes(pattern):
+            self._derivatives.prepare(scalar, rows, columns)
+
+    def _passes(self, pattern: Pattern) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+        """The scalar, rows and columns of each pass. Rows with the same scalar and the same columns share one."""
+        groups: dict[tuple[int, tuple[int, ...]], list[str]] = {}
+        for row, present in pattern.items():
+            groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
+        return [(scalar, self._layout.indices(rows), columns) for (scalar, columns), rows in groups.items()]
+
+    def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        self.products += 1
+        if self._is_half:  # too narrow a range for a very short or long vector
+            size = length(torch.stack([length(p) for vector in vectors.values() for p in vector.values() if p.numel()]))
+            size = torch.where(size == 0, 1, size)
+            unit = {loss: _scaled(vector, 1 / size) for loss, vector in vectors.items()}
+            result = _scaled(self._derivatives.hessian_product(unit, wrt), size)
+        else:
+            result = self._derivatives.hessian_product(vectors, wrt)
+        if not result:
+            self.empty.append((wrt, {index for vector in vectors.values() for index in vector}))
+        return result
+
+    def _signed(self, pieces: Pieces, players: Names) -> Tensor:
+        """Joined, with the maximiser's part negated."""
+        if self._maximize is None or self._maximize not in players:
+            return self._layout.join(pieces, players)
+        if in_trace():  # where the negations are fused into the copies
+            flipped = self._layout.indices([self._maximize])
+            return self._layout.join({i: -piece if i in flipped else piece for i, piece in pieces.items()}, players)
+        whole = self._layout.join(pieces, players)
+        self._layout.parts(whole, players)[self._maximize].neg_()
+        return whole
+
+
+class Task(NamedTuple):
+    """``formula(flat, *settings, *tensors)``, which reads nothing else and writes nothing, so it may be compiled."""
+
+    formula: Callable[..., Any]  # gives a tensor or a tuple of them
+    settings: tuple[Any, ...]
+    layout: Layout
+    maximize: str | None
+    is_half: bool
+
+    @property
+    def key(self) -> str:
+        return repr((self.formula.__qualname__, self.settings, self.layout.form, self.maximize, self.is_half))
+
+    def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]:
+        """The formula's tensors, and then what ``Flat`` has counted."""
+        flat = Flat(derivatives, self.layout, self.maximize, self.is_half)
+        found = self.formula(flat, *self.settings, *tensors)
+        return [*([found] if isinstance(found, Tensor) else found), flat.products, flat.empty]
+
+
+def _scaled(pieces: Pieces, factor: Tensor) -> Pieces:
+    return {index: (piece.to(factor.dtype) * factor).to(piece.dtype) for index, piece in pieces.items()}
