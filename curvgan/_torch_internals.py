@@ -22,6 +22,9 @@ from torch.autograd.graph import Node
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
+# On lists of tensors, in one call and on a GPU in a few kernels.
+copy_each: Any = torch._foreach_copy_
+add_to_each: Any = torch._foreach_add_
 # Descriptors, whose __get__ and __set__ are the functions that a mode sees.
 DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad
@@ -323,6 +326,11 @@ def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
 def flattened(tensors: Sequence[Tensor]) -> Tensor:
     """Dense tensors, joined in one call. A single one gives a view."""
     return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflattened(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views in the shapes of these tensors, made in one call."""
+    return torch._utils._unflatten_dense_tensors(flat, like)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

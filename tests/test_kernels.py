@@ -14,7 +14,7 @@ from curvgan import _cache
 from curvgan._kernels import choice, native
 from curvgan._kernels.problem import Problem
 from curvgan._layout import Layout
-from curvgan.optim import _fused
+from curvgan.optim._updates import Updates
 from tests import games, oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
@@ -210,7 +210,7 @@ BASES = [
 
 
 def update_of(base, weights, gradient):
-    return _fused.Updates().of(base, Layout({"x": weights}), ("x",), set(range(len(weights))), gradient)
+    return Updates().of(base, Layout({"x": weights}), ("x",), set(range(len(weights))), gradient, natively=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

@@ -134,7 +134,8 @@ class Evaluation:
     def differentiating(self) -> Iterator[None]:
         """The setting for any later pass: the caller's autocast and inference mode do not apply."""
         device = self.parameters[0].device.type
-        with guards.explaining_slips(), _in_this_thread(), torch.autocast(device, enabled=False):
+        uncast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+        with guards.explaining_slips(), _in_this_thread(), uncast:
             yield
 
 

@@ -36,11 +36,11 @@ SPEED = _joined(convolution.RULES, normalization.RULES)
 STOCK = _joined(CURES, normalization.STOCK_RULES)
 ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES)
 # On PyTorch's kernels, so that a run repeats bit for bit whatever was measured.
-FAST = _joined(CURES, SPEED, gates.RULES)
+FAST = _joined(CURES, SPEED, gates.EAGER_RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
 # No cure, but only the convention that an embedding's padding row is a constant.
 UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
-TRACED = _joined(FAST, indexing.DENSE_RULES)
+TRACED = _joined(FAST, gates.RULES, indexing.DENSE_RULES)
 
 
 @contextmanager

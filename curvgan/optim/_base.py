@@ -22,10 +22,10 @@ from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
 from curvgan.optim._bases import Base, Groups, Subtract, usable_base
-from curvgan.optim._fused import Updates
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 from curvgan.optim._step import Step, StepInfo
 from curvgan.optim._stored import StoredOptimizer, require_game
+from curvgan.optim._updates import Update, Updates
 
 # A function with the arguments of linalg.cg, or the name of one in linalg.
 Solver = Callable[..., linalg.Solution] | str
@@ -157,8 +157,13 @@ class DirectionOptimizer(StoredOptimizer):
                 f"above rtol={self.rtol:g}. Raise max_iter or lower lr. From here on only info.converged says so."
             )
             self._warned = True
-        if step.last_update is not None and not step.last_update.make():
-            self._expect_finite(step, step.last_update.direction)
+        if step.last_update is not None:
+            with PlainState(step.layout.device):
+                self._make(step, step.last_update)
+
+    def _make(self, step: Step, update: Update) -> None:
+        if not update.make():
+            self._expect_finite(step, update.direction)
             step.settle()
             raise step.not_finite("step")
 
@@ -185,19 +190,20 @@ class DirectionOptimizer(StoredOptimizer):
             direction = direction * (self.max_grad_norm / length(direction)).clamp_max(1)
         # As in PyTorch, a parameter that no loss uses is skipped, weight decay and all. Ranks may differ in their use.
         used = point.connections.used if point.ranks.size == 1 else set(layout.indices(players))
-        update = self._updates.of(self.base, layout, players, used, direction) if step.generates_code else None
+        update = self._updates.of(self.base, layout, players, used, direction, natively=step.generates_code)
+        if update is None or update.results:
+            self._expect_finite(step, given)
+            step.expect_finite("step", update.results if update else ())
         if update is not None and is_last and step.owner is self:
             step.last_update = update
             return
         self._groups_of(layout)
-        self._expect_finite(step, given)
         gradients = {layout.parameters[i]: piece for i, piece in layout.split(direction, players).items() if i in used}
         states = [] if isinstance(self.base, Subtract) else [self.state[p] for p in gradients if p in self.state]
         step.snapshot.keep_entries(*states)
         step.snapshot.keep([*gradients, *_tensors_of(states)])
         if update is not None:
-            if not update.make():
-                raise step.not_finite("step")
+            self._make(step, update)
             return
         with step.snapshot.nested() as own_gradients:
             own_gradients.keep_attribute(listed := self._listed(), "grad")

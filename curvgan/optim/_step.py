@@ -17,7 +17,7 @@ from curvgan._game.batches import Loss, bind
 from curvgan._game.game import Game
 from curvgan._game.linearization import Point, extremes_of
 from curvgan._torch_internals import flattened
-from curvgan.optim._fused import Update
+from curvgan.optim._updates import Update
 
 _SMALL = 4096  # entries, which cost less to copy than a call of their own does
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_FEW = 1 << 16  # entries of a layer's activations, up to which the zeros cost less than this rule's Python
+
 
 class _Gate(torch.autograd.Function):
     @staticmethod
@@ -44,8 +46,13 @@ def _relu(input: Tensor, inplace: bool = False) -> Any:
     return _leaky_relu(input, 0.0, inplace)
 
 
+def _where_it_gains(rule: Any, input: Tensor, *args: Any, **options: Any) -> Any:
+    return NotImplemented if input.dim() <= 2 and input.numel() <= _FEW else rule(input, *args, **options)
+
+
 RULES: dict[Any, Any] = {
     F.leaky_relu: _leaky_relu,
     **dict.fromkeys([F.relu, torch.relu, Tensor.relu], _relu),
     **dict.fromkeys([torch.relu_, Tensor.relu_], partial(_relu, inplace=True)),
 }
+EAGER_RULES = {function: partial(_where_it_gains, rule) for function, rule in RULES.items()}

@@ -1,0 +1,75 @@
+"""The update of SGD, RMSprop or Adam over all parameters at once. It changes nothing unless all of it is finite."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._layout import Layout
+from curvgan._torch_internals import has_step_hooks
+from curvgan.optim._bases import PerPlayer
+from curvgan.optim._updates import joined, native
+from curvgan.optim._updates.listing import Entry, Group, Table, Update, state_keys
+
+_MOST_JOINED = 1 << 18  # entries on a CPU, above which the copies cost more than a call for each tensor
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class Updates:
+    """Makes one optimizer's updates, and lists its tensors again only after a change."""
+
+    def __init__(self) -> None:
+        # By the players whose turn it is. What a mark names is held, so that no id is reused.
+        self._known: dict[Sequence[str], tuple[Any, list[Any], Table]] = {}
+
+    def __reduce__(self) -> Any:
+        return Updates, ()
+
+    def of(
+        self, base: Any, layout: Layout, players: Sequence[str], used: set[int], direction: Tensor, *, natively: bool
+    ) -> Update | None:
+        """``None`` where the base must step itself: another class, a hook, a first step, or unusual tensors."""
+        parts = base.parts if isinstance(base, PerPlayer) else [base]
+        groups = [Group(part, own, state_keys(part, own)) for part in parts for own in part.param_groups]
+        keys, lists = [group.keys for group in groups], [group.settings["params"] for group in groups]
+        if None in keys or type(direction) is not Tensor or any(map(has_step_hooks, {base, *parts})):
+            return None
+        states = [base.state, *map(dict.values, base.state.values())] if any(keys) else []
+        held = list(chain(*lists, *states))
+        mark = layout, used, natively, keys, list(map(len, lists)), list(map(id, held))
+        known, _, table = self._known.get(players, (None, None, None))
+        if table is None or known != mark or not table.is_current():
+            self._known.pop(players, None)
+            if (table := _table(base, groups, layout, players, used, natively)) is None:
+                return None
+            self._known[players] = mark, held, table
+        return table.update(groups, direction)
+
+
+def _table(
+    base: Any, groups: Sequence[Group], layout: Layout, players: Sequence[str], used: set[int], natively: bool
+) -> Table | None:
+    may_join = layout.device.type != "cpu" or layout.size(players) <= _MOST_JOINED
+    if not (natively or may_join):
+        return None
+    numbers = {id(weight): number for number, group in enumerate(groups) for weight in group.settings["params"]}
+    entries, start = [], 0
+    for index in layout.indices(players):
+        if (number := numbers.get(id(weight := layout.parameters[index]))) is None:
+            return None
+        if index in used:
+            state: Any = {key: base.state.get(weight, {}).get(key) for key in groups[number].keys or ()}
+            if type(weight) not in _PLAIN or not all(_fits(key, value, weight) for key, value in state.items()):
+                return None
+            entries.append(Entry(weight, start, number, state))
+        start += weight.numel()
+    if entries and natively and (table := native.table_of(entries)):
+        return table
+    return joined.Joined(entries) if entries and may_join else None
+
+
+def _fits(key: str, value: Any, weight: Tensor) -> bool:
+    form = ((), torch.float32, torch.device("cpu")) if key == "step" else (weight.shape, weight.dtype, weight.device)
+    return type(value) is Tensor and value.layout == torch.strided and (value.shape, value.dtype, value.device) == form

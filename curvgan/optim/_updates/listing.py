@@ -1,0 +1,65 @@
+"""What the two ways to update share."""
+
+from collections.abc import Mapping, Sequence
+from itertools import starmap
+from operator import call
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, optim
+
+from curvgan.optim._bases import Subtract
+
+
+class Group(NamedTuple):
+    base: optim.Optimizer
+    settings: Mapping[str, Any]
+    keys: tuple[str, ...] | None
+
+
+class Entry(NamedTuple):
+    weight: Tensor
+    start: int  # in the flat direction
+    group: int
+    state: Mapping[str, Tensor]
+
+
+class Update:
+    """``calls`` make it, and the last gives ``False`` or 0 if it has declined. They run no Python.
+
+    Attributes:
+        results: What must be found finite first.
+    """
+
+    def __init__(self, direction: Tensor, calls: Sequence[tuple[Any, ...]], results: Sequence[Tensor] = ()) -> None:
+        self.direction, self.results, self._calls, self._returned = direction, results, calls, list[Any]()
+
+    @property
+    def is_made(self) -> bool:
+        return bool(self._returned) and self._returned[-1] != 0
+
+    def make(self) -> bool:
+        # No line of Python runs between the calls and the note of them, so Ctrl-C cannot part them.
+        self._returned.extend(starmap(call, self._calls))
+        return self.is_made
+
+
+class Table(Protocol):
+    def is_current(self) -> bool:
+        """Given that the tensors are the same objects."""
+
+    def update(self, groups: Sequence[Group], direction: Tensor) -> Update | None: ...
+
+
+def state_keys(base: optim.Optimizer, g: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Those of the state that the update reads, or ``None`` for an optimizer that is not known to be elementwise."""
+    kind = type(base)
+    if kind is Subtract:
+        return ()
+    if kind not in (optim.SGD, optim.RMSprop, optim.Adam, optim.AdamW) or g["maximize"] or g["differentiable"]:
+        return None
+    buffer = ("momentum_buffer",) * bool(g.get("momentum"))
+    if kind is optim.SGD:
+        return buffer
+    if kind is optim.RMSprop:
+        return ("step", "square_avg", *buffer, *("grad_avg",) * g["centered"])
+    return ("step", "exp_avg", "exp_avg_sq", *("max_exp_avg_sq",) * g["amsgrad"])
