@@ -83,6 +83,7 @@ def shaped(x, w, m):
         *(torch.cat([x, 2 * x[:, :3]], 1), aten.select_backward(w[0], w.shape, 0, -2)),
         aten.slice_backward(w[1::2], w.shape, 0, 1, 999, 2),
         *(w @ m, w.T @ w, m.T @ w.T, F.linear(w, m.T, m[0]), w @ m[:, 0], m[0] @ m[1], w[:, :2] @ m[:2], w[:1] @ m),
+        *(w.T @ w[:, :3], w[:, :9].T @ w[:, 1:3]),
         *(*w.unbind(1)[:2], *(3 * w).split(17), w.diagonal(1)),
         *(w.unfold(0, 3, 2).sum(2), w.T.reshape(-1), w[0].expand(3, -1)),
         F.conv2d(x, w[:6, :37, None, None], m[0, :6], 2, 1),

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +17,10 @@ import curvgan
 from curvgan import _rules, optim
 from curvgan._backends.compiled import cuda_graph, stages
 from curvgan._training.building import device_named
-from tests import awkward, games, stand_ins, test_awkward
+from tests import awkward, games, stand_ins, test_awkward, test_whole_steps
 from tests.oracles import error
 from tests.test_compiled import compilations, fused, mixed, traced  # noqa: F401
-from tests.test_optimizers import OPTIMIZERS, every_optimizer
+from tests.test_optimizers import OPTIMIZERS, every_optimizer, everything
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -116,6 +117,45 @@ def test_a_graph_holds_no_copy_of_the_point_and_keeps_its_function():
     assert [result.tolist() for (result,) in results] == [[1, 0], [1, 1], [1, 2]]
     assert seen[0] is point
     assert alive() is not None
+
+
+@pytest.mark.parametrize(("name", "graphs"), [("consensus", 2), ("acgd", 3), ("alternating", 2)])
+def test_a_compiled_steps_graphs_last_from_step_to_step(name, graphs, captured):
+    ends = []
+    for compiled in (False, True):
+        game, (real, z) = test_whole_steps.stateful()
+        optimizer = OPTIMIZERS[name](game)
+        optimizer.compile(generate=False) if compiled else None
+        infos = [optimizer.step(torch.randn_like(real), z) for _ in range(6)]
+        captured.clear()
+        with mock.patch.object(cuda_graph, "copy_each", wraps=cuda_graph.copy_each) as replays:
+            infos += [optimizer.step(torch.randn_like(real), z) for _ in range(2)]
+        assert not captured
+        ends.append((everything(game, optimizer), [(info.losses, info.aux) for info in infos]))
+    assert len({id(call.args[0][0]) for call in replays.call_args_list}) == graphs
+    test_whole_steps.assert_agree(*ends)
+
+
+def test_losses_that_wait_together_do_not_share_a_graphs_memory(captured):
+    D = nn.Sequential(nn.Linear(3, 5), nn.Softplus(), nn.Linear(5, 1)).double()
+    plain, parameters = partial(curvgan.losses.r1_penalty, D), list(D.parameters())[:-1]
+    compiled = curvgan.compile(plain, generate=False)
+    for count in (1, 1, 1, 1, 1, 3, 1, 2):
+        batches = torch.randn(count, 9, 3).double()
+        for value, x in zip([compiled(x) for x in batches], batches, strict=True):
+            test_whole_steps.assert_agree(*(torch.autograd.grad(v, parameters) for v in (value, plain(x))))
+    assert len(captured) == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("generate", [False, True])
+@pytest.mark.parametrize("name", ["consensus", "acgd", "alternating"])
+def test_compiled_steps_on_a_gpu(name, generate):
+    def make():
+        game, batch = games.zero_sum(device="cuda")
+        return OPTIMIZERS[name](game), batch, lambda _: batch[0].normal_()
+
+    torch.testing.assert_close(*test_whole_steps.both_ends(make, steps=8, generate=generate), rtol=1e-8, atol=1e-8)
 
 
 def raises(*_):

@@ -1,6 +1,7 @@
 """Our C++ kernels against PyTorch's, and the choice between them."""
 
 import copy
+import sys
 from functools import partial
 
 import pytest
@@ -102,6 +103,17 @@ def test_a_few_channels_beside_many(few, dtype, tolerance):
 )
 def test_winograd(geometry, threads):
     assert assert_all_kernels_right(cases(*geometry), threads) == {"winograd", "direct"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's BLAS is looked for under its name on Linux")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("channels", [(5, 9), (1, 4), (4, 1), (6, 6)])
+def test_a_kernel_of_one_tap_by_blas(channels, dtype, tolerance):
+    problems = list(cases(3, channels, 1, (2, 7), (1, 1), (1, 1), (0, 0), dtype=dtype))
+    for problem, (image, weight), expected in problems[:4]:
+        turned, spread = weight.transpose(0, 1).contiguous().transpose(0, 1), weight.repeat_interleave(2, 1)[:, ::2]
+        problems += [(problem, (image, other), expected) for other in (turned, spread)]
+    assert "blas" in assert_all_kernels_right(problems, 2, tolerance)
 
 
 def test_float32_rounds_little():
@@ -209,8 +221,8 @@ BASES = [
 ]
 
 
-def update_of(base, weights, gradient):
-    return Updates().of(base, Layout({"x": weights}), ("x",), set(range(len(weights))), gradient, natively=True)
+def update_of(base, weights, gradient, natively=True):
+    return Updates().of(base, Layout({"x": weights}), ("x",), set(range(len(weights))), gradient, natively=natively)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -236,6 +248,61 @@ def test_the_fused_update_is_pytorchs_and_all_or_nothing(make, dtype):
         rtol=tolerance,
         atol=tolerance,
     )
+
+
+@pytest.mark.parametrize("make", BASES)
+def test_the_joined_update_is_pytorchs(make):
+    theirs = [nn.Parameter(torch.randn(shape)) for shape in ((), (3, 7), (5,), (1003,))]
+    theirs[1].data = theirs[1].data.T
+    ours = copy.deepcopy(theirs)
+    bases = [make([{"params": own[2:3], "weight_decay": 0.5}, {"params": own[:2] + own[3:]}]) for own in (theirs, ours)]
+    for step in range(5):
+        for first, second in zip(theirs, ours, strict=True):
+            first.grad = second.grad = torch.randn_like(first)
+        bases[0].step()
+        with torch.no_grad():
+            gradient = torch.cat([p.grad.flatten() for p in ours])
+            update_of(bases[1], ours, gradient, natively=False).make() if step else bases[1].step()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(base.state_dict()["state"] for base in bases))
+
+
+def lag(base, weights):
+    base.state[weights[0]]["step"] -= 1
+
+
+CHANGES = {
+    "new data": lambda base, weights: setattr(weights[0], "data", weights[0].data + 1),
+    "transposed data": lambda base, weights: setattr(weights[0], "data", weights[0].data.T),
+    "new state": lambda base, weights: base.state[weights[0]].update(exp_avg=torch.ones(3, 3).double()),
+    "new state data": lambda base, weights: setattr(base.state[weights[1]]["exp_avg"], "data", torch.ones(2).double()),
+    "loaded state": lambda base, weights: base.load_state_dict(copy.deepcopy(base.state_dict())),
+    "cleared state": lambda base, weights: base.state.clear(),
+    "a count that lags": lag,
+    "another group": lambda base, weights: base.add_param_group({"params": base.param_groups[0]["params"].pop(), "lr": 1}),
+    "a setting": lambda base, weights: base.param_groups[0].update(betas=(0.1, 0.2)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("natively", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_kept_table_follows_every_change(name, natively):
+    ends = []
+    for is_ours in (False, True):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.randn(shape).double()) for shape in ((3, 3), (2,))]
+        base, updates, layout, made = torch.optim.Adam(weights, 0.1), Updates(), Layout({"x": weights}), 0
+        for step in range(5):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape).double()
+            with torch.no_grad():
+                gradient = torch.cat([weight.grad.flatten() for weight in weights])
+                update = is_ours and updates.of(base, layout, ("x",), {0, 1}, gradient, natively=natively)
+                made += update.make() if update else bool(base.step())
+            step == 2 and CHANGES[name](base, weights)
+        assert made >= 2 * is_ours
+        ends.append((weights, base.state_dict()["state"]))
+    torch.testing.assert_close(*ends, rtol=1e-12, atol=1e-12)
 
 
 def test_a_base_that_does_more_steps_itself():

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import curvgan
 from tests import games, oracles
@@ -127,3 +128,66 @@ def test_the_rules_keep_autograds_safety_checks():
     x.zero_()
     with pytest.raises(RuntimeError, match="inplace"):
         stale.backward()
+
+
+def derivatives_up_to_the_third(function, x):
+    found = [y := function(x)]
+    for _ in range(3):
+        found.append(y := torch.autograd.grad(y.sin().sum(), x, create_graph=True)[0])
+    return found
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("function", "is_ruled"),
+    [
+        (nn.AvgPool2d(2), True),
+        (nn.AvgPool2d((2, 2), ceil_mode=True), True),
+        (nn.Upsample(scale_factor=2), True),
+        (nn.AvgPool2d(2, 1), False),
+        (nn.AvgPool2d(2, padding=1), False),
+        (nn.AvgPool2d(2, divisor_override=3), False),
+        (lambda x: F.avg_pool2d(x[..., 1:].contiguous(), 2), False),
+        (nn.Upsample(scale_factor=(2, 1)), False),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), False),
+    ],
+)
+def test_resampling_has_pytorchs_bits_and_derivatives(function, is_ruled, dtype):
+    x = torch.randn(3, 7, 54, 62, dtype=dtype)
+    x[0, 0], x[0, 1] = -0.0, 1e-40 * x[0, 1]
+    ruled = curvgan.fast_double_backward()(function)
+    found, expected = (derivatives_up_to_the_third(own, x.requires_grad_()) for own in (ruled, function))
+    assert ("Resampling" in found[0].grad_fn.name()) == is_ruled
+    assert found[0].stride() == expected[0].stride()
+    assert found[0].detach().numpy().tobytes() == expected[0].detach().numpy().tobytes()
+    torch.testing.assert_close(found, expected, **({"rtol": 1e-4, "atol": 1e-3} if dtype == torch.float32 else {}))
+    seeds = torch.randn(2, *found[0].shape, dtype=dtype)
+    torch.testing.assert_close(*(torch.autograd.grad(y[0], x, seeds, is_grads_batched=True) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d])
+def test_a_kernel_of_one_tap_is_a_product_for_each_sample(kind):
+    layer = kind(3, 5, 1).double()
+    x = torch.randn(2, 3, *[4] * (layer.weight.dim() - 2)).double().requires_grad_()
+    results = []
+    for function in (curvgan.fast_double_backward()(layer), layer):
+        y = function(x)
+        with FlopCounterMode(display=False) as counter:
+            (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+            results.append(torch.autograd.grad(slope.mul_(2).square().sum(), [x, *layer.parameters()]))
+        assert (set(counter.get_flop_counts()["Global"]) == {torch.ops.aten.bmm}) == (function is not layer)
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
+def test_the_zeros_that_relus_send_back_from_a_penalty_cost_no_convolution():
+    D = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()).double()
+    x, results, flops = torch.randn(2, 8, 32, 32).double().requires_grad_(), [], []
+    for function in (curvgan.fast_double_backward()(D), D):
+        scores = function(x)
+        penalty = torch.autograd.grad(scores.sum(), x, create_graph=True)[0].square().sum()
+        with FlopCounterMode(display=False) as counter:
+            results.append(torch.autograd.grad(penalty, [x, *D.parameters()], retain_graph=True))
+        flops.append(counter.get_total_flops())
+        results[-1] += torch.autograd.grad(penalty + scores[1].sum(), list(D.parameters()))  # only one sample is zero
+    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-10)
+    assert 2 * flops[0] == flops[1]

@@ -107,6 +107,7 @@ def test_a_module_shows_its_own_tables():
     children, parameters = internals.families_of([module])
     module.append(torch.nn.ReLU()).register_parameter("gain", torch.nn.Parameter(torch.ones(1)))
     assert (list(children), list(parameters)) == (["0", "1"], ["gain"])
+    assert internals.registries([module], "parameters")[0] is parameters
 
 
 def test_tensors_are_flattened_by_rows():
@@ -148,3 +149,10 @@ def test_inductors_code_survives_as_bytes():
     x = torch.arange(3.0)
     code = internals.compile_graph(internals.make_fx(lambda x: [x * 2 + 1])(x), [x], storable=True)
     assert internals.code_from_bytes(internals.code_as_bytes(code))(x)[0].tolist() == [1, 3, 5]
+
+
+def test_lists_of_tensors_are_written_in_one_call():
+    targets = [torch.zeros(2, 2).T, torch.zeros(())]
+    internals.copy_each(targets, internals.unflattened(torch.arange(5.0), targets))
+    internals.add_to_each(targets, 1)
+    assert [target.tolist() for target in targets] == [[[1, 2], [3, 4]], 5]

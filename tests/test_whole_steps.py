@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import curvgan
 from curvgan import _cache, losses, optim
@@ -101,6 +102,105 @@ def test_products_may_repeat_or_change_order_after_their_memory_was_planned(orde
             optimizer.step(*batch)
         ends.append(oracles.weights(game))
     assert_agree(*ends)
+
+
+def both_ends(make, steps=4, generate=False):
+    """``make`` gives an optimizer, a batch, and what is done after each step."""
+    ends = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        optimizer, batch, between = make()
+        optimizer.compile(generate=generate) if compiled else None
+        infos = [(optimizer.step(*batch), between(step))[0] for step in range(steps)]
+        reports = [(info.gradient_norms, info.products, info.iterations) for info in infos]
+        ends.append((everything(optimizer.game, optimizer), reports))
+    return ends
+
+
+def test_a_method_may_write_into_every_vector_that_it_is_given():
+    class Wasteful(optim.DirectionOptimizer):
+        def direction(self, point):
+            vectors = [point.field().mul_(2) for _ in range(3)]
+            own = [point.grad("G", wrt).mul_(3) for wrt in ("G", "G", "D", "D")]
+            return sum(vectors) + point.join({"G": own[0] + own[1], "D": own[2] + own[3]})
+
+    def make():
+        game, batch = games.general_sum()
+        return Wasteful(game, torch.optim.SGD(game.parameters(), 0.01)), batch, id
+
+    assert_agree(*both_ends(make))
+
+
+def test_two_players_may_share_one_loss():
+    def make():
+        x, y, z = (torch.randn(3).double().requires_grad_() for _ in "xyz")
+        loss = lambda: dict.fromkeys("xy", (x * y * z).sin().sum()) | {"z": (x * z).cos().sum()}  # noqa: E731
+        game = curvgan.Game({"x": x, "y": y, "z": z}, loss)
+        return optim.SGA(game, torch.optim.SGD(game.parameters(), 0.1)), (), id
+
+    assert_agree(*both_ends(make))
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_a_solve_is_compiled_with_its_arithmetic(several):
+    def make():
+        game, batch = games.zero_sum()
+        batch = [curvgan.Microbatches([batch, [-part for part in batch]])] if several else batch
+        return optim.ACGD(game, lr=0.02, rtol=1e-8), batch, id
+
+    assert_agree(*both_ends(make, steps=3, generate=not several))
+
+
+def test_an_iteration_adds_no_eager_arithmetic():
+    class Names(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    class Watched(optim.CGD):
+        def direction(self, point):
+            with Names():
+                return super().direction(point)
+
+    x, y = (torch.randn(9).double().requires_grad_() for _ in "xy")
+    optimizer, seen = Watched(curvgan.Game({"x": x, "y": y}, lambda: (x * x * y).sum(), maximize="y"), lr=0.2), []
+    optimizer.compile()
+    for _ in range(3):
+        seen.clear()
+        info = optimizer.step()
+    assert info.iterations > 1
+    assert {"addcmul", "matmul", "where", "sqrt"}.isdisjoint(seen)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_failed_step_takes_back_all_that_its_trace_wrote(steps):
+    G, D, outsider = nn.Linear(3, 3), nn.Linear(3, 1), nn.BatchNorm1d(3)
+    D.table = torch.zeros(3, 3)
+
+    def loss(z):
+        D.table += 1
+        return D(outsider(G(z)) @ D.table).sin().mean()
+
+    game = curvgan.Game({"G": G, "D": D}, loss, maximize="G")
+    optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01))
+    optimizer.compile(generate=False)
+    for _ in range(steps):
+        optimizer.step(torch.randn(5, 3))
+    before = copy.deepcopy(outsider.state_dict())
+    with pytest.raises(curvgan.CurvganError, match="not finite"):
+        optimizer.step(torch.full((5, 3), torch.nan))
+    assert D.table.unique().tolist() == [steps]
+    torch.testing.assert_close(outsider.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_loss_runs_eagerly_while_dynamo_is_off():
+    x = torch.ones(2, requires_grad=True)
+    game = curvgan.Game({"x": x, "y": (y := x.detach().clone().requires_grad_())}, lambda: x @ y, maximize="y")
+    optimizer = optim.Simultaneous(game, torch.optim.SGD(game.parameters(), 0.5))
+    optimizer.compile(generate=False)
+    with torch.compiler.set_stance("force_eager"):
+        optimizer.step()
+    assert oracles.weights(game).tolist() == [0.5, 0.5, 1.5, 1.5]
 
 
 def test_losses_that_await_their_backward_passes_keep_their_own_memory():

@@ -38,7 +38,8 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
 
 def solve_eagerly(p: Problem, first: Tensor, second: Tensor, plain: Solver) -> Tensor:
     """As ``plain`` does, in its layout. Our kernels must win with the changes of layout counted."""
-    if p.flops < LEAST_EAGER_FLOPS or torch.are_deterministic_algorithms_enabled():
+    idle_lanes = 16 if p.group_channels == (1, 1) else 1  # in PyTorch's row-major depthwise kernels
+    if p.flops * idle_lanes < LEAST_EAGER_FLOPS or torch.are_deterministic_algorithms_enabled():
         return plain(first, second)
     return _chosen(p, first, second, plain, _converting)(first, second)
 

@@ -1,5 +1,8 @@
 """The three derivatives by PyTorch's own kernels, on any device."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -59,3 +62,24 @@ def thin_transposed(x: Tensor, weight: Tensor) -> Tensor:
             phase = phases[:, :, 1 - row, 1 - column, row : row + height, column : column + width]
             result[:, :, row::2, column::2] = phase
     return result
+
+
+def is_pointwise(image: Tensor, weight: Tensor, stride: Any, padding: Any, unreached: Any, groups: int) -> bool:
+    """Whether a kernel of one tap meets a row-major image on a CPU, whose libraries would first reorder it."""
+    is_plain = image.is_cpu and image.dtype == weight.dtype in (torch.float32, torch.float64) and groups == 1
+    if not (is_plain and {*weight.shape[2:], *stride} == {1} and not any((*padding, *unreached))):
+        return False
+    # With fewer pixels, a product for each sample is mostly the reading of the weight.
+    return image.is_contiguous() and math.prod(image.shape[2:]) >= max(min(weight.shape[:2]) / 2, 2)
+
+
+def pointwise(matrix: Tensor, image: Tensor) -> Tensor:
+    result = image.new_empty(len(image), len(matrix), *image.shape[2:])
+    torch.bmm(matrix.expand(len(image), -1, -1), image.flatten(2), out=result.flatten(2))
+    return result
+
+
+def pointwise_weight(rows: Tensor, columns: Tensor) -> Tensor:
+    """From the images whose channels are the weight's first and second axis."""
+    products = torch.bmm(rows.flatten(2), columns.flatten(2).mT)
+    return products.view(*products.shape, *[1] * (rows.dim() - 2)).sum(0)

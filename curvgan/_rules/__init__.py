@@ -10,7 +10,7 @@ from curvgan._intercept import OnEachCall, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
-from curvgan._rules.speed import convolution, gates, normalization
+from curvgan._rules.speed import convolution, gates, normalization, resampling
 
 
 def _joined(*tables: Rules) -> Rules:
@@ -34,13 +34,13 @@ CURES = _joined(
 SPEED = _joined(convolution.RULES, normalization.RULES)
 
 STOCK = _joined(CURES, normalization.STOCK_RULES)
-ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES)
+ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES, resampling.RULES)
 # On PyTorch's kernels, so that a run repeats bit for bit whatever was measured.
-FAST = _joined(CURES, SPEED, gates.EAGER_RULES)
+FAST = _joined(CURES, SPEED, gates.EAGER_RULES, resampling.RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
 # No cure, but only the convention that an embedding's padding row is a constant.
 UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
-TRACED = _joined(FAST, gates.RULES, indexing.DENSE_RULES)
+TRACED = _joined(CURES, SPEED, gates.RULES, indexing.DENSE_RULES)
 
 
 @contextmanager

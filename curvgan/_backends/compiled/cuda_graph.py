@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from curvgan._backends.compiled.tracing import alike, distinct
 from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import family
+from curvgan._torch_internals import copy_each
 
 Function = Callable[..., Sequence[Tensor]]
 # Gives the function's outputs on these inputs, and a call that recomputes them in place.
@@ -79,22 +80,33 @@ class Replayed:
     """``function`` of the ``fixed`` tensors and further arguments. It is captured ``after`` so many calls.
 
     The graph reads ``fixed`` where they lie, so it holds no copy of them, and all its memory goes with this object.
-    The other arguments are copied in, and the results out.
+    The other arguments are copied in, and the results out. Only the first so many are, if ``copied`` is given, and
+    the next replay overwrites the rest.
     """
 
     def __init__(
-        self, function: Function, fixed: Sequence[Tensor], capturing: Capturing | None, after: int = 2
+        self,
+        function: Function,
+        fixed: Sequence[Tensor],
+        capturing: Capturing | None,
+        after: int = 2,
+        copied: int | None = None,
     ) -> None:
         self._function, self._fixed, self._capturing, self._calls_left = function, fixed, capturing, after
+        self._copied = slice(copied)
         self._graph: tuple[list[Tensor], Sequence[Tensor], Callable[[], None]] | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
 
     def __call__(self, *given: Tensor) -> Sequence[Tensor]:
         if self._graph is not None:
             inputs, outputs, replay = self._graph
-            for static, tensor in zip(inputs, given, strict=True):
-                distinct(static).copy_(distinct(tensor))
+            copy_each(list(map(distinct, inputs)), list(map(distinct, given)))
             replay()
-            return [alike(tensor) for tensor in outputs]
+            copies = list(map(alike, outputs[self._copied]))
+            return [*copies, *outputs[len(copies) :]]
         results, self._calls_left = self._function(*self._fixed, *given), self._calls_left - 1
         if self._calls_left < 0 and self._capturing is not None and self._capturing.is_possible():
             self._capture(self._capturing, [alike(tensor) for tensor in given], results)
@@ -107,7 +119,7 @@ class Replayed:
             replay()
         except RuntimeError as error:
             return capturing.give_up(f"the capture failed with: {first_line(error)}")
-        if not _agree(outputs, expected):
+        if not _agree(outputs[self._copied], expected[self._copied]):
             return capturing.give_up("its first replay gave other results than the code itself")
         self._graph = inputs, outputs, replay
         return None
@@ -115,6 +127,12 @@ class Replayed:
 
 def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     """Kernels that add atomically differ in their rounding from run to run."""
-    pairs = [(a.double().nan_to_num(), b.double().nan_to_num()) for a, b in zip(found, expected, strict=True)]
-    gaps, sizes = torch.stack([torch.stack([(a - b).norm(), b.norm()]) for a, b in pairs]).T
+    pairs = [(_wide(a), _wide(b)) for a, b in zip(found, expected, strict=True)]
+    if not pairs:
+        return True
+    gaps, sizes = torch.stack([torch.stack([(a - b).norm(), b.norm()]).cpu() for a, b in pairs]).T
     return bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)).nan_to_num()

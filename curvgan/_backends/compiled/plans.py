@@ -7,6 +7,7 @@ takes vectors has another.
 import logging
 import threading
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -76,7 +77,8 @@ class Plan:
             with speculating() as assumed:
                 passes = Passes(graph.module, tensors[: len(own)], cast, Snapshot(), twice=bool(twice))
             self.dtypes, self.reach, self.count = passes.dtypes, passes.reach, len(passes.outputs)
-            results = [*passes.outputs, torch.stack(assumed).all() if assumed else torch.ones((), dtype=torch.bool)]
+            self.assumes, true = bool(assumed), partial(torch.ones, (), dtype=torch.bool, device=graph.device)
+            results = [*passes.outputs, torch.stack(assumed).all() if assumed else true()]
             for output, places in twice:  # one graph of each gradient then serves every request
                 passes.gradient(output, places)
             for key, (request, likes) in graph.requests.items():

@@ -97,7 +97,7 @@ class _Planned(Session):
             self._run.first[: plan.count],
             self._run.first[plan.count :][: 1 + len(plan.written)],
         )
-        if not holds:
+        if plan.assumes and not holds:
             raise UntraceableError("a root is zero or a sigmoid has saturated, step after step", is_passing=True)
         if snapshot is not None:
             snapshot.keep(inputs[place] for place in plan.written)

@@ -1,6 +1,7 @@
 """Traced passes as machine code."""
 
 import pickle
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ from curvgan._backends.compiled.rewriting import Rewriter
 from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import is_alias
 from curvgan._kernels.native import workspace
-from curvgan._torch_internals import code_as_bytes, code_from_bytes, compile_graph
+from curvgan._torch_internals import code_as_bytes, code_from_bytes, compile_graph, tensors_in
+
+_MOST_CAPTURED = 128 << 20  # bytes of a tensor. Kernels on larger ones hide their launches, and graphs keep memory.
 
 
 class Fused:
@@ -75,7 +78,11 @@ class Fused:
 
 
 class Stages:
-    """A graph's phases as separate passes, the first of which hands over what the others read."""
+    """A graph's phases as separate passes, the first of which hands over what the others read.
+
+    On a GPU each becomes a CUDA graph that lasts from call to call. One run at a time has those, since what is handed
+    over lies in their memory.
+    """
 
     repeats = True
 
@@ -91,11 +98,26 @@ class Stages:
             given = [tracing.alike(t, blank=True) if generate else t for t in tracing.placeholders_of(module)]
             self._passes.append(Fused(module, given, generate=generate, storable=True))
             generate = self._passes[-1].is_generated
+        values = tensors_in([node.meta.get("val") for node in whole.graph.nodes])
+        gains = all(tensor.numel() * tensor.element_size() <= _MOST_CAPTURED for tensor in values)
+        capturing = self._passes[0].capturing if gains else None
+        self._first = Replayed(self._passes[0], (), capturing, copied=len(phases[0].results))
+        self._lasting: list[Replayed] = []
+        self._holder: weakref.ref[StagesRun] | None = None
 
     def start(self, inputs: Sequence[Tensor]) -> "StagesRun":
-        first = self._passes[0](*inputs)
-        pairs = zip(self._passes[1:], self._handed, strict=True)
-        return StagesRun(first, [Replayed(code, first[handed], code.capturing) for code, handed in pairs])
+        is_free = self._holder is None or self._holder() is None
+        is_replayed = is_free and self._first.is_captured
+        first = list((self._first if is_free else self._passes[0])(*on_one_device(list(inputs))))
+        if is_replayed and self._lasting:
+            later = self._lasting
+        else:
+            pairs = zip(self._passes[1:], self._handed, strict=True)
+            later = [Replayed(code, first[part], code.capturing, after=0 if is_replayed else 2) for code, part in pairs]
+        run = StagesRun(first, later)
+        if is_replayed:
+            self._lasting, self._holder = later, weakref.ref(run)
+        return run
 
 
 class StagesRun:

@@ -20,6 +20,7 @@ from curvgan._rules.pruning import apply, wanted
 from curvgan._torch_internals import has_operator_modes, in_backward, in_trace, in_transform, is_batched
 
 Size = int | Sequence[int]
+_MANY = 1 << 14  # entries, from which a look at a gradient costs little beside its convolutions
 
 
 class Geometry(NamedTuple):
@@ -47,10 +48,23 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
         return torch.convolution(x, weight, bias, *geometry)
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
+        if _is_pointwise(x, weight, geometry):
+            return stock.pointwise(weight.flatten(1).T if geometry.transposed else weight.flatten(1), x)
         is_thin = geometry.transposed and stock.is_thin(x, weight, *geometry[:3], *geometry[4:])
         return stock.thin_transposed(x, weight) if is_thin else torch.convolution(x, weight, None, *geometry)
 
     return _measured(plain, x, weight, geometry) if isinstance(geometry, Measured) else plain(x, weight)
+
+
+def _is_pointwise(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    fits = stock.is_pointwise(x, weight, *geometry[:2], *geometry[4:])
+    return fits and not torch.is_autocast_enabled("cpu") and not in_transform()
+
+
+def _is_zero(grad: Tensor) -> bool:
+    """Stock ReLUs send such tensors back from a penalty. One sample is looked at first, and nearly always tells."""
+    is_final = not (torch.is_grad_enabled() or is_batched(grad) or in_trace() or in_transform())
+    return is_final and type(grad) is Tensor and grad.is_cpu and not any(grad[0].aminmax()) and not any(grad.aminmax())
 
 
 def _measured(plain: Solver, x: Tensor, other: Tensor, geometry: Geometry, weight: Tensor | None = None) -> Tensor:
@@ -94,6 +108,8 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, geometry: Geometry)
         return apply(_WeightGradient, x, grad, weight.detach(), geometry)
 
     def plain(x: Tensor, grad: Tensor) -> Tensor:
+        if _is_pointwise(x, weight, geometry) and grad.is_contiguous() and not (in_trace() or is_batched(x, grad)):
+            return stock.pointwise_weight(*((x, grad) if geometry.transposed else (grad, x)))
         return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, (False, True, False))[1]
 
     is_measured = isinstance(geometry, Measured) and not is_batched(x, grad)
@@ -114,6 +130,9 @@ class _Convolution(torch.autograd.Function):
             return None, None, None, None
         x, weight = ctx.saved_tensors
         for_x, for_weight, *for_bias = wanted(ctx)
+        if isinstance(ctx.geometry, Measured) and grad.numel() >= _MANY and _is_zero(grad):
+            zeros = (torch.zeros_like(t) if is_wanted else None for t, is_wanted in ((x, for_x), (weight, for_weight)))
+            return *zeros, grad.new_zeros(grad.shape[1]) if any(for_bias) else None, None
         return (
             input_gradient(grad, weight, x.shape, ctx.geometry) if for_x else None,
             weight_gradient(x, grad, weight, ctx.geometry) if for_weight else None,
