@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -193,6 +194,7 @@ def known_graphs_only(function: Callable[..., Any]) -> Callable[..., Any]:
     return load_dynamo().run(function)
 
 
+@cache
 def dynamo_failures() -> tuple[type[Exception], ...]:
     errors = load_dynamo().exc
     return errors.TorchDynamoException, errors.FailOnRecompileLimitHit

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+SLOW = "benchmarks", "comparison", "compiled", "devices", "distributed", "experiments", "recipes"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -15,6 +17,13 @@ def _seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also compile every awkward game, which takes an hour")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in SLOW:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -165,10 +165,11 @@ class ACGD(_Competitive):
 
     def direction(self, point: Linearization) -> Tensor:
         xi, rates = point.field(), self.learning_rates()
-        layout = self._under_way().layout
+        layout = (step := self._under_way()).layout
         states = [self.state.get(parameter) or {"step": 0} for parameter in layout.parameters]
         old = {index: state["square_avg"] for index, state in enumerate(states) if "square_avg" in state}
         squares = xi.square().mul_(1 - self.beta).add_(layout.join(old, point.players), alpha=self.beta)
+        step.expect_finite("step", [squares])
         counts = [int(state["step"]) + 1 for state in states]
         pieces = zip(layout.parameters, counts, point.unflatten(squares).values(), strict=True)
         self.state.update({parameter: {"step": count, "square_avg": square} for parameter, count, square in pieces})

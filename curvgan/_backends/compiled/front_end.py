@@ -66,6 +66,7 @@ class FrontEnd:
             entry = FunctionType(_call.__code__.replace(), globals())
             self._settings, self._known = dynamo_settings(MAX_GRAPHS), known_graphs_only(entry)
             self._entry = torch.compile(entry, backend=self._take, fullgraph=True, dynamic=False)
+        failures: tuple[type[Exception], ...] = (UntraceableError, *dynamo_failures())
         try:
             with self._lock:
                 try:
@@ -75,7 +76,7 @@ class FrontEnd:
                             result = self._entry(function, args, keywords)
                 finally:
                     self._snapshot = None
-        except (UntraceableError, *dynamo_failures()) as error:
+        except failures as error:
             self._misses += 1
             if not getattr(error, "is_passing", False) or self._misses >= MAX_MISSES:
                 self._give_up(error)

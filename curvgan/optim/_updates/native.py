@@ -27,13 +27,14 @@ def table_of(entries: Sequence[Entry]) -> "Native | None":
 class Native:
     def __init__(self, library: Any, entries: Sequence[Entry]) -> None:
         self._kernel = _SIGNATURE(("update", library))
-        self._weights = [entry.weight for entry in entries]
+        self.weights = [entry.weight for entry in entries]
         self._tensors = [t for entry in entries for t in (entry.weight, *entry.state.values())]
         self._memory = [tensor.data for tensor in self._tensors]  # held, so that no address is reused
-        self._addresses, self._entries = list(map(Tensor.data_ptr, self._tensors)), array("q")
+        self._addresses, fields = list(map(Tensor.data_ptr, self._tensors)), array("q")
         for weight, start, group, state in entries:
             pointers = (next((state[key].data_ptr() for key in keys if key in state), 0) for keys in _POINTERS)
-            self._entries.extend([weight.numel(), start, group, weight.data_ptr(), *pointers])
+            fields.extend([weight.numel(), start, group, weight.data_ptr(), *pointers])
+        self._entries = fields.tobytes()
 
     def is_current(self) -> bool:
         tensors = self._tensors
@@ -41,17 +42,17 @@ class Native:
 
     def update(self, groups: Sequence[Group], direction: Tensor) -> Update:
         fields = array("d", [float(field) for group in groups for field in _fields(group)]).tobytes()
-        arguments = self._entries.buffer_info()[0], fields, direction.data_ptr(), len(self._weights)
-        return _Versioned(self._weights, direction, [(self._kernel, *arguments, torch.get_num_threads())])
+        arguments = self._entries, fields, direction.data_ptr(), len(self.weights)
+        return _Versioned(self, direction, [(self._kernel, *arguments, torch.get_num_threads())])
 
 
 class _Versioned(Update):
-    def __init__(self, weights: list[Tensor], *arguments: Any) -> None:
+    def __init__(self, table: Native, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._weights = weights
+        self._table = table  # which holds the memory
 
     def make(self) -> bool:
-        torch.autograd.graph.increment_version(self._weights)
+        torch.autograd.graph.increment_version(self._table.weights)
         return super().make()
 
 
