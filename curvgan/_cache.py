@@ -19,7 +19,8 @@ _DIGEST = 16
 def _installation() -> bytes:
     """Changes with PyTorch, the processor's kind, and any line of this package."""
     sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
-    machine = torch.__version__, platform.python_version(), platform.machine(), torch.backends.cpu.get_cpu_capability()
+    processor = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
+    machine = torch.__version__, platform.python_version(), platform.libc_ver(), processor
     return _digest(repr(machine).encode() + b"".join(path.read_bytes() for path in sources))
 
 

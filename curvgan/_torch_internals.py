@@ -380,11 +380,17 @@ def compiler_cache() -> Path:
     return Path(cache_dir())
 
 
-def load_cpp(source: str) -> Any:
-    """A shared library, built with the compiler, the flags and the cache of ``torch.compile``."""
-    from torch._inductor.codecache import CppCodeCache
+def build_cpp(source: str, folder: Path) -> bytes:
+    """A shared library for this processor, by the compiler and the flags of ``torch.compile``.
 
-    return CppCodeCache.load(source)
+    PyTorch's cache of such libraries first tries each instruction set out, which takes seconds in every process.
+    """
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
+
+    (path := folder / "code.cpp").write_text(source)
+    builder = CppBuilder("code", str(path), CppTorchOptions(), str(folder))
+    builder.build()
+    return Path(builder.get_target_file_path()).read_bytes()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import nn
 
 import curvgan
 from curvgan import _cache
-from curvgan._kernels import choice, native
+from curvgan._kernels import building, choice, native
 from curvgan._kernels.problem import Problem
 from curvgan._layout import Layout
 from curvgan.optim._updates import Updates
@@ -140,10 +140,22 @@ def test_a_kernel_is_used_only_where_it_wins_and_is_timed_once(ours, uses_ours, 
         assert oracles.error(choice.solve(problem, *operands), expected) < 1e-13
         choice._solvers.clear()  # as in another process
     assert (len(timings), len(calls)) == (1, 2 * uses_ours)
-    (entry,) = fresh_cache.iterdir()
+    (entry,) = fresh_cache.glob("kernel-*")
     entry.write_bytes(entry.read_bytes()[:-1])
     choice.solve(problem, *operands)
     assert len(timings) == 2
+
+
+def test_a_library_is_built_once_for_all_processes_and_again_if_damaged(fresh_cache, monkeypatch):
+    builds, build, load_anew = [], building.build_cpp, building.load_cpp.__wrapped__
+    monkeypatch.setattr(building, "build_cpp", lambda *given: builds.append(1) or build(*given))
+    sources = [f'extern "C" int answer() {{ return {number}; }}' for number in (6, 7)]
+    assert ([load_anew(source).answer() for source in 2 * sources], len(builds)) == ([6, 7, 6, 7], 2)
+    for entry in fresh_cache.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-100])
+    assert (load_anew(sources[0]).answer(), len(builds)) == (6, 3)
+    with pytest.raises(RuntimeError):
+        load_anew("no C++")
 
 
 def test_without_a_compiler_pytorchs_kernels_do_the_work(fresh_cache, monkeypatch):

@@ -101,7 +101,7 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
         shapes = zip((p.large, p.small, p.weight), strides, strict=True)
         operands = [torch.empty_strided(*own, dtype=dtype, device="cpu").fill_(0.5) for own in shapes]
         first, second = (operand for place, operand in enumerate(operands) if place != p.place)
-        kernels = {name: native.bound(own, p, *operands) for name, own in candidates.items() if own.load()}
+        kernels = {name: native.bound(own, p, *operands) for name, own in native.built(candidates).items()}
         ours: Any = {name: lambda *_, kernel=kernel: kernel(*operands) for name, kernel in kernels.items()}
         return _timed({STOCK: partial(by_pytorch, p), **ours}, first, second)
 
@@ -114,7 +114,7 @@ def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Call
         candidates = native.candidates(p, first.dtype)
 
         def times() -> dict[str, float]:
-            solvers = {name: ours(own, p, first, second) for name, own in candidates.items() if own.load()}
+            solvers = {name: ours(own, p, first, second) for name, own in native.built(candidates).items()}
             return _timed({STOCK: plain, **solvers}, first, second)
 
         library = _fastest(key, candidates, times, margin=_MARGIN)

@@ -3,9 +3,11 @@
 import ctypes
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -13,9 +15,9 @@ import torch
 from torch import Tensor
 
 from curvgan._kernels import winograd
+from curvgan._kernels.building import load_cpp
 from curvgan._kernels.problem import Problem
 from curvgan._memory import with_huge_pages
-from curvgan._torch_internals import load_cpp
 
 # Takes the large image, the small one and the weight, and fills the one that the problem asks for.
 Kernel = Callable[[Tensor, Tensor, Tensor], object]
@@ -78,6 +80,12 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
         found["blas"] = blas
     skips_phases = any(s > 1 and d > 1 for s, d in zip(problem.stride, problem.dilation, strict=True))
     return found if problem.direction == "to_large" and skips_phases else found | {"direct": direct}
+
+
+def built(libraries: Mapping[str, Library]) -> dict[str, Library]:
+    """Those that load. The compilers run side by side."""
+    with ThreadPoolExecutor() as pool:
+        return dict(compress(libraries.items(), pool.map(Library.load, libraries.values())))
 
 
 def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:

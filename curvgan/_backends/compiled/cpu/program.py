@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from curvgan._backends.compiled.cpu.values import Form
+from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
 from curvgan._memory import spare, with_huge_pages
-from curvgan._torch_internals import load_cpp
 
 ARENA = 0  # its slot
 
