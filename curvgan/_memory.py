@@ -37,6 +37,11 @@ def spare() -> Spare:
     return _shared.setdefault(None, Spare())
 
 
+def is_in_memory(tensor: Tensor) -> bool:
+    """Whether C++ can read its values. PyTorch has zeros without memory, and views whose sign is only noted."""
+    return bool(tensor.data_ptr()) and not tensor.is_neg()
+
+
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """Advises the system, as NumPy does."""
     if tensor.nbytes > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -83,6 +83,23 @@ def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, c
     assert_agree(*ends)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("spectral", [False, True])
+def test_generated_code_keeps_the_sign_of_a_conjugates_imaginary_part(spectral):
+    """PyTorch notes that sign beside the memory. Complex numbers take the other of the two code generators."""
+    G, D, z = nn.Linear(6, 6).double(), nn.Linear(6, 1).double(), torch.randn(5, 6, dtype=torch.complex128)
+
+    def loss(x):
+        fake = torch.fft.fft(G(x)).conj().imag if spectral else G(x)
+        return D(fake * x).sin().sum()
+
+    game, compiled = curvgan.Game({"G": G, "D": D}, loss, maximize="G"), curvgan.compile(loss)
+    for x in (z.imag, z.imag, z.conj().imag, z.conj().imag):
+        assert_agree(*(oracles.grad(own(x), game.parameters()) for own in (compiled, loss)))
+        point = game.linearize(x, backend="compiled")
+        assert_agree(point.jacobian() @ point.field(), oracles.dense_jacobian(game, x) @ oracles.field(game, x))
+
+
 @pytest.mark.parametrize("order", [(0, 0), (1, 0), (1,)])
 def test_products_may_repeat_or_change_order_after_their_memory_was_planned(order):
     class Fickle(optim.DirectionOptimizer):

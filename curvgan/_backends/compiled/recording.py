@@ -35,11 +35,12 @@ _NUMBERS = int, float, complex
 
 def window(tensor: Tensor) -> Hashable:
     """Equal for two tensors exactly when they are the same elements of the same memory."""
-    return tensor.data_ptr(), tensor.is_conj(), *_geometry(tensor)
+    return tensor.data_ptr(), *_geometry(tensor)
 
 
 def _geometry(tensor: Tensor) -> tuple[Hashable, ...]:
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride() if tensor.layout == torch.strided else None
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    return tensor.dtype, tensor.device, tensor.shape, strides, tensor.is_conj(), tensor.is_neg()
 
 
 class Saved:

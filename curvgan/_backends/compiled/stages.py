@@ -43,7 +43,7 @@ class Fused:
                 graph.erase_node(node)
         module.recompile()
         used = [inputs[place] for place in self._used]
-        used = on_one_device([tensor.detach() for tensor in used]) if generate else used
+        used = _for_kernels([tensor.detach() for tensor in used]) if generate else used
         capture = capture_on(used[0].device) if used else None
         self.capturing = None if capture is None else Capturing(capture, obstacle_in(graph, used))
         works = any(node.op == "call_function" and not _only_moves(node) for node in graph.nodes)
@@ -73,7 +73,7 @@ class Fused:
         vars(self).update(state, _function=code_from_bytes(state["_function"]))
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        values = [*inputs, *self._function(*on_one_device([inputs[place] for place in self._used]))]
+        values = [*inputs, *self._function(*_for_kernels([inputs[place] for place in self._used]))]
         return [values[place] for place in self._order]
 
 
@@ -170,6 +170,11 @@ def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
     """Eager kernels take a scalar from the host, but a graph would keep its first value."""
     device = device_of(tensors)
     return tensors if device.type == "cpu" else [t.to(device) if t.is_cpu and not t.dim() else t for t in tensors]
+
+
+def _for_kernels(tensors: list[Tensor]) -> list[Tensor]:
+    """Generated code reads raw memory, which lacks the sign of a view such as ``z.conj().imag``."""
+    return on_one_device([tracing.alike(tensor) if tensor.is_neg() else tensor for tensor in tensors])
 
 
 def _only_moves(node: fx.Node) -> bool:

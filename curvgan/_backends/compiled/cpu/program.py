@@ -11,7 +11,7 @@ from torch import Tensor
 from curvgan._backends.compiled.cpu.values import Form
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
-from curvgan._memory import spare, with_huge_pages
+from curvgan._memory import is_in_memory, spare, with_huge_pages
 
 ARENA = 0  # its slot
 
@@ -151,11 +151,11 @@ class Run:
 
 def _conformed(tensor: Tensor, form: Form) -> Tensor:
     """The code reads raw memory, and PyTorch's kernels do not always choose the strides that a trace foresaw."""
-    if (tensor.shape, tensor.stride(), tensor.dtype) == form and tensor.data_ptr():
+    if (tensor.shape, tensor.stride(), tensor.dtype) == form and is_in_memory(tensor):
         return tensor
     if (tensor.shape, tensor.dtype) != (form.shape, form.dtype):
         raise RuntimeError(f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} was traced as {form}.")
-    if form.matches(tensor.stride()) and tensor.data_ptr():
+    if form.matches(tensor.stride()) and is_in_memory(tensor):
         return tensor.as_strided(form.shape, form.strides)
     distinct, twin = tuple(slice(None) if stride else slice(1) for stride in form.strides), form.blank()
     twin[distinct].copy_(tensor[distinct])
