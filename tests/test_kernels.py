@@ -121,6 +121,17 @@ def test_float32_rounds_little():
     assert assert_all_kernels_right(cases(*geometry, dtype=torch.float32), 2, 1e-5) == {"winograd", "direct"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 16, 4, 4), (2, 35, 9, 61), (1, 300, 1, 17), (2, 272, 20, 13), (2, 3, 8, 8)])
+def test_a_change_of_layout_is_pytorchs(shape, dtype):
+    layouts, whole = (torch.contiguous_format, torch.channels_last), torch.randn(shape).to(dtype)
+    for image in (*(whole.contiguous(memory_format=layout) for layout in layouts), whole[..., 1:], whole.mT):
+        for layout in layouts:
+            found = native.laid_out(image, layout)
+            assert torch.equal(found, image)
+            assert found.is_contiguous(memory_format=layout)
+
+
 @pytest.fixture
 def fresh_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(_cache, "compiler_cache", lambda: tmp_path)
@@ -212,6 +223,22 @@ def test_the_added_line_on_our_kernels_keeps_values_and_layouts(layout, fresh_ca
         assert slope.is_contiguous() or layout == torch.channels_last  # or the user's .view would fail
     torch.testing.assert_close(*results, rtol=1e-10, atol=1e-11)
     assert len(timed) >= 9  # three derivatives of three layers, in each layout that arises
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("last", [torch.abs, torch.sgn])
+def test_our_kernels_get_no_gradient_that_lacks_memory(last, layout, fresh_cache, monkeypatch):
+    """The derivative of ``sgn``, and so the second of ``abs``, is a tensor of zeros with no storage."""
+    monkeypatch.setattr(choice, "_timed", lambda own, *_: dict.fromkeys(own, 0) | {choice.STOCK: 1})
+    monkeypatch.setattr(choice, "LEAST_EAGER_FLOPS", 0)
+    D, results = nn.Conv2d(16, 16, 3).double(), []
+    x = torch.randn(2, 16, 6, 6).double().contiguous(memory_format=layout).requires_grad_()
+    for block in (torch.enable_grad, curvgan.fast_double_backward):
+        with block():
+            score = last(D(x)).sum() + D(x).sin().sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        results.append(oracles.grad(slope.square().sum(), list(D.parameters())))
+    torch.testing.assert_close(*results)
 
 
 def test_large_matrix_products_are_right_in_a_compiled_loss():

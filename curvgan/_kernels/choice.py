@@ -47,13 +47,11 @@ def solve_eagerly(p: Problem, first: Tensor, second: Tensor, plain: Solver) -> T
 def _converting(library: native.Library, p: Problem, first: Tensor, second: Tensor) -> Solver:
     def converted(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         is_image = p.direction == "to_weight"
-        return first.contiguous(memory_format=LAST), second.contiguous(memory_format=LAST) if is_image else second
+        return native.laid_out(first, LAST), native.laid_out(second, LAST) if is_image else second
 
     solver = solver_from(library, p, *converted(first, second))
     stays_last = any(t.is_contiguous(memory_format=LAST) and not t.is_contiguous() for t in (first, second))
-    return lambda *given: solver(*converted(*given)).contiguous(
-        memory_format=LAST if stays_last else torch.contiguous_format
-    )
+    return lambda *given: native.laid_out(solver(*converted(*given)), LAST if stays_last else torch.contiguous_format)
 
 
 def blank(like: Tensor, shape: Any, *, is_weight: bool) -> Tensor:

@@ -24,6 +24,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor], object]
 
 _TYPES = {torch.float32: "float", torch.float64: "double"}
 _MOST_PIXELS = 2**30  # they are counted in 32 bits
+_LEAST_SIDE = 16  # of a matrix that is worth transposing by vectors
 
 
 class Workspace(list[Tensor]):
@@ -103,3 +104,19 @@ def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:
         function(described, large.data_ptr(), small.data_ptr(), weight.data_ptr(), space[0].data_ptr())
 
     return kernel
+
+
+def laid_out(image: Tensor, layout: torch.memory_format) -> Tensor:
+    """As ``image.contiguous(memory_format=layout)``, which moves one entry at a time."""
+    if image.is_contiguous(memory_format=layout):
+        return image
+    count, channels, pixels = len(image), image.shape[1], math.prod(image.shape[2:])
+    is_dense = image.is_contiguous() or image.is_contiguous(memory_format=torch.channels_last)
+    library = Library("layout", image.dtype)
+    if not is_dense or min(channels, pixels) < _LEAST_SIDE or library.load() is None:
+        return image.contiguous(memory_format=layout)
+    sides = (channels, pixels) if image.is_contiguous() else (pixels, channels)
+    result = with_huge_pages(torch.empty_like(image, memory_format=layout))
+    described = (ctypes.c_int64 * 4)(count, *sides, torch.get_num_threads())
+    library.function("transposed")(described, image.data_ptr(), result.data_ptr(), None, None)
+    return result

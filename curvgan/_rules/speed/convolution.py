@@ -16,6 +16,7 @@ from torch import Tensor
 from curvgan._kernels import stock
 from curvgan._kernels.choice import Solver, solve_eagerly
 from curvgan._kernels.problem import as_image, in_the_plane, problem_of, result_shape
+from curvgan._memory import is_in_memory
 from curvgan._rules.pruning import apply, wanted
 from curvgan._torch_internals import has_operator_modes, in_backward, in_trace, in_transform, is_batched
 
@@ -71,6 +72,8 @@ def _measured(plain: Solver, x: Tensor, other: Tensor, geometry: Geometry, weigh
     """By the fastest kernel. ``other`` is the weight, or else the result's gradient, and ``weight`` gives a shape."""
     are_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in (x, other)) and x.dtype == other.dtype
     if x.dim() > 4 or not are_plain or has_operator_modes() or in_transform() or torch.is_autocast_enabled("cpu"):
+        return plain(x, other)
+    if not (is_in_memory(x) and is_in_memory(other)):
         return plain(x, other)
     swaps, is_signal = weight is not None and geometry.transposed, x.dim() == 3
 
