@@ -84,6 +84,7 @@ def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, c
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
 @pytest.mark.parametrize("spectral", [False, True])
 def test_generated_code_keeps_the_sign_of_a_conjugates_imaginary_part(spectral):
     """PyTorch notes that sign beside the memory. Complex numbers take the other of the two code generators."""
