@@ -7,11 +7,13 @@ import random
 import re
 import shutil
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import curvgan
 from curvgan._backends.compiled import reuse, stages, tracing
 from curvgan._backends.compiled.cpu.program import Operation, Program
 
@@ -172,6 +174,47 @@ def test_raw_memory_is_read_only_as_it_was_traced():
 def test_other_types_and_raw_strides_go_to_pytorchs_generator(function, monkeypatch):
     monkeypatch.setattr(stages, "compile_graph", lambda *_: "PyTorch's")
     assert generate(lambda x: [function(x)], torch.ones(4)) == "PyTorch's"
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(stages, "is_supported", lambda _: False)
+    monkeypatch.setattr(reuse, "_key", lambda *_: None)
+
+
+@pytest.mark.slow
+def test_pytorchs_generator_gets_ragged_pooling_and_replicated_edges_right(as_on_a_gpu):
+    convolution = torch.nn.Conv2d(4, 4, 3, padding=1, padding_mode="replicate").double()
+
+    def loss(x):
+        image = convolution(convolution(x).tanh())
+        windows = [{"kernel_size": 2}, {"kernel_size": 3, "stride": 2, "padding": 1}]
+        pools = (F.avg_pool1d, image.flatten(2)), (F.avg_pool2d, image), (F.avg_pool3d, image)
+        return sum(pool(y, **window, ceil_mode=True).sin().sum() for pool, y in pools for window in windows)
+
+    compiled, x = curvgan.compile(loss), torch.randn(2, 4, 7, 6).double()
+    for _ in range(2):
+        torch.testing.assert_close(*(torch.autograd.grad(own(x), convolution.weight) for own in (compiled, loss)))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-4), (torch.float32, 0.1)])
+@pytest.mark.parametrize("wrong_pass", [None, 0, 1])
+def test_pytorchs_code_is_used_only_if_it_gives_the_graphs_results(wrong_pass, dtype, error, as_on_a_gpu, monkeypatch):
+    calls, passes = [], []
+
+    def compile_graph(module, *_):
+        passes.append(factor := 1 + (error if len(passes) == wrong_pass else torch.finfo(dtype).eps))
+        return lambda *inputs: calls.append(1) or [t * factor if t.is_floating_point() else t for t in module(*inputs)]
+
+    monkeypatch.setattr(stages, "compile_graph", compile_graph)
+    D, x = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.ReLU(), torch.nn.Linear(5, 1)), torch.randn(7, 3)
+    D, x = D.to(dtype), x.to(dtype)
+    compiled = curvgan.compile(loss := lambda x: D(x).sin().sum())
+    with nullcontext() if wrong_pass is None else pytest.warns(curvgan.CurvganWarning, match="other results"):
+        for _ in range(3):
+            calls.clear()
+            torch.testing.assert_close(*(torch.autograd.grad(own(x), D[0].weight) for own in (compiled, loss)))
+    assert len(calls) == (2 if wrong_pass is None else wrong_pass)
 
 
 @pytest.mark.skipif(

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from curvgan._backends.compiled.agreement import Function, is_replay_of
 from curvgan._backends.compiled.tracing import alike, distinct
 from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import family
 from curvgan._torch_internals import copy_each
 
-Function = Callable[..., Sequence[Tensor]]
 # Gives the function's outputs on these inputs, and a call that recomputes them in place.
 Capture = Callable[[Function, Sequence[Tensor]], tuple[Sequence[Tensor], Callable[[], None]]]
 
@@ -119,20 +119,7 @@ class Replayed:
             replay()
         except RuntimeError as error:
             return capturing.give_up(f"the capture failed with: {first_line(error)}")
-        if not _agree(outputs[self._copied], expected[self._copied]):
+        if not is_replay_of(outputs[self._copied], expected[self._copied]):
             return capturing.give_up("its first replay gave other results than the code itself")
         self._graph = inputs, outputs, replay
         return None
-
-
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Kernels that add atomically differ in their rounding from run to run."""
-    pairs = [(_wide(a), _wide(b)) for a, b in zip(found, expected, strict=True)]
-    if not pairs:
-        return True
-    gaps, sizes = torch.stack([torch.stack([(a - b).norm(), b.norm()]).cpu() for a, b in pairs]).T
-    return bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)).nan_to_num()

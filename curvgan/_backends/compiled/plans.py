@@ -62,7 +62,7 @@ class Plan:
             whole = rewritten(whole, examples, None, 0)
             if generate:
                 _log.warning("curvgan: compiling it; later steps and processes reuse the code.")
-            phases = self._phases(whole, len(inputs) + len(self.draws), graph)
+            phases = self._phases(whole, examples, len(inputs) + len(self.draws), graph)
             self.code = code_for(whole, phases, generate=generate, repeats=graph.repeats)
 
     def _traced(self, graph: Graph, inputs: Sequence[Tensor], cast: Any) -> tuple[Any, list[Draw], list[Tensor]]:
@@ -96,8 +96,8 @@ class Plan:
         examples = [*(tensor.detach() for tensor in own), *(draw() for draw in draws), *vectors]
         return tracing.purified(traced, examples), draws, examples
 
-    def _phases(self, whole: fx.GraphModule, fixed: int, graph: Graph) -> list[Phase]:
-        inputs = [(node, node.meta["val"]) for node in whole.graph.find_nodes(op="placeholder")]
+    def _phases(self, whole: fx.GraphModule, examples: Sequence[Tensor], fixed: int, graph: Graph) -> list[Phase]:
+        inputs = list(zip(whole.graph.find_nodes(op="placeholder"), examples, strict=True))
         results: Any = whole.graph.output_node().args[0]
         vectors, remaining = iter(inputs[fixed:]), iter(results[self.count + 1 : len(results) - len(self.written)])
         first = [*results[: self.count + 1], *results[len(results) - len(self.written) :]]

@@ -15,6 +15,11 @@ aten = torch.ops.aten
 _LARGE_PRODUCT = 4_000_000  # multiplications, from which a call through Python may pay
 _WEIGHT_ALONE = [False, True, False]
 _RESAMPLING = tuple(f"{name}_backward" for name in ("avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"))
+# Each with its forward operator and its count of axes.
+_AVERAGING = {
+    aten.avg_pool2d_backward.default: (aten.avg_pool2d, 2),
+    aten.avg_pool3d_backward.default: (aten.avg_pool3d, 3),
+}
 _ANY_LAYOUT = ("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward", *_RESAMPLING)
 
 
@@ -36,6 +41,14 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.T.is_contiguous() and not a.is_contiguous():
         return weight_gradient(b[..., None, None], [rows, columns, 1, 1], a.T[..., None, None], *plain).flatten(1)
     return convolution(a[..., None, None], [rows, columns, 1, 1], b.T[..., None, None], *plain).flatten(1)
+
+
+def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any, *geometry: Any) -> Tensor:
+    """With ``ceil_mode``, Inductor's own formula divides by a whole window where only a part of one is left."""
+    forward, axes = _AVERAGING[backward]
+    ones = x.new_ones(1, *x.shape[-axes:])
+    mean, total = (forward(ones, kernel, *geometry[:-1], divisor) for divisor in (None, 1))
+    return backward(grad * (mean / total), x, kernel, *geometry[:-1], 1)
 
 
 class Rewriter(fx.Interpreter):
@@ -74,6 +87,12 @@ class Rewriter(fx.Interpreter):
             return result
         if target is aten.leaky_relu_backward.default and id(args[1]) in self._gated:
             return target(args[0], self._gated[id(args[1])][1], *args[2:])
+        if target in _AVERAGING and args[5] and args[6] and args[7] is None:
+            return _ragged_average_backward(target, *args)
+        if (
+            target is aten.replication_pad2d_backward.default
+        ):  # its result follows this layout, which Inductor may change
+            return target(args[0], args[1].new_empty(args[1].shape), *args[2:])
         if target is aten.avg_pool2d_backward.default and args[1].dim() == 4:
             shaped = torch.empty(args[1].shape, dtype=args[1].dtype, device=args[1].device, memory_format=LAST)
             return target(args[0], shaped, *args[2:], **kwargs)

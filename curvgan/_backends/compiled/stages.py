@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._backends.compiled import tracing
+from curvgan._backends.compiled.agreement import Function, computes
 from curvgan._backends.compiled.cpu.linking import program_of
 from curvgan._backends.compiled.cpu.lowering import Phase, is_supported
 from curvgan._backends.compiled.cpu.program import Program
-from curvgan._backends.compiled.cuda_graph import Capturing, Function, Replayed, capture_on, obstacle_in
+from curvgan._backends.compiled.cuda_graph import Capturing, Replayed, capture_on, obstacle_in
 from curvgan._backends.compiled.passes import device_of
 from curvgan._backends.compiled.rewriting import Rewriter
 from curvgan._errors import first_line, warn
@@ -48,20 +49,26 @@ class Fused:
         self.capturing = None if capture is None else Capturing(capture, obstacle_in(graph, used))
         works = any(node.op == "call_function" and not _only_moves(node) for node in graph.nodes)
         self._function: Function = (
-            _interpreted(module) if not (generate and works) else self._generated(module, used, storable)
+            self._generated(module, used, storable) if generate and works else _interpreted(module).forward
         )
         self.is_generated = generate and self._has_code == works
 
     def _generated(self, module: fx.GraphModule, inputs: list[Tensor], storable: bool) -> Function:
         try:
             code = generated(module, inputs, storable)
+            is_sound = isinstance(code, Program) or computes(code, _interpreted(module), inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             _explain(error)
-            return _interpreted(module)
-        self._has_code = True
-        return code
+            return _interpreted(module).forward
+        if not is_sound:
+            warn(
+                "PyTorch's generated code gave other results than the operators that it stands for, so this traced "
+                "pass runs without it. The results are right, and slower."
+            )
+        self._has_code = is_sound
+        return code if is_sound else module.forward
 
     def __getstate__(self) -> dict[str, Any]:
         try:
@@ -93,11 +100,15 @@ class Stages:
             later.append(tracing.part(whole, [*handed, *inputs], results))
             self._handed.append(slice(len(first), len(first) + len(handed)))
             first += handed
-        self._passes: list[Fused] = []
-        for module in (tracing.part(whole, list(phases[0].inputs), first), *later):
-            given = [tracing.alike(t, blank=True) if generate else t for t in tracing.placeholders_of(module)]
-            self._passes.append(Fused(module, given, generate=generate, storable=True))
+        given = list(phases[0].inputs.values())
+        self._passes = [
+            Fused(tracing.part(whole, list(phases[0].inputs), first), given, generate=generate, storable=True)
+        ]
+        # Generated code is tried on real values.
+        examples = self._passes[0](*given) if later and generate else [node.meta["val"] for node in first]
+        for module, part, (inputs, _) in zip(later, self._handed, phases[1:], strict=True):
             generate = self._passes[-1].is_generated
+            self._passes.append(Fused(module, [*examples[part], *inputs.values()], generate=generate, storable=True))
         values = tensors_in([node.meta.get("val") for node in whole.graph.nodes])
         gains = all(tensor.numel() * tensor.element_size() <= _MOST_CAPTURED for tensor in values)
         capturing = self._passes[0].capturing if gains else None
@@ -158,12 +169,12 @@ def generated(module: fx.GraphModule, inputs: list[Tensor], storable: bool) -> F
     return compile_graph(tracing.copied(module), inputs, storable)
 
 
-def _interpreted(module: fx.GraphModule) -> Function:
+def _interpreted(module: fx.GraphModule) -> fx.GraphModule:
     """Eager kernels do not always choose the strides that the trace foresaw."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.reshape.default
     module.recompile()
-    return module.forward
+    return module
 
 
 def on_one_device(tensors: list[Tensor]) -> list[Tensor]:

@@ -101,16 +101,10 @@ def copied(module: fx.GraphModule) -> fx.GraphModule:
     return part(module, list(module.graph.find_nodes(op="placeholder")), module.graph.output_node().args[0])
 
 
-def placeholders_of(module: fx.GraphModule) -> list[Tensor]:
-    """Stand-ins for the inputs, with their shapes and strides and no memory."""
-    return [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-
-
-def alike(tensor: Tensor, blank: bool = False) -> Tensor:
+def alike(tensor: Tensor) -> Tensor:
     """A copy with the very same strides, which compiled code relies on."""
     twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    if not blank:
-        distinct(twin).copy_(distinct(tensor.detach()))
+    distinct(twin).copy_(distinct(tensor.detach()))
     return twin
 
 
