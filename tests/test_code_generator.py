@@ -176,6 +176,16 @@ def test_other_types_and_raw_strides_go_to_pytorchs_generator(function, monkeypa
     assert generate(lambda x: [function(x)], torch.ones(4)) == "PyTorch's"
 
 
+def test_memory_that_holds_nothing_is_not_handed_from_pass_to_pass():
+    def backward(x, vector):
+        return [aten.avg_pool2d_backward(vector, x.exp(), [2, 2], [], [0, 0], False, True, None)]
+
+    inputs = torch.randn(2, 3, 4, 4), torch.randn(2, 3, 2, 2)
+    first, second = tracing.split(stages.rewritten(tracing.purified(backward, inputs), inputs, None, 0), 1)
+    assert not first(inputs[0])
+    torch.testing.assert_close(second(inputs[1]), backward(*inputs))
+
+
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(stages, "is_supported", lambda _: False)

@@ -81,7 +81,7 @@ class Rewriter(fx.Interpreter):
             (grad, x, weight), geometry = map(as_image, args[:3]), in_the_plane(args[4:-1])
             result = weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype)
             return None, result.squeeze(2) if args[0].dim() == 3 else result, None
-        # A gate's result has its argument's signs and is kept anyway, and a pooled tensor gives only its shape.
+        # A gate's result has its argument's signs and is kept anyway.
         if target is aten.leaky_relu.default and min(args[1:], default=0) >= 0:
             self._gated[id(args[0])] = args[0], (result := target(*args))
             return result
@@ -89,12 +89,10 @@ class Rewriter(fx.Interpreter):
             return target(args[0], self._gated[id(args[1])][1], *args[2:])
         if target in _AVERAGING and args[5] and args[6] and args[7] is None:
             return _ragged_average_backward(target, *args)
-        if (
-            target is aten.replication_pad2d_backward.default
-        ):  # its result follows this layout, which Inductor may change
-            return target(args[0], args[1].new_empty(args[1].shape), *args[2:])
-        if target is aten.avg_pool2d_backward.default and args[1].dim() == 4:
-            shaped = torch.empty(args[1].shape, dtype=args[1].dtype, device=args[1].device, memory_format=LAST)
+        # These take only a shape from the input, and their result's layout, which Inductor would be free to change.
+        if target in (aten.avg_pool2d_backward.default, aten.replication_pad2d_backward.default) and args[1].dim() == 4:
+            layout = LAST if target is aten.avg_pool2d_backward.default else torch.contiguous_format
+            shaped = torch.empty(args[1].shape, dtype=args[1].dtype, device=args[1].device, memory_format=layout)
             return target(args[0], shaped, *args[2:], **kwargs)
         if target in (aten.upsample_nearest2d_backward.default, aten.upsample_bilinear2d_backward.default):
             return target(*args, **kwargs).contiguous(memory_format=LAST)

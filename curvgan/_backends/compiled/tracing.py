@@ -116,13 +116,15 @@ def distinct(tensor: Tensor) -> Tensor:
 
 def _is_cheaper_to_redo(node: fx.Node) -> bool:
     """Fused into its user, an elementwise step costs no more time than reading its result, and no memory."""
-    if node.op != "call_function" or not hasattr(node.target, "tags") or node.kwargs.get("memory_format"):
+    if node.op != "call_function" or not hasattr(node.target, "tags"):
         return node.op == "get_attr"
     operator: Any = node.target
+    if (is_blank := "empty" in family(operator)) or node.kwargs.get("memory_format"):
+        return is_blank
     large = any(value.numel() > 4096 for value in tensors_in(node.meta.get("val")))
     is_elementwise = torch.Tag.pointwise in operator.tags or "_like" in operator.name()
     is_stored_anyway = any(getattr(user.target, "namespace", "") == "curvgan" for user in node.users)
-    return is_alias(operator) or family(operator) == "empty" or (large and is_elementwise and not is_stored_anyway)
+    return is_alias(operator) or (large and is_elementwise and not is_stored_anyway)
 
 
 def part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
