@@ -51,6 +51,10 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         if _is_pointwise(x, weight, geometry):
             return stock.pointwise(weight.flatten(1).T if geometry.transposed else weight.flatten(1), x)
+        if _is_strided_in_groups(x, weight, geometry):
+            like, wanted = x.new_empty(result_shape(x.shape, weight.shape, geometry)), (True, False, False)
+            ordinary = geometry._replace(transposed=False, output_padding=(0,))
+            return torch.ops.aten.convolution_backward(x, like, weight, None, *ordinary, wanted)[0]
         is_thin = geometry.transposed and stock.is_thin(x, weight, *geometry[:3], *geometry[4:])
         return stock.thin_transposed(x, weight) if is_thin else torch.convolution(x, weight, None, *geometry)
 
@@ -60,6 +64,12 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
 def _is_pointwise(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     fits = stock.is_pointwise(x, weight, *geometry[:2], *geometry[4:])
     return fits and not torch.is_autocast_enabled("cpu") and not in_transform()
+
+
+def _is_strided_in_groups(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """On a CPU such a transposed convolution of signals is up to three times quicker as an ordinary one's gradient."""
+    fits = geometry.transposed and geometry.groups > 1 and x.dim() == 3 and x.is_cpu and x.dtype == weight.dtype
+    return fits and geometry.stride[0] > max(geometry.output_padding[0], 1) and not torch.is_autocast_enabled("cpu")
 
 
 def _is_zero(grad: Tensor) -> bool:
