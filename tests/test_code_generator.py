@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import curvgan
-from curvgan._backends.compiled import reuse, stages, tracing
+from curvgan._backends.compiled import agreement, reuse, stages, tracing
 from curvgan._backends.compiled.cpu.program import Operation, Program
 
 aten = torch.ops.aten
@@ -184,6 +184,14 @@ def test_memory_that_holds_nothing_is_not_handed_from_pass_to_pass():
     first, second = tracing.split(stages.rewritten(tracing.purified(backward, inputs), inputs, None, 0), 1)
     assert not first(inputs[0])
     torch.testing.assert_close(second(inputs[1]), backward(*inputs))
+
+
+def test_runs_agree_only_if_their_infinities_do():
+    finite = torch.linspace(0, 1, 1000)
+    infinite = finite.index_fill(0, torch.tensor(0), torch.inf)
+    assert agreement.is_replay_of([infinite], [infinite.clone()])
+    assert not agreement.is_replay_of([infinite], [finite])
+    assert not agreement.is_replay_of([2 * infinite], [infinite])
 
 
 @pytest.fixture

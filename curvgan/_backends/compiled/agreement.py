@@ -49,13 +49,13 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
 
 
 def _gaps(found: Sequence[Tensor], expected: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The lengths of the differences, and of what is expected."""
-    pairs = zip(map(_wide, found), map(_wide, expected), strict=True)
-    lengths = torch.tensor(
-        [[float((a - b).norm()), float(b.norm())] for a, b in pairs], dtype=torch.float64, device="cpu"
-    )
-    return lengths.view(-1, 2)[:, 0], lengths.view(-1, 2)[:, 1]
+    """The lengths of the differences, and of the finite part of what is expected."""
+    lengths = torch.empty(2, len(expected), dtype=torch.float64, device="cpu")
+    for place, (a, b) in enumerate(zip(map(_wide, found), map(_wide, expected), strict=True)):
+        gap, finite = a.nan_to_num() - b.nan_to_num(), b.nan_to_num(posinf=0.0, neginf=0.0)
+        lengths[:, place] = torch.stack([gap.norm(), finite.norm()]).cpu()
+    return lengths[0], lengths[1]
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)).nan_to_num(posinf=0.0, neginf=0.0)
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))

@@ -52,9 +52,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
         if _is_pointwise(x, weight, geometry):
             return stock.pointwise(weight.flatten(1).T if geometry.transposed else weight.flatten(1), x)
         if _is_strided_in_groups(x, weight, geometry):
-            like, wanted = x.new_empty(result_shape(x.shape, weight.shape, geometry)), (True, False, False)
+            like = x.new_empty(result_shape(x.shape, weight.shape, geometry))
             ordinary = geometry._replace(transposed=False, output_padding=(0,))
-            return torch.ops.aten.convolution_backward(x, like, weight, None, *ordinary, wanted)[0]
+            return torch.ops.aten.convolution_backward(x, like, weight, None, *ordinary, (True, False, False))[0]
         is_thin = geometry.transposed and stock.is_thin(x, weight, *geometry[:3], *geometry[4:])
         return stock.thin_transposed(x, weight) if is_thin else torch.convolution(x, weight, None, *geometry)
 
