@@ -2,9 +2,10 @@
 
 from curvgan import analysis, compat, data, linalg, losses, measure, models, optim
 from curvgan._backends import BACKENDS
-from curvgan._backends.compiled import Compiled, compile
+from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._check.verdict import check
+from curvgan._compiler.entry import compile, explain
 from curvgan._doctor import doctor
 from curvgan._errors import CurvganError, CurvganWarning
 from curvgan._game.batches import Microbatches
@@ -34,6 +35,7 @@ __all__ = [
     "compile",
     "data",
     "doctor",
+    "explain",
     "fast_double_backward",
     "linalg",
     "linearize",

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from curvgan import losses, optim
 from curvgan._backends import BACKENDS
-from curvgan._backends.compiled import compile as compile_loss
+from curvgan._compiler.entry import compile as compile_loss
 from curvgan._errors import UnsupportedError
 from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game

@@ -1,10 +1,14 @@
 """The package's error and warning types."""
 
+import contextlib
 import inspect
 import warnings
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent)
+import torch
+
+# Between the user's line and a warning there may be our own frames, PyTorch's, and those of a context manager.
+_BETWEEN = str(Path(__file__).parent), str(Path(torch.__file__).parent), contextlib.__file__
 
 
 class CurvganError(Exception):
@@ -34,6 +38,6 @@ def first_line(error: BaseException) -> str:
 def warn(message: str) -> None:
     """Warn at the caller's line outside this package."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CurvganWarning, stacklevel=level)

@@ -1,5 +1,6 @@
 """Flat vectors and their pieces, one per trainable parameter."""
 
+import copy
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -28,6 +29,12 @@ class Layout:
         self.device = self.parameters[0].device
         # Equal for two layouts that convert alike.
         self.form = hashlib.sha256(repr((self._indices, self._shapes, self.dtype, self.device)).encode()).hexdigest()
+
+    def without_parameters(self) -> "Layout":
+        """It converts alike, and keeps no parameter alive."""
+        twin = copy.copy(self)
+        twin.parameters = []
+        return twin
 
     def indices(self, players: Iterable[str]) -> tuple[int, ...]:
         return sum(map(self._indices.__getitem__, players), ())

@@ -5,13 +5,20 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from curvgan._torch_internals import thread_settings
+from curvgan._torch_internals import (
+    are_function_modes_off,
+    function_modes,
+    replace_function_modes,
+    suspend_saved_tensor_hooks,
+    thread_settings,
+    with_function_modes,
+)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -145,3 +152,22 @@ class PlainState:
         if grad != torch.is_grad_enabled():
             torch.set_grad_enabled(grad)
         torch.set_autocast_enabled(self._kind, casts)
+
+
+class OutsideModes:
+    """A block that the caller's function modes, saved-tensor hooks and inference mode do not reach."""
+
+    def __enter__(self) -> None:
+        self._modes, self._resume = function_modes(), suspend_saved_tensor_hooks()
+        replace_function_modes(())
+        self._stack = None
+        if torch.is_inference_mode_enabled() or are_function_modes_off():
+            self._stack = ExitStack()
+            self._stack.enter_context(torch.inference_mode(False))
+            self._stack.enter_context(with_function_modes())
+
+    def __exit__(self, *_: object) -> None:
+        if self._stack is not None:
+            self._stack.close()
+        replace_function_modes(self._modes)
+        self._resume()

@@ -10,7 +10,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -29,13 +28,14 @@ add_to_each: Any = torch._foreach_add_
 # Descriptors, whose __get__ and __set__ are the functions that a mode sees.
 DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad
+# What a function mode sees when a block such as ``no_grad`` begins or ends.
+SET_GRAD_MODE: Any = torch._C._set_grad_enabled
 
 _SPECTRA = {
     "LinalgSvdBackward0": "_saved_S",
     "LinalgEighBackward0": "_saved_eigenvalues",
     "LinalgEigBackward0": "_saved_eigenvalues",
 }
-_tracing_threads: set[int] = set()
 _jvp_lock = threading.Lock()
 _jvp_turn = 0  # odd while one runs
 
@@ -57,6 +57,15 @@ def dispatch_mode() -> Any:
 
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
+
+
+def are_function_modes_off() -> bool:
+    return torch._C._is_torch_function_all_disabled()
+
+
+def with_function_modes() -> Any:
+    """Undoes ``without_function_modes`` for a block."""
+    return torch._C._EnableTorchFunction()
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -163,57 +172,109 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def load_dynamo() -> Any:
-    return importlib.import_module("torch._dynamo")
+def backward_pass_number() -> int:
+    """Tells the running backward pass from every other."""
+    return torch._C._current_graph_task_id()
 
 
-def dynamo_settings(limit: int) -> Callable[[], Any]:
-    """Makes contexts in which Dynamo follows ``autograd.grad`` and recurrent layers, and leaves NumPy alone."""
-    config, graphs = load_dynamo().config, importlib.import_module("torch._dynamo.output_graph").OutputGraph
-    wanted = {"trace_autograd_ops": True, "allow_rnn": True, "trace_numpy": False, "specialize_float": True}
-    settings = {name: value for name, value in wanted.items() if hasattr(config, name)} | {"recompile_limit": limit}
-    # This check protects AOTAutograd, which we do not use, from results that follow from requires_grad_().
-    check = getattr(graphs, name := "_check_requires_grad_intermediate_outputs", None)
-    if check is not None and check.__module__ != __name__:
-        setattr(graphs, name, lambda *args: None if threading.get_ident() in _tracing_threads else check(*args))
-
-    @contextmanager
-    def tracing() -> Iterator[None]:
-        try:
-            _tracing_threads.add(threading.get_ident())
-            with config.patch(settings):
-                yield
-        finally:
-            _tracing_threads.discard(threading.get_ident())
-
-    return tracing
+def reaches_every_leaf() -> bool:
+    """Whether the running backward pass is a plain ``backward()``, which names no inputs."""
+    return torch.autograd._is_checkpoint_valid()
 
 
-def known_graphs_only(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It runs a graph that Dynamo has for the call, and else the function itself."""
-    return load_dynamo().run(function)
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-@cache
-def dynamo_failures() -> tuple[type[Exception], ...]:
-    errors = load_dynamo().exc
-    return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
+def function_modes() -> list[Any]:
+    """This thread's, from the outermost. A mode is not among them while it handles a call."""
+    return [torch._C._get_function_stack_at(depth) for depth in range(torch._C._len_torch_function_stack())]
 
 
-def python_random_inputs(module: torch.fx.GraphModule) -> bool:
-    """Whether Dynamo feeds this graph numbers from ``random``, which it rounds to float32."""
-    sources = (getattr(node.meta.get("grapharg"), "source", None) for node in module.graph.find_nodes(op="placeholder"))
-    return any("Random" in type(source).__name__ for source in sources)
+def is_device_context(mode: object) -> bool:
+    """Whether this is the function mode behind ``with torch.device(...)`` and ``torch.set_default_device``."""
+    return type(mode).__module__ == "torch.utils._device"
 
 
-def is_opaque_call(target: Any) -> bool:
-    """Whether Dynamo has traced this call's inside, with first derivatives alone in mind, or reads a value with it."""
-    name = getattr(target, "__name__", target)
+def replace_function_modes(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def blank_subclass(
+    kind: type[Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> Any:
+    """A tensor of this class that has no memory. Operators on it go to the class's ``__torch_dispatch__``."""
+    blank = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)
+    torch._C._set_throw_on_mutable_data_ptr(blank)
+    return blank
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Each Python object takes the other's class, memory and history. Their Python attributes stay where they are."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def without_subclass_overrides() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def thread_state() -> tuple[object, ...]:
+    """Equal whenever this thread's grad mode, autocast, inference mode, transforms and saved-tensor hooks are."""
+    C = torch._C
+    hooks = C._autograd._top_saved_tensors_default_hooks(False)
     return (
-        isinstance(target, torch._ops.HigherOrderOperator)
-        or "hook" in name
-        or name in ("item", "tolist", "retain_grad")
+        C.is_grad_enabled(),
+        C._is_any_autocast_enabled() and current_casts(),
+        C.get_default_dtype(),
+        C.is_inference_mode_enabled(),
+        C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0,
+        hooks and str(getattr(hooks[1], "__module__", None)),
     )
+
+
+def current_casts() -> tuple[tuple[str, torch.dtype], ...]:
+    """Each kind of device on which autocast is on, with its dtype."""
+    kinds = ("cpu", "cuda", "mps", "xpu") if torch._C._is_any_autocast_enabled() else ()
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """Differs between tensors that differ in layout, in a noted sign or conjugate, or in being made for inference."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def is_autograd_view(tensor: Tensor) -> bool:
+    """Whether a change in place to this tensor enters the history of the one whose memory it shares."""
+    return tensor._is_view()
+
+
+def unannounced_entries() -> list[tuple[Any, str]]:
+    """The owners and names of the functions through which a tensor gets into C++ without a function mode's notice.
+
+    The first is called for every custom Function, and the others before a ``torch.func`` transform wraps its inputs.
+    """
+    transforms, vmap = (importlib.import_module(f"torch._functorch.{name}") for name in ("eager_transforms", "vmap"))
+    return [
+        (torch.autograd.function._SingleLevelFunction, "apply"),
+        (transforms, "grad_increment_nesting"),
+        (transforms, "jvp_increment_nesting"),
+        (transforms, "_func_increment_nesting"),
+        (vmap, "vmap_increment_nesting"),
+    ]
+
+
+def apply_custom_function(function: type, *args: Any, **kwargs: Any) -> Any:
+    """What the first of the ``unannounced_entries`` does."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
 
 
 def compiler_stance() -> Any:
@@ -229,7 +290,7 @@ def thread_settings() -> Callable[[], None]:
     """A function that returns this thread's modes, hooks and autograd switches to what they are now."""
     C, hooks = torch._C, torch.nn.modules.module
     grad, saving, optimizing = torch.is_grad_enabled(), saved_tensor_hooks(), C._get_graph_executor_optimize()
-    functions, operators = torch.overrides._get_current_function_mode_stack(), C._len_torch_dispatch_stack()
+    functions, operators = function_modes(), C._len_torch_dispatch_stack()
     threads = torch.autograd.is_multithreading_enabled()
     casts = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
     torch.autocast_increment_nesting()
@@ -238,10 +299,7 @@ def thread_settings() -> Callable[[], None]:
     known = {key for table in tables for key in list(table)}
 
     def restore() -> None:
-        while C._len_torch_function_stack():
-            C._pop_torch_function_stack()
-        for mode in functions:
-            C._push_on_torch_function_stack(mode)
+        replace_function_modes(functions)
         while C._len_torch_dispatch_stack() > operators:
             C._pop_torch_dispatch_stack(None)
         while saved_tensor_hooks() not in (None, saving):
@@ -313,6 +371,24 @@ def replace_saved_tensor_hooks(hooks: Hooks) -> None:
     torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def suspend_saved_tensor_hooks() -> Callable[[], None]:
+    """Takes every pair off this thread's stack, and lifts a transform's ban on new ones. Returns the way back."""
+    pairs, ban = [], torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    if ban is not None:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    while (pair := saved_tensor_hooks()) is not None:
+        pairs.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+    def resume() -> None:
+        for pair in reversed(pairs):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+        if ban is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(ban)
+
+    return resume
+
+
 def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
     """The arguments that an ATen operator's schema declares as changed in place."""
     for position, argument in enumerate(op._schema.arguments):
@@ -346,21 +422,19 @@ def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch
     return proxy_tensor.make_fx(function, **options)
 
 
-def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor], storable: bool = False) -> Any:
+def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
     """``torch.compile``'s code generator, without the tracing of Python and the guards in front of it."""
     from torch import _inductor
 
     # That reordering puts every weight gradient off to the end, and keeps all their operands alive until then.
     options = {"reorder_for_locality": False}
-    if storable:
-        return _inductor.standalone_compile(
-            module, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
-        )
-    return _inductor.compile(module, list(inputs), options=options)
+    return _inductor.standalone_compile(
+        module, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+    )
 
 
 def code_as_bytes(code: Any) -> bytes:
-    """Of a ``storable`` result of ``compile_graph``."""
+    """Of a result of ``compile_graph``."""
     with tempfile.TemporaryDirectory() as folder:
         code.save(path=str(path := Path(folder, "code")))
         return path.read_bytes()

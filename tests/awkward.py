@@ -37,6 +37,39 @@ class Case(NamedTuple):
 CASES: dict[str, Case] = {}
 
 
+# The games that every test run compiles.
+SAMPLE = [
+    "BatchNorm",
+    "dropout",
+    "checkpointing",
+    "custom Function",
+    "writes into views",
+    "boolean masks",
+    "R1 penalty",
+    "RReLU",
+    "InstanceNorm on one sample",
+    "LayerNorm",
+    "std of a dead channel",
+]
+# The games of which the compiler runs some part eagerly.
+PARTLY_EAGER = {
+    "spectral norm, hand-written with .data",
+    "RReLU",
+    "reparameterised sampling",
+    "matrix inverse and logdet",
+    "data-dependent branch",
+    "TorchScript",
+    "custom Function",
+    "GRU on packed sequences",
+    "CTC loss",
+    "boolean masks",
+    "penalty by torch.func.grad",
+    "penalty by vmap of grad",
+    "penalty by a vectorised Jacobian",
+    "sparse embedding gradients",
+}
+
+
 def case(name, refused_by=()):
     def register(build):
         CASES[name] = Case(build, set(refused_by))
@@ -370,10 +403,8 @@ def with_slopes(name, slopes, refused_by=()):
         return G, D, lambda: slopes(lambda x: D(x).sum(), G(z)).square().sum()
 
 
-with_slopes("penalty by torch.func.grad", lambda f, x: torch.func.grad(f)(x), {"compiled", *REPLAYING})
-with_slopes(
-    "penalty by vmap of grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[:, None]), {"compiled", *REPLAYING}
-)
+with_slopes("penalty by torch.func.grad", lambda f, x: torch.func.grad(f)(x), REPLAYING)
+with_slopes("penalty by vmap of grad", lambda f, x: torch.vmap(torch.func.grad(f))(x[:, None]), REPLAYING)
 with_slopes(
     "penalty by a vectorised Jacobian",
     lambda f, x: torch.autograd.functional.jacobian(f, x, True, vectorize=True),

@@ -7,29 +7,49 @@ import random
 import re
 import shutil
 import subprocess
-from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import curvgan
-from curvgan._backends.compiled import agreement, reuse, stages, tracing
-from curvgan._backends.compiled.cpu.program import Operation, Program
+from curvgan._compiler.codegen.cpp.linking import program_of
+from curvgan._compiler.codegen.cpp.lowering import is_supported
+from curvgan._compiler.codegen.cpp.program import Operation
+from curvgan._compiler.codegen.splitting import split
+from curvgan._compiler.passes import choose_layouts, partition
+from curvgan._compiler.passes.functionalize import purified
+from curvgan._compiler.passes.trace import Answer, Signature, Trace
+from curvgan._compiler.runtime import cache, cuda_graph
+from tests import compiling, oracles
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
 
+def traced(function, *inputs, vectors=0):
+    """With ``vectors``, the last so many inputs and all the results belong to a second phase."""
+    module = purified(function, inputs)
+    count = len(module.graph.output_node().args[0])
+    answers = {"all": Answer(1, vectors, slice(0, count), ())} if vectors else {}
+    signature = Signature(len(inputs) - vectors, 0 if vectors else count, False, answers)
+    return partition(choose_layouts(Trace(module, inputs, signature, [None] * count, None)))
+
+
 def generate(function, *inputs):
-    return stages.generated(stages.rewritten(tracing.purified(function, inputs), inputs, None, 0), list(inputs), True)
+    trace = traced(function, *inputs)
+    assert is_supported(trace.module.graph)
+    return program_of(trace.module, trace.phases)
+
+
+def run(program, *inputs):
+    return program.start(inputs).first
 
 
 def assert_as_eager(function, *inputs, tolerance=1e-11):
     program, before = generate(function, *inputs), [tensor.clone() for tensor in inputs]
-    assert isinstance(program, Program)
-    found, expected = program(*inputs), function(*inputs)
-    program(*map(torch.ones_like, inputs))  # which must not reach the earlier results
+    found, expected = run(program, *inputs), function(*inputs)
+    run(program, *map(torch.ones_like, inputs))  # which must not reach the earlier results
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     torch.testing.assert_close(list(inputs), before, rtol=0, atol=0, equal_nan=True)
     return program
@@ -153,35 +173,35 @@ def test_a_chain_needs_the_memory_of_two_links():
 
 def test_a_long_float32_sum_keeps_its_digits():
     x = torch.full((2**24 + 8, 2), 0.1)
-    (total,) = generate(lambda x: [x.sum(0)], x)(x)
+    (total,) = run(generate(lambda x: [x.sum(0)], x), x)
     torch.testing.assert_close(total, x.double().sum(0).float(), rtol=2e-7, atol=0)
 
 
 def test_raw_memory_is_read_only_as_it_was_traced():
     x = torch.randn(4, 5)
-    reuse._Pickler(file := io.BytesIO()).dump(generate(lambda x: [(x + 1).sin()], x))
+    cache._Pickler(file := io.BytesIO()).dump(generate(lambda x: [(x + 1).sin()], x))
     program = pickle.loads(file.getvalue())
     for other in (x.T.contiguous().T, torch.randn(8, 10)[::2, 1:6], torch.randn(5).expand(4, 5)):
-        torch.testing.assert_close(program(other), [(other + 1).sin()])
+        torch.testing.assert_close(run(program, other), [(other + 1).sin()])
     for wrong in (x[:3], x.double()):
         with pytest.raises(RuntimeError, match="was traced as"):
-            program(wrong)
+            run(program, wrong)
 
 
 @pytest.mark.parametrize(
     "function", [lambda x: x.bfloat16() * 2, lambda x: x.as_strided((2,), (2,), 1) + 1, torch.fft.fft]
 )
-def test_other_types_and_raw_strides_go_to_pytorchs_generator(function, monkeypatch):
-    monkeypatch.setattr(stages, "compile_graph", lambda *_: "PyTorch's")
-    assert generate(lambda x: [function(x)], torch.ones(4)) == "PyTorch's"
+def test_other_types_and_raw_strides_go_to_pytorchs_generator(function):
+    assert not is_supported(traced(lambda x: [function(x)], torch.ones(4)).module.graph)
 
 
-def test_memory_that_holds_nothing_is_not_handed_from_pass_to_pass():
+def test_memory_that_holds_nothing_is_not_handed_from_phase_to_phase():
     def backward(x, vector):
         return [aten.avg_pool2d_backward(vector, x.exp(), [2, 2], [], [0, 0], False, True, None)]
 
     inputs = torch.randn(2, 3, 4, 4), torch.randn(2, 3, 2, 2)
-    first, second = tracing.split(stages.rewritten(tracing.purified(backward, inputs), inputs, None, 0), 1)
+    trace = traced(backward, *inputs, vectors=1)
+    first, [(second, _)] = split(trace.module, trace.phases)
     assert not first(inputs[0])
     torch.testing.assert_close(second(inputs[1]), backward(*inputs))
 
@@ -189,19 +209,14 @@ def test_memory_that_holds_nothing_is_not_handed_from_pass_to_pass():
 def test_runs_agree_only_if_their_infinities_do():
     finite = torch.linspace(0, 1, 1000)
     infinite = finite.index_fill(0, torch.tensor(0), torch.inf)
-    assert agreement.is_replay_of([infinite], [infinite.clone()])
-    assert not agreement.is_replay_of([infinite], [finite])
-    assert not agreement.is_replay_of([2 * infinite], [infinite])
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(stages, "is_supported", lambda _: False)
-    monkeypatch.setattr(reuse, "_key", lambda *_: None)
+    assert cuda_graph._is_replay_of([infinite], [infinite.clone()])
+    assert not cuda_graph._is_replay_of([infinite], [finite])
+    assert not cuda_graph._is_replay_of([2 * infinite], [infinite])
 
 
 @pytest.mark.slow
-def test_pytorchs_generator_gets_ragged_pooling_and_replicated_edges_right(as_on_a_gpu):
+def test_pytorchs_generator_gets_ragged_pooling_and_replicated_edges_right(monkeypatch):
+    compiling.as_on_a_gpu(monkeypatch)
     convolution = torch.nn.Conv2d(4, 4, 3, padding=1, padding_mode="replicate").double()
 
     def loss(x):
@@ -210,29 +225,31 @@ def test_pytorchs_generator_gets_ragged_pooling_and_replicated_edges_right(as_on
         pools = (F.avg_pool1d, image.flatten(2)), (F.avg_pool2d, image), (F.avg_pool3d, image)
         return sum(pool(y, **window, ceil_mode=True).sin().sum() for pool, y in pools for window in windows)
 
-    compiled, x = curvgan.compile(loss), torch.randn(2, 4, 7, 6).double()
+    compiled, x = curvgan.compile(loss, strict=True), torch.randn(2, 4, 7, 6).double()
     for _ in range(2):
         torch.testing.assert_close(*(torch.autograd.grad(own(x), convolution.weight) for own in (compiled, loss)))
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-4), (torch.float32, 0.1)])
-@pytest.mark.parametrize("wrong_pass", [None, 0, 1])
-def test_pytorchs_code_is_used_only_if_it_gives_the_graphs_results(wrong_pass, dtype, error, as_on_a_gpu, monkeypatch):
-    calls, passes = [], []
+def test_a_leaky_relu_of_slope_zero_is_no_relu():
+    x = torch.tensor([-torch.inf, -1, 0, 2], requires_grad=True)
+    compiled = curvgan.compile(loss := lambda: F.leaky_relu(x * 1, 0.0), strict=True)
+    for _ in range(6):  # a plan is not verified on NaN at once
+        torch.testing.assert_close(compiled(), loss(), equal_nan=True)
+    assert curvgan.explain(compiled).compiled_calls
 
-    def compile_graph(module, *_):
-        passes.append(factor := 1 + (error if len(passes) == wrong_pass else torch.finfo(dtype).eps))
-        return lambda *inputs: calls.append(1) or [t * factor if t.is_floating_point() else t for t in module(*inputs)]
 
-    monkeypatch.setattr(stages, "compile_graph", compile_graph)
-    D, x = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.ReLU(), torch.nn.Linear(5, 1)), torch.randn(7, 3)
-    D, x = D.to(dtype), x.to(dtype)
-    compiled = curvgan.compile(loss := lambda x: D(x).sin().sum())
-    with nullcontext() if wrong_pass is None else pytest.warns(curvgan.CurvganWarning, match="other results"):
-        for _ in range(3):
-            calls.clear()
-            torch.testing.assert_close(*(torch.autograd.grad(own(x), D[0].weight) for own in (compiled, loss)))
-    assert len(calls) == (2 if wrong_pass is None else wrong_pass)
+def test_batch_norms_weight_gradient_keeps_its_digits_far_from_zero():
+    errors = {"eager": 0.0, "compiled": 0.0}
+    norm, wide = torch.nn.BatchNorm2d(16), torch.nn.BatchNorm2d(16).double()
+    compiled = curvgan.compile(loss := lambda norm, x, g: (norm(x) * g).sum(), strict=True)
+    for call in range(6):
+        x, g = torch.randn(9, 16, 7, 7) + 1e4, torch.randn(9, 16, 7, 7) + 1
+        expected = oracles.grad(loss(wide, x.double(), g.double()), [wide.weight])
+        for name, own in (("eager", loss), ("compiled", compiled)):
+            error = oracles.error(oracles.grad(own(norm, x, g), [norm.weight]), expected)
+            errors[name] += error if call else 0
+    assert curvgan.explain(compiled).compiled_calls == 5
+    assert errors["compiled"] <= 1.2 * errors["eager"]
 
 
 @pytest.mark.skipif(

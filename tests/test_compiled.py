@@ -1,9 +1,9 @@
 """Most tests here skip the code generator, which takes half a minute a game. ``pytest --full`` does not."""
 
 import copy
-import logging
+import gc
 import subprocess
-from collections import OrderedDict
+import weakref
 
 import pytest
 import torch
@@ -11,8 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
-from curvgan._backends.compiled import convolutions, derivatives, stages
-from tests import awkward, games, oracles, test_awkward, test_optimizers
+from curvgan._backends.compiled import shared_compiler
+from curvgan._compiler.capture import mode
+from curvgan._compiler.passes import convolutions
+from curvgan._compiler.runtime import plan
+from tests import awkward, compiling, games, oracles, test_awkward, test_optimizers
 from tests.oracles import error
 
 pytestmark = pytest.mark.filterwarnings(
@@ -22,34 +25,21 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:There is a performance drop",
     "ignore:Torchinductor does not support code generation for complex",
 )
-SAMPLE = [
-    "BatchNorm",
-    "dropout",
-    "checkpointing",
-    "custom Function",
-    "writes into views",
-    "boolean masks",
-    "R1 penalty",
-    "RReLU",
-    "InstanceNorm on one sample",
-    "LayerNorm",
-    "std of a dead channel",
-]
 
 
 @pytest.fixture
-def fused(monkeypatch):
-    monkeypatch.setattr(derivatives, "_code", OrderedDict())
+def fused():
+    shared_compiler.cache_clear()
 
 
 @pytest.fixture
 def traced(fused, monkeypatch, request):
     if not request.config.getoption("--full"):
-        monkeypatch.setattr(stages, "generated", lambda module, *_: stages._interpreted(module))
+        compiling.without_machine_code(monkeypatch)
 
 
 def compilations(caplog):
-    count = sum("compiling" in record.message for record in caplog.records if record.levelno == logging.WARNING)
+    count = sum("tracing a" in record.message for record in caplog.records)
     caplog.clear()
     return count
 
@@ -61,6 +51,10 @@ def mixed(game, *batch, backend):
 
 def assert_fresh(game, *batch):
     assert error(mixed(game, *batch, backend="compiled"), mixed(game, *batch, backend="fast")) < 1e-9
+
+
+def record():
+    return shared_compiler(None).ledger.explanation()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -75,13 +69,17 @@ def test_generated_code_is_exact_and_never_overwrites_a_result(fused, device):
     assert max(map(error, results, [block @ v for v in vectors for block in blocks])) < 1e-9
 
 
-@pytest.mark.parametrize("name", [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.full) for n in awkward.CASES])
+@pytest.mark.parametrize(
+    "name", [n if n in awkward.SAMPLE else pytest.param(n, marks=pytest.mark.full) for n in awkward.CASES]
+)
 def test_awkward_games(name, traced):
     test_awkward.assert_right_or_refused(name, "compiled")
     if "compiled" not in awkward.CASES[name].refused_by:  # again, from the kept code, with other weights and draws
         game = awkward.build(name)
         oracles.shift(game.parameters(), 0.01 * torch.randn_like(oracles.weights(game)))
         assert_fresh(game)
+        assert bool(record().obstacles) == (name in awkward.PARTLY_EAGER)
+        assert record().obstacles or record().compiled_calls == record().calls
 
 
 @pytest.mark.parametrize(("name", "build"), [("acgd", games.zero_sum), ("aligned sga", games.three_players)])
@@ -106,7 +104,9 @@ def test_nothing_goes_stale_and_only_a_new_structure_compiles(traced, caplog):
         return weight * (D(G(z) + weight) / weight + captured["shift"]).sin().mean()
 
     game, checkpoint = curvgan.Game({"G": G, "D": D}, loss, maximize="G"), copy.deepcopy(D.state_dict())
-    assert_fresh(game, data[:4], 1.0)
+    for weight in (1.0, 2.0):  # which shows that the weight and BatchNorm's momentum change
+        assert_fresh(game, data[:4], weight)
+        D(G(data))
     assert compilations(caplog) == 2
     for step, change in enumerate([
         lambda: oracles.shift(game.parameters(), torch.randn_like(oracles.weights(game))),
@@ -120,39 +120,25 @@ def test_nothing_goes_stale_and_only_a_new_structure_compiles(traced, caplog):
     for change, size in ((D.eval, 4), (lambda: D[0].bias.requires_grad_(False), 4), (lambda: None, 6)):
         change()
         assert_fresh(game, data[:size], 1.0)
-        assert compilations(caplog) == 2
+        assert compilations(caplog) == 1
 
 
 def test_a_number_inside_a_formula_is_never_stale(traced, caplog):
     x, y = (torch.rand(2, dtype=torch.float64, requires_grad=True) for _ in range(2))
     game = curvgan.Game({"x": x, "y": y}, lambda power: (x * y).pow(power).sum(), maximize="y")
-    for power in range(derivatives.MAX_NUMBER_VARIANTS):
+    for power in range(8):
         assert_fresh(game, power + 2.5)
-    caplog.clear()
-    with pytest.warns(curvgan.CurvganWarning, match="keeps changing"):
-        assert_fresh(game, 1.5)
-    assert compilations(caplog) == 0
+    assert compilations(caplog) == 2
+    assert record().compiled_calls == 8
 
 
-@pytest.mark.parametrize(
-    ("message", "cap", "change"),
-    [
-        ("Python number", "MAX_NUMBER_VARIANTS", lambda x, k: x.roll(k)),
-        ("shapes", "MAX_SHAPE_VARIANTS", lambda x, k: x.repeat(k + 1)[1:]),
-    ],
-)
-def test_a_changing_integer_compiles_a_bounded_number_of_times(message, cap, change, traced, caplog, monkeypatch):
-    monkeypatch.setattr(derivatives, cap, 2)
-    x, y = (torch.rand(6, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    game = curvgan.Game(
-        {"x": x, "y": y}, lambda k: (change(x, k) * change(y.sin(), k).flip(0)).exp().sum(), maximize="y"
-    )
-    for k in (1, 2):
+def test_a_changing_integer_compiles_a_bounded_number_of_times(traced, caplog):
+    x, y = (torch.rand(16, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    game = curvgan.Game({"x": x, "y": y}, lambda k: (F.pad(x, (k, -k)) * y.sin()).exp().sum(), maximize="y")
+    for k in range(12):
         assert_fresh(game, k)
-    assert compilations(caplog) == 4
-    with pytest.warns(curvgan.CurvganWarning, match=f"{message}.*keeps? changing"):
-        assert_fresh(game, 3)
-    assert compilations(caplog) == 0
+    assert compilations(caplog) == mode.MOST_VARIANTS
+    assert "keeps changing" in record().obstacles[0].cause
 
 
 def test_bfloat16_products_pass_the_check(traced):
@@ -181,21 +167,36 @@ def test_what_a_custom_backward_reads_is_never_stale(traced):
         assert_fresh(game, factor, torch.rand(2).double())
 
 
-def test_hooks_and_a_changed_batch_are_refused(traced):
-    hooked = games.scalar_game(lambda x, y: (z := x * y, z.register_hook(torch.neg))[0], backend="compiled")
-    with pytest.raises(curvgan.CurvganError, match=r"hook.*'fast'"):
-        hooked.linearize()
+def test_a_hook_that_changes_gradients_and_a_changed_batch_are_refused(traced):
+    hooked = games.scalar_game(lambda x, y: (z := x * y, z.register_hook(torch.neg))[0])
+    for _ in range(3):
+        with pytest.raises(curvgan.CurvganError, match="A hook changes the gradient"):
+            mixed(hooked, backend="compiled")
     G, D, z = nn.Linear(2, 2), nn.Linear(2, 1), torch.ones(3, 2)
-    with curvgan.Game({"G": G, "D": D}, lambda: D(G(z)).sum(), maximize="G", backend="compiled").linearize() as point:
-        z.zero_()
-        with pytest.raises(curvgan.CurvganError, match="changed in place"):
-            point.field()
+    game = curvgan.Game({"G": G, "D": D}, lambda: D(G(z)).sum(), maximize="G", backend="compiled")
+    for _ in range(2):  # while it runs eagerly, and once it is compiled
+        with game.linearize() as point:
+            z.zero_()
+            with pytest.raises(curvgan.CurvganError, match="changed in place"):
+                point.field()
+        mixed(game, backend="compiled")
+
+
+def test_the_backend_keeps_no_parameter_alive(traced):
+    game, batch = games.zero_sum()
+    assert_fresh(game, *batch)
+    alive = weakref.ref(game.parameters()[0])
+    del game
+    gc.collect()
+    assert record().compiled_calls
+    assert alive() is None
 
 
 def test_a_machine_without_a_compiler_is_told_so(fused, monkeypatch):
-    monkeypatch.setattr(stages, "generated", lambda *_: subprocess.run(["no-such-compiler"]))
+    compiling.without_the_cache(monkeypatch)
+    monkeypatch.setattr(plan, "program_of", lambda *_, **__: subprocess.run(["no-such-compiler"]))
     with pytest.warns(curvgan.CurvganWarning, match=r"needs a C\+\+ compiler"):
-        assert games.scalar_game(lambda x, y: x * y, backend="compiled").linearize().field().tolist() == [1, -1]
+        assert mixed(games.scalar_game(lambda x, y: x * y), backend="compiled").tolist() == [-1]
 
 
 def test_bfloat16_rounds_the_products_alone(traced):

@@ -15,7 +15,8 @@ from torch import nn
 
 import curvgan
 from curvgan import _rules, optim
-from curvgan._backends.compiled import cuda_graph, stages
+from curvgan._compiler.codegen.inductor import on_one_device
+from curvgan._compiler.runtime import cuda_graph
 from curvgan._training.building import device_named
 from tests import awkward, games, stand_ins, test_awkward, test_whole_steps
 from tests.oracles import error
@@ -83,7 +84,7 @@ def captured(traced, monkeypatch):  # noqa: F811
         captures.append([weakref.ref(tensor) for tensor in inputs])
         return stand_ins.capture(function, inputs)
 
-    monkeypatch.setattr(stages, "capture_on", lambda _: capture)
+    monkeypatch.setattr(cuda_graph, "capture_on", lambda _: capture)
     return captures
 
 
@@ -125,7 +126,7 @@ def test_a_compiled_steps_graphs_last_from_step_to_step(name, graphs, captured):
     for compiled in (False, True):
         game, (real, z) = test_whole_steps.stateful()
         optimizer = OPTIMIZERS[name](game)
-        optimizer.compile(generate=False) if compiled else None
+        optimizer.compile(generate=False, strict=True) if compiled else None
         infos = [optimizer.step(torch.randn_like(real), z) for _ in range(6)]
         captured.clear()
         with mock.patch.object(cuda_graph, "copy_each", wraps=cuda_graph.copy_each) as replays:
@@ -139,7 +140,7 @@ def test_a_compiled_steps_graphs_last_from_step_to_step(name, graphs, captured):
 def test_losses_that_wait_together_do_not_share_a_graphs_memory(captured):
     D = nn.Sequential(nn.Linear(3, 5), nn.Softplus(), nn.Linear(5, 1)).double()
     plain, parameters = partial(curvgan.losses.r1_penalty, D), list(D.parameters())[:-1]
-    compiled = curvgan.compile(plain, generate=False)
+    compiled = curvgan.compile(plain, generate=False, strict=True)
     for count in (1, 1, 1, 1, 1, 3, 1, 2):
         batches = torch.randn(count, 9, 3).double()
         for value, x in zip([compiled(x) for x in batches], batches, strict=True):
@@ -166,7 +167,6 @@ def raises(*_):
 @pytest.mark.parametrize(
     ("message", "loss", "capture"),
     [
-        ("index.* waits for the host", lambda v: v[v > 0].sin().sum(), stand_ins.capture),
         ("linalg.* waits for the host", lambda v: (v.view(2, 2) + 3 * torch.eye(2)).logdet(), stand_ins.capture),
         ("not permitted when stream is capturing", lambda v: v.sin().sum(), raises),
         (
@@ -177,7 +177,7 @@ def raises(*_):
     ],
 )
 def test_what_cannot_be_captured_says_so_once_and_runs_uncaptured(message, loss, capture, monkeypatch):
-    monkeypatch.setattr(stages, "capture_on", lambda _: capture)
+    monkeypatch.setattr(cuda_graph, "capture_on", lambda _: capture)
     x, y = (torch.tensor([1.0, -1, 2, 0.5], dtype=torch.float64, requires_grad=True) for _ in "xy")
     game = curvgan.Game({"x": x, "y": y}, lambda: loss(x * y.exp()), maximize="y")
     with pytest.warns(curvgan.CurvganWarning, match=message):
@@ -187,10 +187,8 @@ def test_what_cannot_be_captured_says_so_once_and_runs_uncaptured(message, loss,
 
 def test_a_scalar_on_the_host_is_moved_and_the_rest_is_named():
     on_device, scalar = torch.ones(2, device="meta"), torch.tensor(2.0)
-    assert [t.device.type for t in stages.on_one_device([on_device, scalar])] == ["meta", "meta"]
-    assert "several devices" in cuda_graph.obstacle_in(
-        torch.fx.Graph(), stages.on_one_device([on_device, torch.ones(2)])
-    )
+    assert [t.device.type for t in on_one_device([on_device, scalar])] == ["meta", "meta"]
+    assert "several devices" in cuda_graph.obstacle_in(torch.fx.Graph(), on_one_device([on_device, torch.ones(2)]))
 
 
 def test_a_capture_is_local_to_its_thread(monkeypatch):
@@ -228,7 +226,7 @@ def test_compiled_code_heeds_precision_and_determinism(caplog):
     ):
         change()
         mixed(game, backend="compiled")
-        assert compilations(caplog) == 2
+        assert compilations(caplog) == 1
 
 
 def precisions():

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -16,7 +17,7 @@ from curvgan._kernels import building, choice, native
 from curvgan._kernels.problem import Problem
 from curvgan._layout import Layout
 from curvgan.optim._updates import Updates
-from tests import games, oracles
+from tests import compiling, games, oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -194,13 +195,49 @@ def test_a_compiled_step_on_our_kernels_is_the_plain_one(fresh_cache, monkeypatc
     z = torch.randn(17, 3, 8, 8).double()
     game = curvgan.Game({"G": G, "D": D}, lambda: D(G(z)).sin().mean(), maximize="G")
     optimizer = curvgan.optim.Consensus(game, torch.optim.SGD(game.parameters(), 1.0), gamma=1.0)
-    optimizer.compile(generate=False)
+    optimizer.compile(generate=False, strict=True)
     optimizer.step()
     start, slope = oracles.weights(game), oracles.grad(game.loss(), game.parameters(), create_graph=True)
     expected = oracles.field(game) + oracles.grad(slope @ slope / 2, game.parameters())
     optimizer.step()
     assert oracles.error(start - oracles.weights(game), expected) < 1e-11
     assert winners == {"winograd", "direct", "depthwise"}
+
+
+def test_generated_float32_code_for_a_dcgan_with_winograd_linked_in(fresh_cache, monkeypatch):
+    def winograd_wins(solvers, *_):
+        return {name: 0.0 if name.startswith("winograd") else 1.0 for name in solvers}
+
+    monkeypatch.setattr(choice, "_timed", winograd_wins)
+    monkeypatch.setattr(choice, "LEAST_FLOPS", 0)
+    G, D = curvgan.models.dcgan(size=32, width=16)
+    real, z = torch.randn(16, 3, 32, 32), torch.randn(16, 100, 1, 1)
+    game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.minimax(D(x), D(G(z))), maximize="G")
+    base = torch.optim.SGD(game.parameters(), 0.0)
+    optimizer = curvgan.optim.Consensus(game, base, gamma=1.0)
+    optimizer.compile(strict=True)
+    with compiling.built_plans() as plans:
+        optimizer.step(real, z)
+        base.param_groups[0]["lr"], start = 1.0, oracles.weights(game)
+        wide = copy.deepcopy(nn.ModuleList([G, D])).double()
+        optimizer.step(real, z)
+    loss = curvgan.losses.minimax(wide[1](real.double()), wide[1](wide[0](z.double())))
+    slope = oracles.grad(loss, list(wide.parameters()), create_graph=True)
+    signs = torch.ones_like(slope).index_fill(0, torch.arange(sum(p.numel() for p in G.parameters())), -1)
+    expected = signs * slope + oracles.grad(slope @ slope / 2, list(wide.parameters()))
+    assert oracles.error(start - oracles.weights(game), expected.detach()) < 5e-3  # a few ReLUs flip in float32
+    assert curvgan.explain(optimizer).compiled_calls == 1
+    assert any(library.name == "winograd" for library, _ in plans[0].code.kernels)
+
+
+def test_a_grouped_weight_gradient_is_right_where_the_batch_stride_is_ambiguous():
+    """A view from samples to groups leaves such a stride, and PyTorch's own kernel then misreads the image."""
+    x = torch.randn(1, 6, 4, 4).double().contiguous(memory_format=torch.channels_last).view(2, 3, 4, 4).view(1, 6, 4, 4)
+    weight, grad = torch.randn(6, 3, 3, 3).double().requires_grad_(), torch.randn(1, 6, 4, 4).double()
+    (expected,) = torch.autograd.grad(F.conv2d(x.contiguous(), weight, padding=1, groups=2), weight, grad)
+    problem = Problem("to_weight", x.shape, grad.shape, weight.shape, (1, 1), (1, 1), (1, 1), 2)
+    assert x.stride(0) != x.numel()
+    assert oracles.error(choice.solve(problem, x, grad), expected) < 1e-13
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -243,7 +280,10 @@ def test_our_kernels_get_no_gradient_that_lacks_memory(last, layout, fresh_cache
 
 def test_large_matrix_products_are_right_in_a_compiled_loss():
     D, x = nn.Sequential(nn.Linear(160, 200), nn.Tanh(), nn.Linear(200, 170), nn.Tanh()), torch.randn(150, 160)
-    loss, parameters = curvgan.compile(partial(curvgan.losses.r1_penalty, D), generate=False), list(D.parameters())
+    loss, parameters = (
+        curvgan.compile(partial(curvgan.losses.r1_penalty, D), generate=False, strict=True),
+        list(D.parameters()),
+    )
     expected = oracles.grad(curvgan.losses.r1_penalty(D, x), parameters)
     for _ in range(2):
         assert oracles.error(oracles.grad(loss(x), parameters), expected) < 1e-5

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
-from curvgan._backends.compiled import plans
+from curvgan._compiler import passes
 from tests import oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
@@ -64,14 +64,15 @@ def convolutions_in(module):
 @pytest.fixture
 def counts(monkeypatch):
     """The convolutions in each traced graph, before and after."""
-    seen, share = [], plans.share_sweeps
+    seen = []
 
-    def counting(module):
-        before = convolutions_in(module)
-        share(module)
-        seen.append((before, convolutions_in(module)))
+    def counting(trace):
+        before = convolutions_in(trace.module)
+        trace = passes.share_sweeps(trace)
+        seen.append((before, convolutions_in(trace.module)))
+        return trace
 
-    monkeypatch.setattr(plans, "share_sweeps", counting)
+    monkeypatch.setattr(passes, "PASSES", [counting if own is passes.share_sweeps else own for own in passes.PASSES])
     return seen
 
 
@@ -79,7 +80,7 @@ def counts(monkeypatch):
 def test_a_penalty_has_the_plain_gradient(name, counts):
     torch.manual_seed(0)
     D = critic((SHARING | COUPLING)[name])
-    compiled = curvgan.compile(partial(penalised, D), generate=False)
+    compiled = curvgan.compile(partial(penalised, D), generate=False, strict=True)
     for x in torch.randn(2, 4, 4, 4, 4).double():
         ours, plain = (oracles.grad(loss(x), [*D.parameters()]) for loss in (compiled, partial(penalised, D)))
         torch.testing.assert_close(ours, plain, rtol=1e-10, atol=1e-13)
@@ -96,7 +97,7 @@ def test_two_players_share_the_sweep_through_the_critic(counts):
         G, D, z = conv().double(), critic(SHARING["residual"]), torch.randn(4, 4, 4, 4).double()
         game = curvgan.Game({"G": G, "D": D}, lambda G=G, D=D, z=z: curvgan.losses.non_saturating(D(z), D(G(z))))
         optimizer = curvgan.optim.SGA(game, torch.optim.SGD(game.parameters(), 0.1), lam=0.5)
-        optimizer.compile(generate=False) if compiled else None
+        optimizer.compile(generate=False, strict=True) if compiled else None
         optimizer.step(), optimizer.step()
         ends.append(oracles.weights(game))
     torch.testing.assert_close(*ends, rtol=1e-10, atol=1e-13)

@@ -2,9 +2,7 @@
 
 import copy
 import random
-import re
 import subprocess
-import warnings
 from functools import partial
 
 import numpy as np
@@ -16,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 import curvgan
 from curvgan import _cache, losses, optim
-from curvgan._backends.compiled import front_end
-from curvgan._backends.compiled.cpu import program
-from tests import awkward, games, oracles
+from curvgan._compiler.codegen.cpp import program
+from tests import awkward, compiling, games, oracles
 from tests.test_loops import Averaged
 from tests.test_optimizers import OPTIMIZERS, everything
 
@@ -26,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ign
 
 
 def traces(caplog):
-    count = sum("tracing" in record.message or "compiling" in record.message for record in caplog.records)
+    count = sum("tracing a" in record.message for record in caplog.records)
     caplog.clear()
     return count
 
@@ -68,7 +65,7 @@ def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, c
         optimizer = make(game, partial(torch.optim.Adam, eps=1e-3), 1e-2)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         if compiled:
-            optimizer.compile(generate=generate)
+            optimizer.compile(generate=generate, strict=True)
         for step in range(10):
             info = optimizer.step(torch.randn_like(real), z)
             scheduler.step()
@@ -80,6 +77,7 @@ def test_ten_steps_agree_and_nothing_is_traced_again(make, zero_sum, generate, c
                 torch.testing.assert_close(everything(game, optimizer), before, rtol=0, atol=0)
                 optimizer.load_state_dict(optimizer.state_dict())
         ends.append((everything(game, optimizer), info.losses, info.aux))
+    assert curvgan.explain(optimizer).compiled_calls == 10
     assert_agree(*ends)
 
 
@@ -94,7 +92,7 @@ def test_generated_code_keeps_the_sign_of_a_conjugates_imaginary_part(spectral):
         fake = torch.fft.fft(G(x)).conj().imag if spectral else G(x)
         return D(fake * x).sin().sum()
 
-    game, compiled = curvgan.Game({"G": G, "D": D}, loss, maximize="G"), curvgan.compile(loss)
+    game, compiled = curvgan.Game({"G": G, "D": D}, loss, maximize="G"), curvgan.compile(loss, strict=True)
     for x in (z.imag, z.imag, z.conj().imag, z.conj().imag):
         assert_agree(*(oracles.grad(own(x), game.parameters()) for own in (compiled, loss)))
         point = game.linearize(x, backend="compiled")
@@ -115,10 +113,11 @@ def test_products_may_repeat_or_change_order_after_their_memory_was_planned(orde
         torch.manual_seed(0)
         game, batch = games.zero_sum()
         optimizer = Fickle(game, torch.optim.SGD(game.parameters(), 0.1))
-        optimizer.compile() if compiled else None
+        optimizer.compile(strict=True) if compiled else None
         for optimizer.order in ((0, 1), (0, 1), order, order):
             optimizer.step(*batch)
         ends.append(oracles.weights(game))
+    assert curvgan.explain(optimizer).compiled_calls == 3
     assert_agree(*ends)
 
 
@@ -128,10 +127,11 @@ def both_ends(make, steps=4, generate=False):
     for compiled in (False, True):
         torch.manual_seed(0)
         optimizer, batch, between = make()
-        optimizer.compile(generate=generate) if compiled else None
+        optimizer.compile(generate=generate, strict=True) if compiled else None
         infos = [(optimizer.step(*batch), between(step))[0] for step in range(steps)]
         reports = [(info.gradient_norms, info.products, info.iterations) for info in infos]
         ends.append((everything(optimizer.game, optimizer), reports))
+    assert curvgan.explain(optimizer).compiled_calls == steps - 1
     return ends
 
 
@@ -182,7 +182,7 @@ def test_an_iteration_adds_no_eager_arithmetic():
 
     x, y = (torch.randn(9).double().requires_grad_() for _ in "xy")
     optimizer, seen = Watched(curvgan.Game({"x": x, "y": y}, lambda: (x * x * y).sum(), maximize="y"), lr=0.2), []
-    optimizer.compile()
+    optimizer.compile(strict=True)
     for _ in range(3):
         seen.clear()
         info = optimizer.step()
@@ -201,7 +201,7 @@ def test_a_failed_step_takes_back_all_that_its_trace_wrote(steps):
 
     game = curvgan.Game({"G": G, "D": D}, loss, maximize="G")
     optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01))
-    optimizer.compile(generate=False)
+    optimizer.compile(generate=False, strict=True)
     for _ in range(steps):
         optimizer.step(torch.randn(5, 3))
     before = copy.deepcopy(outsider.state_dict())
@@ -211,20 +211,21 @@ def test_a_failed_step_takes_back_all_that_its_trace_wrote(steps):
     torch.testing.assert_close(outsider.state_dict(), before, rtol=0, atol=0)
 
 
-def test_a_loss_runs_eagerly_while_dynamo_is_off():
-    x = torch.ones(2, requires_grad=True)
-    game = curvgan.Game({"x": x, "y": (y := x.detach().clone().requires_grad_())}, lambda: x @ y, maximize="y")
-    optimizer = optim.Simultaneous(game, torch.optim.SGD(game.parameters(), 0.5))
-    optimizer.compile(generate=False)
-    with torch.compiler.set_stance("force_eager"):
-        optimizer.step()
-    assert oracles.weights(game).tolist() == [0.5, 0.5, 1.5, 1.5]
+def test_a_backend_that_was_chosen_for_what_cannot_be_compiled_stays_in_use():
+    ends = []
+    for compiled in (False, True):
+        game = awkward.build("once_differentiable Function", "finite-difference")
+        optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01), gamma=0.1)
+        optimizer.compile(generate=False) if compiled else None
+        optimizer.step(), optimizer.step()
+        ends.append(oracles.weights(game))
+    assert_agree(*ends)
 
 
 def test_losses_that_await_their_backward_passes_keep_their_own_memory():
     D = nn.Sequential(nn.Linear(3, 20), nn.Softplus(), nn.Linear(20, 1)).double()
     plain, batches = partial(losses.r1_penalty, D), torch.randn(3, 9, 3).double()
-    compiled, parameters = curvgan.compile(plain), list(D.parameters())[:-1]
+    compiled, parameters = curvgan.compile(plain, strict=True), list(D.parameters())[:-1]
     compiled(batches[0]).backward()
     for _ in range(2):
         for value, x in zip([compiled(x) for x in batches], batches, strict=True):
@@ -242,34 +243,31 @@ def swap_a_parameter(state, D):
     D[0].bias = nn.Parameter(D[0].bias.detach() + 1)
 
 
-# What the loss does with D, what changes between calls, and the cause that is named if it cannot be compiled.
+# What the loss does with D, what changes between calls, and a word of the obstacle if there is one.
 STALE = {
     "flag": (with_state, lambda state, D: state.update(flag=not state["flag"]), None),
-    "annealed number": (with_state, lambda state, D: state.update(scale=state["scale"] * 0.9), "changing Python number"),
+    "annealed number": (with_state, lambda state, D: state.update(scale=state["scale"] * 0.9), None),
     "mode": (with_state, lambda state, D: D.train(not D.training), None),
     "swapped parameter": (with_state, swap_a_parameter, None),
     "captured tensor": (with_state, lambda state, D: state.update(scale=torch.rand(()).double()), None),
-    "python's generator": (lambda state, D, x: D(x * random.random()), None, "random"),
-    "numpy's generator": (lambda state, D, x: D(x + torch.from_numpy(np.random.randn(3))), None, "not compiled"),
-    "branch": (lambda state, D, x: D(x) if x.sum() > 0 else -D(x), None, "[Dd]ata-dependent"),
-    "custom Function": (lambda state, D, x: awkward.Cube.apply(D(x)), None, "custom Function"),
+    "python's generator": (lambda state, D, x: D(x * random.random()), None, None),
+    "numpy's generator": (lambda state, D, x: D(x + torch.from_numpy(np.random.randn(3))), None, None),
+    "branch": (lambda state, D, x: D(x) if x.sum() > 0 else -D(x), None, "needs a tensor's values"),
+    "logged number": (lambda state, D, x: (y := D(x), state.update(last=y.mean().item()))[0], None, "(item)"),
+    "custom Function": (lambda state, D, x: awkward.Cube.apply(D(x)), None, "Cube is a custom"),
     "root of zero": (lambda state, D, x: D(x) * (x * state["scale"]).norm(dim=1).sum(), lambda state, D: state.update(scale=torch.randint(2, ()).double()), None),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", STALE)
 @pytest.mark.parametrize("whole_step", [True, False])
-def test_nothing_goes_stale(name, whole_step, monkeypatch):
-    monkeypatch.setattr(front_end, "MAX_GRAPHS", 2)
+def test_nothing_goes_stale(name, whole_step):
     score, change, cause = STALE[name]
     results = []
     for compiled in (False, True):
         awkward.seed(0)
         G, D = nn.Linear(3, 3).double(), nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Tanh()).double()
-        state, seen = (
-            {"flag": True, "scale": torch.ones(()).double() if "tensor" in name or "root" in name else 1.0},
-            [],
-        )
+        state = {"flag": True, "scale": torch.ones(()).double() if "tensor" in name or "root" in name else 1.0}
 
         def loss(z, G=G, D=D, state=state):
             scores = score(state, D, fake := G(z))
@@ -277,20 +275,19 @@ def test_nothing_goes_stale(name, whole_step, monkeypatch):
                 0 if whole_step else torch.autograd.grad(scores.sin().sum(), fake, create_graph=True)[0].square().sum()
             )
 
-        game = curvgan.Game({"G": G, "D": D}, loss, maximize="G")
-        optimizer = optim.Consensus(game, torch.optim.SGD([*game.parameters()], 0.1), gamma=0.1)
-        optimizer.compile(generate=False) if compiled else None
-        penalised = curvgan.compile(loss, generate=False) if compiled else curvgan.fast_double_backward()(loss)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", curvgan.CurvganWarning)
-            for _ in range(4):
-                z, optimizer.param_groups[0]["params"] = torch.randn(5, 3).double(), game.parameters()
-                seen.append(optimizer.step(z).losses if whole_step else oracles.grad(penalised(z), game.parameters()))
-                change and change(state, D)
+        game, options = curvgan.Game({"G": G, "D": D}, loss, maximize="G"), {"generate": False, "strict": not cause}
+        optimizer, seen = optim.Consensus(game, torch.optim.SGD([*game.parameters()], 0.1), gamma=0.1), []
+        optimizer.compile(**options) if compiled else None
+        penalised = curvgan.compile(loss, **options) if compiled else curvgan.fast_double_backward()(loss)
+        for _ in range(6):
+            z, optimizer.param_groups[0]["params"] = torch.randn(5, 3).double(), game.parameters()
+            seen.append(optimizer.step(z).losses if whole_step else oracles.grad(penalised(z), game.parameters()))
+            change and change(state, D)
         results.append((seen, oracles.snapshot(G, D)))
     assert_agree(*results)
-    assert len(caught) == (cause is not None), [str(warning.message) for warning in caught]
-    assert cause is None or re.search(cause, str(caught[0].message))
+    report = curvgan.explain(optimizer if whole_step else penalised)
+    assert report.compiled_calls >= 3
+    assert cause is None or cause in report.obstacles[0].cause
 
 
 def critic_loss(D, real, fake):
@@ -306,7 +303,7 @@ def test_a_penalised_loss_trains_as_the_plain_one_does(generate, caplog):
         D = games.modules(game)[1]
         loss = partial(critic_loss, D)
         loss, optimizer = (
-            curvgan.compile(loss, generate=generate) if compiled else loss,
+            curvgan.compile(loss, generate=generate, strict=True) if compiled else loss,
             torch.optim.Adam(D.parameters(), eps=1e-3),
         )
         for step in range(4):
@@ -316,21 +313,20 @@ def test_a_penalised_loss_trains_as_the_plain_one_does(generate, caplog):
             optimizer.step()
             assert traces(caplog) == 0 or step < 2
         ends.append((value, scores, oracles.snapshot(D)))
+    assert curvgan.explain(loss).compiled_calls == 3
     assert_agree(*ends)
 
 
 def test_a_compiled_loss_keeps_autograds_checks_and_works_in_a_game():
     game, batch = games.zero_sum()
     plain, loss = copy.copy(game), curvgan.compile(game.loss, generate=False)
-    with pytest.raises(curvgan.CurvganError, match="no second derivative"):
-        torch.autograd.grad(loss(*batch), game.parameters(), create_graph=True)
-    for refusal in (curvgan.CurvganError, RuntimeError):  # while it runs eagerly, and once it is traced
+    for _ in range(2):  # while it runs eagerly, and once it is traced
         freed, stale = loss(*batch), loss(*batch)
         freed.backward()
         with pytest.raises(RuntimeError, match="second time"):
             freed.backward()
         batch[1].mul_(2)
-        with pytest.raises(refusal, match=r"in ?place"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             stale.backward()
     with torch.no_grad():
         assert_agree(loss(*batch), plain.loss(*batch))
@@ -348,28 +344,40 @@ def test_another_process_reuses_the_code_of_the_same_loss_only(tmp_path, monkeyp
 
 
 def test_a_missing_compiler_costs_speed_only(monkeypatch):
+    compiling.without_the_cache(monkeypatch)
     monkeypatch.setattr(program, "load_cpp", lambda *_: subprocess.run(["no-such-compiler"]))
     game = games.scalar_game(lambda x, y: x * y)
     optimizer = optim.CGD(game, lr=1.0)
-    optimizer.compile()
+    optimizer.compile(strict=True)
     optimizer.step()
     with pytest.warns(curvgan.CurvganWarning, match="No machine code"):
         optimizer.step()
     assert oracles.weights(game).tolist() == pytest.approx([-0.5, 0.5])
 
 
-@pytest.mark.full
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name, case in awkward.CASES.items() if "fast" not in case.refused_by])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:There is a performance drop")
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in awkward.SAMPLE else pytest.param(name, marks=pytest.mark.full)
+        for name, case in awkward.CASES.items()
+        if "fast" not in case.refused_by
+    ],
+)
 def test_awkward_games(name):
     ends = []
     for compiled in (False, True):
         game = awkward.build(name)
-        optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01), gamma=0.1)
-        optimizer.compile(generate=False) if compiled else None
-        optimizer.step(), optimizer.step()
+        optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 1e-3), gamma=1e-3)
+        optimizer.compile(generate=False, strict=name not in awkward.PARTLY_EAGER) if compiled else None
+        for _ in range(4):
+            optimizer.step()
         ends.append((oracles.weights(game), oracles.snapshot(*games.modules(game))))
-    torch.testing.assert_close(*ends, rtol=1e-8, atol=1e-9)
+    report = curvgan.explain(optimizer)
+    assert report.compiled_calls
+    assert bool(report.obstacles) == (name in awkward.PARTLY_EAGER)
+    torch.testing.assert_close(*ends, rtol=1e-10, atol=1e-12)
 
 
 WRITES = {
@@ -386,7 +394,6 @@ WRITES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The loss is not compiled")
 @pytest.mark.parametrize("name", WRITES)
 @pytest.mark.parametrize("generate", [False, True])
 def test_what_a_loss_writes_lasts_until_its_next_call(name, generate):
@@ -407,4 +414,5 @@ def test_what_a_loss_writes_lasts_until_its_next_call(name, generate):
             run().backward()
             base.step()
         ends.append(D.state_dict())
+    assert curvgan.explain(run).compiled_calls >= 2
     assert_agree(*ends)

@@ -13,18 +13,19 @@ from curvgan._errors import CurvganError
 _REGISTRY = {
     backend.name: backend
     for backend in (
-        Backend("autograd", _rules.STOCK, partial(Eager, way_out="fast")),
+        Backend("autograd", _rules.STOCK, partial(Eager.run, way_out="fast")),
         Backend("func", _rules.REPLAYED, forward_over_reverse),
         Backend("finite-difference", _rules.REPLAYED, FiniteDifference()),
-        Backend("fast", _rules.FAST, Eager),
-        Backend("compiled", _rules.TRACED, Compiled()),
+        Backend("fast", _rules.FAST, Eager.run),
+        Backend("compiled", _rules.FAST, Compiled()),
     )
 }
 BACKENDS = tuple(_REGISTRY)
 EAGER_BACKENDS = tuple(name for name in BACKENDS if name != "compiled")
+REPLAYING = "func", "finite-difference"
 AUTO = "fast"
 # Gradients alone, with no graph kept, for the first-order methods.
-FIRST_ORDER = Backend("first-order", _rules.STOCK, partial(Eager, way_out="fast", twice=False))
+FIRST_ORDER = Backend("first-order", _rules.STOCK, partial(Eager.run, way_out="fast", twice=False))
 
 BackendChoice = str | FiniteDifference | Compiled | Backend
 

@@ -1,7 +1,6 @@
 """Double backward, run by PyTorch's engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -20,27 +19,22 @@ from curvgan._rules.routing import Rules
 class Eager:
     """Keeps each gradient's graph if it is to differentiate ``twice``. A product is then one backward pass."""
 
-    def __init__(
-        self,
-        evaluation: Evaluation,
-        rules: Rules,
-        observer: AbstractContextManager[Any] | None = None,
-        *,
-        way_out: str = "finite-difference",
-        twice: bool = True,
-        keeps_graph: bool = False,
-    ) -> None:
+    def __init__(self, evaluation: Evaluation, *, way_out: str = "finite-difference", twice: bool = True) -> None:
+        """Of an evaluation whose closure has been called."""
         self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
-        self._keeps_graph = keeps_graph
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
-        nodes = self.nodes = evaluation.run(rules, observer)
-        self.custom = custom_nodes(nodes)
+        self.custom = custom_nodes(evaluation.inspect())
         # Gradients are still right, so only a product raises this.
         self._refusal: str | None = None
         for node in self.custom if twice else ():
             watch_backward(node, evaluation.layers.name_of(node))
             if is_once_differentiable(node):
                 self._refusal = why_not_twice(node, evaluation.layers.name_of(node))
+
+    @classmethod
+    def run(cls, evaluation: Evaluation, rules: Rules, **options: Any) -> "Eager":
+        evaluation.run(rules)
+        return cls(evaluation, **options)
 
     def custom_functions(self) -> list[tuple[str, Layer | None]]:
         return [(function_name(node), self._evaluation.layers.maker(node)) for node in self.custom]
@@ -49,7 +43,7 @@ class Eager:
         if not self._twice:
             output, reached = self._evaluation.losses[loss], sorted(self._evaluation.reach[loss].intersection(wrt))
             # With one loss there is one pass, which may free the graph as it goes.
-            several = self._keeps_graph or len(self._evaluation.losses) > 1
+            several = len(self._evaluation.losses) > 1
             return self.backward([output], [torch.ones_like(output)], reached, False, several) if reached else {}
         gradient = self.kept_gradient(loss, wrt)
         return {index: gradient[index].detach() for index in wrt if index in gradient}

@@ -14,7 +14,7 @@ from torch import Tensor
 from curvgan._backends.replay import Replayed
 from curvgan._errors import UnsupportedError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.program import Executor, Program, Step, execute, family
+from curvgan._evaluation.program import Executor, Operation, Program, execute, family
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
 from curvgan._torch_internals import jvp, tensors_in, tree_map_only
@@ -39,46 +39,46 @@ def operands(args: Any, kwargs: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in((args, kwargs)) if not is_discrete(tensor)]
 
 
-def on_operands(step: Step, call: Any, executor: Executor) -> Callable[..., list[Tensor]]:
-    """The step as a pure function of its ``operands``."""
+def on_operands(operation: Operation, call: Any, executor: Executor) -> Callable[..., list[Tensor]]:
+    """The operation as a pure function of its ``operands``."""
 
     def function(*tensors: Tensor) -> list[Tensor]:
-        remaining = (tensor.clone() if step.changes else tensor for tensor in tensors)
+        remaining = (tensor.clone() if operation.changes else tensor for tensor in tensors)
         replaced = tree_map_only(Tensor, lambda t: t if is_discrete(t) else next(remaining), call)
-        return tensors_in(executor(step, *replaced))
+        return tensors_in(executor(operation, *replaced))
 
     return function
 
 
-def execute_with_tangents(step: Step, args: Any, kwargs: Any) -> Any:
-    """Execute a step under ``torch.func.jvp``."""
-    if family(step.op) not in _WRONG_FORWARD_FORMULA:
+def execute_with_tangents(operation: Operation, args: Any, kwargs: Any) -> Any:
+    """Execute an operation under ``torch.func.jvp``."""
+    if family(operation.op) not in _WRONG_FORWARD_FORMULA:
         try:
-            return execute(step, args, kwargs)
+            return execute(operation, args, kwargs)
         except RuntimeError as error:
-            if step.changes:
-                raise _unsupported(step) from error
+            if operation.changes:
+                raise _unsupported(operation) from error
     try:
-        return _ByReverse.apply(step, (args, kwargs), *operands(args, kwargs))
+        return _ByReverse.apply(operation, (args, kwargs), *operands(args, kwargs))
     except RuntimeError as error:
-        raise _unsupported(step) from error
+        raise _unsupported(operation) from error
 
 
-def _unsupported(step: Step) -> UnsupportedError:
-    return UnsupportedError(f"PyTorch has no forward-mode derivative for {step}. Use backend='fast'.")
+def _unsupported(operation: Operation) -> UnsupportedError:
+    return UnsupportedError(f"PyTorch has no forward-mode derivative for {operation}. Use backend='fast'.")
 
 
 class _ByReverse(torch.autograd.Function):
     """A vector-Jacobian product is linear in its vector, so its own transpose is the tangent."""
 
     @staticmethod
-    def forward(step: Step, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(result.clone() for result in on_operands(step, call, execute)(*tensors))
+    def forward(operation: Operation, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(result.clone() for result in on_operands(operation, call, execute)(*tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        step, call, *tensors = inputs
-        ctx.function, ctx.discrete = on_operands(step, call, execute), [is_discrete(result) for result in output]
+        operation, call, *tensors = inputs
+        ctx.function, ctx.discrete = on_operands(operation, call, execute), [is_discrete(result) for result in output]
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
 

@@ -1,6 +1,6 @@
 """Keeps a replay on the smooth piece of the function that holds the point.
 
-A step across a ReLU's kink changes the gradient by an amount that does not shrink with the step. So every
+A operation across a ReLU's kink changes the gradient by an amount that does not shrink with the operation. So every
 operator with a kink is replaced by its tangent at the point, and every discrete result keeps its value there.
 """
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from curvgan._backends.forward_mode import execute_with_tangents, is_discrete, on_operands, operands
-from curvgan._evaluation.program import Step, execute, family
+from curvgan._evaluation.program import Operation, execute, family
 from curvgan._torch_internals import jvp, tensors_in
 
 _KINKED = frozenset(
@@ -34,17 +34,17 @@ class FrozenKinks:
     """Run a program with ``observe`` at the point, and then with ``replay`` at points near it."""
 
     def __init__(self) -> None:
-        self._operands: dict[Step, list[Tensor]] = {}
-        self._discrete: dict[Step, list[Tensor]] = {}
+        self._operands: dict[Operation, list[Tensor]] = {}
+        self._discrete: dict[Operation, list[Tensor]] = {}
 
-    def observe(self, step: Step, args: Any, kwargs: Any) -> Any:
-        if family(step.op) in _GATES:
-            self._operands[step] = [args[1].clone()]
-        elif family(step.op).removesuffix("_backward") in _KINKED:
-            self._operands[step] = [tensor.clone() for tensor in operands(args, kwargs)]
-        result = execute(step, args, kwargs)
+    def observe(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        if family(operation.op) in _GATES:
+            self._operands[operation] = [args[1].clone()]
+        elif family(operation.op).removesuffix("_backward") in _KINKED:
+            self._operands[operation] = [tensor.clone() for tensor in operands(args, kwargs)]
+        result = execute(operation, args, kwargs)
         if discrete := [tensor.clone() for tensor in tensors_in(result) if is_discrete(tensor)]:
-            self._discrete[step] = discrete
+            self._discrete[operation] = discrete
         return result
 
     def widen(self, dtype: torch.dtype) -> None:
@@ -52,26 +52,26 @@ class FrozenKinks:
         for tensors in self._operands.values():
             tensors[:] = [tensor.to(torch.promote_types(tensor.dtype, dtype)) for tensor in tensors]
 
-    def replay(self, step: Step, args: Any, kwargs: Any) -> Any:
-        if family(step.op) in _GATES:
-            result = execute(step, (args[0], *self._operands[step], *args[2:]), kwargs)
-        elif self._operands.get(step):
-            result = _along_tangent(step, args, kwargs, self._operands[step])
+    def replay(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+        if family(operation.op) in _GATES:
+            result = execute(operation, (args[0], *self._operands[operation], *args[2:]), kwargs)
+        elif self._operands.get(operation):
+            result = _along_tangent(operation, args, kwargs, self._operands[operation])
         else:
-            result = execute(step, args, kwargs)
-        if step in self._discrete:
-            for tensor, frozen in zip(filter(is_discrete, tensors_in(result)), self._discrete[step], strict=True):
+            result = execute(operation, args, kwargs)
+        if operation in self._discrete:
+            for tensor, frozen in zip(filter(is_discrete, tensors_in(result)), self._discrete[operation], strict=True):
                 tensor.copy_(frozen)
         return result
 
 
-def _along_tangent(step: Step, args: Any, kwargs: Any, origin: list[Tensor]) -> Any:
+def _along_tangent(operation: Operation, args: Any, kwargs: Any, origin: list[Tensor]) -> Any:
     def function(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        results = on_operands(step, (args, kwargs), execute_with_tangents)(*tensors)
+        results = on_operands(operation, (args, kwargs), execute_with_tangents)(*tensors)
         return [tensor for tensor in results if not is_discrete(tensor)], results
 
     shifts = tuple(now - then for now, then in zip(operands(args, kwargs), origin, strict=True))
     derivative: Any = jvp(function, tuple(origin), shifts, has_aux=True)
     changes, results = iter(derivative[1]), derivative[2]
     moved = [tensor if is_discrete(tensor) else tensor + next(changes) for tensor in results]
-    return args[0].copy_(moved[0]) if step.changes else moved
+    return args[0].copy_(moved[0]) if operation.changes else moved

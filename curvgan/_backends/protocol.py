@@ -1,5 +1,6 @@
 """What a backend offers. It knows losses and parameters by number, and nothing of games."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -30,16 +31,18 @@ class Work(Protocol):
     def key(self) -> str:
         """Equal for the same function, in any process."""
 
+    def portable(self) -> "Work":
+        """The same function, holding no tensor, to be kept with compiled code."""
+
     def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]: ...
 
 
-class Fusing(NamedTuple):
-    """Derivatives that are reached only through work, which is compiled together with them.
+class Fusing(ABC):
+    """Derivatives that are reached only through work, which is compiled together with them."""
 
-    The results of work that takes no tensors may be those of its last call.
-    """
-
-    run: Callable[[Work, Sequence[Tensor]], Sequence[Any]]
+    @abstractmethod
+    def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        """The results of work that takes no tensors may be those of its last call."""
 
 
 class Backend(NamedTuple):

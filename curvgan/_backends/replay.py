@@ -27,6 +27,7 @@ class Replayed:
         self._tape = Tape(evaluation)
         self._recorded: dict[tuple[int, tuple[int, ...]], tuple[Pieces, Program]] = {}
         evaluation.run(rules, self._tape.recording())
+        evaluation.inspect()
         self._by_formulas = create_graph
         self._create_graph = create_graph or evaluation.has(Kind.ZERO_ROOT)
         with torch.enable_grad():

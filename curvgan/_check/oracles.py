@@ -64,7 +64,7 @@ class Rerun:
     def __init__(self, evaluation: Evaluation, rules: Rules) -> None:
         self._evaluation, self._rules = evaluation, rules
         self._randomness = Snapshot(device=evaluation.parameters[0].device)
-        eager = Eager(evaluation, rules, twice=False)
+        eager = Eager.run(evaluation, rules, twice=False)
         self.gradient, self.prepare = cache(eager.gradient), eager.prepare
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
@@ -91,7 +91,7 @@ class Rerun:
         self._randomness.restore()
         self._evaluation.snapshot.restore()
         with Snapshot().substitute(moved, [p.data + d for p, d in zip(moved, displacement.values(), strict=True)]):
-            return read(Eager(again, self._rules, twice=False), again)
+            return read(Eager.run(again, self._rules, twice=False), again)
 
 
 def oracle(way: type[Recorded | Rerun], rules: Rules) -> Backend:

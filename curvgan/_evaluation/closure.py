@@ -1,7 +1,7 @@
 """One run of the user's loss."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from curvgan._evaluation import guards
 from curvgan._evaluation.audit import Audit
 from curvgan._evaluation.layers import LayerTracker, describe
 from curvgan._evaluation.state import Snapshot
-from curvgan._intercept import OnEachCall
+from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules import UNCURED, UNDER_TRANSFORMS
 from curvgan._rules.cures.matrices import TIED, is_tied
 from curvgan._rules.graph import nodes_behind, reached
@@ -40,7 +40,6 @@ class Evaluation:
         self.snapshot = snapshot
         self.losses: Sequence[Tensor] = ()
         self.reach: list[set[int]] = []  # for each loss, the parameters that it depends on
-        self.keep = KEEP  # how checkpointed regions save their tensors
         self.called: set[int] = set()  # the ids of the modules that ran
         self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
         self.marks: list[Mark] = []  # those that rules left on the graph
@@ -50,44 +49,51 @@ class Evaluation:
     def again(self) -> "Evaluation":
         return Evaluation(self._closure, self.parameters, self.snapshot, {})
 
-    def run(self, rules: Rules, observer: AbstractContextManager[Any] | None = None) -> list[Node]:
-        """Call the closure under ``rules``, and return its graph. ``observer`` sees what the rules do."""
+    def run(self, rules: Rules, observer: AbstractContextManager[Any] | None = None) -> None:
+        """Call the closure under ``rules``. ``observer`` sees what the rules do."""
+        with self.watching(rules) as handler, ExitStack() as stack:
+            self.watch_modules(stack)
+            with observer or nullcontext(), OnEachCall(handler):
+                self.call()
+
+    def call(self) -> Sequence[Tensor]:
+        self.losses = self._closure()
+        return self.losses
+
+    @contextmanager
+    def watching(self, rules: Rules) -> Iterator[Handler]:
+        """The setting for the closure. Each PyTorch call that it makes eagerly must go through the handler."""
         # A cast cached by an enclosing autocast block would be cut off from this run's graph.
         torch.clear_autocast_cache()
         self.snapshot.guard(self.parameters)
-        replicas = self._replicas = Replicas()
-        routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, self.keep)
-        penalties = Penalties(routing, self.layers.name_of)
-        audit = self._audit = Audit(penalties, self.parameters, self.layers.place)
-        with (
-            guards.explaining_slips(),
-            _in_this_thread(),
-            audit.thawing(),
-            torch.enable_grad(),
-            self.layers.tracking(self._on_call),
-            observer or nullcontext(),
-            uncompiled(),
-            replicas,
-            OnEachCall(partial(self.snapshot.watch, audit)),
-        ):
-            self.losses = self._closure()
-        self.dtypes = routing.dtypes
+        routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, KEEP)
+        self._penalties, self.dtypes = Penalties(routing, self.layers.name_of), routing.dtypes
+        self._audit = Audit(self._penalties, self.parameters, self.layers.place)
+        self._replicas: Replicas | None = None
+        with guards.explaining_slips(), _in_this_thread(), self._audit.thawing(), torch.enable_grad(), uncompiled():
+            yield partial(self.snapshot.watch, self._audit)
+
+    def watch_modules(self, stack: ExitStack) -> None:
+        """From now until ``stack`` closes, name and vet each module that is called, and keep its state."""
+        if self._replicas is None:
+            self._replicas = stack.enter_context(Replicas())
+            stack.enter_context(self.layers.tracking(self._on_call))
+
+    def assume_all_called(self) -> None:
+        self.called = set(self._names)
+
+    def inspect(self) -> list[Node]:
+        """Read the graph that the closure has left, and return it."""
         graphs = [nodes_behind([loss]) for loss in self.losses]
         self.reach = [reached(graph, self.parameters) for graph in graphs]
         nodes = dict.fromkeys(node for graph in graphs for node in graph)
-        self._inspect(nodes, penalties)
-        self._refusal = audit.refusal(nodes)
+        self._vet(nodes, self._penalties)
+        self._refusal = self._audit.refusal(nodes)
         return list(nodes)
 
-    def run_unwatched(self) -> None:
-        """Call a closure that sees to its own derivatives, and sets ``reach`` and ``dtypes`` itself."""
-        with torch.inference_mode(False), torch.enable_grad():
-            self.losses = self._closure()
-        self.called = set(self._names)
-
-    def rewind(self) -> None:
-        self.snapshot.restore()
-        self.called = set()
+    @property
+    def is_twice_differentiable(self) -> bool:
+        return self._refusal is None and self._formula_refusal is None
 
     def require_twice_differentiable(self, *, by_formulas: bool) -> None:
         """Gradients are still what a plain call gives, so only a product asks this, once it has its gradient."""
@@ -99,7 +105,7 @@ class Evaluation:
     def has(self, kind: Kind) -> bool:
         return any(mark.kind is kind for mark in self.marks)
 
-    def _inspect(self, nodes: Collection[Node], penalties: Penalties) -> None:
+    def _vet(self, nodes: Collection[Node], penalties: Penalties) -> None:
         for node, mark in marks_on(nodes):
             if mark.kind is Kind.BROKEN:
                 raise CurvganError(f"A gradient penalty in the loss cannot be trained. {mark.text}")
@@ -118,6 +124,7 @@ class Evaluation:
         guards.vet_module(module, self.layers.current)
         self.called.add(id(module))
         self.snapshot.keep_module(module)
+        assert self._replicas is not None
         self._replicas.notice(module)
 
     def gradients(self, outputs: Any, inputs: Any, seeds: Any, way_out: str, **options: bool) -> tuple[Any, ...]:

@@ -65,7 +65,8 @@ class LayerTracker:
         self._note_change()
 
     def _pop(self) -> None:
-        self._stack.pop()
+        if len(self._stack) > 1:  # tracking may have begun inside this module
+            self._stack.pop()
         self._note_change()
 
     def _layer(self, module: nn.Module) -> Layer:

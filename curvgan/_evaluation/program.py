@@ -28,7 +28,7 @@ class View:
 
 
 @dataclass(eq=False)
-class Step:
+class Operation:
     """One operator call. Its arguments hold a ``View`` where a tensor depends on the parameters."""
 
     op: Any
@@ -37,7 +37,7 @@ class Step:
     creates: Sequence[View | None] = ()  # one entry per tensor returned; None where it is no new storage
     changes: frozenset[int] = frozenset()
     layer: Layer | None = None
-    parameter: int | None = None  # set where the step adds this parameter's displacement to its one argument
+    parameter: int | None = None  # set where the operation adds this parameter's displacement to its one argument
 
     def __post_init__(self) -> None:
         self.reads = {leaf.slot for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, View)}
@@ -47,12 +47,12 @@ class Step:
         return describe(str(self.op), self.layer)
 
 
-# Carries out a step on real arguments.
-Executor = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
+# Carries out an operation on real arguments.
+Executor = Callable[[Operation, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def execute(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return step.op(*args, **kwargs)
+def execute(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operation.op(*args, **kwargs)
 
 
 def family(op: Any) -> str:
@@ -67,24 +67,24 @@ def is_alias(op: Any) -> bool:
 
 
 class Program:
-    """The steps that ``outputs`` need. Parameters are displaced by index, and outputs are keyed alike."""
+    """The operations that ``outputs`` need. Parameters are displaced by index, and outputs are keyed alike."""
 
-    def __init__(self, steps: Sequence[Step], outputs: Mapping[int, View]) -> None:
+    def __init__(self, operations: Sequence[Operation], outputs: Mapping[int, View]) -> None:
         self.outputs = outputs
         needed = {view.slot for view in outputs.values()}
         plan = []
-        for step in reversed(steps):
-            if step.writes & needed:
-                plan.append((step, (step.reads | step.writes) - needed))
-                needed |= step.reads
-        self._plan = plan[::-1]  # each step, with the slots that die after it
+        for operation in reversed(operations):
+            if operation.writes & needed:
+                plan.append((operation, (operation.reads | operation.writes) - needed))
+                needed |= operation.reads
+        self._plan = plan[::-1]  # each operation, with the slots that die after it
 
     def affected(self, parameters: Iterable[int]) -> list[int]:
         """The outputs that depend on any of these parameters."""
         displaced, moved = set(parameters), set[int]()
-        for step, _ in self._plan:
-            if step.parameter in displaced or step.reads & moved:
-                moved |= step.writes
+        for operation, _ in self._plan:
+            if operation.parameter in displaced or operation.reads & moved:
+                moved |= operation.writes
         return [key for key, view in self.outputs.items() if view.slot in moved]
 
     def run(self, displacement: Pieces, at_least: torch.dtype | None = None, executor: Executor = execute) -> Pieces:
@@ -97,14 +97,14 @@ class Program:
                 return leaf.to(_widen(leaf.dtype, at_least))
             return _widen(leaf, at_least)
 
-        for step, dead in self._plan:
-            args, kwargs = tree_map_only((View, Tensor, torch.dtype), resolve, (step.args, step.kwargs))
-            if step.parameter is None:
-                for view, tensor in zip(step.creates, tensors_in(executor(step, args, kwargs)), strict=False):
+        for operation, dead in self._plan:
+            args, kwargs = tree_map_only((View, Tensor, torch.dtype), resolve, (operation.args, operation.kwargs))
+            if operation.parameter is None:
+                for view, tensor in zip(operation.creates, tensors_in(executor(operation, args, kwargs)), strict=False):
                     if view is not None:
                         memory[view.slot] = _laid_out(tensor, view)
-            elif step.parameter in displacement:
-                args[0].add_(displacement[step.parameter])
+            elif operation.parameter in displacement:
+                args[0].add_(displacement[operation.parameter])
             for slot in dead:
                 memory.pop(slot, None)
         return {key: resolve(view) for key, view in self.outputs.items()}

@@ -47,13 +47,11 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         self.restore()
 
-    def keep_generators(self, device: torch.device, *, numpy: bool = True) -> None:
-        """NumPy's state takes longer to read than all the others."""
+    def keep_generators(self, device: torch.device) -> None:
         kept = self._undo.setdefault
         kept("torch", partial(torch.set_rng_state, torch.get_rng_state()))
         kept("python", partial(random.setstate, random.getstate()))
-        if numpy:
-            kept("numpy", partial(np.random.set_state, np.random.get_state()))
+        kept("numpy", partial(np.random.set_state, np.random.get_state()))
         if device.type != "cpu":
             library = torch.get_device_module(device)
             kept("device", partial(library.set_rng_state, library.get_rng_state(device), device))

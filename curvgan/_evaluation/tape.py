@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from curvgan._errors import UnsupportedError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.layers import describe
-from curvgan._evaluation.program import Program, Step, View, family, is_alias
+from curvgan._evaluation.program import Operation, Program, View, family, is_alias
 from curvgan._evaluation.state import storage_of
 from curvgan._intercept import OnEachCall, on_each_operator
 from curvgan._rules.graph import nodes_behind, reached
@@ -56,7 +56,7 @@ class Tape:
         self._parameters = evaluation.parameters
         self._layers = evaluation.layers
         self._indices = {id(parameter): index for index, parameter in enumerate(self._parameters)}
-        self._steps: list[Step] = []
+        self._operations: list[Operation] = []
         self._slots: dict[StorageWeakRef | None, int] = {}  # the storages that depend on the parameters
         self._adopted: set[tuple[int, StorageWeakRef | None]] = set()
         self._cut: dict[int, Tensor] = {}  # aliases of such storages that autograd treats as constants
@@ -77,7 +77,7 @@ class Tape:
     def program(self, outputs: Mapping[int, Tensor]) -> Program:
         """The code that recomputes ``outputs``. Those that depend on no parameter are left out."""
         self.inspect(outputs.values())
-        return Program(self._steps, {key: self._view(t) for key, t in outputs.items() if self._is_tracked(t)})
+        return Program(self._operations, {key: self._view(t) for key, t in outputs.items() if self._is_tracked(t)})
 
     def inspect(self, results: Iterable[Tensor]) -> None:
         """Raise if anything on the way to these results escaped the recording."""
@@ -156,7 +156,7 @@ class Tape:
                 else (aten.copy_.default, tensor.clone())
             )
             view = self._view(tensor)
-            self._steps.append(Step(edit, (view, value), changes=frozenset({view.slot})))
+            self._operations.append(Operation(edit, (view, value), changes=frozenset({view.slot})))
         storages = [storage_of(tensor) for tensor in tensors_in(result) if tensor.numel()]
         if "empty" in family(op) and _opaque():
             self._blank.update(storages)
@@ -201,7 +201,7 @@ class Tape:
 
         changes = frozenset(self._slots[storage_of(tensor)] for tensor in written)
         creates = [self._create(tensor) for tensor in outputs]
-        self._steps.append(Step(op, stored_args, stored_kwargs, creates, changes, self._layers.current))
+        self._operations.append(Operation(op, stored_args, stored_kwargs, creates, changes, self._layers.current))
         return result
 
     def _adopt(self, tensor: Tensor) -> None:
@@ -211,14 +211,16 @@ class Tape:
             self._adopted.add((index, storage_of(tensor)))
             self._track(tensor)
             view = self._view(tensor)
-            self._steps.append(Step(aten.add_.Tensor, (view,), changes=frozenset({view.slot}), parameter=index))
+            self._operations.append(
+                Operation(aten.add_.Tensor, (view,), changes=frozenset({view.slot}), parameter=index)
+            )
 
     def _track(self, tensor: Tensor) -> None:
         """Give an existing storage a slot that starts from its present contents."""
         if storage_of(tensor) not in self._slots:
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             whole = tensor.detach().as_strided((size,), (1,), 0)
-            self._steps.append(Step(aten.clone.default, (whole.clone(),), creates=[self._create(whole)]))
+            self._operations.append(Operation(aten.clone.default, (whole.clone(),), creates=[self._create(whole)]))
 
     def _create(self, tensor: Tensor) -> View | None:
         if storage_of(tensor) in self._slots:

@@ -121,6 +121,9 @@ class Task(NamedTuple):
     def key(self) -> str:
         return repr((self.formula.__qualname__, self.settings, self.layout.form, self.maximize, self.is_half))
 
+    def portable(self) -> "Task":
+        return self._replace(layout=self.layout.without_parameters())
+
     def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]:
         """The formula's tensors, and then what ``Flat`` has counted."""
         flat = Flat(derivatives, self.layout, self.maximize, self.is_half)

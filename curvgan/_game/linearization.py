@@ -397,7 +397,7 @@ class Point(Linearization):
 
     def prepare(self, pattern: Pattern) -> None:
         """Do now the work that the first product with these blocks would do for all later ones."""
-        if len(self._loss.parts) == 1:
+        if len(self._loss.parts) == 1 and not isinstance(self._derivatives, Fusing):
             Flat(self.derivatives, self._layout, self._maximize, is_half=False).prepare(pattern)
 
     def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:

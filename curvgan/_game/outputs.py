@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from curvgan._compiler.capture.placeholders import Placeholder
 from curvgan._errors import CurvganError
 from curvgan._torch_internals import tree_leaves, tree_map_only
 
@@ -55,7 +56,7 @@ def _scalar(value: Any, what: str) -> Tensor:
         )
     if not value.is_floating_point():
         raise CurvganError(f"{what} has dtype {value.dtype}. Return a real floating-point scalar.")
-    value = value if type(value) is Tensor else value.as_subclass(Tensor)
+    value = value if type(value) in (Tensor, Placeholder) else value.as_subclass(Tensor)
     return value.reshape(()) if value.dim() else value
 
 

@@ -13,7 +13,7 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     """From the two operands that the problem gives, in the order large, small, weight."""
     if first.is_cpu and (product := _as_product(p, first, second)) is not None:
         return product
-    geometry = p.stride, p.padding, p.dilation
+    first, second, geometry = _unambiguous(first), _unambiguous(second), (p.stride, p.padding, p.dilation)
     if p.direction == "to_small":
         return torch.convolution(first, second, None, *geometry, False, (0, 0), p.groups)
     if p.direction == "to_weight":
@@ -27,6 +27,18 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     if is_thin(first, second, *geometry, unreached, p.groups):
         return thin_transposed(first, second)
     return torch.convolution(first, second, None, *geometry, True, unreached, p.groups)
+
+
+def _unambiguous(image: Tensor) -> Tensor:
+    """A channels-last tensor, with the usual stride also along each axis of size 1.
+
+    A view from a batch to groups leaves another there. PyTorch then takes the tensor for row-major in one place and for
+    channels-last in the next, and the weight gradient of a grouped convolution comes out wrong.
+    """
+    _, channels, height, width = image.shape
+    usual = height * width * channels, 1, width * channels, channels
+    is_last = image.is_contiguous(memory_format=torch.channels_last) and not image.is_contiguous()
+    return image.as_strided(image.shape, usual) if is_last and image.stride() != usual else image
 
 
 def _as_product(p: Problem, first: Tensor, second: Tensor) -> Tensor | None:

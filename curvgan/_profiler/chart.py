@@ -7,13 +7,13 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from curvgan._profiler.records import Run
+from curvgan._profiler.records import Measurement
 
 _ROWS = 24
 _WASTED: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "linewidth": 0.6}
 
 
-def save_chart(runs: Sequence[Run], title: str, path: str | Path) -> None:
+def save_chart(runs: Sequence[Measurement], title: str, path: str | Path) -> None:
     rows = [row for row in runs[0].layers if row.hvp_ms >= 0.005 * runs[0].total_ms][:_ROWS]
     figure = Figure(figsize=(8, 1.6 + 0.11 * len(rows) * (len(runs) + 0.6)), layout="constrained")
     axes, height, legend = figure.subplots(), 0.8 / len(runs), []

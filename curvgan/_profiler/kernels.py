@@ -28,7 +28,7 @@ Storages = set[StorageWeakRef]
 
 
 @dataclass
-class Kernel:
+class TimedOperator:
     name: str
     layer: Layer
     reads: Storages
@@ -44,7 +44,7 @@ class Kernel:
 
 def record(
     product: Callable[[], Tensor], attribution: Attribution, clock: Clock, given: Iterable[Tensor]
-) -> tuple[list[Kernel], Counter[Layer]]:
+) -> tuple[list[TimedOperator], Counter[Layer]]:
     """The product's kernels, and the bytes that each layer keeps for it, not counting the ``given`` tensors."""
     recorder = _Recorder(attribution, clock, _storages(given))
     attribution.after_node = recorder.after_node
@@ -65,7 +65,7 @@ def record(
     return [kernel for kernel in recorder.kernels if kernel.stamps is not None], recorder.kept
 
 
-def _share_out(kernel: Kernel, used: bool, needed: Storages) -> None:
+def _share_out(kernel: TimedOperator, used: bool, needed: Storages) -> None:
     kernel.flops = sum(flops for _, flops, _ in kernel.parts)
     for storages, flops, convolution in kernel.parts:
         wasted = not storages & needed
@@ -82,7 +82,7 @@ def _storages(tensors: Iterable[Tensor]) -> Storages:
 
 class _Recorder:
     def __init__(self, attribution: Attribution, clock: Clock, given: Storages) -> None:
-        self.kernels: list[Kernel] = []
+        self.kernels: list[TimedOperator] = []
         self.kept: Counter[Layer] = Counter()
         self._attribution, self._clock, self._known = attribution, clock, given
         self._node_start, self._imported = 0, False
@@ -107,7 +107,7 @@ class _Recorder:
         writes = _storages([*tensors_in(result), *written_tensors(op, args, kwargs)])
         self._known |= writes
         reads = set() if family(op).endswith("_like") else _storages(inputs)
-        self.kernels.append(Kernel(family(op), layer, reads, writes, stamps, _parts(op, args, kwargs, result)))
+        self.kernels.append(TimedOperator(family(op), layer, reads, writes, stamps, _parts(op, args, kwargs, result)))
 
     def after_node(self, node: Node, results: list[Tensor], received: list[Tensor]) -> None:
         own, imported = self.kernels[self._node_start :], self._imported
@@ -120,7 +120,7 @@ class _Recorder:
         elif isinstance(node, BackwardCFunction) and results and (imported or not _storages(results) <= self._known):
             # A custom backward that brings values in from outside PyTorch may have used anything that it saw.
             seen = _storages(received).union(*(kernel.writes for kernel in own))
-            self.kernels.append(Kernel("link", self._attribution.owner(None), seen, _storages(results)))
+            self.kernels.append(TimedOperator("link", self._attribution.owner(None), seen, _storages(results)))
 
 
 def _parts(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> list[tuple[Storages, int, Convolution | None]]:

@@ -16,7 +16,7 @@ from curvgan._profiler import kernels
 from curvgan._profiler.attribution import UNATTRIBUTED, Attribution, Clock, Span
 from curvgan._profiler.findings import diagnose
 from curvgan._profiler.machine import measure_machine
-from curvgan._profiler.records import Machine, Row, Run
+from curvgan._profiler.records import Machine, Measurement, Row
 from curvgan._profiler.report import Profile
 from curvgan._profiler.trace import Trace
 from curvgan._settings import interruptible
@@ -74,7 +74,7 @@ class _Session:
         size = self._layout.size(self._columns)
         self._vector = self._layout.parameters[0].new_full((size,), size**-0.5)
 
-    def measure(self, repeats: int, machine: Machine, trace: Trace) -> Run:
+    def measure(self, repeats: int, machine: Machine, trace: Trace) -> Measurement:
         device = self._layout.device
         with self._prepared() as point:  # the warm-up
             point.require_finite_losses()
@@ -83,7 +83,7 @@ class _Session:
         point, setup_ms = timed(self._prepared, device)
         with point:
             total_ms = interleaved({0: partial(self._product, point)}, device, rounds=repeats, warmup=0)[0]
-        run = Run(resolve(self._backend).name, total_ms, setup_ms, totals_only=not by_layer)
+        run = Measurement(resolve(self._backend).name, total_ms, setup_ms, totals_only=not by_layer)
         if by_layer:
             self._attribute(run, repeats, trace)
             run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=total_ms)
@@ -101,7 +101,7 @@ class _Session:
     def _product(self, point: Point) -> Any:
         return (point.jacobian() if self._block is None else point.block(*self._block)) @ self._vector
 
-    def _attribute(self, run: Run, repeats: int, trace: Trace) -> None:
+    def _attribute(self, run: Measurement, repeats: int, trace: Trace) -> None:
         clock = Clock(self._layout.device)
         attribution = Attribution(self._game.members.module_names(), clock)
         forward: list[Span] = []

@@ -60,7 +60,7 @@ class Machine:
 
 
 @dataclass
-class Run:
+class Measurement:
     """One backend's product. Only the first four fields are measured where ``totals_only`` is set."""
 
     backend: str

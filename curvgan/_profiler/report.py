@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from curvgan._errors import CurvganError
-from curvgan._profiler.records import Finding, Machine, Row, Run
+from curvgan._profiler.records import Finding, Machine, Measurement, Row
 from curvgan._profiler.trace import Trace
 from curvgan._text import Block, Report, Table, milliseconds, number, shape
 
@@ -19,7 +19,9 @@ _SHOWN_NAMES = 6
 class Profile(Report):
     """The result of ``curvgan.profile``. Print it, or leave it as the last value of a notebook cell."""
 
-    def __init__(self, block: tuple[str, str] | None, machine: Machine, runs: Sequence[Run], trace: Trace) -> None:
+    def __init__(
+        self, block: tuple[str, str] | None, machine: Machine, runs: Sequence[Measurement], trace: Trace
+    ) -> None:
         self._block, self._machine, self._runs, self._trace = block, machine, runs, trace
         self._detailed = [run for run in runs if not run.totals_only]
         self._subject = "Whole Jacobian" if block is None else f"Block ({block[0]}, {block[1]})"
@@ -41,7 +43,7 @@ class Profile(Report):
         self._require_layers("trace")
         Path(path).write_text(json.dumps({"traceEvents": self._trace.events}), encoding="utf-8")
 
-    def _require_layers(self, what: str) -> Sequence[Run]:
+    def _require_layers(self, what: str) -> Sequence[Measurement]:
         if not self._detailed:
             raise CurvganError(f"These backends give totals only, so there is no {what}. Add 'autograd' or 'fast'.")
         return self._detailed
@@ -72,7 +74,7 @@ class Profile(Report):
             yield from _findings(run.findings, None if full else _SHOWN_NAMES)
 
 
-def _totals(run: Run) -> list[str]:
+def _totals(run: Measurement) -> list[str]:
     times = map(milliseconds, (run.setup_ms, run.total_ms, run.instrumented_ms))
     return [run.backend, *times, number(None if run.totals_only else run.attributed_fraction, ".1%")]
 
@@ -104,7 +106,7 @@ def _drill_down(row: Row) -> Iterator[list[str]]:
         yield [f"{'*' if c.wasted else ' '} {c.kind}", shape(c.input), shape(c.kernel), stride, dilation, *timing]
 
 
-def _side_by_side(runs: Sequence[Run], shown: int | None) -> Table:
+def _side_by_side(runs: Sequence[Measurement], shown: int | None) -> Table:
     times = [{row.name: row.hvp_ms for row in run.layers} for run in runs]
     lines = [(row.label, [own.get(row.name, 0.0) for own in times]) for row in runs[0].layers[:shown]]
     lines.append(("all rows", [sum(own.values()) for own in times]))

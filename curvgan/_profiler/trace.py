@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from curvgan._profiler.attribution import Span
-from curvgan._profiler.kernels import Kernel
+from curvgan._profiler.kernels import TimedOperator
 
 
 class Trace:
@@ -14,7 +14,7 @@ class Trace:
         self.events: list[dict[str, Any]] = []
         self._process = 0
 
-    def add(self, backend: str, passes: Mapping[str, Sequence[Span]], kernels: Sequence[Kernel]) -> None:
+    def add(self, backend: str, passes: Mapping[str, Sequence[Span]], kernels: Sequence[TimedOperator]) -> None:
         self._process += 1
         self._label("process_name", 1, backend)
         self._label("thread_name", 1, "layers")

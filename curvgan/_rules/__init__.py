@@ -40,7 +40,14 @@ FAST = _joined(CURES, SPEED, gates.EAGER_RULES, resampling.RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
 # No cure, but only the convention that an embedding's padding row is a constant.
 UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
-TRACED = _joined(CURES, SPEED, gates.RULES, indexing.DENSE_RULES)
+# For the compiler's eager runs. Without the gates' rule, a gradient is None exactly where a plain call's is.
+REHEARSED = _joined(CURES, SPEED)
+TRACED = _joined(CURES, SPEED, gates.RULES)
+
+
+def added_line() -> Penalties:
+    """The handler that applies the rules to code which differentiates by itself."""
+    return Penalties(Routing(ADDED_LINE, UNDER_TRANSFORMS, keep=None), ahead=True)
 
 
 @contextmanager
@@ -56,7 +63,7 @@ def fast_double_backward() -> Iterator[None]:
 
     The block holds for the thread that enters it. It also works as a decorator.
     """
-    penalties = Penalties(Routing(ADDED_LINE, UNDER_TRANSFORMS, keep=None), ahead=True)
+    penalties = added_line()
     with uncompiled(), Replicas() as replicas, on_each_module(replicas.notice), OnEachCall(penalties):
         yield
     if penalties.adds_a_constant:

@@ -42,6 +42,11 @@ def keep_saved_tensors(hooks: Hooks) -> None:
         replace_saved_tensor_hooks(hooks)
 
 
+def is_checkpointing() -> bool:
+    """Whether the innermost hooks are a checkpoint's, or those that ``keep_saved_tensors`` put in their place."""
+    return _checkpoint_hooks() is not None or saved_tensor_hooks() == KEEP
+
+
 def _checkpoint_hooks() -> Hooks | None:
     hooks = saved_tensor_hooks()
     if hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint":

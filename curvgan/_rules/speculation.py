@@ -6,15 +6,19 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-_assumptions: dict[int, list[Tensor]] = {}  # by thread; only forward passes read it
+# By thread; only forward passes read it. ``None`` stands for a cautious trace.
+_assumptions: dict[int, list[Tensor] | None] = {}
 
 
 def usually(condition: Tensor) -> bool:
-    assumed = _assumptions.get(threading.get_ident())
-    if assumed is None:
-        return bool(condition)
-    assumed.append(condition)
-    return True
+    """Whether a rule may take its short branch. The other branch must be right whatever the condition is."""
+    if not is_speculating():
+        # Unlike bool(), this calls no operator, so the compiler does not take it for a read by the user's code.
+        return bool(condition.tolist())
+    assumed = _assumptions[threading.get_ident()]
+    if assumed is not None:
+        assumed.append(condition)
+    return assumed is not None
 
 
 def is_speculating() -> bool:
@@ -22,9 +26,11 @@ def is_speculating() -> bool:
 
 
 @contextmanager
-def speculating() -> Iterator[list[Tensor]]:
-    """Yields the conditions that the block took for granted."""
+def speculating(*, is_cautious: bool = False) -> Iterator[list[Tensor]]:
+    """Yields the conditions that the block took for granted. A cautious block takes none, and every long branch."""
+    assumed: list[Tensor] = []
     try:
-        yield _assumptions.setdefault(threading.get_ident(), [])
+        _assumptions[threading.get_ident()] = None if is_cautious else assumed
+        yield assumed
     finally:
         _assumptions.pop(threading.get_ident(), None)

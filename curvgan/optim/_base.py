@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from curvgan import linalg
+from curvgan._backends.compiled import new_compiler
 from curvgan._errors import CurvganError, warn
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization, Point
@@ -22,6 +23,7 @@ from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
 from curvgan.optim._bases import Base, Groups, Subtract, usable_base
+from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 from curvgan.optim._step import Step, StepInfo
 from curvgan.optim._stored import StoredOptimizer, require_game
@@ -63,7 +65,7 @@ class DirectionOptimizer(StoredOptimizer):
         self.solver = _SOLVERS[solver] if isinstance(solver, str) else solver
         self._now: Step | None = None
         self._warned = False
-        self._traced: Any = None
+        self._compiled_steps: CompiledSteps | None = None
         self._updates = Updates()
         self._groups_of(game.members.layout())
         game.members.ranks(game.distributed).broadcast(game.members.tensors())
@@ -75,17 +77,17 @@ class DirectionOptimizer(StoredOptimizer):
         """A flat vector over all players, which the step descends."""
         raise CurvganError(f"{type(self).__name__} has no method direction(self, point). Write one.")
 
-    def compile(self, *, generate: bool = True) -> None:
+    def compile(self, *, generate: bool = True, strict: bool = False) -> None:
         """From now on, run the loss with its gradients and products as traced, fused code, whatever the game's backend.
 
-        A loss that cannot be traced goes on as before, with a warning that names the cause.
+        The loss's Python still runs at every step. What cannot be compiled runs eagerly, and ``curvgan.explain`` names it.
 
         Args:
-            generate: ``False`` runs the traced passes without generating machine code, for a quick start.
+            generate: ``False`` runs the traces without generating machine code, for a quick start.
+            strict: Raise a ``CurvganError`` at the first obstacle, where a part of the loss would run eagerly.
         """
-        from curvgan._backends.compiled.whole import TracedLosses  # it registers operators
-
-        self._traced = TracedLosses(generate)
+        self._compiler = new_compiler(generate=generate, strict=strict)
+        self._compiled_steps = CompiledSteps(self._compiler)
 
     def learning_rates(self) -> Tensor:
         """A flat vector with each entry's current learning rate."""
@@ -132,7 +134,7 @@ class DirectionOptimizer(StoredOptimizer):
             raise CurvganError(_frameworks.NO_CLOSURE)
         if closure is not None:
             _frameworks.run_closure(closure)
-        step = Step(self, self.game, batch, keywords, self._traced)
+        step = Step(self, self.game, batch, keywords, self._compiled_steps)
         try:
             self._take(step)
         except BaseException:

@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from curvgan._backends import FIRST_ORDER, resolve
+from curvgan._backends import FIRST_ORDER, REPLAYING, resolve
 from curvgan._errors import NotFiniteError
 from curvgan._evaluation.state import Snapshot
 from curvgan._game.batches import Loss, bind
 from curvgan._game.game import Game
 from curvgan._game.linearization import Point, extremes_of
 from curvgan._torch_internals import flattened
+from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._updates import Update
 
 _SMALL = 4096  # entries, which cost less to copy than a call of their own does
@@ -45,7 +45,12 @@ class Step:
     """Whatever must be finite is collected on the device and read at once, so that a GPU is waited for once."""
 
     def __init__(
-        self, owner: object, game: Game, batch: tuple[Any, ...], keywords: dict[str, Any], traced: Any
+        self,
+        owner: object,
+        game: Game,
+        batch: tuple[Any, ...],
+        keywords: dict[str, Any],
+        compiled: CompiledSteps | None,
     ) -> None:
         self.owner = owner  # the optimizer whose step was called
         self.game, self.batch, self.keywords = game, batch, keywords
@@ -53,12 +58,14 @@ class Step:
         self.layout, self.loss = self._roster.layout, bind(game, batch, keywords, device=self._roster.layout.device)
         self._pending: list[tuple[str, Tensor, str | None]] = []
         self._last: Point | None = None
-        self._traced = traced
+        self._compiled = compiled
+        if compiled is not None:
+            compiled.compiler.ledger.count_call()
         self.last_update: Update | None = None  # put off until nothing else can fail, so that no weight needs a copy
 
     @property
     def is_compiled(self) -> bool:
-        return self._traced is not None and not self._traced.is_given_up
+        return self._compiled is not None
 
     @contextmanager
     def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
@@ -66,16 +73,11 @@ class Step:
         self.settle()  # or the user's code might run on weights that are not finite
         snapshot, roster = self.snapshot.nested(), self._roster if self._last is None else self.game.members.roster()
         loss, backend = loss or self.loss, resolve(self.game.backend if second_order else FIRST_ORDER)
-
-        def keep(is_eager: bool) -> None:
-            """A trace draws nothing from NumPy, and keeps the tensors that it writes."""
-            snapshot.keep_generators(roster.layout.device, numpy=is_eager)
-            snapshot.keep_modules(roster.modules, values=is_eager)
-
-        keep(is_eager=not self.is_compiled)
-        if self.is_compiled:
-            loss = Loss([partial(self._traced.call, tuple(wanted), part) for part in loss.parts], *loss[1:])
-            backend = self._traced.backend(backend, before_eager=partial(keep, is_eager=True))
+        snapshot.keep_generators(roster.layout.device)
+        # A capture keeps each tensor when it is about to be written.
+        snapshot.keep_modules(roster.modules, values=self._compiled is None or backend.name in REPLAYING)
+        if self._compiled is not None:
+            backend = self._compiled.backend(backend, tuple(wanted))
         with Point(self.game, loss, backend, wanted, snapshot, roster) as point:
             self._last, self.layout = point, point.layout
             self.info.aux = point.aux if self.info.aux is None else self.info.aux
@@ -91,7 +93,7 @@ class Step:
 
     @property
     def generates_code(self) -> bool:
-        return self._traced is not None and self._traced.generates
+        return self._compiled is not None and self._compiled.compiler.options.generate
 
     def expect_finite(self, what: str, tensors: Iterable[Tensor]) -> None:
         own = [t for t in tensors if t.is_floating_point() and t.device == self.layout.device]

@@ -16,13 +16,14 @@ _FEW = 1 << 16  # entries of a layer's activations, up to which the zeros cost l
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, slope: float, inplace: bool) -> Tensor:
-        y = F.leaky_relu(x, slope, inplace) if slope else F.relu(x, inplace)
+    def forward(ctx: Any, x: Tensor, slope: float | None, inplace: bool) -> Tensor:
+        """A slope of ``None`` is ReLU. A slope of zero is not, since it turns minus infinity into NaN."""
+        y = F.relu(x, inplace) if slope is None else F.leaky_relu(x, slope, inplace)
         if inplace:
             ctx.mark_dirty(x)
         ctx.set_materialize_grads(False)
         # Stock LeakyReLU saves its input, so callers may change its output in place.
-        ctx.save_for_backward(x if slope else y)
+        ctx.save_for_backward(y if slope is None else x)
         ctx.slope = slope
         return y
 
@@ -31,7 +32,7 @@ class _Gate(torch.autograd.Function):
         if grad is None:
             return None, None, None
         signs = ctx.saved_tensors[0].detach()
-        if ctx.slope:
+        if ctx.slope is not None:
             return torch.ops.aten.leaky_relu_backward(grad, signs, ctx.slope, False), None, None
         return torch.ops.aten.threshold_backward(grad, signs, 0), None, None
 
@@ -43,7 +44,7 @@ def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fal
 
 
 def _relu(input: Tensor, inplace: bool = False) -> Any:
-    return _leaky_relu(input, 0.0, inplace)
+    return NotImplemented if inplace and input.is_leaf else _Gate.apply(input, None, inplace)
 
 
 def _where_it_gains(rule: Any, input: Tensor, *args: Any, **options: Any) -> Any:

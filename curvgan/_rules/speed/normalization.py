@@ -132,11 +132,11 @@ def _refuse_tangents(*_: Any, **__: Any) -> Any:
 FORWARD_RULES: dict[Any, Any] = dict.fromkeys(native_norms(), _refuse_tangents)
 STOCK_RULES: dict[Any, Any] = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
 
-RULES: dict[Any, Any] = {
+# Of the layers that keep running statistics.
+STATISTICS_RULES: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
-    F.layer_norm: cure(_layer_norm),
     torch.batch_norm: _in_aten_order(_batch_norm),
     torch.instance_norm: _in_aten_order(_instance_norm),
-    torch.layer_norm: cure(_layer_norm),
 }
+RULES: dict[Any, Any] = {**STATISTICS_RULES, F.layer_norm: cure(_layer_norm), torch.layer_norm: cure(_layer_norm)}

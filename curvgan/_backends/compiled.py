@@ -1,0 +1,123 @@
+"""A game's loss under the compiler: the ``compiled`` backend, and what ``optimizer.compile()`` runs its steps with."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from curvgan._backends.eager import Eager
+from curvgan._backends.protocol import Derivatives, Fusing, Work
+from curvgan._backends.wiring import wiring_of
+from curvgan._compiler.graph import Request
+from curvgan._errors import CurvganError
+from curvgan._evaluation.closure import Evaluation
+from curvgan._evaluation.guards import explaining_slips
+from curvgan._rules.routing import Rules
+
+if TYPE_CHECKING:
+    from curvgan._compiler.runtime.invocation import Compiler, WholeLoss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    """The compiled backend with settings of your own: pass it as ``backend=``.
+
+    Args:
+        dtype: ``torch.bfloat16`` runs the convolutions and matrix products of a float32 model's Hessian products in
+            that precision. The loss, the gradient and any solver stay in float32.
+    """
+
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, torch.bfloat16):
+            raise CurvganError(f"Compiled takes dtype=torch.bfloat16, or None for the model's own, not {self.dtype!r}.")
+
+    def __call__(self, evaluation: Evaluation, rules: Rules) -> Derivatives | Fusing:
+        if self.dtype is not None and evaluation.parameters[0].dtype != torch.float32:
+            raise CurvganError("bfloat16 products are for float32 models. Leave out dtype=, or call .float().")
+        compiler = shared_compiler(self.dtype)
+        compiler.ledger.count_call()
+        return evaluate(compiler, evaluation, rules)
+
+
+def new_compiler(**options: Any) -> Compiler:
+    # Here, since these register operators and take a second to import.
+    from curvgan._compiler.runtime.compiled_graph import Options
+    from curvgan._compiler.runtime.invocation import Compiler
+
+    return Compiler(Options(**options))
+
+
+@cache
+def shared_compiler(dtype: torch.dtype | None) -> Compiler:
+    """One for all games, since ``mixed_hvp`` makes a new one for every product. It holds none of their tensors."""
+    return new_compiler(on_demand=True, product_dtype=dtype)
+
+
+def evaluate(
+    compiler: Compiler,
+    evaluation: Evaluation,
+    rules: Rules,
+    *,
+    purpose: Hashable = None,
+    twice: bool = True,
+    names_layers: bool = True,
+) -> Derivatives | Fusing:
+    """Calls the loss under a capture. If it is one graph, its derivatives are compiled together with the work on them.
+
+    Otherwise PyTorch's engine differentiates it, through the compiled graphs and the eager calls between them. Hooks on
+    every module cost a small network much, so without ``names_layers`` they start at the first obstacle.
+    """
+    from curvgan._compiler.runtime.invocation import GameHooks, Invocation
+
+    if not compiler.can_capture():
+        return Eager.run(evaluation, rules, twice=twice)
+    with evaluation.watching(rules) as handler, ExitStack() as stack:
+        watch_modules = partial(evaluation.watch_modules, stack)
+        if names_layers:
+            watch_modules()
+        invocation = Invocation(compiler, handler, GameHooks((purpose, twice), evaluation.snapshot.keep, watch_modules))
+        with invocation.capturing() as capture:
+            whole = invocation.finish_whole(capture, evaluation.call())
+    if not names_layers:
+        evaluation.assume_all_called()
+    if whole is not None and whole.execution.is_planned:
+        return _OneGraph(whole, evaluation, None)
+    eager = Eager(evaluation, twice=twice)
+    is_vetted = not twice or evaluation.is_twice_differentiable
+    for compiled in invocation.unvetted:
+        compiled.is_vetted = is_vetted
+    return _OneGraph(whole, evaluation, eager) if whole is not None and is_vetted else eager
+
+
+class _OneGraph(Fusing):
+    """Until the graph has a plan, ``eager`` does the work, and the compiler only notes what is asked."""
+
+    def __init__(self, whole: WholeLoss, evaluation: Evaluation, eager: Eager | None) -> None:
+        self._execution, self._eager, self._evaluation = whole.execution, eager, evaluation
+        self._wiring = wiring_of(whole, evaluation.parameters)
+        if eager is None:
+            evaluation.reach, evaluation.dtypes = self._wiring.reach, set(whole.execution.compiled.contract.dtypes)
+
+    def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        execution, wiring = self._execution, self._wiring
+        key = work.key, wiring.key
+        if (noted := execution.compiled.requests.get(key)) is not None:
+            request = noted.request
+        else:
+            request = Request(key, partial(wiring.run, work.portable()), wiring.gradients if tensors else ())
+        with explaining_slips():
+            if self._eager is not None and not execution.compile_on_demand(request, tensors):
+                found = work(self._eager, tensors)
+                execution.note(request, tensors)
+                return found
+            self._eager, self._evaluation.losses = None, ()  # which frees autograd's graph
+            execution.require_unchanged(wiring.saved)
+            return execution.derivative(request, tensors)

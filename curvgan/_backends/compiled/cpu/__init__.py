@@ -1,5 +1,0 @@
-"""The code generator for CPUs: a traced pass becomes one C++ file, which builds in seconds.
-
-Arithmetic, sums, copies and our own kernels run from C++, in one planned stretch of memory. Every other operator is
-PyTorch's, called from Python between them.
-"""

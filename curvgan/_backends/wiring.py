@@ -1,0 +1,79 @@
+"""Translates between a game's parameters and losses, and the numbers of a compiled graph's values."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from curvgan._backends.protocol import Work
+from curvgan._layout import Pieces
+
+if TYPE_CHECKING:
+    from curvgan._compiler.contract import History
+    from curvgan._compiler.replay import Replay
+    from curvgan._compiler.runtime.invocation import WholeLoss
+
+
+def wiring_of(whole: WholeLoss, parameters: Sequence[Tensor]) -> Wiring:
+    contract, indices = whole.execution.compiled.contract, dict(zip(map(id, parameters), count()))
+    trained = tuple((n, indices[id(t)]) for n, t in whole.inputs.items() if id(t) in indices)
+    return _wiring(trained, whole.losses, tuple(map(contract.histories.get, whole.losses)))  # type: ignore[arg-type]
+
+
+class Wiring:
+    """
+    Attributes:
+        reach: For each loss, the indices of the parameters that it depends on.
+        gradients: Each loss that has one, with the values that it is differentiated in.
+        saved: The inputs that must not change before a derivative is taken.
+    """
+
+    def __init__(
+        self, trained: Sequence[tuple[int, int]], losses: Sequence[int | None], histories: Sequence[History | None]
+    ) -> None:
+        self.key, self.losses, self.index = repr((trained, losses)), losses, dict(trained)
+        self.number = {index: number for number, index in trained}
+        sources = [() if own is None else tuple(n for n in own.sources if n in self.index) for own in histories]
+        self.reach = [{self.index[number] for number in numbers} for numbers in sources]
+        self.gradients = [(loss, own) for loss, own in zip(losses, sources, strict=True) if loss is not None and own]
+        self.saved = {number for own in histories if own is not None for number in own.saved}.difference(losses)
+
+    def run(self, work: Work, replay: Replay, tensors: Sequence[Tensor]) -> list[Any]:
+        return work(_Wired(replay, self), tensors)
+
+
+_wiring = lru_cache(64)(Wiring)
+
+
+class _Wired:
+    """A replay's derivatives, as a backend offers them."""
+
+    def __init__(self, replay: Replay, wiring: Wiring) -> None:
+        self._replay, self._wiring = replay, wiring
+
+    def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
+        numbers, output = self._numbers([loss], wrt), self._wiring.losses[loss]
+        return self._by_index(self._replay.gradient(output, numbers)) if numbers and output is not None else {}
+
+    def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
+        self.gradient(loss, columns)
+
+    def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        seeds: dict[Any, Pieces] = {}
+        for loss, vector in vectors.items():
+            for number in self._numbers([loss], vector):
+                own, piece = seeds.setdefault(self._wiring.losses[loss], {}), vector[self._wiring.index[number]]
+                own[number] = own[number] + piece if number in own else piece  # two players may share one loss
+        rows = self._numbers(vectors, wrt)
+        return self._by_index(self._replay.hessian_product(seeds, rows)) if seeds and rows else {}
+
+    def _numbers(self, losses: Collection[int], indices: Iterable[int]) -> list[int]:
+        reach = set[int]().union(*(self._wiring.reach[loss] for loss in losses))
+        return [self._wiring.number[index] for index in indices if index in reach]
+
+    def _by_index(self, pieces: Pieces) -> Pieces:
+        return {self._wiring.index[number]: piece for number, piece in pieces.items()}

@@ -1,0 +1,123 @@
+"""What can be said of a PyTorch function from its name alone. The rest is learned by watching it."""
+
+from collections.abc import Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler import obstacles
+from curvgan._compiler.graph import Function, name_of
+from curvgan._compiler.obstacles import Reason
+from curvgan._torch_internals import REQUIRES_GRAD, SET_GRAD_MODE, tensors_in
+
+_FORM_PROPERTIES = """
+    shape ndim dtype device layout requires_grad itemsize nbytes is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested
+    is_sparse is_sparse_csr is_quantized is_mkldnn
+"""
+_FORM_METHODS = """
+    size dim ndimension numel nelement stride element_size get_device is_contiguous is_floating_point is_complex
+    is_signed is_same_size is_inference result_type __len__
+"""
+# A placeholder answers these as its tensor will.
+FACTS = frozenset(
+    [
+        *(getattr(Tensor, name).__get__ for name in _FORM_PROPERTIES.split()),
+        *(getattr(owner, name) for name in _FORM_METHODS.split() for owner in (Tensor, torch) if hasattr(owner, name)),
+        SET_GRAD_MODE,
+    ]
+)
+SWITCHES = Tensor.requires_grad_, REQUIRES_GRAD.__set__
+
+_VIEW_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_EXPOSING = {
+    *("numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "storage", "untyped_storage"),
+    *("share_memory_", "__reduce_ex__"),
+}
+_READING = {
+    *("item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
+    *("__repr__", "__format__", "__deepcopy__"),
+}
+_OF_AUTOGRAD = {"backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_"}
+# These reach beyond their operand's own window on memory, or change that window.
+_RAW = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_", "record_stream", "storage_offset", "pin_memory"}
+_BARRIERS = {
+    **dict.fromkeys(_READING, obstacles.READS_VALUES),
+    **dict.fromkeys(_OF_AUTOGRAD, obstacles.NEEDS_AUTOGRAD),
+    **dict.fromkeys(_RAW, obstacles.UNSUPPORTED_CALL),
+    "_is_all_true": obstacles.VALIDATES,
+}
+_AUGMENTING = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+_HEAVY = {"linear", "bilinear", "matmul", "mm", "bmm", "addmm", "einsum"}
+_OWN_KINDS = BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
+
+
+class Traits(NamedTuple):
+    """
+    Attributes:
+        barrier: Why the function is never deferred, if so.
+        writes_first: Whether it changes its first argument.
+        writes_any: Whether it may change any of them.
+        is_norm: Whether it may advance running statistics, which PyTorch's kernels do without declaring it.
+        is_heavy: Whether it is worth compiling even on tensors that nothing trains.
+        exposes: Whether it hands memory to code that PyTorch does not see.
+    """
+
+    barrier: Reason | None
+    writes_first: bool = False
+    writes_any: bool = False
+    is_norm: bool = False
+    is_heavy: bool = False
+    exposes: bool = False
+
+
+_FOREIGN = Traits(obstacles.FOREIGN_FUNCTION, writes_any=True)
+_known: dict[Function, Traits] = {}
+
+
+def traits_of(function: Function) -> Traits:
+    if (traits := _known.get(function)) is None:
+        if not _is_pytorchs(function):
+            return _FOREIGN  # and it is not remembered, since it may hold a whole model
+        traits = _known[function] = _traits_by_name(function)
+    return traits
+
+
+def _is_pytorchs(function: Function) -> bool:
+    home = getattr(function, "__module__", None) or ""
+    if isinstance(function, FunctionType):
+        is_own = home.partition(".")[0] == "torch" or home.startswith("curvgan._compiler.")
+        return is_own and not home.startswith("torch.distributed")
+    return isinstance(function, _OWN_KINDS) or home.endswith("ops.aten")
+
+
+def _traits_by_name(function: Function) -> Traits:
+    name, access = name_of(function).partition(".")[0], function.__name__
+    if function in SWITCHES:
+        return Traits(None)
+    if name in _EXPOSING:
+        return Traits(obstacles.READS_VALUES, exposes=True)
+    if access == "__set__":
+        return Traits(obstacles.NEEDS_AUTOGRAD, writes_first=name == "data")
+    if access == "__get__":
+        return Traits(None if name in _VIEW_PROPERTIES else obstacles.NEEDS_AUTOGRAD)
+    is_in_place = name in _AUGMENTING or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    return Traits(
+        _BARRIERS.get(name),
+        writes_first=is_in_place,
+        writes_any=name.startswith(("_fused_", "fused_", "_amp_", "rrelu_with_noise")),
+        is_norm="batch_norm" in name or "instance_norm" in name,
+        is_heavy=name in _HEAVY or name.startswith("conv"),
+    )
+
+
+def write_targets(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The operands that a call may change."""
+    if traits.writes_any or (kwargs and kwargs.get("max_norm") is not None):
+        return tensors_in((args, kwargs))
+    if traits.is_norm:
+        return [tensor for tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad]
+    if traits.writes_first or (kwargs and kwargs.get("inplace")):
+        return [args[0]] if args and isinstance(args[0], Tensor) else tensors_in(args[0] if args else kwargs)
+    return tensors_in(kwargs["out"]) if "out" in kwargs else []

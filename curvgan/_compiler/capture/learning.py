@@ -1,0 +1,193 @@
+"""Finds out what a call does, by making it once in a rehearsal and watching each operator that it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler import obstacles
+from curvgan._compiler.capture.functions import SWITCHES
+from curvgan._compiler.graph import Call, Draw, Function, Modes, Ref, TensorForm, map_arguments, name_of
+from curvgan._compiler.obstacles import NotDeferrableError, Reason
+from curvgan._compiler.rehearsal import Rehearsal, Storage
+from curvgan._compiler.replay import is_draw
+from curvgan._evaluation.program import family, is_alias
+from curvgan._evaluation.state import storage_of
+from curvgan._intercept import on_each_operator
+from curvgan._torch_internals import arguments_of, tensors_in, written_tensors
+
+aten = torch.ops.aten
+
+_HEAVY = {"convolution", "convolution_backward", "mm", "bmm", "addmm", "baddbmm", "_trilinear"}
+# The first two raise errors that the user's code may catch. The others' derivatives are refused where values tie.
+_CHECKING = "_assert", "_linalg_check_errors", "_linalg_svd", "_linalg_eig", "linalg_eig"
+_ADVANCING_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+_RULED_NORMS = {"batch_norm", "instance_norm", "_batch_norm"}  # whose rules declare those writes in a trace
+
+
+def learn(
+    rehearsal: Rehearsal,
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    inputs: Mapping[int, TensorForm],
+    first_free: int,
+) -> Call:
+    """The arguments hold a ``Ref`` for each tensor. ``inputs`` are new, and the rehearsal has taken them already.
+
+    The random generators are left as they were. After an error the rehearsal is of no further use.
+    """
+    refs: list[Any] = []
+    map_arguments(refs.append, (args, kwargs))
+    operands = {ref.number: rehearsal.values[ref.number] for ref in refs if type(ref) is Ref}
+    before = {number: _State(tensor) for number, tensor in operands.items()}
+    flags = {number: value.requires_grad for number, value in rehearsal.values.items()}
+    watcher = _Watcher(rehearsal, function, first_free)
+    try:
+        with on_each_operator(watcher):
+            found = rehearsal.invoke(function, args, kwargs)
+    finally:
+        watcher.rewind_generators()
+
+    results = list(found) if isinstance(found, tuple | list) else [found]
+    numbers, made = {id(tensor): number for number, tensor in operands.items()}, dict[int, Tensor]()
+    for result in results:
+        if result is not None and id(result) not in numbers:
+            _require(type(result) is Tensor, obstacles.READS_VALUES)
+            _require(result.layout == torch.strided and not result.is_nested, obstacles.UNUSUAL_TENSOR)
+            numbers[id(result)] = first_free + len(watcher.draws) + len(made)
+            made[numbers[id(result)]] = result
+    _require(bool(results) and (any(r is not None for r in results) or watcher.works or function in SWITCHES))
+    for number, tensor in operands.items():
+        _require(before[number].has_window_of(tensor))
+        _require(number not in rehearsal.cut_off or before[number].node is tensor.grad_fn)
+    is_view = _is_view(function, watcher, [*operands.values()], results, [*made.values()])
+
+    call = Call(
+        function=function,
+        args=args,
+        kwargs=kwargs,
+        modes=Modes.current(),
+        operands=tuple(operands),
+        inputs={**inputs, **watcher.drawn},
+        draws=tuple(watcher.draws),
+        results=tuple(None if result is None else numbers[id(result)] for result in results),
+        container=type(found) if isinstance(found, tuple | list) else None,
+        made={number: TensorForm.of(tensor) for number, tensor in made.items()},
+        written=tuple(watcher.written),
+        switched=tuple((n, not flag) for n, flag in flags.items() if rehearsal.values[n].requires_grad != flag),
+        is_view=is_view,
+        is_heavy=watcher.is_heavy,
+    )
+    rehearsal.record(call, results)
+    return call
+
+
+def _require(condition: bool, reason: Reason = obstacles.UNSUPPORTED_CALL) -> None:
+    if not condition:
+        raise NotDeferrableError(reason)
+
+
+class _State:
+    def __init__(self, tensor: Tensor) -> None:
+        self._window, self.node = (tensor.shape, tensor.stride(), storage_of(tensor)), tensor.grad_fn
+
+    def has_window_of(self, tensor: Tensor) -> bool:
+        return self._window == (tensor.shape, tensor.stride(), storage_of(tensor))
+
+
+def _is_view(
+    function: Function, watcher: "_Watcher", operands: Sequence[Tensor], results: Sequence[Any], made: Sequence[Tensor]
+) -> bool:
+    """It also refuses a call that shares memory in another way, or that reads an operand behind the operators' back."""
+    if function is torch.autograd.grad or function in SWITCHES:
+        return False
+    given, returned = set(map(storage_of, operands)), {storage_of(result) for result in results if result is not None}
+    name = name_of(function)
+    takes_a_form = name.endswith("_as") or name == "to"
+    read = operands[:1] if takes_a_form else operands[1:] if name in ("new", "new_tensor") else operands
+    _require(all(storage_of(t) in watcher.read or storage_of(t) in returned for t in read), obstacles.READS_VALUES)
+    shared = [storage_of(tensor) in given for tensor in made]
+    if made and all(shared) and not watcher.works:
+        return True
+    _require(not any(shared) and len(set(map(storage_of, made))) == len(made))
+    return False
+
+
+class _Watcher:
+    """Stops before an operator that cannot be deferred has run."""
+
+    def __init__(self, rehearsal: Rehearsal, function: Function, first_free: int) -> None:
+        self._rehearsal, self._function, self._first_free = rehearsal, function, first_free
+        self._rewinds: list[Callable[[], object]] = []
+        self.draws: list[Draw] = []
+        self.drawn: dict[int, TensorForm] = {}
+        self.read: set[Storage] = set()
+        self.written: dict[int, None] = {}
+        self.works = self.is_heavy = False
+
+    def __call__(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        name = family(operator)
+        _require(operator.namespace == "aten", obstacles.FOREIGN_FUNCTION)
+        _require(torch.Tag.data_dependent_output not in operator.tags, obstacles.READS_VALUES)
+        _require(not _is_shaped_by_values(operator, args, kwargs), obstacles.SHAPED_BY_VALUES)
+        _require(not name.startswith(_CHECKING), obstacles.CHECKS_VALUES)
+        if not is_alias(operator):
+            self.works, self.is_heavy = True, self.is_heavy or name in _HEAVY or "attention" in name
+            self.read.update(map(storage_of, tensors_in((args, kwargs))))
+        for target in (*written_tensors(operator, args, kwargs), *self._statistics(operator, args, kwargs)):
+            self._note_write(target)
+        return self._draw(operator, args, kwargs) if is_draw(operator, args, kwargs) else operator(*args, **kwargs)
+
+    def _statistics(self, operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+        if family(operator) not in _ADVANCING_STATISTICS:
+            return []
+        _require(family(operator) != "batch_norm_update_stats")
+        _, _, _, mean, variance, is_training, *_ = arguments_of(operator, args, kwargs)
+        advanced = tensors_in([mean, variance]) if is_training else []
+        _require(not advanced or name_of(self._function) in _RULED_NORMS)
+        return advanced
+
+    def _note_write(self, target: Tensor) -> None:
+        number = self._rehearsal.owners.get(storage_of(target))
+        if number is not None:
+            value = self._rehearsal.values[number]
+            _require(value is not self._rehearsal.sources.get(number), obstacles.WRITES_A_PARAMETER)
+            self.written[number] = None
+
+    def _draw(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        drops, name = operator is aten.native_dropout.default, operator.overloadpacket.__name__
+        tensors = tensors_in((args, kwargs))
+        takes_a_form = drops or name.endswith(("_", "_like"))
+        _require(not tensors or (len(tensors) == 1 and takes_a_form), obstacles.DRAWS_BY_VALUES)
+        like = TensorForm.of(tensors[0]) if tensors else None
+        device = like.device if like else torch.device(kwargs.get("device") or "cpu")
+        self._rewinds.append(_rewinding(kwargs.get("generator"), device))
+        result = operator(*args, **kwargs)
+        draw = Draw(self._first_free + len(self.draws), operator, like, tuple(args[len(tensors) :]), dict(kwargs))
+        self.draws.append(draw)
+        self.drawn[draw.number] = TensorForm.of(result[1] if drops else result)._replace(
+            requires_grad=False, is_leaf=True
+        )
+        return result
+
+    def rewind_generators(self) -> None:
+        for rewind in reversed(self._rewinds):
+            rewind()
+
+
+def _is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.dynamic_output_shape not in operator.tags or kwargs.get("output_size") is not None:
+        return False
+    return family(operator) != "index" or any(t.dtype in (torch.bool, torch.uint8) for t in tensors_in(args[1]))
+
+
+def _rewinding(generator: torch.Generator | None, device: torch.device) -> Callable[[], object]:
+    if generator is not None:
+        return partial(generator.set_state, generator.get_state())
+    if device.type == "cpu":
+        return partial(torch.set_rng_state, torch.get_rng_state())
+    library = torch.get_device_module(device)
+    return partial(library.set_rng_state, library.get_rng_state(device), device)

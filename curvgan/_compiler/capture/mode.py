@@ -1,0 +1,334 @@
+"""Decides for each PyTorch call whether it joins the pending graph, runs ahead of it, or ends it.
+
+Work on plain data, which nothing trains, runs ahead. So augmentation and its random choices never fork the tree.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from curvgan._compiler import obstacles
+from curvgan._compiler.capture import numbers
+from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
+from curvgan._compiler.capture.pending import Operands, Pending, address_of
+from curvgan._compiler.capture.placeholders import Placeholder, settle_shells
+from curvgan._compiler.capture.substitutes import SUBSTITUTES
+from curvgan._compiler.capture.tree import Branch, Tree
+from curvgan._compiler.graph import Function, alike, map_arguments, name_of
+from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
+from curvgan._rules.saving import is_checkpointing
+from curvgan._settings import OutsideModes
+from curvgan._torch_internals import (
+    DATA,
+    REQUIRES_GRAD,
+    in_transform,
+    saved_tensor_hooks,
+    tensors_in,
+    thread_state,
+    without_subclass_overrides,
+)
+
+MOST_VARIANTS = 4  # of one call, that differ only in Python numbers which cannot become inputs
+_REGIONS = obstacles.TRANSFORM, obstacles.SAVED_TENSOR_HOOKS, obstacles.INFERENCE_MODE
+_GRAD = torch.autograd.grad
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+
+
+class Host(Protocol):
+    """Whoever runs the graphs, and the calls between them."""
+
+    is_game: bool
+
+    def eager(self, func: Any, args: Any, kwargs: Any) -> Any: ...
+
+    def finish(self, pending: Pending, *, directly: bool) -> list[Tensor]:
+        """Gives every placeholder its tensor, and returns those. ``directly`` asks for plain eager calls."""
+
+    def before_write(self, tensors: Sequence[Tensor]) -> None: ...
+
+    def note(self, reason: Reason) -> None: ...
+
+
+class Capture(TorchFunctionMode):
+    """For one call of the user's function."""
+
+    def __init__(self, tree: Tree, host: Host) -> None:
+        super().__init__()
+        self._tree, self._host = tree, host
+        self._lock = threading.RLock()  # another thread may ask a placeholder for its values
+        self._may_learn = self._is_eager = False
+        self._region: Reason | None = None  # why the last call that ran eagerly did
+        # What came out of a graph in this call. Reading it is an obstacle even when nothing else is pending.
+        self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # By the address of their memory, the tensors whose .data has been taken in this call.
+        self._data_owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # Held weakly, or every input would wait for the garbage collector.
+        self._end_for_unseen_use = partial(Capture.before_unseen_use, weakref.proxy(self))
+        self._pending = Pending(tree.root, self._end_for_unseen_use)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in FACTS or (func is Tensor.type and len(args) == 1 and not kwargs):
+            return self._fact(func, args, kwargs or {})
+        if self._is_eager:
+            return self._unwatched(func, args, kwargs or {})
+        with self._lock:
+            return self._handle(func, args, kwargs or {})
+
+    @property
+    def pending(self) -> Pending:
+        return self._pending
+
+    def take_pending(self) -> Pending:
+        """The caller is then responsible for its placeholders."""
+        pending, self._pending = self._pending, Pending(self._tree.root, self._end_for_unseen_use)
+        return pending
+
+    def end_graph(self, *, directly: bool = False) -> None:
+        with self._lock:
+            if self._pending.path:
+                with OutsideModes():
+                    outputs = self._host.finish(self.take_pending(), directly=directly)
+                self._produced.update((id(output), output) for output in outputs)
+            settle_shells()
+
+    def before_transform(self) -> None:
+        self._region = obstacles.TRANSFORM
+        self._break(obstacles.TRANSFORM)
+
+    def custom_function(self, name: str, apply: Callable[[], Any]) -> Any:
+        if self._is_eager:
+            return apply()
+        self._break(obstacles.CUSTOM_FUNCTION.about(name))
+        with self._running_eagerly():
+            return apply()
+
+    def before_unseen_use(self) -> None:
+        self._break(obstacles.LEAVES_PYTHON)
+
+    def _break(self, reason: Reason, *, directly: bool = False) -> None:
+        self._host.note(reason)
+        self.end_graph(directly=directly)
+
+    @contextmanager
+    def _running_eagerly(self) -> Iterator[None]:
+        self._is_eager = True
+        try:
+            yield
+        finally:
+            self._is_eager = False
+
+    def _fact(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if any(type(argument) is Placeholder for argument in args[:2]):
+            with without_subclass_overrides():
+                return func(*args, **kwargs)
+        if self._pending.promoted and func == REQUIRES_GRAD.__get__ and id(args[0]) in self._pending.promoted:
+            return True
+        return func(*args, **kwargs)
+
+    def _unwatched(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if targets := write_targets(traits_of(func), args, kwargs):
+            self._host.before_write(targets)
+        return self._host.eager(func, args, kwargs)
+
+    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        pending = self._pending
+        operands = pending.read(args, kwargs)
+        if operands.overlaps_a_write:
+            self._break(obstacles.SHARED_MEMORY.about(name_of(func)))
+            return self._handle(func, args, kwargs)
+        # The key holds all that the decisions below rest on, so a call that is found in the tree skips them.
+        key = func, thread_state(), operands.forms, *operands.tokens
+        branch = pending.branch.children.get(key)
+        is_ordinary = not (operands.is_unusual or operands.exposed or self._tree.volatile or func is _GRAD)
+        if branch is not None and is_ordinary:
+            return self._append(branch, func, args, kwargs, operands)
+        traits = traits_of(func)
+        if self._notices_unseen_write(func, traits, args, kwargs):
+            self._break(obstacles.CHANGED_UNSEEN.about("An earlier call"), directly=True)
+            return self._handle(func, args, kwargs)
+        if func in SWITCHES and operands.real:
+            return self._switch(func, args, kwargs, is_written=operands.waits)
+        if not operands.waits and traits.barrier is None and self._runs_ahead(func, traits, args, kwargs, operands):
+            return self._eagerly(func, args, kwargs, operands, None)
+        if (reason := traits.barrier or self._barrier_here(func, args, kwargs, operands)) is not None:
+            return self._eagerly(func, args, kwargs, operands, reason)
+        if operands.exposed and not traits.is_norm:
+            return self._defer_with_copy(func, traits, args, kwargs, operands)
+        if branch is None:
+            return self._defer_unknown(func, args, kwargs, operands, key)
+        return self._append(branch, func, args, kwargs, operands)
+
+    def _notices_unseen_write(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> bool:
+        """Remembers each tensor that is changed through ``.data``. Returns whether the pending graph has used it."""
+        if func == DATA.__get__ and type(args[0]) is not Placeholder:
+            self._data_owners[address_of(args[0])] = args[0]
+        if func == DATA.__set__:
+            changed = [args[0]]
+        elif self._data_owners:
+            targets = [target for target in write_targets(traits, args, kwargs) if type(target) is not Placeholder]
+            owners = [(target, self._data_owners.get(address_of(target))) for target in targets]
+            changed = [owner for target, owner in owners if owner is not None and owner is not target]
+        else:
+            return False
+        new = [t for t in changed if not t.requires_grad and id(t) not in self._tree.volatile]
+        self._tree.volatile.update((id(tensor), tensor) for tensor in new)
+        return any(map(self._pending.holds, new))
+
+    def _runs_ahead(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> bool:
+        """A write into an input joins the graph, and so does an alias through which one is likely to follow."""
+        if func == DATA.__get__:
+            return True
+        if func in (Tensor.detach, torch.detach):
+            return not self._pending.holds(operands.real[0]) or operands.trains
+        targets = write_targets(traits, args, kwargs)
+        if any(target.requires_grad and target.is_leaf for target in targets):
+            return not torch.is_grad_enabled()
+        return not (operands.trains or traits.is_heavy or any(map(self._pending.holds, targets)))
+
+    def _barrier_here(self, func: Any, args: Any, kwargs: Any, operands: Operands) -> Reason | None:
+        if in_transform():
+            return obstacles.TRANSFORM
+        if operands.is_unusual or (kwargs and (kwargs.get("sparse") or kwargs.get("sparse_grad"))):
+            return obstacles.UNUSUAL_TENSOR
+        # A game keeps what a checkpoint would compute again.
+        if saved_tensor_hooks() is not None and not (self._host.is_game and is_checkpointing()):
+            return obstacles.SAVED_TENSOR_HOOKS
+        if torch.is_inference_mode_enabled():
+            return obstacles.INFERENCE_MODE
+        for tensor in operands.fresh.values():
+            if id(tensor) in self._tree.volatile and torch.is_grad_enabled():
+                return obstacles.CHANGED_UNSEEN
+            if tensor.is_quantized or tensor.is_meta:
+                return obstacles.UNUSUAL_TENSOR
+            if tensor.is_inference():
+                return obstacles.INFERENCE_MODE
+        if func is _GRAD:
+            if kwargs.get("is_grads_batched"):
+                return obstacles.TRANSFORM
+            if not self._pending.contains_every_path(args[1], operands):
+                return obstacles.GRADIENT_ACROSS_GRAPHS
+        return None
+
+    def _switch(self, func: Any, args: Any, kwargs: Any, *, is_written: bool) -> Any:
+        """``requires_grad_`` on one of the user's own tensors takes effect at once."""
+        tensor, flag = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        if is_written:
+            self._break(obstacles.NEEDS_AUTOGRAD.about("requires_grad_"))
+        if tensor.requires_grad and not flag and self._host.is_game:
+            # A game has to see every later call, to tell whether the frozen tensor is used.
+            self._break(obstacles.FREEZES, directly=True)
+            self._is_eager = True
+        elif flag != tensor.requires_grad and self._pending.holds(tensor):
+            if flag:
+                self._pending.release(tensor)
+            else:
+                self._break(obstacles.FREEZES)
+        return self._host.eager(func, args, kwargs)
+
+    def _eagerly(self, func: Any, args: Any, kwargs: Any, operands: Operands, reason: Reason | None) -> Any:
+        """With no ``reason``, the call is one that may run ahead. The graph ends only if the call needs that."""
+        pending, traits = self._pending, traits_of(func)
+        targets = write_targets(traits, args, kwargs)
+        touched = operands.real if traits.exposes else targets
+        overwrites = any(address_of(tensor) in pending.users for tensor in touched)
+        # A backward pass runs hooks and adds to .grad, either of which may change an input.
+        differentiates = func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+        ends = bool(pending.path) and (operands.waits or overwrites or differentiates)
+        is_produced = bool(self._produced) and any(id(tensor) in self._produced for tensor in operands.real)
+        if reason in _REGIONS and reason is self._region and not pending.path:
+            reason = None  # one report serves for the whole block
+        self._region = reason or self._region
+        is_noted = ends or (reason is not None and is_produced)
+        if reason is None and ends:
+            reason = obstacles.WRITES_A_PARAMETER if operands.trains else obstacles.SHARED_MEMORY
+        if reason is not None and is_noted:
+            self._host.note(reason.about(name_of(func)))
+        if ends:
+            self.end_graph(directly=func == _GRAD_FN)
+        if targets:
+            self._host.before_write(targets)
+        result = self._host.eager(func, args, kwargs)
+        if reason is None and is_produced and isinstance(result, Tensor):
+            self._produced[id(result)] = result
+        elif reason is not None and not is_noted and (traits.is_heavy or _has_history(result)):
+            self._host.note(reason.about(name_of(func)))
+        return result
+
+    def _defer_with_copy(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> Any:
+        """Memory that PyTorch cannot resize may be a NumPy array's, which Python can change before the graph runs."""
+        shared = operands.exposed[0]
+        if any(target is shared for target in write_targets(traits, args, kwargs)):
+            return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
+        copy = alike(shared)
+        return self._handle(func, *map_arguments(lambda value: copy if value is shared else value, (args, kwargs)))
+
+    def _append(self, branch: Branch, func: Any, args: Any, kwargs: Any, operands: Operands) -> Any:
+        pending = self._pending
+        if not (branch.call.written and pending.would_write_shared_memory(branch.call, operands)):
+            return pending.append(branch, operands)
+        pending.rehearsal = None
+        if not pending.path:
+            return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
+        self._break(obstacles.SHARED_MEMORY.about(name_of(func)))
+        return self._handle(func, args, kwargs)
+
+    def _defer_unknown(self, func: Any, args: Any, kwargs: Any, operands: Operands, key: tuple[Any, ...]) -> Any:
+        parent, tree = self._pending.branch, self._tree
+        if (reason := tree.barred.get((parent.serial, key))) is not None:
+            return self._eagerly(func, args, kwargs, operands, reason)
+        site = tuple(token[0] if _is_number(token) else token for token in key)
+        variants = [branch for branch in list(parent.children.values()) if branch.site == site]
+        if (lifted := self._lifted(func, args, kwargs)) is not None:
+            for variant in variants:  # or each line that varies would double the number of graphs
+                parent.children.pop(variant.key, None)
+            return self._handle(*lifted)
+        if len(variants) >= MOST_VARIANTS:
+            return self._eagerly(func, args, kwargs, operands, obstacles.CHANGING_NUMBER)
+        self._may_learn = self._may_learn or tree.admits(parent, key)
+        if not self._may_learn:
+            self._break(obstacles.RARE_SHAPES, directly=True)
+            self._is_eager = True
+            return self._unwatched(func, args, kwargs)
+        try:
+            function = SUBSTITUTES[func](args, kwargs) if func in SUBSTITUTES else func
+            with OutsideModes():
+                call = self._pending.learn(function, args, kwargs, operands)
+        except NotDeferrableError as error:
+            tree.barred.note((parent.serial, key), reason := error.reason)
+        except Exception:
+            reason = None  # the call is made again outside this handler, so that its error has no context of ours
+        else:
+            return self._append(parent.children.setdefault(key, Branch(key, site, call)), func, args, kwargs, operands)
+        if reason is not None:
+            return self._eagerly(func, args, kwargs, operands, reason)
+        self.end_graph(directly=True)
+        result = self._unwatched(func, args, kwargs)
+        self._host.note(obstacles.UNSUPPORTED_CALL.about(name_of(func)))
+        return result
+
+    def _lifted(self, func: Function, args: Any, kwargs: Any) -> numbers.LiftedCall | None:
+        """The call with tensors for its numbers, once this line has been seen with other numbers."""
+        lift = numbers.LIFTS.get(func)
+        if lift is None or not (given := lift.numbers_in(args, kwargs)):
+            return None
+        line = users_place(), len(self._pending.path), func
+        if (first := self._tree.numbers.get(line, given)) == given:
+            self._tree.numbers.note(line, first)
+            return None
+        self._tree.numbers.note(line, None)
+        return lift.lifted(args, kwargs)
+
+
+def _is_number(token: Any) -> bool:
+    return type(token) is tuple and len(token) == 2 and type(token[0]) is type and token[0] in numbers.NUMBER_TYPES
+
+
+def _has_history(result: Any) -> bool:
+    return any(tensor.grad_fn is not None for tensor in tensors_in(result))

@@ -1,0 +1,267 @@
+"""The graph that is being collected: its calls so far, its inputs, and the placeholders that wait for it."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from curvgan._compiler.capture.learning import learn
+from curvgan._compiler.capture.numbers import NUMBER_TYPES
+from curvgan._compiler.capture.placeholders import LINK, Link, Placeholder, placeholder, settle
+from curvgan._compiler.capture.tree import Branch
+from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
+from curvgan._compiler.rehearsal import Rehearsal
+from curvgan._rules.graph import nodes_behind
+from curvgan._torch_internals import dispatch_keys, hooks_of, without_subclass_overrides
+
+_CONSTANT_TYPES = frozenset(
+    {
+        *(type(None), type(...), bool, np.bool_, complex, str, range, torch.Size),
+        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator, type(torch.FloatTensor)),
+    }
+)
+
+
+class Operands:
+    """One call's arguments, as read against the pending graph.
+
+    Attributes:
+        tokens: Its part of the key in the tree: a number for each tensor, and a pair for anything else.
+        real: The tensors that have values.
+        fresh: By the number that each would get, those of them that are no inputs yet.
+        forms: The rest of the key: all that a graph would take for granted about those.
+        addresses: Of their storages.
+        exposed: Those of them whose memory may be a NumPy array's, and which nothing trains.
+        waits: Whether there is a placeholder among them, or an input that the graph has written into.
+        overlaps_a_write: Whether another tensor among them lies in such an input's memory.
+        is_unusual: Whether there is something that a graph cannot hold.
+    """
+
+    forms: tuple[Hashable, ...] = ()
+    addresses: tuple[int, ...] = ()
+    exposed: tuple[Tensor, ...] = ()
+    waits = overlaps_a_write = is_unusual = False
+
+    def __init__(self) -> None:
+        self.tokens: list[Hashable] = []
+        self.real: list[Tensor] = []
+        self.fresh: dict[int, Tensor] = {}
+
+    @property
+    def trains(self) -> bool:
+        """Whether there is a parameter, or another real tensor that requires a gradient."""
+        return any(type(tensor) is nn.Parameter or tensor.requires_grad for tensor in self.real)
+
+
+def address_of(tensor: Tensor) -> int:
+    """Of its whole storage, or zero if it has none of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
+class Pending:
+    """
+    Attributes:
+        inputs: The user's own tensors, by number.
+        users: For each storage's address, the inputs that lie in it.
+        promoted: The ids of the inputs that will require a gradient once the graph has written into them.
+        rehearsal: It exists from the first call that the tree does not know.
+    """
+
+    def __init__(self, root: Branch, end_graph: Callable[[], None]) -> None:
+        self.branch, self.end_graph = root, end_graph
+        self.path: list[Branch] = []
+        self.inputs: dict[int, Tensor] = {}
+        self.users: dict[int, list[int]] = {}
+        self.promoted: set[int] = set()
+        self.rehearsal: Rehearsal | None = None
+        self._numbers: dict[int, int] = {}  # of the inputs, by id
+        self._placeholders: dict[int, weakref.ref[Tensor]] = {}
+        self._written_inputs: set[int] = set()
+        self._written: set[int] = set()  # their storages' addresses
+        self._count = 0
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(branch.call for branch in self.path)
+
+    def alive(self) -> dict[int, Tensor]:
+        """The placeholders that Python still holds."""
+        return {number: blank for number, ref in self._placeholders.items() if (blank := ref()) is not None}
+
+    def is_waiting(self, tensor: Tensor) -> bool:
+        return type(tensor) is Placeholder and tensor.__dict__[LINK].end_graph is self.end_graph
+
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._numbers
+
+    def release(self, tensor: Tensor) -> None:
+        """Its next use makes it another input."""
+        del self._numbers[id(tensor)]
+
+    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operands:
+        operands = Operands()
+        self._read(args, operands)
+        if kwargs:
+            operands.tokens.append(("keywords", tuple(kwargs)))
+            self._read(kwargs.values(), operands)
+        return operands
+
+    def _read(self, values: Iterable[Any], operands: Operands) -> None:
+        tokens = operands.tokens
+        for value in values:
+            kind = type(value)
+            if kind is Placeholder:
+                link = value.__dict__[LINK]
+                if link.end_graph is self.end_graph:
+                    tokens.append(link.number)
+                    operands.waits = True
+                    continue
+                settle(value)
+                kind = Tensor
+            if kind is Tensor or kind is nn.Parameter:
+                number = self._numbers.get(id(value))
+                if number is None:
+                    number = self._read_fresh(value, operands)
+                elif number in self._written_inputs:
+                    operands.waits = True
+                tokens.append(number)
+                operands.real.append(value)
+            elif kind in NUMBER_TYPES:
+                # As text where equality would join the two zeros, or keep NaN apart from itself.
+                tokens.append((kind, value if value and value == value else str(value)))
+            elif kind in _CONSTANT_TYPES:
+                tokens.append((kind, value))
+            elif kind is tuple or kind is list:
+                tokens.append((kind, len(value)))
+                self._read(value, operands)
+            elif kind is slice and not any(isinstance(end, Tensor) for end in (value.start, value.stop, value.step)):
+                tokens.append((kind, 3))
+                self._read((value.start, value.stop, value.step), operands)
+            else:
+                self._read_unusual(value, operands)
+
+    def _read_unusual(self, value: Any, operands: Operands) -> None:
+        operands.is_unusual = True
+        if isinstance(value, Tensor):
+            operands.real.append(value)
+            operands.overlaps_a_write |= address_of(value) in self._written
+        elif isinstance(value, slice):
+            self._read((value.start, value.stop, value.step), operands)
+        elif isinstance(value, tuple | list | dict):
+            self._read(value.values() if isinstance(value, dict) else value, operands)
+
+    def _read_fresh(self, tensor: Tensor, operands: Operands) -> int:
+        for number, other in operands.fresh.items():
+            if other is tensor:
+                return number
+        operands.fresh[number := self._count + len(operands.fresh)] = tensor
+        try:
+            storage, shape, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
+            address = storage.data_ptr()
+        except RuntimeError:  # it is sparse or nested, or a transform's wrapper
+            operands.is_unusual = True
+            return number
+        trains = tensor.requires_grad
+        operands.forms += shape, strides, tensor.dtype, tensor.device, trains, tensor.is_leaf, dispatch_keys(tensor)
+        operands.addresses += (address,)
+        if not trains and not storage.resizable():
+            operands.exposed += (tensor,)
+        if address in self._written:
+            operands.overlaps_a_write = True
+        return number
+
+    def learn(self, function: Function, args: Any, kwargs: Any, operands: Operands) -> Call:
+        numbers = self._numbers | {id(tensor): number for number, tensor in operands.fresh.items()}
+
+        def as_ref(value: Any) -> Any:
+            if type(value) is Placeholder:
+                return Ref(value.__dict__[LINK].number)
+            return Ref(numbers[id(value)]) if isinstance(value, Tensor) else value
+
+        rehearsal, self.rehearsal = self.rehearsed(), None  # until it has got through the call
+        forms = {number: TensorForm.of(tensor) for number, tensor in operands.fresh.items()}
+        for number, tensor in operands.fresh.items():
+            rehearsal.stand_in(number, tensor, forms[number])
+        template = map_arguments(as_ref, (args, kwargs))
+        call = learn(rehearsal, function, *template, inputs=forms, first_free=self._count + len(forms))
+        self.rehearsal = rehearsal
+        return call
+
+    def rehearsed(self) -> Rehearsal:
+        """The rehearsal, brought up to the last call."""
+        rehearsal, self.rehearsal = self.rehearsal or Rehearsal(), None
+        if rehearsal.done < len(self.path):
+            for branch in self.path[rehearsal.done :]:
+                for number, form in branch.call.inputs.items():
+                    rehearsal.stand_in(number, self.inputs[number], form)
+            rehearsal.run(self.calls, keep=self.alive())
+        held = self._placeholders
+        rehearsal.forget([number for number in rehearsal.values if number in held and held[number]() is None])
+        self.rehearsal = rehearsal
+        return rehearsal
+
+    def would_write_shared_memory(self, call: Call, operands: Operands) -> bool:
+        """A graph takes its inputs as separate tensors, which is wrong for two that overlap if it writes into one."""
+        for number in call.written:
+            address = address_of(operands.fresh[number] if number in operands.fresh else self.inputs[number])
+            if address and len(self.users.get(address, ())) + operands.addresses.count(address) > 1:
+                return True
+        return False
+
+    def append(self, branch: Branch, operands: Operands) -> Any:
+        """Adds the branch's call, and returns what the user's code gets from it."""
+        call: Call = branch.call
+        if call.inputs:
+            for (number, tensor), address in zip(operands.fresh.items(), operands.addresses, strict=True):
+                self.inputs[number], self._numbers[id(tensor)] = tensor, number
+                self.users.setdefault(address, []).append(number)
+            for draw in call.draws:
+                self.inputs[draw.number] = draw.make()
+        for number in call.written:
+            self._written_inputs.add(number)
+            self._written.add(address_of(self.inputs[number]) or -1)  # an empty storage overlaps nothing
+        for number, flag in call.switched:
+            self._switch(number, flag)
+        self.branch = branch
+        self.path.append(branch)
+        self._count += len(call.inputs) + len(call.made)
+        if call.container is None:
+            return self._result(call, call.results[0])
+        return call.container([self._result(call, number) for number in call.results])
+
+    def _result(self, call: Call, number: int | None) -> Tensor | None:
+        if number not in call.made or number in self._placeholders:
+            return self._earlier(number)
+        blank = placeholder(call.made[number], Link(self.end_graph, number))
+        self._placeholders[number] = weakref.ref(blank)
+        return blank
+
+    def _earlier(self, number: int | None) -> Tensor | None:
+        if number is None:
+            return None
+        return self.inputs[number] if number in self.inputs else self._placeholders[number]()
+
+    def _switch(self, number: int, flag: bool) -> None:
+        if number in self.inputs:
+            self.promoted.add(id(self.inputs[number]))
+        elif (blank := self._earlier(number)) is not None:
+            with without_subclass_overrides():
+                blank.requires_grad_(flag)
+
+    def contains_every_path(self, targets: Sequence[Any], operands: Operands) -> bool:
+        """Whether a gradient in ``targets`` flows through this graph alone, and meets no hook."""
+        real = [target for target in targets if type(target) is not Placeholder]
+        if any(hooks_of(target) or target.retains_grad for target in real):
+            return False
+        computed = [t for t in (*self.inputs.values(), *operands.fresh.values()) if t.grad_fn is not None]
+        for target in real if computed else ():
+            nodes = nodes_behind([tensor for tensor in computed if tensor is not target])
+            if any(node is target.grad_fn or getattr(node, "variable", None) is target for node in nodes):
+                return False
+        return True

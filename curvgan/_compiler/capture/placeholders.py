@@ -1,0 +1,139 @@
+"""A tensor whose values are not computed yet. Once they are, the very same Python object is an ordinary tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.capture.functions import FACTS
+from curvgan._compiler.graph import TensorForm
+from curvgan._errors import CurvganError
+from curvgan._torch_internals import (
+    blank_subclass,
+    exchange,
+    tensors_in,
+    tree_map_only,
+    without_function_modes,
+    without_subclass_overrides,
+    written_tensors,
+)
+
+LINK = "_curvgan_link"
+_NEVER_COMPUTED = "This tensor has no values, since the compiled call that was to compute it raised an error."
+_UNSEEN = (
+    "An extension or TorchScript changed or differentiated a tensor that a compiled function had not computed yet. "
+    "Call it inside a torch.autograd.Function, or outside the compiled function."
+)
+
+
+@dataclass(slots=True)
+class Link:
+    """Where a placeholder's values come from.
+
+    Attributes:
+        end_graph: Runs the graph that it waits for. It is the same object for all placeholders of one capture.
+        real: Its tensor, if that exists and it has yet to become it.
+        remains: After that, the object that took over its empty shell.
+    """
+
+    end_graph: Callable[[], None] | None
+    number: int
+    real: Tensor | None = None
+    remains: Tensor | None = None
+
+
+class Placeholder(Tensor):
+    """The capture sees nearly every use of one first. The methods here serve the uses that it does not see."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in FACTS:
+            with without_subclass_overrides():
+                return func(*args, **(kwargs or {}))
+        for tensor in tensors_in((args, kwargs)):
+            settle(tensor)
+        return func(*args, **(kwargs or {}))
+
+    def as_subclass(self, cls: Any) -> Any:
+        settle(self)
+        return self.as_subclass(cls)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """C++ has called an operator, and autograd has already linked its result to the empty shell."""
+        kwargs = kwargs or {}
+        with torch.overrides.enable_reentrant_dispatch(), without_function_modes():  # type: ignore[no-untyped-call]
+            args, kwargs = tree_map_only(Placeholder, _real_behind, (args, kwargs))
+            is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs)))
+            if is_tracked and func is not torch.ops.aten.detach.default:
+                if any(True for _ in written_tensors(func, args, kwargs)):
+                    raise CurvganError(_UNSEEN)
+                # So the right result waits behind another shell, and takes its place when Python next sees it.
+                return tree_map_only(Tensor, _shell_of, func(*args, **kwargs))
+        with without_function_modes():
+            return func(*args, **kwargs)
+
+
+_shells: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def placeholder(form: TensorForm, link: Link) -> Tensor:
+    blank = blank_subclass(Placeholder, form.shape, form.strides, form.dtype, form.device, form.requires_grad)
+    blank.__dict__[LINK] = link
+    return blank
+
+
+def become(blank: Tensor, tensor: Tensor) -> Tensor:
+    """Returns ``blank``, which is now ``tensor``. Whoever else holds that object gets an alias at its next use."""
+    link = blank.__dict__.pop(LINK)
+    exchange(blank, tensor)
+    link.remains, tensor.__dict__[LINK] = tensor, Link(None, link.number, real=blank)
+    return blank
+
+
+def settle(tensor: Tensor) -> None:
+    """Makes it an ordinary tensor, if it is none."""
+    if type(tensor) is Placeholder:
+        real = _real_behind(tensor)
+        if real is not tensor:
+            with without_function_modes(), torch.enable_grad():
+                become(tensor, real[...] if real.requires_grad else real.detach())
+
+
+def abandon(blank: Tensor) -> None:
+    """Its graph has ended. Should that fail to give it values, any use of it raises an error."""
+    blank.__dict__[LINK].end_graph = None
+
+
+def settle_shells() -> None:
+    while _shells:
+        settle(_shells.popitem()[1])
+
+
+def _real_behind(blank: Tensor) -> Tensor:
+    link: Link = blank.__dict__[LINK]
+    if link.real is not None:
+        return link.real
+    if link.end_graph is not None:
+        link.end_graph()
+    if link.remains is None:
+        raise CurvganError(_NEVER_COMPUTED)
+    with without_function_modes():
+        if link.remains.requires_grad:
+            link.remains.register_hook(_refuse_gradient)
+    return blank
+
+
+def _refuse_gradient(_: Tensor) -> None:
+    raise CurvganError(_UNSEEN)
+
+
+def _shell_of(tensor: Tensor) -> Tensor:
+    shell = placeholder(TensorForm.of(tensor)._replace(requires_grad=False), Link(None, -1, real=tensor))
+    _shells[id(shell)] = shell
+    return shell

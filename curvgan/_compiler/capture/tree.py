@@ -1,0 +1,93 @@
+"""The calls that have been seen, as a tree. A known sequence costs one dictionary look-up a call.
+
+It keeps no tensor alive, and every table in it is bounded.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from itertools import count
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from curvgan._compiler.graph import Call
+from curvgan._compiler.obstacles import Reason
+
+MOST_GRAPHS = 512
+FREELY_LEARNED_CALLS = 16  # calls of the function that may add to the tree, before new work must show that it recurs
+SIGHTINGS_TO_LEARN = 3
+_MOST_NOTES = 4096
+
+Value = TypeVar("Value")
+_serials = count()
+
+
+class Branch:
+    """The state after some calls. ``site`` is the last one's key without its Python numbers."""
+
+    __slots__ = "call", "children", "endings", "key", "serial", "site"
+
+    def __init__(self, key: Hashable = None, site: Hashable = None, call: Call | None = None) -> None:
+        self.key, self.site, self.serial = key, site, next(_serials)
+        self.call: Any = call
+        self.children: dict[Hashable, Branch] = {}
+        self.endings: dict[Hashable, Any] = {}  # what the runtime keeps for each graph that ends here
+
+
+class Notes(dict[Hashable, Value]):
+    """Hints, which can be found again. A full table starts afresh."""
+
+    def note(self, key: Hashable, value: Value) -> None:
+        if len(self) >= _MOST_NOTES:
+            self.clear()
+        self[key] = value
+
+
+class Tree:
+    """
+    Attributes:
+        barred: By branch and key, the calls that turned out not to be deferrable.
+        numbers: By line of the user's code, the Python numbers first seen there, or ``None`` once they have changed.
+        volatile: By id, the tensors that the function changes through ``.data``. They are held weakly.
+        learning_calls: How many calls of the function have added to the tree.
+    """
+
+    def __init__(self, *, is_rationed: bool) -> None:
+        self.root, self._is_rationed = Branch(), is_rationed
+        self.barred, self.numbers = Notes[Reason](), Notes[tuple[float, ...] | None]()
+        self.volatile: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.learning_calls = 0
+        self._sightings = Notes[int]()
+        self._recent: OrderedDict[tuple[int, Hashable], Sequence[Branch]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def admits(self, branch: Branch, key: Hashable) -> bool:
+        """Learning costs more than an eager run, so among ever new shapes it is kept for those that come back."""
+        if self._is_rationed and self.learning_calls >= FREELY_LEARNED_CALLS:
+            sighting = branch.serial, key
+            self._sightings.note(sighting, self._sightings.get(sighting, 0) + 1)
+            if self._sightings[sighting] < SIGHTINGS_TO_LEARN:
+                return False
+        self.learning_calls += 1
+        return True
+
+    def use(self, path: Sequence[Branch], ending: Hashable) -> None:
+        """Marks a graph as the latest used, and drops the one that has gone unused for longest."""
+        with self._lock:
+            self._recent[path[-1].serial, ending] = path
+            self._recent.move_to_end((path[-1].serial, ending))
+            if len(self._recent) > MOST_GRAPHS:
+                (_, oldest), oldest_path = self._recent.popitem(last=False)
+                self._drop(oldest_path, oldest)
+
+    def _drop(self, path: Sequence[Branch], ending: Hashable) -> None:
+        path[-1].endings.pop(ending, None)
+        for parent, branch in reversed(list(zip([self.root, *path], path, strict=False))):
+            if branch.children or branch.endings:
+                return
+            if parent.children.get(branch.key) is branch:
+                del parent.children[branch.key]

@@ -1,0 +1,112 @@
+"""Joins instructions into C++ functions, and makes the program that calls them."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from torch import fx
+
+from curvgan._compiler.codegen.cpp import loops
+from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall, Loop, OperatorCall
+from curvgan._compiler.codegen.cpp.lowering import Lowering
+from curvgan._compiler.codegen.cpp.memory import Memory
+from curvgan._compiler.codegen.cpp.program import ARENA, Operation, PhaseCode, Program, Segment, Window
+from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
+from curvgan._compiler.graph import Phase
+from curvgan._kernels.native import Library
+
+_KERNEL = "using Kernel = int64_t (*)(const int64_t*, void*, void*, void*, void*);"
+
+
+def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool = False) -> Program:
+    """Unless it ``repeats``, each phase runs at most once and in order, and reuses the memory of those before it."""
+    lowering = Lowering(module, phases, repeats)
+    linker = _Linker(lowering.instructions.needed(), repeats)
+    return Program(
+        linker.source(), linker.arena, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
+    )
+
+
+class _Linker:
+    """A function takes a table of addresses: of the arena, of each tensor, and then of our kernels."""
+
+    def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
+        self._memory = Memory(instructions, repeats)
+        given = [
+            view.buffer for instruction in instructions if isinstance(instruction, End) for view in instruction.given
+        ]
+        tensors = dict.fromkeys([*given, *(own for own in self._memory.lives if own.form)])
+        self._slots, self._made = {buffer: slot for slot, buffer in enumerate(tensors, ARENA + 1)}, set(given)
+        self._loops: dict[str, str] = {}
+        self._functions: list[str] = []
+        self.size, self.kernels, self.phases = len(tensors) + 1, dict[tuple[Library, str], int](), list[PhaseCode]()
+        self.arena = self._memory.size
+        parts, pending = list[Segment | Operation](), dict[int, Any]()
+        for number, instruction in enumerate(instructions):
+            if isinstance(instruction, Loop | KernelCall):
+                pending[number] = instruction
+                continue
+            parts += self._segment(pending, number - isinstance(instruction, OperatorCall))
+            pending = {}
+            if isinstance(instruction, OperatorCall):
+                parts.append(self._operation(number, instruction))
+            else:
+                inputs = [(self._slots[view.buffer], view.form) for view in instruction.given]
+                self.phases.append(
+                    PhaseCode(inputs, parts, [*map(self._window, instruction.views)], self._freed([number]))
+                )
+                parts = []
+
+    def source(self) -> str:
+        definitions = [f"static __attribute__((noinline)) void {name}{code}" for code, name in self._loops.items()]
+        return "\n".join([loops.HEADER, _KERNEL, *definitions, *self._functions])
+
+    def _segment(self, instructions: dict[int, Loop | KernelCall], last: int) -> list[Segment]:
+        """A tensor without entries is made although no instruction writes it."""
+        due = [own for own in self._slots if own not in self._made and self._memory.lives[own][0] <= last]
+        self._made.update(due)
+        fresh: Any = [(self._slots[buffer], buffer.form) for buffer in due]
+        if not instructions:
+            return [Segment(None, fresh, [])] if fresh else []
+        name = f"segment{len(self._functions)}"
+        self._functions.append(
+            "\n".join([f'extern "C" void {name}(char** at) {{', *map(self._statement, instructions.values()), "}"])
+        )
+        return [Segment(name, fresh, self._freed(instructions))]
+
+    def _statement(self, instruction: Loop | KernelCall) -> str:
+        pointers = ", ".join(map(self._pointer, instruction.views))
+        if isinstance(instruction, Loop):
+            return f"{self._loops.setdefault(instruction.code, f'loop{len(self._loops)}')}({pointers});"
+        slot = self.size + self.kernels.setdefault((instruction.library, instruction.symbol), len(self.kernels))
+        fields = ", ".join(map(str, instruction.fields))
+        return f"{{ static const int64_t fields[] = {{{fields}}}; ((Kernel)at[{slot}])(fields, {pointers}); }}"
+
+    def _operation(self, number: int, call: OperatorCall) -> Operation:
+        def windows(value: Any) -> Any:
+            if isinstance(value, View):
+                return self._window(value)
+            return [windows(entry) for entry in value] if isinstance(value, list | tuple) else value
+
+        results = [(place, self._slots[view.buffer], view.form) for place, view in enumerate(call.results) if view]
+        self._made.update(view.buffer for view in call.results if view)
+        kwargs = {name: windows(value) for name, value in call.kwargs.items()}
+        return Operation(call.operator, windows(call.args), kwargs, results, self._freed([number]))
+
+    def _freed(self, numbers: Container[int]) -> list[int]:
+        return [self._slots[own] for own, (_, last) in self._memory.lives.items() if own.form and last in numbers]
+
+    def _place(self, view: View) -> tuple[int, int]:
+        """Its slot, and its first entry's distance from there."""
+        home: Buffer = self._memory.home(view.buffer)
+        if home.form is None:
+            return ARENA, self._memory.offsets[home] // view.dtype.itemsize + view.offset
+        return self._slots[home], view.offset
+
+    def _pointer(self, view: View) -> str:
+        slot, offset = self._place(view)
+        return f"({C_TYPES[view.dtype]}*)at[{slot}] + {offset}"
+
+    def _window(self, view: View) -> Window:
+        slot, offset = self._place(view)
+        is_all = not offset and view.form == self._memory.home(view.buffer).form
+        return Window(slot, None if is_all else view.form, offset)

@@ -1,0 +1,192 @@
+"""From a graph to instructions: what is fused, what is stored, and what is left to PyTorch."""
+
+import math
+from collections.abc import Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.codegen.cpp.instructions import Instructions, OperatorCall
+from curvgan._compiler.codegen.cpp.operators import FUSING, RULES
+from curvgan._compiler.codegen.cpp.values import (
+    C_TYPES,
+    Buffer,
+    Form,
+    Formula,
+    Value,
+    View,
+    terms_of,
+    viewed,
+    views_in,
+)
+from curvgan._compiler.graph import Phase
+from curvgan._evaluation.program import family, is_alias
+from curvgan._torch_internals import arguments_of, tree_leaves
+
+_MOST_TERMS = 64  # in one formula
+_RESHAPING = "aten::view", "aten::_unsafe_view", "aten::reshape"
+# Each is told by its argument's shape alone, so it can be applied to all of a formula's operands.
+_VIEWS = (
+    *("t", "transpose", "permute", "squeeze", "unsqueeze", "slice", "select", "diagonal", "unfold"),
+    *("alias", "detach", "split", "split_with_sizes", "unbind"),
+)
+
+
+def is_supported(graph: fx.Graph) -> bool:
+    """Whether all tensors are on the host, of plain types and known shapes, and no operator reads raw strides."""
+    for node in (node for node in graph.nodes if node.op != "output"):
+        for value in tree_leaves(node.meta.get("val")):
+            if value is not None and not (isinstance(value, Tensor) and _is_plain(value)):
+                return False
+        if node.op in ("placeholder", "get_attr") or node.target is getitem:
+            continue
+        if not hasattr(node.target, "tags") or "strided" in family(node.target):
+            return False
+        if is_alias(node.target) and not _is_view(node):
+            return False
+    return True
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_known = all(type(size) is int for size in tensor.shape)
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in C_TYPES and is_known
+
+
+def _name(node: Any) -> str:
+    return node.target.name() if hasattr(node.target, "tags") else ""
+
+
+def _is_view(node: fx.Node) -> bool:
+    return _name(node) in (*_RESHAPING, "aten::expand") or (bool(_name(node)) and family(node.target) in _VIEWS)
+
+
+def _form(node: fx.Node) -> Form:
+    return Form.of(node.meta["val"]).dense()
+
+
+def _given(form: Form) -> View:
+    return View(Buffer(math.prod(form.shape) * form.dtype.itemsize, form), *form, 0)
+
+
+class Lowering:
+    """The ``constants`` follow the first phase's inputs. Each result has memory of its own."""
+
+    def __init__(self, module: fx.GraphModule, phases: Sequence[Phase], repeats: bool) -> None:
+        fixed: Any = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+        self.instructions, self.constants = Instructions(), list(fixed.values())
+        self._values: dict[fx.Node, Any] = {}
+        self._taken: set[Buffer] = set()
+        times = _times(module.graph, phases, repeats)
+        for number, phase in enumerate(phases):
+            given = {node: _given(Form.of(t)) for node, t in {**phase.inputs, **({} if number else fixed)}.items()}
+            self._values |= given
+            self._taken.update(view.buffer for view in given.values())
+            for node in module.graph.nodes:
+                if node.op == "call_function" and times[node] == number:
+                    self._values[node] = self._settled(node, self._lowered(node))
+            self.instructions.end(list(given.values()), [self._result(node) for node in phase.results])
+            self._taken.update(view.buffer for instruction in self.instructions for view in instruction.views)
+
+    def _settled(self, node: fx.Node, value: Any) -> Any:
+        return (
+            self.instructions.stored(value, _form(node))
+            if isinstance(value, Formula) and _is_worth_storing(node, value)
+            else value
+        )
+
+    def _lowered(self, node: Any) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        if node.target is getitem:
+            return args[0][args[1]]
+        if _is_view(node):
+            return self._view(node, args[0], lambda tensor: node.target(tensor, *args[1:], **kwargs))
+        if _name(node) in RULES and all(given.meta["val"].numel() for given in node.all_input_nodes):
+            result = node.meta["val"]
+            forms = (
+                _form(node) if isinstance(result, Tensor) else [t is not None and Form.of(t).dense() for t in result]
+            )
+            is_empty = isinstance(result, Tensor) and not result.numel()
+            value = (
+                None
+                if is_empty
+                else RULES[_name(node)](self.instructions, forms, *arguments_of(node.target, args, kwargs))
+            )
+            if value is not None:
+                return value
+        return self._call(node)
+
+    def _view(self, node: fx.Node, value: Value, view: Any) -> Any:
+        if isinstance(result := node.meta["val"], Sequence):
+            return [viewed(value, lambda t, place=place: view(t)[place]) for place in range(len(result))]  # type: ignore[misc]
+        if _name(node) == "aten::expand":
+            return self.instructions.broadcast(value, result.shape)
+        if _name(node) not in _RESHAPING:
+            return viewed(value, view)
+        # If this must copy, and a change of layout follows, one copy does both.
+        return self.instructions.reshaped(
+            value, _form(next((own for own in node.users if _name(own) == "aten::clone"), node))
+        )
+
+    def _call(self, node: fx.Node) -> Any:
+        """Its arguments get the strides that the trace had, which a kernel may rely on."""
+        views = {}
+        for given in node.all_input_nodes:
+            form = Form.of(given.meta["val"])
+            views[given] = self.instructions.stored(self._values[given], form if form == form.dense() else None)
+        expected = node.meta.get("val")
+        is_one = not isinstance(expected, Sequence)
+        wanted = {0} if is_one else {user.args[1] for user in node.users}
+        results = [
+            _given(Form.of(tensor).dense()) if place in wanted and tensor is not None else None
+            for place, tensor in enumerate([expected] if is_one else expected)  # type: ignore[arg-type]
+        ]
+        view_of: Any = views.__getitem__
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), view_of)
+        self.instructions.append(OperatorCall(node.target, args, kwargs, list(views.values()), results))
+        return results[0] if is_one else results
+
+    def _result(self, node: fx.Node) -> View:
+        """With the very strides of the trace, since a later phase is built for them."""
+        form, value = Form.of(node.meta["val"]), self._values[node]
+        is_free = isinstance(value, View) and value.is_whole and value.buffer not in self._taken
+        if is_free and form.matches(value.strides):
+            self._taken.add(value.buffer)
+            value.buffer.form = value.buffer.form or form
+            return value._replace(strides=form.strides)
+        result, distinct = _given(form), tuple(slice(None) if stride else slice(1) for stride in form.strides)
+        target, source = (viewed(side, lambda tensor: tensor[distinct]) for side in (result, value))
+        self.instructions.write(target, source)
+        return result
+
+
+def _times(graph: fx.Graph, phases: Sequence[Phase], repeats: bool) -> dict[fx.Node, int]:
+    """Each node's phase. Work is put off until it is needed, unless it would then be done twice."""
+    times = {node: number for number, phase in enumerate(phases) for node in phase.inputs}
+    for node in graph.nodes:
+        times.setdefault(node, max((times[given] for given in node.all_input_nodes), default=0))
+    if not repeats:
+        returned = [set(phase.results) for phase in phases]
+        for node in reversed(graph.nodes):
+            uses = {times[user] for user in node.users if user.op != "output"}
+            uses.update(number for number, results in enumerate(returned) if node in results)
+            if node.op == "call_function" and len(uses) == 1:
+                times[node] = uses.pop()
+    return times
+
+
+def _is_worth_storing(node: fx.Node, value: Formula) -> bool:
+    """If it will be stored anyway, or if several users would each read more than one tensor for it."""
+    if _is_view(node):
+        return False
+    users, size = _users(node), math.prod(value.shape)
+    reads = sum(view.footprint for view in views_in(value))
+    is_needed = any(_name(user) not in FUSING for user in users)
+    return is_needed or (len(users) > 1 and reads > 1.5 * size) or len(list(terms_of(value))) > _MOST_TERMS
+
+
+def _users(node: fx.Node) -> list[fx.Node]:
+    """Those that read its entries, through any views."""
+    readers = [user for user in node.users if not _name(user).endswith("_like")]
+    return [last for user in readers for last in (_users(user) if _is_view(user) else [user])]

@@ -1,0 +1,172 @@
+"""Runs generated code."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from curvgan._compiler.codegen.cpp.values import Form
+from curvgan._kernels.building import load_cpp
+from curvgan._kernels.native import Library
+from curvgan._memory import is_in_memory, spare, with_huge_pages
+
+ARENA = 0  # its slot
+
+Slots = list[Any]
+
+
+@dataclass(slots=True)
+class Window:
+    """On the tensor in a slot. Without a form it is all of that."""
+
+    slot: int
+    form: Form | None
+    offset: int
+
+    def on(self, slots: Slots) -> Tensor:
+        if self.form is None:
+            return slots[self.slot]
+        base, (shape, strides, dtype) = slots[self.slot], self.form
+        base = base.view(dtype) if self.slot == ARENA else base
+        return base.as_strided(shape, strides, base.storage_offset() + self.offset)
+
+
+class Segment(NamedTuple):
+    symbol: str | None
+    fresh: Sequence[tuple[int, Form]]
+    freed: Sequence[int]
+
+
+class Operation(NamedTuple):
+    operator: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: Sequence[tuple[int, int, Form]]  # each one's position, slot and form
+    freed: Sequence[int]
+
+
+class PhaseCode(NamedTuple):
+    given: Sequence[tuple[int, Form]]
+    parts: Sequence[Segment | Operation]
+    results: Sequence[Window]
+    freed: Sequence[int]
+
+
+@dataclass
+class Program:
+    """Each call has an arena of its own, so threads may share a program."""
+
+    source: str
+    arena: int  # in bytes
+    slots: int
+    kernels: Sequence[tuple[Library, str]]
+    constants: Sequence[Tensor]
+    phases: Sequence[PhaseCode]
+    repeats: bool
+
+    is_generated = owns_results = True
+
+    def __post_init__(self) -> None:
+        self.spare = spare()
+        self._table, self.functions = self._loaded()
+
+    def _loaded(self) -> tuple[Any, dict[str, Any]]:
+        """The table of addresses with our kernels filled in, and each segment's function."""
+        symbols = [
+            part.symbol for phase in self.phases for part in phase.parts if isinstance(part, Segment) and part.symbol
+        ]
+        library = load_cpp(self.source) if symbols else None
+        functions = {symbol: ctypes.CFUNCTYPE(None, ctypes.c_void_p)((symbol, library)) for symbol in symbols}  # type: ignore[arg-type]
+        addresses: Any = [ctypes.cast(own.function(symbol), ctypes.c_void_p).value for own, symbol in self.kernels]
+        return array("Q", [0] * self.slots + addresses), functions
+
+    def __reduce__(self) -> Any:
+        return Program, tuple(getattr(self, field.name) for field in fields(self))
+
+    @property
+    def rereads(self) -> set[int]:
+        """The positions of the inputs that a later phase reads."""
+        first = self.phases[0]
+        freed = {*first.freed, *(slot for part in first.parts for slot in part.freed)}
+        return {position for position, (slot, _) in enumerate(first.given) if slot not in freed}
+
+    def start(self, inputs: Sequence[Tensor]) -> "ProgramCall":
+        return ProgramCall(self, self._table[:], inputs)
+
+
+class ProgramCall:
+    """``first`` has the results of the first phase."""
+
+    _arena: Tensor | None = None
+
+    def __init__(self, program: Program, table: Any, inputs: Sequence[Tensor]) -> None:
+        self._program, self._table, self._done = program, table, 0
+        self._arena = program.spare.take(program.arena)
+        self._slots: Slots = [self._arena, *[None] * (program.slots - 1)]
+        table[ARENA] = self._arena.data_ptr()
+        self._shared = range(table[ARENA], table[ARENA] + program.arena)
+        self.first = self(0, [*inputs, *program.constants])
+
+    def __del__(self) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        arena, self._arena, self._slots = self._arena, None, []
+        if arena is not None:
+            self._program.spare.give(arena)
+
+    def is_spent_for(self, number: int) -> bool:
+        return number <= self._done and not self._program.repeats
+
+    def __call__(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        phase, slots, table, self._done = self._program.phases[number], self._slots, self._table, number
+        for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
+            slots[slot] = tensor = _conformed(tensor, form)
+            table[slot] = tensor.data_ptr()
+        for part in phase.parts:
+            self._run_segment(part) if type(part) is Segment else self._run_operation(part)  # type: ignore[arg-type]
+            for slot in part.freed:
+                slots[slot] = None
+        results = [window.on(slots) for window in phase.results]
+        for slot in phase.freed:
+            slots[slot] = None
+        if self.is_spent_for(len(self._program.phases) - 1):
+            self._release()
+        return results
+
+    def _run_segment(self, segment: Segment) -> None:
+        for slot, form in segment.fresh:
+            self._slots[slot] = tensor = with_huge_pages(form.blank())
+            self._table[slot] = tensor.data_ptr()
+        if segment.symbol:
+            self._program.functions[segment.symbol](self._table.buffer_info()[0])
+
+    def _run_operation(self, operation: Operation) -> None:
+        keywords = {name: _opened(value, self._slots) for name, value in operation.kwargs.items()}
+        found = operation.operator(*_opened(operation.args, self._slots), **keywords)
+        for place, slot, form in operation.results:
+            tensor = _conformed(found if isinstance(found, Tensor) else found[place], form)
+            self._slots[slot] = tensor = tensor.clone() if tensor.data_ptr() in self._shared else tensor
+            self._table[slot] = tensor.data_ptr()
+
+
+def _conformed(tensor: Tensor, form: Form) -> Tensor:
+    """The code reads raw memory, and PyTorch's kernels do not always choose the strides that a trace foresaw."""
+    if (tensor.shape, tensor.stride(), tensor.dtype) == form and is_in_memory(tensor):
+        return tensor
+    if (tensor.shape, tensor.dtype) != (form.shape, form.dtype):
+        raise RuntimeError(f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} was traced as {form}.")
+    if form.matches(tensor.stride()) and is_in_memory(tensor):
+        return tensor.as_strided(form.shape, form.strides)
+    distinct, twin = tuple(slice(None) if stride else slice(1) for stride in form.strides), form.blank()
+    twin[distinct].copy_(tensor[distinct])
+    return twin
+
+
+def _opened(value: Any, slots: Slots) -> Any:
+    if type(value) is Window:
+        return value.on(slots)
+    return [_opened(entry, slots) for entry in value] if type(value) is list else value

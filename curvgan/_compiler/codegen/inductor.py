@@ -1,0 +1,72 @@
+"""One phase as a function: by ``torch.compile``'s code generator, or else as the trace's own operators."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.codegen.splitting import part
+from curvgan._compiler.graph import alike
+from curvgan._evaluation.program import is_alias
+from curvgan._torch_internals import code_as_bytes, code_from_bytes, compile_graph
+
+
+class PhaseFunction:
+    """It is compiled for the strides of the given inputs. Results that are mere inputs are passed through.
+
+    Attributes:
+        passed_through: The positions of those inputs.
+    """
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor], *, generate: bool) -> None:
+        arguments, returned = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+        computed = [node for node in returned.all_input_nodes if node.op != "placeholder"]
+        places = {node: place for place, node in enumerate([*arguments, *computed])}
+        self._order = [places[node] for node in returned.args[0]]  # type: ignore[union-attr]
+        self.passed_through = {place for place in self._order if place < len(arguments)}
+        self._used = [place for place, node in enumerate(arguments) if any(user is not returned for user in node.users)]
+        own = part(module, [arguments[place] for place in self._used], computed)
+        self._is_generated = generate and any(_does_work(node) for node in own.graph.nodes)
+        self._function: Callable[..., Sequence[Tensor]]
+        if self._is_generated:
+            self._function = compile_graph(own, _for_kernels([inputs[place].detach() for place in self._used]))
+        else:
+            self._function = _interpreted(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            return vars(self) | {"_function": code_as_bytes(self._function)}
+        except Exception as error:  # it is interpreted, or PyTorch's caches are off
+            raise pickle.PicklingError from error
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _function=code_from_bytes(state["_function"]))
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        values = [*inputs, *self._function(*_for_kernels([inputs[place] for place in self._used]))]
+        return [values[place] for place in self._order]
+
+
+def _does_work(node: fx.Node) -> bool:
+    return node.op == "call_function" and not (hasattr(node.target, "tags") and is_alias(node.target))
+
+
+def _interpreted(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
+    """Eager kernels do not always choose the strides that the trace foresaw."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default
+    module.recompile()
+    return module.forward
+
+
+def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Eager kernels take a scalar from the host, but a CUDA graph would keep its first value."""
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    return tensors if device is None else [t.to(device) if t.is_cpu and not t.dim() else t for t in tensors]
+
+
+def _for_kernels(tensors: list[Tensor]) -> list[Tensor]:
+    """Generated code reads raw memory, which lacks the sign of a view such as ``z.conj().imag``."""
+    return on_one_device([alike(tensor) if tensor.is_neg() or tensor.is_conj() else tensor for tensor in tensors])

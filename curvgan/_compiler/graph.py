@@ -1,0 +1,231 @@
+"""What a capture hands on: the user's calls as a graph, and the derivatives that are asked of it.
+
+Every tensor in a graph is a *value* with a number. Inputs and results share one count, in order of appearance.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._torch_internals import current_casts
+
+if TYPE_CHECKING:
+    from torch.types import Number
+
+Function = Callable[..., Any]
+
+
+class TensorForm(NamedTuple):
+    """All that a graph takes for granted about a tensor."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_leaf: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorForm:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf)
+
+    def blank(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def filled(self, values: Tensor | Number) -> Tensor:
+        """A new tensor with these very strides, on which compiled code and the user's ``view`` both rely."""
+        tensor = self.blank()
+        if isinstance(values, Tensor):
+            distinct = self._distinct()
+            (tensor[distinct] if distinct else tensor).copy_(values[distinct] if distinct else values)
+        else:
+            tensor[self._distinct()].fill_(values)
+        return tensor
+
+    def _distinct(self) -> tuple[slice, ...]:
+        """An index that leaves out the repeats of an expanded tensor, which cannot be written to."""
+        return tuple(slice(None) if stride else slice(1) for stride in self.strides) if 0 in self.strides else ()
+
+    def __str__(self) -> str:
+        kind = str(self.dtype).removeprefix("torch.")
+        return f"{kind}{list(self.shape)}{', requires grad' if self.requires_grad else ''}"
+
+
+def alike(tensor: Tensor) -> Tensor:
+    """A detached copy with the very same strides."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    copy = tensor.clone()
+    return copy if copy.stride() == tensor.stride() else TensorForm.of(tensor).filled(tensor)
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """Stands for a value among a call's arguments. A *source* is a value as it was when its history began."""
+
+    number: int
+    is_source: bool = False
+
+    def __repr__(self) -> str:
+        return f"{'source ' if self.is_source else ''}%{self.number}"
+
+
+def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies ``function`` to all that nested arguments hold."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_arguments(function, entry) for entry in value])
+    if kind is dict:
+        return {name: map_arguments(function, entry) for name, entry in value.items()}
+    return function(value)
+
+
+class Modes(NamedTuple):
+    """The switches of the calling thread that change what a call computes."""
+
+    grad: bool
+    casts: tuple[tuple[str, torch.dtype], ...]  # for each kind of device on which autocast is on
+    default_dtype: torch.dtype
+
+    @classmethod
+    def current(cls) -> Modes:
+        return cls(torch.is_grad_enabled(), current_casts(), torch.get_default_dtype())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            wanted = dict(self.casts)
+            for kind in {*wanted, *dict(current_casts())}:
+                stack.enter_context(torch.autocast(kind, wanted.get(kind), kind in wanted, cache_enabled=False))
+            if (before := torch.get_default_dtype()) != self.default_dtype:
+                stack.callback(torch.set_default_dtype, before)
+                torch.set_default_dtype(self.default_dtype)
+            yield
+
+
+class Draw(NamedTuple):
+    """Random numbers that a call needs. They are drawn when the user's Python makes the call, and become an input."""
+
+    number: int
+    operator: Function
+    like: TensorForm | None  # of the operator's first argument, if that is a tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def make(self) -> Tensor:
+        if self.like is None:
+            return self.operator(*self.args, **self.kwargs)
+        if self.operator is torch.ops.aten.native_dropout.default:
+            return self.operator(self.like.filled(0), *self.args, **self.kwargs)[1]
+        return self.operator(self.like.blank(), *self.args, **self.kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a PyTorch function by the user's code, and what it was seen to do.
+
+    Attributes:
+        args: With a ``Ref`` for each tensor, as have ``kwargs``.
+        operands: The values that it reads.
+        inputs: Those of the operands and draws that enter the graph here.
+        results: What it returns, in order. A result may be ``None``, or an operand.
+        container: The type of the sequence that it returns, or ``None`` for a single result.
+        made: The results that are new.
+        written: The graph's inputs whose memory it changes.
+        switched: The earlier values whose ``requires_grad`` it changes, with the new setting.
+        is_view: Whether it only makes other windows on its operands' memory.
+        is_heavy: Whether it holds a convolution or a matrix product.
+    """
+
+    function: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modes: Modes
+    operands: tuple[int, ...]
+    inputs: Mapping[int, TensorForm]
+    draws: tuple[Draw, ...]
+    results: tuple[int | None, ...]
+    container: type | None
+    made: Mapping[int, TensorForm]
+    written: tuple[int, ...]
+    switched: tuple[tuple[int, bool], ...]
+    is_view: bool
+    is_heavy: bool
+
+    def __str__(self) -> str:
+        arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        results = ", ".join("None" if number is None else f"%{number}" for number in self.results)
+        notes = ["no_grad"] * (not self.modes.grad) + [f"autocast to {dtype}" for _, dtype in self.modes.casts]
+        notes += [f"draws %{draw.number}" for draw in self.draws] + [f"writes %{number}" for number in self.written]
+        line = f"{results} = {name_of(self.function)}({', '.join(arguments)})"
+        return f"{line}  # {', '.join(notes)}" if notes else line
+
+
+def name_of(function: Function) -> str:
+    """A property is named for itself, and not for its ``__get__``."""
+    name = getattr(function, "__name__", type(function).__name__)
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A run of calls with no need for a value in between.
+
+    Attributes:
+        outputs: The values that Python still holds at its end.
+        borrowed: In the graph of a derivative, the values that are outputs of the graph that it was derived from.
+    """
+
+    calls: tuple[Call, ...]
+    outputs: tuple[int, ...]
+    borrowed: tuple[int, ...] = ()
+
+    @property
+    def inputs(self) -> dict[int, TensorForm]:
+        return {number: form for call in self.calls for number, form in call.inputs.items()}
+
+    @property
+    def forms(self) -> dict[int, TensorForm]:
+        """Of every value, as it was made."""
+        return {number: form for call in self.calls for number, form in (*call.inputs.items(), *call.made.items())}
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(number for call in self.calls for number in call.written))
+
+    @property
+    def device(self) -> torch.device:
+        """Scalars may lie on the host beside the rest."""
+        devices = (form.device for form in self.forms.values())
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def __str__(self) -> str:
+        inputs = [f"%{number}: {form}" for number, form in self.inputs.items()]
+        return "\n".join([*inputs, *map(str, self.calls), f"return {', '.join(f'%{n}' for n in self.outputs)}"])
+
+
+class Request(NamedTuple):
+    """A derivative that is asked of a graph.
+
+    Attributes:
+        key: Equal for the same work, also as text in another process.
+        work: Takes the graph's ``Replay`` and the vectors. Results that are no tensors are the same at every call.
+        twice: The gradients that it may differentiate, each as an output and its sources.
+    """
+
+    key: Hashable
+    work: Callable[[Any, Sequence[Tensor]], Sequence[Any]]
+    twice: Sequence[tuple[int, tuple[int, ...]]] = ()
+
+
+class Phase(NamedTuple):
+    """Part of a trace. The first runs once. Each later one may then run on inputs of its own."""
+
+    inputs: Mapping[fx.Node, Tensor]  # each with an example
+    results: Sequence[fx.Node]

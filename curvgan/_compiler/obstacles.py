@@ -1,0 +1,165 @@
+"""Why something ran eagerly, and where in the user's code."""
+
+import sys
+import sysconfig
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import numpy
+import torch
+
+_PACKAGE = Path(__file__).parent.parent
+_LIBRARIES = _PACKAGE, Path(torch.__file__).parent, Path(numpy.__file__).parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+
+class Reason(NamedTuple):
+    cause: str
+    advice: str
+
+    def about(self, name: str) -> "Reason":
+        """With a function's name filled in."""
+        return self._replace(cause=self.cause.format(name=name.strip("_") if name.startswith("_") else name))
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+class Obstacle(NamedTuple):
+    """Something that ended a graph or ran eagerly.
+
+    Attributes:
+        file: The file of your own code that led to it.
+        line: The line in that file.
+        cause: What happened there.
+        advice: What to change.
+    """
+
+    file: str
+    line: int
+    cause: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}: {self.cause} {self.advice}"
+
+
+class NotDeferrableError(Exception):
+    """A call has to run eagerly."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.cause)
+        self.reason = reason
+
+
+def users_place() -> Place:
+    """The innermost running line that is not PyTorch's, NumPy's, Python's or ours."""
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    while frame is not None:
+        if not _is_library(frame.f_code.co_filename):
+            return Place(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return Place("<unknown>", 0)
+
+
+@lru_cache(1024)
+def _is_library(file: str) -> bool:
+    path = Path(file)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_standard = file.startswith("<frozen") or (path.is_relative_to(_STANDARD_LIBRARY) and not is_installed)
+    return is_standard or any(path.is_relative_to(library) for library in _LIBRARIES)
+
+
+_ELSEWHERE = "Move it before or after the compiled function if you can."
+READS_VALUES = Reason(
+    "Python needs a tensor's values here ({name}), which ends a graph.",
+    "Return the tensor and read it after the call. For a branch, use torch.where.",
+)
+VALIDATES = Reason(
+    "A distribution checks the values of its arguments here, which ends a graph.",
+    "Pass validate_args=False to it.",
+)
+CHANGED_UNSEEN = Reason(
+    "{name} uses a tensor that is changed through .data, which a plain backward pass reads as it is by then.",
+    "Update the tensor under torch.no_grad(), and use a clone() of it, as PyTorch's own spectral_norm does.",
+)
+SHAPED_BY_VALUES = Reason(
+    "The shape of the result of {name} depends on a tensor's values.",
+    "Keep the shape fixed: multiply by a mask, use torch.where, or pass the size.",
+)
+CHECKS_VALUES = Reason(
+    "{name} looks at its result, to raise an error or to refuse a derivative, so it runs eagerly.",
+    "Where torch.linalg has a variant whose name ends in _ex, use that.",
+)
+DRAWS_BY_VALUES = Reason(
+    "{name} draws random numbers that depend on a tensor's values.",
+    "Draw with torch.rand_like or torch.randn_like, and then compare or scale.",
+)
+NEEDS_AUTOGRAD = Reason("{name} needs autograd's own graph of the tensor, which ends a compiled graph.", _ELSEWHERE)
+GRADIENT_ACROSS_GRAPHS = Reason(
+    "This gradient passes through a hook, or through work from before the present graph.",
+    "Remove any obstacle between the forward pass and this line, and compute both in the compiled function.",
+)
+CUSTOM_FUNCTION = Reason(
+    "{name} is a custom autograd Function, whose Python has to run.",
+    "Write it in plain PyTorch operations, if autograd gives the derivative that you want.",
+)
+FOREIGN_FUNCTION = Reason(
+    "{name} is not one of PyTorch's own operators, so it runs eagerly.", "Write it in plain PyTorch operations."
+)
+UNSUPPORTED_CALL = Reason("The compiler does not follow this use of {name}.", _ELSEWHERE)
+UNUSUAL_TENSOR = Reason(
+    "{name} meets a sparse tensor, a sparse gradient, a tensor subclass or an argument such as a NumPy array.",
+    "Convert it to an ordinary dense tensor first.",
+)
+WRITES_A_PARAMETER = Reason("{name} writes into a trainable tensor.", _ELSEWHERE)
+SHARED_MEMORY = Reason(
+    "{name} uses memory that the graph also writes or reads through another tensor or a NumPy array.",
+    "Take the view from the written tensor inside the function, or clone() it.",
+)
+FREEZES = Reason("A tensor that is in use stops requiring a gradient here, which ends a graph.", _ELSEWHERE)
+CHANGING_NUMBER = Reason(
+    "A Python number that {name} takes keeps changing, and cannot become an input.",
+    "Apply it to the data before the first layer, or express it with a tensor.",
+)
+RARE_SHAPES = Reason(
+    "These shapes or branches are rare among many others, so they are not compiled yet.",
+    "Pad or crop to a few fixed shapes. Those that keep coming back are compiled.",
+)
+SAVED_TENSOR_HOOKS = Reason(
+    "{name} runs under activation checkpointing or other hooks on saved tensors.",
+    "Leave the checkpoint out if the memory allows.",
+)
+TRANSFORM = Reason(
+    "A torch.func transform or forward-mode differentiation runs eagerly.",
+    "Take the gradient with torch.autograd.grad(..., create_graph=True).",
+)
+INFERENCE_MODE = Reason("{name} runs in inference mode, or on a tensor that was made there.", "Use torch.no_grad().")
+WATCHED = Reason(
+    "A function mode, a tracer or anomaly detection is watching the calls, so they run eagerly.",
+    "Call the compiled function outside that block.",
+)
+LEAVES_PYTHON = Reason(
+    "A tensor is handed to TorchScript, an extension, another thread or a constructor such as Variable.",
+    "Use the plain module, and detach() or requires_grad_() in place of a constructor.",
+)
+NOT_TRACEABLE = Reason(
+    "The graph that ends here, or a derivative of it, has a formula that depends on a tensor's values.",
+    "Look for prod, cumprod or an assignment through a boolean mask, and write it with torch.where or a sum.",
+)
+DISAGREED = Reason(
+    "The compiled code of the graph that ends here gave other results than your own calls, and was dropped.",
+    "The results are right. Please report this as a bug in curvgan.",
+)
+SINGULAR_POINT = Reason(
+    "In the graph that ends here, a sigmoid has saturated under a logarithm, which needs an eager cure.",
+    "Compute the loss from logits, with binary_cross_entropy_with_logits or logsigmoid.",
+)
+MANY_DERIVATIVES = Reason(
+    "Too many different derivatives are asked of the graph that ends here.",
+    "Ask for the same gradients at every call.",
+)

@@ -1,0 +1,25 @@
+"""From a graph to a pure trace in phases. One pass a file, and all of them here, in order."""
+
+from collections.abc import Callable
+
+from curvgan._compiler.passes.choose_layouts import choose_layouts
+from curvgan._compiler.passes.differentiate import differentiate
+from curvgan._compiler.passes.functionalize import functionalize
+from curvgan._compiler.passes.partition import partition
+from curvgan._compiler.passes.share_sweeps import share_sweeps
+from curvgan._compiler.passes.trace import Job, Trace
+
+# The first pass, ``differentiate``, makes the trace that these change.
+PASSES: tuple[Callable[[Trace], Trace], ...] = (
+    functionalize,
+    share_sweeps,
+    choose_layouts,
+    partition,
+)
+
+
+def run_passes(job: Job, show: Callable[[str, object], None]) -> Trace:
+    show(differentiate.__name__, trace := differentiate(job))
+    for change in PASSES:
+        show(change.__name__, trace := change(trace))
+    return trace

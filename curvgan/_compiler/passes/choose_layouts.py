@@ -1,0 +1,147 @@
+"""Puts our own convolutions in, with images in channels-last, and products perhaps in reduced precision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.passes.convolutions import convolution, weight_gradient
+from curvgan._compiler.passes.functionalize import purified
+from curvgan._compiler.passes.trace import Trace, in_order_of
+from curvgan._evaluation.program import family
+from curvgan._kernels.choice import LAST
+from curvgan._kernels.problem import as_image, in_the_plane, result_shape
+from curvgan._torch_internals import is_view_operator
+
+aten = torch.ops.aten
+_LARGE_PRODUCT = 4_000_000  # multiplications, from which a call through Python may pay
+_WEIGHT_ALONE = [False, True, False]
+_RESAMPLING = tuple(f"{name}_backward" for name in ("avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"))
+# Each with its forward operator and its count of axes.
+_AVERAGING = {
+    aten.avg_pool2d_backward.default: (aten.avg_pool2d, 2),
+    aten.avg_pool3d_backward.default: (aten.avg_pool3d, 3),
+}
+_ANY_LAYOUT = (
+    *("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward", *_RESAMPLING),
+    *("_to_copy", "_unsafe_view", "_adaptive_avg_pool2d", "_unsafe_index"),
+)
+
+
+def choose_layouts(trace: Trace) -> Trace:
+    """Each derivative gets the strides that the eager one has."""
+
+    def rewritten(*tensors: Tensor) -> list[Tensor]:
+        results = _Rewriter(trace).run(*tensors)
+        return [
+            t if strides is None else in_order_of(t, strides) for t, strides in zip(results, trace.strides, strict=True)
+        ]
+
+    return trace._replace(module=purified(rewritten, trace.examples))
+
+
+def _assumes_layout(op: Any, args: Any) -> bool:
+    """PyTorch's public operators take any strides. Its inner ones may count on those that their usual caller makes."""
+    if not hasattr(op, "tags") or torch.Tag.pointwise in op.tags:
+        return False
+    if family(op) == "native_batch_norm_backward":
+        return len(args[0]) == 1
+    name = family(op)
+    is_inner = "backward" in name or "as_strided" in name or name.startswith(("native_", "_"))
+    return is_inner and name not in _ANY_LAYOUT
+
+
+def _laid_out_as(argument: Any, traced: object) -> Any:
+    return in_order_of(argument, traced.stride()) if isinstance(traced, Tensor) and all(traced.stride()) else argument
+
+
+def _is_large_product(a: Tensor, b: Tensor) -> bool:
+    return a.is_cpu and a.dtype == torch.float32 and a.numel() * b.shape[1] >= _LARGE_PRODUCT
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """As a 1x1 convolution, so that its kernel is measured too. MKL is slow on processors other than Intel's."""
+    (rows, _), columns, plain = a.shape, b.shape[1], ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    if a.T.is_contiguous() and not a.is_contiguous():
+        return weight_gradient(b[..., None, None], [rows, columns, 1, 1], a.T[..., None, None], *plain).flatten(1)
+    return convolution(a[..., None, None], [rows, columns, 1, 1], b.T[..., None, None], *plain).flatten(1)
+
+
+def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any, *geometry: Any) -> Tensor:
+    """With ``ceil_mode``, Inductor's own formula divides by a whole window where only a part of one is left."""
+    forward, axes = _AVERAGING[backward]
+    ones = x.new_ones(1, *x.shape[-axes:])
+    mean, total = (forward(ones, kernel, *geometry[:-1], divisor) for divisor in (None, 1))
+    return backward(grad * (mean / total), x, kernel, *geometry[:-1], 1)
+
+
+class _Rewriter(fx.Interpreter):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace.module)
+        self._product_dtype = trace.product_dtype
+        self._dtype: torch.dtype | None = None
+        self._after_vectors = set(trace.module.graph.find_nodes(op="placeholder")[trace.signature.inputs :])
+        # Each entry holds its key's tensor, so that the id stays that tensor's.
+        self._operands: dict[tuple[int, torch.dtype | None, torch.memory_format | None], tuple[Tensor, Tensor]] = {}
+        self._gated: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        """Only the work that a vector enters is reduced in precision, so the loss and its gradient keep theirs."""
+        if not self._after_vectors.isdisjoint(n.all_input_nodes):
+            self._after_vectors.add(n)
+        self._dtype = self._product_dtype if n in self._after_vectors else None
+        return super().run_node(n)
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[Any, Any]:
+        """A ``contiguous()`` that did nothing leaves no trace, though the kernel after it may rely on it."""
+        args, kwargs = super().fetch_args_kwargs_from_env(n)
+        if n.op == "call_function" and _assumes_layout(n.target, args):
+            traced = (given.meta.get("val") if isinstance(given, fx.Node) else None for given in n.args)
+            args = tuple(map(_laid_out_as, args, traced))
+        return args, kwargs
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in (aten.detach.default, aten.alias.default):
+            return args[0]
+        if is_view_operator(target):  # the traced strides no longer hold
+            return args[0].reshape(args[1])
+        if target is aten.convolution.default and args[0].dim() in (3, 4) and args[0].is_floating_point():
+            (x, weight), bias, geometry = map(as_image, args[:2]), args[2], in_the_plane(args[3:])
+            shape = result_shape(x.shape, weight.shape, geometry)
+            y = convolution(self._operand(x), shape, self._operand(weight, None if weight.is_cpu else LAST), *geometry)
+            y = y.to(x.dtype) if bias is None else y.to(x.dtype) + bias[:, None, None]
+            return y.squeeze(2) if args[0].dim() == 3 else y
+        if target is aten.convolution_backward.default and args[0].dim() in (3, 4) and list(args[-1]) == _WEIGHT_ALONE:
+            (grad, x, weight), geometry = map(as_image, args[:3]), in_the_plane(args[4:-1])
+            result = weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype)
+            return None, result.squeeze(2) if args[0].dim() == 3 else result, None
+        # A gate's result has its argument's signs and is kept anyway.
+        if target is aten.leaky_relu.default and min(args[1:], default=0) >= 0:
+            self._gated[id(args[0])] = args[0], (result := target(*args))
+            return result
+        if target is aten.leaky_relu_backward.default and id(args[1]) in self._gated:
+            return target(args[0], self._gated[id(args[1])][1], *args[2:])
+        if target in _AVERAGING and args[5] and args[6] and args[7] is None:
+            return _ragged_average_backward(target, *args)
+        # These take only a shape from the input, and their result's layout, which Inductor would be free to change.
+        if target in (aten.avg_pool2d_backward.default, aten.replication_pad2d_backward.default) and args[1].dim() == 4:
+            layout = LAST if target is aten.avg_pool2d_backward.default else torch.contiguous_format
+            shaped = torch.empty(args[1].shape, dtype=args[1].dtype, device=args[1].device, memory_format=layout)
+            return target(args[0], shaped, *args[2:], **kwargs)
+        if target in (aten.upsample_nearest2d_backward.default, aten.upsample_bilinear2d_backward.default):
+            return target(*args, **kwargs).contiguous(memory_format=LAST)
+        if target in (aten.mm.default, aten.bmm.default) and self._dtype is not None:
+            return target(*map(self._operand, args)).to(args[0].dtype)
+        if target in (aten.mm.default, aten.addmm.default) and not kwargs and _is_large_product(*args[-2:]):
+            return _product(*args) if len(args) == 2 else args[0] + _product(*args[1:])
+        return target(*args, **kwargs)
+
+    def _operand(self, tensor: Tensor, layout: torch.memory_format | None = LAST) -> Tensor:
+        """Converted once, however many products use it."""
+        if (key := (id(tensor), self._dtype, layout)) not in self._operands:
+            converted = tensor.to(self._dtype) if self._dtype and tensor.dtype == torch.float32 else tensor
+            self._operands[key] = (
+                tensor,
+                converted.contiguous(memory_format=layout) if layout and tensor.dim() == 4 else converted,
+            )
+        return self._operands[key][1]

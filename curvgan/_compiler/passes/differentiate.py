@@ -1,0 +1,112 @@
+"""Records the operators of a graph's calls and of its derivatives, as PyTorch's engine runs them under our rules."""
+
+from collections.abc import Hashable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan import _rules
+from curvgan._compiler.graph import Call, alike
+from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace, in_order_of
+from curvgan._compiler.replay import Replay
+from curvgan._rules.routing import Routing, call_rule
+from curvgan._rules.speculation import speculating
+from curvgan._rules.speed.normalization import STATISTICS_RULES
+from curvgan._torch_internals import make_fx, tensors_in
+
+
+def differentiate(job: Job) -> Trace:
+    graph, contract = job.graph, job.contract
+    inputs = [alike(job.inputs[number]) for number in contract.inputs]  # distinct, or two would be taken for one
+    vectors = [vector for example in job.examples for vector in example.vectors]
+    assumptions: list[Tensor] = []
+
+    def work(*tensors: Tensor) -> list[Tensor]:
+        replay, given = _TracedReplay(), iter(tensors)
+        for number, form in contract.inputs.items():
+            source = next(given).detach().requires_grad_(form.requires_grad)
+            with torch.enable_grad():  # a write goes into a copy, which is then a result like any other
+                replay.take(number, source.clone() if number in graph.written else source, source)
+        with speculating(is_cautious=job.is_cautious) as assumed:
+            replay.run(graph.calls, keep={*graph.outputs, *graph.borrowed})
+        assumptions.extend(assumed)
+        results = [replay.values[number].detach() for number in contract.results]
+        results += [torch.stack(assumed).all()] if assumed else []
+        twice = dict.fromkeys(pair for example in job.examples for pair in example.request.twice)
+        replay.differentiates_twice = bool(twice)
+        for output, sources in twice:  # one graph of each gradient then serves every request
+            replay.gradient(output, sources)
+        for example in job.examples:
+            found = example.request.work(replay, list(islice(given, len(example.vectors))))
+            pairs = zip(found, example.answer, strict=True)
+            results += [_or_zeros(own, eager) for own, eager in pairs if isinstance(eager, Tensor)]
+        return results
+
+    module = make_fx(work)(*inputs, *vectors)
+    signature = _signature(job, assumes=bool(assumptions))
+    answers = [value for example in job.examples for value in example.answer if isinstance(value, Tensor)]
+    strides = [*[None] * (signature.results + signature.assumes), *(answer.stride() for answer in answers)]
+    return Trace(module, [*inputs, *vectors], signature, strides, job.product_dtype)
+
+
+def _signature(job: Job, *, assumes: bool) -> Signature:
+    answers: dict[Hashable, Answer] = {}
+    in_first_phase, phases = len(job.contract.results) + assumes, 1
+    for request, vectors, answer in job.examples:
+        form = [... if isinstance(value, Tensor) else value for value in answer]
+        count = sum(isinstance(value, Tensor) for value in answer)
+        if vectors:
+            answers[request.key] = Answer(phases, len(vectors), slice(0, count), form)
+            phases += 1
+        else:
+            answers[request.key] = Answer(0, 0, slice(in_first_phase, in_first_phase + count), form)
+            in_first_phase += count
+    return Signature(len(job.contract.inputs), len(job.contract.results), assumes, answers)
+
+
+def _or_zeros(found: Tensor | None, like: Any) -> Tensor:
+    """The gates' rule leaves out a gradient that is zero, where a plain call gives a tensor."""
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device) if found is None else found
+
+
+class _TracedReplay(Replay):
+    def __init__(self) -> None:
+        routing = Routing(_rules.TRACED, _rules.UNDER_TRANSFORMS, keep=None)
+
+        def handler(func: Any, args: Any, kwargs: Any) -> Any:
+            if func is torch.autograd.grad:
+                return _lenient_grad(*args, **kwargs)
+            # PyTorch's kernels advance running statistics unseen, also where nothing is differentiated.
+            result = call_rule(STATISTICS_RULES[func], args, kwargs) if func in STATISTICS_RULES else NotImplemented
+            return routing(func, args, kwargs) if result is NotImplemented else result
+
+        super().__init__(handler)
+
+    def conformed(self, call: Call, results: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """Later calls, such as ``view``, were made for the strides that the capture saw."""
+        conformed = []
+        for number, result in zip(call.results, results, strict=True):
+            if number is not None and number in call.made and not call.is_view:
+                form = call.made[number]
+                result = _or_zeros(result, form)
+                with torch.enable_grad():
+                    result = result if result.stride() == form.strides else in_order_of(result, form.strides)
+            conformed.append(result)
+        return conformed
+
+
+def _lenient_grad(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], grad_outputs: Any = None, **options: Any
+) -> tuple[Tensor | None, ...]:
+    """The gates' rule may have cut a tensor off that a plain call leaves connected through zeros."""
+    seeds = [None] * len(outputs) if grad_outputs is None else grad_outputs
+    seeds = tensors_in(seeds) if isinstance(seeds, Tensor) else seeds
+    pairs = [(head, seed) for head, seed in zip(outputs, seeds, strict=True) if head.requires_grad]
+    targets = [target for target in inputs if target.requires_grad]
+    if not pairs or not targets:
+        return (None,) * len(inputs)
+    heads, seeds = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(heads, targets, seeds, True, options["create_graph"], allow_unused=True))
+    return tuple(next(found) if target.requires_grad else None for target in inputs)

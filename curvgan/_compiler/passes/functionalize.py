@@ -1,0 +1,50 @@
+"""Replaces every change in place by a new value, and drops the terms that no result needs."""
+
+from collections.abc import Callable, Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.passes.trace import Trace
+from curvgan._evaluation.program import is_alias
+from curvgan._torch_internals import make_fx
+
+aten = torch.ops.aten
+
+
+def functionalize(trace: Trace) -> Trace:
+    _loosen_views(trace.module.graph)
+    trace.module.recompile()
+    module = purified(trace.module, trace.examples)
+    if module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        raise RuntimeError("The trace writes into an input that its contract does not name.")
+    return trace._replace(module=module)
+
+
+def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """The same function without changes in place or dead terms, and with each node's shape."""
+    # Distinct objects, or the tracer would take two equal inputs for one.
+    pure = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*(tensor.detach() for tensor in inputs))
+    pure.graph.eliminate_dead_code()
+    pure.recompile()
+    return pure
+
+
+def _loosen_views(graph: fx.Graph) -> None:
+    """Shape inference may foresee other strides than a kernel chose. Where memory is never written, a copy will do."""
+    bases: dict[fx.Node, fx.Node] = {}
+    written = set()
+    for node in graph.nodes:
+        if hasattr(node.target, "tags") and node.all_input_nodes:
+            first = node.all_input_nodes[0]
+            if is_alias(node.target):
+                bases[node] = bases.get(first, first)
+            elif node.target.overloadpacket.__name__.endswith("_"):
+                written.add(bases.setdefault(node, bases.get(first, first)))
+        elif node.target is getitem and node.args[0] in bases:
+            bases[node] = bases[node.args[0]]
+    for node, base in bases.items():
+        if node.target is aten.view.default and base not in written:
+            node.target = aten.reshape.default

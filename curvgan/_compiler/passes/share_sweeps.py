@@ -1,0 +1,205 @@
+"""Runs a backward sweep once where several differ only by a factor for each sample.
+
+A critic that gives one logit a sample, and couples no samples, sends back ``s * g`` for the seed ``s``, where ``g`` is
+what it sends back for ones. A penalty and the plain loss then share ``g``, and their weight gradients merge: with
+piecewise-linear layers, four convolutions a layer remain of six.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import permutations
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.passes.trace import Trace
+from curvgan._evaluation.program import family
+
+aten = torch.ops.aten
+
+_HEAVY = "convolution", "mm"
+# Linear in their first argument. They keep its samples apart if they keep the first axis, and do not act along it.
+_LINEAR = {
+    *_HEAVY,
+    *("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "clone", "neg", "expand", "mul", "div"),
+    *("leaky_relu_backward", "threshold_backward", "avg_pool2d_backward", "_adaptive_avg_pool2d_backward"),
+    *("max_pool2d_with_indices_backward", "reflection_pad1d_backward", "reflection_pad2d_backward"),
+    *(f"upsample_{kind}_backward" for kind in ("nearest1d", "nearest2d", "linear1d", "bilinear2d", "bicubic2d")),
+    "constant_pad_nd",
+}
+_BROADCASTING = "expand", "mul", "div", "add"
+_WEIGHT_ALONE = [False, True, False]
+
+
+class _Multiple(NamedTuple):
+    """A value that is ``seed`` times the one with the number ``unit``, through the arguments at ``places``."""
+
+    unit: int
+    seed: fx.Node
+    places: tuple[int, ...]
+
+
+def share_sweeps(trace: Trace) -> Trace:
+    _drop_added_zeros(graph := trace.module.graph)
+    multiples = _multiples(graph)
+    uses = Counter(multiple.unit for multiple in multiples.values())
+    shared = Counter(m.seed for node, m in multiples.items() if uses[m.unit] > 1 and family(node.target) in _HEAVY)
+    units: dict[int, fx.Node] = {}
+    factors: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+    for node, multiple in multiples.items():
+        if shared[multiple.seed] < 2:  # a product shares the last layer anyway, which gains nothing
+            continue
+        with graph.inserting_before(node):
+            if multiple.unit not in units:
+                args = [_unit_of(a, factors) if place in multiple.places else a for place, a in enumerate(node.args)]
+                units[multiple.unit] = _call(node, node.target, *args, **node.kwargs)
+            scaled = _times(units[multiple.unit], multiple.seed)
+        factors[scaled] = units[multiple.unit], multiple.seed
+        node.replace_all_uses_with(scaled)
+    graph.eliminate_dead_code()
+    _merge_weight_gradients(graph, factors)
+    graph.eliminate_dead_code()
+    trace.module.recompile()
+    return trace
+
+
+def _drop_added_zeros(graph: fx.Graph) -> None:
+    """Second derivatives that are zero, as of a maximum, arrive as such terms."""
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        for zeros, other in permutations(node.all_input_nodes, 2) if not node.kwargs else ():
+            forms = {(value.shape, value.dtype) for value in map(_value, (other, node))}
+            if zeros.target in (aten.zeros.default, aten.zeros_like.default) and len(forms) == 1:
+                node.replace_all_uses_with(other)
+                break
+    graph.eliminate_dead_code()
+
+
+def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
+    """Values that are computed alike get the same number."""
+    table: dict[Hashable, int] = {}
+    numbers: dict[fx.Node, int] = {}
+    found: dict[fx.Node, _Multiple] = {}
+
+    def number(*key: Any) -> int:
+        return table.setdefault(repr(fx.node.map_arg(key, lambda node: f"%{numbers[node]}")), len(table))
+
+    for node in graph.nodes:
+        if node.target in (aten.detach.default, aten.alias.default):
+            numbers[node] = numbers[node.args[0]]
+            continue
+        is_call = node.op == "call_function"
+        numbers[node] = number(node.target, node.args, node.kwargs) if is_call else number(node.name)
+        if not (places := _linear_places(node, found)):
+            continue
+        args, seeds = list(node.args), set()
+        for place in places:
+            given, value = args[place], _value(args[place])
+            args[place] = "unit", found[given].unit if given in found else (value.shape, value.dtype)
+            seeds.add(found[given].seed if given in found else given)
+        if len(seeds) == 1:
+            args = sorted(args, key=repr) if len(places) == 2 else args
+            found[node] = _Multiple(number(node.target, args, node.kwargs), seeds.pop(), places)
+    return found
+
+
+def _linear_places(node: Any, found: dict[fx.Node, _Multiple]) -> tuple[int, ...]:
+    """The arguments whose factor for each sample is also the result's."""
+    result, name = _value(node), family(node.target) if hasattr(node.target, "tags") else None
+    if result is None or result.dtype not in (torch.float32, torch.float64) or not result.dim() or _is_seed(result):
+        return ()
+
+    def carries(place: int) -> bool:
+        value = _value(given := node.args[place])
+        if value is None or not value.dim() or (value.shape[0], value.dtype) != (result.shape[0], result.dtype):
+            return False
+        return (given in found or _is_seed(value)) and (name not in _BROADCASTING or value.dim() == result.dim())
+
+    if name == "add":
+        return (0, 1) if not node.kwargs and carries(0) and carries(1) else ()
+    if (
+        name not in _LINEAR
+        or (name == "convolution" and node.args[2] is not None)
+        or (name == "constant_pad_nd" and (len(node.args[1]) >= 2 * result.dim() or any(node.args[2:])))
+        or "rounding_mode" in node.kwargs
+    ):
+        return ()
+    return next(((place,) for place in ((0, 1) if name == "mul" else (0,)) if carries(place)), ())
+
+
+def _value(node: Any) -> Any:
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, Tensor) else None
+
+
+def _is_seed(value: Tensor) -> bool:
+    return value.numel() == value.shape[0]
+
+
+def _call(like: fx.Node, target: Any, *args: Any, **keywords: Any) -> fx.Node:
+    node = like.graph.call_function(target, args, keywords)
+    node.meta["val"] = _value(like)
+    return node
+
+
+def _unit_of(node: Any, factors: dict[fx.Node, tuple[fx.Node, fx.Node]]) -> fx.Node:
+    if node in factors:
+        return factors[node][0]
+    seed = _value(node)
+    return _call(node, aten.ones.default, list(seed.shape), dtype=seed.dtype, device=seed.device)
+
+
+def _times(node: fx.Node, seed: fx.Node) -> fx.Node:
+    column = _call(seed, aten.reshape.default, seed, [-1] + [1] * (_value(node).dim() - 1))
+    return _call(node, aten.mul.Tensor, node, column)
+
+
+def _merge_weight_gradients(graph: fx.Graph, factors: dict[fx.Node, tuple[fx.Node, fx.Node]]) -> None:
+    """``W(a, s g) + W(b, t g) = W(s a + t b, g)``, where the first term stood, so that ``a`` is freed as early."""
+    firsts: dict[Hashable, tuple[fx.Node, int]] = {}
+    calls: Any = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
+    for call in calls:
+        is_transposed, term = call.args[7], next(iter(call.users))
+        small, large = (1, 0) if is_transposed else (0, 1)
+        if list(call.args[-1]) != _WEIGHT_ALONE or call.args[small] not in factors or len(call.users) > 1:
+            continue
+        if term.target is not getitem or not (sums := list(_sums_over(term))):
+            continue
+        unit, seed = factors[call.args[small]]
+        shapes = _value(call.args[large]).shape, _value(term).shape
+        key = unit, sums[-1], shapes, repr((call.args[4:7], call.args[9]))
+        if key not in firsts:
+            firsts[key] = call, large
+            continue
+        first, place = firsts[key]
+        for needed in (seed, call.args[large]):
+            _hoist(needed, first, {node: position for position, node in enumerate(graph.nodes)})
+        with graph.inserting_before(first):
+            own: Any = first.args[place]
+            own = own if first.args[1 - place] is unit else _times(own, factors[first.args[1 - place]][1])  # type: ignore[index]
+            first.update_arg(place, _call(own, aten.add.Tensor, own, _times(call.args[large], seed)))
+            first.update_arg(1 - place, unit)
+        sums[0].replace_all_uses_with(next(other for other in sums[0].all_input_nodes if other is not term))
+        graph.erase_node(sums[0])
+
+
+def _sums_over(node: fx.Node) -> Iterator[fx.Node]:
+    """The additions through which alone this term goes on."""
+    while len(node.users) == 1:
+        user = next(iter(node.users))
+        if user.target is not aten.add.Tensor or user.kwargs:
+            return
+        if [_value(term).shape for term in user.all_input_nodes] != [_value(user).shape] * 2:
+            return
+        yield (node := user)
+
+
+def _hoist(node: fx.Node, before: fx.Node, positions: dict[fx.Node, int]) -> None:
+    late, pending = set(), [node]
+    while pending:
+        if (own := pending.pop()) not in late and positions[own] > positions[before]:
+            late.add(own)
+            pending += own.all_input_nodes
+    for own in sorted(late, key=positions.__getitem__):
+        before.prepend(own)

@@ -1,0 +1,93 @@
+"""What the passes take and give."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.contract import Contract
+from curvgan._compiler.graph import Graph, Phase, Request
+
+
+class Example(NamedTuple):
+    """A request with vectors for it, and what the user's own calls give for those."""
+
+    request: Request
+    vectors: Sequence[Tensor]
+    answer: Sequence[Any]
+
+
+class Job(NamedTuple):
+    """All that is to be compiled together.
+
+    Attributes:
+        is_cautious: Whether the cures take their long branches, which are right at every point.
+        product_dtype: For the convolutions and matrix products that a vector enters, if not their own.
+    """
+
+    graph: Graph
+    contract: Contract
+    inputs: Mapping[int, Tensor]
+    examples: Sequence[Example]
+    is_cautious: bool
+    product_dtype: torch.dtype | None
+
+
+class Answer(NamedTuple):
+    """Where a request's results are found.
+
+    Attributes:
+        vectors: How many it takes. With none, it is part of the first phase.
+        part: Of its phase's results.
+        form: All that it returns, with an ellipsis in the place of each tensor.
+    """
+
+    phase: int
+    vectors: int
+    part: slice
+    form: Sequence[Any]
+
+
+class Signature(NamedTuple):
+    """A trace takes the graph's inputs, and then each request's vectors.
+
+    It returns the contract's results, whether its assumptions hold if it makes any, and each request's tensors.
+    """
+
+    inputs: int
+    results: int
+    assumes: bool
+    answers: Mapping[Hashable, Answer]
+
+
+class Trace(NamedTuple):
+    """ATen operators, with a graph's forward pass and all its requests.
+
+    Attributes:
+        examples: One for each of its inputs.
+        strides: For each of its results, those that it must have, if any.
+        phases: Empty until the last pass.
+    """
+
+    module: fx.GraphModule
+    examples: Sequence[Tensor]
+    signature: Signature
+    strides: Sequence[tuple[int, ...] | None]
+    product_dtype: torch.dtype | None
+    phases: Sequence[Phase] = ()
+
+    def __str__(self) -> str:
+        if not self.phases:
+            return self.module.code.strip()
+        return "\n".join(f"phase {n}: {list(p.inputs)} -> {list(p.results)}" for n, p in enumerate(self.phases))
+
+
+def in_order_of(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """Dense, with its axes in the order of these strides. It is the tensor itself if that is so already."""
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis] if all(strides) else axis)
+    if order == sorted(order):
+        return tensor.contiguous()
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])

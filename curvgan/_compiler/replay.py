@@ -1,0 +1,182 @@
+"""Makes a graph's calls again, on real tensors, and differentiates the results with PyTorch's engine."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.graph import Call, Function, Ref, map_arguments
+from curvgan._evaluation.program import family
+from curvgan._intercept import Handler, OnEachCall, on_each_operator
+from curvgan._layout import Pieces
+from curvgan._torch_internals import arguments_of
+
+aten = torch.ops.aten
+
+
+class Replay:
+    """Each call goes through ``handler``, which applies the rules.
+
+    Attributes:
+        values: By number, those that are still needed.
+        sources: For each input that requires a gradient, the tensor to differentiate in.
+        done: How many calls have been made.
+    """
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self.values: dict[int, Tensor] = {}
+        self.sources: dict[int, Tensor] = {}
+        self.done = 0
+        self._viewed: set[int] = set()
+        self._inputs: set[int] = set()
+        self._gradients: dict[int, tuple[set[int], Pieces]] = {}
+        self.differentiates_twice = True
+
+    def take(self, number: int, value: Tensor, source: Tensor | None = None) -> None:
+        self.values[number] = value
+        self._inputs.add(number)
+        if source is not None:
+            self.sources[number] = source
+
+    def run(self, calls: Sequence[Call], keep: Collection[int]) -> None:
+        """Makes the calls that are not done yet. Values are dropped after their last use, but for those to ``keep``."""
+        last_use = {number: call for call in calls[self.done :] for number in (*call.made, *call.operands)}
+        for call in calls[self.done :]:
+            drawn = [self.values[draw.number] for draw in call.draws]
+            with _in_place_of_draws(drawn) if drawn else nullcontext(), call.modes.entered():
+                found = self.invoke(call.function, call.args, call.kwargs)
+            self.record(call, self.conformed(call, [found] if call.container is None else found))
+            self.forget(n for n in (*call.made, *call.operands) if last_use[n] is call and n not in keep)
+
+    def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
+        args, kwargs = map_arguments(self._resolve, (args, kwargs))
+        # A GPU's own backward thread numbers its nodes apart, and the contract goes by those numbers.
+        with torch.autograd.set_multithreading_enabled(False), OnEachCall(self._handler):
+            return function(*args, **kwargs)
+
+    def conformed(self, call: Call, results: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """A hook for subclasses whose rules may give other forms than the capture saw."""
+        return results
+
+    def record(self, call: Call, results: Sequence[Tensor | None]) -> None:
+        for number, result in zip(call.results, results, strict=True):
+            if number in call.made and result is not None:
+                self.values.setdefault(number, result)
+        if call.is_view:
+            self._viewed.update(call.operands)
+        self.done += 1
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        """Inputs stay, and so does whatever a view was taken from, since an output may have to be made from it."""
+        for number in numbers:
+            if number not in self._inputs and number not in self._viewed:
+                self.values.pop(number, None)
+
+    def source(self, number: int) -> Tensor:
+        return self.sources[number] if number in self.sources else self.values[number]
+
+    def _resolve(self, argument: Any) -> Any:
+        if type(argument) is not Ref:
+            return argument
+        return self.source(argument.number) if argument.is_source else self.values[argument.number]
+
+    def gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
+        """Of a scalar output. A derivative that is known to be zero is left out."""
+        gradient = self._kept_gradient(output, wrt := list(wrt))
+        return {number: gradient[number].detach() for number in wrt if number in gradient}
+
+    def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+        """The rows ``wrt`` of the sum of each scalar output's Hessian times its vector."""
+        heads, seeds = [], []
+        for output, vector in vectors.items():
+            gradient = self._kept_gradient(output, vector)
+            heads += [gradient[number] for number in vector if number in gradient]
+            seeds += [piece for number, piece in vector.items() if number in gradient]
+        return _present(wrt, pull_back(heads, seeds, [self.source(number) for number in wrt]))
+
+    def _kept_gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
+        covered, gradient = self._gradients.get(output, (set(), {}))
+        if not covered.issuperset(wrt):
+            # One graph for all that was asked: with a graph for each player, a product would cross shared layers twice.
+            numbers, head = sorted(covered.union(wrt)), self.values[output]
+            sources = [self.source(number) for number in numbers]
+            with torch.set_grad_enabled(self.differentiates_twice):
+                gradient = _present(numbers, pull_back([head], [torch.ones_like(head)], sources))
+            self._gradients[output] = set(numbers), gradient
+        return gradient
+
+
+def pull_back(
+    heads: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor], stops: Sequence[Tensor] = ()
+) -> list[Tensor | None]:
+    """The gradients in ``wrt`` and then in ``stops``, past which nothing flows. Grad mode gives them a graph."""
+    pairs = [(head, seed) for head, seed in zip(heads, seeds, strict=True) if head.requires_grad]
+    targets = [target for target in (*wrt, *stops) if target.requires_grad]
+    if not pairs or not targets:
+        return [None] * (len(wrt) + len(stops))
+    with ExitStack() as hooks, torch.autograd.set_multithreading_enabled(False):
+        for stop in stops:
+            if stop.grad_fn is not None:
+                hooks.enter_context(_blocking(stop))
+        heads, seeds = zip(*pairs, strict=True)
+        options = {"create_graph": torch.is_grad_enabled(), "retain_graph": True, "allow_unused": True}
+        found = iter(torch.autograd.grad(heads, targets, seeds, **options))
+    return [next(found) if target.requires_grad else None for target in (*wrt, *stops)]
+
+
+def _blocking(stop: Any) -> AbstractContextManager[Any]:
+    """The engine hands out a gradient before it runs the hooks of the node that would pass it on."""
+    place = stop.output_nr
+    return stop.grad_fn.register_prehook(lambda given: (*given[:place], None, *given[place + 1 :]))
+
+
+def _present(numbers: Sequence[int], gradients: Sequence[Tensor | None]) -> Pieces:
+    return {number: piece for number, piece in zip(numbers, gradients, strict=True) if piece is not None}
+
+
+def is_draw(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Fused attention is tagged as random even where it drops nothing."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    if "attention" not in family(operator):
+        return True
+    rate = next((value for value in arguments_of(operator, args, kwargs) if isinstance(value, float)), 0.0)
+    return rate > 0
+
+
+@contextmanager
+def _in_place_of_draws(drawn: Sequence[Tensor]) -> Iterator[None]:
+    """Each random operator in the block gives the next of these tensors, and leaves the generators alone."""
+    remaining = iter(drawn)
+
+    def handler(operator: Any, args: Any, kwargs: Any) -> Any:
+        if not is_draw(operator, args, kwargs):
+            return operator(*args, **kwargs)
+        numbers = next(remaining)
+        if operator is aten.native_dropout.default:
+            scale = 1 / (1 - args[1]) if args[1] < 1 else 0.0
+            return aten.native_dropout_backward(args[0], numbers, scale), numbers.clone()
+        return args[0].copy_(numbers) if operator.overloadpacket.__name__.endswith("_") else numbers.clone()
+
+    with on_each_operator(handler):
+        yield
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, memory: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return memory[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+def with_history_of(source: Tensor, memory: Tensor) -> Tensor:
+    """A tensor on ``memory`` whose gradient goes to ``source``. It is no view, so later changes to that pass it by."""
+    with torch.enable_grad():
+        return _Graft.apply(source, [memory])

@@ -1,0 +1,56 @@
+"""Keeps generated plans for later processes, which then neither trace nor compile them. They still verify them."""
+
+import io
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from curvgan import _cache
+from curvgan._compiler.graph import name_of
+from curvgan._compiler.passes.trace import Job
+from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
+from curvgan._settings import kernel_choices
+
+
+def plan_for(job: Job, target: Target) -> Plan:
+    if not target.generate or shows_stages():
+        return build_plan(job, target)
+    key = _key(job, target)
+    if stored := _cache.read("plan", key):
+        # PyTorch runs code from this folder anyway. Whatever it has dropped from there is generated again.
+        with COMPILING, suppress(Exception):
+            return pickle.loads(stored)
+    plan = build_plan(job, target)
+    with COMPILING, suppress(pickle.PicklingError):
+        _Pickler(file := io.BytesIO()).dump(plan)
+        _cache.write("plan", key, file.getvalue())
+    return plan
+
+
+def _key(job: Job, target: Target) -> object:
+    """All that a plan follows from. A graph holds PyTorch's own functions only, so their names tell what they do."""
+    graph, device = job.graph, job.graph.device
+    return (
+        [(getattr(call.function, "__module__", ""), _full_name(call.function), call.modes) for call in graph.calls],
+        (str(graph), graph.forms, graph.borrowed),
+        [(example.request.key, [(v.shape, v.dtype) for v in example.vectors]) for example in job.examples],
+        (job.is_cautious, job.product_dtype, target, kernel_choices()),
+        (torch.get_default_dtype(), torch.get_num_threads()),
+        torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+    )
+
+
+def _full_name(function: Any) -> str:
+    return getattr(function, "__qualname__", name_of(function))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_operator = hasattr(value, "overloadpacket") and not isinstance(value, type)
+        return (_operator, tuple(str(value).split("."))) if is_operator else NotImplemented
+
+
+def _operator(space: str, name: str, overload: str) -> Any:
+    return getattr(getattr(getattr(torch.ops, space), name), overload)

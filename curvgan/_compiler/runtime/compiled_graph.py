@@ -1,0 +1,184 @@
+"""All that is kept about one graph from call to call: its contract, its requests and its verified plans."""
+
+import logging
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler import obstacles
+from curvgan._compiler.contract import Contract
+from curvgan._compiler.graph import Graph, Request
+from curvgan._compiler.obstacles import Place, Reason
+from curvgan._compiler.passes.trace import Job
+from curvgan._compiler.runtime.cache import plan_for
+from curvgan._compiler.runtime.plan import Plan, Target
+from curvgan._compiler.runtime.report import Ledger
+from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
+from curvgan._errors import warn
+from curvgan._settings import kernel_choices
+
+MOST_REQUESTS = 24
+_MOST_PLANS = 8
+_MOST_POSTPONEMENTS = 3
+
+_log = logging.getLogger("curvgan")
+
+
+class Options(NamedTuple):
+    """
+    Attributes:
+        generate: Whether plans are machine code, or traces that run operator by operator.
+        on_demand: For points that may take any products. Each is compiled when it is first asked for, together with
+            those that its point has taken. Otherwise a plan holds every request that has ever been made.
+    """
+
+    generate: bool = True
+    strict: bool = False
+    on_demand: bool = False
+    product_dtype: torch.dtype | None = None
+
+
+@dataclass
+class _Kept:
+    """A plan, and the settings that it was made for. It is not verified while its assumptions have never held."""
+
+    plan: Plan
+    settings: Hashable
+    is_verified: bool = False
+
+
+class CompiledGraph:
+    """
+    Attributes:
+        place: The user's line at which the graph ended.
+        failure: Why it will never have a plan, once that is known.
+        repeats: Whether one call's requests have come twice, or out of their first order.
+        is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
+        last_asked: The keys of the requests of the last execution that made any.
+        derived: The graphs of its derivatives, for backward passes that create a graph.
+    """
+
+    def __init__(self, graph: Graph, contract: Contract, options: Options, ledger: Ledger, place: Place) -> None:
+        self.graph, self.contract, self.options, self.ledger, self.place = graph, contract, options, ledger, place
+        self.device = graph.device
+        self.requests: dict[Hashable, NotedRequest] = {}
+        self.failure: Reason | None = None
+        self.repeats, self.is_vetted = options.on_demand, False
+        self.derived: dict[Hashable, CompiledGraph] = {}
+        self.last_asked: Collection[Hashable] = ()
+        # The compiled backend serves every game of the process, so there each architecture has a ration of its own.
+        weights = [form for form in contract.inputs.values() if form.requires_grad]
+        self._account = hash((*(call.function for call in graph.calls), *weights)) if options.on_demand else None
+        self._kept: list[_Kept] = []  # the latest first
+        self._visits, self._last_visit, self._postponements = 0, -1, 0
+        self._is_cautious, self._can_be_cautious = False, True
+
+    def visit(self) -> bool:
+        """Counts a use, and tells whether it is time for a plan. The first shows which derivatives are wanted."""
+        self._visits += self._last_visit != self.ledger.calls
+        self._last_visit = self.ledger.calls
+        if self.failure is not None:
+            self.ledger.note(self.failure, self.place)
+            return False
+        if self._visits > 1 and not self.is_worth_compiling():
+            self.ledger.note(obstacles.RARE_SHAPES, self.place)
+            return False
+        return bool(self._kept) or (self._visits > 1 and (bool(self.last_asked) or not self.options.on_demand))
+
+    def is_worth_compiling(self) -> bool:
+        if self.failure is not None or self._kept:
+            return self.failure is None
+        return self._visits >= self.ledger.rations.visits_to_compile(self._account, self.ledger.calls)
+
+    def note(self, request: Request, vectors: Sequence[Tensor]) -> bool:
+        """Whether later plans may hold it."""
+        if request.key not in self.requests:
+            if len(self.requests) >= MOST_REQUESTS:
+                self.ledger.note(obstacles.MANY_DERIVATIVES, self.place)
+                return False
+            self.requests[request.key] = NotedRequest(request, [VectorKind.of(vector) for vector in vectors])
+        return True
+
+    def plan(self, inputs: Mapping[int, Tensor], keys: Collection[Hashable]) -> Plan | None:
+        """A verified plan that answers these requests, or ``None`` if this call has to run eagerly."""
+        settings = kernel_choices(), self.repeats, self._is_cautious
+        for kept in self._kept:
+            if kept.settings == settings and all(map(kept.plan.signature.answers.__contains__, keys)):
+                if kept is not self._kept[0]:
+                    self._kept.sort(key=lambda other, first=kept: other is not first)  # type: ignore[misc]
+                return kept.plan if kept.is_verified else self._verified(kept, inputs, keys, None)
+        return self._new_plan(inputs, keys, settings)
+
+    def become_cautious(self) -> bool:
+        """After a plan's assumptions have failed. Whether there may be another plan, which makes none."""
+        if not self._can_be_cautious:
+            self.ledger.note(obstacles.SINGULAR_POINT, self.place)
+        self._is_cautious = self._can_be_cautious
+        return self._is_cautious
+
+    def _new_plan(
+        self, inputs: Mapping[int, Tensor], keys: Collection[Hashable], settings: Hashable, *, generate: bool = True
+    ) -> Plan | None:
+        trial = self._trial(inputs, keys)
+        if not trial.is_telling and self._postponements < _MOST_POSTPONEMENTS:
+            self._postponements += 1
+            return None
+        job = Job(self.graph, self.contract, inputs, trial.examples, self._is_cautious, self.options.product_dtype)
+        try:
+            plan = plan_for(job, Target(generate and self.options.generate, self.repeats, not self.options.on_demand))
+        except (torch.OutOfMemoryError, Warning):
+            raise
+        except Exception:
+            _log.info("curvgan: tracing failed.", exc_info=True)
+            plan = None
+        if plan is None and self._is_cautious:
+            self._is_cautious = self._can_be_cautious = False
+            self.ledger.note(obstacles.SINGULAR_POINT, self.place)
+            return None
+        if plan is None:
+            return self._give_up(obstacles.NOT_TRACEABLE)
+        if not self._kept:
+            self.ledger.rations.spend(self._account, self.ledger.calls)
+        answers = plan.signature.answers.keys()
+        others = [k for k in self._kept if k.settings != settings or not k.plan.signature.answers.keys() <= answers]
+        self._kept = [_Kept(plan, settings), *others][:_MOST_PLANS]
+        return self._verified(self._kept[0], inputs, keys, trial)
+
+    def _verified(
+        self, kept: _Kept, inputs: Mapping[int, Tensor], keys: Collection[Hashable], trial: Trial | None
+    ) -> Plan | None:
+        try:
+            call = kept.plan.start([inputs[number].detach() for number in self.contract.inputs])
+            if call.holds:
+                trial = trial or self._trial(inputs, kept.plan.signature.answers)
+                kept.is_verified = trial.agrees_with(call, self.options.product_dtype)
+            holds = call.holds
+            del call
+        except (torch.OutOfMemoryError, Warning):
+            raise
+        except Exception:
+            _log.info("curvgan: a plan failed at its first use.", exc_info=True)
+            holds = True
+        if not holds:
+            return self.plan(inputs, keys) if self.become_cautious() else None
+        if kept.is_verified:
+            return kept.plan
+        self._kept.remove(kept)
+        warn(
+            f"Compiled code gave other results than the calls that it stands for ({self.place.file}, line "
+            f"{self.place.line}), and was dropped. The results are right, and slower. Please report this as a bug."
+        )
+        if kept.plan.code.is_generated:
+            return self._new_plan(inputs, keys, kept.settings, generate=False)
+        return self._give_up(obstacles.DISAGREED)
+
+    def _trial(self, inputs: Mapping[int, Tensor], keys: Collection[Hashable]) -> Trial:
+        return Trial(self.graph, self.contract, inputs, [own for key, own in self.requests.items() if key in keys])
+
+    def _give_up(self, reason: Reason) -> Plan | None:
+        self.failure, self._kept = reason, []
+        self.ledger.note(reason, self.place)
+        return None

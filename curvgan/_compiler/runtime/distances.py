@@ -1,0 +1,26 @@
+"""How far apart two lists of results are."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """The length of each difference. Where NaN is expected, anything will do."""
+    gaps = []
+    for own, wanted in zip(map(_wide, found), map(_wide, expected), strict=True):
+        gap = torch.where((own == wanted) | wanted.isnan(), 0, own - wanted)
+        gaps.append(float(gap.abs().nan_to_num(nan=torch.inf).norm()))
+    return torch.tensor(gaps, dtype=torch.float64, device="cpu")
+
+
+def lengths(tensors: Sequence[Tensor]) -> Tensor:
+    """Of the finite part of each."""
+    sizes = [float(_wide(tensor).abs().nan_to_num(posinf=0.0).norm()) for tensor in tensors]
+    return torch.tensor(sizes, dtype=torch.float64, device="cpu")
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu() if tensor.is_mps else tensor.detach()  # which has no float64
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))

@@ -1,0 +1,159 @@
+"""One run of a graph. Its derivatives all refer to the same inputs, whatever has become of the user's tensors since."""
+
+import copy
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from curvgan._compiler.graph import Request, alike
+from curvgan._compiler.rehearsal import Rehearsal
+from curvgan._compiler.runtime.compiled_graph import CompiledGraph
+from curvgan._compiler.runtime.plan import Plan, PlanCall
+from curvgan._settings import OutsideModes, PlainState
+from curvgan._torch_internals import in_transform, is_batched, version
+
+_SMALL = 1 << 18  # entries of an input that is copied in case an eager run needs it again
+_CHANGED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation: a {dtype} tensor "
+    "of shape {shape} that a compiled function used. Change it after the backward pass, or out of place."
+)
+
+
+class Execution:
+    """It runs by a plan, or else as a rehearsal. Neither writes into the inputs.
+
+    Attributes:
+        results: The contract's, once it has run.
+    """
+
+    def __init__(self, compiled: CompiledGraph, inputs: Mapping[int, Tensor]) -> None:
+        self.compiled, contract = compiled, compiled.contract
+        self._aliases = {number: inputs[number].detach() for number in contract.inputs}
+        self._inputs = dict(self._aliases)  # with a copy in the place of each that may change
+        self._versions: dict[int, int] = {}
+        self._call: PlanCall | None = None
+        self._rehearsal: Rehearsal | None = None
+        self._asked: dict[Hashable, None] = {}
+        self.results: dict[int, Tensor] = {}
+        if contract.histories:
+            self._copy(write.number for write in contract.writes)
+            self._copy(
+                number
+                for number, form in contract.inputs.items()
+                if not (number in contract.guarded or (form.requires_grad and form.is_leaf))
+                and form.shape.numel() <= _SMALL
+            )
+
+    @property
+    def is_planned(self) -> bool:
+        return self._call is not None
+
+    def run_plan(self) -> bool:
+        """Whether there is a plan that holds for these inputs."""
+        compiled = self.compiled
+        keys = (self._asked or compiled.last_asked) if compiled.options.on_demand else compiled.requests
+        with PlainState(compiled.device):
+            plan = compiled.plan(self._inputs, keys)
+            call = None if plan is None else self._started(plan)
+        if call is None:
+            return False
+        if not call.holds:
+            del call
+            return compiled.become_cautious() and self.run_plan()
+        self._call, self._rehearsal = call, None
+        self.results = dict(zip(compiled.contract.results, call.results, strict=True))
+        compiled.ledger.count_compiled_call()
+        return True
+
+    def rehearse(self, rehearsal: Rehearsal | None = None) -> None:
+        """A ``rehearsal`` that is given has made the graph's calls on these very inputs."""
+        self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
+        self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
+
+    def seal(self, outputs: Mapping[int, Tensor]) -> None:
+        """Once the graph's writes are made. From here on, a change to an input or to these outputs is noticed."""
+        self._aliases |= outputs
+        self._versions = {number: version(alias) for number, alias in self._aliases.items()}
+        self.results = {}
+
+    def without_code(self) -> "Execution":
+        """One that holds the inputs alone, for results that may outlive the memory of a plan's call."""
+        twin = copy.copy(self)
+        vars(twin).update(_call=None, _rehearsal=None, _asked={}, _inputs=dict(self._inputs))
+        return twin
+
+    def require_unchanged(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if number in self._versions and version(alias := self._aliases[number]) != self._versions[number]:
+                raise RuntimeError(_CHANGED.format(dtype=alias.dtype, shape=tuple(alias.shape)))
+
+    def unchanged_inputs(self) -> Mapping[int, Tensor]:
+        self.require_unchanged(number for number, tensor in self._inputs.items() if tensor is self._aliases[number])
+        return self._inputs
+
+    def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Sequence[Any]:
+        """The results of a request without vectors may be those of its last call."""
+        compiled, key = self.compiled, request.key
+        is_plain = not in_transform() and not is_batched(*vectors) and all(type(v) is Tensor for v in vectors)
+        with PlainState(compiled.device):
+            if is_plain and (self._is_planned_for(key) or self.compile_on_demand(request, vectors)):
+                return self._planned_answer(key, vectors)
+            with OutsideModes():
+                if self._rehearsal is None:
+                    self.rehearse()
+                found = request.work(self._rehearsal, vectors)
+                if is_plain:
+                    self.note(request, vectors)
+        return found
+
+    def note(self, request: Request, vectors: Sequence[Tensor]) -> None:
+        """A request that has been answered eagerly, for the next plan."""
+        compiled = self.compiled
+        if not compiled.note(request, vectors):
+            return
+        if vectors:
+            order = [key for key, noted in compiled.requests.items() if noted.vectors]
+            compiled.repeats |= any(key in self._asked for key in order[order.index(request.key) :])
+        self._ask(request.key)
+
+    def compile_on_demand(self, request: Request, vectors: Sequence[Tensor]) -> bool:
+        """Whether this execution now has a plan that answers the request. Only a product is worth the wait."""
+        compiled = self.compiled
+        may_wait = compiled.options.on_demand and bool(vectors) and compiled.is_worth_compiling()
+        if not (may_wait and compiled.note(request, vectors)):
+            return False
+        self._ask(request.key)
+        self._call = self._rehearsal = None
+        self.unchanged_inputs()
+        with OutsideModes():
+            has_plan = self.run_plan()
+        self.results = {}
+        return has_plan
+
+    def _ask(self, key: Hashable) -> None:
+        self._asked[key] = None
+        self.compiled.last_asked = self._asked
+
+    def _is_planned_for(self, key: Hashable) -> bool:
+        return self._call is not None and key in self._call.plan.signature.answers
+
+    def _planned_answer(self, key: Hashable, vectors: Sequence[Tensor]) -> Sequence[Any]:
+        assert self._call is not None
+        self._ask(key)
+        if self._call.is_spent_for(key):
+            self.compiled.repeats = True  # so the next plan keeps its memory
+            self._call = self._call.plan.start(list(self.unchanged_inputs().values()))
+        found = self._call.answer(key, [vector.detach().contiguous() for vector in vectors])
+        if vectors and not self._call.plan.code.owns_results:
+            return [alike(value) if isinstance(value, Tensor) else value for value in found]
+        return found
+
+    def _started(self, plan: Plan) -> PlanCall:
+        self._copy(plan.rereads - self.compiled.contract.guarded)
+        return plan.start(list(self._inputs.values()))
+
+    def _copy(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if self._inputs[number] is self._aliases[number]:
+                self._inputs[number] = alike(self._inputs[number])

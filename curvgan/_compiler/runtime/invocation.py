@@ -1,0 +1,228 @@
+"""One call of the user's function under a capture. It runs each graph when the capture ends it."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler import obstacles
+from curvgan._compiler.capture.entries import announcing_entries
+from curvgan._compiler.capture.mode import Capture
+from curvgan._compiler.capture.pending import Pending
+from curvgan._compiler.capture.placeholders import LINK, Placeholder, abandon, become
+from curvgan._compiler.capture.tree import Tree
+from curvgan._compiler.contract import contract_of
+from curvgan._compiler.graph import Graph
+from curvgan._compiler.obstacles import Reason, users_place
+from curvgan._compiler.replay import Replay
+from curvgan._compiler.runtime.backward import Backward
+from curvgan._compiler.runtime.compiled_graph import CompiledGraph, Options
+from curvgan._compiler.runtime.execution import Execution
+from curvgan._compiler.runtime.higher_order import differentiable_pullback
+from curvgan._compiler.runtime.outputs import deliver
+from curvgan._compiler.runtime.report import Ledger
+from curvgan._errors import CurvganError
+from curvgan._intercept import Handler
+from curvgan._settings import OutsideModes
+from curvgan._torch_internals import function_modes, hooks_of, in_trace, in_transform, is_device_context
+
+_log = logging.getLogger("curvgan")
+
+
+class Compiler:
+    """All that one compiled function or optimizer keeps. It holds no tensor of the user's, and a copy starts afresh."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.ledger = options, Ledger(strict=options.strict)
+        self.tree = Tree(is_rationed=not options.on_demand)
+
+    def __reduce__(self) -> tuple[type["Compiler"], tuple[Options]]:
+        return type(self), (self.options,)
+
+    def can_capture(self) -> bool:
+        """If not, the reason is noted."""
+        reason = None
+        if in_transform():
+            reason = obstacles.TRANSFORM
+        elif in_trace() or torch.is_anomaly_enabled() or not all(map(is_device_context, function_modes())):
+            reason = obstacles.WATCHED
+        if reason is not None:
+            self.ledger.note(reason, users_place())
+        return reason is None
+
+
+class GameHooks(NamedTuple):
+    """What a game needs of a capture.
+
+    Attributes:
+        purpose: Graphs are kept apart by it, so that no player's turn computes another's gradients.
+        before_write: Gets the user's tensors that are about to change.
+        on_obstacle: Is called before anything runs eagerly.
+    """
+
+    purpose: Hashable
+    before_write: Callable[[Sequence[Tensor]], None]
+    on_obstacle: Callable[[], None]
+
+
+class WholeLoss(NamedTuple):
+    """A game's losses as one graph, whose derivatives need no autograd around it.
+
+    Attributes:
+        losses: The number of each, or ``None`` for a constant.
+    """
+
+    execution: Execution
+    inputs: Mapping[int, Tensor]
+    losses: tuple[int | None, ...]
+
+
+class Invocation:
+    """``eager`` makes the calls that are not deferred.
+
+    Attributes:
+        unvetted: The graphs that a game has run eagerly, under all its checks, since they are new.
+    """
+
+    def __init__(self, compiler: Compiler, eager: Handler, game: GameHooks | None = None) -> None:
+        self._compiler, self.eager, self._game = compiler, eager, game
+        self.is_game = game is not None
+        self.has_obstacles = False
+        self.unvetted: list[CompiledGraph] = []
+
+    @contextmanager
+    def capturing(self) -> Iterator[Capture]:
+        """No placeholder outlives the block, unless its own calls raise an error."""
+        capture = Capture(self._compiler.tree, self)
+        try:
+            with announcing_entries(), capture:
+                yield capture
+        except BaseException:
+            capture.end_graph(directly=True)  # an error here is one that a plain run would have raised first
+            raise
+        capture.end_graph()
+
+    def note(self, reason: Reason) -> None:
+        self.has_obstacles = True
+        self._compiler.ledger.note(reason, users_place())
+        if self._game is not None:
+            self._game.on_obstacle()
+
+    def before_write(self, tensors: Sequence[Tensor]) -> None:
+        if self._game is not None:
+            self._game.before_write(tensors)
+
+    def finish(self, pending: Pending, *, directly: bool) -> list[Tensor]:
+        blanks = pending.alive()
+        # Between obstacles, a graph with no convolution and no matrix product would gain less than it costs.
+        directly = directly or (self.has_obstacles and not any(call.is_heavy for call in pending.calls))
+        execution = self._run(pending, blanks, lambda: None if directly else self._execution(pending, blanks))
+        if execution is not None:
+            has_history = bool(execution.compiled.contract.histories)
+            backward = Backward(execution, pending.inputs, differentiable_pullback) if has_history else None
+            deliver(execution, pending.inputs, blanks, backward)
+        return list(blanks.values())
+
+    def finish_whole(self, capture: Capture, losses: Sequence[Tensor]) -> WholeLoss | None:
+        """Ends the last graph, if the losses' derivatives are all in it. Without a plan they get autograd's history."""
+        with OutsideModes():
+            numbers = _numbers_if_whole(capture.pending, losses)
+            return None if numbers is None else self._finish_whole(capture.take_pending(), numbers)
+
+    def _finish_whole(self, pending: Pending, losses: tuple[int | None, ...]) -> WholeLoss | None:
+        blanks, execution = pending.alive(), None
+
+        def planned() -> Execution | None:
+            nonlocal execution
+            compiled = self._compiled(pending, blanks, is_whole=True)
+            execution, pending.rehearsal = Execution(compiled, pending.inputs), None
+            if not compiled.is_vetted:
+                self.unvetted.append(compiled)
+            return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
+
+        self._run(pending, blanks, planned)
+        if execution is None:
+            return None
+        if execution.is_planned:
+            histories = execution.compiled.contract.histories
+            is_kept = any(number in histories for number in (*blanks, *pending.inputs) if number not in losses)
+            backward = Backward(execution, pending.inputs, differentiable_pullback) if is_kept else None
+            deliver(execution, pending.inputs, blanks, backward)
+            if backward is not None:  # a tensor such as weight norm's lasts until the next step
+                backward.execution = execution.without_code()
+        else:
+            execution.seal({})
+        return WholeLoss(execution, pending.inputs, losses)
+
+    def _run(
+        self, pending: Pending, blanks: Mapping[int, Tensor], execute: Callable[[], Execution | None]
+    ) -> Execution | None:
+        """Unless ``execute`` runs the graph, its calls are made eagerly, and raise whatever a plain run would."""
+        self._compiler.tree.use(pending.path, None)
+        self.before_write([pending.inputs[number] for branch in pending.path for number in branch.call.written])
+        for blank in blanks.values():
+            abandon(blank)
+        try:
+            execution, has_failed = execute(), False
+        except BaseException as error:
+            if not isinstance(error, Exception) or isinstance(error, CurvganError | Warning | torch.OutOfMemoryError):
+                self._run_directly(pending, blanks)
+                raise
+            _log.info("curvgan: a graph failed, and runs eagerly.", exc_info=True)
+            execution, has_failed = None, True
+        if execution is None:
+            self._run_directly(pending, blanks)
+        if has_failed:  # and not for its values, such as an index out of range, since the eager calls got through
+            self.note(obstacles.NOT_TRACEABLE)
+        return execution
+
+    def _compiled(self, pending: Pending, blanks: Mapping[int, Tensor], *, is_whole: bool) -> CompiledGraph:
+        compiler, endings = self._compiler, pending.branch.endings
+        ending = tuple(blanks), self._game and self._game.purpose, is_whole
+        if ending not in endings:
+            graph = Graph(pending.calls, tuple(blanks))
+            options = compiler.options if is_whole else compiler.options._replace(on_demand=False, product_dtype=None)
+            contract = contract_of(graph, pending.rehearsed())
+            endings[ending] = CompiledGraph(graph, contract, options, compiler.ledger, users_place())
+        compiler.tree.use(pending.path, ending)
+        return endings[ending]
+
+    def _execution(self, pending: Pending, blanks: Mapping[int, Tensor]) -> Execution | None:
+        compiled = self._compiled(pending, blanks, is_whole=False)
+        if self.is_game and not compiled.is_vetted:
+            self.unvetted.append(compiled)
+            return None
+        execution = Execution(compiled, pending.inputs)
+        if compiled.visit():
+            pending.rehearsal = None
+            return execution if execution.run_plan() else None
+        if compiled.failure is not None:
+            return None
+        execution.rehearse(pending.rehearsal and pending.rehearsed())
+        return execution
+
+    def _run_directly(self, pending: Pending, blanks: Mapping[int, Tensor]) -> None:
+        pending.rehearsal, replay = None, Replay(self.eager)
+        for call in pending.calls:
+            for number, form in call.inputs.items():
+                tensor = pending.inputs[number]
+                replay.take(number, tensor.detach() if tensor.requires_grad and not form.requires_grad else tensor)
+        try:
+            replay.run(pending.calls, keep=blanks)
+        finally:
+            for number, blank in blanks.items():
+                if number in replay.values and type(blank) is Placeholder:
+                    become(blank, replay.values[number])
+
+
+def _numbers_if_whole(pending: Pending, losses: Sequence[Tensor]) -> tuple[int | None, ...] | None:
+    """Each loss's number, or ``None`` for a constant, if no gradient has to pass anything outside the graph."""
+    numbers = tuple(vars(loss)[LINK].number if pending.is_waiting(loss) else None for loss in losses)
+    has_losses = all(number is not None or not loss.requires_grad for number, loss in zip(numbers, losses, strict=True))
+    is_closed = all(
+        tensor.is_leaf and not hooks_of(tensor) for tensor in pending.inputs.values() if tensor.requires_grad
+    )
+    return numbers if pending.path and has_losses and is_closed else None

@@ -1,0 +1,110 @@
+"""A graph and its requests as code: the passes, and then a code generator."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.codegen.cpp.linking import program_of
+from curvgan._compiler.codegen.cpp.lowering import is_supported
+from curvgan._compiler.codegen.cpp.program import Program, ProgramCall
+from curvgan._compiler.passes import run_passes
+from curvgan._compiler.passes.trace import Job, Signature, Trace
+from curvgan._compiler.runtime.split_code import SplitCall, SplitCode
+from curvgan._errors import first_line, warn
+
+SHOW_STAGES = "CURVGAN_SHOW_STAGES"
+COMPILING = threading.RLock()  # tracing and code generation change settings of the whole process
+
+_log = logging.getLogger("curvgan")
+
+
+class Target(NamedTuple):
+    """What kind of code is wanted.
+
+    Attributes:
+        generate: Whether machine code is.
+        repeats: Whether later phases may run again, or out of order. Otherwise each reuses the memory of those before.
+        lasting: Whether CUDA graphs last from call to call.
+    """
+
+    generate: bool
+    repeats: bool
+    lasting: bool
+
+
+@dataclass
+class Plan:
+    code: Program | SplitCode
+    signature: Signature
+    rereads: frozenset[int]  # the inputs that a later phase reads
+
+    def start(self, inputs: Sequence[Tensor]) -> "PlanCall":
+        return PlanCall(self, self.code.start(inputs))
+
+
+class PlanCall:
+    """One call of a plan, whose first phase has run."""
+
+    def __init__(self, plan: Plan, call: ProgramCall | SplitCall) -> None:
+        self.plan, self._call = plan, call
+        self.results = call.first[: plan.signature.results]
+        self.holds = not plan.signature.assumes or bool(call.first[plan.signature.results])
+
+    def is_spent_for(self, key: Hashable) -> bool:
+        phase = self.plan.signature.answers[key].phase
+        return bool(phase) and self._call.is_spent_for(phase)
+
+    def answer(self, key: Hashable, vectors: Sequence[Tensor]) -> list[Any]:
+        phase, _, part, form = self.plan.signature.answers[key]
+        tensors = iter((self._call(phase, vectors) if phase else self._call.first)[part])
+        return [next(tensors) if value is ... else value for value in form]
+
+
+def shows_stages() -> bool:
+    return os.environ.get(SHOW_STAGES, "0") not in ("", "0")
+
+
+def _show(stage: str, content: object) -> None:
+    if shows_stages():
+        print(f"\n===== {stage} =====\n{content}", file=sys.stderr)
+
+
+def build_plan(job: Job, target: Target) -> Plan:
+    with COMPILING:
+        _log.warning(
+            "curvgan: tracing a graph of %d calls, with %d derivatives.", len(job.graph.calls), len(job.examples)
+        )
+        _show("capture", job.graph)
+        _show("contract", job.contract)
+        trace = run_passes(job, _show)
+        if target.generate:
+            _log.warning("curvgan: compiling it; later calls and processes reuse the code.")
+        code = _code_for(trace, target)
+    if isinstance(code, Program):
+        _show("code", code.source)
+    numbers = list(job.contract.inputs)
+    return Plan(code, trace.signature, frozenset(numbers[place] for place in code.rereads if place < len(numbers)))
+
+
+def _code_for(trace: Trace, target: Target) -> Program | SplitCode:
+    if target.generate:
+        try:
+            if is_supported(trace.module.graph):
+                return program_of(trace.module, trace.phases, repeats=target.repeats)
+            return SplitCode(trace.module, trace.phases, generate=True, lasting=target.lasting)
+        except (torch.OutOfMemoryError, Warning):
+            raise
+        except Exception as error:
+            _log.info("curvgan: the code generator failed with %s: %s", type(error).__name__, first_line(error))
+        warn(
+            "No machine code could be generated, so the trace runs without it. That needs a C++ compiler, and Triton "
+            "on a GPU. The `curvgan` logger has the details at the level INFO."
+        )
+    return SplitCode(trace.module, trace.phases, generate=False, lasting=target.lasting)

@@ -1,0 +1,73 @@
+"""What ran compiled, and what stood in the way."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from curvgan._compiler.obstacles import Obstacle, Place, Reason
+from curvgan._compiler.runtime.rationing import Rations
+from curvgan._errors import CurvganError
+from curvgan._text import Block, Report
+
+_MOST_OBSTACLES = 256
+
+_log = logging.getLogger("curvgan")
+
+
+class StrictError(CurvganError):
+    """Something would run eagerly under ``strict=True``."""
+
+
+class Explanation(Report):
+    """What ``curvgan.explain`` returns.
+
+    Attributes:
+        calls: The calls so far. For an optimizer, its steps.
+        compiled_calls: Those of them that ran compiled code. The first call with any new shapes does not.
+        obstacles: Everything that has ended a graph or run eagerly, in the order met. Each has the ``file`` and the
+            ``line`` of your own code, a ``cause`` and ``advice``.
+    """
+
+    def __init__(self, calls: int, compiled_calls: int, obstacles: Sequence[Obstacle]) -> None:
+        self.calls, self.compiled_calls, self.obstacles = calls, compiled_calls, list(obstacles)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same, as plain data."""
+        obstacles = [obstacle._asdict() for obstacle in self.obstacles]
+        return {"calls": self.calls, "compiled_calls": self.compiled_calls, "obstacles": obstacles}
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        count = len(self.obstacles)
+        found = "No obstacles." if not count else "1 obstacle:" if count == 1 else f"{count} obstacles:"
+        yield f"{self.compiled_calls} of {self.calls} calls ran compiled code. {found}"
+        for obstacle in self.obstacles:
+            yield f"{obstacle.file}:{obstacle.line}\n{obstacle.cause}\n{obstacle.advice}"
+
+
+class Ledger:
+    """The running record of one compiled function or optimizer."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self._strict, self.rations = strict, Rations()
+        self.calls = self._compiled_calls = 0
+        self._last_compiled_call = -1
+        self._obstacles: dict[Obstacle, None] = {}
+
+    def count_call(self) -> None:
+        self.calls += 1
+
+    def count_compiled_call(self) -> None:
+        self._compiled_calls += self._last_compiled_call != self.calls
+        self._last_compiled_call = self.calls
+
+    def note(self, reason: Reason, place: Place) -> None:
+        obstacle = Obstacle(*place, *reason)
+        if obstacle not in self._obstacles and len(self._obstacles) < _MOST_OBSTACLES:
+            self._obstacles[obstacle] = None
+            if not self._strict:
+                _log.warning("curvgan: %s", obstacle)
+        if self._strict:
+            raise StrictError(f"{obstacle} Or leave out strict=True, and that part runs eagerly.")
+
+    def explanation(self) -> Explanation:
+        return Explanation(self.calls, self._compiled_calls, list(self._obstacles))

@@ -1,0 +1,121 @@
+"""Tries a plan against the user's own calls, run eagerly on the same inputs and on random vectors.
+
+How far rounding moves a result depends on its dtype, on TF32, and on the kinks before it. So where two results are not
+plainly equal, that is measured, by eager runs on inputs that differ in their last digits.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.contract import Contract
+from curvgan._compiler.graph import Graph, Request, TensorForm
+from curvgan._compiler.passes.trace import Example
+from curvgan._compiler.rehearsal import Rehearsal
+from curvgan._compiler.runtime.distances import distances, lengths
+from curvgan._compiler.runtime.plan import PlanCall
+from curvgan._settings import kernel_choices
+from curvgan._torch_internals import tensors_in
+
+_TF32_EPS = 2.0**-10
+_NUDGE = 256  # roundings. In float32 that is about the error of Winograd's kernel.
+_MARGIN = 10
+
+
+class VectorKind(NamedTuple):
+    """Enough of a request's vector to make up another. Its work may take a root of one that is never negative."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    is_signed: bool
+
+    @classmethod
+    def of(cls, vector: Tensor) -> "VectorKind":
+        return cls(vector.shape, vector.dtype, vector.device, vector.is_complex() or bool((vector < 0).any()))
+
+    def random(self, generator: torch.Generator) -> Tensor:
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        if self.is_signed:
+            return torch.randn(self.shape, generator=generator, dtype=dtype, device="cpu").to(self.device, self.dtype)
+        return (
+            torch.rand(self.shape, generator=generator, dtype=dtype, device="cpu").add(0.5).to(self.device, self.dtype)
+        )
+
+
+class NotedRequest(NamedTuple):
+    request: Request
+    vectors: Sequence[VectorKind]
+
+
+class Trial:
+    """
+    Attributes:
+        examples: Each request with its random vectors and the eager answer.
+        is_telling: False where the forward pass gives NaN, with which any plan would agree.
+    """
+
+    def __init__(
+        self, graph: Graph, contract: Contract, inputs: Mapping[int, Tensor], requests: Sequence[NotedRequest]
+    ) -> None:
+        self._graph, self._contract, self._inputs = graph, contract, inputs
+        self._generator = torch.Generator().manual_seed(0)
+        self.examples = [
+            Example(request, [kind.random(self._generator) for kind in kinds], ()) for request, kinds in requests
+        ]
+        self._results, answers = self._eager_run(inputs)
+        self.examples = [own._replace(answer=answer) for own, answer in zip(self.examples, answers, strict=True)]
+        self.is_telling = not any(result.isnan().any() for result in self._results)
+
+    def agrees_with(self, call: PlanCall, product_dtype: torch.dtype | None) -> bool:
+        answers = {example.request.key: example for example in self.examples}
+        keys = list(call.plan.signature.answers)  # in the order of the phases
+        found = tensors_in([call.results, [call.answer(key, answers[key].vectors) for key in keys]])
+        expected = tensors_in([self._results, [answers[key].answer for key in keys]])
+        if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
+            return False
+        eps, gaps, sizes = self._eps(product_dtype), distances(found, expected), lengths(expected)
+        allowed = eps**0.6 * sizes + (10 * eps * sizes.max() if expected else 0)
+        for nudged in self._nudged_inputs(eps) if (gaps > allowed).any() else ():
+            with suppress(RuntimeError, ValueError):  # the nudge may have left a function's domain
+                results, others = self._eager_run(nudged)
+                by_key = dict(zip(answers, others, strict=True))
+                noise = distances(tensors_in([results, [by_key[key] for key in keys]]), expected)
+                allowed = allowed + _MARGIN * noise.nan_to_num(posinf=0.0)
+        return not (gaps > allowed).any()
+
+    def _eager_run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], list[Sequence[Any]]]:
+        rehearsal = Rehearsal.of(self._graph, inputs)
+        results = [rehearsal.values[number].detach() for number in self._contract.results]
+        return results, [example.request.work(rehearsal, example.vectors) for example in self.examples]
+
+    def _eps(self, product_dtype: torch.dtype | None) -> float:
+        """Of the coarsest arithmetic that either side may use."""
+        dtypes = {
+            form.dtype for form in self._graph.forms.values() if form.dtype.is_floating_point or form.dtype.is_complex
+        }
+        if product_dtype is not None:
+            dtypes.add(product_dtype)
+        if torch.float32 in dtypes and "bf16" in kernel_choices():
+            dtypes.add(torch.bfloat16)
+        eps = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+        uses_tf32 = torch.float32 in dtypes and self._graph.device.type == "cuda" and "tf32" in kernel_choices()
+        return max(eps, _TF32_EPS) if uses_tf32 else eps
+
+    def _nudged_inputs(self, eps: float) -> list[dict[int, Tensor]]:
+        """In two opposite directions, so that a unit within rounding of its kink crosses it in one of them."""
+        size = eps * (_NUDGE if eps < _TF32_EPS else 2)
+        sides: list[dict[int, Tensor]] = [dict(self._inputs), dict(self._inputs)]
+        for number, tensor in self._inputs.items():
+            if tensor.is_floating_point() and tensor.numel():
+                tensor = tensor.detach()
+                signs = torch.randint(2, tensor.shape, generator=self._generator, device="cpu").to(tensor) * 2 - 1
+                move = size * signs * tensor.abs().nan_to_num(posinf=0.0).mean()
+                for side, moved in zip(sides, (tensor + move, tensor - move), strict=True):
+                    # Within its own range, where a probability or a variance stays valid.
+                    inside = moved.clamp(tensor.min(), tensor.max()) if tensor.numel() > 1 else moved
+                    side[number] = TensorForm.of(tensor).filled(inside)
+        return sides

@@ -1,0 +1,31 @@
+"""Ways to steer and to watch the compiler, for its tests."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from curvgan._compiler.runtime import compiled_graph, plan
+
+
+def without_the_cache(monkeypatch):
+    monkeypatch.setattr(compiled_graph, "plan_for", plan.build_plan)
+
+
+def without_machine_code(monkeypatch):
+    """For the ``compiled`` backend, which has no setting for it."""
+    monkeypatch.setattr(compiled_graph, "plan_for", lambda job, own: plan.build_plan(job, own._replace(generate=False)))
+
+
+def as_on_a_gpu(monkeypatch):
+    """Inductor generates all code."""
+    without_the_cache(monkeypatch)
+    monkeypatch.setattr(plan, "is_supported", lambda _: False)
+
+
+@contextmanager
+def built_plans():
+    """Yields the plans that the block builds or loads."""
+    plans, plan_for = [], compiled_graph.plan_for
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled_graph, "plan_for", lambda *args: plans.append(plan_for(*args)) or plans[-1])
+        yield plans
