@@ -148,6 +148,10 @@ def hooks_of(tensor: Tensor) -> Any:
     return tensor._backward_hooks
 
 
+def has_any_hook(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def saved_spectrum(node: Any) -> Tensor | None:
     """The singular values or eigenvalues that a decomposition's node holds."""
     name = _SPECTRA.get(node.name())
@@ -250,6 +254,11 @@ def current_casts() -> tuple[tuple[str, torch.dtype], ...]:
 def dispatch_keys(tensor: Tensor) -> int:
     """Differs between tensors that differ in layout, in a noted sign or conjugate, or in being made for inference."""
     return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def views_by_their_operators() -> Any:
+    """In this block autograd follows a write into a view through the operators that made it, and not its strides."""
+    return torch.autograd.grad_mode._force_original_view_tracking(True)
 
 
 def is_autograd_view(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """A compiled function gives what the plain one gives: values, gradients, writes, shared memory, draws and errors.
 
-Each program takes ``wrap``, which compiles or does nothing, and returns all that it has seen. The plain run is the judge.
+Each program takes ``wrap``, which compiles or does nothing, and returns all that it saw. The plain run is the judge.
 """
 
 import copy

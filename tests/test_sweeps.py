@@ -90,6 +90,13 @@ def test_a_penalty_has_the_plain_gradient(name, counts):
     assert after < before or name in COUPLING
 
 
+def test_a_backward_pass_skips_the_gradient_of_an_image_that_nobody_holds(counts):
+    compiled = curvgan.compile(partial(penalised, critic(SHARING["residual"])), generate=False, strict=True)
+    for x in torch.randn(2, 4, 4, 4, 4).double():
+        compiled(x).backward()
+    assert counts == [(3 * 6 - 1, 3 * 4)]
+
+
 def test_two_players_share_the_sweep_through_the_critic(counts):
     ends = []
     for compiled in (False, True):

@@ -121,7 +121,7 @@ def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
 
 def _views_behind(graph: Graph) -> dict[int, Call]:
     """The outputs that are views, and the views that those are made from."""
-    needed, views = set(graph.outputs), {}
+    needed, views = set(graph.outputs), dict[int, Call]()
     for call in reversed(graph.calls):
         if call.is_view and not needed.isdisjoint(call.made):
             views |= {number: call for number in call.made if number in needed}

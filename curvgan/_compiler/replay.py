@@ -63,7 +63,7 @@ class Replay:
 
     def record(self, call: Call, results: Sequence[Tensor | None]) -> None:
         for number, result in zip(call.results, results, strict=True):
-            if number in call.made and result is not None:
+            if number is not None and number in call.made and result is not None:
                 self.values.setdefault(number, result)
         if call.is_view:
             self._viewed.update(call.operands)

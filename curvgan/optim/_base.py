@@ -80,7 +80,7 @@ class DirectionOptimizer(StoredOptimizer):
     def compile(self, *, generate: bool = True, strict: bool = False) -> None:
         """From now on, run the loss with its gradients and products as traced, fused code, whatever the game's backend.
 
-        The loss's Python still runs at every step. What cannot be compiled runs eagerly, and ``curvgan.explain`` names it.
+        The loss's Python still runs at every step. What cannot be compiled runs eagerly; see ``curvgan.explain``.
 
         Args:
             generate: ``False`` runs the traces without generating machine code, for a quick start.

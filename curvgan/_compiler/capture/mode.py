@@ -5,7 +5,7 @@ Work on plain data, which nothing trains, runs ahead. So augmentation and its ra
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -18,7 +18,7 @@ from curvgan._compiler import obstacles
 from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
-from curvgan._compiler.capture.placeholders import Placeholder, settle_shells
+from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
 from curvgan._compiler.capture.substitutes import SUBSTITUTES
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.graph import Function, alike, map_arguments, name_of
@@ -45,13 +45,16 @@ class Host(Protocol):
     """Whoever runs the graphs, and the calls between them."""
 
     is_game: bool
+    has_obstacles: bool
 
     def eager(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
-    def finish(self, pending: Pending, *, directly: bool) -> list[Tensor]:
-        """Gives every placeholder its tensor, and returns those. ``directly`` asks for plain eager calls."""
+    def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
+        """Gives every placeholder its tensor. ``directly`` asks for plain eager calls."""
 
     def before_write(self, tensors: Sequence[Tensor]) -> None: ...
+
+    def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None: ...
 
     def note(self, reason: Reason) -> None: ...
 
@@ -65,6 +68,7 @@ class Capture(TorchFunctionMode):
         self._lock = threading.RLock()  # another thread may ask a placeholder for its values
         self._may_learn = self._is_eager = False
         self._region: Reason | None = None  # why the last call that ran eagerly did
+        self._new_leaves: list[int] = []  # the ids of the real tensors that this call made require a gradient
         # What came out of a graph in this call. Reading it is an obstacle even when nothing else is pending.
         self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # By the address of their memory, the tensors whose .data has been taken in this call.
@@ -85,17 +89,27 @@ class Capture(TorchFunctionMode):
     def pending(self) -> Pending:
         return self._pending
 
-    def take_pending(self) -> Pending:
-        """The caller is then responsible for its placeholders."""
-        pending, self._pending = self._pending, Pending(self._tree.root, self._end_for_unseen_use)
-        return pending
+    @contextmanager
+    def ending(self) -> Iterator[tuple[Pending, dict[int, Tensor]]]:
+        """Starts a new graph. The block gets the last one, and must give its placeholders their tensors."""
+        with self._lock:
+            pending, self._pending = self._pending, Pending(self._tree.root, self._end_for_unseen_use)
+            blanks = pending.alive()
+            try:
+                pending.require_unchanged()
+                pending.drop_orphans(self._new_leaves)
+                yield pending, blanks
+            finally:
+                for blank in blanks.values():
+                    abandon(blank)
 
     def end_graph(self, *, directly: bool = False) -> None:
         with self._lock:
             if self._pending.path:
-                with OutsideModes():
-                    outputs = self._host.finish(self.take_pending(), directly=directly)
-                self._produced.update((id(output), output) for output in outputs)
+                with OutsideModes(), self.ending() as (pending, blanks):
+                    self._host.finish(pending, blanks, directly=directly)
+                if self._host.has_obstacles:
+                    self._produced.update((id(output), output) for output in blanks.values())
             settle_shells()
 
     def before_transform(self) -> None:
@@ -219,6 +233,8 @@ class Capture(TorchFunctionMode):
     def _switch(self, func: Any, args: Any, kwargs: Any, *, is_written: bool) -> Any:
         """``requires_grad_`` on one of the user's own tensors takes effect at once."""
         tensor, flag = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        if flag and not tensor.requires_grad:
+            self._new_leaves.append(id(tensor))
         if is_written:
             self._break(obstacles.NEEDS_AUTOGRAD.about("requires_grad_"))
         if tensor.requires_grad and not flag and self._host.is_game:
@@ -237,7 +253,7 @@ class Capture(TorchFunctionMode):
         pending, traits = self._pending, traits_of(func)
         targets = write_targets(traits, args, kwargs)
         touched = operands.real if traits.exposes else targets
-        overwrites = any(address_of(tensor) in pending.users for tensor in touched)
+        overwrites = not operands.waits and any(address_of(tensor) in pending.users for tensor in touched)
         # A backward pass runs hooks and adds to .grad, either of which may change an input.
         differentiates = func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         ends = bool(pending.path) and (operands.waits or overwrites or differentiates)
@@ -252,9 +268,9 @@ class Capture(TorchFunctionMode):
             self._host.note(reason.about(name_of(func)))
         if ends:
             self.end_graph(directly=func == _GRAD_FN)
-        if targets:
-            self._host.before_write(targets)
-        result = self._host.eager(func, args, kwargs)
+        result = self._unwatched(func, args, kwargs)
+        if reason is None and type(result) is Tensor and not operands.is_unusual:
+            self._host.after_making(result, operands.real)
         if reason is None and is_produced and isinstance(result, Tensor):
             self._produced[id(result)] = result
         elif reason is not None and not is_noted and (traits.is_heavy or _has_history(result)):

@@ -28,7 +28,7 @@ class Lift(NamedTuple):
     def numbers_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[float, ...]:
         if kwargs.get("training") is False:  # a momentum is not used then
             return ()
-        values = [kwargs.get(self.keyword)] if self.keyword else [*args, *kwargs.values()]
+        values: list[Any] = [kwargs.get(self.keyword)] if self.keyword else [*args, *kwargs.values()]
         return tuple(value for value in values if type(value) in NUMBER_TYPES)
 
     def lifted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiftedCall | None:

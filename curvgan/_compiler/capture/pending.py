@@ -1,7 +1,7 @@
 """The graph that is being collected: its calls so far, its inputs, and the placeholders that wait for it."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from curvgan._compiler.capture.placeholders import LINK, Link, Placeholder, plac
 from curvgan._compiler.capture.tree import Branch
 from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
 from curvgan._compiler.rehearsal import Rehearsal
+from curvgan._errors import CurvganError
 from curvgan._rules.graph import nodes_behind
-from curvgan._torch_internals import dispatch_keys, hooks_of, without_subclass_overrides
+from curvgan._torch_internals import dispatch_keys, has_any_hook, hooks_of, version, without_subclass_overrides
 
 _CONSTANT_TYPES = frozenset(
     {
@@ -46,7 +47,7 @@ class Operands:
     waits = overlaps_a_write = is_unusual = False
 
     def __init__(self) -> None:
-        self.tokens: list[Hashable] = []
+        self.tokens: list[object] = []
         self.real: list[Tensor] = []
         self.fresh: dict[int, Tensor] = {}
 
@@ -60,8 +61,12 @@ def address_of(tensor: Tensor) -> int:
     """Of its whole storage, or zero if it has none of its own."""
     try:
         return tensor.untyped_storage().data_ptr()
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # the latter from a lazy module's parameter
         return 0
+
+
+def _is_bare_leaf(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf and not has_any_hook(tensor)
 
 
 class Pending:
@@ -70,6 +75,7 @@ class Pending:
         inputs: The user's own tensors, by number.
         users: For each storage's address, the inputs that lie in it.
         promoted: The ids of the inputs that will require a gradient once the graph has written into them.
+        orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
         rehearsal: It exists from the first call that the tree does not know.
     """
 
@@ -79,11 +85,13 @@ class Pending:
         self.inputs: dict[int, Tensor] = {}
         self.users: dict[int, list[int]] = {}
         self.promoted: set[int] = set()
+        self.orphans: set[int] = set()
         self.rehearsal: Rehearsal | None = None
         self._numbers: dict[int, int] = {}  # of the inputs, by id
         self._placeholders: dict[int, weakref.ref[Tensor]] = {}
         self._written_inputs: set[int] = set()
         self._written: set[int] = set()  # their storages' addresses
+        self._versions: dict[int, int] = {}
         self._count = 0
 
     @property
@@ -93,6 +101,25 @@ class Pending:
     def alive(self) -> dict[int, Tensor]:
         """The placeholders that Python still holds."""
         return {number: blank for number, ref in self._placeholders.items() if (blank := ref()) is not None}
+
+    def drop_orphans(self, candidates: Collection[int]) -> None:
+        """Finds the leaves, among those with these ids, that nothing else holds. Nobody can read their ``.grad``."""
+        for number in {self._numbers[key] for key in candidates if key in self._numbers}:
+            if _is_bare_leaf(self.inputs[number]):
+                original = weakref.ref(self.inputs[number])
+                self.inputs[number] = self.inputs[number].detach().requires_grad_()
+                if (held := original()) is None:
+                    self.orphans.add(number)
+                else:
+                    self.inputs[number] = held
+
+    def require_unchanged(self) -> None:
+        """Every write that the capture sees ends the graph first, so this is about those that it cannot see."""
+        if any(version(self.inputs[number]) != seen for number, seen in self._versions.items()):
+            raise CurvganError(
+                "TorchScript, an extension or another thread changed a tensor in place that a compiled function had "
+                "yet to read. Make that change before or after the compiled call, or in a torch.autograd.Function."
+            )
 
     def is_waiting(self, tensor: Tensor) -> bool:
         return type(tensor) is Placeholder and tensor.__dict__[LINK].end_graph is self.end_graph
@@ -188,8 +215,8 @@ class Pending:
         forms = {number: TensorForm.of(tensor) for number, tensor in operands.fresh.items()}
         for number, tensor in operands.fresh.items():
             rehearsal.stand_in(number, tensor, forms[number])
-        template = map_arguments(as_ref, (args, kwargs))
-        call = learn(rehearsal, function, *template, inputs=forms, first_free=self._count + len(forms))
+        args, kwargs = map_arguments(as_ref, (args, kwargs))
+        call = learn(rehearsal, function, args, kwargs, inputs=forms, first_free=self._count + len(forms))
         self.rehearsal = rehearsal
         return call
 
@@ -221,6 +248,7 @@ class Pending:
             for (number, tensor), address in zip(operands.fresh.items(), operands.addresses, strict=True):
                 self.inputs[number], self._numbers[id(tensor)] = tensor, number
                 self.users.setdefault(address, []).append(number)
+                self._versions[number] = version(tensor)
             for draw in call.draws:
                 self.inputs[draw.number] = draw.make()
         for number in call.written:
@@ -236,7 +264,7 @@ class Pending:
         return call.container([self._result(call, number) for number in call.results])
 
     def _result(self, call: Call, number: int | None) -> Tensor | None:
-        if number not in call.made or number in self._placeholders:
+        if number is None or number not in call.made or number in self._placeholders:
             return self._earlier(number)
         blank = placeholder(call.made[number], Link(self.end_graph, number))
         self._placeholders[number] = weakref.ref(blank)

@@ -67,7 +67,7 @@ class Placeholder(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """C++ has called an operator, and autograd has already linked its result to the empty shell."""
         kwargs = kwargs or {}
-        with torch.overrides.enable_reentrant_dispatch(), without_function_modes():  # type: ignore[no-untyped-call]
+        with torch.overrides.enable_reentrant_dispatch(), without_function_modes():
             args, kwargs = tree_map_only(Placeholder, _real_behind, (args, kwargs))
             is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs)))
             if is_tracked and func is not torch.ops.aten.detach.default:
@@ -107,7 +107,8 @@ def settle(tensor: Tensor) -> None:
 
 def abandon(blank: Tensor) -> None:
     """Its graph has ended. Should that fail to give it values, any use of it raises an error."""
-    blank.__dict__[LINK].end_graph = None
+    if type(blank) is Placeholder:
+        blank.__dict__[LINK].end_graph = None
 
 
 def settle_shells() -> None:

@@ -103,6 +103,8 @@ class _Rewriter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in (aten.detach.default, aten.alias.default):
             return args[0]
+        if target is aten.new_empty_strided.default and all(args[2]):  # in operators that any code generator knows
+            return in_order_of(args[0].new_zeros(args[1], **kwargs), args[2])
         if is_view_operator(target):  # the traced strides no longer hold
             return args[0].reshape(args[1])
         if target is aten.convolution.default and args[0].dim() in (3, 4) and args[0].is_floating_point():

@@ -14,7 +14,7 @@ from curvgan._compiler.replay import Replay
 from curvgan._rules.routing import Routing, call_rule
 from curvgan._rules.speculation import speculating
 from curvgan._rules.speed.normalization import STATISTICS_RULES
-from curvgan._torch_internals import make_fx, tensors_in
+from curvgan._torch_internals import make_fx, tensors_in, views_by_their_operators
 
 
 def differentiate(job: Job) -> Trace:
@@ -44,7 +44,8 @@ def differentiate(job: Job) -> Trace:
             results += [_or_zeros(own, eager) for own, eager in pairs if isinstance(eager, Tensor)]
         return results
 
-    module = make_fx(work)(*inputs, *vectors)
+    with views_by_their_operators():  # strides will not hold once the layouts are chosen
+        module = make_fx(work)(*inputs, *vectors)
     signature = _signature(job, assumes=bool(assumptions))
     answers = [value for example in job.examples for value in example.answer if isinstance(value, Tensor)]
     strides = [*[None] * (signature.results + signature.assumes), *(answer.stride() for answer in answers)]

@@ -11,7 +11,7 @@ gradient there. Then its pullback stops at that output, and autograd carries the
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class Pullback(NamedTuple):
     wrt: tuple[int, ...]
     stops: tuple[int, ...]
 
-    def __call__(self, replay: Replay, seeds: Sequence[Tensor]) -> list[Tensor | None]:
+    def answer(self, replay: Replay, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         heads, stops = ([replay.values[number] for number in numbers] for numbers in (self.heads, self.stops))
         return pull_back(heads, seeds, [replay.source(number) for number in self.wrt], stops)
 
@@ -81,14 +81,17 @@ class Backward:
 
     Attributes:
         sources: For each, a tensor whose gradient goes where the source's must.
+        orphans: The sources whose gradient nobody can read.
         borrowed: The outputs of an earlier graph that feed this one's, while its ports are being made.
         watches: Of the outputs, and of those that are borrowed.
     """
 
-    def __init__(self, execution: Execution, inputs: Mapping[int, Tensor], differentiable: Differentiable) -> None:
+    def __init__(
+        self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int], differentiable: Differentiable
+    ) -> None:
         self.execution: Execution | None = execution
         self.contract = execution.compiled.contract
-        self._differentiable = differentiable
+        self.orphans, self._differentiable = orphans, differentiable
         self.sources = {
             number: _lasting(inputs[number]) for number, form in self.contract.inputs.items() if form.requires_grad
         }
@@ -131,7 +134,7 @@ class Backward:
         """Adds to the gradients of the sources that this pass wants, and returns those of the stops."""
         assert self.execution is not None
         heads = tuple(sorted(seeds))
-        reached = sorted({source for head in heads for source in self.contract.histories[head].sources})
+        reached = sorted({source for head in heads for source in self.contract.histories[head].sources} - self.orphans)
         pullback = Pullback(heads, tuple(n for n in reached if engine_needs(self.source_nodes[n])), stops)
         vectors = [seeds[head] if seeds[head].layout == torch.strided else seeds[head].to_dense() for head in heads]
         if not pullback.wrt and not stops:
@@ -139,7 +142,7 @@ class Backward:
         if torch.is_grad_enabled():
             found = self._differentiable(self, pullback, vectors, sweep.stand_ins)
         else:
-            found = self.execution.derivative(Request(pullback, pullback), vectors)
+            found = self.execution.derivative(Request(pullback, pullback.answer), vectors)
         for number, gradient in zip(pullback.wrt, found, strict=False):
             if gradient is not None:
                 sweep.gradients[number] = sweep.gradients[number] + gradient if number in sweep.gradients else gradient

@@ -30,7 +30,7 @@ def differentiable_pullback(
     parent, kept = backward.execution.compiled, backward.execution.unchanged_inputs()
     with OutsideModes():
         if is_batched(*seeds):  # under which custom Functions lose their graph
-            return pullback(_ConnectedReplay.of(parent.graph, kept, backward.sources), seeds)
+            return pullback.answer(_ConnectedReplay.of(parent.graph, kept, backward.sources), seeds)
         first_seed = max(parent.graph.forms) + 1
         given = {number: seed.contiguous() for number, seed in enumerate(seeds, first_seed)}
         inputs = {**kept, **given}
@@ -38,7 +38,7 @@ def differentiable_pullback(
         execution = Execution(compiled, inputs)
         if not (compiled.visit() and execution.run_plan()):
             execution.rehearse(rehearsal)
-        own = Backward(execution, {**backward.sources, **given}, differentiable_pullback)
+        own = Backward(execution, {**backward.sources, **given}, backward.orphans, differentiable_pullback)
         own.sources = backward.sources | own.sources
         own.borrowed, own.watches = stand_ins, dict(backward.watches)
         outputs = deliver(execution, inputs, {}, own)

@@ -11,8 +11,8 @@ from torch import Tensor
 from curvgan._compiler import obstacles
 from curvgan._compiler.capture.entries import announcing_entries
 from curvgan._compiler.capture.mode import Capture
-from curvgan._compiler.capture.pending import Pending
-from curvgan._compiler.capture.placeholders import LINK, Placeholder, abandon, become
+from curvgan._compiler.capture.pending import Pending, address_of
+from curvgan._compiler.capture.placeholders import LINK, Placeholder, become
 from curvgan._compiler.capture.tree import Tree
 from curvgan._compiler.contract import contract_of
 from curvgan._compiler.graph import Graph
@@ -91,6 +91,7 @@ class Invocation:
         self._compiler, self.eager, self._game = compiler, eager, game
         self.is_game = game is not None
         self.has_obstacles = False
+        self._made: set[int] = set()  # the addresses of new storages
         self.unvetted: list[CompiledGraph] = []
 
     @contextmanager
@@ -112,28 +113,36 @@ class Invocation:
             self._game.on_obstacle()
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
+        """A game takes back what its loss writes, but for the tensors that this very call has made."""
         if self._game is not None:
-            self._game.before_write(tensors)
+            self._game.before_write([tensor for tensor in tensors if address_of(tensor) not in self._made])
 
-    def finish(self, pending: Pending, *, directly: bool) -> list[Tensor]:
-        blanks = pending.alive()
+    def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None:
+        if self._game is not None and (address := address_of(result)) not in map(address_of, operands):
+            self._made.add(address)
+
+    def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
         # Between obstacles, a graph with no convolution and no matrix product would gain less than it costs.
         directly = directly or (self.has_obstacles and not any(call.is_heavy for call in pending.calls))
         execution = self._run(pending, blanks, lambda: None if directly else self._execution(pending, blanks))
         if execution is not None:
             has_history = bool(execution.compiled.contract.histories)
-            backward = Backward(execution, pending.inputs, differentiable_pullback) if has_history else None
+            backward = _backward(execution, pending) if has_history else None
             deliver(execution, pending.inputs, blanks, backward)
-        return list(blanks.values())
 
     def finish_whole(self, capture: Capture, losses: Sequence[Tensor]) -> WholeLoss | None:
         """Ends the last graph, if the losses' derivatives are all in it. Without a plan they get autograd's history."""
         with OutsideModes():
             numbers = _numbers_if_whole(capture.pending, losses)
-            return None if numbers is None else self._finish_whole(capture.take_pending(), numbers)
+            if numbers is None:
+                return None
+            with capture.ending() as (pending, blanks):
+                return self._finish_whole(pending, blanks, numbers)
 
-    def _finish_whole(self, pending: Pending, losses: tuple[int | None, ...]) -> WholeLoss | None:
-        blanks, execution = pending.alive(), None
+    def _finish_whole(
+        self, pending: Pending, blanks: Mapping[int, Tensor], losses: tuple[int | None, ...]
+    ) -> WholeLoss | None:
+        execution = None
 
         def planned() -> Execution | None:
             nonlocal execution
@@ -149,7 +158,7 @@ class Invocation:
         if execution.is_planned:
             histories = execution.compiled.contract.histories
             is_kept = any(number in histories for number in (*blanks, *pending.inputs) if number not in losses)
-            backward = Backward(execution, pending.inputs, differentiable_pullback) if is_kept else None
+            backward = _backward(execution, pending) if is_kept else None
             deliver(execution, pending.inputs, blanks, backward)
             if backward is not None:  # a tensor such as weight norm's lasts until the next step
                 backward.execution = execution.without_code()
@@ -163,8 +172,6 @@ class Invocation:
         """Unless ``execute`` runs the graph, its calls are made eagerly, and raise whatever a plain run would."""
         self._compiler.tree.use(pending.path, None)
         self.before_write([pending.inputs[number] for branch in pending.path for number in branch.call.written])
-        for blank in blanks.values():
-            abandon(blank)
         try:
             execution, has_failed = execute(), False
         except BaseException as error:
@@ -216,6 +223,10 @@ class Invocation:
             for number, blank in blanks.items():
                 if number in replay.values and type(blank) is Placeholder:
                     become(blank, replay.values[number])
+
+
+def _backward(execution: Execution, pending: Pending) -> Backward:
+    return Backward(execution, pending.inputs, pending.orphans, differentiable_pullback)
 
 
 def _numbers_if_whole(pending: Pending, losses: Sequence[Tensor]) -> tuple[int | None, ...] | None:
