@@ -55,7 +55,6 @@ SAMPLE = [
 PARTLY_EAGER = {
     "spectral norm, hand-written with .data",
     "RReLU",
-    "reparameterised sampling",
     "matrix inverse and logdet",
     "data-dependent branch",
     "TorchScript",
@@ -311,7 +310,7 @@ for name, make in {
     "instance noise": lambda: lambda x: x + 0.3 * torch.randn_like(x),
     "augmentation from Python's and NumPy's generators": lambda: lambda x: x.roll(random.randrange(4), 3) * np.random.rand(),
     "Gumbel softmax": lambda: lambda x: F.gumbel_softmax(x, dim=1),
-    "reparameterised sampling": lambda: lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
+    "reparameterised sampling": lambda: lambda x: torch.distributions.Normal(x, x.exp(), validate_args=False).rsample(),
     "grid_sample, bilinear": warped("bilinear", "zeros"),
     "grid_sample, bicubic": warped("bicubic", "reflection"),
     "fused attention": attention,

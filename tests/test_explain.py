@@ -29,7 +29,8 @@ def with_obstacles(D, x):
     low = float(score.detach().min())  # first
     wide = f"{spread.detach():.2f}"  # second
     cubed = awkward.Cube.apply(D(x))  # third
-    return cubed.mean() + low + len(wide) + torch.distributions.Normal(D(x), 1.0).log_prob(x[:, :1]).sum()  # fourth
+    noise = torch.distributions.Normal(D(x), 1.0, validate_args=True).rsample()  # fourth
+    return (cubed + noise).mean() + low + len(wide)
 
 
 def line_of(function, word):

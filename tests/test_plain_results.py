@@ -560,6 +560,23 @@ def one_hot_codes_without_gradients(wrap):
 
 
 @program()
+def sizes_that_are_tensors(wrap):
+    D = net()
+
+    def loss(x):
+        groups = torch.min(torch.as_tensor(3), torch.as_tensor(len(x)))
+        return D(x).reshape(groups, -1)[groups - 2 :, groups - 3].square().mean()
+
+    return train(D, wrap(loss))
+
+
+@program()
+def a_lazy_module(wrap):
+    D = nn.Sequential(nn.Linear(3, 4), nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    return train(D, wrap(lambda x: D(x).pow(3).mean()))
+
+
+@program()
 def one_compiled_function_inside_another(wrap):
     D = net()
     inner = D if wrap is plain else curvgan.compile(D)

@@ -147,7 +147,7 @@ def test_an_operators_arguments_come_in_order_with_their_defaults():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_inductors_code_survives_as_bytes():
     x = torch.arange(3.0)
-    code = internals.compile_graph(internals.make_fx(lambda x: [x * 2 + 1])(x), [x], storable=True)
+    code = internals.compile_graph(internals.make_fx(lambda x: [x * 2 + 1])(x), [x])
     assert internals.code_from_bytes(internals.code_as_bytes(code))(x)[0].tolist() == [1, 3, 5]
 
 
@@ -156,3 +156,58 @@ def test_lists_of_tensors_are_written_in_one_call():
     internals.copy_each(targets, internals.unflattened(torch.arange(5.0), targets))
     internals.add_to_each(targets, 1)
     assert [target.tolist() for target in targets] == [[[1, 2], [3, 4]], 5]
+
+
+def test_a_tensor_without_memory_can_become_another():
+    class Blank(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    blank = internals.blank_subclass(Blank, (2, 3), (1, 2), torch.float32, torch.device("cpu"), True)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        blank.data_ptr()
+    x = torch.ones(2, requires_grad=True)
+    internals.exchange(blank, y := x.exp())
+    assert (type(blank), type(y), y.stride()) == (torch.Tensor, Blank, (1, 2))
+    assert torch.equal(torch.autograd.grad(blank.sum(), x)[0], blank)
+
+
+def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatch):
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x.clone())
+
+    apply, seen, x = Same.apply, set(), torch.ones(2, requires_grad=True)
+    (owner, name), *others = internals.unannounced_entries()
+    announced = classmethod(lambda *args: seen.add(name) or internals.apply_custom_function(*args))
+    monkeypatch.setattr(owner, name, announced, raising=False)
+    for module, entry in others:
+        plain = getattr(module, entry)
+        monkeypatch.setattr(module, entry, lambda *args, entry=entry, plain=plain: seen.add(entry) or plain(*args))
+    assert apply(x).grad_fn.name() == "SameBackward"
+    torch.vmap(torch.func.grad(torch.sin))(x), torch.func.jvp(torch.sin, (x,), (x,)), torch.func.functionalize(abs)(x)
+    assert len(seen) == 1 + len(others)
+
+
+def test_a_backward_pass_tells_its_kind_and_its_end():
+    x, seen = torch.ones((), requires_grad=True), []
+
+    def hook(_):
+        seen.append((internals.backward_pass_number(), internals.reaches_every_leaf()))
+        internals.after_backward_pass(lambda: seen.append("end"))
+
+    (y := x * 2).register_hook(hook)
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert seen == [(seen[0][0], False), "end", (seen[0][0] + 1, True), "end"]
+
+
+def test_the_threads_state_and_a_tensors_keys_tell_every_setting_apart():
+    blocks = torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: saved_tensors_hooks(abs, abs)
+    casts = lambda: torch.autocast("cpu"), lambda: torch.autocast("cpu", torch.float16)
+    states = set()
+    for block in (*blocks, *casts, torch.autograd.forward_ad.dual_level):
+        with block():
+            states.add(internals.thread_state())
+    assert len(states) == 7
+    z = torch.ones(2, dtype=torch.complex64)
+    tensors = z, z.conj(), z.conj().imag, torch.inference_mode()(torch.ones)(2)
+    assert len(set(map(internals.dispatch_keys, tensors))) == 4

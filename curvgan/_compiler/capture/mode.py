@@ -19,8 +19,9 @@ from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
-from curvgan._compiler.capture.substitutes import SUBSTITUTES
+from curvgan._compiler.capture.substitutes import SIZE_TAKING, SUBSTITUTES, with_plain_sizes
 from curvgan._compiler.capture.tree import Branch, Tree
+from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.graph import Function, alike, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
 from curvgan._rules.saving import is_checkpointing
@@ -71,8 +72,7 @@ class Capture(TorchFunctionMode):
         self._new_leaves: list[int] = []  # the ids of the real tensors that this call made require a gradient
         # What came out of a graph in this call. Reading it is an obstacle even when nothing else is pending.
         self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        # By the address of their memory, the tensors whose .data has been taken in this call.
-        self._data_owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._volatile = Volatile(tree.volatile)
         # Held weakly, or every input would wait for the garbage collector.
         self._end_for_unseen_use = partial(Capture.before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._end_for_unseen_use)
@@ -139,7 +139,7 @@ class Capture(TorchFunctionMode):
             self._is_eager = False
 
     def _fact(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if any(type(argument) is Placeholder for argument in args[:2]):
+        if args and type(args[0]) is Placeholder:
             with without_subclass_overrides():
                 return func(*args, **kwargs)
         if self._pending.promoted and func == REQUIRES_GRAD.__get__ and id(args[0]) in self._pending.promoted:
@@ -160,11 +160,13 @@ class Capture(TorchFunctionMode):
         # The key holds all that the decisions below rest on, so a call that is found in the tree skips them.
         key = func, thread_state(), operands.forms, *operands.tokens
         branch = pending.branch.children.get(key)
-        is_ordinary = not (operands.is_unusual or operands.exposed or self._tree.volatile or func is _GRAD)
-        if branch is not None and is_ordinary:
-            return self._append(branch, func, args, kwargs, operands)
+        is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
+        if branch is not None and is_ordinary and not branch.call.written:
+            return pending.append(branch, operands)
+        if func in SIZE_TAKING and (plain := with_plain_sizes(args, operands.real, pending.is_written)) is not None:
+            return self._handle(func, plain, kwargs)
         traits = traits_of(func)
-        if self._notices_unseen_write(func, traits, args, kwargs):
+        if any(map(pending.holds, self._volatile.found_in(func, args, kwargs))):
             self._break(obstacles.CHANGED_UNSEEN.about("An earlier call"), directly=True)
             return self._handle(func, args, kwargs)
         if func in SWITCHES and operands.real:
@@ -178,22 +180,6 @@ class Capture(TorchFunctionMode):
         if branch is None:
             return self._defer_unknown(func, args, kwargs, operands, key)
         return self._append(branch, func, args, kwargs, operands)
-
-    def _notices_unseen_write(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> bool:
-        """Remembers each tensor that is changed through ``.data``. Returns whether the pending graph has used it."""
-        if func == DATA.__get__ and type(args[0]) is not Placeholder:
-            self._data_owners[address_of(args[0])] = args[0]
-        if func == DATA.__set__:
-            changed = [args[0]]
-        elif self._data_owners:
-            targets = [target for target in write_targets(traits, args, kwargs) if type(target) is not Placeholder]
-            owners = [(target, self._data_owners.get(address_of(target))) for target in targets]
-            changed = [owner for target, owner in owners if owner is not None and owner is not target]
-        else:
-            return False
-        new = [t for t in changed if not t.requires_grad and id(t) not in self._tree.volatile]
-        self._tree.volatile.update((id(tensor), tensor) for tensor in new)
-        return any(map(self._pending.holds, new))
 
     def _runs_ahead(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> bool:
         """A write into an input joins the graph, and so does an alias through which one is likely to follow."""
@@ -217,7 +203,7 @@ class Capture(TorchFunctionMode):
         if torch.is_inference_mode_enabled():
             return obstacles.INFERENCE_MODE
         for tensor in operands.fresh.values():
-            if id(tensor) in self._tree.volatile and torch.is_grad_enabled():
+            if tensor in self._volatile and torch.is_grad_enabled():
                 return obstacles.CHANGED_UNSEEN
             if tensor.is_quantized or tensor.is_meta:
                 return obstacles.UNUSUAL_TENSOR

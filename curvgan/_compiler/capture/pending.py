@@ -127,6 +127,9 @@ class Pending:
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._numbers
 
+    def is_written(self, tensor: Tensor) -> bool:
+        return self._numbers.get(id(tensor)) in self._written_inputs
+
     def release(self, tensor: Tensor) -> None:
         """Its next use makes it another input."""
         del self._numbers[id(tensor)]

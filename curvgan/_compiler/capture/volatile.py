@@ -1,0 +1,50 @@
+"""Finds the tensors that the user's code changes through ``.data``, as a hand-written spectral norm does.
+
+Autograd does not notice such a change, so a plain backward pass reads the tensor as it is by then. Compiled code would
+read it as it was. The calls that use such a tensor therefore run eagerly.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from curvgan._compiler.capture.functions import traits_of, write_targets
+from curvgan._compiler.capture.pending import address_of
+from curvgan._compiler.capture.placeholders import Placeholder
+from curvgan._torch_internals import DATA
+
+
+class Volatile:
+    """For one call of the function. ``known`` holds such tensors by id, from call to call."""
+
+    def __init__(self, known: WeakValueDictionary[int, Tensor]) -> None:
+        self._known, self.exist = known, bool(known)
+        # By the address of their memory, the tensors whose .data has been taken.
+        self._owners: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return self.exist and id(tensor) in self._known
+
+    def found_in(self, func: Any, args: Any, kwargs: Any) -> Sequence[Tensor]:
+        """Those that this PyTorch call is the first to change."""
+        if func == DATA.__get__ and type(args[0]) is not Placeholder:
+            self._owners[address_of(args[0])] = args[0]
+        found = [t for t in self._changed_by(func, args, kwargs) if not t.requires_grad and t not in self]
+        if found:
+            self._known.update((id(tensor), tensor) for tensor in found)
+            self.exist = True
+        return found
+
+    def _changed_by(self, func: Any, args: Any, kwargs: Any) -> Sequence[Tensor]:
+        if func == DATA.__set__:
+            # A lazy module's first call sets its .data too, and so does a move to the device where it is.
+            return [args[0]] if _address_if_real(args[0]) not in (0, _address_if_real(args[1])) else []
+        targets = write_targets(traits_of(func), args, kwargs) if self._owners else []
+        pairs = [(target, self._owners.get(_address_if_real(target))) for target in targets]
+        return [owner for target, owner in pairs if owner is not None and owner is not target]
+
+
+def _address_if_real(tensor: Tensor) -> int:
+    return 0 if type(tensor) is Placeholder else address_of(tensor)
