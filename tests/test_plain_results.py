@@ -571,6 +571,12 @@ def sizes_that_are_tensors(wrap):
 
 
 @program()
+def indices_from_python_and_numpy(wrap):
+    D = net()
+    return train(D, wrap(lambda x: (D(x)[random.sample(range(6), 3)] * D(x)[np.random.permutation(3), :]).sum()))
+
+
+@program()
 def a_lazy_module(wrap):
     D = nn.Sequential(nn.Linear(3, 4), nn.LazyLinear(2), nn.LazyBatchNorm1d())
     return train(D, wrap(lambda x: D(x).pow(3).mean()))
@@ -674,6 +680,27 @@ def test_autocast_inside_and_outside():
         with torch.autocast("cpu", enabled=casts):
             torch.testing.assert_close(compiled(x), loss(x))
     assert curvgan.explain(compiled).compiled_calls == 3
+
+
+def test_code_that_reads_raw_memory_gets_values_or_a_clear_error():
+    D, x = net(), batch()
+
+    def exported(announce):
+        score = D(x).detach()
+        announce and score.data_ptr()
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(score))
+
+    compiled = curvgan.compile(exported, generate=False)
+    torch.testing.assert_close(compiled(True), D(x))
+    with pytest.raises(curvgan.CurvganError, match=r"raw memory.*data_ptr"):
+        compiled(False)
+
+
+def test_a_change_that_the_capture_cannot_see_is_refused():
+    D, doubled = net(), torch.jit.trace(lambda x: x.mul_(2), batch(), check_trace=False)
+    compiled = curvgan.compile(lambda x: (D(x), doubled(x)), generate=False)
+    with pytest.raises(curvgan.CurvganError, match="changed a tensor in place"):
+        compiled(batch())
 
 
 class Model(nn.Module):

@@ -138,3 +138,10 @@ def test_without_generated_code(seed):
 @pytest.mark.parametrize("seed", [*range(24, 28), *(pytest.param(n, marks=pytest.mark.slow) for n in range(28, 48))])
 def test_with_generated_code(seed):
     assert_as_plain(seed, generate=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("seed", "generate"), [*((seed, False) for seed in range(8)), (1, True), (5, True)])
+def test_on_a_gpu(seed, generate):
+    with torch.device("cuda"):
+        assert_as_plain(seed, generate)

@@ -298,11 +298,12 @@ def process_settings():
         torch._dynamo.eval_frame._stance.stance,
         torch.backends.cuda.flash_sdp_enabled(),
         torch.backends.mkldnn.enabled,
+        "apply" in vars(torch.autograd.function._SingleLevelFunction),
         len(hooks._global_forward_hooks) + len(hooks._global_forward_pre_hooks),
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "compiled"])
 def test_two_threads_step_their_own_games(backend):
     import torch._dynamo
 
@@ -337,13 +338,21 @@ def test_two_threads_step_their_own_games(backend):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("kind", "backend", "stride"),
-    [("Alternating", "fast", 1013), ("Consensus", "fast", 499), ("Consensus", "func", 14983)],
+    [
+        ("Alternating", "fast", 1013),
+        ("Consensus", "fast", 499),
+        ("Consensus", "func", 14983),
+        ("Consensus", "compile", 41),
+    ],
 )
 def test_ctrl_c_at_any_line_leaves_everything_as_it_was(kind, backend, stride):
     import torch._dynamo
 
-    game, batch = games.zero_sum(backend)
+    game, batch = games.zero_sum("fast" if backend == "compile" else backend)
     optimizer = getattr(optim, kind)(game, torch.optim.Adam(game.parameters()))
+    if backend == "compile":
+        optimizer.compile(generate=False, strict=True)
+        optimizer.step(*batch)
     optimizer.step(*batch)
     settings = process_settings()
     for target in itertools.count(1, stride):

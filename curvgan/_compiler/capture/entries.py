@@ -51,10 +51,10 @@ def _setting() -> SharedSetting:
 
     def write(values: Sequence[Any]) -> None:
         for (owner, name), value in zip(entries, values, strict=True):
-            if value is _ABSENT:
-                delattr(owner, name)
-            else:
+            if value is not _ABSENT:
                 setattr(owner, name, value)
+            elif name in vars(owner):  # Ctrl-C may have cut an earlier write short
+                delattr(owner, name)
 
     return SharedSetting(read, write, [classmethod(_apply), *map(_announced, read()[1:])])
 

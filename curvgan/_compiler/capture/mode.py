@@ -19,7 +19,7 @@ from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
-from curvgan._compiler.capture.substitutes import SIZE_TAKING, SUBSTITUTES, with_plain_sizes
+from curvgan._compiler.capture.substitutes import SIZE_TAKING, SUBSTITUTES, with_usual_sizes
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.graph import Function, alike, map_arguments, name_of
@@ -163,8 +163,8 @@ class Capture(TorchFunctionMode):
         is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
         if branch is not None and is_ordinary and not branch.call.written:
             return pending.append(branch, operands)
-        if func in SIZE_TAKING and (plain := with_plain_sizes(args, operands.real, pending.is_written)) is not None:
-            return self._handle(func, plain, kwargs)
+        if func in SIZE_TAKING and (usual := with_usual_sizes(func, args, pending.is_unwritten)) is not None:
+            return self._handle(func, usual, kwargs)
         traits = traits_of(func)
         if any(map(pending.holds, self._volatile.found_in(func, args, kwargs))):
             self._break(obstacles.CHANGED_UNSEEN.about("An earlier call"), directly=True)

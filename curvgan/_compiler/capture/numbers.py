@@ -40,7 +40,7 @@ class Lift(NamedTuple):
 
         def as_tensor(name: str, value: Any) -> Any:
             is_meant = type(value) in NUMBER_TYPES and self.keyword in (None, name)
-            return torch.full((), float(value), dtype=dtype, device=device) if is_meant else value
+            return torch.full((), value, dtype=dtype, device=device) if is_meant else value
 
         new_kwargs = {name: as_tensor(name, value) for name, value in kwargs.items()}
         return LiftedCall(self.function, tuple(as_tensor("", value) for value in args), new_kwargs)
@@ -51,8 +51,11 @@ class Lift(NamedTuple):
         promotes = self.function in _PROMOTING or self.keyword is not None
         if not tensors or any(tensor.is_complex() for tensor in tensors):
             return None
+        if not floats and all(isinstance(number, float) for number in numbers):
+            return torch.get_default_dtype() if promotes or self.function is torch.where else None
         if not floats:
-            return torch.get_default_dtype() if promotes and all(isinstance(n, float) for n in numbers) else None
+            are_whole = all(isinstance(number, int) for number in numbers)
+            return torch.int64 if promotes and are_whole and all(t.dtype == torch.int64 for t in tensors) else None
         dtype = torch.promote_types(floats[0].dtype, torch.float32)
         # In plain arithmetic a float32 scalar leaves a tensor of half precision as it is.
         fits = all(t.dtype == dtype or (promotes and t.dim() and t.dtype.itemsize < dtype.itemsize) for t in floats)

@@ -127,8 +127,8 @@ class Pending:
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._numbers
 
-    def is_written(self, tensor: Tensor) -> bool:
-        return self._numbers.get(id(tensor)) in self._written_inputs
+    def is_unwritten(self, tensor: Tensor) -> bool:
+        return self._numbers.get(id(tensor)) not in self._written_inputs
 
     def release(self, tensor: Tensor) -> None:
         """Its next use makes it another input."""

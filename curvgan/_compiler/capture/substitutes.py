@@ -1,13 +1,14 @@
-"""Calls that read a tensor's values, rewritten so that they need not end a graph."""
+"""Calls that would end a graph as they are written, and the equal calls that do not."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._compiler.graph import Function, map_arguments
+from curvgan._compiler.graph import Function
 
 
 def _one_hot(input: Tensor, num_classes: int) -> Tensor:
@@ -29,20 +30,41 @@ _NAMES = "view", "reshape", "repeat", "expand", "unflatten", "narrow", "split", 
 SIZE_TAKING = frozenset(getattr(owner, name) for name in _NAMES for owner in (Tensor, torch) if hasattr(owner, name))
 
 
-def with_plain_sizes(
-    args: tuple[Any, ...], real: Sequence[Tensor], is_written: Callable[[Tensor], bool]
+def with_usual_sizes(
+    function: Function, args: tuple[Any, ...], is_known: Callable[[Tensor], bool]
 ) -> tuple[Any, ...] | None:
-    """The arguments with an integer for each size or index that is a tensor of known value, or ``None`` if none is."""
-    known = {
-        id(tensor)
-        for tensor in real
-        if type(tensor) is Tensor and not tensor.dim() and tensor.is_cpu and tensor.dtype in (torch.int64, torch.int32)
-        if tensor is not args[0] and not is_written(tensor)
-    }
+    """The same arguments as a graph takes them, or ``None`` if they are so already.
 
-    def plain(value: Any) -> Any:
+    A size that is a tensor of known value becomes an integer. An index that is a list or a NumPy array becomes a
+    tensor, so that its entries may change from call to call.
+    """
+    changes = []
+
+    def usual(value: Any, *, is_index: bool) -> Any:
         if type(value) is slice:
-            return slice(plain(value.start), plain(value.stop), plain(value.step))
-        return int(value) if id(value) in known else value
+            return slice(*(usual(end, is_index=False) for end in (value.start, value.stop, value.step)))
+        if type(value) is Tensor and _is_whole_number(value) and is_known(value):
+            changes.append(value)
+            return int(value)
+        if is_index and _is_list_of_positions(value):
+            changes.append(value)
+            return torch.tensor(np.array(value, dtype=np.int64), device=args[0].device)
+        if type(value) in (tuple, list):
+            return type(value)(usual(entry, is_index=is_index and type(value) is tuple) for entry in value)
+        return value
 
-    return map_arguments(plain, args) if known else None
+    if function in (Tensor.__getitem__, Tensor.__setitem__):
+        changed = args[0], usual(args[1], is_index=True), *args[2:]
+    else:
+        changed = *args[:1], *(usual(value, is_index=False) for value in args[1:])
+    return changed if changes else None
+
+
+def _is_whole_number(tensor: Tensor) -> bool:
+    return not tensor.dim() and tensor.is_cpu and tensor.dtype in (torch.int64, torch.int32)
+
+
+def _is_list_of_positions(value: object) -> bool:
+    if type(value) is list:
+        return bool(value) and all(type(entry) in (int, np.int64) for entry in value)
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind == "i"

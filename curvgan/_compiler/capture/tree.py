@@ -63,7 +63,7 @@ class Tree:
         self.learning_calls = 0
         self._sightings = Notes[int]()
         self._recent: OrderedDict[tuple[int, Hashable], Sequence[Branch]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def admits(self, branch: Branch, key: Hashable) -> bool:
         """Learning costs more than an eager run, so among ever new shapes it is kept for those that come back."""

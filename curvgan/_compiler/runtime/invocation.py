@@ -29,6 +29,11 @@ from curvgan._intercept import Handler
 from curvgan._settings import OutsideModes
 from curvgan._torch_internals import function_modes, hooks_of, in_trace, in_transform, is_device_context
 
+_RAW_MEMORY = (
+    "An extension read the raw memory of a tensor that the compiled function had not computed yet. Call the extension "
+    "inside a torch.autograd.Function, or call .data_ptr() on the tensor first, which computes it."
+)
+
 _log = logging.getLogger("curvgan")
 
 
@@ -101,8 +106,10 @@ class Invocation:
         try:
             with announcing_entries(), capture:
                 yield capture
-        except BaseException:
+        except BaseException as error:
             capture.end_graph(directly=True)  # an error here is one that a plain run would have raised first
+            if isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error):
+                raise CurvganError(_RAW_MEMORY) from None
             raise
         capture.end_graph()
 
@@ -188,12 +195,14 @@ class Invocation:
 
     def _compiled(self, pending: Pending, blanks: Mapping[int, Tensor], *, is_whole: bool) -> CompiledGraph:
         compiler, endings = self._compiler, pending.branch.endings
-        ending = tuple(blanks), self._game and self._game.purpose, is_whole
+        ending = tuple(blanks), self._game and self._game.purpose, is_whole, torch.get_default_dtype()
         if ending not in endings:
             graph = Graph(pending.calls, tuple(blanks))
             options = compiler.options if is_whole else compiler.options._replace(on_demand=False, product_dtype=None)
             contract = contract_of(graph, pending.rehearsed())
             endings[ending] = CompiledGraph(graph, contract, options, compiler.ledger, users_place())
+            if any(call.modes.default_dtype != torch.get_default_dtype() for call in graph.calls):
+                endings[ending].failure = obstacles.UNSUPPORTED_CALL.about("set_default_dtype")
         compiler.tree.use(pending.path, ending)
         return endings[ending]
 
