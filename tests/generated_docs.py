@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import curvgan
-from tests.awkward import CASES
+from curvgan._backends.compiled import shared_compiler
+from tests.awkward import CASES, PARTLY_EAGER
 from tests.test_awkward import BACKENDS, assert_right_or_refused
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -28,11 +29,18 @@ def verdict(name, backend):
 
 def compile_all():
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", curvgan.CurvganWarning)  # such as that a plan was dropped
     record = {"torch": str(torch.__version__), "verdicts": {}}
     for name in CASES:
         try:
-            assert_right_or_refused(name, "compiled")
-            record["verdicts"][name] = verdict(name, "compiled")
+            shared_compiler.cache_clear()
+            for _ in range(4 if name in PARTLY_EAGER else 1):  # the pieces between obstacles compile at the third point
+                assert_right_or_refused(name, "compiled")
+            report = shared_compiler(None).ledger.explanation()
+            assert "compiled" in CASES[name].refused_by or report.compiled_calls
+            record["verdicts"][name] = verdict(name, "compiled").replace(
+                "✓", "✓, in parts" if report.obstacles else "✓"
+            )
         except (Exception, pytest.fail.Exception) as error:
             record["verdicts"][name] = "fails"
             print(name, type(error).__name__, error, flush=True)
@@ -52,7 +60,8 @@ Each of these {len(CASES)} games is tried in both directions against float64 fin
 A tick is a product right to 1e-6, and a refusal is a `CurvganError` that names a way out. `auto` is `fast`.
 
 Every test run covers the first four columns. The `compiled` column is the record of one run through the code
-generator, on a CPU with torch {run["torch"]}; [development](development.md) has the command.
+generator, on a CPU with torch {run["torch"]}; [development](development.md) has the command. "In parts" means that
+some of the game runs eagerly, between compiled graphs.
 """
     return "\n".join([introduction, *(f"| {' | '.join(row)} |" for row in rows), ""])
 

@@ -25,7 +25,7 @@ def test_the_products_benchmark_runs(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_the_compiled_benchmark_runs_the_compiled_backend(tmp_path, traced, caplog):  # noqa: F811
     growth, precision = run(compiled, tmp_path, "--batch-sizes", "2", "4", "--no-solve").values()
-    assert compilations(caplog) == 5  # a gradient and a product for each size, and a product in bfloat16
+    assert compilations(caplog) == 3  # one for each size, and one in bfloat16
     assert growth[0]["peak MiB"] < growth[1]["peak MiB"]
     assert precision[0]["product error"] == 0
     assert 1e-4 < precision[1]["product error"] < 0.2

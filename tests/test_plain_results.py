@@ -21,7 +21,7 @@ from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
 import curvgan
-from tests import awkward
+from tests import awkward, compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 CALLS = 5
@@ -652,11 +652,11 @@ def test_a_program_gives_the_plain_results(name, generate):
     run, obstacle = PROGRAMS[name]
     compiled, results = [], []
 
-    def compiling(function):
+    def compile_and_keep(function):
         compiled.append(curvgan.compile(function, generate=generate, strict=obstacle is None))
         return compiled[-1]
 
-    for wrap in (plain, compiling):
+    for wrap in (plain, compile_and_keep):
         awkward.seed(0)
         with awkward.default_dtype(torch.float64):
             results.append(run(wrap))
@@ -776,6 +776,18 @@ def test_a_warm_call_frees_its_tensors_without_the_garbage_collector():
             assert call < 2 or [own() for own in alive] == [None] * 2
         finally:
             gc.enable()
+
+
+def test_the_outputs_of_a_graph_do_not_depend_on_the_garbage_collector():
+    D = normed()
+    compiled = curvgan.compile(lambda x: F.dropout(D(x)[1:, 0].view(-1)).mul_(2).sum(), generate=False)
+    gc.disable()
+    try:
+        with compiling.built_plans() as plans:
+            compiled(batch()), compiled(batch())
+    finally:
+        gc.enable()
+    assert plans[0].signature.results == 1 + 2  # with the running statistics
 
 
 def test_a_step_keeps_the_history_of_what_its_loss_stores():

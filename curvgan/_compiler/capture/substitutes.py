@@ -38,26 +38,32 @@ def with_usual_sizes(
     A size that is a tensor of known value becomes an integer. An index that is a list or a NumPy array becomes a
     tensor, so that its entries may change from call to call.
     """
-    changes = []
+    rewriter = _Rewriter(is_known, args)
+    if function in (Tensor.__getitem__, Tensor.__setitem__):
+        changed = args[0], rewriter.usual(args[1], is_index=True), *args[2:]
+    else:
+        changed = *args[:1], *(rewriter.usual(value, is_index=False) for value in args[1:])
+    return changed if rewriter.has_changed else None
 
-    def usual(value: Any, *, is_index: bool) -> Any:
+
+class _Rewriter:
+    """A recursive closure would be a cycle, which keeps placeholders alive, and so makes outputs of them."""
+
+    def __init__(self, is_known: Callable[[Tensor], bool], args: tuple[Any, ...]) -> None:
+        self._is_known, self._args, self.has_changed = is_known, args, False
+
+    def usual(self, value: Any, *, is_index: bool) -> Any:
         if type(value) is slice:
-            return slice(*(usual(end, is_index=False) for end in (value.start, value.stop, value.step)))
-        if type(value) is Tensor and _is_whole_number(value) and is_known(value):
-            changes.append(value)
+            return slice(*(self.usual(end, is_index=False) for end in (value.start, value.stop, value.step)))
+        if type(value) is Tensor and _is_whole_number(value) and self._is_known(value):
+            self.has_changed = True
             return int(value)
         if is_index and _is_list_of_positions(value):
-            changes.append(value)
-            return torch.tensor(np.array(value, dtype=np.int64), device=args[0].device)
+            self.has_changed = True
+            return torch.tensor(np.array(value, dtype=np.int64), device=self._args[0].device)
         if type(value) in (tuple, list):
-            return type(value)(usual(entry, is_index=is_index and type(value) is tuple) for entry in value)
+            return type(value)(self.usual(entry, is_index=is_index and type(value) is tuple) for entry in value)
         return value
-
-    if function in (Tensor.__getitem__, Tensor.__setitem__):
-        changed = args[0], usual(args[1], is_index=True), *args[2:]
-    else:
-        changed = *args[:1], *(usual(value, is_index=False) for value in args[1:])
-    return changed if changes else None
 
 
 def _is_whole_number(tensor: Tensor) -> bool:
