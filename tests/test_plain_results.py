@@ -673,7 +673,7 @@ def test_autocast_inside_and_outside():
     def loss(x):
         with torch.autocast("cpu", enabled=False):
             hidden = D[0](x)
-        return hidden, D[2](hidden)
+        return hidden, D[2](hidden), D[2](-hidden)
 
     compiled = curvgan.compile(loss, generate=False, strict=True)
     for casts in (True, True, False, False, True):

@@ -140,8 +140,8 @@ TRANSFORM = Reason(
 )
 INFERENCE_MODE = Reason("{name} runs in inference mode, or on a tensor that was made there.", "Use torch.no_grad().")
 WATCHED = Reason(
-    "A function mode, a tracer or anomaly detection is watching the calls, so they run eagerly.",
-    "Call the compiled function outside that block.",
+    "A Game, fast_double_backward(), a tracer or anomaly detection is watching the calls, so they run eagerly.",
+    "Call the compiled function outside that block. For a Game, use optimizer.compile().",
 )
 LEAVES_PYTHON = Reason(
     "A tensor is handed to TorchScript, an extension, another thread or a constructor such as Variable.",

@@ -77,7 +77,7 @@ def explaining_slips() -> Iterator[None]:
                 raise CurvganError(message) from error
         if "support saved tensor hooks" in str(error):
             raise UnsupportedError(
-                "torch.func inside the loss cannot be compiled or checkpointed. Use backend='fast'."
+                "torch.func inside the loss cannot be checkpointed. Call it outside the checkpoint."
             ) from error
         if missing := re.search(r"derivative for '?([\w:.]+)'?.* is not implemented", str(error)):
             raise UnsupportedError(

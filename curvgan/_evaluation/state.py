@@ -109,9 +109,6 @@ class Snapshot:
             if id(tensor) not in self._undo and tensor.layout == torch.strided and not tensor.is_inference():
                 self._undo[id(tensor)] = partial(_put_back, tensor, tensor.data, tensor.data.clone())
 
-    def holds(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._undo
-
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
         for tensor, value in zip(tensors, values, strict=True):

@@ -56,6 +56,7 @@ class DirectionOptimizer(StoredOptimizer):
     max_grad_norm: float | None = None
     rtol: float = 1e-3
     max_iter: int = 100
+    _compiled_steps: CompiledSteps | None = None
     _step_supports_amp_scaling = True  # so that a GradScaler gets as far as step(), which says what to do instead
 
     def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: Any) -> None:
@@ -65,7 +66,6 @@ class DirectionOptimizer(StoredOptimizer):
         self.solver = _SOLVERS[solver] if isinstance(solver, str) else solver
         self._now: Step | None = None
         self._warned = False
-        self._compiled_steps: CompiledSteps | None = None
         self._updates = Updates()
         self._groups_of(game.members.layout())
         game.members.ranks(game.distributed).broadcast(game.members.tensors())

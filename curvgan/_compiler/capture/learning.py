@@ -44,9 +44,9 @@ def learn(
     operands = {ref.number: rehearsal.values[ref.number] for ref in refs if type(ref) is Ref}
     before = {number: _State(tensor) for number, tensor in operands.items()}
     flags = {number: value.requires_grad for number, value in rehearsal.values.items()}
-    watcher = _Watcher(rehearsal, function, first_free)
+    watcher, modes = _Watcher(rehearsal, function, first_free), Modes.current()
     try:
-        with on_each_operator(watcher):
+        with on_each_operator(watcher), modes.entered():  # which leaves autocast's cache of weights out
             found = rehearsal.invoke(function, args, kwargs)
     finally:
         watcher.rewind_generators()
@@ -69,7 +69,7 @@ def learn(
         function=function,
         args=args,
         kwargs=kwargs,
-        modes=Modes.current(),
+        modes=modes,
         operands=tuple(operands),
         inputs={**inputs, **watcher.drawn},
         draws=tuple(watcher.draws),

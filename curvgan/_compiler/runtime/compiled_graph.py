@@ -41,7 +41,7 @@ class Options(NamedTuple):
     product_dtype: torch.dtype | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Kept:
     """A plan, and the settings that it was made for. It is not verified while its assumptions have never held."""
 
@@ -108,7 +108,7 @@ class CompiledGraph:
         for kept in self._kept:
             if kept.settings == settings and all(map(kept.plan.signature.answers.__contains__, keys)):
                 if kept is not self._kept[0]:
-                    self._kept.sort(key=lambda other, first=kept: other is not first)  # type: ignore[misc]
+                    self._kept = [kept, *(other for other in self._kept if other is not kept)]
                 return kept.plan if kept.is_verified else self._verified(kept, inputs, keys, None)
         return self._new_plan(inputs, keys, settings)
 

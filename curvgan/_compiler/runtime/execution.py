@@ -54,7 +54,7 @@ class Execution:
         compiled = self.compiled
         keys = (self._asked or compiled.last_asked) if compiled.options.on_demand else compiled.requests
         with PlainState(compiled.device):
-            plan = compiled.plan(self._inputs, keys)
+            plan = compiled.plan(self._inputs, tuple(keys))
             call = None if plan is None else self._started(plan)
         if call is None:
             return False

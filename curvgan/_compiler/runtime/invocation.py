@@ -177,7 +177,6 @@ class Invocation:
         self, pending: Pending, blanks: Mapping[int, Tensor], execute: Callable[[], Execution | None]
     ) -> Execution | None:
         """Unless ``execute`` runs the graph, its calls are made eagerly, and raise whatever a plain run would."""
-        self._compiler.tree.use(pending.path, None)
         self.before_write([pending.inputs[number] for branch in pending.path for number in branch.call.written])
         try:
             execution, has_failed = execute(), False
@@ -221,6 +220,8 @@ class Invocation:
         return execution
 
     def _run_directly(self, pending: Pending, blanks: Mapping[int, Tensor]) -> None:
+        if not pending.branch.endings:  # so that its branch is dropped in time like any other
+            self._compiler.tree.use(pending.path, None)
         pending.rehearsal, replay = None, Replay(self.eager)
         for call in pending.calls:
             for number, form in call.inputs.items():
