@@ -211,6 +211,40 @@ def test_a_failed_step_takes_back_all_that_its_trace_wrote(steps):
     torch.testing.assert_close(outsider.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_failed_step_takes_back_the_draws_of_every_generator(steps):
+    G, D, generator = nn.Linear(3, 3), nn.Linear(3, 1), torch.Generator()
+
+    def loss(z):
+        noise = G(z).detach().clone().normal_(generator=generator)
+        return D(G(z + np.random.rand()) + noise).sin().mean()
+
+    game = curvgan.Game({"G": G, "D": D}, loss, maximize="G")
+    optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01))
+    optimizer.compile(generate=False, strict=True)
+    for _ in range(steps):
+        optimizer.step(torch.randn(5, 3))
+    before = generator.get_state().tolist(), np.random.get_state()[2]
+    with pytest.raises(curvgan.CurvganError, match="not finite"):
+        optimizer.step(torch.full((5, 3), torch.nan))
+    assert (generator.get_state().tolist(), np.random.get_state()[2]) == before
+
+
+def test_what_a_game_refuses_is_refused_at_every_compiled_step():
+    G, D, z = nn.Linear(3, 3), nn.Linear(3, 1), torch.randn(5, 3)
+
+    def loss():
+        (fake := G(z) * 1).data.clamp_(0, 1)
+        return D(fake).sin().mean()
+
+    game = curvgan.Game({"G": G, "D": D}, loss, maximize="G")
+    optimizer = optim.Consensus(game, torch.optim.SGD(game.parameters(), 0.01))
+    optimizer.compile(generate=False)
+    for _ in range(4):
+        with pytest.raises(curvgan.CurvganError, match=r"through \.data"):
+            optimizer.step()
+
+
 def test_a_backend_that_was_chosen_for_what_cannot_be_compiled_stays_in_use():
     ends = []
     for compiled in (False, True):

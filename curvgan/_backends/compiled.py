@@ -83,7 +83,7 @@ def evaluate(
         watch_modules = partial(evaluation.watch_modules, stack)
         if names_layers:
             watch_modules()
-        invocation = Invocation(compiler, handler, GameHooks((purpose, twice), evaluation.snapshot.keep, watch_modules))
+        invocation = Invocation(compiler, handler, GameHooks((purpose, twice), evaluation.snapshot, watch_modules))
         with invocation.capturing() as capture:
             whole = invocation.finish_whole(capture, evaluation.call())
     if not names_layers:

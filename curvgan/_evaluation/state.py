@@ -56,6 +56,9 @@ class Snapshot:
             library = torch.get_device_module(device)
             kept("device", partial(library.set_rng_state, library.get_rng_state(device), device))
 
+    def keep_generator(self, generator: torch.Generator) -> None:
+        self._undo.setdefault(id(generator), partial(generator.set_state, generator.get_state()))
+
     def keep_module(self, module: nn.Module) -> None:
         if id(vars(module)) not in self._tables:
             self.keep_modules([module])
@@ -120,7 +123,7 @@ class Snapshot:
         """A handler in front of ``inner``. It keeps guarded tensors and ``torch.Generator``s that the call changes."""
         if kwargs:
             if (generator := kwargs.get("generator")) is not None:
-                self._undo.setdefault(id(generator), partial(generator.set_state, generator.get_state()))
+                self.keep_generator(generator)
             if kwargs.get("max_norm") is not None:  # an embedding rescales its table
                 self._before_writing(args)
             if kwargs.get("out") is not None:

@@ -55,6 +55,8 @@ class Host(Protocol):
 
     def before_write(self, tensors: Sequence[Tensor]) -> None: ...
 
+    def before_draw(self, generator: torch.Generator) -> None: ...
+
     def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None: ...
 
     def note(self, reason: Reason) -> None: ...
@@ -161,7 +163,7 @@ class Capture(TorchFunctionMode):
         key = func, thread_state(), operands.forms, *operands.tokens
         branch = pending.branch.children.get(key)
         is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
-        if branch is not None and is_ordinary and not branch.call.written:
+        if branch is not None and is_ordinary and not branch.call.written and "generator" not in kwargs:
             return pending.append(branch, operands)
         if func in SIZE_TAKING and (usual := with_usual_sizes(func, args, pending.is_unwritten)) is not None:
             return self._handle(func, usual, kwargs)
@@ -175,8 +177,11 @@ class Capture(TorchFunctionMode):
             return self._eagerly(func, args, kwargs, operands, None)
         if (reason := traits.barrier or self._barrier_here(func, args, kwargs, operands)) is not None:
             return self._eagerly(func, args, kwargs, operands, reason)
-        if operands.exposed and not traits.is_norm:
-            return self._defer_with_copy(func, traits, args, kwargs, operands)
+        if (generator := kwargs.get("generator")) is not None:
+            self._host.before_draw(generator)
+        for tensor in operands.exposed:
+            if not traits.is_norm or (args and tensor is args[0]):  # running statistics stay where they are
+                return self._defer_with_copy(func, args, kwargs, operands, tensor)
         if branch is None:
             return self._defer_unknown(func, args, kwargs, operands, key)
         return self._append(branch, func, args, kwargs, operands)
@@ -263,10 +268,9 @@ class Capture(TorchFunctionMode):
             self._host.note(reason.about(name_of(func)))
         return result
 
-    def _defer_with_copy(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> Any:
+    def _defer_with_copy(self, func: Any, args: Any, kwargs: Any, operands: Operands, shared: Tensor) -> Any:
         """Memory that PyTorch cannot resize may be a NumPy array's, which Python can change before the graph runs."""
-        shared = operands.exposed[0]
-        if any(target is shared for target in write_targets(traits, args, kwargs)):
+        if any(target is shared for target in write_targets(traits_of(func), args, kwargs)):
             return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
         copy = alike(shared)
         return self._handle(func, *map_arguments(lambda value: copy if value is shared else value, (args, kwargs)))

@@ -25,6 +25,7 @@ from curvgan._compiler.runtime.higher_order import differentiable_pullback
 from curvgan._compiler.runtime.outputs import deliver
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._errors import CurvganError
+from curvgan._evaluation.state import Snapshot
 from curvgan._intercept import Handler
 from curvgan._settings import OutsideModes
 from curvgan._torch_internals import function_modes, hooks_of, in_trace, in_transform, is_device_context
@@ -64,12 +65,12 @@ class GameHooks(NamedTuple):
 
     Attributes:
         purpose: Graphs are kept apart by it, so that no player's turn computes another's gradients.
-        before_write: Gets the user's tensors that are about to change.
+        snapshot: Keeps the user's tensors and generators that are about to change.
         on_obstacle: Is called before anything runs eagerly.
     """
 
     purpose: Hashable
-    before_write: Callable[[Sequence[Tensor]], None]
+    snapshot: Snapshot
     on_obstacle: Callable[[], None]
 
 
@@ -122,7 +123,11 @@ class Invocation:
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """A game takes back what its loss writes, but for the tensors that this very call has made."""
         if self._game is not None:
-            self._game.before_write([tensor for tensor in tensors if address_of(tensor) not in self._made])
+            self._game.snapshot.keep([tensor for tensor in tensors if address_of(tensor) not in self._made])
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        if self._game is not None:
+            self._game.snapshot.keep_generator(generator)
 
     def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None:
         if self._game is not None and (address := address_of(result)) not in map(address_of, operands):
