@@ -1,6 +1,6 @@
 """Writes the support matrix and the table of methods.
 
-With --compile it first runs every awkward game through the code generator, which takes an hour.
+With --compile it first runs every awkward game through the code generator, which takes a quarter of an hour.
 """
 
 import inspect

@@ -520,6 +520,17 @@ def a_boolean_mask(wrap):
     return train(D, wrap(lambda x: (score := D(x))[score > score.mean()].square().sum()))
 
 
+@program("depends on a tensor's values")
+def sequences_of_changing_lengths(wrap):
+    D, lengths = net(), iter(torch.tensor([[3, 3], [3, 3], [3, 3], [2, 1], [3, 1]]))
+
+    def loss(x):
+        packed = nn.utils.rnn.pack_padded_sequence(D[0](x).view(3, 2, 4), next(lengths))
+        return D[2](packed.data).square().sum() / len(packed.data)
+
+    return train(D, wrap(loss))
+
+
 @program("sparse")
 def a_sparse_gradient(wrap):
     D, table = net(), nn.Embedding(5, 3, sparse=True)

@@ -179,6 +179,8 @@ class _Watcher:
 
 
 def _is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
+    if family(operator) == "_pack_padded_sequence":  # which lacks the tag
+        return True
     if torch.Tag.dynamic_output_shape not in operator.tags or kwargs.get("output_size") is not None:
         return False
     return family(operator) != "index" or any(t.dtype in (torch.bool, torch.uint8) for t in tensors_in(args[1]))

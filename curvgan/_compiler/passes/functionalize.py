@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from curvgan._compiler.passes.trace import Trace
 from curvgan._evaluation.program import is_alias
-from curvgan._torch_internals import make_fx
+from curvgan._torch_internals import make_fx, tensors_in
 
 aten = torch.ops.aten
 
@@ -20,6 +20,9 @@ def functionalize(trace: Trace) -> Trace:
     module = purified(trace.module, trace.examples)
     if module.graph.find_nodes(op="call_function", target=aten.copy_.default):
         raise RuntimeError("The trace writes into an input that its contract does not name.")
+    values = tensors_in([node.meta.get("val") for node in module.graph.nodes])
+    if any(type(size) is not int for value in values for size in value.shape):
+        raise RuntimeError("The trace holds a shape that depends on a tensor's values.")
     return trace._replace(module=module)
 
 
