@@ -521,6 +521,18 @@ def a_boolean_mask(wrap):
 
 
 @program("depends on a tensor's values")
+def an_assignment_through_a_mask(wrap):
+    D = net()
+
+    def loss(x):
+        score = D(x) * 2
+        score[x[:, :1] > 0] = D(-x).mean()
+        return score.square().sum()
+
+    return train(D, wrap(loss))
+
+
+@program("depends on a tensor's values")
 def sequences_of_changing_lengths(wrap):
     D, lengths = net(), iter(torch.tensor([[3, 3], [3, 3], [3, 3], [2, 1], [3, 1]]))
 

@@ -148,8 +148,8 @@ LEAVES_PYTHON = Reason(
     "Use the plain module, and detach() or requires_grad_() in place of a constructor.",
 )
 NOT_TRACEABLE = Reason(
-    "The graph that ends here, or a derivative of it, has a formula that depends on a tensor's values.",
-    "Look for prod, cumprod or an assignment through a boolean mask, and write it with torch.where or a sum.",
+    "The graph that ends here, or a derivative of it, could not be traced.",
+    "Look for a shape or a branch that depends on values. The curvgan logger has the details at the level INFO.",
 )
 DISAGREED = Reason(
     "The compiled code of the graph that ends here gave other results than your own calls, and was dropped.",

@@ -181,9 +181,15 @@ class _Watcher:
 def _is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
     if family(operator) == "_pack_padded_sequence":  # which lacks the tag
         return True
+    if family(operator) == "index_put":  # whose gradient picks the masked entries out
+        return args[2].requires_grad and _has_a_mask(args[1])
     if torch.Tag.dynamic_output_shape not in operator.tags or kwargs.get("output_size") is not None:
         return False
-    return family(operator) != "index" or any(t.dtype in (torch.bool, torch.uint8) for t in tensors_in(args[1]))
+    return family(operator) != "index" or _has_a_mask(args[1])
+
+
+def _has_a_mask(indices: Sequence[Tensor | None]) -> bool:
+    return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))
 
 
 def _rewinding(generator: torch.Generator | None, device: torch.device) -> Callable[[], object]:
