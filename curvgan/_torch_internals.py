@@ -97,7 +97,7 @@ def engine_needs(node: Node) -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_number() != -1
 
 
 def in_trace() -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Derivatives, Fusing, Work
 from curvgan._backends.wiring import wiring_of
+from curvgan._compiler.entry import new_compiler
 from curvgan._compiler.graph import Request
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import Evaluation
@@ -45,14 +46,6 @@ class Compiled:
         compiler = shared_compiler(self.dtype)
         compiler.ledger.count_call()
         return evaluate(compiler, evaluation, rules)
-
-
-def new_compiler(**options: Any) -> Compiler:
-    # Here, since these register operators and take a second to import.
-    from curvgan._compiler.runtime.compiled_graph import Options
-    from curvgan._compiler.runtime.invocation import Compiler
-
-    return Compiler(Options(**options))
 
 
 @cache

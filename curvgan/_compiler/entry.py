@@ -19,6 +19,7 @@ from curvgan._settings import interruptible
 from curvgan._torch_internals import function_modes
 
 if TYPE_CHECKING:
+    from curvgan._compiler.runtime.invocation import Compiler
     from curvgan._compiler.runtime.report import Explanation
 
 Arguments = ParamSpec("Arguments")
@@ -59,16 +60,20 @@ def explain(compiled: object, /) -> Explanation:
     )
 
 
+def new_compiler(**options: Any) -> Compiler:
+    # Here, since these register operators and take a second to import.
+    from curvgan._compiler.runtime.compiled_graph import Options
+    from curvgan._compiler.runtime.invocation import Compiler
+
+    return Compiler(Options(**options))
+
+
 class CompiledFunction:
     """A copy, by ``deepcopy`` or ``pickle``, holds a copy of the function and compiles for itself."""
 
     def __init__(self, function: Callable[..., Any], generate: bool, strict: bool) -> None:
-        # Here, since these register operators and take a second to import.
-        from curvgan._compiler.runtime.compiled_graph import Options
-        from curvgan._compiler.runtime.invocation import Compiler
-
         update_wrapper(self, function, updated=())
-        self._function, self._compiler = function, Compiler(Options(generate=generate, strict=strict))
+        self._function, self._compiler = function, new_compiler(generate=generate, strict=strict)
 
     @interruptible
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -40,21 +40,21 @@ class TensorForm(NamedTuple):
 
     def filled(self, values: Tensor | Number) -> Tensor:
         """A new tensor with these very strides, on which compiled code and the user's ``view`` both rely."""
-        tensor = self.blank()
+        tensor, distinct = self.blank(), without_repeats(self.strides)
         if isinstance(values, Tensor):
-            distinct = self._distinct()
             (tensor[distinct] if distinct else tensor).copy_(values[distinct] if distinct else values)
         else:
-            tensor[self._distinct()].fill_(values)
+            tensor[distinct].fill_(values)
         return tensor
-
-    def _distinct(self) -> tuple[slice, ...]:
-        """An index that leaves out the repeats of an expanded tensor, which cannot be written to."""
-        return tuple(slice(None) if stride else slice(1) for stride in self.strides) if 0 in self.strides else ()
 
     def __str__(self) -> str:
         kind = str(self.dtype).removeprefix("torch.")
         return f"{kind}{list(self.shape)}{', requires grad' if self.requires_grad else ''}"
+
+
+def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
+    """An index that leaves out the repeats of an expanded tensor, which cannot be written to."""
+    return tuple(slice(None) if stride else slice(1) for stride in strides) if 0 in strides else ()
 
 
 def alike(tensor: Tensor) -> Tensor:

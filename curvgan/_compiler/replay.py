@@ -110,7 +110,7 @@ class Replay:
 
 
 def pull_back(
-    heads: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor], stops: Sequence[Tensor] = ()
+    heads: Sequence[Tensor], seeds: Sequence[Tensor | None], wrt: Sequence[Tensor], stops: Sequence[Tensor] = ()
 ) -> list[Tensor | None]:
     """The gradients in ``wrt`` and then in ``stops``, past which nothing flows. Grad mode gives them a graph."""
     pairs = [(head, seed) for head, seed in zip(heads, seeds, strict=True) if head.requires_grad]

@@ -16,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from curvgan._intercept import Handler
 from curvgan._torch_internals import DATA, in_transform, registries, tensors_in, version, without_function_modes
 
+_HOST = torch.device("cpu")
 _AUGMENTING = {
     "__setitem__",
     *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")),
@@ -49,15 +50,14 @@ class Snapshot:
 
     def keep_generators(self, device: torch.device) -> None:
         kept = self._undo.setdefault
-        kept("torch", partial(torch.set_rng_state, torch.get_rng_state()))
+        kept("torch", rewinder_of(_HOST))
         kept("python", partial(random.setstate, random.getstate()))
         kept("numpy", partial(np.random.set_state, np.random.get_state()))
         if device.type != "cpu":
-            library = torch.get_device_module(device)
-            kept("device", partial(library.set_rng_state, library.get_rng_state(device), device))
+            kept("device", rewinder_of(device))
 
     def keep_generator(self, generator: torch.Generator) -> None:
-        self._undo.setdefault(id(generator), partial(generator.set_state, generator.get_state()))
+        self._undo.setdefault(id(generator), rewinder_of(generator))
 
     def keep_module(self, module: nn.Module) -> None:
         if id(vars(module)) not in self._tables:
@@ -146,6 +146,16 @@ class Snapshot:
     def restore(self) -> None:
         for undo in reversed(self._undo.values()):
             undo()
+
+
+def rewinder_of(source: torch.Generator | torch.device) -> Callable[[], object]:
+    """A function that returns this generator, or this device's global one, to its present state."""
+    if isinstance(source, torch.Generator):
+        return partial(source.set_state, source.get_state())
+    if source.type == "cpu":
+        return partial(torch.set_rng_state, torch.get_rng_state())
+    library = torch.get_device_module(source)
+    return partial(library.set_rng_state, library.get_rng_state(source), source)
 
 
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:

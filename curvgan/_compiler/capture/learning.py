@@ -1,7 +1,6 @@
 """Finds out what a call does, by making it once in a rehearsal and watching each operator that it runs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from curvgan._compiler.obstacles import NotDeferrableError, Reason
 from curvgan._compiler.rehearsal import Rehearsal, Storage
 from curvgan._compiler.replay import is_draw
 from curvgan._evaluation.program import family, is_alias
-from curvgan._evaluation.state import storage_of
+from curvgan._evaluation.state import rewinder_of, storage_of
 from curvgan._intercept import on_each_operator
 from curvgan._torch_internals import arguments_of, tensors_in, written_tensors
 
@@ -164,7 +163,7 @@ class _Watcher:
         _require(not tensors or (len(tensors) == 1 and takes_a_form), obstacles.DRAWS_BY_VALUES)
         like = TensorForm.of(tensors[0]) if tensors else None
         device = like.device if like else torch.device(kwargs.get("device") or "cpu")
-        self._rewinds.append(_rewinding(kwargs.get("generator"), device))
+        self._rewinds.append(rewinder_of(kwargs.get("generator") or device))
         result = operator(*args, **kwargs)
         draw = Draw(self._first_free + len(self.draws), operator, like, tuple(args[len(tensors) :]), dict(kwargs))
         self.draws.append(draw)
@@ -190,12 +189,3 @@ def _is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
 
 def _has_a_mask(indices: Sequence[Tensor | None]) -> bool:
     return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))
-
-
-def _rewinding(generator: torch.Generator | None, device: torch.device) -> Callable[[], object]:
-    if generator is not None:
-        return partial(generator.set_state, generator.get_state())
-    if device.type == "cpu":
-        return partial(torch.set_rng_state, torch.get_rng_state())
-    library = torch.get_device_module(device)
-    return partial(library.set_rng_state, library.get_rng_state(device), device)

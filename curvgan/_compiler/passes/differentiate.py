@@ -10,7 +10,7 @@ from torch import Tensor
 from curvgan import _rules
 from curvgan._compiler.graph import Call, alike
 from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace, in_order_of
-from curvgan._compiler.replay import Replay
+from curvgan._compiler.replay import Replay, pull_back
 from curvgan._rules.routing import Routing, call_rule
 from curvgan._rules.speculation import speculating
 from curvgan._rules.speed.normalization import STATISTICS_RULES
@@ -22,13 +22,14 @@ def differentiate(job: Job) -> Trace:
     inputs = [alike(job.inputs[number]) for number in contract.inputs]  # distinct, or two would be taken for one
     vectors = [vector for example in job.examples for vector in example.vectors]
     assumptions: list[Tensor] = []
+    written = graph.written
 
     def work(*tensors: Tensor) -> list[Tensor]:
         replay, given = _TracedReplay(), iter(tensors)
         for number, form in contract.inputs.items():
             source = next(given).detach().requires_grad_(form.requires_grad)
             with torch.enable_grad():  # a write goes into a copy, which is then a result like any other
-                replay.take(number, source.clone() if number in graph.written else source, source)
+                replay.take(number, source.clone() if number in written else source, source)
         with speculating(is_cautious=job.is_cautious) as assumed:
             replay.run(graph.calls, keep={*graph.outputs, *graph.borrowed})
         assumptions.extend(assumed)
@@ -104,10 +105,5 @@ def _lenient_grad(
     """The gates' rule may have cut a tensor off that a plain call leaves connected through zeros."""
     seeds = [None] * len(outputs) if grad_outputs is None else grad_outputs
     seeds = tensors_in(seeds) if isinstance(seeds, Tensor) else seeds
-    pairs = [(head, seed) for head, seed in zip(outputs, seeds, strict=True) if head.requires_grad]
-    targets = [target for target in inputs if target.requires_grad]
-    if not pairs or not targets:
-        return (None,) * len(inputs)
-    heads, seeds = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(heads, targets, seeds, True, options["create_graph"], allow_unused=True))
-    return tuple(next(found) if target.requires_grad else None for target in inputs)
+    with torch.set_grad_enabled(options["create_graph"]):
+        return tuple(pull_back(outputs, seeds, inputs))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.graph import alike
+from curvgan._compiler.graph import alike, without_repeats
 from curvgan._compiler.runtime.distances import distances, lengths
 from curvgan._errors import first_line, warn
 from curvgan._evaluation.program import family
@@ -127,9 +127,8 @@ class Replayed:
 
 
 def _distinct(tensor: Tensor) -> Tensor:
-    """Without the repeats of an expanded tensor, which cannot be written to."""
-    strides = tensor.stride()
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)] if 0 in strides else tensor
+    index = without_repeats(tensor.stride())
+    return tensor[index] if index else tensor
 
 
 def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

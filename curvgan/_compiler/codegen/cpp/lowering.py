@@ -21,7 +21,7 @@ from curvgan._compiler.codegen.cpp.values import (
     viewed,
     views_in,
 )
-from curvgan._compiler.graph import Phase
+from curvgan._compiler.graph import Phase, without_repeats
 from curvgan._evaluation.program import family, is_alias
 from curvgan._torch_internals import arguments_of, tree_leaves
 
@@ -155,7 +155,7 @@ class Lowering:
             self._taken.add(value.buffer)
             value.buffer.form = value.buffer.form or form
             return value._replace(strides=form.strides)
-        result, distinct = _given(form), tuple(slice(None) if stride else slice(1) for stride in form.strides)
+        result, distinct = _given(form), without_repeats(form.strides)
         target, source = (viewed(side, lambda tensor: tensor[distinct]) for side in (result, value))
         self.instructions.write(target, source)
         return result

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from curvgan._compiler.codegen.cpp.values import Form
+from curvgan._compiler.graph import without_repeats
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
 from curvgan._memory import is_in_memory, spare, with_huge_pages
@@ -161,7 +162,7 @@ def _conformed(tensor: Tensor, form: Form) -> Tensor:
         raise RuntimeError(f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} was traced as {form}.")
     if form.matches(tensor.stride()) and is_in_memory(tensor):
         return tensor.as_strided(form.shape, form.strides)
-    distinct, twin = tuple(slice(None) if stride else slice(1) for stride in form.strides), form.blank()
+    distinct, twin = without_repeats(form.strides), form.blank()
     twin[distinct].copy_(tensor[distinct])
     return twin
 
