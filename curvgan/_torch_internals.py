@@ -344,6 +344,11 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def set_node_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, the engine runs the one with the highest number first."""
+    node._set_sequence_nr(number)
+
+
 def function_of(node: Any) -> type[torch.autograd.Function]:
     """The custom Function that made this node."""
     return node._forward_cls

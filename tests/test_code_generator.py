@@ -201,7 +201,7 @@ def test_memory_that_holds_nothing_is_not_handed_from_phase_to_phase():
 
     inputs = torch.randn(2, 3, 4, 4), torch.randn(2, 3, 2, 2)
     trace = traced(backward, *inputs, vectors=1)
-    first, [(second, _)] = split(trace.module, trace.phases)
+    (first, _), (second, _) = split(trace.module, trace.phases)
     assert not first(inputs[0])
     torch.testing.assert_close(second(inputs[1]), backward(*inputs))
 

@@ -1,18 +1,21 @@
 """What a graph promises to the code around it. Everything is stated by the numbers of values, never by address."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import or_
 from typing import NamedTuple
 
 import torch
 from torch.autograd.graph import Node
 
 from curvgan._compiler.graph import Call, Graph, TensorForm
-from curvgan._compiler.rehearsal import Rehearsal, Storage
+from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._evaluation.state import storage_of
 from curvgan._rules.graph import nodes_behind
 from curvgan._torch_internals import node_number, version
+
+Groups = Mapping[int, Sequence[tuple[int, ...]]]
 
 
 class Write(NamedTuple):
@@ -22,20 +25,43 @@ class Write(NamedTuple):
     is_counted: bool  # by autograd, which does not see a write through .data or into running statistics
 
 
-class History(NamedTuple):
+class Saver(NamedTuple):
+    """A node that holds a tensor, named alike in every rehearsal. The ``sources`` behind it are bits."""
+
+    part: int
+    place: int
+    sources: int
+
+
+def _as_bits(savers: Iterable[Saver]) -> dict[int, int]:
+    bits: dict[int, int] = {}
+    for saver in savers:
+        bits[saver.part] = bits.get(saver.part, 0) | 1 << saver.place
+    return bits
+
+
+@dataclass(frozen=True, eq=False)
+class History:
     """How an output is differentiated.
 
     Attributes:
         sources: The inputs, and the leaves made in the graph, that its gradient reaches.
         feeders: The other outputs through which its gradient passes on the way.
         saved: The inputs and outputs that plain autograd would read again, and so forbids changing.
-        nodes: The autograd nodes behind it that hold tensors. A backward pass frees them for every output.
+        savers: The autograd nodes behind it that hold tensors. A backward pass frees them for every output.
+        nodes: The same as bits, for the graph and for each extension of it.
     """
 
     sources: tuple[int, ...]
     feeders: tuple[int, ...]
     saved: tuple[int, ...]
-    nodes: frozenset[int]
+    savers: tuple[Saver, ...]
+    nodes: Mapping[int, int]
+
+    def nodes_towards(self, sources: Iterable[int]) -> dict[int, int]:
+        """Those of the ``nodes`` that lie on the way to these sources."""
+        wanted = sum(1 << number for number in sources)
+        return _as_bits(saver for saver in self.savers if saver.sources & wanted)
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,7 @@ class Contract:
         views: The values that share another's memory, each with the user's call that makes it from there.
         leaves: The outputs on which the graph called ``requires_grad_()``.
         histories: Of the outputs and written inputs that have one, and of the values that such views are made from.
+        feeding: Those of them whose gradient the user's code can watch.
         guarded: The inputs that need no copy, since every history forbids changing them.
         dtypes: Of the values that are differentiated.
     """
@@ -57,20 +84,17 @@ class Contract:
     views: Mapping[int, Call]
     leaves: frozenset[int]
     histories: Mapping[int, History]
+    feeding: tuple[int, ...]
     guarded: frozenset[int]
     dtypes: frozenset[torch.dtype]
 
     @cached_property
-    def groups_behind(self) -> dict[int, list[tuple[int, ...]]]:
-        """For each history, its sources in groups. The same outputs reach all the sources of a group."""
-        reached_by: dict[int, list[int]] = {}
-        for number, history in self.histories.items():
-            for source in () if number in self.views else history.sources:
-                reached_by.setdefault(source, []).append(number)
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for source, outputs in reached_by.items():
-            groups.setdefault(tuple(outputs), []).append(source)
-        return {n: [tuple(group) for outputs, group in groups.items() if n in outputs] for n in self.histories}
+    def groups(self) -> Groups:
+        return groups_behind({number: own for number, own in self.histories.items() if number not in self.views})
+
+    @cached_property
+    def sources(self) -> frozenset[int]:
+        return frozenset(source for history in self.histories.values() for source in history.sources)
 
     def __str__(self) -> str:
         def listed(numbers: Iterable[int]) -> str:
@@ -87,25 +111,23 @@ class Contract:
 
 
 def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
-    """Read off the rehearsal's memory and its autograd graph. The graph of a derivative writes nothing."""
+    """Read off the rehearsal's memory and its autograd graph."""
     values, inputs, forms = rehearsal.values, graph.inputs, graph.forms
     views = _views_behind(graph)
-    written = () if graph.borrowed else graph.written
+    written = graph.written
     needed = dict.fromkeys([*graph.outputs, *(number for call in views.values() for number in call.operands)])
     results = [number for number in needed if number not in views and number not in inputs]
 
-    visible = [*graph.outputs, *graph.borrowed, *written]
+    visible = [*graph.outputs, *written]
     leaves = frozenset(n for n in visible if n not in inputs and values[n].requires_grad and values[n].is_leaf)
     rewritten = [number for number in written if _has_new_history(rehearsal, number)]
     owned = [n for n in (*graph.outputs, *rewritten) if values[n].grad_fn is not None]
-    feeding = [*owned, *(number for number in graph.borrowed if values[number].grad_fn is not None)]
+    feeding = tuple(owned)
     for number in owned:  # it grows, by whatever a view with a history is made from
         parents = views[number].operands if number in views else ()
         owned += [n for n in parents if n not in inputs and n not in owned and values[n].grad_fn is not None]
 
-    sources = {id(rehearsal.source(number)): number for number in (*rehearsal.sources, *leaves)}
-    holders = {storage_of(values[number]): number for number in results} | rehearsal.owners
-    histories = {number: _history(rehearsal, number, sources, feeding, holders) for number in owned}
+    histories = _histories(rehearsal, owned, leaves, results, feeding)
     return Contract(
         inputs=inputs,
         outputs=graph.outputs,
@@ -114,9 +136,34 @@ def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
         views=views,
         leaves=leaves,
         histories=histories,
+        feeding=feeding,
         guarded=frozenset(inputs).intersection(*(history.saved for history in histories.values())),
         dtypes=frozenset(form.dtype for form in forms.values() if form.requires_grad),
     )
+
+
+def extension_of(
+    contract: Contract, rehearsal: Rehearsal, results: Sequence[int]
+) -> tuple[dict[int, TensorForm], dict[int, History]]:
+    """The forms and the histories of a pullback's results, which the rehearsal has just made."""
+    values = {number: rehearsal.values[number] for number in results if number in rehearsal.values}
+    owned = [number for number, value in values.items() if value.requires_grad]
+    histories = _histories(rehearsal, owned, contract.leaves, contract.results, contract.feeding)
+    # No copy was made of the guarded inputs, and compiled code may read them for any derivative.
+    guarding = {n: replace(own, saved=tuple({*own.saved, *contract.guarded})) for n, own in histories.items()}
+    return {number: TensorForm.of(value) for number, value in values.items()}, guarding
+
+
+def groups_behind(histories: Mapping[int, History]) -> Groups:
+    """For each history, its sources in groups. The same outputs reach all the sources of a group."""
+    reached_by: dict[int, list[int]] = {}
+    for number, history in histories.items():
+        for source in history.sources:
+            reached_by.setdefault(source, []).append(number)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for source, outputs in reached_by.items():
+        groups.setdefault(tuple(outputs), []).append(source)
+    return {n: [tuple(group) for outputs, group in groups.items() if n in outputs] for n in histories}
 
 
 def _views_behind(graph: Graph) -> dict[int, Call]:
@@ -134,18 +181,44 @@ def _has_new_history(rehearsal: Rehearsal, number: int) -> bool:
     return node is not None and node.name() != "_GraftBackward"
 
 
-def _history(
-    rehearsal: Rehearsal, number: int, sources: Mapping[int, int], feeding: list[int], holders: Mapping[Storage, int]
-) -> History:
+def _histories(
+    rehearsal: Rehearsal, owned: Sequence[int], leaves: Iterable[int], results: Iterable[int], feeding: Collection[int]
+) -> dict[int, History]:
     values = rehearsal.values
-    nodes = nodes_behind([values[number]])
-    edges: set[tuple[Node | None, int]] = {edge for node in nodes for edge in node.next_functions}
-    reached = {sources.get(id(node.variable)) for node in nodes if hasattr(node, "variable")}
-    numbers = set(map(node_number, nodes))
-    saved = [(node, storage) for node, storage in rehearsal.saved if node in numbers]
-    return History(
-        sources=tuple(sorted(source for source in reached if source is not None)),
-        feeders=tuple(other for other in feeding if (values[other].grad_fn, values[other].output_nr) in edges),
-        saved=tuple(sorted({holders[storage] for _, storage in saved if storage in holders})),
-        nodes=frozenset(node for node, _ in saved),
-    )
+    sources = {id(rehearsal.source(number)): number for number in (*rehearsal.sources, *leaves)}
+    holders = {storage_of(values[number]): number for number in results} | rehearsal.owners
+    behind = _sources_behind(nodes_behind(values[number] for number in owned), sources)
+    histories = {}
+    for number in owned:
+        nodes = {node_number(node): node for node in nodes_behind([values[number]])}
+        edges: set[tuple[Node | None, int]] = {edge for node in nodes.values() for edge in node.next_functions}
+        saved = {
+            Saver(part, place, behind[nodes[own.node]]): own.storage
+            for part, in_order in rehearsal.saved.items()
+            for place, own in enumerate(in_order)
+            if own.node in nodes
+        }
+        reached = behind[values[number].grad_fn]
+        histories[number] = History(
+            sources=tuple(sorted(source for source in sources.values() if reached >> source & 1)),
+            feeders=tuple(other for other in feeding if (values[other].grad_fn, values[other].output_nr) in edges),
+            saved=tuple(sorted({holders[storage] for storage in saved.values() if storage in holders})),
+            savers=tuple(saved),
+            nodes=_as_bits(saved),
+        )
+    return histories
+
+
+def _sources_behind(nodes: Sequence[Node], sources: Mapping[int, int]) -> dict[Node | None, int]:
+    """For each node, as bits. ``sources`` has the number of each by its id."""
+    behind: dict[Node | None, int] = {None: 0}
+    pending = list(nodes)
+    while pending:
+        node = pending[-1]
+        children = [child for child, _ in node.next_functions]
+        if unknown := [child for child in children if child is not None and child not in behind]:
+            pending += unknown
+            continue
+        own = sources.get(id(getattr(node, "variable", None)))
+        behind[pending.pop()] = reduce(or_, map(behind.__getitem__, children), 0 if own is None else 1 << own)
+    return behind

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from curvgan._torch_internals import current_casts
 
@@ -175,16 +175,10 @@ def name_of(function: Function) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A run of calls with no need for a value in between.
-
-    Attributes:
-        outputs: The values that Python still holds at its end.
-        borrowed: In the graph of a derivative, the values that are outputs of the graph that it was derived from.
-    """
+    """A run of calls with no need for a value in between. Its ``outputs`` are what Python still holds at its end."""
 
     calls: tuple[Call, ...]
     outputs: tuple[int, ...]
-    borrowed: tuple[int, ...] = ()
 
     @property
     def inputs(self) -> dict[int, TensorForm]:
@@ -217,15 +211,10 @@ class Request(NamedTuple):
         key: Equal for the same work, also as text in another process.
         work: Takes the graph's ``Replay`` and the vectors. Results that are no tensors are the same at every call.
         twice: The gradients that it may differentiate, each as an output and its sources.
+        after: The keys of the requests whose values it reads.
     """
 
     key: Hashable
     work: Callable[[Any, Sequence[Tensor]], Sequence[Any]]
     twice: Sequence[tuple[int, tuple[int, ...]]] = ()
-
-
-class Phase(NamedTuple):
-    """Part of a trace. The first runs once. Each later one may then run on inputs of its own."""
-
-    inputs: Mapping[fx.Node, Tensor]  # each with an example
-    results: Sequence[fx.Node]
+    after: Sequence[Hashable] = ()

@@ -4,8 +4,10 @@ A rehearsal shows what each new call does, gives a graph its results until it ha
 verified against. It runs the user's own calls, and nothing that a pass has changed.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +22,21 @@ from curvgan._rules.saving import Box
 from curvgan._torch_internals import is_autograd_view, next_node_number, version
 
 Storage = StorageWeakRef | None
+BASE = -1  # the name of the graph itself, beside those of its extensions
+
+
+class Saved(NamedTuple):
+    """A tensor that autograd has saved, with the number of the node that holds it."""
+
+    node: int
+    storage: Storage
 
 
 class Rehearsal(Replay):
     """
     Attributes:
-        saved: Each tensor that autograd has saved, as the number of the node that holds it and its storage.
+        saved: For the graph and for each extension of it, in order.
+        thread: The one that made it. Each thread numbers its nodes apart.
         owners: The input that each storage belongs to.
         versions: Autograd's count of changes to each input, from before the first call.
         cut_off: The views whose history is apart from that of their memory's owner, as after ``detach``.
@@ -33,7 +44,9 @@ class Rehearsal(Replay):
 
     def __init__(self) -> None:
         super().__init__(Routing(_rules.REHEARSED, _rules.UNDER_TRANSFORMS, keep=None))
-        self.saved: list[tuple[int, Storage]] = []
+        self._saving: list[Saved] = []
+        self.saved = {BASE: self._saving}
+        self.thread = threading.get_ident()
         self.owners: dict[Storage, int] = {}
         self.versions: dict[int, int] = {}
         self.cut_off: set[int] = set()
@@ -43,7 +56,7 @@ class Rehearsal(Replay):
         rehearsal = cls()
         for number, form in graph.inputs.items():
             rehearsal.stand_in(number, inputs[number], form)
-        rehearsal.run(graph.calls, keep={*graph.outputs, *graph.borrowed})
+        rehearsal.run(graph.calls, keep=graph.outputs)
         return rehearsal
 
     def stand_in(self, number: int, tensor: Tensor, form: TensorForm) -> None:
@@ -62,12 +75,20 @@ class Rehearsal(Replay):
             inherits = not self.cut_off.isdisjoint(call.operands)
             self.cut_off.update(n for n in call.made if inherits or not is_autograd_view(self.values[n]))
 
+    @contextmanager
+    def extending(self, name: int) -> Iterator[None]:
+        self._saving = self.saved[name] = []
+        try:
+            yield
+        finally:
+            self._saving = self.saved[BASE]
+
     def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
-        saved = self.saved  # or autograd's graph would hold this whole rehearsal, in a cycle that Python cannot see
+        saved = self._saving  # or autograd's graph would hold this whole rehearsal, in a cycle that Python cannot see
 
         def pack(tensor: Tensor) -> Box:
             box = Box(tensor)
-            saved.append((next_node_number() - 1, storage_of(box.tensor)))
+            saved.append(Saved(next_node_number() - 1, storage_of(box.tensor)))
             return box
 
         with torch.autograd.graph.saved_tensors_hooks(pack, Box.open):

@@ -41,6 +41,14 @@ class Replay:
         if source is not None:
             self.sources[number] = source
 
+    def take_seed(self, number: int, vector: Tensor, *, is_source: bool) -> None:
+        source = vector.detach().requires_grad_() if is_source else None
+        self.take(number, vector if source is None else source, source)
+
+    def extending(self, name: int) -> AbstractContextManager[None]:
+        """A hook for subclasses, around a pullback whose results become values."""
+        return nullcontext()
+
     def run(self, calls: Sequence[Call], keep: Collection[int]) -> None:
         """Makes the calls that are not done yet. Values are dropped after their last use, but for those to ``keep``."""
         last_use = {number: call for call in calls[self.done :] for number in (*call.made, *call.operands)}
@@ -52,7 +60,7 @@ class Replay:
             self.forget(n for n in (*call.made, *call.operands) if last_use[n] is call and n not in keep)
 
     def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_arguments(self._resolve, (args, kwargs))
+        args, kwargs = self.resolved((args, kwargs))
         # A GPU's own backward thread numbers its nodes apart, and the contract goes by those numbers.
         with torch.autograd.set_multithreading_enabled(False), OnEachCall(self._handler):
             return function(*args, **kwargs)
@@ -77,6 +85,10 @@ class Replay:
 
     def source(self, number: int) -> Tensor:
         return self.sources[number] if number in self.sources else self.values[number]
+
+    def resolved(self, arguments: Any) -> Any:
+        """With its tensor in the place of each ``Ref``."""
+        return map_arguments(self._resolve, arguments)
 
     def _resolve(self, argument: Any) -> Any:
         if type(argument) is not Ref:

@@ -1,44 +1,54 @@
 """Makes each phase a module of its own, for the code generator that takes one function at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from curvgan._compiler.graph import Phase
+from curvgan._compiler.phases import Phase, earliest_phases
 from curvgan._evaluation.program import family, is_alias
 from curvgan._torch_internals import tensors_in
 
 _LARGE = 4096  # entries
 
 
-class LaterPhase(NamedTuple):
-    """Its module takes the ``handed`` part of the first phase's results, and then its vectors."""
+class Handed(NamedTuple):
+    """A value that a later phase reads: the phase that returns it, and its position there."""
+
+    phase: int
+    position: int
+
+
+class SplitPhase(NamedTuple):
+    """Its module takes what is ``handed`` to it, in the order of the phases, and then its own inputs."""
 
     module: fx.GraphModule
-    handed: slice
+    handed: Sequence[Handed]
 
 
-def split(whole: fx.GraphModule, phases: Sequence[Phase]) -> tuple[fx.GraphModule, list[LaterPhase]]:
-    """The first phase returns its own results, and then what each later one reads."""
-    first, later = list(phases[0].results), []
-    for inputs, results in phases[1:]:
-        handed = _handed_over(whole, list(inputs), results)
-        later.append(LaterPhase(part(whole, [*handed, *inputs], results), slice(len(first), len(first) + len(handed))))
-        first += handed
-    return part(whole, list(phases[0].inputs), first), later
+def split(whole: fx.GraphModule, phases: Sequence[Phase]) -> list[SplitPhase]:
+    """Each phase returns its own results, and then what later ones read."""
+    times = earliest_phases(whole.graph, phases)
+    returned, parts = [list(phase.results) for phase in phases], []
+    for number in reversed(range(len(phases))):
+        read = sorted(_handed_over(whole, times, number, returned[number]), key=times.__getitem__)
+        handed = []
+        for node in read:
+            handed.append(Handed(times[node], len(returned[times[node]])))
+            returned[times[node]].append(node)
+        parts.append(SplitPhase(part(whole, [*read, *phases[number].inputs], returned[number]), handed))
+    return parts[::-1]
 
 
-def _handed_over(whole: fx.GraphModule, vectors: Sequence[fx.Node], results: Sequence[fx.Node]) -> list[fx.Node]:
-    """What the work on ``vectors`` reads from the work that can be done without them."""
-    repeated, needed, handed = set(vectors), set(results), []
-    for node in whole.graph.nodes:
-        if not repeated.isdisjoint(node.all_input_nodes):
-            repeated.add(node)
+def _handed_over(
+    whole: fx.GraphModule, times: Mapping[fx.Node, int], phase: int, results: Sequence[fx.Node]
+) -> list[fx.Node]:
+    """What a phase reads from the work that earlier ones can do."""
+    needed, handed = set(results), []
     for node in reversed(whole.graph.nodes):
         if node in needed:
-            if node in repeated or _is_cheaper_to_redo(node):
+            if times[node] == phase or _is_cheaper_to_redo(node):
                 needed.update(node.all_input_nodes)
             else:
                 handed.append(node)

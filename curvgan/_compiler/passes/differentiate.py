@@ -31,7 +31,7 @@ def differentiate(job: Job) -> Trace:
             with torch.enable_grad():  # a write goes into a copy, which is then a result like any other
                 replay.take(number, source.clone() if number in written else source, source)
         with speculating(is_cautious=job.is_cautious) as assumed:
-            replay.run(graph.calls, keep={*graph.outputs, *graph.borrowed})
+            replay.run(graph.calls, keep=graph.outputs)
         assumptions.extend(assumed)
         results = [replay.values[number].detach() for number in contract.results]
         results += [torch.stack(assumed).all()] if assumed else []
@@ -60,7 +60,8 @@ def _signature(job: Job, *, assumes: bool) -> Signature:
         form = [... if isinstance(value, Tensor) else value for value in answer]
         count = sum(isinstance(value, Tensor) for value in answer)
         if vectors:
-            answers[request.key] = Answer(phases, len(vectors), slice(0, count), form)
+            after = frozenset(answers[key].phase for key in request.after)
+            answers[request.key] = Answer(phases, len(vectors), slice(0, count), form, after)
             phases += 1
         else:
             answers[request.key] = Answer(0, 0, slice(in_first_phase, in_first_phase + count), form)

@@ -3,8 +3,8 @@
 from itertools import islice
 from typing import Any
 
-from curvgan._compiler.graph import Phase
 from curvgan._compiler.passes.trace import Trace
+from curvgan._compiler.phases import Phase
 
 
 def partition(trace: Trace) -> Trace:
@@ -17,7 +17,7 @@ def partition(trace: Trace) -> Trace:
     for answer in signature.answers.values():
         own = list(islice(results, answer.part.stop - answer.part.start))
         if answer.vectors:
-            phases.append(Phase(dict(islice(inputs, answer.vectors)), own))
+            phases.append(Phase(dict(islice(inputs, answer.vectors)), own, answer.after))
         else:
             first += own
     return trace._replace(phases=phases)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._compiler.contract import Contract
-from curvgan._compiler.graph import Graph, Phase, Request
+from curvgan._compiler.graph import Graph, Request
+from curvgan._compiler.phases import Phase
 
 
 class Example(NamedTuple):
@@ -41,12 +42,14 @@ class Answer(NamedTuple):
         vectors: How many it takes. With none, it is part of the first phase.
         part: Of its phase's results.
         form: All that it returns, with an ellipsis in the place of each tensor.
+        after: The phases of the requests that it builds on.
     """
 
     phase: int
     vectors: int
     part: slice
     form: Sequence[Any]
+    after: frozenset[int] = frozenset()
 
 
 class Signature(NamedTuple):

@@ -1,57 +1,42 @@
-"""A graph's outputs in autograd.
-
-Each output has a node of its own, a *port*, which only notes the gradient that it receives. The sources lie behind
-*sinks*, one for each set of outputs that reaches them. The first sink that the engine runs computes one pullback of
-all that the ports have noted. So a pass runs one sweep, and touches no source that a plain pass would not.
-
-A port also has an edge to each output that feeds it. It sends nothing along that edge, unless somebody is watching the
-gradient there. Then its pullback stops at that output, and autograd carries the gradient on.
-"""
+"""What happens when a backward pass reaches the nodes of a graph. ``nodes.py`` describes those."""
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, saved_tensors_hooks
 
-from curvgan._compiler.graph import Request
-from curvgan._compiler.replay import Replay, pull_back, with_history_of
+from curvgan._compiler.contract import extension_of, groups_behind
+from curvgan._compiler.graph import alike
+from curvgan._compiler.rehearsal import BASE
+from curvgan._compiler.runtime.batched import batched_pullback
 from curvgan._compiler.runtime.execution import Execution
+from curvgan._compiler.runtime.nodes import Part, Source, Wiring
+from curvgan._compiler.runtime.pullbacks import Pullback, Question
+from curvgan._compiler.runtime.steps import Step, with_all_before
+from curvgan._settings import OutsideModes
 from curvgan._torch_internals import (
     after_backward_pass,
     backward_pass_number,
-    engine_needs,
     hooks_of,
+    is_batched,
     keeps_graph,
+    next_node_number,
     reaches_every_leaf,
 )
 
+MOST_EXTENSIONS = 20  # that are differentiated in one sweep
 _FREED = (
     "Trying to backward through the graph a second time. The first pass freed what the compiled function had saved. "
     "Specify retain_graph=True in that pass."
 )
-
-
-class Pullback(NamedTuple):
-    """The gradients in ``wrt`` and then in ``stops``, from one seed for each of the ``heads``."""
-
-    heads: tuple[int, ...]
-    wrt: tuple[int, ...]
-    stops: tuple[int, ...]
-
-    def answer(self, replay: Replay, seeds: Sequence[Tensor]) -> list[Tensor | None]:
-        heads, stops = ([replay.values[number] for number in numbers] for numbers in (self.heads, self.stops))
-        return pull_back(heads, seeds, [replay.source(number) for number in self.wrt], stops)
-
-
-# Computes a pullback with a history. It also takes stand-ins for the heads and for the outputs that feed them.
-Differentiable = Callable[["Backward", Pullback, Sequence[Tensor], Mapping[int, Tensor]], Sequence[Tensor | None]]
 
 
 class Watch(NamedTuple):
@@ -67,86 +52,177 @@ class Watch(NamedTuple):
 
 
 @dataclass
+class _Seed:
+    """The gradient that a port has received.
+
+    Attributes:
+        owed: The parts whose sources have yet to get their share of it.
+        step: The first pullback that took it, and ``number`` what it is called there.
+    """
+
+    part: Part
+    vector: Tensor
+    owed: set[Part]
+    step: Step | None = None
+    number: int | None = None
+
+
+@dataclass
 class _Sweep:
     """The state of one backward pass."""
 
-    seeds: dict[int, Tensor] = field(default_factory=dict)
+    is_complete: bool = field(default_factory=reaches_every_leaf)
+    seeds: dict[int, _Seed] = field(default_factory=dict)
     stand_ins: dict[int, Tensor] = field(default_factory=dict)
     gradients: dict[int, Tensor] = field(default_factory=dict)
-    freed: set[int] = field(default_factory=set)
+    freed: dict[Part, int] = field(default_factory=dict)
 
 
 class Backward:
     """What the ports and sinks of one execution share. It holds nothing that holds them.
 
-    Attributes:
-        sources: For each, a tensor whose gradient goes where the source's must.
-        orphans: The sources whose gradient nobody can read.
-        borrowed: The outputs of an earlier graph that feed this one's, while its ports are being made.
-        watches: Of the outputs, and of those that are borrowed.
+    ``orphans`` are the sources whose gradient nobody can read.
     """
 
-    def __init__(
-        self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int], differentiable: Differentiable
-    ) -> None:
+    def __init__(self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int]) -> None:
         self.execution: Execution | None = execution
-        self.contract = execution.compiled.contract
-        self.orphans, self._differentiable = orphans, differentiable
-        self.sources = {
-            number: _lasting(inputs[number]) for number, form in self.contract.inputs.items() if form.requires_grad
-        }
-        self.borrowed: Mapping[int, Tensor] = {}
-        self.watches: dict[int, Watch] = {}
-        self.source_nodes: dict[int, Node] = {}
+        self._compiled, self._orphans = execution.compiled, orphans
+        contract = execution.compiled.contract
+        self.base = Part(BASE, contract.histories, {})
+        self.base.sources |= {n: Source(inputs[n]) for n in contract.sources if n in contract.inputs}
+        self._extensions: weakref.WeakValueDictionary[Question, Part] = weakref.WeakValueDictionary()
+        self._watches: dict[int, Watch] = {}
         self._sweeps: dict[int, _Sweep] = {}
-        self._freed: set[int] = set()
 
     def watch(self, number: int, tensor: Tensor) -> None:
         tensor.register_hook(id).remove()  # this makes the dict that later hooks go into
-        self.watches[number] = Watch(weakref.ref(tensor), hooks_of(tensor))
+        self._watches[number] = Watch(weakref.ref(tensor), hooks_of(tensor))
 
-    def receive(self, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]) -> list[Tensor | None]:
+    def receive(
+        self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]
+    ) -> list[Tensor | None]:
         """At a port. Returns the gradient for each of its feeders."""
-        history, sweep = self.contract.histories[number], self._sweep()
-        if self.execution is None or not self._freed.isdisjoint(history.nodes):
+        history, sweep = part.histories[number], self._sweep()
+        if self.execution is None:
             raise RuntimeError(_FREED)
         self.execution.require_unchanged(history.saved)
-        if not keeps_graph():
-            sweep.freed |= history.nodes
         if torch.is_grad_enabled():
             sweep.stand_ins |= zip((number, *history.feeders), stand_ins(), strict=True)
-        stops = tuple(feeder for feeder in history.feeders if self.watches[feeder].is_watched())
+        vector = gradient if gradient.layout == torch.strided else gradient.to_dense()
+        seed = _Seed(part, vector, {owner for owner in (*part.before, part) if owner.sources})
+        stops = tuple(feeder for feeder in history.feeders if self._watches[feeder].is_watched())
         if not stops:
-            sweep.seeds[number] = gradient
+            sweep.seeds[number] = seed
             return [None] * len(history.feeders)
-        at_stops = dict(zip(stops, self._pull({number: gradient}, stops, sweep), strict=True))
+        at_stops = dict(zip(stops, self._pull({number: seed}, [*part.before, part], stops, sweep), strict=True))
         return [at_stops.get(feeder) for feeder in history.feeders]
 
-    def hand_out(self, numbers: Sequence[int]) -> list[Tensor | None]:
-        """At a sink."""
+    def hand_out(self, part: Part, numbers: Sequence[int]) -> list[Tensor | None]:
+        """At a sink, for these sources of the part.
+
+        The sources of an extension are its seeds. Their gradients may come back to the graph's other ports, so they are
+        handed out first, and alone.
+        """
         sweep = self._sweep()
-        if sweep.seeds:
-            seeds, sweep.seeds = sweep.seeds, {}
-            self._pull(seeds, (), sweep)
+        due = {head: seed for head, seed in sorted(sweep.seeds.items()) if part in seed.owed}
+        for head, seed in due.items():
+            seed.owed.remove(part)
+            if not seed.owed:
+                del sweep.seeds[head]
+        if due:
+            self._pull(due, [part], (), sweep)
         return [sweep.gradients.pop(number, None) for number in numbers]
 
-    def _pull(self, seeds: Mapping[int, Tensor], stops: tuple[int, ...], sweep: _Sweep) -> Sequence[Tensor | None]:
-        """Adds to the gradients of the sources that this pass wants, and returns those of the stops."""
-        assert self.execution is not None
-        heads = tuple(sorted(seeds))
-        reached = sorted({source for head in heads for source in self.contract.histories[head].sources} - self.orphans)
-        pullback = Pullback(heads, tuple(n for n in reached if engine_needs(self.source_nodes[n])), stops)
-        vectors = [seeds[head] if seeds[head].layout == torch.strided else seeds[head].to_dense() for head in heads]
-        if not pullback.wrt and not stops:
+    def _pull(
+        self, seeds: Mapping[int, _Seed], owners: Sequence[Part], stops: tuple[int, ...], sweep: _Sweep
+    ) -> Sequence[Tensor | None]:
+        """Adds to the gradients of the owners' sources that this pass wants, and returns those of the stops."""
+        reached = {source for head, seed in seeds.items() for source in seed.part.histories[head].sources}
+        sources = [pair for owner in owners for pair in owner.sources.items() if pair[0] in reached]
+        wrt = tuple(sorted(n for n, source in sources if n not in self._orphans and source.is_wanted()))
+        if not wrt and not stops:
             return []
         if torch.is_grad_enabled():
-            found = self._differentiable(self, pullback, vectors, sweep.stand_ins)
+            with OutsideModes():
+                found = self._extension(seeds, wrt, stops, sweep)
         else:
-            found = self.execution.derivative(Request(pullback, pullback.answer), vectors)
-        for number, gradient in zip(pullback.wrt, found, strict=False):
+            found = self._last_derivative(seeds, wrt, stops, sweep)
+        for number, gradient in zip(wrt, found, strict=False):
             if gradient is not None:
                 sweep.gradients[number] = sweep.gradients[number] + gradient if number in sweep.gradients else gradient
-        return found[len(pullback.wrt) :]
+        return found[len(wrt) :]
+
+    def _last_derivative(
+        self, seeds: Mapping[int, _Seed], wrt: tuple[int, ...], stops: tuple[int, ...], sweep: _Sweep
+    ) -> Sequence[Tensor | None]:
+        assert self.execution is not None
+        steps = [step for seed in seeds.values() for step in (seed.part.step, seed.step) if step is not None]
+        after = with_all_before(steps)
+        question = Question(tuple(seeds), tuple(seed.number for seed in seeds.values()), wrt, stops)
+        pullback = self._pullback(question, seeds, after, sweep)
+        # A request without vectors would be answered with the forward pass, so there is always one.
+        vectors = [seed.vector for seed in seeds.values() if seed.step is None] or [self._compiled.blank_vector]
+        if stops or not any(seed.owed for seed in seeds.values()):
+            return self.execution.derivative(pullback.request, vectors, after)
+        step = Step(pullback.request, vectors, after)
+        for seed, number in zip(seeds.values(), pullback.seeds, strict=True):
+            seed.step, seed.number = seed.step or step, number
+        return [None if found is None else found.clone() for found in self.execution.take(step)]
+
+    def _extension(
+        self, seeds: Mapping[int, _Seed], wrt: tuple[int, ...], stops: tuple[int, ...], sweep: _Sweep
+    ) -> Sequence[Tensor | None]:
+        """A pullback whose results have ports of their own."""
+        assert self.execution is not None
+        vectors, before = [seed.vector for seed in seeds.values()], _parts_behind(seeds)
+        if is_batched(*vectors):
+            return batched_pullback(self.execution, before, dict(zip(seeds, vectors, strict=True)), wrt, stops)
+        if len(self._extensions) >= MOST_EXTENSIONS and len(self._extensions) >= len(before):
+            return self._fork(before)._extension(seeds, wrt, stops, sweep)  # noqa: SLF001
+        first = Question(tuple(seeds), (None,) * len(seeds), wrt, stops, tuple(v.requires_grad for v in vectors))
+        question = next(own for n in count() if (own := first._replace(occurrence=n)) not in self._extensions)
+        after = [part.step for part in before if part.step is not None]
+        pullback = self._pullback(question, seeds, after, sweep)
+        step = Step(pullback.request, [alike(vector) for vector in vectors], after)
+        found = self.execution.take(step)
+        if pullback.forms is None:
+            rehearsal = self.execution.rehearsal_in_this_thread([*after, step])
+            pullback.forms, pullback.histories = extension_of(self._compiled.contract, rehearsal, pullback.results)
+            pullback.groups = groups_behind(pullback.histories)
+
+        sources = {n: Source(v) for n, v in zip(pullback.seeds, vectors, strict=True) if n in pullback.sources}
+        # A GPU's backward thread counts its nodes apart, and perhaps from a lower number.
+        rank = max(next_node_number(), *(part.rank + 2 for part in before))
+        part = self._extensions[question] = Part(pullback.results[0], pullback.histories, sources, before, step, rank)
+        wiring, results = Wiring(self, part, pullback.groups), list[Tensor | None]()
+        for number, values in zip(pullback.results, found, strict=True):
+            result = None if values is None else pullback.forms[number].filled(values)
+            if result is not None and number in part.histories:
+                result = wiring.port(number, result, [sweep.stand_ins[n] for n in part.histories[number].feeders])
+            results.append(result)
+        return results
+
+    def _fork(self, kept: Sequence[Part]) -> Backward:
+        """One with sweeps of its own, in which the names of all other extensions are free again."""
+        fork = copy.copy(self)
+        extensions = {question: part for question, part in self._extensions.items() if part in kept}
+        vars(fork).update(_extensions=weakref.WeakValueDictionary(extensions), _sweeps={})
+        return fork
+
+    def _pullback(
+        self, question: Question, seeds: Mapping[int, _Seed], after: Sequence[Step], sweep: _Sweep
+    ) -> Pullback:
+        """It also refuses to pass what an earlier pass has freed, as plain autograd does."""
+        if (pullback := self._compiled.pullbacks.known(question)) is None:
+            histories = [seed.part.histories[head] for head, seed in seeds.items()]
+            pullback = self._compiled.pullbacks.new(question, histories, [step.request.key for step in after])
+        for part in _parts_behind(seeds):
+            passed = pullback.passed.get(part.name, 0)
+            if part.freed & passed:
+                raise RuntimeError(_FREED)
+            if not keeps_graph():
+                sweep.freed[part] = sweep.freed.get(part, 0) | passed
+        return pullback
 
     def _sweep(self) -> _Sweep:
         if (number := backward_pass_number()) not in self._sweeps:
@@ -155,69 +231,19 @@ class Backward:
         return self._sweeps[number]
 
     def _end_sweep(self, number: int) -> None:
-        self._freed |= self._sweeps.pop(number).freed
-        if all(not self._freed.isdisjoint(history.nodes) for history in self.contract.histories.values()):
-            self.execution = None
+        """Lets go of the memory that a plain pass would have freed."""
+        sweep = self._sweeps.pop(number)
+        for part, nodes in sweep.freed.items():
+            part.freed |= nodes
+        if self.execution is not None and sweep.freed and _is_spent(self.base):
+            is_over = sweep.is_complete and all(map(_is_spent, self._extensions.values()))
+            self.execution = None if is_over else self.execution.without_code()
 
 
-def _lasting(tensor: Tensor) -> Tensor:
-    """A tensor with a history may get another through a change in place, so its present one is held by a stand-in."""
-    return tensor if tensor.is_leaf else with_history_of(tensor, _hollow(tensor.shape, tensor.dtype, tensor.device))
+def _parts_behind(seeds: Mapping[int, _Seed]) -> list[Part]:
+    return list(dict.fromkeys(part for seed in seeds.values() for part in (*seed.part.before, seed.part)))
 
 
-def _hollow(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-
-
-class Wiring:
-    """Makes the ports of one execution, and each sink when the first port needs it."""
-
-    def __init__(self, backward: Backward) -> None:
-        self.backward = backward
-        self._tokens: dict[tuple[int, ...], Tensor] = {}
-
-    def port(self, number: int, memory: Tensor, feeders: Mapping[int, Tensor]) -> Tensor:
-        tokens = [self._token(group) for group in self.backward.contract.groups_behind[number]]
-        if not tokens:  # it depends only on leaves that nobody holds, and must still require a gradient
-            tokens = [torch.empty(0, device=memory.device, requires_grad=True)]
-        # A pass that creates a graph needs these tensors' places in autograd, and neither their values nor versions.
-        with saved_tensors_hooks(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), lambda own: _hollow(*own)):
-            return _Port.apply(self.backward, number, [memory], len(tokens), *tokens, *feeders.values())
-
-    def _token(self, group: tuple[int, ...]) -> Tensor:
-        if group not in self._tokens:
-            # The engine cannot be asked about a leaf, so each leaf goes in behind an alias.
-            edges = [
-                source[...] if source.is_leaf else source for source in map(self.backward.sources.__getitem__, group)
-            ]
-            self.backward.source_nodes.update((n, edge.grad_fn) for n, edge in zip(group, edges, strict=True))  # type: ignore[misc]
-            self._tokens[group] = _Sink.apply(self.backward, group, *edges)
-        return self._tokens[group]
-
-
-class _Sink(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backward: Backward, numbers: tuple[int, ...], *sources: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.shared, ctx.numbers = backward, numbers
-        return torch.empty(0, device=backward.execution.compiled.device)  # type: ignore[union-attr]
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.shared.hand_out(ctx.numbers)
-
-
-class _Port(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backward: Backward, number: int, memory: list[Tensor], tokens: int, *edges: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.shared, ctx.number, ctx.tokens, ctx.feeders = backward, number, tokens, len(edges) - tokens
-        ctx.save_for_backward(output := memory[0].detach(), *edges[tokens:])
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        nothing = (None,) * (4 + ctx.tokens)
-        if gradient is None:
-            return nothing + (None,) * ctx.feeders
-        return *nothing, *ctx.shared.receive(ctx.number, gradient, lambda: ctx.saved_tensors)
+def _is_spent(part: Part) -> bool:
+    """Whether no complete backward pass can start from any of its results."""
+    return all(history.nodes.get(part.name, 0) & part.freed for history in part.histories.values())

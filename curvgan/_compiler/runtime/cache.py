@@ -34,8 +34,8 @@ def _key(job: Job, target: Target) -> object:
     graph, device = job.graph, job.graph.device
     return (
         [(getattr(call.function, "__module__", ""), _full_name(call.function), call.modes) for call in graph.calls],
-        (str(graph), graph.forms, graph.borrowed),
-        [(example.request.key, [(v.shape, v.dtype) for v in example.vectors]) for example in job.examples],
+        (str(graph), graph.forms),
+        [(own.request.key, own.request.after, [(v.shape, v.dtype) for v in own.vectors]) for own in job.examples],
         (job.is_cautious, job.product_dtype, target, kernel_choices()),
         (torch.get_default_dtype(), torch.get_num_threads()),
         torch.cuda.get_device_name(device) if device.type == "cuda" else None,

@@ -15,12 +15,13 @@ from curvgan._compiler.obstacles import Place, Reason
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.cache import plan_for
 from curvgan._compiler.runtime.plan import Plan, Target
+from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
 from curvgan._errors import warn
 from curvgan._settings import kernel_choices
 
-MOST_REQUESTS = 24
+MOST_REQUESTS = 48
 _MOST_PLANS = 8
 _MOST_POSTPONEMENTS = 3
 
@@ -58,7 +59,7 @@ class CompiledGraph:
         repeats: Whether one call's requests have come twice, or out of their first order.
         is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
         last_asked: The keys of the requests of the last execution that made any.
-        derived: The graphs of its derivatives, for backward passes that create a graph.
+        blank_vector: For a request that needs none, and has to be a phase of its own.
     """
 
     def __init__(self, graph: Graph, contract: Contract, options: Options, ledger: Ledger, place: Place) -> None:
@@ -67,7 +68,8 @@ class CompiledGraph:
         self.requests: dict[Hashable, NotedRequest] = {}
         self.failure: Reason | None = None
         self.repeats, self.is_vetted = options.on_demand, False
-        self.derived: dict[Hashable, CompiledGraph] = {}
+        self.pullbacks = Pullbacks(first_free=max(graph.forms) + 1)
+        self.blank_vector = torch.zeros(1, device=self.device)
         self.last_asked: Collection[Hashable] = ()
         # The compiled backend serves every game of the process, so there each architecture has a ration of its own.
         weights = [form for form in contract.inputs.values() if form.requires_grad]

@@ -1,6 +1,7 @@
 """One run of a graph. Its derivatives all refer to the same inputs, whatever has become of the user's tensors since."""
 
 import copy
+import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from curvgan._compiler.graph import Request, alike
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph
 from curvgan._compiler.runtime.plan import Plan, PlanCall
+from curvgan._compiler.runtime.steps import Step, StepsInEffect
 from curvgan._settings import OutsideModes, PlainState
 from curvgan._torch_internals import in_transform, is_batched, version
 
@@ -18,6 +20,7 @@ _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: a {dtype} tensor "
     "of shape {shape} that a compiled function used. Change it after the backward pass, or out of place."
 )
+_NO_STEPS = StepsInEffect()  # until it has run
 
 
 class Execution:
@@ -34,6 +37,7 @@ class Execution:
         self._versions: dict[int, int] = {}
         self._call: PlanCall | None = None
         self._rehearsal: Rehearsal | None = None
+        self._in_call = self._in_rehearsal = _NO_STEPS
         self._asked: dict[Hashable, None] = {}
         self.results: dict[int, Tensor] = {}
         if contract.histories:
@@ -61,7 +65,7 @@ class Execution:
         if not call.holds:
             del call
             return compiled.become_cautious() and self.run_plan()
-        self._call, self._rehearsal = call, None
+        self._call, self._rehearsal, self._in_call = call, None, StepsInEffect()
         self.results = dict(zip(compiled.contract.results, call.results, strict=True))
         compiled.ledger.count_compiled_call()
         return True
@@ -69,6 +73,7 @@ class Execution:
     def rehearse(self, rehearsal: Rehearsal | None = None) -> None:
         """A ``rehearsal`` that is given has made the graph's calls on these very inputs."""
         self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
+        self._in_rehearsal = StepsInEffect()
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
     def seal(self, outputs: Mapping[int, Tensor]) -> None:
@@ -92,20 +97,41 @@ class Execution:
         self.require_unchanged(number for number, tensor in self._inputs.items() if tensor is self._aliases[number])
         return self._inputs
 
-    def derivative(self, request: Request, vectors: Sequence[Tensor]) -> Sequence[Any]:
+    def derivative(self, request: Request, vectors: Sequence[Tensor], after: Sequence[Step] = ()) -> Sequence[Any]:
         """The results of a request without vectors may be those of its last call."""
-        compiled, key = self.compiled, request.key
+        return self.take(Step(request, vectors, after))
+
+    def take(self, step: Step) -> Sequence[Any]:
+        """Its results may lie in memory that the steps which build on it read."""
+        compiled, request, vectors = self.compiled, step.request, step.vectors
         is_plain = not in_transform() and not is_batched(*vectors) and all(type(v) is Tensor for v in vectors)
+        is_plain = is_plain and all(key in compiled.requests for key in request.after)
         with PlainState(compiled.device):
-            if is_plain and (self._is_planned_for(key) or self.compile_on_demand(request, vectors)):
-                return self._planned_answer(key, vectors)
+            if is_plain and (self._is_planned_for(request.key) or self.compile_on_demand(request, vectors)):
+                return self._planned_answer(step)
             with OutsideModes():
-                if self._rehearsal is None:
-                    self.rehearse()
-                found = request.work(self._rehearsal, vectors)
+                found = request.work(self._rehearsed(step.after), vectors)
+                self._in_rehearsal.note(step)
                 if is_plain:
                     self.note(request, vectors)
         return found
+
+    def rehearsal_in_this_thread(self, steps: Sequence[Step]) -> Rehearsal:
+        """One that has taken these steps."""
+        if self._rehearsal is not None and self._rehearsal.thread != threading.get_ident():
+            self._rehearsal = None
+        with PlainState(self.compiled.device):
+            return self._rehearsed(steps)
+
+    def _rehearsed(self, steps: Sequence[Step]) -> Rehearsal:
+        if self._rehearsal is None:
+            self.rehearse()
+            self.results = {}
+        assert self._rehearsal is not None
+        for step in self._in_rehearsal.missing(steps):
+            step.request.work(self._rehearsal, step.vectors)
+            self._in_rehearsal.note(step)
+        return self._rehearsal
 
     def note(self, request: Request, vectors: Sequence[Tensor]) -> None:
         """A request that has been answered eagerly, for the next plan."""
@@ -123,7 +149,8 @@ class Execution:
         may_wait = compiled.options.on_demand and bool(vectors) and compiled.is_worth_compiling()
         if not (may_wait and compiled.note(request, vectors)):
             return False
-        self._ask(request.key)
+        for key in (*request.after, request.key):
+            self._ask(key)
         self._call = self._rehearsal = None
         self.unchanged_inputs()
         with OutsideModes():
@@ -138,14 +165,19 @@ class Execution:
     def _is_planned_for(self, key: Hashable) -> bool:
         return self._call is not None and key in self._call.plan.signature.answers
 
-    def _planned_answer(self, key: Hashable, vectors: Sequence[Tensor]) -> Sequence[Any]:
+    def _planned_answer(self, step: Step) -> Sequence[Any]:
         assert self._call is not None
-        self._ask(key)
-        if self._call.is_spent_for(key):
+        call, due = self._call, self._in_call.missing(step.after)
+        if any(call.is_spent_for(own.request.key) for own in (*due, step)):
             self.compiled.repeats = True  # so the next plan keeps its memory
-            self._call = self._call.plan.start(list(self.unchanged_inputs().values()))
-        found = self._call.answer(key, [vector.detach().contiguous() for vector in vectors])
-        if vectors and not self._call.plan.code.owns_results:
+            call = self._call = call.plan.start(list(self.unchanged_inputs().values()))
+            self._in_call, due = StepsInEffect(), list(step.after)
+        due.sort(key=lambda own: call.plan.signature.answers[own.request.key].phase)
+        for own in (*due, step):
+            self._ask(own.request.key)
+            found = call.answer(own.request.key, [vector.detach().contiguous() for vector in own.vectors])
+            self._in_call.note(own)
+        if step.vectors and not call.plan.code.owns_results:
             return [alike(value) if isinstance(value, Tensor) else value for value in found]
         return found
 

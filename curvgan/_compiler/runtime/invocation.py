@@ -21,7 +21,6 @@ from curvgan._compiler.replay import Replay
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph, Options
 from curvgan._compiler.runtime.execution import Execution
-from curvgan._compiler.runtime.higher_order import differentiable_pullback
 from curvgan._compiler.runtime.outputs import deliver
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._errors import CurvganError
@@ -241,7 +240,7 @@ class Invocation:
 
 
 def _backward(execution: Execution, pending: Pending) -> Backward:
-    return Backward(execution, pending.inputs, pending.orphans, differentiable_pullback)
+    return Backward(execution, pending.inputs, pending.orphans)
 
 
 def _numbers_if_whole(pending: Pending, losses: Sequence[Tensor]) -> tuple[int | None, ...] | None:

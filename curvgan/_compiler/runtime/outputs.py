@@ -9,8 +9,9 @@ from torch import Tensor
 from curvgan._compiler.capture.placeholders import become
 from curvgan._compiler.contract import Contract
 from curvgan._compiler.graph import Call, Ref, map_arguments
-from curvgan._compiler.runtime.backward import Backward, Wiring
+from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.execution import Execution
+from curvgan._compiler.runtime.nodes import Source, Wiring
 
 
 def deliver(
@@ -43,7 +44,8 @@ class _Outputs:
     ) -> None:
         self._contract, self._results, self._inputs, self._blanks = contract, results, inputs, blanks
         self._histories = {} if backward is None else contract.histories
-        self._wiring = None if backward is None else Wiring(backward)
+        self._backward = backward
+        self._wiring = None if backward is None else Wiring(backward, backward.base, contract.groups)
         self._plain: dict[int, Tensor] = {}
         self._tracked: dict[int, Tensor] = {}
         self._views: dict[tuple[Call, bool], dict[int | None, Tensor]] = {}
@@ -78,26 +80,25 @@ class _Outputs:
                 return self._inputs[number] if self._contract.inputs[number].requires_grad else self.plain(number)
             self.plain(number)
             return self._plain[number]
-        assert self._wiring is not None
+        assert self._backward is not None
         if number in self._contract.views:
             tensor = self._handed_out(number, self._view(number, self.tracked, is_tracked=True))
         elif number in self._contract.inputs:
             tensor = self._inputs[number].copy_(self._port(number, self._results[number]))
         else:
             tensor = self._handed_out(number, self._port(number, self.plain(number)))
-        self._wiring.backward.watch(number, tensor)
+        self._backward.watch(number, tensor)
         self._tracked[number] = tensor
         return tensor
 
     def _port(self, number: int, memory: Tensor) -> Tensor:
+        assert self._backward is not None
         assert self._wiring is not None
-        history, backward = self._histories[number], self._wiring.backward
-        for source in history.sources:
-            if source not in backward.sources:
-                backward.sources[source] = self.tracked(source)
-        borrowed = backward.borrowed
-        feeders = {n: borrowed[n] if n in borrowed else self.tracked(n) for n in history.feeders}
-        return self._wiring.port(number, memory, feeders)
+        history, sources = self._histories[number], self._backward.base.sources
+        for leaf in history.sources if self._contract.leaves else ():
+            if leaf not in sources:
+                sources[leaf] = Source(self.tracked(leaf))
+        return self._wiring.port(number, memory, [self.tracked(feeder) for feeder in history.feeders])
 
     def _view(self, number: int, operand: Callable[[int], Tensor], *, is_tracked: bool) -> Tensor:
         call = self._contract.views[number]

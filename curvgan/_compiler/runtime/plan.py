@@ -62,9 +62,9 @@ class PlanCall:
         return bool(phase) and self._call.is_spent_for(phase)
 
     def answer(self, key: Hashable, vectors: Sequence[Tensor]) -> list[Any]:
-        phase, _, part, form = self.plan.signature.answers[key]
-        tensors = iter((self._call(phase, vectors) if phase else self._call.first)[part])
-        return [next(tensors) if value is ... else value for value in form]
+        answer = self.plan.signature.answers[key]
+        tensors = iter((self._call(answer.phase, vectors) if answer.phase else self._call.first)[answer.part])
+        return [next(tensors) if value is ... else value for value in answer.form]
 
 
 def shows_stages() -> bool:

@@ -1,13 +1,13 @@
 """A trace's phases as separate functions, the first of which hands over what the others read."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, fx
 
 from curvgan._compiler.codegen.inductor import PhaseFunction, on_one_device
-from curvgan._compiler.codegen.splitting import split
-from curvgan._compiler.graph import Phase
+from curvgan._compiler.codegen.splitting import Handed, split
+from curvgan._compiler.phases import Phase
 from curvgan._compiler.runtime import cuda_graph
 from curvgan._compiler.runtime.cuda_graph import Capturing, Replayed
 from curvgan._kernels.native import workspace
@@ -26,18 +26,19 @@ class SplitCode:
     repeats, owns_results = True, False
 
     def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool, lasting: bool) -> None:
-        first, later = split(whole, phases)
-        given = list(phases[0].inputs.values())
-        self.is_generated, self._handed = generate, [phase.handed for phase in later]
-        self._functions = [PhaseFunction(first, given, generate=generate)]
+        parts = split(whole, phases)
+        self.is_generated, self._handed = generate, [part.handed for part in parts[1:]]
+        self._functions: list[PhaseFunction] = []
+        # Generated code is built for the strides that the earlier phases really give.
+        examples: dict[int, Sequence[Tensor]] = {}
+        givers = {own.phase for part in parts for own in part.handed}
+        for number, (part, phase) in enumerate(zip(parts, phases, strict=True)):
+            given = [*_picked(examples, part.handed), *phase.inputs.values()] if generate else []
+            self._functions.append(PhaseFunction(part.module, given, generate=generate))
+            if generate and number in givers:
+                examples[number] = self._functions[-1](*given)
         self.rereads = self._functions[0].passed_through
-        # Generated code is built for the strides that the first phase really gives.
-        examples = self._functions[0](*given) if later and generate else []
-        for (module, handed), phase in zip(later, phases[1:], strict=True):
-            self._functions.append(
-                PhaseFunction(module, [*examples[handed], *phase.inputs.values()], generate=generate)
-            )
-        self._capturing = [_capturing(module) for module in (first, *(phase.module for phase in later))]
+        self._capturing = [_capturing(part.module) for part in parts]
         values = tensors_in([node.meta.get("val") for node in whole.graph.nodes])
         gains = lasting and all(tensor.numel() * tensor.element_size() <= _MOST_CAPTURED for tensor in values)
         self._first = Replayed(
@@ -54,11 +55,19 @@ class SplitCode:
             later = self._lasting
         else:
             parts = zip(self._functions[1:], self._handed, self._capturing[1:], strict=True)
-            later = [Replayed(code, first[handed], own, after=0 if is_replayed else 2) for code, handed, own in parts]
-        call = SplitCall(first, later)
+            later = [
+                Replayed(code, _picked({0: first}, handed), own, after=0 if is_replayed else 2)
+                for code, handed, own in parts
+            ]
+        call = SplitCall(first, later, self._handed)
         if is_replayed:
             self._lasting, self._holder = later, weakref.ref(call)
         return call
+
+
+def _picked(results: Mapping[int, Sequence[Tensor]], handed: Sequence[Handed]) -> list[Tensor]:
+    """What is handed over by the phases whose results are given."""
+    return [results[phase][position] for phase, position in handed if phase in results]
 
 
 def _capturing(module: fx.GraphModule) -> Capturing | None:
@@ -68,11 +77,17 @@ def _capturing(module: fx.GraphModule) -> Capturing | None:
 
 
 class SplitCall:
-    def __init__(self, first: list[Tensor], later: Sequence[Replayed]) -> None:
-        self.first, self._later, self._workspace = first, later, workspace()
+    """What the first phase hands over is fixed in each of the ``later`` ones. What others hand over is an argument."""
+
+    def __init__(self, first: list[Tensor], later: Sequence[Replayed], handed: Sequence[Sequence[Handed]]) -> None:
+        self.first, self._later, self._handed, self._workspace = first, later, handed, workspace()
+        self._results: dict[int, Sequence[Tensor]] = {}
 
     def is_spent_for(self, number: int) -> bool:
         return False
 
     def __call__(self, number: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self._later[number - 1](*inputs)
+        results = self._later[number - 1](*_picked(self._results, self._handed[number - 1]), *inputs)
+        if any(own.phase == number for handed in self._handed for own in handed):
+            self._results[number] = results
+        return results

@@ -11,7 +11,7 @@ from curvgan._compiler.codegen.cpp.lowering import Lowering
 from curvgan._compiler.codegen.cpp.memory import Memory
 from curvgan._compiler.codegen.cpp.program import ARENA, Operation, PhaseCode, Program, Segment, Window
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
-from curvgan._compiler.graph import Phase
+from curvgan._compiler.phases import Phase
 from curvgan._kernels.native import Library
 
 _KERNEL = "using Kernel = int64_t (*)(const int64_t*, void*, void*, void*, void*);"

@@ -21,7 +21,8 @@ from curvgan._compiler.codegen.cpp.values import (
     viewed,
     views_in,
 )
-from curvgan._compiler.graph import Phase, without_repeats
+from curvgan._compiler.graph import without_repeats
+from curvgan._compiler.phases import Phase, earliest_phases
 from curvgan._evaluation.program import family, is_alias
 from curvgan._torch_internals import arguments_of, tree_leaves
 
@@ -163,9 +164,7 @@ class Lowering:
 
 def _times(graph: fx.Graph, phases: Sequence[Phase], repeats: bool) -> dict[fx.Node, int]:
     """Each node's phase. Work is put off until it is needed, unless it would then be done twice."""
-    times = {node: number for number, phase in enumerate(phases) for node in phase.inputs}
-    for node in graph.nodes:
-        times.setdefault(node, max((times[given] for given in node.all_input_nodes), default=0))
+    times = earliest_phases(graph, phases)
     if not repeats:
         returned = [set(phase.results) for phase in phases]
         for node in reversed(graph.nodes):

@@ -16,20 +16,18 @@ class Memory:
     """
 
     def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
-        """If later phases may repeat, what they read of the first one's outlives them all."""
-        ends = [
-            (number, instruction) for number, instruction in enumerate(instructions) if isinstance(instruction, End)
-        ]
-        self.lives = {view.buffer: (0, 0) for view in ends[0][1].given}
+        """If later phases may repeat, what they read of an earlier one's outlives them all."""
+        self.lives = {view.buffer: (0, 0) for view in next(own for own in instructions if isinstance(own, End)).given}
+        last_end = -1
         for number, instruction in enumerate(instructions):
-            for view in filter(
-                None, (*instruction.views, *(instruction.results if isinstance(instruction, OperatorCall) else ()))
-            ):
+            results = instruction.results if isinstance(instruction, OperatorCall) else ()
+            for view in filter(None, (*instruction.views, *results)):
                 first = self.lives.get(view.buffer, (number,))[0]
-                self.lives[view.buffer] = (
-                    first,
-                    len(instructions) if repeats and first <= ends[0][0] < number else number,
-                )
+                self.lives[view.buffer] = first, len(instructions) if repeats and first <= last_end else number
+            if isinstance(instruction, End):
+                for view in instruction.given:  # a later phase may be the first to read one
+                    self.lives.setdefault(view.buffer, (number, number))
+                last_end = number
         self._moved: dict[Buffer, Buffer] = {}
         for number, instruction in enumerate(instructions):
             if isinstance(instruction, Loop) and instruction.is_elementwise:

@@ -1,0 +1,44 @@
+"""The parts of a trace that each run in one go, and which of them may do each piece of work."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, fx
+
+
+class Phase(NamedTuple):
+    """The first runs once. Each later one may then run on inputs of its own.
+
+    Attributes:
+        inputs: Each with an example.
+        after: The later phases that have always run before this one, and whose values it may read.
+    """
+
+    inputs: Mapping[fx.Node, Tensor]
+    results: Sequence[fx.Node]
+    after: frozenset[int] = frozenset()
+
+
+def phases_that_need(graph: fx.Graph, phases: Sequence[Phase]) -> dict[fx.Node, set[int]]:
+    """For each node, the phases whose results depend on it."""
+    needed: dict[fx.Node, set[int]] = {node: set() for node in graph.nodes}
+    for number, phase in enumerate(phases):
+        for node in phase.results:
+            needed[node].add(number)
+    for node in reversed(graph.nodes):
+        for operand in node.all_input_nodes:
+            needed[operand] |= needed[node]
+    return needed
+
+
+def earliest_phases(graph: fx.Graph, phases: Sequence[Phase]) -> dict[fx.Node, int]:
+    """For each node, the first phase that has its operands and is sure to run before all that need it."""
+    sure = [{0, number, *phase.after} for number, phase in enumerate(phases)]
+    needed = phases_that_need(graph, phases)
+    times = {node: number for number, phase in enumerate(phases) for node in phase.inputs}
+    for node in graph.nodes:
+        if node not in times and node.op != "output":
+            operands = {times[operand] for operand in node.all_input_nodes}
+            possible = set(range(len(phases))).intersection(*(sure[user] for user in needed[node]))
+            times[node] = min(number for number in possible if operands <= sure[number])
+    return times

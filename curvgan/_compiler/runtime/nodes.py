@@ -1,0 +1,140 @@
+"""The nodes that stand for a graph in autograd.
+
+Each output has a node of its own, a *port*, which only notes the gradient that it receives. The sources lie behind
+*sinks*, one for each set of outputs that reaches them. A sink waits for all else that the engine can run, and then asks
+for one pullback of all that the ports have noted. So a pass runs one sweep, and touches no source that a plain pass
+would not.
+
+A port also has an edge to each output that feeds it. It sends nothing along that edge, unless somebody is watching the
+gradient there. Then its pullback stops at that output, and autograd carries the gradient on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from curvgan._compiler.contract import Groups, History
+from curvgan._compiler.replay import with_history_of
+from curvgan._compiler.runtime.steps import Step
+from curvgan._torch_internals import engine_needs, next_node_number, set_node_number
+
+
+class Source:
+    """A tensor that gradients go to."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # The engine cannot be asked about a leaf, so that goes in behind an alias. Another tensor may get a new history
+        # through a change in place, so a stand-in holds its present one.
+        with torch.set_grad_enabled(True):
+            self.edge = tensor[...] if tensor.is_leaf else with_history_of(tensor, _hollow(*_outline(tensor)))
+        self._nodes: list[Node] = []
+
+    def for_a_sink(self) -> Tensor:
+        if (node := self.edge.grad_fn) not in self._nodes:  # an alias gets a new node when its leaf is changed
+            self._nodes.append(node)  # type: ignore[arg-type]
+        return self.edge
+
+    def is_wanted(self) -> bool:
+        """By the running backward pass."""
+        return any(map(engine_needs, self._nodes))
+
+
+@dataclass(eq=False)
+class Part:
+    """The graph itself, or one extension of it, in one execution. Only its nodes and later parts keep it alive.
+
+    Attributes:
+        name: The number of its first result, or ``BASE``.
+        before: All the parts that it builds on.
+        step: For an extension, the request that made it.
+        rank: The engine runs its sinks after every node with a higher number.
+        freed: The nodes that a plain backward pass would have freed by now, as bits.
+    """
+
+    name: int
+    histories: Mapping[int, History]
+    sources: dict[int, Source]
+    before: Sequence[Part] = ()
+    step: Step | None = None
+    rank: int = field(default_factory=next_node_number)
+    freed: int = 0
+
+
+class Receiver(Protocol):
+    def receive(
+        self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]
+    ) -> list[Tensor | None]: ...
+
+    def hand_out(self, part: Part, numbers: Sequence[int]) -> list[Tensor | None]: ...
+
+
+class Wiring:
+    """Makes the ports of one part, and each sink when the first port needs it."""
+
+    def __init__(self, receiver: Receiver, part: Part, groups: Groups) -> None:
+        self._receiver, self._part, self._groups = receiver, part, groups
+        self._tokens: dict[tuple[int, ...], list[Tensor]] = {}
+
+    def port(self, number: int, memory: Tensor, feeders: Sequence[Tensor]) -> Tensor:
+        tokens = [token for group in self._groups[number] for token in self._tokens_of(group, memory.device)]
+        if not tokens:  # it depends only on leaves that nobody holds, and must still require a gradient
+            tokens = [torch.empty(0, device=memory.device, requires_grad=True)]
+        # A pass that creates a graph needs these tensors' places in autograd, and neither their values nor versions.
+        with saved_tensors_hooks(_outline, lambda outline: _hollow(*outline)):
+            output = _Port.apply((self._receiver, self._part, number, memory, len(tokens)), *tokens, *feeders)
+        set_node_number(output.grad_fn, self._part.rank + 1)
+        return output
+
+    def _tokens_of(self, group: tuple[int, ...], device: torch.device) -> list[Tensor]:
+        if group not in self._tokens:
+            self._tokens[group] = []
+            for owner in (*self._part.before, self._part):
+                if numbers := [number for number in group if number in owner.sources]:
+                    edges = [owner.sources[number].for_a_sink() for number in numbers]
+                    token = _Sink.apply((self._receiver, owner, numbers, device), *edges)
+                    set_node_number(token.grad_fn, owner.rank)
+                    self._tokens[group].append(token)
+        return self._tokens[group]
+
+
+def _outline(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _hollow(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+class _Sink(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, facts: tuple[Receiver, Part, Sequence[int], torch.device], *sources: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.receiver, ctx.part, ctx.numbers, device = facts
+        return torch.empty(0, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.receiver.hand_out(ctx.part, ctx.numbers)
+
+
+class _Port(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, facts: tuple[Receiver, Part, int, Tensor, int], *edges: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.receiver, ctx.part, ctx.number, memory, ctx.tokens = facts
+        ctx.feeders = len(edges) - ctx.tokens
+        ctx.save_for_backward(output := memory.detach(), *edges[ctx.tokens :])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        nothing = (None,) * (1 + ctx.tokens)
+        if gradient is None:
+            return nothing + (None,) * ctx.feeders
+        return *nothing, *ctx.receiver.receive(ctx.part, ctx.number, gradient, lambda: ctx.saved_tensors)

@@ -1,0 +1,118 @@
+"""The pullbacks that backward passes ask of one graph.
+
+A pullback's seeds are values with numbers, and so are its results if it creates a graph. It then *extends* the graph:
+later pullbacks may start from those results, and read all that it computed on the way.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.contract import Groups, History
+from curvgan._compiler.graph import Ref, Request, TensorForm
+from curvgan._compiler.replay import Replay, pull_back
+
+_MOST_KEPT = 256
+
+
+class Question(NamedTuple):
+    """The gradients in ``wrt`` and then in ``stops``, from one seed for each of the ``heads``.
+
+    Attributes:
+        seeds: The number of each that an earlier pullback has brought, or ``None`` for one that comes now.
+        tracked: If it creates a graph, whether each seed requires a gradient.
+        occurrence: Tells apart the extensions that answer the same question, and are alive together.
+    """
+
+    heads: tuple[int, ...]
+    seeds: tuple[int | None, ...]
+    wrt: tuple[int, ...]
+    stops: tuple[int, ...]
+    tracked: tuple[bool, ...] | None = None
+    occurrence: int = 0
+
+
+@dataclass(eq=False)
+class Pullback:
+    """A question with numbers for its values.
+
+    Attributes:
+        sources: The seeds that require a gradient.
+        results: Empty unless it creates a graph.
+        passed: By part, the nodes that plain autograd would run, as bits.
+        after: The keys of the requests that it builds on.
+        forms: Of the results that are not ``None``. This and what follows are read off its first rehearsal.
+    """
+
+    question: Question
+    seeds: tuple[int, ...]
+    sources: frozenset[int]
+    results: tuple[int, ...]
+    passed: Mapping[int, int]
+    after: tuple[Hashable, ...]
+    forms: Mapping[int, TensorForm] | None = None
+    histories: Mapping[int, History] = field(default_factory=dict)
+    groups: Groups = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.key = repr((self.question, self.seeds, self.results))
+
+    @property
+    def request(self) -> Request:
+        return Request(self.key, self.answer, after=self.after)
+
+    def answer(self, replay: Replay, vectors: Sequence[Tensor]) -> list[Tensor | None]:
+        question = self.question
+        new = [number for number, earlier in zip(self.seeds, question.seeds, strict=True) if earlier is None]
+        for number, vector in zip(new, vectors, strict=False):
+            replay.take_seed(number, vector, is_source=number in self.sources)
+        # In a trace, the gates' rule may have left out an earlier result that is zero.
+        pairs = [(head, seed) for head, seed in zip(question.heads, self.seeds, strict=True) if head in replay.values]
+        refs = (
+            [Ref(head) for head, _ in pairs],
+            [Ref(seed) for _, seed in pairs],
+            [Ref(number, is_source=True) for number in question.wrt],
+            [Ref(number) for number in question.stops],
+        )
+        if not self.results:
+            return pull_back(*replay.resolved(refs))
+        with torch.enable_grad(), replay.extending(self.results[0]):
+            found = replay.invoke(_gradients, refs, {})
+        replay.values |= {n: result for n, result in zip(self.results, found, strict=True) if result is not None}
+        return [None if result is None else result.detach() for result in found]
+
+
+def _gradients(
+    heads: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor], stops: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Each in memory of its own, since the engine may hand a seed through."""
+    return [None if found is None else found.clone() for found in pull_back(heads, seeds, wrt, stops)]
+
+
+class Pullbacks:
+    """Those of one graph. Their numbers follow the graph's own."""
+
+    def __init__(self, first_free: int) -> None:
+        self._numbers = count(first_free)
+        self._known: dict[Question, Pullback] = {}
+
+    def known(self, question: Question) -> Pullback | None:
+        return self._known.get(question)
+
+    def new(self, question: Question, histories: Sequence[History], after: Sequence[Hashable]) -> Pullback:
+        """``histories`` are those of its heads."""
+        seeds = tuple(next(self._numbers) if number is None else number for number in question.seeds)
+        sources = frozenset(n for n, is_tracked in zip(seeds, question.tracked or (), strict=False) if is_tracked)
+        results = () if question.tracked is None else islice(self._numbers, len(question.wrt) + len(question.stops))
+        passed: dict[int, int] = {}
+        for history in histories:
+            for part, nodes in history.nodes_towards(question.wrt).items():
+                passed[part] = passed.get(part, 0) | nodes
+        pullback = Pullback(question, seeds, sources, tuple(results), passed, tuple(after))
+        if len(self._known) < _MOST_KEPT:
+            self._known[question] = pullback
+        return pullback
