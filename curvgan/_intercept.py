@@ -26,10 +26,21 @@ def plainly(func: Any, args: Any, kwargs: Any) -> Any:
 class OnEachCall(TorchFunctionMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self._handler = handler
+        self.handler = handler
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(func, args, kwargs or {})
+        return self.handler(func, args, kwargs or {})
+
+
+class Welcoming(OnEachCall):
+    """Compiled functions stay compiled under this mode, whose handler then gets only the calls that they make eagerly.
+
+    ``game`` has what a game needs of their captures.
+    """
+
+    def __init__(self, handler: Handler, game: Any = None) -> None:
+        super().__init__(handler)
+        self.game = game
 
 
 def on_each_operator(handler: Handler) -> AbstractContextManager[Any]:

@@ -13,13 +13,14 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+Entry = tuple[Any, str]  # a function's owner and its name there
 
 fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
 # On lists of tensors, in one call and on a GPU in a few kernels.
@@ -30,6 +31,8 @@ DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad
 # What a function mode sees when a block such as ``no_grad`` begins or ends.
 SET_GRAD_MODE: Any = torch._C._set_grad_enabled
+# And when autograd moves the hooks of a tensor that a custom Function has changed in place.
+SET_HOOKS: Any = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
 
 _SPECTRA = {
     "LinalgSvdBackward0": "_saved_S",
@@ -231,11 +234,25 @@ def without_subclass_overrides() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def thread_state() -> tuple[object, ...]:
+def without_innermost_mode() -> Any:
+    """As while that function mode handles a call."""
+    return torch.overrides._pop_mode_temporarily()
+
+
+class ThreadState(NamedTuple):
+    grad: bool
+    casts: object
+    default_dtype: torch.dtype
+    inference: bool
+    transformed: bool
+    saving: str | None  # the home of the saved-tensor hooks
+
+
+def thread_state() -> ThreadState:
     """Equal whenever this thread's grad mode, autocast, inference mode, transforms and saved-tensor hooks are."""
     C = torch._C
     hooks = C._autograd._top_saved_tensors_default_hooks(False)
-    return (
+    return ThreadState(
         C.is_grad_enabled(),
         C._is_any_autocast_enabled() and current_casts(),
         C.get_default_dtype(),
@@ -266,24 +283,69 @@ def is_autograd_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def unannounced_entries() -> list[tuple[Any, str]]:
-    """The owners and names of the functions through which a tensor gets into C++ without a function mode's notice.
+def unannounced_entries() -> tuple[Entry, list[Entry], list[Entry]]:
+    """The functions through which a tensor gets into C++ without a function mode's notice.
 
-    The first is called for every custom Function, and the others before a ``torch.func`` transform wraps its inputs.
+    They are the one for every custom Function, those before a ``torch.func`` transform wraps its inputs, and those
+    that ``DistributedDataParallel`` runs around its module.
     """
     transforms, vmap = (importlib.import_module(f"torch._functorch.{name}") for name in ("eager_transforms", "vmap"))
-    return [
+    nestings = [(transforms, f"{name}_increment_nesting") for name in ("grad", "jvp", "_func")]
+    return (
         (torch.autograd.function._SingleLevelFunction, "apply"),
-        (transforms, "grad_increment_nesting"),
-        (transforms, "jvp_increment_nesting"),
-        (transforms, "_func_increment_nesting"),
-        (vmap, "vmap_increment_nesting"),
-    ]
+        [*nestings, (vmap, "vmap_increment_nesting")],
+        [(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")],
+    )
 
 
 def apply_custom_function(function: type, *args: Any, **kwargs: Any) -> Any:
     """What the first of the ``unannounced_entries`` does."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
+
+
+def node_output_forms(node: Any) -> Sequence[Any]:
+    """The ``shape``, ``dtype`` and ``device`` of each gradient that this node takes."""
+    return node._input_metadata
+
+
+def replace_module_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Calling the module then calls this, with the same arguments. Copies and pickles of the module keep it."""
+    vars(module).pop("_compiled_call_impl", None)  # which Module.compile sets
+    vars(module)["_call_impl"] = call
+
+
+def module_call_of(module: torch.nn.Module) -> Any:
+    """What ``replace_module_call`` has put there, or ``None``."""
+    return vars(module).get("_call_impl")
+
+
+def calling_module(call: object) -> torch.nn.Module:
+    """The innermost running module that was given this ``call``. PyTorch passes only the arguments on."""
+    frame = sys._getframe(1)
+    while True:
+        if isinstance(module := frame.f_locals.get("self"), torch.nn.Module) and module_call_of(module) is call:
+            return module
+        frame = frame.f_back  # type: ignore[assignment]
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As ``torch.compiler.disable``, which would load Dynamo at import."""
+    return torch._disable_dynamo(function)
+
+
+def plain_module_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its ``forward`` with all hooks."""
+    return type(module)._call_impl.__get__(module)
+
+
+def holds_subgraphs(graph: torch.fx.Graph) -> bool:
+    """Whether Dynamo has put some of the user's code into graphs of its own, under a higher-order operator."""
+    return any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in graph.nodes)
+
+
+def leave_frame_to_python(reason: str) -> NoReturn:
+    """For a backend of ``torch.compile``. Dynamo then tries the functions that this one calls."""
+    raise torch._dynamo.exc.SkipFrame(reason)
 
 
 def compiler_stance() -> Any:

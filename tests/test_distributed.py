@@ -25,6 +25,10 @@ def test_a_users_game_on_two_ranks():
     assert torchrun("tests.two_ranks").count("is done") == 2
 
 
+def test_a_compiled_network_under_ddp():
+    assert torchrun("tests.two_compiled_ranks").count("is done") == 2
+
+
 def test_two_ranks_train_as_one_process_does(tmp_path):
     pytest.importorskip("tyro")
     from curvgan._cli.main import main

@@ -14,7 +14,7 @@ from curvgan._compiler.capture import tree
 from curvgan._compiler.codegen import inductor
 from curvgan._compiler.codegen.cpp import operators
 from curvgan._compiler.runtime import plan
-from tests import awkward, compiling, oracles
+from tests import compiling, oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -28,9 +28,9 @@ def with_obstacles(D, x):
     spread = score.std()
     low = float(score.detach().min())  # first
     wide = f"{spread.detach():.2f}"  # second
-    cubed = awkward.Cube.apply(D(x))  # third
+    picked = D(x)[score > 0].sum()  # third
     noise = torch.distributions.Normal(D(x), 1.0, validate_args=True).rsample()  # fourth
-    return (cubed + noise).mean() + low + len(wide)
+    return (picked + noise).mean() + low + len(wide)
 
 
 def line_of(function, word):
@@ -93,7 +93,7 @@ def test_rare_shapes_run_eagerly_while_the_usual_ones_stay_compiled(monkeypatch)
             assert ran_compiled(4)
         assert len(plans) <= 9
         assert [ran_compiled(100) for _ in range(12)][-1]  # a shape that becomes usual later
-    assert len(compiled._compiler.tree.root.children) <= 12
+    assert len(compiled.compiler.tree.root.children) <= 12
     assert {own.cause for own in curvgan.explain(compiled).obstacles} == {obstacles.RARE_SHAPES.cause}
 
 

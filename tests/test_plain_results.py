@@ -496,13 +496,13 @@ def a_hook_registered_inside(wrap):
     return train(D, wrap(lambda x: slope_of(D(x.requires_grad_()), x).square().sum()))
 
 
-@program("Cube is a custom")
+@program()
 def a_custom_function(wrap):
     D = net(awkward.Apply(awkward.Cube.apply))
     return train(D, wrap(lambda x: D(x).square().mean()))
 
 
-@program("checkpointing")
+@program("a checkpoint that changes")
 def a_checkpoint(wrap):
     D = net(nn.BatchNorm1d(4), nn.Dropout(), nn.Tanh())
     return train(D, wrap(lambda x: D[4](checkpoint(D[1:4], D[0](x), use_reentrant=False)).square().mean()))
@@ -780,7 +780,7 @@ def test_what_is_dropped_is_freed():
     compiled = curvgan.compile(lambda x, D=D: slope_of(D(x.requires_grad_()), x).square().sum(), generate=False)
     for _ in range(3):
         optimizer.step(torch.randn(6, 2)), compiled(batch()).backward()
-    alive = [weakref.ref(own) for own in (optimizer.game.parameters()[0], D[0].weight, compiled._compiler.tree)]
+    alive = [weakref.ref(own) for own in (optimizer.game.parameters()[0], D[0].weight, compiled.compiler.tree)]
     del optimizer, compiled, D
     gc.collect()
     assert [own() for own in alive] == [None] * 3

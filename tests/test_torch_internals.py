@@ -176,7 +176,7 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
         forward = backward = staticmethod(lambda ctx, x: x.clone())
 
     apply, seen, x = Same.apply, set(), torch.ones(2, requires_grad=True)
-    (owner, name), *others = internals.unannounced_entries()
+    (owner, name), others, _ = internals.unannounced_entries()
     announced = classmethod(lambda *args: seen.add(name) or internals.apply_custom_function(*args))
     monkeypatch.setattr(owner, name, announced, raising=False)
     for module, entry in others:

@@ -16,7 +16,7 @@ _REGISTRY = {
         Backend("autograd", _rules.STOCK, partial(Eager.run, way_out="fast")),
         Backend("func", _rules.REPLAYED, forward_over_reverse),
         Backend("finite-difference", _rules.REPLAYED, FiniteDifference()),
-        Backend("fast", _rules.FAST, Eager.run),
+        Backend("fast", _rules.FAST, Eager.run_with_compiled_parts),
         Backend("compiled", _rules.FAST, Compiled()),
     )
 }
@@ -25,7 +25,7 @@ EAGER_BACKENDS = tuple(name for name in BACKENDS if name != "compiled")
 REPLAYING = "func", "finite-difference"
 AUTO = "fast"
 # Gradients alone, with no graph kept, for the first-order methods.
-FIRST_ORDER = Backend("first-order", _rules.STOCK, partial(Eager.run, way_out="fast", twice=False))
+FIRST_ORDER = Backend("first-order", _rules.STOCK, partial(Eager.run_with_compiled_parts, way_out="fast", twice=False))
 
 BackendChoice = str | FiniteDifference | Compiled | Backend
 

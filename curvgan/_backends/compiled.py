@@ -14,7 +14,7 @@ from torch import Tensor
 from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Derivatives, Fusing, Work
 from curvgan._backends.wiring import wiring_of
-from curvgan._compiler.entry import new_compiler
+from curvgan._compiler.calling import new_compiler
 from curvgan._compiler.graph import Request
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import Evaluation
@@ -68,15 +68,13 @@ def evaluate(
     Otherwise PyTorch's engine differentiates it, through the compiled graphs and the eager calls between them. Hooks on
     every module cost a small network much, so without ``names_layers`` they start at the first obstacle.
     """
-    from curvgan._compiler.runtime.invocation import GameHooks, Invocation
-
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
     with evaluation.watching(rules) as handler, ExitStack() as stack:
         watch_modules = partial(evaluation.watch_modules, stack)
         if names_layers:
             watch_modules()
-        invocation = Invocation(compiler, handler, GameHooks((purpose, twice), evaluation.snapshot, watch_modules))
+        invocation = compiler.invocation(handler, evaluation.hooks((purpose, twice), watch_modules))
         with invocation.capturing() as capture:
             whole = invocation.finish_whole(capture, evaluation.call())
     if not names_layers:
@@ -84,10 +82,7 @@ def evaluate(
     if whole is not None and whole.execution.is_planned:
         return _OneGraph(whole, evaluation, None)
     eager = Eager(evaluation, twice=twice)
-    is_vetted = not twice or evaluation.is_twice_differentiable
-    for compiled in invocation.unvetted:
-        compiled.is_vetted = is_vetted
-    return _OneGraph(whole, evaluation, eager) if whole is not None and is_vetted else eager
+    return _OneGraph(whole, evaluation, eager) if whole is not None and eager.is_vetted else eager
 
 
 class _OneGraph(Fusing):

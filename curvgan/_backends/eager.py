@@ -1,6 +1,8 @@
 """Double backward, run by PyTorch's engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +17,18 @@ from curvgan._rules.marks import Kind, marks_on
 from curvgan._rules.penalties import custom_nodes, function_name, is_once_differentiable, watch_backward, why_not_twice
 from curvgan._rules.routing import Rules
 
+_LAYER_BY_LAYER = ContextVar("layer_by_layer", default=False)
+
+
+@contextmanager
+def layer_by_layer() -> Iterator[None]:
+    """For a profile, which needs each layer's own calls. Compiled modules run eagerly in the games of this block."""
+    token = _LAYER_BY_LAYER.set(True)
+    try:
+        yield
+    finally:
+        _LAYER_BY_LAYER.reset(token)
+
 
 class Eager:
     """Keeps each gradient's graph if it is to differentiate ``twice``. A product is then one backward pass."""
@@ -24,6 +38,7 @@ class Eager:
         self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
         self.custom = custom_nodes(evaluation.inspect())
+        self.is_vetted = evaluation.vet_graphs(twice=twice)
         # Gradients are still right, so only a product raises this.
         self._refusal: str | None = None
         for node in self.custom if twice else ():
@@ -34,6 +49,13 @@ class Eager:
     @classmethod
     def run(cls, evaluation: Evaluation, rules: Rules, **options: Any) -> "Eager":
         evaluation.run(rules)
+        return cls(evaluation, **options)
+
+    @classmethod
+    def run_with_compiled_parts(cls, evaluation: Evaluation, rules: Rules, **options: Any) -> "Eager":
+        if _LAYER_BY_LAYER.get():
+            return cls.run(evaluation, rules, **options)
+        evaluation.run_with_compiled_parts(rules, twice=options.get("twice", True))
         return cls(evaluation, **options)
 
     def custom_functions(self) -> list[tuple[str, Layer | None]]:

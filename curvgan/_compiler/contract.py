@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from curvgan._compiler.graph import Call, Graph, TensorForm
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._evaluation.state import storage_of
+from curvgan._rules.cures.saturation import remembers_logits
 from curvgan._rules.graph import nodes_behind
 from curvgan._torch_internals import node_number, version
 
@@ -74,6 +75,7 @@ class Contract:
         histories: Of the outputs and written inputs that have one, and of the values that such views are made from.
         feeding: Those of them whose gradient the user's code can watch.
         guarded: The inputs that need no copy, since every history forbids changing them.
+        probabilities: The results that come from a sigmoid.
         dtypes: Of the values that are differentiated.
     """
 
@@ -86,6 +88,7 @@ class Contract:
     histories: Mapping[int, History]
     feeding: tuple[int, ...]
     guarded: frozenset[int]
+    probabilities: tuple[int, ...]
     dtypes: frozenset[torch.dtype]
 
     @cached_property
@@ -138,6 +141,7 @@ def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
         histories=histories,
         feeding=feeding,
         guarded=frozenset(inputs).intersection(*(history.saved for history in histories.values())),
+        probabilities=tuple(number for number in results if remembers_logits(values[number])),
         dtypes=frozenset(form.dtype for form in forms.values() if form.requires_grad),
     )
 

@@ -7,42 +7,53 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import update_wrapper
 from types import MethodType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-import torch
+from torch import nn
 
-from curvgan import _rules
-from curvgan._errors import CurvganError, warn
-from curvgan._rules.penalties import NO_GRAPH
-from curvgan._rules.routing import uncompiled
-from curvgan._settings import interruptible
-from curvgan._torch_internals import function_modes
+from curvgan._compiler.calling import Compilation
+from curvgan._compiler.modules import compilation_of, compile_in_place
+from curvgan._errors import CurvganError
 
 if TYPE_CHECKING:
-    from curvgan._compiler.runtime.invocation import Compiler
     from curvgan._compiler.runtime.report import Explanation
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Network = TypeVar("Network", bound=nn.Module)
 
 
+@overload
+def compile(target: Network, /, *, generate: bool = True, strict: bool = False) -> Network: ...
+
+
+@overload
 def compile(
-    function: Callable[Arguments, Result], /, *, generate: bool = True, strict: bool = False
-) -> Callable[Arguments, Result]:
-    """Compile a function of tensors, such as a loss with a gradient penalty. Call it as before.
+    target: Callable[Arguments, Result], /, *, generate: bool = True, strict: bool = False
+) -> Callable[Arguments, Result]: ...
 
-    Its Python runs at every call, and its tensor work runs as compiled code from the second call on. It gives what the
-    plain function gives. What cannot be compiled runs as under ``fast_double_backward()``, and ``explain`` names it.
+
+def compile(target: Any, /, *, generate: bool = True, strict: bool = False) -> Any:
+    """Compile a module in place and return it, or compile a function such as a loss or a whole training step.
+
+    Call it as before, and differentiate its results to any order. Its Python runs at every call, and its tensor work
+    runs as compiled code from the second step on. It gives what the plain one gives. What cannot be compiled runs as
+    under ``fast_double_backward()``, and ``explain`` names it.
 
     Args:
         generate: ``False`` runs the traces without generating machine code, for a quick start.
         strict: Raise a ``CurvganError`` at the first obstacle, where a part would run eagerly.
     """
-    if not callable(function):
+    if isinstance(target, nn.Module):
+        compile_in_place(target, generate, strict)
+        return target
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        raise CurvganError(f"compile takes a module, not its class. Pass {target.__name__}(...).")
+    if not callable(target):
         raise CurvganError(
-            f"compile takes a function, not a {type(function).__name__}. Pass the loss without calling it."
+            f"compile takes a module or a function, not a {type(target).__name__}. Pass a loss without calling it."
         )
-    return CompiledFunction(function, generate, strict)
+    return CompiledFunction(target, generate, strict)
 
 
 def explain(compiled: object, /) -> Explanation:
@@ -50,8 +61,10 @@ def explain(compiled: object, /) -> Explanation:
 
     The result prints, and has ``calls``, ``compiled_calls``, ``obstacles`` and ``to_dict()``.
     """
-    for candidate in (compiled, getattr(compiled, "__func__", None), getattr(compiled, "forward", None)):
-        compiler = getattr(getattr(candidate, "__func__", candidate), "_compiler", None)
+    own = compilation_of(compiled) if isinstance(compiled, nn.Module) else None
+    for candidate in (own, compiled, getattr(compiled, "forward", None)):
+        candidate = getattr(candidate, "__func__", candidate)
+        compiler = candidate.compiler if isinstance(candidate, Compilation) else getattr(candidate, "_compiler", None)
         if compiler is not None:
             return compiler.ledger.explanation()
     raise CurvganError(
@@ -60,37 +73,16 @@ def explain(compiled: object, /) -> Explanation:
     )
 
 
-def new_compiler(**options: Any) -> Compiler:
-    # Here, since these register operators and take a second to import.
-    from curvgan._compiler.runtime.compiled_graph import Options
-    from curvgan._compiler.runtime.invocation import Compiler
-
-    return Compiler(Options(**options))
-
-
-class CompiledFunction:
+class CompiledFunction(Compilation):
     """A copy, by ``deepcopy`` or ``pickle``, holds a copy of the function and compiles for itself."""
 
     def __init__(self, function: Callable[..., Any], generate: bool, strict: bool) -> None:
+        super().__init__(generate, strict)
         update_wrapper(self, function, updated=())
-        self._function, self._compiler = function, new_compiler(generate=generate, strict=strict)
+        self._function = function
 
-    @interruptible
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        from curvgan._compiler.runtime.invocation import Capture, Invocation
-
-        # A compiled function that calls this one collects its work with the rest.
-        if torch.compiler.is_compiling() or any(isinstance(mode, Capture) for mode in function_modes()):
-            return self._function(*args, **kwargs)
-        self._compiler.ledger.count_call()
-        if not self._compiler.can_capture():
-            return self._function(*args, **kwargs)
-        rules = _rules.added_line()
-        with uncompiled(), Invocation(self._compiler, rules).capturing():
-            result = self._function(*args, **kwargs)
-        if rules.adds_a_constant:
-            warn(NO_GRAPH)
-        return result
+        return self.run(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a decorator of a method."""
@@ -102,7 +94,7 @@ class CompiledFunction:
         with suppress(ImportError, AttributeError, ValueError):
             if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
                 return name
-        options = self._compiler.options
+        options = self.compiler.options
         return CompiledFunction, (self._function, options.generate, options.strict)
 
     def __repr__(self) -> str:

@@ -19,9 +19,10 @@ class Reason(NamedTuple):
     cause: str
     advice: str
 
-    def about(self, name: str) -> "Reason":
+    def about(self, name: str, **others: str) -> "Reason":
         """With a function's name filled in."""
-        return self._replace(cause=self.cause.format(name=name.strip("_") if name.startswith("_") else name))
+        name = name.strip("_") if name.startswith("_") else name
+        return self._replace(cause=self.cause.format(name=name, **others))
 
 
 class Place(NamedTuple):
@@ -100,13 +101,22 @@ DRAWS_BY_VALUES = Reason(
     "Draw with torch.rand_like or torch.randn_like, and then compare or scale.",
 )
 NEEDS_AUTOGRAD = Reason("{name} needs autograd's own graph of the tensor, which ends a compiled graph.", _ELSEWHERE)
+BACKWARD = Reason("A backward pass ends a graph.", "")
 GRADIENT_ACROSS_GRAPHS = Reason(
     "This gradient passes through a hook, or through work from before the present graph.",
     "Remove any obstacle between the forward pass and this line, and compute both in the compiled function.",
 )
-CUSTOM_FUNCTION = Reason(
-    "{name} is a custom autograd Function, whose Python has to run.",
-    "Write it in plain PyTorch operations, if autograd gives the derivative that you want.",
+STATEFUL_FUNCTION = Reason(
+    "{name} is a custom autograd Function that uses {state}, so its Python has to run.",
+    "Pass what it needs as arguments of apply, and keep logging and counters outside it.",
+)
+OPAQUE_FUNCTION = Reason(
+    "{name} is a custom autograd Function that reads values, draws random numbers or leaves PyTorch.",
+    "Write its forward and its backward in differentiable PyTorch operations.",
+)
+REBOUND = Reason(
+    "A name that a custom autograd Function uses has changed between its forward and its backward pass.",
+    "Pass the value as an argument of apply.",
 )
 FOREIGN_FUNCTION = Reason(
     "{name} is not one of PyTorch's own operators, so it runs eagerly.", "Write it in plain PyTorch operations."
@@ -131,8 +141,8 @@ RARE_SHAPES = Reason(
     "Pad or crop to a few fixed shapes. Those that keep coming back are compiled.",
 )
 SAVED_TENSOR_HOOKS = Reason(
-    "{name} runs under activation checkpointing or other hooks on saved tensors.",
-    "Leave the checkpoint out if the memory allows.",
+    "{name} runs under hooks on saved tensors, or in a checkpoint that changes a tensor such as running statistics.",
+    "Leave the hooks out if the memory allows, or take layers with such state out of the checkpoint.",
 )
 TRANSFORM = Reason(
     "A torch.func transform or forward-mode differentiation runs eagerly.",
@@ -140,8 +150,8 @@ TRANSFORM = Reason(
 )
 INFERENCE_MODE = Reason("{name} runs in inference mode, or on a tensor that was made there.", "Use torch.no_grad().")
 WATCHED = Reason(
-    "A Game, fast_double_backward(), a tracer or anomaly detection is watching the calls, so they run eagerly.",
-    "Call the compiled function outside that block. For a Game, use optimizer.compile().",
+    "A tracer, a profile, anomaly detection or a backend that needs every call is watching, so the calls run eagerly.",
+    "Call the compiled function outside that block. For a Game, use the default backend or optimizer.compile().",
 )
 LEAVES_PYTHON = Reason(
     "A tensor is handed to TorchScript, an extension, another thread or a constructor such as Variable.",
@@ -158,6 +168,10 @@ DISAGREED = Reason(
 SINGULAR_POINT = Reason(
     "In the graph that ends here, a sigmoid has saturated under a logarithm, which needs an eager cure.",
     "Compute the loss from logits, with binary_cross_entropy_with_logits or logsigmoid.",
+)
+NO_GAIN = Reason(
+    "Calls with these shapes measured slower compiled than plain, so they run as plain PyTorch.",
+    "Compile the whole step, or use larger batches. strict=True keeps them compiled.",
 )
 MANY_DERIVATIVES = Reason(
     "Too many different derivatives are asked of the graph that ends here.",

@@ -1,9 +1,9 @@
 """One run of the user's loss."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from curvgan._evaluation import guards
 from curvgan._evaluation.audit import Audit
 from curvgan._evaluation.layers import LayerTracker, describe
 from curvgan._evaluation.state import Snapshot
-from curvgan._intercept import Handler, OnEachCall
+from curvgan._intercept import Handler, OnEachCall, Welcoming
 from curvgan._rules import UNCURED, UNDER_TRANSFORMS
 from curvgan._rules.cures.matrices import TIED, is_tied
 from curvgan._rules.graph import nodes_behind, reached
@@ -22,6 +22,26 @@ from curvgan._rules.marks import Kind, Mark, marks_on
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.saving import KEEP
+
+
+class Vettable(Protocol):
+    is_vetted: bool
+
+
+class GameHooks(NamedTuple):
+    """What a game needs of a compiler's capture.
+
+    Attributes:
+        purpose: Graphs are kept apart by it, so that no player's turn computes another's gradients.
+        snapshot: Keeps the user's tensors and generators that are about to change.
+        on_obstacle: Is called before anything runs eagerly.
+        unvetted: Gets the graphs that run eagerly, under all the game's checks, since they have not passed those yet.
+    """
+
+    purpose: Hashable
+    snapshot: Snapshot
+    on_obstacle: Callable[[], None]
+    unvetted: list[Vettable]
 
 
 class Evaluation:
@@ -43,6 +63,7 @@ class Evaluation:
         self.called: set[int] = set()  # the ids of the modules that ran
         self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
         self.marks: list[Mark] = []  # those that rules left on the graph
+        self._unvetted: list[Vettable] = []
         self._refusal: str | None = None  # why no backend can take a second derivative
         self._formula_refusal: str | None = None  # why none can that uses PyTorch's formulas for one
 
@@ -55,6 +76,24 @@ class Evaluation:
             self.watch_modules(stack)
             with observer or nullcontext(), OnEachCall(handler):
                 self.call()
+
+    def run_with_compiled_parts(self, rules: Rules, *, twice: bool) -> None:
+        """As ``run``, but what the user has compiled stays so. It is vetted for this very game."""
+        purpose = twice, hash(tuple(map(id, self.parameters)))
+        with self.watching(rules) as handler, ExitStack() as stack:
+            self.watch_modules(stack)
+            with Welcoming(handler, self.hooks(purpose)):
+                self.call()
+
+    def hooks(self, purpose: Hashable, on_obstacle: Callable[[], None] = lambda: None) -> GameHooks:
+        return GameHooks(purpose, self.snapshot, on_obstacle, self._unvetted)
+
+    def vet_graphs(self, *, twice: bool) -> bool:
+        """After ``inspect``. Whether compiled code may stand in for the graphs that have run eagerly."""
+        is_vetted = not twice or self.is_twice_differentiable
+        while self._unvetted:
+            self._unvetted.pop().is_vetted = is_vetted
+        return is_vetted
 
     def call(self) -> Sequence[Tensor]:
         self.losses = self._closure()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from curvgan._backends import BackendChoice, resolve
+from curvgan._backends.eager import layer_by_layer
 from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import Layer
 from curvgan._game.flat import Pattern
@@ -90,7 +91,7 @@ class _Session:
         return run
 
     def _linearize(self, loss: Callable[[], Any]) -> Point:
-        with self._game.preserved():
+        with self._game.preserved(), layer_by_layer():
             return Point(self._game, loss, self._backend)
 
     def _prepared(self) -> Point:

@@ -1,16 +1,20 @@
 """The registry of rules. A speed rule makes a derivative cheaper, and a cure supplies one that PyTorch gets wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from curvgan._errors import warn
-from curvgan._intercept import OnEachCall, on_each_module
+from curvgan._intercept import Handler, Welcoming, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling
+from curvgan._torch_internals import saved_tensor_hooks
 
 
 def _joined(*tables: Rules) -> Rules:
@@ -43,6 +47,27 @@ UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 # For the compiler's eager runs. Without the gates' rule, a gradient is None exactly where a plain call's is.
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES)
+_CURED = _joined(CURES, normalization.RULES)
+_POWERS = torch.pow, Tensor.pow, Tensor.__pow__
+# The other rules of a saturated sigmoid only carry its logits to these.
+_CURING = _CURED.keys() - saturation.RULES.keys() | {torch.log, Tensor.log, F.binary_cross_entropy}
+
+
+def needs_a_cure(function: Any, args: Sequence[Any]) -> bool:
+    """Whether PyTorch's own derivatives of this call may be wrong or missing."""
+    is_square = function in _POWERS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 2
+    return function in _CURING and not is_square
+
+
+def cures_alone() -> Handler:
+    """The handler that costs least, and keeps every derivative right."""
+    routing = Routing(_CURED, UNDER_TRANSFORMS, keep=None)
+
+    def handler(func: Any, args: Any, kwargs: Any) -> Any:
+        is_routed = func in _CURED or saved_tensor_hooks() is not None
+        return routing(func, args, kwargs) if is_routed else func(*args, **kwargs)
+
+    return handler
 
 
 def added_line() -> Penalties:
@@ -64,7 +89,7 @@ def fast_double_backward() -> Iterator[None]:
     The block holds for the thread that enters it. It also works as a decorator.
     """
     penalties = added_line()
-    with uncompiled(), Replicas() as replicas, on_each_module(replicas.notice), OnEachCall(penalties):
+    with uncompiled(), Replicas() as replicas, on_each_module(replicas.notice), Welcoming(penalties):
         yield
     if penalties.adds_a_constant:
         warn(NO_GRAPH)

@@ -47,6 +47,12 @@ def is_checkpointing() -> bool:
     return _checkpoint_hooks() is not None or saved_tensor_hooks() == KEEP
 
 
+def checkpoint_now() -> object:
+    """The same object throughout one checkpointed region, and ``None`` outside any."""
+    pack = (saved_tensor_hooks() or (None,))[0]
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
+
+
 def _checkpoint_hooks() -> Hooks | None:
     hooks = saved_tensor_hooks()
     if hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from curvgan import linalg
-from curvgan._compiler.entry import new_compiler
+from curvgan._compiler.calling import new_compiler
 from curvgan._errors import CurvganError, warn
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization, Point

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from curvgan._compiler import obstacles
+from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Function, name_of
 from curvgan._compiler.obstacles import Reason
+from curvgan._evaluation.program import family
 from curvgan._torch_internals import REQUIRES_GRAD, SET_GRAD_MODE, tensors_in
 
 _FORM_PROPERTIES = """
@@ -39,13 +41,14 @@ _READING = {
     *("item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"),
     *("__repr__", "__format__", "__deepcopy__"),
 }
-_OF_AUTOGRAD = {"backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_"}
+_OF_AUTOGRAD = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_"}
 # These reach beyond their operand's own window on memory, or change that window.
 _RAW = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_", "record_stream", "storage_offset", "pin_memory"}
 _BARRIERS = {
     **dict.fromkeys(_READING, obstacles.READS_VALUES),
     **dict.fromkeys(_OF_AUTOGRAD, obstacles.NEEDS_AUTOGRAD),
     **dict.fromkeys(_RAW, obstacles.UNSUPPORTED_CALL),
+    "backward": obstacles.BACKWARD,
     "_is_all_true": obstacles.VALIDATES,
 }
 _AUGMENTING = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
@@ -73,11 +76,14 @@ class Traits(NamedTuple):
 
 
 _FOREIGN = Traits(obstacles.FOREIGN_FUNCTION, writes_any=True)
+_CUSTOM = Traits(None, is_heavy=True)  # so that it never runs ahead, since only a rehearsal shows what it writes
 _known: dict[Function, Traits] = {}
 
 
 def traits_of(function: Function) -> Traits:
     if (traits := _known.get(function)) is None:
+        if type(function) is CustomFunction:
+            return _CUSTOM
         if not _is_pytorchs(function):
             return _FOREIGN  # and it is not remembered, since it may hold a whole model
         traits = _known[function] = _traits_by_name(function)
@@ -121,3 +127,17 @@ def write_targets(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]
     if traits.writes_first or (kwargs and kwargs.get("inplace")):
         return [args[0]] if args and isinstance(args[0], Tensor) else tensors_in(args[0] if args else kwargs)
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
+
+
+def is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
+    if family(operator) == "_pack_padded_sequence":  # which lacks the tag
+        return True
+    if family(operator) == "index_put":  # whose gradient picks the masked entries out
+        return args[2].requires_grad and _has_a_mask(args[1])
+    if torch.Tag.dynamic_output_shape not in operator.tags or kwargs.get("output_size") is not None:
+        return False
+    return family(operator) != "index" or _has_a_mask(args[1])
+
+
+def _has_a_mask(indices: Sequence[Tensor | None]) -> bool:
+    return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))

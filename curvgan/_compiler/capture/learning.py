@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from curvgan._compiler import obstacles
-from curvgan._compiler.capture.functions import SWITCHES
+from curvgan._compiler.capture.functions import SWITCHES, is_shaped_by_values
+from curvgan._compiler.capture.probing import probe
+from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call, Draw, Function, Modes, Ref, TensorForm, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason
 from curvgan._compiler.rehearsal import Rehearsal, Storage
@@ -41,6 +43,8 @@ def learn(
     refs: list[Any] = []
     map_arguments(refs.append, (args, kwargs))
     operands = {ref.number: rehearsal.values[ref.number] for ref in refs if type(ref) is Ref}
+    if type(function) is CustomFunction:
+        probe(function, *rehearsal.resolved((args, kwargs)))
     before = {number: _State(tensor) for number, tensor in operands.items()}
     flags = {number: value.requires_grad for number, value in rehearsal.values.items()}
     watcher, modes = _Watcher(rehearsal, function, first_free), Modes.current()
@@ -131,7 +135,7 @@ class _Watcher:
         name = family(operator)
         _require(operator.namespace == "aten", obstacles.FOREIGN_FUNCTION)
         _require(torch.Tag.data_dependent_output not in operator.tags, obstacles.READS_VALUES)
-        _require(not _is_shaped_by_values(operator, args, kwargs), obstacles.SHAPED_BY_VALUES)
+        _require(not is_shaped_by_values(operator, args, kwargs), obstacles.SHAPED_BY_VALUES)
         _require(not name.startswith(_CHECKING), obstacles.CHECKS_VALUES)
         if not is_alias(operator):
             self.works, self.is_heavy = True, self.is_heavy or name in _HEAVY or "attention" in name
@@ -175,17 +179,3 @@ class _Watcher:
     def rewind_generators(self) -> None:
         for rewind in reversed(self._rewinds):
             rewind()
-
-
-def _is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
-    if family(operator) == "_pack_padded_sequence":  # which lacks the tag
-        return True
-    if family(operator) == "index_put":  # whose gradient picks the masked entries out
-        return args[2].requires_grad and _has_a_mask(args[1])
-    if torch.Tag.dynamic_output_shape not in operator.tags or kwargs.get("output_size") is not None:
-        return False
-    return family(operator) != "index" or _has_a_mask(args[1])
-
-
-def _has_a_mask(indices: Sequence[Tensor | None]) -> bool:
-    return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices))

@@ -6,7 +6,7 @@ Work on plain data, which nothing trains, runs ahead. So augmentation and its ra
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,23 +16,30 @@ from torch.overrides import TorchFunctionMode
 
 from curvgan._compiler import obstacles
 from curvgan._compiler.capture import numbers
+from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
 from curvgan._compiler.capture.substitutes import SIZE_TAKING, SUBSTITUTES, with_usual_sizes
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.capture.volatile import Volatile
+from curvgan._compiler.custom_functions import CustomFunction, are_current, as_recorded
 from curvgan._compiler.graph import Function, alike, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
+from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
 from curvgan._settings import OutsideModes
 from curvgan._torch_internals import (
     DATA,
     REQUIRES_GRAD,
+    apply_custom_function,
+    function_modes,
     in_transform,
     saved_tensor_hooks,
     tensors_in,
     thread_state,
+    without_function_modes,
+    without_innermost_mode,
     without_subclass_overrides,
 )
 
@@ -61,6 +68,8 @@ class Host(Protocol):
 
     def note(self, reason: Reason) -> None: ...
 
+    def take_guest(self, ledger: Any) -> None: ...
+
 
 class Capture(TorchFunctionMode):
     """For one call of the user's function."""
@@ -74,7 +83,7 @@ class Capture(TorchFunctionMode):
         self._new_leaves: list[int] = []  # the ids of the real tensors that this call made require a gradient
         # What came out of a graph in this call. Reading it is an obstacle even when nothing else is pending.
         self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._volatile = Volatile(tree.volatile)
+        self._volatile, self._checkpoints = Volatile(tree.volatile), Checkpoints(tree)
         # Held weakly, or every input would wait for the garbage collector.
         self._end_for_unseen_use = partial(Capture.before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._end_for_unseen_use)
@@ -96,7 +105,7 @@ class Capture(TorchFunctionMode):
         """Starts a new graph. The block gets the last one, and must give its placeholders their tensors."""
         with self._lock:
             pending, self._pending = self._pending, Pending(self._tree.root, self._end_for_unseen_use)
-            blanks = pending.alive()
+            blanks, pending.is_checkpointed = pending.alive(), self._checkpoints.region is not None
             try:
                 pending.require_unchanged()
                 pending.drop_orphans(self._new_leaves)
@@ -108,22 +117,49 @@ class Capture(TorchFunctionMode):
     def end_graph(self, *, directly: bool = False) -> None:
         with self._lock:
             if self._pending.path:
-                with OutsideModes(), self.ending() as (pending, blanks):
+                directly = directly or not are_current(self._pending.functions)
+                with OutsideModes(), as_recorded(self._pending.functions), self.ending() as (pending, blanks):
                     self._host.finish(pending, blanks, directly=directly)
                 if self._host.has_obstacles:
                     self._produced.update((id(output), output) for output in blanks.values())
             settle_shells()
 
+    def take_guest(self, ledger: object) -> None:
+        """Of another compiled function, which this one calls."""
+        self._host.take_guest(ledger)
+
     def before_transform(self) -> None:
         self._region = obstacles.TRANSFORM
         self._break(obstacles.TRANSFORM)
 
-    def custom_function(self, name: str, apply: Callable[[], Any]) -> Any:
+    def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
+        """It is handled as any other call is. If that finds that it must run eagerly, its own calls are watched."""
         if self._is_eager:
-            return apply()
-        self._break(obstacles.CUSTOM_FUNCTION.about(name))
-        with self._running_eagerly():
-            return apply()
+            return apply_custom_function(function, *args, **kwargs)
+        known = self._tree.custom_function(function)
+        if isinstance(known, Reason):
+            self._host.note(known)
+        elif function_modes()[-1] is self:
+            with without_innermost_mode(), self._lock:
+                if (result := self._handle(known, args, kwargs)) is not NotImplemented:
+                    return result
+        result = self.between_graphs(partial(apply_custom_function, function, *args, **kwargs))
+        if not self._host.is_game:  # which watches them itself, and knows their layers
+            with without_function_modes():
+                for node in custom_nodes(tensor.grad_fn for tensor in tensors_in(result)):
+                    watch_backward(node, function.__name__)
+        return result
+
+    def between_graphs(self, work: Callable[[], Any]) -> Any:
+        was_eager = self._is_eager
+        self._follow_checkpoints()
+        self.end_graph()
+        try:
+            self._is_eager = True
+            with self._checkpoints.saving() if self._checkpoints.region is not None else nullcontext():
+                return work()
+        finally:
+            self._is_eager = was_eager
 
     def before_unseen_use(self) -> None:
         self._break(obstacles.LEAVES_PYTHON)
@@ -131,14 +167,6 @@ class Capture(TorchFunctionMode):
     def _break(self, reason: Reason, *, directly: bool = False) -> None:
         self._host.note(reason)
         self.end_graph(directly=directly)
-
-    @contextmanager
-    def _running_eagerly(self) -> Iterator[None]:
-        self._is_eager = True
-        try:
-            yield
-        finally:
-            self._is_eager = False
 
     def _fact(self, func: Any, args: Any, kwargs: Any) -> Any:
         if args and type(args[0]) is Placeholder:
@@ -149,22 +177,44 @@ class Capture(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _unwatched(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if type(func) is CustomFunction:
+            return NotImplemented
         if targets := write_targets(traits_of(func), args, kwargs):
             self._host.before_write(targets)
-        return self._host.eager(func, args, kwargs)
+        if self._checkpoints.region is None:
+            return self._host.eager(func, args, kwargs)
+        with self._checkpoints.saving():
+            result = self._host.eager(func, args, kwargs)
+        is_read_only = traits_of(func).is_norm and kwargs.get("training") is False
+        self._checkpoints.note_call(tensors_in((args, kwargs)), () if is_read_only else targets, tensors_in(result))
+        return result
+
+    def _follow_checkpoints(self) -> None:
+        """A game keeps what a checkpoint would compute again, so there a region needs no graph of its own."""
+        if not self._host.is_game and self._checkpoints.has_moved():
+            self.end_graph()
+            self._checkpoints.move()
 
     def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        state = thread_state()
+        if state.saving or self._checkpoints.region is not None:
+            self._follow_checkpoints()
+            if self._checkpoints.region is not None and not self._checkpoints.are_compiled:
+                self._note_eager_region(func)
+                return self._unwatched(func, args, kwargs)
         pending = self._pending
         operands = pending.read(args, kwargs)
         if operands.overlaps_a_write:
             self._break(obstacles.SHARED_MEMORY.about(name_of(func)))
             return self._handle(func, args, kwargs)
         # The key holds all that the decisions below rest on, so a call that is found in the tree skips them.
-        key = func, thread_state(), operands.forms, *operands.tokens
+        key = func, state, operands.forms, *operands.tokens
         branch = pending.branch.children.get(key)
         is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
         if branch is not None and is_ordinary and not branch.call.written and "generator" not in kwargs:
             return pending.append(branch, operands)
+        if func is _GRAD and not are_current(pending.functions):
+            return self._eagerly(func, args, kwargs, operands, obstacles.REBOUND)
         if func in SIZE_TAKING and (usual := with_usual_sizes(func, args, pending.is_unwritten)) is not None:
             return self._handle(func, usual, kwargs)
         traits = traits_of(func)
@@ -186,6 +236,11 @@ class Capture(TorchFunctionMode):
             return self._defer_unknown(func, args, kwargs, operands, key)
         return self._append(branch, func, args, kwargs, operands)
 
+    def _note_eager_region(self, func: Any) -> None:
+        if not self._checkpoints.are_tried and self._region is not obstacles.SAVED_TENSOR_HOOKS:
+            self._region = obstacles.SAVED_TENSOR_HOOKS  # one report serves for the whole block
+            self._host.note(obstacles.SAVED_TENSOR_HOOKS.about(name_of(func)))
+
     def _runs_ahead(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> bool:
         """A write into an input joins the graph, and so does an alias through which one is likely to follow."""
         if func == DATA.__get__:
@@ -202,8 +257,7 @@ class Capture(TorchFunctionMode):
             return obstacles.TRANSFORM
         if operands.is_unusual or (kwargs and (kwargs.get("sparse") or kwargs.get("sparse_grad"))):
             return obstacles.UNUSUAL_TENSOR
-        # A game keeps what a checkpoint would compute again.
-        if saved_tensor_hooks() is not None and not (self._host.is_game and is_checkpointing()):
+        if saved_tensor_hooks() is not None and not is_checkpointing():
             return obstacles.SAVED_TENSOR_HOOKS
         if torch.is_inference_mode_enabled():
             return obstacles.INFERENCE_MODE
@@ -277,6 +331,8 @@ class Capture(TorchFunctionMode):
 
     def _append(self, branch: Branch, func: Any, args: Any, kwargs: Any, operands: Operands) -> Any:
         pending = self._pending
+        if branch.call.written and self._checkpoints.region is not None:
+            self._tree.checkpoints_write = True
         if not (branch.call.written and pending.would_write_shared_memory(branch.call, operands)):
             return pending.append(branch, operands)
         pending.rehearsal = None

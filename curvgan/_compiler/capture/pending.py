@@ -12,6 +12,7 @@ from curvgan._compiler.capture.learning import learn
 from curvgan._compiler.capture.numbers import NUMBER_TYPES
 from curvgan._compiler.capture.placeholders import LINK, Link, Placeholder, placeholder, settle
 from curvgan._compiler.capture.tree import Branch
+from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._errors import CurvganError
@@ -76,6 +77,7 @@ class Pending:
         users: For each storage's address, the inputs that lie in it.
         promoted: The ids of the inputs that will require a gradient once the graph has written into them.
         orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
+        functions: The custom ones among its calls.
         rehearsal: It exists from the first call that the tree does not know.
     """
 
@@ -86,6 +88,8 @@ class Pending:
         self.users: dict[int, list[int]] = {}
         self.promoted: set[int] = set()
         self.orphans: set[int] = set()
+        self.functions: set[CustomFunction] = set()
+        self.is_checkpointed = False
         self.rehearsal: Rehearsal | None = None
         self._numbers: dict[int, int] = {}  # of the inputs, by id
         self._placeholders: dict[int, weakref.ref[Tensor]] = {}
@@ -259,6 +263,8 @@ class Pending:
             self._written.add(address_of(self.inputs[number]) or -1)  # an empty storage overlaps nothing
         for number, flag in call.switched:
             self._switch(number, flag)
+        if type(call.function) is CustomFunction:
+            self.functions.add(call.function)
         self.branch = branch
         self.path.append(branch)
         self._count += len(call.inputs) + len(call.made)

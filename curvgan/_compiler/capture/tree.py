@@ -9,17 +9,21 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from torch import Tensor
+from torch.autograd import Function
 
+from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call
-from curvgan._compiler.obstacles import Reason
+from curvgan._compiler.obstacles import STATEFUL_FUNCTION, Reason
+from curvgan._compiler.purity import ImpureError
 
 MOST_GRAPHS = 512
 FREELY_LEARNED_CALLS = 16  # calls of the function that may add to the tree, before new work must show that it recurs
 SIGHTINGS_TO_LEARN = 3
+_MOST_CHANGES = 3
 _MOST_NOTES = 4096
 
 Value = TypeVar("Value")
@@ -47,12 +51,20 @@ class Notes(dict[Hashable, Value]):
         self[key] = value
 
 
+class _Version(NamedTuple):
+    """Of a custom Function, with how often a name that it uses has changed."""
+
+    function: CustomFunction | Reason | None
+    changes: int
+
+
 class Tree:
     """
     Attributes:
         barred: By branch and key, the calls that turned out not to be deferrable.
         numbers: By line of the user's code, the Python numbers first seen there, or ``None`` once they have changed.
         volatile: By id, the tensors that the function changes through ``.data``. They are held weakly.
+        checkpoints_write: Whether a checkpointed region has changed a tensor, or ``None`` before the first region.
         learning_calls: How many calls of the function have added to the tree.
     """
 
@@ -60,10 +72,26 @@ class Tree:
         self.root, self._is_rationed = Branch(), is_rationed
         self.barred, self.numbers = Notes[Reason](), Notes[tuple[float, ...] | None]()
         self.volatile: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.checkpoints_write: bool | None = None
         self.learning_calls = 0
+        self._functions = Notes[_Version]()
         self._sightings = Notes[int]()
         self._recent: OrderedDict[tuple[int, Hashable], Sequence[Branch]] = OrderedDict()
         self._lock = threading.RLock()
+
+    def custom_function(self, function: type[Function]) -> CustomFunction | Reason:
+        """As a graph can hold it, or else why it cannot."""
+        known, changes = self._functions.get(function, _Version(None, -1))
+        if isinstance(known, Reason) or (known is not None and known.is_current()):
+            return known
+        try:
+            known = CustomFunction(function)
+            if changes >= _MOST_CHANGES:
+                raise ImpureError("a number that keeps changing")
+        except ImpureError as error:
+            known = STATEFUL_FUNCTION.about(function.__name__, state=str(error))
+        self._functions.note(function, _Version(known, changes + 1))
+        return known
 
     def admits(self, branch: Branch, key: Hashable) -> bool:
         """Learning costs more than an eager run, so among ever new shapes it is kept for those that come back."""

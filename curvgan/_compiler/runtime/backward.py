@@ -33,6 +33,7 @@ from curvgan._torch_internals import (
 )
 
 MOST_EXTENSIONS = 20  # that are differentiated in one sweep
+_NODES = 60e-6  # seconds that the engine takes to call a port and a sink
 _FREED = (
     "Trying to backward through the graph a second time. The first pass freed what the compiled function had saved. "
     "Specify retain_graph=True in that pass."
@@ -86,7 +87,7 @@ class Backward:
 
     def __init__(self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int]) -> None:
         self.execution: Execution | None = execution
-        self._compiled, self._orphans = execution.compiled, orphans
+        self._compiled, self._orphans, self._cost = execution.compiled, orphans, execution.cost
         contract = execution.compiled.contract
         self.base = Part(BASE, contract.histories, {})
         self.base.sources |= {n: Source(inputs[n]) for n in contract.sources if n in contract.inputs}
@@ -129,7 +130,10 @@ class Backward:
             seed.owed.remove(part)
             if not seed.owed:
                 del sweep.seeds[head]
-        if due:
+        if due and self._cost is not None:
+            self._cost.ours += _NODES
+            self._cost.add(self._pull, due, [part], (), sweep)
+        elif due:
             self._pull(due, [part], (), sweep)
         return [sweep.gradients.pop(number, None) for number in numbers]
 
@@ -157,7 +161,7 @@ class Backward:
     ) -> Sequence[Tensor | None]:
         assert self.execution is not None
         steps = [step for seed in seeds.values() for step in (seed.part.step, seed.step) if step is not None]
-        after = with_all_before(steps)
+        after, self._compiled.first_backward = with_all_before(steps), None
         question = Question(tuple(seeds), tuple(seed.number for seed in seeds.values()), wrt, stops)
         pullback = self._pullback(question, seeds, after, sweep)
         # A request without vectors would be answered with the forward pass, so there is always one.

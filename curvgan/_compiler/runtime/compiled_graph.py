@@ -1,6 +1,7 @@
 """All that is kept about one graph from call to call: its contract, its requests and its verified plans."""
 
 import logging
+import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from curvgan._compiler import obstacles
 from curvgan._compiler.contract import Contract
+from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Graph, Request
 from curvgan._compiler.obstacles import Place, Reason
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.cache import plan_for
+from curvgan._compiler.runtime.costs import plain_seconds
 from curvgan._compiler.runtime.plan import Plan, Target
 from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
@@ -34,12 +37,14 @@ class Options(NamedTuple):
         generate: Whether plans are machine code, or traces that run operator by operator.
         on_demand: For points that may take any products. Each is compiled when it is first asked for, together with
             those that its point has taken. Otherwise a plan holds every request that has ever been made.
+        is_weighed: Whether calls run plainly where that measures faster.
     """
 
     generate: bool = True
     strict: bool = False
     on_demand: bool = False
     product_dtype: torch.dtype | None = None
+    is_weighed: bool = False
 
 
 @dataclass(eq=False)
@@ -59,12 +64,15 @@ class CompiledGraph:
         repeats: Whether one call's requests have come twice, or out of their first order.
         is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
         last_asked: The keys of the requests of the last execution that made any.
+        plain_seconds: What plain PyTorch takes for the forward pass and for each request, where that was measured.
+        first_backward: Of its first execution, until a backward pass has taken a last derivative.
         blank_vector: For a request that needs none, and has to be a phase of its own.
     """
 
     def __init__(self, graph: Graph, contract: Contract, options: Options, ledger: Ledger, place: Place) -> None:
         self.graph, self.contract, self.options, self.ledger, self.place = graph, contract, options, ledger, place
         self.device = graph.device
+        self.functions = {call.function for call in graph.calls if type(call.function) is CustomFunction}
         self.requests: dict[Hashable, NotedRequest] = {}
         self.failure: Reason | None = None
         self.repeats, self.is_vetted = options.on_demand, False
@@ -74,7 +82,10 @@ class CompiledGraph:
         # The compiled backend serves every game of the process, so there each architecture has a ration of its own.
         weights = [form for form in contract.inputs.values() if form.requires_grad]
         self._account = hash((*(call.function for call in graph.calls), *weights)) if options.on_demand else None
+        self.plain_seconds: Mapping[Hashable, float] = {}
+        self.first_backward: weakref.ref[object] | None = None
         self._kept: list[_Kept] = []  # the latest first
+        self.plans_made = 0
         self._visits, self._last_visit, self._postponements = 0, -1, 0
         self._is_cautious, self._can_be_cautious = False, True
 
@@ -88,6 +99,8 @@ class CompiledGraph:
         if self._visits > 1 and not self.is_worth_compiling():
             self.ledger.note(obstacles.RARE_SHAPES, self.place)
             return False
+        if self._visits == 2 and self.first_backward is not None and self.first_backward() is not None:
+            return False  # a step calls its critic twice before the backward pass
         return bool(self._kept) or (self._visits > 1 and (bool(self.last_asked) or not self.options.on_demand))
 
     def is_worth_compiling(self) -> bool:
@@ -144,6 +157,9 @@ class CompiledGraph:
             return self._give_up(obstacles.NOT_TRACEABLE)
         if not self._kept:
             self.ledger.rations.spend(self._account, self.ledger.calls)
+        if self.options.is_weighed and self.device.type == "cpu":
+            self.plain_seconds = plain_seconds(self.graph, inputs, trial.examples)
+        self.plans_made += 1
         answers = plan.signature.answers.keys()
         others = [k for k in self._kept if k.settings != settings or not k.plan.signature.answers.keys() <= answers]
         self._kept = [_Kept(plan, settings), *others][:_MOST_PLANS]

@@ -1,15 +1,19 @@
 """One run of a graph. Its derivatives all refer to the same inputs, whatever has become of the user's tensors since."""
 
 import copy
+import math
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from curvgan._compiler import obstacles
+from curvgan._compiler.custom_functions import are_current, as_recorded
 from curvgan._compiler.graph import Request, alike
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph
+from curvgan._compiler.runtime.costs import FORWARD, Cost
 from curvgan._compiler.runtime.plan import Plan, PlanCall
 from curvgan._compiler.runtime.steps import Step, StepsInEffect
 from curvgan._settings import OutsideModes, PlainState
@@ -28,13 +32,15 @@ class Execution:
 
     Attributes:
         results: The contract's, once it has run.
+        cost: Of the call that made it, if that is being weighed.
     """
 
-    def __init__(self, compiled: CompiledGraph, inputs: Mapping[int, Tensor]) -> None:
-        self.compiled, contract = compiled, compiled.contract
+    def __init__(self, compiled: CompiledGraph, inputs: Mapping[int, Tensor], cost: Cost | None = None) -> None:
+        self.compiled, contract, self.cost = compiled, compiled.contract, cost
         self._aliases = {number: inputs[number].detach() for number in contract.inputs}
         self._inputs = dict(self._aliases)  # with a copy in the place of each that may change
         self._versions: dict[int, int] = {}
+        self._plan: Plan | None = None
         self._call: PlanCall | None = None
         self._rehearsal: Rehearsal | None = None
         self._in_call = self._in_rehearsal = _NO_STEPS
@@ -51,21 +57,22 @@ class Execution:
 
     @property
     def is_planned(self) -> bool:
-        return self._call is not None
+        return self._plan is not None
 
     def run_plan(self) -> bool:
         """Whether there is a plan that holds for these inputs."""
         compiled = self.compiled
         keys = (self._asked or compiled.last_asked) if compiled.options.on_demand else compiled.requests
         with PlainState(compiled.device):
-            plan = compiled.plan(self._inputs, tuple(keys))
+            plans_made, plan = compiled.plans_made, compiled.plan(self._inputs, tuple(keys))
+            self._count(FORWARD, is_usual=plans_made == compiled.plans_made)
             call = None if plan is None else self._started(plan)
         if call is None:
             return False
         if not call.holds:
             del call
             return compiled.become_cautious() and self.run_plan()
-        self._call, self._rehearsal, self._in_call = call, None, StepsInEffect()
+        self._plan, self._call, self._rehearsal, self._in_call = plan, call, None, StepsInEffect()
         self.results = dict(zip(compiled.contract.results, call.results, strict=True))
         compiled.ledger.count_compiled_call()
         return True
@@ -74,6 +81,7 @@ class Execution:
         """A ``rehearsal`` that is given has made the graph's calls on these very inputs."""
         self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
         self._in_rehearsal = StepsInEffect()
+        self._count(FORWARD, is_usual=False)
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
     def seal(self, outputs: Mapping[int, Tensor]) -> None:
@@ -82,10 +90,14 @@ class Execution:
         self._versions = {number: version(alias) for number, alias in self._aliases.items()}
         self.results = {}
 
+    def forget(self) -> None:
+        """Frees all but the inputs. The first derivative then runs the graph again."""
+        self._call = self._rehearsal = None
+
     def without_code(self) -> "Execution":
         """One that holds the inputs alone, for results that may outlive the memory of a plan's call."""
         twin = copy.copy(self)
-        vars(twin).update(_call=None, _rehearsal=None, _asked={}, _inputs=dict(self._inputs))
+        vars(twin).update(_plan=None, _call=None, _rehearsal=None, _asked={}, _inputs=dict(self._inputs))
         return twin
 
     def require_unchanged(self, numbers: Iterable[int]) -> None:
@@ -106,8 +118,12 @@ class Execution:
         compiled, request, vectors = self.compiled, step.request, step.vectors
         is_plain = not in_transform() and not is_batched(*vectors) and all(type(v) is Tensor for v in vectors)
         is_plain = is_plain and all(key in compiled.requests for key in request.after)
+        if not are_current(compiled.functions):
+            compiled.failure = obstacles.REBOUND
+        is_plain = is_plain and compiled.failure is not obstacles.REBOUND
         with PlainState(compiled.device):
             if is_plain and (self._is_planned_for(request.key) or self.compile_on_demand(request, vectors)):
+                self._count(request.key)
                 return self._planned_answer(step)
             with OutsideModes():
                 found = request.work(self._rehearsed(step.after), vectors)
@@ -124,13 +140,14 @@ class Execution:
             return self._rehearsed(steps)
 
     def _rehearsed(self, steps: Sequence[Step]) -> Rehearsal:
-        if self._rehearsal is None:
-            self.rehearse()
-            self.results = {}
-        assert self._rehearsal is not None
-        for step in self._in_rehearsal.missing(steps):
-            step.request.work(self._rehearsal, step.vectors)
-            self._in_rehearsal.note(step)
+        with as_recorded(self.compiled.functions):
+            if self._rehearsal is None:
+                self.rehearse()
+                self.results = {}
+            assert self._rehearsal is not None
+            for step in self._in_rehearsal.missing(steps):
+                step.request.work(self._rehearsal, step.vectors)
+                self._in_rehearsal.note(step)
         return self._rehearsal
 
     def note(self, request: Request, vectors: Sequence[Tensor]) -> None:
@@ -151,26 +168,32 @@ class Execution:
             return False
         for key in (*request.after, request.key):
             self._ask(key)
-        self._call = self._rehearsal = None
+        self._plan = self._call = self._rehearsal = None
         self.unchanged_inputs()
         with OutsideModes():
             has_plan = self.run_plan()
         self.results = {}
         return has_plan
 
+    def _count(self, key: Hashable, *, is_usual: bool = True) -> None:
+        """What has not been measured, as on a GPU, is taken to gain."""
+        if self.cost is not None:
+            self.cost.plain += self.compiled.plain_seconds.get(key, math.inf)
+            self.cost.is_usual &= is_usual
+
     def _ask(self, key: Hashable) -> None:
         self._asked[key] = None
         self.compiled.last_asked = self._asked
 
     def _is_planned_for(self, key: Hashable) -> bool:
-        return self._call is not None and key in self._call.plan.signature.answers
+        return self._plan is not None and key in self._plan.signature.answers
 
     def _planned_answer(self, step: Step) -> Sequence[Any]:
-        assert self._call is not None
+        assert self._plan is not None
         call, due = self._call, self._in_call.missing(step.after)
-        if any(call.is_spent_for(own.request.key) for own in (*due, step)):
-            self.compiled.repeats = True  # so the next plan keeps its memory
-            call = self._call = call.plan.start(list(self.unchanged_inputs().values()))
+        if call is None or any(call.is_spent_for(own.request.key) for own in (*due, step)):
+            self.compiled.repeats |= call is not None  # so the next plan keeps its memory
+            call = self._call = self._plan.start(list(self.unchanged_inputs().values()))
             self._in_call, due = StepsInEffect(), list(step.after)
         due.sort(key=lambda own: call.plan.signature.answers[own.request.key].phase)
         for own in (*due, step):

@@ -1,8 +1,10 @@
 """One call of the user's function under a capture. It runs each graph when the capture ends it."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,12 +22,15 @@ from curvgan._compiler.obstacles import Reason, users_place
 from curvgan._compiler.replay import Replay
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph, Options
+from curvgan._compiler.runtime.costs import Cost
 from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.outputs import deliver
 from curvgan._compiler.runtime.report import Ledger
+from curvgan._compiler.runtime.weighing import Scales, WeighedCapture
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
+from curvgan._evaluation.closure import GameHooks
 from curvgan._intercept import Handler
+from curvgan._rules.cures.saturation import has_saturated
 from curvgan._settings import OutsideModes
 from curvgan._torch_internals import function_modes, hooks_of, in_trace, in_transform, is_device_context
 
@@ -43,34 +48,31 @@ class Compiler:
     def __init__(self, options: Options) -> None:
         self.options, self.ledger = options, Ledger(strict=options.strict)
         self.tree = Tree(is_rationed=not options.on_demand)
+        self.scales = Scales()
 
     def __reduce__(self) -> tuple[type["Compiler"], tuple[Options]]:
         return type(self), (self.options,)
+
+    def invocation(
+        self, eager: Handler, game: GameHooks | None = None, *, is_guest: bool = False, cost: Cost | None = None
+    ) -> "Invocation":
+        return Invocation(self, eager, game, is_guest, cost)
 
     def can_capture(self) -> bool:
         """If not, the reason is noted."""
         reason = None
         if in_transform():
             reason = obstacles.TRANSFORM
-        elif in_trace() or torch.is_anomaly_enabled() or not all(map(is_device_context, function_modes())):
+        elif (
+            in_trace()
+            or torch.jit.is_tracing()
+            or torch.is_anomaly_enabled()
+            or not all(map(is_device_context, function_modes()))
+        ):
             reason = obstacles.WATCHED
         if reason is not None:
             self.ledger.note(reason, users_place())
         return reason is None
-
-
-class GameHooks(NamedTuple):
-    """What a game needs of a capture.
-
-    Attributes:
-        purpose: Graphs are kept apart by it, so that no player's turn computes another's gradients.
-        snapshot: Keeps the user's tensors and generators that are about to change.
-        on_obstacle: Is called before anything runs eagerly.
-    """
-
-    purpose: Hashable
-    snapshot: Snapshot
-    on_obstacle: Callable[[], None]
 
 
 class WholeLoss(NamedTuple):
@@ -86,23 +88,23 @@ class WholeLoss(NamedTuple):
 
 
 class Invocation:
-    """``eager`` makes the calls that are not deferred.
+    """``eager`` makes the calls that are not deferred. For a guest, it also makes those of the code around it."""
 
-    Attributes:
-        unvetted: The graphs that a game has run eagerly, under all its checks, since they are new.
-    """
-
-    def __init__(self, compiler: Compiler, eager: Handler, game: GameHooks | None = None) -> None:
-        self._compiler, self.eager, self._game = compiler, eager, game
+    def __init__(
+        self, compiler: Compiler, eager: Handler, game: GameHooks | None, is_guest: bool, cost: Cost | None
+    ) -> None:
+        self._compiler, self._game, self._is_guest, self._cost = compiler, game, is_guest, cost
+        self.eager: Handler = eager if cost is None else partial(cost.leave_out, eager)
         self.is_game = game is not None
         self.has_obstacles = False
         self._made: set[int] = set()  # the addresses of new storages
-        self.unvetted: list[CompiledGraph] = []
+        self._guests: list[Ledger] = []  # of the compiled functions that the pending graph has called
 
     @contextmanager
     def capturing(self) -> Iterator[Capture]:
         """No placeholder outlives the block, unless its own calls raise an error."""
-        capture = Capture(self._compiler.tree, self)
+        tree = self._compiler.tree
+        capture = Capture(tree, self) if self._cost is None else WeighedCapture(tree, self, self._cost)
         try:
             with announcing_entries(), capture:
                 yield capture
@@ -114,10 +116,19 @@ class Invocation:
         capture.end_graph()
 
     def note(self, reason: Reason) -> None:
+        """A backward pass ends a graph and is compiled with it, so nobody needs to be told of one."""
+        follows_a_break = self.has_obstacles and reason == obstacles.GRADIENT_ACROSS_GRAPHS
         self.has_obstacles = True
-        self._compiler.ledger.note(reason, users_place())
+        if reason != obstacles.BACKWARD and not follows_a_break:
+            self._compiler.ledger.note(reason, users_place())
         if self._game is not None:
             self._game.on_obstacle()
+
+    def take_guest(self, ledger: Ledger) -> None:
+        """The calls of one function that fall into one graph count as one."""
+        if ledger is not self._compiler.ledger and ledger not in self._guests:
+            ledger.count_call()
+            self._guests.append(ledger)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
         """A game takes back what its loss writes, but for the tensors that this very call has made."""
@@ -135,11 +146,15 @@ class Invocation:
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
         # Between obstacles, a graph with no convolution and no matrix product would gain less than it costs.
         directly = directly or (self.has_obstacles and not any(call.is_heavy for call in pending.calls))
-        execution = self._run(pending, blanks, lambda: None if directly else self._execution(pending, blanks))
+        execution = self._run(pending, blanks, lambda: None if directly else self._unsaturated(pending, blanks))
         if execution is not None:
             has_history = bool(execution.compiled.contract.histories)
             backward = _backward(execution, pending) if has_history else None
             deliver(execution, pending.inputs, blanks, backward)
+            if backward is not None and not execution.compiled.requests and not execution.is_planned:
+                execution.compiled.first_backward = execution.compiled.first_backward or weakref.ref(backward)
+            if pending.is_checkpointed:
+                execution.forget()
 
     def finish_whole(self, capture: Capture, losses: Sequence[Tensor]) -> WholeLoss | None:
         """Ends the last graph, if the losses' derivatives are all in it. Without a plan they get autograd's history."""
@@ -159,8 +174,8 @@ class Invocation:
             nonlocal execution
             compiled = self._compiled(pending, blanks, is_whole=True)
             execution, pending.rehearsal = Execution(compiled, pending.inputs), None
-            if not compiled.is_vetted:
-                self.unvetted.append(compiled)
+            if not compiled.is_vetted and self._game is not None:
+                self._game.unvetted.append(compiled)
             return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
 
         self._run(pending, blanks, planned)
@@ -190,8 +205,12 @@ class Invocation:
                 raise
             _log.info("curvgan: a graph failed, and runs eagerly.", exc_info=True)
             execution, has_failed = None, True
+        guests, self._guests = self._guests, []
         if execution is None:
             self._run_directly(pending, blanks)
+        elif execution.is_planned:
+            for ledger in guests:
+                ledger.count_compiled_call()
         if has_failed:  # and not for its values, such as an index out of range, since the eager calls got through
             self.note(obstacles.NOT_TRACEABLE)
         return execution
@@ -209,12 +228,22 @@ class Invocation:
         compiler.tree.use(pending.path, ending)
         return endings[ending]
 
+    def _unsaturated(self, pending: Pending, blanks: Mapping[int, Tensor]) -> Execution | None:
+        """A later logarithm is cured only if it finds the logits of its probability, which an eager run leaves."""
+        execution = self._execution(pending, blanks)
+        if execution is None or not (self._is_guest or self.has_obstacles):
+            return execution
+        if any(has_saturated(execution.results[number]) for number in execution.compiled.contract.probabilities):
+            self._compiler.ledger.note(obstacles.SINGULAR_POINT, users_place())
+            return None
+        return execution
+
     def _execution(self, pending: Pending, blanks: Mapping[int, Tensor]) -> Execution | None:
         compiled = self._compiled(pending, blanks, is_whole=False)
-        if self.is_game and not compiled.is_vetted:
-            self.unvetted.append(compiled)
+        if self._game is not None and not compiled.is_vetted:
+            self._game.unvetted.append(compiled)
             return None
-        execution = Execution(compiled, pending.inputs)
+        execution = Execution(compiled, pending.inputs, self._cost)
         if compiled.visit():
             pending.rehearsal = None
             return execution if execution.run_plan() else None

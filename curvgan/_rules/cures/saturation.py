@@ -65,6 +65,15 @@ def _note_on(tensor: Any) -> _Note | None:
     return None if node is None else node.metadata.get((__name__, number))
 
 
+def remembers_logits(tensor: Tensor) -> bool:
+    return _note_on(tensor) is not None
+
+
+def has_saturated(p: Tensor) -> bool:
+    """Whether a logarithm of this probability, or of its complement, would need the logits."""
+    return bool((p * (1 - p) < _floor(p)).any())
+
+
 def _watch(*args: Any, **kwargs: Any) -> Any:
     for note in filter(None, map(_note_on, tensors_in((args, kwargs)))):
         note.watched = True

@@ -1,0 +1,21 @@
+"""``torch.compile(module, backend="curvgan")``, which PyTorch finds through this package's entry point."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from curvgan._compiler.entry import CompiledFunction
+from curvgan._errors import CurvganError
+from curvgan._torch_internals import holds_subgraphs, leave_frame_to_python
+
+
+def backend(module: fx.GraphModule, _examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """Each of Dynamo's graphs becomes a compiled function. ``options`` may hold ``generate`` and ``strict``."""
+    options = {"generate": True, "strict": False} | settings.pop("options", {})
+    if settings or len(options) > 2:
+        raise CurvganError('The curvgan backend takes no mode, and only the options "generate" and "strict".')
+    if holds_subgraphs(module.graph):
+        # Dynamo's copy of a custom Function gives wrong second derivatives without a word.
+        leave_frame_to_python("curvgan does not take Dynamo's copies of custom Functions and checkpoints")
+    return CompiledFunction(module.forward, options["generate"], options["strict"])

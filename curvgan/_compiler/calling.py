@@ -1,0 +1,118 @@
+"""Decides how one call of a compiled function or module runs: under its own capture, inside another, or plainly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from curvgan import _rules
+from curvgan._compiler import obstacles
+from curvgan._errors import warn
+from curvgan._intercept import OnEachCall, Welcoming
+from curvgan._rules.penalties import NO_GRAPH
+from curvgan._rules.routing import uncompiled
+from curvgan._rules.saving import is_checkpointing
+from curvgan._settings import interruptible
+from curvgan._torch_internals import function_modes, in_backward, replace_function_modes
+
+if TYPE_CHECKING:
+    from curvgan._compiler.runtime.costs import Cost
+    from curvgan._compiler.runtime.invocation import Compiler
+
+_RUNS_PLAINLY = ContextVar("runs_plainly", default=False)  # and so do the compiled parts of such a call
+
+
+def new_compiler(**options: Any) -> Compiler:
+    # Here, since these register operators and take a second to import.
+    from curvgan._compiler.runtime.compiled_graph import Options
+    from curvgan._compiler.runtime.invocation import Compiler
+
+    return Compiler(Options(**options))
+
+
+class Compilation:
+    def __init__(self, generate: bool, strict: bool) -> None:
+        self.compiler = new_compiler(generate=generate, strict=strict, is_weighed=generate and not strict)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or _RUNS_PLAINLY.get():
+            return function(*args, **kwargs)
+        modes, ledger = function_modes(), self.compiler.ledger
+        for mode in modes:
+            if hasattr(type(mode), "take_guest"):  # a compiled caller collects this work with the rest
+                mode.take_guest(ledger)
+                return function(*args, **kwargs)
+        if modes and in_backward() and any(isinstance(mode, OnEachCall) for mode in modes):
+            # A checkpoint repeats an eager call, and counts on the same saved tensors.
+            return function(*args, **kwargs)
+        ledger.count_call()
+        if modes and isinstance(modes[-1], Welcoming):
+            return self._run_as_guest(modes, function, args, kwargs)
+        return self._run_where_it_gains(function, args, kwargs)
+
+    def _run_where_it_gains(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        compiler, cost = self.compiler, None
+        # A checkpoint must repeat a call in the same way, and a choice by the clock would not repeat bit for bit.
+        if compiler.options.is_weighed and not (is_checkpointing() or torch.are_deterministic_algorithms_enabled()):
+            verdict = compiler.scales.verdict_for(args, kwargs)
+            was_plain, cost = verdict.is_plain, verdict.next_call()
+            if verdict.is_plain:
+                if not was_plain:
+                    compiler.ledger.note(obstacles.NO_GAIN, obstacles.users_place())
+                return _run_plainly(function, args, kwargs, needs_cures=verdict.needs_cures)
+        if not compiler.can_capture():
+            if cost is not None:
+                cost.is_usual = False
+            return function(*args, **kwargs)
+        if cost is None:
+            return self._run_alone(function, args, kwargs, None)
+        return cost.weigh(self._run_alone, partial(cost.leave_out, function), args, kwargs, cost)
+
+    @interruptible
+    def _run_alone(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cost: Cost | None
+    ) -> Any:
+        rules = _rules.added_line()
+        with uncompiled(), self.compiler.invocation(rules, cost=cost).capturing():
+            result = function(*args, **kwargs)
+        if rules.adds_a_constant:
+            warn(NO_GRAPH)
+        return result
+
+    @interruptible
+    def _run_as_guest(
+        self, modes: Sequence[Any], function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Inside a game or ``fast_double_backward()``, whose handler then makes the calls that are not deferred."""
+        *outer, host = modes
+        try:
+            replace_function_modes(outer)
+            if host.game is None and is_checkpointing():
+                self.compiler.ledger.note(obstacles.WATCHED, obstacles.users_place())
+            elif self.compiler.can_capture():
+                with self.compiler.invocation(host.handler, host.game, is_guest=True).capturing():
+                    return function(*args, **kwargs)
+        finally:
+            replace_function_modes(modes)
+        return function(*args, **kwargs)
+
+
+def _run_plainly(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, needs_cures: bool
+) -> Any:
+    try:
+        _RUNS_PLAINLY.set(True)
+        with uncompiled():
+            return _run_cured(function, args, kwargs) if needs_cures else function(*args, **kwargs)
+    finally:
+        _RUNS_PLAINLY.set(False)
+
+
+@interruptible
+def _run_cured(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with OnEachCall(_rules.cures_alone()):
+        return function(*args, **kwargs)

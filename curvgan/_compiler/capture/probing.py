@@ -1,0 +1,93 @@
+"""Tries a custom Function and its derivatives on copies of its operands, to see whether a trace can follow them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler import obstacles
+from curvgan._compiler.capture.functions import FACTS, is_shaped_by_values, traits_of
+from curvgan._compiler.custom_functions import CustomFunction
+from curvgan._compiler.graph import alike, map_arguments
+from curvgan._compiler.obstacles import NotDeferrableError
+from curvgan._compiler.replay import is_draw, with_history_of
+from curvgan._evaluation.state import storage_of
+from curvgan._intercept import OnEachCall, on_each_operator
+from curvgan._rules.graph import nodes_behind
+from curvgan._rules.penalties import custom_nodes
+from curvgan._torch_internals import (
+    SET_HOOKS,
+    next_node_number,
+    node_number,
+    node_output_forms,
+    tensors_in,
+    written_tensors,
+)
+
+_ORDERS = 3  # of the derivatives that are tried
+_FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new
+
+
+def probe(function: CustomFunction, args: Any, kwargs: Any) -> None:
+    """Raises ``NotDeferrableError`` unless all of it is PyTorch's operators, and its backward can be differentiated."""
+    args, kwargs = map_arguments(_copy, (args, kwargs))
+    watcher = _Watcher()
+    try:
+        first = next_node_number()
+        with on_each_operator(watcher), OnEachCall(_vetted_call):
+            results = tensors_in(function(*args, **kwargs))
+        watcher.guarded = set(map(storage_of, tensors_in((args, kwargs, results))))
+        for _ in range(_ORDERS):
+            nodes = custom_nodes(nodes_behind(results, lambda node: node_number(node) >= first))  # noqa: B023
+            nodes, first = [node for node in nodes if node_number(node) >= first], next_node_number()
+            results = [gradient for node in nodes for gradient in _backward_of(node, watcher)]
+    except (Warning, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        raise NotDeferrableError(obstacles.OPAQUE_FUNCTION) from None
+
+
+def _copy(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return with_history_of(value.detach().requires_grad_(), alike(value)) if value.requires_grad else alike(value)
+
+
+def _backward_of(node: Any, watcher: "_Watcher") -> Sequence[Tensor]:
+    """It is called directly, since the engine would hide its calls from a function mode."""
+    seeds = [_seed(form) for form in node_output_forms(node)]
+    with torch.enable_grad(), on_each_operator(watcher), OnEachCall(_vetted_call):
+        gradients = tensors_in(node.apply(*seeds))
+    # A backward is linear in its seeds, so a result that is cut off from them was computed outside autograd.
+    _require(all(gradient.requires_grad or not gradient.any() for gradient in gradients))
+    return gradients
+
+
+def _seed(form: Any) -> Tensor:
+    ones = torch.ones(form.shape, dtype=form.dtype, device=form.device)
+    return ones.requires_grad_(ones.is_floating_point() or ones.is_complex()).clone()
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise NotDeferrableError(obstacles.OPAQUE_FUNCTION)
+
+
+def _vetted_call(func: Any, args: Any, kwargs: Any) -> Any:
+    _require(func in FACTS or func == SET_HOOKS or traits_of(func).barrier is None)
+    _require(func not in _FROM_DATA or not any(tensors_in(arg) for arg in args if isinstance(arg, list | tuple)))
+    return func(*args, **kwargs)
+
+
+class _Watcher:
+    """``guarded`` has the storages that must not be written."""
+
+    def __init__(self) -> None:
+        self.guarded: set[Any] = set()
+
+    def __call__(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        _require(operator.namespace == "aten" and torch.Tag.data_dependent_output not in operator.tags)
+        _require(not is_draw(operator, args, kwargs) and not is_shaped_by_values(operator, args, kwargs))
+        _require(self.guarded.isdisjoint(map(storage_of, written_tensors(operator, args, kwargs))))
+        return operator(*args, **kwargs)

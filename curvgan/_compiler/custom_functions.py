@@ -1,0 +1,53 @@
+"""A custom autograd Function as one call of a graph. Its Python runs in rehearsals and traces only."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch.autograd import Function
+
+from curvgan._compiler.purity import Reading
+
+
+class CustomFunction:
+    """Two are equal if their code and their constants are. It raises ``ImpureError`` if those do not say it all."""
+
+    def __init__(self, function: type[Function]) -> None:
+        reading = Reading(function)
+        self._function, self.bindings = function, reading.bindings
+        self.__name__ = function.__name__
+        # This is what the cache of plans knows a function by.
+        self.__qualname__ = hashlib.sha256(repr(reading.facts).encode()).hexdigest()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function.apply(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self.__qualname__)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is CustomFunction and other.__qualname__ == self.__qualname__
+
+    def is_current(self) -> bool:
+        """Whether each name that it uses still means what it did."""
+        return all((now := own.read()) is own.value or _is_same_number(now, own.value) for own in self.bindings)
+
+
+def _is_same_number(first: object, second: object) -> bool:
+    return type(first) is type(second) and isinstance(first, int | float) and repr(first) == repr(second)
+
+
+def are_current(functions: Iterable[CustomFunction]) -> bool:
+    return all(function.is_current() for function in functions)
+
+
+@contextmanager
+def as_recorded(functions: Iterable[CustomFunction]) -> Iterator[None]:
+    """For a forward pass that is made again after the user's code has bound one of their names anew."""
+    with ExitStack() as stack:
+        for binding in (own for function in functions if not function.is_current() for own in function.bindings):
+            if (now := binding.read()) is not binding.value:
+                stack.callback(binding.write, now)
+                binding.write(binding.value)
+        yield

@@ -1,0 +1,88 @@
+"""Finds out whether a function is faster compiled than plain. On a small network the capture costs more than it saves.
+
+Nothing is run for this but the calls themselves, whose ``Cost`` is taken for a while. Calls are weighed apart by the
+shapes of their arguments.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan import _rules
+from curvgan._compiler.capture.mode import Capture, Host
+from curvgan._compiler.capture.tree import Notes, Tree
+from curvgan._compiler.runtime.costs import Cost
+from curvgan._rules.cures.matrices import DECOMPOSING
+
+WEIGHED_CALLS = 12
+_LASTS = 4096  # calls, for which a verdict holds. A network may grow meanwhile.
+_TOLERATED = 0.02  # of a call's time
+_DISPATCH = 4e-6  # seconds that PyTorch takes to hand a call to a mode, where no clock of ours can see them
+
+
+class Verdict:
+    """For the calls with one set of shapes.
+
+    Attributes:
+        is_plain: Whether they are to run plainly.
+        needs_cures: Whether they then still need the cures.
+    """
+
+    def __init__(self) -> None:
+        self.is_plain = self.needs_cures = False
+        self._costs: list[Cost] = []
+        self._calls_left = 0
+
+    def next_call(self) -> Cost | None:
+        """The record to fill in, if this call is to be weighed."""
+        if not self._calls_left:
+            self._costs = [cost for cost in self._costs if cost.is_usual]
+            if len(self._costs) < WEIGHED_CALLS:
+                self.is_plain = False
+                self._costs.append(Cost())
+                return self._costs[-1]
+            self._decide()
+        self._calls_left -= 1
+        return None
+
+    def _decide(self) -> None:
+        costs, self._costs, self._calls_left = self._costs, [], _LASTS
+        loses = median(cost.ours - cost.plain - _TOLERATED * cost.whole for cost in costs) > 0
+        self.is_plain = loses and not any(cost.needs_watching for cost in costs)
+        self.needs_cures = any(cost.needs_cures for cost in costs)
+
+
+class Scales:
+    def __init__(self) -> None:
+        self._verdicts = Notes[Verdict]()
+
+    def verdict_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
+        tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor and not value.is_nested]
+        key: Hashable = torch.is_grad_enabled(), *[(tensor.shape, tensor.requires_grad) for tensor in tensors]
+        if (verdict := self._verdicts.get(key)) is None:
+            self._verdicts.note(key, verdict := Verdict())
+        return verdict
+
+
+class WeighedCapture(Capture):
+    def __init__(self, tree: Tree, host: Host, cost: Cost) -> None:
+        super().__init__(tree, host)
+        self.cost = cost
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        cost = self.cost
+        cost.ours += _DISPATCH
+        cost.needs_cures = cost.needs_cures or _rules.needs_a_cure(func, args)
+        cost.needs_watching = cost.needs_watching or func in DECOMPOSING
+        return cost.add(super().__torch_function__, func, types, args, kwargs)
+
+    def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
+        return self.cost.add(super().custom_function, function, args, kwargs)
+
+    def between_graphs(self, work: Callable[[], Any]) -> Any:
+        """A custom Function that runs eagerly may have a backward that must be refused."""
+        self.cost.needs_watching = True
+        return super().between_graphs(work)
