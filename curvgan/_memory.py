@@ -2,6 +2,9 @@
 
 import ctypes
 import mmap
+import threading
+from collections import deque
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,31 +13,78 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_MOST_MISSES = 256
+_REMEMBERED = 64  # busy spells, after which a pool shrinks
 
 
-class Spare(list[Tensor]):
-    """One block that is out of use, for the next taker. It goes when the last holder of this does."""
+@dataclass(eq=False)
+class Lease:
+    """A stretch of a pool. If the pool's block is too short for it, its memory is a tensor of its own."""
 
-    def take(self, size: int) -> Tensor:
-        try:
-            if len(block := self.pop()) >= size:
-                return block
-            del block
-        except IndexError:
-            pass
-        with torch.inference_mode(False):
-            return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
-
-    def give(self, block: Tensor) -> None:
-        self.append(block)
-        del self[:-1]
+    start: int
+    end: int
+    memory: Tensor
 
 
-_shared: WeakValueDictionary[None, Spare] = WeakValueDictionary()
+class Pool:
+    """One block that all compiled code takes its memory from. It goes when the last holder of this does.
+
+    It is as long as the most that has lately been in use at once, so a step that repeats touches no fresh page.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._leases: set[Lease] = set()
+        self._block: Tensor | None = None
+        self._misses = 0
+        self._reaches = deque([0], maxlen=_REMEMBERED)  # of each busy spell
+
+    def take(self, size: int) -> Lease:
+        with self._lock:
+            leases, start = sorted(self._leases.copy(), key=lambda lease: lease.start), 0
+            for lease in leases:
+                if start + size <= lease.start:
+                    break
+                start = max(start, lease.end)
+            # A graph that somebody keeps for long must not stop the block from growing.
+            if not leases or self._misses > _MOST_MISSES:
+                self._fit_block()
+                self._reaches.append(0)
+            self._reaches[-1] = max(self._reaches[-1], end := start + size)
+            if self._block is not None and end <= len(self._block):
+                lease = Lease(start, end, self._block[start:end])
+            else:
+                lease, self._misses = Lease(start, end, _bytes(size)), self._misses + 1
+            self._leases.add(lease)
+            return lease
+
+    def give(self, lease: Lease) -> None:
+        self._leases.discard(lease)
+
+    def clear(self) -> None:
+        """Frees the block, and forgets how long it was."""
+        with self._lock:
+            self._block, self._reaches = None, deque([0], maxlen=_REMEMBERED)
+
+    def _fit_block(self) -> None:
+        """Between busy spells, or the new block would lie beside the leases that it is to replace."""
+        self._misses = 0
+        wanted, size = max(self._reaches), 0 if self._block is None else len(self._block)
+        if not wanted <= size <= 2 * wanted:
+            self._block = None
+            self._block = _bytes(wanted)
 
 
-def spare() -> Spare:
-    return _shared.setdefault(None, Spare())
+def _bytes(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
+
+
+_shared: WeakValueDictionary[None, Pool] = WeakValueDictionary()
+
+
+def pool() -> Pool:
+    return _shared.setdefault(None, Pool())
 
 
 def is_in_memory(tensor: Tensor) -> bool:

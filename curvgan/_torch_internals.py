@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -52,6 +53,16 @@ def batch_norm_with_statistics(*args: Any, momentum: float, eps: float) -> tuple
     """By the kernel that ``F.batch_norm`` would choose, such as cuDNN's: the result, mean and ``1 / deviation``."""
     kernel: Any = torch._batch_norm_impl_index
     return kernel(*args, True, momentum, eps, torch.backends.cudnn.enabled)[:3]
+
+
+def weight_norm_with_norms(v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """By the fused kernel, for filters along the first axis."""
+    return torch._weight_norm_interface(v, g, 0)  # type: ignore[return-value]
+
+
+def weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
+    """Of that kernel. They have no right derivative themselves."""
+    return torch.ops.aten._weight_norm_interface_backward(gradient.contiguous(), v, g, norms, 0)
 
 
 def dispatch_mode() -> Any:
@@ -336,6 +347,11 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 def plain_module_call(module: torch.nn.Module) -> Callable[..., Any]:
     """Its ``forward`` with all hooks."""
     return type(module)._call_impl.__get__(module)
+
+
+def in_torch_compile() -> bool:
+    """Whether this was called from inside a function that ``torch.compile`` has wrapped."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def holds_subgraphs(graph: torch.fx.Graph) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from curvgan._memory import spare
+from curvgan._memory import pool
 from curvgan._torch_internals import profiler_events
 
 __all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
@@ -55,7 +55,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     The block that compiled code keeps between steps is freed first, so that it counts.
     """
     gc.collect()
-    spare().clear()
+    pool().clear()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -168,7 +168,8 @@ def test_a_chain_needs_the_memory_of_two_links():
         return [x.sum()]
 
     x = torch.randn(2000, 16).double()
-    assert assert_as_eager(chain, x, torch.randn(16, 16).double()).arena < 2.2 * x.nbytes
+    program = assert_as_eager(chain, x, torch.randn(16, 16).double())
+    assert 0 < program.kept + program.phases[0].scratch < 2.2 * x.nbytes
 
 
 def test_a_long_float32_sum_keeps_its_digits():

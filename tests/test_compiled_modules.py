@@ -165,6 +165,17 @@ def a_physics_informed_loss_on_third_derivatives(wrap):
 
 
 @trainer
+def equal_gradients_in_space_and_time(wrap):
+    net = wrap(mlp())
+    while True:
+        x, t = (torch.rand(6, 1, requires_grad=True) for _ in range(2))
+        u = net(torch.cat([x, t], 1))
+        u_t, u_x, weighted = slope_of(u, t), slope_of(u, x), slope_of(u * x.detach(), t)
+        (u_t + u * u_x - slope_of(u_x * u_t, x) + weighted).square().mean().backward()
+        yield x.grad, t.grad, descend(net)
+
+
+@trainer
 def features_that_are_hooked_differentiated_and_dropped(wrap):
     D = wrap(WithFeatures())
     while True:

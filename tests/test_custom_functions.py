@@ -1,4 +1,4 @@
-"""A custom Function joins a graph if its arguments say all that it does, and else runs eagerly. Both give plain results."""
+"""A custom Function joins a graph if its arguments say all that it does, and else it runs eagerly."""
 
 import math
 from contextlib import contextmanager

@@ -106,6 +106,19 @@ def test_winograd(geometry, threads):
     assert assert_all_kernels_right(cases(*geometry), threads) == {"winograd", "direct"}
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        (2, (80, 48), 1, (7, 6), (4, 4), (2, 2), (1, 1)),
+        (1, (160, 144), 1, (6, 9), (3, 3), (1, 1), (1, 0)),
+        (2, (48, 64), 1, (23, 3), (5, 1), (3, 1), (2, 0)),
+    ],
+)
+def test_winograd_on_wide_layers(geometry, threads):
+    assert "winograd_wide" in assert_all_kernels_right(cases(*geometry), threads)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's BLAS is looked for under its name on Linux")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("channels", [(5, 9), (1, 4), (4, 1), (6, 6)])

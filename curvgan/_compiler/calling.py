@@ -106,8 +106,7 @@ def _run_plainly(
 ) -> Any:
     try:
         _RUNS_PLAINLY.set(True)
-        with uncompiled():
-            return _run_cured(function, args, kwargs) if needs_cures else function(*args, **kwargs)
+        return _run_cured(function, args, kwargs) if needs_cures else function(*args, **kwargs)
     finally:
         _RUNS_PLAINLY.set(False)
 

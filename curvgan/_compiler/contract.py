@@ -99,6 +99,10 @@ class Contract:
     def sources(self) -> frozenset[int]:
         return frozenset(source for history in self.histories.values() for source in history.sources)
 
+    @cached_property
+    def saved(self) -> frozenset[int]:
+        return frozenset(number for history in self.histories.values() for number in history.saved)
+
     def __str__(self) -> str:
         def listed(numbers: Iterable[int]) -> str:
             return ", ".join(f"%{number}" for number in numbers) or "none"

@@ -212,9 +212,11 @@ class Request(NamedTuple):
         work: Takes the graph's ``Replay`` and the vectors. Results that are no tensors are the same at every call.
         twice: The gradients that it may differentiate, each as an output and its sources.
         after: The keys of the requests whose values it reads.
+        guarded: The inputs and results that are checked to be unchanged whenever it is asked.
     """
 
     key: Hashable
     work: Callable[[Any, Sequence[Tensor]], Sequence[Any]]
     twice: Sequence[tuple[int, tuple[int, ...]]] = ()
     after: Sequence[Hashable] = ()
+    guarded: frozenset[int] = frozenset()

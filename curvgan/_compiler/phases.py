@@ -1,6 +1,6 @@
 """The parts of a trace that each run in one go, and which of them may do each piece of work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from torch import Tensor, fx
@@ -17,6 +17,13 @@ class Phase(NamedTuple):
     inputs: Mapping[fx.Node, Tensor]
     results: Sequence[fx.Node]
     after: frozenset[int] = frozenset()
+
+
+class Rereads(NamedTuple):
+    """The positions of the first phase's inputs and results that a later phase reads."""
+
+    inputs: Set[int]
+    results: Set[int]
 
 
 def phases_that_need(graph: fx.Graph, phases: Sequence[Phase]) -> dict[fx.Node, set[int]]:

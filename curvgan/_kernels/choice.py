@@ -17,7 +17,7 @@ Solver = Callable[[Tensor, Tensor], Tensor]
 
 STOCK = "pytorch"
 LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
-LEAST_EAGER_FLOPS = 50_000_000  # for a caller who has not asked to wait for a compiler
+LEAST_EAGER_FLOPS = 20_000_000  # for a caller who has not asked to wait for a compiler
 _UNMEASURED = "direct", "depthwise"  # for less work than that
 _ROUNDS = 3
 _MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise

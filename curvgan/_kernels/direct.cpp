@@ -122,6 +122,8 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
   Arena arena{memory};
   patches.reserve(arena);
   T* packed = arena.take(p.groups * panels * depth * span);
+  const bool packs_vectors = !is_thin && inputs % Lanes == 0 && target.channels % Lanes == 0;
+  T* staged = arena.take(packs_vectors * p.threads * Filters::size(p));
   if (!memory) return arena.used;
 
   const Index in_stride = up ? p.small_stride : p.large_stride, out_stride = up ? p.large_stride : p.small_stride;
@@ -132,14 +134,37 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
   const Index run = target.channel_stride != 1 ? 1 : target.channels % Lanes == 0 ? Lanes : target.channels % 4 == 0 && Lanes > 4 ? 4 : 1;
 #pragma omp parallel num_threads(p.threads)
   {
+    // Which tap of the kernel a tap of the patches stands for, in one phase of the results.
+    auto tap_at = [&](Index phase, Index tap) {
+      const Index i = up ? (y.taps - 1 - tap / x.taps) * y.phases + phase / x.phases : tap / x.taps;
+      const Index j = up ? (x.taps - 1 - tap % x.taps) * x.phases + phase % x.phases : tap % x.taps;
+      return std::pair{i, j};
+    };
+    const Filters block{p, out_stride, in_stride, staged + omp_get_thread_num() * Filters::size(p)};
+#pragma omp for nowait
+    for (Index task = 0; task < (packs_vectors ? p.groups * target.channels / Lanes : 0); task++) {
+      const Index group = task * Lanes / target.channels, output = task * Lanes % target.channels;
+      for (Index input = 0; input < inputs; input += Lanes) {
+        block.read(weight + group * p.group_stride + output * out_stride + input * in_stride);
+        for (Index phase = 0; phase < y.phases * x.phases; phase++) {
+          const Index column = phase * target.channels + output;
+          T* into = packed + ((group * panels + column / span) * depth + input) * span + column % span;
+          for (Index tap = 0; tap < y.taps * x.taps; tap++, into += inputs * span) {
+            const auto [i, j] = tap_at(phase, tap);
+            const bool exists = i < p.kernel[0] && j < p.kernel[1];
+            for (Index row = 0; row < Lanes; row++) at(into + row * span) = exists ? at(block.tap(row, i * p.kernel[1] + j)) : Vector{};
+          }
+        }
+      }
+    }
 #pragma omp for nowait
     for (Index panel = 0; panel < p.groups * panels; panel++) {
-      for (Index lane = 0; lane < span; lane++) {
+      // After the vectors, only the zeros beyond the last column are left.
+      for (Index lane = packs_vectors ? columns - panel % panels * span : 0; lane < span; lane++) {
         const Index column = panel % panels * span + lane, phase = column / target.channels;
         const T* filter = weight + panel / panels * p.group_stride + column % target.channels * out_stride;
         for (Index tap = 0; tap < y.taps * x.taps; tap++) {
-          const Index i = up ? (y.taps - 1 - tap / x.taps) * y.phases + phase / x.phases : tap / x.taps;
-          const Index j = up ? (x.taps - 1 - tap % x.taps) * x.phases + phase % x.phases : tap % x.taps;
+          const auto [i, j] = tap_at(phase, tap);
           const bool exists = column < columns && i < p.kernel[0] && j < p.kernel[1];
           const T* entry = filter + i * p.tap_stride[0] + j * p.tap_stride[1];
           const Index step = is_thin ? 1 : span;
@@ -213,6 +238,8 @@ static Index weight_gradient(const Problem& p, T* large, const T* small, T* weig
   Arena arena{memory};
   patches.reserve(arena);
   T* sums = arena.take(copies * size);
+  const bool writes_vectors = columns % Lanes == 0 && p.large.channels % Lanes == 0;
+  T* staged = arena.take(writes_vectors * p.threads * Filters::size(p));
   if (!memory) return arena.used;
 
 #pragma omp parallel num_threads(p.threads)
@@ -249,7 +276,16 @@ static Index weight_gradient(const Problem& p, T* large, const T* small, T* weig
       T* own = sums + panel * depth * span;
       for (Index copy = 1; copy < copies; copy++)
         for (Index entry = 0; entry < depth * span; entry += Lanes) at(own + entry) += at(own + copy * size + entry);
-      for (Index start = panel % panels * span, lane = 0; lane < std::min(span, columns - start); lane++) {
+      const Index start = panel % panels * span, lanes = std::min(span, columns - start);
+      const Filters block{p, p.small_stride, p.large_stride, staged + omp_get_thread_num() * Filters::size(p)};
+      for (Index lane = 0; writes_vectors && lane < lanes; lane += Lanes) {
+        for (Index c = 0; c < p.large.channels; c += Lanes) {
+          for (Index tap = 0; tap < block.taps; tap++)
+            for (Index row = 0; row < Lanes; row++) at(block.tap(row, tap)) = at(own + (tap * p.large.channels + c + row) * span + lane);
+          block.write(weight + panel / panels * p.group_stride + (start + lane) * p.small_stride + c * p.large_stride);
+        }
+      }
+      for (Index lane = 0; !writes_vectors && lane < lanes; lane++) {
         T* filter = weight + panel / panels * p.group_stride + (start + lane) * p.small_stride;
         for (Index tap = 0; tap < p.kernel[0] * p.kernel[1]; tap++) {
           T* entry = filter + tap / p.kernel[1] * p.tap_stride[0] + tap % p.kernel[1] * p.tap_stride[1];

@@ -23,6 +23,11 @@ from curvgan._memory import with_huge_pages
 Kernel = Callable[[Tensor, Tensor, Tensor], object]
 
 _TYPES = {torch.float32: "float", torch.float64: "double"}
+_HEADERS = {
+    "direct": ["filters.h"],
+    "winograd": ["filters.h", "winograd.h"],
+    "winograd_wide": ["filters.h", "winograd.h"],
+}
 _MOST_PIXELS = 2**30  # they are counted in 32 bits
 _LEAST_SIDE = 16  # of a matrix that is worth transposing by vectors
 
@@ -41,9 +46,10 @@ def workspace() -> Workspace:
 @cache
 def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> Any:
     """``None`` without a C++ compiler that has GCC's vector types. PyTorch's own kernels then do the work."""
-    common, own = (files(__package__).joinpath(file).read_text() for file in ("common.h", f"{name}.cpp"))
+    names = "common.h", *_HEADERS.get(name, ()), f"{name}.cpp"
+    source = "".join(files(__package__).joinpath(file).read_text() for file in names)
     try:
-        return load_cpp(f"using T = {_TYPES[dtype]};\n{definitions}{common}{own}") if dtype in _TYPES else None
+        return load_cpp(f"using T = {_TYPES[dtype]};\n{definitions}{source}") if dtype in _TYPES else None
     except (OSError, RuntimeError):
         return None
 
@@ -75,7 +81,8 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
         return {"depthwise": Library("depthwise", dtype)}
     if not any(channels % lanes for channels in problem.group_channels):
         for scheme in winograd.schemes(problem):
-            found[f"winograd {scheme}"] = Library("winograd", dtype, winograd.definitions(scheme))
+            name = "winograd_wide" if winograd.is_wide(problem, scheme) else "winograd"
+            found[f"{name} {scheme}"] = Library(name, dtype, winograd.definitions(scheme))
     is_product = (problem.weight[2:], problem.stride, problem.padding, problem.groups) == ((1, 1), (1, 1), (0, 0), 1)
     if is_product and (blas := Library("blas", dtype)).load() is not None and blas.load().is_usable():
         found["blas"] = blas

@@ -15,6 +15,7 @@ from curvgan._kernels.problem import Pair, Problem
 # Where the polynomials are evaluated, besides infinity. More points would round far worse.
 _POINTS = 0, 1, -1, 2, -0.5
 _LEAST_SAVING = 1.3
+_LEAST_WIDE_SAVING = 1.1  # that kernel also passes over the weight once, where the direct one does thrice
 
 Scheme = tuple[Pair, ...]  # m and r of each axis
 
@@ -30,11 +31,21 @@ def schemes(problem: Problem) -> list[Scheme]:
         ours = math.prod(-(-size // m) * (m + r - 1) * stride for (m, r), size, stride in axes)
         return math.prod((*problem.small[2:], *problem.weight[2:])) / ours
 
+    def least_saving(scheme: Scheme) -> float:
+        return _LEAST_WIDE_SAVING if is_wide(problem, scheme) else _LEAST_SAVING
+
     found = (tuple((1 if r == 1 else min(most, len(_POINTS) + 2 - r), r) for r in taps) for most in (4, 2))
-    worthwhile = [scheme for scheme in dict.fromkeys(found) if saving(scheme) >= _LEAST_SAVING]
+    worthwhile = [scheme for scheme in dict.fromkeys(found) if saving(scheme) >= least_saving(scheme)]
     # Smaller tiles enlarge the weight less, which pays only where few tiles share it.
     has_many_tiles = problem.small[0] * math.prod(problem.small[2:]) > 4096
     return sorted(worthwhile, key=saving, reverse=True)[: 1 if has_many_tiles else 2]
+
+
+def is_wide(problem: Problem, scheme: Scheme) -> bool:
+    """Whether the weight's spectrum is larger than those of both images together."""
+    tiles = problem.small[0] * math.prod(-(-size // m) for size, (m, _) in zip(problem.small[2:], scheme, strict=True))
+    depth, filters = problem.large[1] * math.prod(problem.stride), problem.small[1]
+    return problem.groups == 1 and tiles * (depth + filters) <= depth * filters
 
 
 def definitions(scheme: Scheme) -> str:

@@ -13,7 +13,7 @@ from curvgan._intercept import Handler, Welcoming, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
-from curvgan._rules.speed import convolution, gates, normalization, resampling
+from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
 from curvgan._torch_internals import saved_tensor_hooks
 
 
@@ -38,7 +38,7 @@ CURES = _joined(
 SPEED = _joined(convolution.RULES, normalization.RULES)
 
 STOCK = _joined(CURES, normalization.STOCK_RULES)
-ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES, resampling.RULES)
+ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES, resampling.RULES, weight_norm.RULES)
 # On PyTorch's kernels, so that a run repeats bit for bit whatever was measured.
 FAST = _joined(CURES, SPEED, gates.EAGER_RULES, resampling.RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)

@@ -20,7 +20,13 @@ from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
-from curvgan._compiler.capture.substitutes import SIZE_TAKING, SUBSTITUTES, with_usual_sizes
+from curvgan._compiler.capture.substitutes import (
+    SIZE_TAKING,
+    SUBSTITUTES,
+    columns_if_one_from_each_row,
+    one_from_each_row,
+    with_usual_sizes,
+)
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.custom_functions import CustomFunction, are_current, as_recorded
@@ -85,7 +91,7 @@ class Capture(TorchFunctionMode):
         self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._volatile, self._checkpoints = Volatile(tree.volatile), Checkpoints(tree)
         # Held weakly, or every input would wait for the garbage collector.
-        self._end_for_unseen_use = partial(Capture.before_unseen_use, weakref.proxy(self))
+        self._end_for_unseen_use = partial(type(self).before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._end_for_unseen_use)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -215,6 +221,10 @@ class Capture(TorchFunctionMode):
             return pending.append(branch, operands)
         if func is _GRAD and not are_current(pending.functions):
             return self._eagerly(func, args, kwargs, operands, obstacles.REBOUND)
+        if func is Tensor.__getitem__ and operands.waits:
+            columns = columns_if_one_from_each_row(args, pending.is_unwritten)
+            if columns is not None:
+                return self._handle(one_from_each_row, (args[0], columns), kwargs)
         if func in SIZE_TAKING and (usual := with_usual_sizes(func, args, pending.is_unwritten)) is not None:
             return self._handle(func, usual, kwargs)
         traits = traits_of(func)

@@ -74,3 +74,19 @@ def _is_list_of_positions(value: object) -> bool:
     if type(value) is list:
         return bool(value) and all(type(entry) in (int, np.int64) for entry in value)
     return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind == "i"
+
+
+def one_from_each_row(input: Tensor, columns: Tensor) -> Tensor:
+    """With the rows in the graph, a pass can see that this keeps the samples apart."""
+    return input[torch.arange(len(input), device=input.device), columns]
+
+
+def columns_if_one_from_each_row(args: tuple[Any, ...], is_known: Callable[[Tensor], bool]) -> Tensor | None:
+    """For ``input[rows, columns]``, as a conditional critic picks each sample's logit."""
+    input, index = args
+    if type(index) is not tuple or len(index) != 2 or not all(isinstance(part, Tensor) for part in index):
+        return None
+    rows, columns = index
+    fits = rows.dtype == columns.dtype == torch.int64 and rows.shape == columns.shape == input.shape[:1]
+    is_readable = type(rows) is Tensor and rows.is_cpu and is_known(rows)
+    return columns if fits and is_readable and input.dim() and rows.tolist() == [*range(len(input))] else None

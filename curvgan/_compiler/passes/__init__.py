@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from curvgan._compiler.passes.choose_layouts import choose_layouts
 from curvgan._compiler.passes.differentiate import differentiate
+from curvgan._compiler.passes.drop_zeros import drop_zeros
 from curvgan._compiler.passes.functionalize import functionalize
 from curvgan._compiler.passes.merge_repeats import merge_repeats
 from curvgan._compiler.passes.partition import partition
@@ -13,6 +14,7 @@ from curvgan._compiler.passes.trace import Job, Trace
 # The first pass, ``differentiate``, makes the trace that these change.
 PASSES: tuple[Callable[[Trace], Trace], ...] = (
     functionalize,
+    drop_zeros,
     merge_repeats,
     share_sweeps,
     choose_layouts,

@@ -49,7 +49,9 @@ def differentiate(job: Job) -> Trace:
         module = make_fx(work)(*inputs, *vectors)
     signature = _signature(job, assumes=bool(assumptions))
     answers = [value for example in job.examples for value in example.answer if isinstance(value, Tensor)]
-    strides = [*[None] * (signature.results + signature.assumes), *(answer.stride() for answer in answers)]
+    # On a CPU an output with the plain call's strides is handed out as it is. Elsewhere it is copied anyway.
+    strides = [form.strides if form.device.type == "cpu" else None for form in contract.results.values()]
+    strides += [None] * signature.assumes + [answer.stride() for answer in answers]
     return Trace(module, [*inputs, *vectors], signature, strides, job.product_dtype)
 
 

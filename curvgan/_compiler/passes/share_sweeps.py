@@ -7,13 +7,13 @@ piecewise-linear layers, four convolutions a layer remain of six.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from itertools import permutations
 from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from curvgan._compiler.passes.drop_zeros import is_zeros
 from curvgan._compiler.passes.trace import Trace
 from curvgan._evaluation.program import family
 
@@ -27,9 +27,10 @@ _LINEAR = {
     *("leaky_relu_backward", "threshold_backward", "avg_pool2d_backward", "_adaptive_avg_pool2d_backward"),
     *("max_pool2d_with_indices_backward", "reflection_pad1d_backward", "reflection_pad2d_backward"),
     *(f"upsample_{kind}_backward" for kind in ("nearest1d", "nearest2d", "linear1d", "bilinear2d", "bicubic2d")),
+    *(f"{name}_backward" for name in ("tanh", "sigmoid", "softplus", "silu", "gelu", "elu", "hardtanh", "mish")),
     "constant_pad_nd",
 }
-_BROADCASTING = "expand", "mul", "div", "add"
+_BROADCASTING = "expand", "mul", "div", "add", "where"
 _WEIGHT_ALONE = [False, True, False]
 
 
@@ -42,8 +43,7 @@ class _Multiple(NamedTuple):
 
 
 def share_sweeps(trace: Trace) -> Trace:
-    _drop_added_zeros(graph := trace.module.graph)
-    multiples = _multiples(graph)
+    multiples = _multiples(graph := trace.module.graph)
     uses = Counter(multiple.unit for multiple in multiples.values())
     shared = Counter(m.seed for node, m in multiples.items() if uses[m.unit] > 1 and family(node.target) in _HEAVY)
     units: dict[int, fx.Node] = {}
@@ -63,17 +63,6 @@ def share_sweeps(trace: Trace) -> Trace:
     graph.eliminate_dead_code()
     trace.module.recompile()
     return trace
-
-
-def _drop_added_zeros(graph: fx.Graph) -> None:
-    """Second derivatives that are zero, as of a maximum, arrive as such terms."""
-    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        for zeros, other in permutations(node.all_input_nodes, 2) if not node.kwargs else ():
-            forms = {(value.shape, value.dtype) for value in map(_value, (other, node))}
-            if zeros.target in (aten.zeros.default, aten.zeros_like.default) and len(forms) == 1:
-                node.replace_all_uses_with(other)
-                break
-    graph.eliminate_dead_code()
 
 
 def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
@@ -99,7 +88,7 @@ def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
             args[place] = "unit", found[given].unit if given in found else (value.shape, value.dtype)
             seeds.add(found[given].seed if given in found else given)
         if len(seeds) == 1:
-            args = sorted(args, key=repr) if len(places) == 2 else args
+            args = sorted(args, key=repr) if places == (0, 1) else args
             found[node] = _Multiple(number(node.target, args, node.kwargs), seeds.pop(), places)
     return found
 
@@ -118,6 +107,10 @@ def _linear_places(node: Any, found: dict[fx.Node, _Multiple]) -> tuple[int, ...
 
     if name == "add":
         return (0, 1) if not node.kwargs and carries(0) and carries(1) else ()
+    if name == "where":
+        return (1, 2) if carries(1) and carries(2) else ()
+    if name in ("index_put", "scatter_add"):
+        return (place,) if _fills_each_row(node) and carries(place := 2 if name == "index_put" else 3) else ()
     if (
         name not in _LINEAR
         or (name == "convolution" and node.args[2] is not None)
@@ -126,6 +119,17 @@ def _linear_places(node: Any, found: dict[fx.Node, _Multiple]) -> tuple[int, ...
     ):
         return ()
     return next(((place,) for place in ((0, 1) if name == "mul" else (0,)) if carries(place)), ())
+
+
+def _fills_each_row(node: Any) -> bool:
+    """Whether it writes each sample's value into that sample's row of zeros, as for the logit of its class."""
+    if not is_zeros(node.args[0]):
+        return False
+    if family(node.target) == "scatter_add":
+        return node.args[1] % _value(node).dim() != 0
+    rows, *others = node.args[1]
+    counts_up = getattr(rows, "target", None) is aten.arange.default and rows.args[0] == len(_value(node))
+    return counts_up and all(own is not None and _value(own).shape == _value(rows).shape for own in others)
 
 
 def _value(node: Any) -> Any:

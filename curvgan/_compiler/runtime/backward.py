@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -33,6 +32,7 @@ from curvgan._torch_internals import (
 )
 
 MOST_EXTENSIONS = 20  # that are differentiated in one sweep
+_MOST_SHARED = 1 << 18  # entries of an extension's seeds and results
 _NODES = 60e-6  # seconds that the engine takes to call a port and a sink
 _FREED = (
     "Trying to backward through the graph a second time. The first pass freed what the compiled function had saved. "
@@ -113,6 +113,8 @@ class Backward:
         seed = _Seed(part, vector, {owner for owner in (*part.before, part) if owner.sources})
         stops = tuple(feeder for feeder in history.feeders if self._watches[feeder].is_watched())
         if not stops:
+            if (twin := sweep.seeds.get(number)) is not None:  # from another port of a shared extension
+                seed.vector = seed.vector + twin.vector
             sweep.seeds[number] = seed
             return [None] * len(history.feeders)
         at_stops = dict(zip(stops, self._pull({number: seed}, [*part.before, part], stops, sweep), strict=True))
@@ -183,21 +185,19 @@ class Backward:
             return batched_pullback(self.execution, before, dict(zip(seeds, vectors, strict=True)), wrt, stops)
         if len(self._extensions) >= MOST_EXTENSIONS and len(self._extensions) >= len(before):
             return self._fork(before)._extension(seeds, wrt, stops, sweep)  # noqa: SLF001
-        first = Question(tuple(seeds), (None,) * len(seeds), wrt, stops, tuple(v.requires_grad for v in vectors))
-        question = next(own for n in count() if (own := first._replace(occurrence=n)) not in self._extensions)
-        after = [part.step for part in before if part.step is not None]
+        question = Question(tuple(seeds), (None,) * len(seeds), wrt, stops, tuple(v.requires_grad for v in vectors))
+        while (part := self._extensions.get(question)) is not None and not _has_seeds(part, vectors):
+            question = question._replace(occurrence=question.occurrence + 1)
+        after = with_all_before(own.step for own in before if own.step is not None)
         pullback = self._pullback(question, seeds, after, sweep)
-        step = Step(pullback.request, [alike(vector) for vector in vectors], after)
-        found = self.execution.take(step)
-        if pullback.forms is None:
-            rehearsal = self.execution.rehearsal_in_this_thread([*after, step])
-            pullback.forms, pullback.histories = extension_of(self._compiled.contract, rehearsal, pullback.results)
-            pullback.groups = groups_behind(pullback.histories)
+        if part is not None and part.results is not None:
+            part.is_shared, found = True, part.results
+        else:
+            step = Step(pullback.request, [alike(vector) for vector in vectors], after)
+            found = self.execution.take(step)
+            part = self._extensions[question] = self._new_part(pullback, step, vectors, before)
+            part.results = found if len(before) == 1 and _is_worth_sharing(part, vectors, found) else None
 
-        sources = {n: Source(v) for n, v in zip(pullback.seeds, vectors, strict=True) if n in pullback.sources}
-        # A GPU's backward thread counts its nodes apart, and perhaps from a lower number.
-        rank = max(next_node_number(), *(part.rank + 2 for part in before))
-        part = self._extensions[question] = Part(pullback.results[0], pullback.histories, sources, before, step, rank)
         wiring, results = Wiring(self, part, pullback.groups), list[Tensor | None]()
         for number, values in zip(pullback.results, found, strict=True):
             result = None if values is None else pullback.forms[number].filled(values)
@@ -205,6 +205,17 @@ class Backward:
                 result = wiring.port(number, result, [sweep.stand_ins[n] for n in part.histories[number].feeders])
             results.append(result)
         return results
+
+    def _new_part(self, pullback: Pullback, step: Step, seeds: Sequence[Tensor], before: Sequence[Part]) -> Part:
+        assert self.execution is not None
+        if not pullback.is_known:
+            rehearsal = self.execution.rehearsal_in_this_thread([*step.after, step])
+            pullback.forms, pullback.histories = extension_of(self._compiled.contract, rehearsal, pullback.results)
+            pullback.groups, pullback.is_known = groups_behind(pullback.histories), True
+        sources = {n: Source(seed) for n, seed in zip(pullback.seeds, seeds, strict=True) if n in pullback.sources}
+        # A GPU's backward thread counts its nodes apart, and perhaps from a lower number.
+        rank = max(next_node_number(), *(part.rank + 2 for part in before))
+        return Part(pullback.results[0], pullback.histories, sources, before, step, rank)
 
     def _fork(self, kept: Sequence[Part]) -> Backward:
         """One with sweeps of its own, in which the names of all other extensions are free again."""
@@ -222,7 +233,7 @@ class Backward:
             pullback = self._compiled.pullbacks.new(question, histories, [step.request.key for step in after])
         for part in _parts_behind(seeds):
             passed = pullback.passed.get(part.name, 0)
-            if part.freed & passed:
+            if part.freed & passed and not part.is_shared:
                 raise RuntimeError(_FREED)
             if not keeps_graph():
                 sweep.freed[part] = sweep.freed.get(part, 0) | passed
@@ -246,6 +257,16 @@ class Backward:
 
 def _parts_behind(seeds: Mapping[int, _Seed]) -> list[Part]:
     return list(dict.fromkeys(part for seed in seeds.values() for part in (*seed.part.before, seed.part)))
+
+
+def _is_worth_sharing(part: Part, seeds: Sequence[Tensor], results: Sequence[Tensor | None]) -> bool:
+    """``grad(u, x)`` and ``grad(u, t)`` ask the same of a network that takes both. A GPU would wait for the test."""
+    tensors = [*seeds, *(result for result in results if result is not None)]
+    return not part.sources and all(t.is_cpu for t in tensors) and sum(t.numel() for t in tensors) <= _MOST_SHARED
+
+
+def _has_seeds(part: Part, seeds: Sequence[Tensor]) -> bool:
+    return part.results is not None and part.step is not None and all(map(torch.equal, part.step.vectors, seeds))
 
 
 def _is_spent(part: Part) -> bool:

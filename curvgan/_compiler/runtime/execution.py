@@ -84,6 +84,14 @@ class Execution:
         self._count(FORWARD, is_usual=False)
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
+    def output(self, number: int) -> Tensor:
+        """A result in memory that the user's code may have."""
+        form, found, plan = self.compiled.contract.results[number], self.results[number], self._plan
+        is_free = plan is not None and plan.code.owns_results and number not in plan.copied
+        if is_free and found.stride() == form.strides:
+            return found.detach()
+        return form.filled(found)
+
     def seal(self, outputs: Mapping[int, Tensor]) -> None:
         """Once the graph's writes are made. From here on, a change to an input or to these outputs is noticed."""
         self._aliases |= outputs
@@ -198,6 +206,8 @@ class Execution:
         due.sort(key=lambda own: call.plan.signature.answers[own.request.key].phase)
         for own in (*due, step):
             self._ask(own.request.key)
+            if own is not step:
+                self.require_unchanged(own.request.guarded)
             found = call.answer(own.request.key, [vector.detach().contiguous() for vector in own.vectors])
             self._in_call.note(own)
         if step.vectors and not call.plan.code.owns_results:
@@ -205,7 +215,7 @@ class Execution:
         return found
 
     def _started(self, plan: Plan) -> PlanCall:
-        self._copy(plan.rereads - self.compiled.contract.guarded)
+        self._copy(plan.copied.intersection(self._inputs))
         return plan.start(list(self._inputs.values()))
 
     def _copy(self, numbers: Iterable[int]) -> None:

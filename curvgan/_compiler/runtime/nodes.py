@@ -22,7 +22,7 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from curvgan._compiler.contract import Groups, History
 from curvgan._compiler.replay import with_history_of
 from curvgan._compiler.runtime.steps import Step
-from curvgan._torch_internals import engine_needs, next_node_number, set_node_number
+from curvgan._torch_internals import apply_custom_function, engine_needs, next_node_number, set_node_number
 
 
 class Source:
@@ -55,6 +55,7 @@ class Part:
         step: For an extension, the request that made it.
         rank: The engine runs its sinks after every node with a higher number.
         freed: The nodes that a plain backward pass would have freed by now, as bits.
+        results: Of an extension that a later pass with equal seeds may use too. It then ``is_shared``.
     """
 
     name: int
@@ -64,6 +65,8 @@ class Part:
     step: Step | None = None
     rank: int = field(default_factory=next_node_number)
     freed: int = 0
+    results: Sequence[Tensor | None] | None = None
+    is_shared: bool = False
 
 
 class Receiver(Protocol):
@@ -87,7 +90,8 @@ class Wiring:
             tokens = [torch.empty(0, device=memory.device, requires_grad=True)]
         # A pass that creates a graph needs these tensors' places in autograd, and neither their values nor versions.
         with saved_tensors_hooks(_outline, lambda outline: _hollow(*outline)):
-            output = _Port.apply((self._receiver, self._part, number, memory, len(tokens)), *tokens, *feeders)
+            facts = self._receiver, self._part, number, memory, len(tokens)
+            output = apply_custom_function(_Port, facts, *tokens, *feeders)
         set_node_number(output.grad_fn, self._part.rank + 1)
         return output
 
@@ -97,7 +101,7 @@ class Wiring:
             for owner in (*self._part.before, self._part):
                 if numbers := [number for number in group if number in owner.sources]:
                     edges = [owner.sources[number].for_a_sink() for number in numbers]
-                    token = _Sink.apply((self._receiver, owner, numbers, device), *edges)
+                    token = apply_custom_function(_Sink, (self._receiver, owner, numbers, device), *edges)
                     set_node_number(token.grad_fn, owner.rank)
                     self._tokens[group].append(token)
         return self._tokens[group]

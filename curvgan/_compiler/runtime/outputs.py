@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from curvgan._compiler.capture.placeholders import become
-from curvgan._compiler.contract import Contract
 from curvgan._compiler.graph import Call, Ref, map_arguments
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.execution import Execution
@@ -19,7 +18,7 @@ def deliver(
 ) -> dict[int, Tensor]:
     """The outputs by number. Each of the ``blanks`` becomes its output. Without ``backward`` none has a history."""
     contract = execution.compiled.contract
-    outputs = _Outputs(contract, execution.results, inputs, blanks, backward)
+    outputs = _Outputs(execution, inputs, blanks, backward)
     with torch.set_grad_enabled(True):
         for number, is_counted in contract.writes:
             if backward is not None and number in contract.histories:
@@ -36,13 +35,13 @@ class _Outputs:
 
     def __init__(
         self,
-        contract: Contract,
-        results: Mapping[int, Tensor],
+        execution: Execution,
         inputs: Mapping[int, Tensor],
         blanks: Mapping[int, Tensor],
         backward: Backward | None,
     ) -> None:
-        self._contract, self._results, self._inputs, self._blanks = contract, results, inputs, blanks
+        self._execution, self._inputs, self._blanks = execution, inputs, blanks
+        self._contract = contract = execution.compiled.contract
         self._histories = {} if backward is None else contract.histories
         self._backward = backward
         self._wiring = None if backward is None else Wiring(backward, backward.base, contract.groups)
@@ -52,8 +51,7 @@ class _Outputs:
 
     def saved_memory(self) -> dict[int, Tensor]:
         """Of the results that a plain backward pass would read."""
-        saved = {number for history in self._contract.histories.values() for number in history.saved}
-        return {number: tensor.detach() for number, tensor in self._plain.items() if number in saved}
+        return {number: tensor.detach() for number, tensor in self._plain.items() if number in self._contract.saved}
 
     def plain(self, number: int) -> Tensor:
         """The value's memory, with no history."""
@@ -64,7 +62,7 @@ class _Outputs:
             if number in contract.views:
                 tensor = self._view(number, self.plain, is_tracked=False)
             else:
-                tensor = contract.results[number].filled(self._results[number])
+                tensor = self._execution.output(number)
             is_final = number not in self._histories
             self._plain[number] = self._handed_out(number, tensor) if is_final else tensor
             if number in contract.leaves:
@@ -84,7 +82,7 @@ class _Outputs:
         if number in self._contract.views:
             tensor = self._handed_out(number, self._view(number, self.tracked, is_tracked=True))
         elif number in self._contract.inputs:
-            tensor = self._inputs[number].copy_(self._port(number, self._results[number]))
+            tensor = self._inputs[number].copy_(self._port(number, self._execution.results[number]))
         else:
             tensor = self._handed_out(number, self._port(number, self.plain(number)))
         self._backward.watch(number, tensor)

@@ -41,9 +41,11 @@ class Target(NamedTuple):
 
 @dataclass
 class Plan:
+    """``copied`` are the inputs and results that a later phase reads, and that the user's code may change before."""
+
     code: Program | SplitCode
     signature: Signature
-    rereads: frozenset[int]  # the inputs that a later phase reads
+    copied: frozenset[int]
 
     def start(self, inputs: Sequence[Tensor]) -> "PlanCall":
         return PlanCall(self, self.code.start(inputs))
@@ -89,8 +91,18 @@ def build_plan(job: Job, target: Target) -> Plan:
         code = _code_for(trace, target)
     if isinstance(code, Program):
         _show("code", code.source)
-    numbers = list(job.contract.inputs)
-    return Plan(code, trace.signature, frozenset(numbers[place] for place in code.rereads if place < len(numbers)))
+    return Plan(code, trace.signature, _unguarded_rereads(job, code, trace.signature))
+
+
+def _unguarded_rereads(job: Job, code: Program | SplitCode, signature: Signature) -> frozenset[int]:
+    contract, found = job.contract, set[int]()
+    for request, vectors, _ in job.examples:
+        if vectors:
+            rereads = code.rereads(signature.answers[request.key].phase)
+            read = {number for position, number in enumerate(contract.inputs) if position in rereads.inputs}
+            read |= {number for position, number in enumerate(contract.results) if position in rereads.results}
+            found |= read - request.guarded - contract.guarded
+    return frozenset(found)
 
 
 def _code_for(trace: Trace, target: Target) -> Program | SplitCode:

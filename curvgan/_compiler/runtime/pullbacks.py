@@ -45,7 +45,9 @@ class Pullback:
         results: Empty unless it creates a graph.
         passed: By part, the nodes that plain autograd would run, as bits.
         after: The keys of the requests that it builds on.
-        forms: Of the results that are not ``None``. This and what follows are read off its first rehearsal.
+        guarded: What the ports of its heads check to be unchanged.
+        is_known: Whether the rest has been read off its first rehearsal.
+        forms: Of the results that are not ``None``.
     """
 
     question: Question
@@ -54,7 +56,9 @@ class Pullback:
     results: tuple[int, ...]
     passed: Mapping[int, int]
     after: tuple[Hashable, ...]
-    forms: Mapping[int, TensorForm] | None = None
+    guarded: frozenset[int]
+    is_known: bool = False
+    forms: Mapping[int, TensorForm] = field(default_factory=dict)
     histories: Mapping[int, History] = field(default_factory=dict)
     groups: Groups = field(default_factory=dict)
 
@@ -63,7 +67,7 @@ class Pullback:
 
     @property
     def request(self) -> Request:
-        return Request(self.key, self.answer, after=self.after)
+        return Request(self.key, self.answer, after=self.after, guarded=self.guarded)
 
     def answer(self, replay: Replay, vectors: Sequence[Tensor]) -> list[Tensor | None]:
         question = self.question
@@ -112,7 +116,8 @@ class Pullbacks:
         for history in histories:
             for part, nodes in history.nodes_towards(question.wrt).items():
                 passed[part] = passed.get(part, 0) | nodes
-        pullback = Pullback(question, seeds, sources, tuple(results), passed, tuple(after))
+        guarded = frozenset(number for history in histories for number in history.saved)
+        pullback = Pullback(question, seeds, sources, tuple(results), passed, tuple(after), guarded)
         if len(self._known) < _MOST_KEPT:
             self._known[question] = pullback
         return pullback

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from curvgan._compiler.codegen.inductor import PhaseFunction, on_one_device
 from curvgan._compiler.codegen.splitting import Handed, split
-from curvgan._compiler.phases import Phase
+from curvgan._compiler.phases import Phase, Rereads
 from curvgan._compiler.runtime import cuda_graph
 from curvgan._compiler.runtime.cuda_graph import Capturing, Replayed
 from curvgan._kernels.native import workspace
@@ -37,7 +37,6 @@ class SplitCode:
             self._functions.append(PhaseFunction(part.module, given, generate=generate))
             if generate and number in givers:
                 examples[number] = self._functions[-1](*given)
-        self.rereads = self._functions[0].passed_through
         self._capturing = [_capturing(part.module) for part in parts]
         values = tensors_in([node.meta.get("val") for node in whole.graph.nodes])
         gains = lasting and all(tensor.numel() * tensor.element_size() <= _MOST_CAPTURED for tensor in values)
@@ -46,6 +45,10 @@ class SplitCode:
         )
         self._lasting: list[Replayed] = []
         self._holder: weakref.ref[SplitCall] | None = None
+
+    def rereads(self, phase: int) -> Rereads:
+        """The inputs are those of all later phases. Results are always copied, since this code does not own them."""
+        return Rereads(self._functions[0].passed_through, set())
 
     def start(self, inputs: Sequence[Tensor]) -> "SplitCall":
         is_free = self._holder is None or self._holder() is None

@@ -16,6 +16,7 @@ from curvgan._compiler.capture.mode import Capture, Host
 from curvgan._compiler.capture.tree import Notes, Tree
 from curvgan._compiler.runtime.costs import Cost
 from curvgan._rules.cures.matrices import DECOMPOSING
+from curvgan._torch_internals import in_torch_compile
 
 WEIGHED_CALLS = 12
 _LASTS = 4096  # calls, for which a verdict holds. A network may grow meanwhile.
@@ -76,11 +77,16 @@ class WeighedCapture(Capture):
         cost = self.cost
         cost.ours += _DISPATCH
         cost.needs_cures = cost.needs_cures or _rules.needs_a_cure(func, args)
-        cost.needs_watching = cost.needs_watching or func in DECOMPOSING
+        cost.needs_watching = cost.needs_watching or func in DECOMPOSING or in_torch_compile()
         return cost.add(super().__torch_function__, func, types, args, kwargs)
 
     def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
         return self.cost.add(super().custom_function, function, args, kwargs)
+
+    def before_unseen_use(self) -> None:
+        """TorchScript must not fuse its graphs, which would then have no second derivative."""
+        self.cost.needs_watching = True
+        super().before_unseen_use()
 
     def between_graphs(self, work: Callable[[], Any]) -> Any:
         """A custom Function that runs eagerly may have a backward that must be refused."""

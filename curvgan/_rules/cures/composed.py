@@ -9,7 +9,10 @@ from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure, grafted
 from curvgan._rules.cures.roots import vector_norm
-from curvgan._torch_internals import fused_weight_norm
+from curvgan._rules.speculation import usually
+from curvgan._torch_internals import fused_weight_norm, in_transform
+
+_LEAST_SQUARES = 1e-8  # of a filter, whose third derivatives then neither overflow nor vanish in float32
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -19,6 +22,10 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     others = [axis for axis in range(v.dim()) if axis != dim]
+    if others and dim != -1 and v.dtype in (torch.float32, torch.float64) and not in_transform():
+        squares = v.square().sum(others, True)
+        if usually(((squares > _LEAST_SQUARES) & (squares < 1 / _LEAST_SQUARES)).all()):
+            return v * (g * squares.rsqrt())
     return v * (g / (vector_norm(v) if dim == -1 else vector_norm(v, 2, others, True) if others else v.abs()))
 
 

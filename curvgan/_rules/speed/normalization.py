@@ -17,6 +17,7 @@ from curvgan._errors import UnsupportedError
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
 from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
+from curvgan._rules.speed.instance_norm import standardised_instances
 from curvgan._torch_internals import in_forward_mode, native_norms
 
 
@@ -54,6 +55,8 @@ def _instance_norm(
         return _batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
     if math.prod(input.shape[2:]) < 2 or not _per_channel(input, running_mean, running_var, weight, bias):
         return NotImplemented
+    if is_speculating() and running_mean is None and running_var is None:
+        return standardised_instances(input, weight, bias, eps)
     batch = len(input)
     weights, biases, means, variances = (
         None if t is None else t.repeat(batch) for t in (weight, bias, running_mean, running_var)

@@ -9,7 +9,7 @@ from curvgan._compiler.codegen.cpp import loops
 from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall, Loop, OperatorCall
 from curvgan._compiler.codegen.cpp.lowering import Lowering
 from curvgan._compiler.codegen.cpp.memory import Memory
-from curvgan._compiler.codegen.cpp.program import ARENA, Operation, PhaseCode, Program, Segment, Window
+from curvgan._compiler.codegen.cpp.program import KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
 from curvgan._compiler.phases import Phase
 from curvgan._kernels.native import Library
@@ -22,12 +22,12 @@ def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool
     lowering = Lowering(module, phases, repeats)
     linker = _Linker(lowering.instructions.needed(), repeats)
     return Program(
-        linker.source(), linker.arena, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
+        linker.source(), linker.kept, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
     )
 
 
 class _Linker:
-    """A function takes a table of addresses: of the arena, of each tensor, and then of our kernels."""
+    """A function takes a table of addresses: of the arena's two parts, of each tensor, and then of our kernels."""
 
     def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
         self._memory = Memory(instructions, repeats)
@@ -35,13 +35,14 @@ class _Linker:
             view.buffer for instruction in instructions if isinstance(instruction, End) for view in instruction.given
         ]
         tensors = dict.fromkeys([*given, *(own for own in self._memory.lives if own.form)])
-        self._slots, self._made = {buffer: slot for slot, buffer in enumerate(tensors, ARENA + 1)}, set(given)
+        self._slots, self._made = {buffer: slot for slot, buffer in enumerate(tensors, SCRATCH + 1)}, set(given)
         self._loops: dict[str, str] = {}
         self._functions: list[str] = []
-        self.size, self.kernels, self.phases = len(tensors) + 1, dict[tuple[Library, str], int](), list[PhaseCode]()
-        self.arena = self._memory.size
-        parts, pending = list[Segment | Operation](), dict[int, Any]()
+        self.size, self.kernels, self.phases = len(tensors) + 2, dict[tuple[Library, str], int](), list[PhaseCode]()
+        self.kept = self._memory.kept
+        parts, pending, touched = list[Segment | Operation](), dict[int, Any](), set[int]()
         for number, instruction in enumerate(instructions):
+            touched.update(self._place(view)[0] for view in instruction.views)
             if isinstance(instruction, Loop | KernelCall):
                 pending[number] = instruction
                 continue
@@ -51,10 +52,9 @@ class _Linker:
                 parts.append(self._operation(number, instruction))
             else:
                 inputs = [(self._slots[view.buffer], view.form) for view in instruction.given]
-                self.phases.append(
-                    PhaseCode(inputs, parts, [*map(self._window, instruction.views)], self._freed([number]))
-                )
-                parts = []
+                results, scratch = [*map(self._window, instruction.views)], self._memory.scratch[len(self.phases)]
+                self.phases.append(PhaseCode(inputs, parts, results, self._freed([number]), scratch, touched))
+                parts, touched = [], set()
 
     def source(self) -> str:
         definitions = [f"static __attribute__((noinline)) void {name}{code}" for code, name in self._loops.items()]
@@ -99,7 +99,9 @@ class _Linker:
         """Its slot, and its first entry's distance from there."""
         home: Buffer = self._memory.home(view.buffer)
         if home.form is None:
-            return ARENA, self._memory.offsets[home] // view.dtype.itemsize + view.offset
+            offset = self._memory.offsets[home]
+            slot, offset = (KEPT, offset) if offset < self.kept else (SCRATCH, offset - self.kept)
+            return slot, offset // view.dtype.itemsize + view.offset
         return self._slots[home], view.offset
 
     def _pointer(self, view: View) -> str:

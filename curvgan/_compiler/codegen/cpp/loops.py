@@ -11,6 +11,18 @@ from curvgan._compiler.codegen.cpp.values import C_TYPES, Value, View, terms_of,
 # PyTorch's flags turn the vectoriser off. GCC would also move work into the arms of a `?:`, and leave that loop scalar.
 HEADER = """#pragma GCC optimize("tree-loop-vectorize", "no-tree-sink", "no-tree-pre", "no-trapping-math")
 #include <stdint.h>
+
+// Within a few roundings, and without a call, so that it is vectorised. With e = exp(-2 |x|) - 1 it is -e / (e + 2).
+static inline __attribute__((always_inline)) float hyperbolic_tangent(float x) {
+  const float size = __builtin_fabsf(x), y = -2 * (size < 10 ? size : 10);
+  const int32_t n = int32_t(y * 1.44269504f - 0.5f);
+  const float r = (y - n * 0.693359375f) + n * 2.12194440e-4f;  // the logarithm of 2, in two parts
+  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  const float series = r + r * r * (0.5f + r * (1.f / 6 + r * tail));
+  const union { int32_t bits; float value; } power = {(n + 127) << 23};
+  const float e = power.value * series + (power.value - 1);
+  return x == x ? __builtin_copysignf(e / (e + 2), x) : x;
+}
 """
 PARALLEL = 32_768  # entries, below which threads cost more than they save
 

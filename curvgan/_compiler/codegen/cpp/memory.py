@@ -1,6 +1,7 @@
 """Where each buffer lies. Those that are never alive together share memory, which saves page faults and cache."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Sequence, Set
 
 from curvgan._compiler.codegen.cpp.instructions import End, Instruction, Loop, OperatorCall
 from curvgan._compiler.codegen.cpp.values import Buffer, View
@@ -13,6 +14,8 @@ class Memory:
     Attributes:
         lives: The first and the last instruction of each buffer that is its own ``home``.
         offsets: Of those in the arena.
+        kept: The size of the arena's first part, which holds all that lasts from phase to phase.
+        scratch: For each phase, how much it needs beyond that. Calls that wait for a later phase hold none.
     """
 
     def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
@@ -32,7 +35,14 @@ class Memory:
         for number, instruction in enumerate(instructions):
             if isinstance(instruction, Loop) and instruction.is_elementwise:
                 self._overwrite(number, *instruction.views)
-        self.offsets, self.size = _packed({own: life for own, life in self.lives.items() if own.form is None})
+        ends = [number for number, instruction in enumerate(instructions) if isinstance(instruction, End)]
+        lives = {own: life for own, life in self.lives.items() if own.form is None}
+        phases = {own: {bisect_left(ends, moment) for moment in life} for own, life in lives.items()}
+        self.offsets, self.kept = _packed(lives, lasting={own for own in lives if len(phases[own]) > 1})
+        self.scratch = [0] * len(ends)
+        for own, offset in self.offsets.items():
+            phase = min(phases[own])
+            self.scratch[phase] = max(self.scratch[phase], offset + _aligned(own.size) - self.kept)
 
     def home(self, buffer: Buffer) -> Buffer:
         while buffer in self._moved:
@@ -52,15 +62,24 @@ class Memory:
                 return
 
 
-def _packed(lives: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """The largest first, each into the lowest gap that is free throughout its life."""
-    offsets, taken = dict[Buffer, int](), list[tuple[int, int, int, int]]()
-    for buffer in sorted(lives, key=lambda buffer: -buffer.size):
-        (first, last), size, offset = lives[buffer], -(-buffer.size // ALIGNMENT) * ALIGNMENT, 0
-        for start, end, *_ in sorted(own for own in taken if own[2] <= last and first <= own[3]):
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _packed(lives: dict[Buffer, tuple[int, int]], lasting: Set[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Each goes into the lowest gap that is free throughout its life: the lasting ones first, and large before small.
+
+    It also returns where the lasting ones end. No buffer lies across that point.
+    """
+    offsets, taken, border = dict[Buffer, int](), list[tuple[int, int, int, int]](), 0
+    for buffer in sorted(lives, key=lambda buffer: (buffer not in lasting, -buffer.size)):
+        (first, last), size, offset = lives[buffer], _aligned(buffer.size), 0
+        busy = [(start, end) for start, end, born, dies in taken if born <= last and first <= dies]
+        for start, end in sorted(busy if buffer in lasting else [*busy, (border, border)]):
             if offset + size <= start:
                 break
             offset = max(offset, end)
         offsets[buffer] = offset
         taken.append((offset, offset + size, first, last))
-    return offsets, max((end for _, end, *_ in taken), default=0)
+        border = max(border, offset + size) if buffer in lasting else border
+    return offsets, border

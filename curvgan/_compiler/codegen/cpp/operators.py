@@ -78,6 +78,11 @@ def _function(code: str, out: Instructions, form: Form, *args: Any) -> Value | N
     return value and out.stored(value, form)
 
 
+def _tanh(out: Instructions, form: Form, x: Value) -> Value | None:
+    value = _arithmetic("hyperbolic_tangent({0})", out, form, x) if x.dtype == torch.float32 else None
+    return value and out.stored(value, form)
+
+
 def _power(out: Instructions, form: Form, base: Value, exponent: float) -> Value | None:
     return _arithmetic(_POWERS[exponent], out, form, base) if exponent in _POWERS else None
 
@@ -281,6 +286,7 @@ _FUSING: dict[str, Rule] = {
     **{names: partial(_arithmetic, code) for names, code in _ARITHMETIC.items()},
     **{f"{name}.Tensor {name}.Scalar": partial(_comparison, sign) for name, sign in _COMPARISONS.items()},
     "pow.Tensor_Scalar": _power,
+    "tanh": _tanh,
     "clone _to_copy scalar_tensor lift_fresh_copy": partial(_copy, 0),
     "copy fill.Scalar full full_like": partial(_copy, 1),
     "zeros zeros_like new_zeros _efficientzerotensor empty.memory_format empty_like new_empty": partial(_filled, 0),

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from curvgan._compiler.codegen.cpp.values import Form
 from curvgan._compiler.graph import without_repeats
+from curvgan._compiler.phases import Rereads
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
-from curvgan._memory import is_in_memory, spare, with_huge_pages
+from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
 
-ARENA = 0  # its slot
+KEPT, SCRATCH = 0, 1  # the slots of the arena's two parts
 
 Slots = list[Any]
 
@@ -31,7 +32,7 @@ class Window:
         if self.form is None:
             return slots[self.slot]
         base, (shape, strides, dtype) = slots[self.slot], self.form
-        base = base.view(dtype) if self.slot == ARENA else base
+        base = base.view(dtype) if self.slot <= SCRATCH else base
         return base.as_strided(shape, strides, base.storage_offset() + self.offset)
 
 
@@ -54,6 +55,8 @@ class PhaseCode(NamedTuple):
     parts: Sequence[Segment | Operation]
     results: Sequence[Window]
     freed: Sequence[int]
+    scratch: int  # in bytes
+    touched: Set[int]  # slots
 
 
 @dataclass
@@ -61,7 +64,7 @@ class Program:
     """Each call has an arena of its own, so threads may share a program."""
 
     source: str
-    arena: int  # in bytes
+    kept: int  # in bytes
     slots: int
     kernels: Sequence[tuple[Library, str]]
     constants: Sequence[Tensor]
@@ -71,7 +74,7 @@ class Program:
     is_generated = owns_results = True
 
     def __post_init__(self) -> None:
-        self.spare = spare()
+        self.pool = pool()
         self._table, self.functions = self._loaded()
 
     def _loaded(self) -> tuple[Any, dict[str, Any]]:
@@ -87,12 +90,10 @@ class Program:
     def __reduce__(self) -> Any:
         return Program, tuple(getattr(self, field.name) for field in fields(self))
 
-    @property
-    def rereads(self) -> set[int]:
-        """The positions of the inputs that a later phase reads."""
-        first = self.phases[0]
-        freed = {*first.freed, *(slot for part in first.parts for slot in part.freed)}
-        return {position for position, (slot, _) in enumerate(first.given) if slot not in freed}
+    def rereads(self, phase: int) -> Rereads:
+        first, touched = self.phases[0], self.phases[phase].touched
+        inputs = {position for position, (slot, _) in enumerate(first.given) if slot in touched}
+        return Rereads(inputs, {position for position, own in enumerate(first.results) if own.slot in touched})
 
     def start(self, inputs: Sequence[Tensor]) -> "ProgramCall":
         return ProgramCall(self, self._table[:], inputs)
@@ -101,23 +102,22 @@ class Program:
 class ProgramCall:
     """``first`` has the results of the first phase."""
 
-    _arena: Tensor | None = None
+    _kept: Lease | None = None
 
     def __init__(self, program: Program, table: Any, inputs: Sequence[Tensor]) -> None:
         self._program, self._table, self._done = program, table, 0
-        self._arena = program.spare.take(program.arena)
-        self._slots: Slots = [self._arena, *[None] * (program.slots - 1)]
-        table[ARENA] = self._arena.data_ptr()
-        self._shared = range(table[ARENA], table[ARENA] + program.arena)
+        self._kept = program.pool.take(program.kept)
+        self._slots: Slots = [self._kept.memory, *[None] * (program.slots - 1)]
+        table[KEPT] = self._kept.memory.data_ptr()
         self.first = self(0, [*inputs, *program.constants])
 
     def __del__(self) -> None:
         self._release()
 
     def _release(self) -> None:
-        arena, self._arena, self._slots = self._arena, None, []
-        if arena is not None:
-            self._program.spare.give(arena)
+        kept, self._kept, self._slots = self._kept, None, []
+        if kept is not None:
+            self._program.pool.give(kept)
 
     def is_spent_for(self, number: int) -> bool:
         return number <= self._done and not self._program.repeats
@@ -127,10 +127,16 @@ class ProgramCall:
         for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
             slots[slot] = tensor = _conformed(tensor, form)
             table[slot] = tensor.data_ptr()
-        for part in phase.parts:
-            self._run_segment(part) if type(part) is Segment else self._run_operation(part)  # type: ignore[arg-type]
-            for slot in part.freed:
-                slots[slot] = None
+        scratch = self._program.pool.take(phase.scratch)
+        try:
+            slots[SCRATCH], table[SCRATCH] = scratch.memory, scratch.memory.data_ptr()
+            for part in phase.parts:
+                self._run_segment(part) if type(part) is Segment else self._run_operation(part)  # type: ignore[arg-type]
+                for slot in part.freed:
+                    slots[slot] = None
+        finally:
+            slots[SCRATCH] = None
+            self._program.pool.give(scratch)
         results = [window.on(slots) for window in phase.results]
         for slot in phase.freed:
             slots[slot] = None
@@ -150,8 +156,12 @@ class ProgramCall:
         found = operation.operator(*_opened(operation.args, self._slots), **keywords)
         for place, slot, form in operation.results:
             tensor = _conformed(found if isinstance(found, Tensor) else found[place], form)
-            self._slots[slot] = tensor = tensor.clone() if tensor.data_ptr() in self._shared else tensor
+            self._slots[slot] = tensor = tensor.clone() if self._is_in_arena(tensor) else tensor
             self._table[slot] = tensor.data_ptr()
+
+    def _is_in_arena(self, tensor: Tensor) -> bool:
+        address = tensor.data_ptr()
+        return any(0 <= address - self._table[slot] < self._slots[slot].nbytes for slot in (KEPT, SCRATCH))
 
 
 def _conformed(tensor: Tensor, form: Form) -> Tensor:

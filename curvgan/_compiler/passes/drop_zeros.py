@@ -1,0 +1,75 @@
+"""Drops the terms that are zero.
+
+Where a second derivative vanishes, as that of pooling does, PyTorch sends a tensor of zeros down the whole network.
+"""
+
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.passes.trace import Trace
+from curvgan._evaluation.program import family
+
+aten = torch.ops.aten
+
+_ZEROS = "zeros", "zeros_like", "new_zeros", "_efficientzerotensor"
+_MOVING = """
+    view _unsafe_view reshape squeeze unsqueeze permute transpose t expand slice select alias detach clone _to_copy neg
+    sum mean flip div avg_pool2d
+"""
+_GRADIENTS = """
+    leaky_relu threshold tanh sigmoid softplus silu gelu elu slice select avg_pool2d avg_pool3d _adaptive_avg_pool2d
+    max_pool2d_with_indices upsample_nearest2d upsample_bilinear2d reflection_pad1d reflection_pad2d
+"""
+_LINEAR_IN_FIRST = {*_MOVING.split(), *(f"{name}_backward" for name in _GRADIENTS.split())}
+_BILINEAR = "mul", "mm", "bmm", "convolution"
+
+
+def drop_zeros(trace: Trace) -> Trace:
+    graph = trace.module.graph
+    for node in list(graph.nodes):
+        if not isinstance(value := node.meta.get("val"), Tensor):
+            continue
+        if (term := _only_term(node)) is not None:
+            node.replace_all_uses_with(term)
+        elif _vanishes(node) or _name(node) == "new_zeros":  # which only seems to depend on its operand
+            with graph.inserting_before(node):
+                options = {"dtype": value.dtype, "device": value.device}
+                zeros = graph.call_function(aten.zeros.default, (list(value.shape),), options)
+            zeros.meta["val"] = value
+            node.replace_all_uses_with(zeros)
+    graph.eliminate_dead_code()
+    trace.module.recompile()
+    return trace
+
+
+def is_zeros(node: object) -> bool:
+    return _name(node) in _ZEROS
+
+
+def _name(node: Any) -> str:
+    return family(node.target) if isinstance(node, fx.Node) and hasattr(node.target, "tags") else ""
+
+
+def _only_term(node: fx.Node) -> fx.Node | None:
+    """Of a sum whose other term is zero."""
+    if node.target is not aten.add.Tensor or node.kwargs or not any(map(is_zeros, node.args)):
+        return None
+    other = node.args[1] if is_zeros(node.args[0]) else node.args[0]
+    if not isinstance(other, fx.Node):
+        return None
+    term, total = other.meta["val"], node.meta["val"]
+    return other if (term.shape, term.dtype) == (total.shape, total.dtype) else None
+
+
+def _vanishes(node: Any) -> bool:
+    name = _name(node)
+    if node.target is getitem:
+        return _name(node.args[0]) == "convolution_backward" and is_zeros(node.args[0].args[0])
+    if name in _BILINEAR:
+        return any(map(is_zeros, node.args[:2])) and (name != "convolution" or node.args[2] is None)
+    if name == "where":
+        return len(node.args) == 3 and all(map(is_zeros, node.args[1:]))
+    return name in _LINEAR_IN_FIRST and is_zeros(node.args[0])

@@ -1,0 +1,118 @@
+// Winograd's minimal filtering, on channels-last images whose groups fill whole vectors. winograd.py has the algebra,
+// and defines the matrices Large0, Weight0 and Small0 of the first axis, and those of the second.
+
+constexpr int Points = Large0::rows * Large1::rows, Down = Small0::columns, Across = Small1::columns;
+constexpr Index MostTiles = 48;  // in one block, whose spectra stay in cache from the transform to the product
+
+template <typename Matrix>
+struct Adjoint {
+  static constexpr int rows = Matrix::columns, columns = Matrix::rows;
+  static constexpr double entry(int row, int column) { return Matrix::entry(column, row); }
+};
+
+// store(First load Second^T). The matrices are constants, so their zeros and ones cost nothing.
+template <typename First, typename Second, typename Load, typename Store>
+static INLINE void transform(Load load, Store store) {
+  Vector half[First::columns][Second::rows];
+  UNROLLED for (int i = 0; i < First::columns; i++) {
+    Vector line[Second::columns];
+    UNROLLED for (int j = 0; j < Second::columns; j++) line[j] = load(i * Second::columns + j);
+    UNROLLED for (int o = 0; o < Second::rows; o++) {
+      Vector sum = -Vector{};  // adding to minus zero changes nothing, so the compiler may drop it
+      UNROLLED for (int j = 0; j < Second::columns; j++)
+        if (Second::entry(o, j) != 0) sum += T(Second::entry(o, j)) * line[j];
+      half[i][o] = sum;
+    }
+  }
+  UNROLLED for (int j = 0; j < Second::rows; j++) {
+    UNROLLED for (int o = 0; o < First::rows; o++) {
+      Vector sum = -Vector{};
+      UNROLLED for (int i = 0; i < First::columns; i++)
+        if (First::entry(o, i) != 0) sum += T(First::entry(o, i)) * half[i][j];
+      store(o * Second::rows + j, sum);
+    }
+  }
+}
+
+// The tiles of both images. A spectrum holds, for each point, the channels of each phase of the stride.
+struct Tiling {
+  const Problem& p;
+  const Index rows = parts(p.small.size[0], Down), columns = parts(p.small.size[1], Across);
+  const Index per_image = rows * columns, count = p.images * per_image, phases = p.stride[0] * p.stride[1];
+  const Index depth = phases * p.large.channels, filters = p.small.channels;
+  // One vector more, or the tiles would compete for the same sets of the cache.
+  const Index large_size = Points * depth + Lanes, small_size = Points * filters + Lanes;
+  const Index spare_size = std::max(p.large.channels, filters);
+  const Index thread_size = MostTiles * (large_size + small_size) + 2 * spare_size;
+
+  // Between an image and the spectrum of one tile. `spare` holds zeros for the padding, and then room for what is cut.
+  // `place` gives the first point of a phase's channel, and the others follow at this stride.
+  template <bool IsLarge, bool ToImage, typename Place>
+  void move(T* images, Index group, Index tile, Place place, Index stride, T* spare) const {
+    using First = std::conditional_t<IsLarge, Large0, Small0>;
+    using Second = std::conditional_t<IsLarge, Large1, Small1>;
+    const Image image = IsLarge ? p.large : p.small;
+    const Index number = tile / per_image, top = tile % per_image / columns * Down, left = tile % columns * Across;
+    const Index down = IsLarge ? p.stride[0] : 1, across = IsLarge ? p.stride[1] : 1;
+    for (Index phase = 0; phase < down * across; phase++) {
+      const Index y = top * down + phase / across - IsLarge * p.padding[0];
+      const Index x = left * across + phase % across - IsLarge * p.padding[1];
+      T *corner = images + image.offset(number, group, y, x), *pixels[First::columns * Second::columns];
+      UNROLLED for (int i = 0; i < First::columns; i++)
+        UNROLLED for (int j = 0; j < Second::columns; j++)
+          pixels[i * Second::columns + j] = image.has(y + i * down, x + j * across)
+              ? corner + i * down * image.stride[0] + j * across * image.stride[1] : spare + ToImage * spare_size;
+      for (Index c = 0; c < image.channels; c += Lanes) {
+        T* spectrum = place(phase, c);
+        if constexpr (ToImage)
+          transform<Adjoint<First>, Adjoint<Second>>(
+              [&](int point) { return at(spectrum + point * stride); },
+              [&](int pixel, Vector value) { at(pixels[pixel] + c) = IsLarge ? at(pixels[pixel] + c) + value : value; });
+        else
+          transform<First, Second>([&](int pixel) { return at(pixels[pixel] + c); },
+                                   [&](int point, Vector value) { at(spectrum + point * stride) = value; });
+      }
+    }
+  }
+
+  // The same for a spectrum that lies in one piece.
+  template <bool IsLarge, bool ToImage>
+  void move(T* images, Index group, Index tile, T* spectrum, T* spare) const {
+    auto place = [=, channels = p.large.channels](Index phase, Index c) { return spectrum + phase * channels + c; };
+    move<IsLarge, ToImage>(images, group, tile, place, IsLarge ? depth : filters, spare);
+  }
+
+  // This group's share of the image's rows under the tiles from `first` to `last`.
+  template <bool IsLarge>
+  Ahead ahead(const T* images, Index group, Index first, Index last, Index turns) const {
+    const Image& image = IsLarge ? p.large : p.small;
+    const int axis = rows > 1 ? 0 : 1;  // a signal has one row
+    auto start = [&](Index tile) {
+      const Index place = axis ? tile % per_image * Across : parts(tile % per_image, columns) * Down;
+      return tile / per_image * image.image_stride + std::min(place * (IsLarge ? p.stride[axis] : 1), image.size[axis]) * image.stride[axis];
+    };
+    const Index begin = start(std::min(first, count)), size = start(std::min(last, count)) - begin;
+    return {images + begin + share(size, group, p.groups), images + begin + share(size, group + 1, p.groups), turns};
+  }
+
+  // Each tap of a phase, as a place among a filter's taps. A kernel that the stride does not divide lacks some: -1.
+  std::array<Index, Weight0::columns * Weight1::columns> taps_of(Index phase) const {
+    std::array<Index, Weight0::columns * Weight1::columns> taps;
+    for (Index tap = 0; tap < Index(taps.size()); tap++) {
+      const Index i = tap / Weight1::columns * p.stride[0] + phase / p.stride[1];
+      const Index j = tap % Weight1::columns * p.stride[1] + phase % p.stride[1];
+      taps[tap] = i < p.kernel[0] && j < p.kernel[1] ? i * p.kernel[1] + j : -1;
+    }
+    return taps;
+  }
+};
+
+static void count_up(Index* table, Index count, Index step) {
+  for (Index i = 0; i < count; i++) table[i] = i * step;
+}
+
+// The widest panel that divides these columns.
+static int whole_panel(Index columns) {
+  const int width = panel_width(columns);
+  return columns % (width * Lanes) ? 1 : width;
+}
