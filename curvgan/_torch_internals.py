@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -57,7 +58,7 @@ def batch_norm_with_statistics(*args: Any, momentum: float, eps: float) -> tuple
 
 def weight_norm_with_norms(v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """By the fused kernel, for filters along the first axis."""
-    return torch._weight_norm_interface(v, g, 0)  # type: ignore[return-value]
+    return torch._weight_norm_interface(v, g, 0)
 
 
 def weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,6 +160,14 @@ def overriding_subclass(tensor: Tensor) -> bool:
 
 def hooks_of(tensor: Tensor) -> Any:
     """The very dict that holds its gradient hooks, or ``None``."""
+    return tensor._backward_hooks
+
+
+def future_hooks_of(tensor: Tensor) -> Mapping[int, object]:
+    """The dict that its gradient hooks will go into, which is made now if need be. The tensor must have a history."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
     return tensor._backward_hooks
 
 

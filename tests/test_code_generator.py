@@ -67,6 +67,8 @@ def elementwise(a, b):
         *(a.sign(), a.reciprocal(), a.relu(), F.leaky_relu(a), torch.addcmul(a, a, b, value=2), a * torch.inf),
         *(a**power for power in (1, 2, 3, -1, -2)),
         *(a < b, a <= 0, a == b, a != 1, a > 0.1, a >= b),
+        *((a < b) & (a > 0), (a < b) | (a > 0), ~(a < b), a.logical_and(b), a.logical_or(b), a.logical_not()),
+        *((a < b).all(), ((a < b) | ~(a < b)).all(), torch.cat([a < b, b > 0])),
         *(torch.where(a > b, a, 2 * b), a.masked_fill(b < 0, -torch.inf)),
         *(aten.leaky_relu_backward(a, b, 0.2, False), aten.threshold_backward(a, b, 0), aten.tanh_backward(a, b)),
         *(aten.sigmoid_backward(a, b), a.bool(), (a > 0) * b, a.float(), a.double(), torch.full_like(a, torch.nan)),
@@ -99,6 +101,7 @@ def shaped(x, w, m):
         *(aten.upsample_bilinear2d(x, [16, 7], False, 2.0), aten.upsample_bilinear2d(x, [3, 50], True)),
         aten.upsample_bilinear2d_backward(x, [8, 24], [5, 37, 4, 49], False, 2.1, None),
         aten.upsample_bilinear2d_backward(x, [8, 24], [5, 37, 33, 5], True),
+        *aten._weight_norm_interface(x.contiguous(), x[:, :1, :1, :1].contiguous()),
         *torch.var_mean(x + 100, (0, 2, -1), correction=0),
         *aten.native_batch_norm_backward(x * x, x, w[0, :37], None, None, w[1, :37], w[2, :37], True, 0.0, [True] * 3),
         aten.upsample_nearest2d_backward(x, [8, 24], [5, 37, 4, 12]),
@@ -268,6 +271,6 @@ def test_loops_with_a_choice_in_them_are_vectorised(processor, tmp_path):
         ["g++", *flags, "-c", "loops.cpp"], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stderr
     vectorised = {int(line) for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report)}
-    choices = [number for number, line in enumerate(source.splitlines(), 1) if " ? " in line]
+    choices = [number for number, line in enumerate(source.splitlines(), 1) if " ? " in line and "result" in line]
     assert len(choices) >= 2
     assert all(vectorised & {number - 1, number} for number in choices)

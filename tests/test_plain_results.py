@@ -457,7 +457,7 @@ def a_network_frozen_half_way(wrap):
     return train(D, wrap(loss))
 
 
-@program("backward needs autograd")
+@program("writes into a trainable")
 def a_whole_step_with_its_optimizer(wrap):
     D = normed()
     optimizer = torch.optim.Adam(D.parameters(), 0.1, eps=1e-3)
@@ -641,7 +641,7 @@ def errors_leave_what_a_plain_run_leaves(wrap):
         return score[index].sum() + F.one_hot(index + score.detach().argmax() * 0, 6).sum()
 
     compiled, seen, index = wrap(loss), [], torch.tensor([1])
-    for fault in (None, None, None, "python", "shape", "index", None):
+    for fault in (None, None, None, None, "python", "shape", "index", None):
         index.fill_(9 if fault == "index" else 1)
         seen.append((raised(lambda fault=fault: compiled(batch(), fault)), kept[-1].detach(), state_of(D)))
     return seen
@@ -807,7 +807,8 @@ def test_the_outputs_of_a_graph_do_not_depend_on_the_garbage_collector():
     gc.disable()
     try:
         with compiling.built_plans() as plans:
-            compiled(batch()), compiled(batch())
+            for _ in range(3):
+                compiled(batch())
     finally:
         gc.enable()
     assert plans[0].signature.results == 1 + 2  # with the running statistics

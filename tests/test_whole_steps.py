@@ -288,7 +288,7 @@ STALE = {
     "numpy's generator": (lambda state, D, x: D(x + torch.from_numpy(np.random.randn(3))), None, None),
     "branch": (lambda state, D, x: D(x) if x.sum() > 0 else -D(x), None, "needs a tensor's values"),
     "logged number": (lambda state, D, x: (y := D(x), state.update(last=y.mean().item()))[0], None, "(item)"),
-    "custom Function": (lambda state, D, x: awkward.Cube.apply(D(x)), None, "Cube is a custom"),
+    "custom Function": (lambda state, D, x: awkward.Cube.apply(D(x)), None, None),
     "root of zero": (lambda state, D, x: D(x) * (x * state["scale"]).norm(dim=1).sum(), lambda state, D: state.update(scale=torch.randint(2, ()).double()), None),
 }  # fmt: skip
 

@@ -34,7 +34,7 @@ def differentiate(job: Job) -> Trace:
             replay.run(graph.calls, keep=graph.outputs)
         assumptions.extend(assumed)
         results = [replay.values[number].detach() for number in contract.results]
-        results += [torch.stack(assumed).all()] if assumed else []
+        results += [torch.cat([condition.view(1) for condition in assumed]).all()] if assumed else []
         twice = dict.fromkeys(pair for example in job.examples for pair in example.request.twice)
         replay.differentiates_twice = bool(twice)
         for output, sources in twice:  # one graph of each gradient then serves every request

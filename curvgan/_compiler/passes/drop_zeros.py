@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from curvgan._compiler.passes.trace import Trace
 from curvgan._evaluation.program import family
@@ -36,7 +37,7 @@ def drop_zeros(trace: Trace) -> Trace:
             node.replace_all_uses_with(term)
         elif _vanishes(node) or _name(node) == "new_zeros":  # which only seems to depend on its operand
             with graph.inserting_before(node):
-                options = {"dtype": value.dtype, "device": value.device}
+                options: dict[str, Argument] = {"dtype": value.dtype, "device": value.device}
                 zeros = graph.call_function(aten.zeros.default, (list(value.shape),), options)
             zeros.meta["val"] = value
             node.replace_all_uses_with(zeros)

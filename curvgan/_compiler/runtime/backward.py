@@ -24,7 +24,7 @@ from curvgan._settings import OutsideModes
 from curvgan._torch_internals import (
     after_backward_pass,
     backward_pass_number,
-    hooks_of,
+    future_hooks_of,
     is_batched,
     keeps_graph,
     next_node_number,
@@ -96,8 +96,7 @@ class Backward:
         self._sweeps: dict[int, _Sweep] = {}
 
     def watch(self, number: int, tensor: Tensor) -> None:
-        tensor.register_hook(id).remove()  # this makes the dict that later hooks go into
-        self._watches[number] = Watch(weakref.ref(tensor), hooks_of(tensor))
+        self._watches[number] = Watch(weakref.ref(tensor), future_hooks_of(tensor))
 
     def receive(
         self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]

@@ -88,9 +88,8 @@ class Wiring:
         tokens = [token for group in self._groups[number] for token in self._tokens_of(group, memory.device)]
         if not tokens:  # it depends only on leaves that nobody holds, and must still require a gradient
             tokens = [torch.empty(0, device=memory.device, requires_grad=True)]
-        # A pass that creates a graph needs these tensors' places in autograd, and neither their values nor versions.
-        with saved_tensors_hooks(_outline, lambda outline: _hollow(*outline)):
-            facts = self._receiver, self._part, number, memory, len(tokens)
+        facts = self._receiver, self._part, number, memory, len(tokens)
+        with _SAVING_OUTLINES:
             output = apply_custom_function(_Port, facts, *tokens, *feeders)
         set_node_number(output.grad_fn, self._part.rank + 1)
         return output
@@ -113,6 +112,10 @@ def _outline(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
 
 def _hollow(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+# A pass that creates a graph needs the places of a port's tensors in autograd, and neither their values nor versions.
+_SAVING_OUTLINES = saved_tensors_hooks(_outline, lambda outline: _hollow(*outline))
 
 
 class _Sink(torch.autograd.Function):

@@ -52,10 +52,12 @@ Instruction = Loop | KernelCall | OperatorCall | End
 class Instructions(list[Instruction]):
     def __init__(self) -> None:
         self._stored: dict[tuple[Value, Form], View] = {}
+        self._sums: dict[tuple[Value, tuple[int, ...], int], View] = {}
 
     def end(self, given: Sequence[View], results: Sequence[View]) -> None:
         self.append(End(given, results))
         self._stored.clear()  # a later phase may run without this one
+        self._sums.clear()
 
     def needed(self) -> list[Instruction]:
         kept, read = list[Instruction](), set[Buffer]()
@@ -113,6 +115,11 @@ class Instructions(list[Instruction]):
             for axis in axes:
                 value = _unrolled(value, axis)
             return _divided(value, divisor)
+        if (key := (value, tuple(axes), divisor)) not in self._sums:
+            self._sums[key] = self._long_sum(value, axes, divisor)
+        return self._sums[key]
+
+    def _long_sum(self, value: Value, axes: Sequence[int], divisor: int) -> View:
         shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
         sums = Form.ordered(shape, torch.float64, _natural_form(value).strides).new()
         spread: Any = viewed(sums, lambda tensor: tensor.expand(value.shape))

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from curvgan._compiler.codegen.cpp.instructions import Instructions, OperatorCall
 from curvgan._compiler.codegen.cpp.operators import FUSING, RULES
+from curvgan._compiler.codegen.cpp.recomputing import with_formulas, worth_recomputing
 from curvgan._compiler.codegen.cpp.values import (
     C_TYPES,
     Buffer,
@@ -79,6 +80,7 @@ class Lowering:
         self.instructions, self.constants = Instructions(), list(fixed.values())
         self._values: dict[fx.Node, Any] = {}
         self._taken: set[Buffer] = set()
+        self._formulas: dict[View, Formula] = {}  # of what this phase has stored
         times = _times(module.graph, phases, repeats)
         for number, phase in enumerate(phases):
             given = {node: _given(Form.of(t)) for node, t in {**phase.inputs, **({} if number else fixed)}.items()}
@@ -89,13 +91,21 @@ class Lowering:
                     self._values[node] = self._settled(node, self._lowered(node))
             self.instructions.end(list(given.values()), [self._result(node) for node in phase.results])
             self._taken.update(view.buffer for instruction in self.instructions for view in instruction.views)
+            if not repeats:
+                self._recompute([n for n in self._values if any(times.get(user, 0) > number for user in n.users)])
 
     def _settled(self, node: fx.Node, value: Any) -> Any:
-        return (
-            self.instructions.stored(value, _form(node))
-            if isinstance(value, Formula) and _is_worth_storing(node, value)
-            else value
-        )
+        if not (isinstance(value, Formula) and _is_worth_storing(node, value)):
+            return value
+        stored = self.instructions.stored(value, _form(node))
+        self._formulas[stored] = value
+        return stored
+
+    def _recompute(self, needed_later: Sequence[fx.Node]) -> None:
+        values = {node: self._values[node] for node in needed_later if isinstance(self._values[node], Value)}
+        chosen = worth_recomputing(self._formulas, values.values())
+        self._values |= {node: with_formulas(value, chosen) for node, value in values.items()}
+        self._formulas.clear()
 
     def _lowered(self, node: Any) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)

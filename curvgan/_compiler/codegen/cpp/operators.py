@@ -93,6 +93,20 @@ def _comparison(sign: str, out: Instructions, form: Form, a: Value, b: Any) -> V
     return Formula(f"{{0}} {sign} {{1}}", form.shape, form.dtype, _operands(out, form.shape, a.dtype, (a, b)))
 
 
+def _logic(code: str, out: Instructions, form: Form, *args: Value) -> Value | None:
+    if form.dtype != torch.bool:
+        return None
+    return Formula(code, form.shape, form.dtype, _operands(out, form.shape, form.dtype, args))
+
+
+def _all(out: Instructions, form: Form, x: Value) -> Value | None:
+    """It counts the entries that are false."""
+    if x.dtype != torch.bool:
+        return None
+    failures = out.summed(Formula("{0} == 0", x.shape, torch.float64, (x,)), range(len(x.shape)))
+    return out.reshaped(Formula("{0} == 0", failures.shape, torch.bool, (failures,)), form)
+
+
 def _copy(place: int, out: Instructions, form: Form, *args: Any) -> Value | None:
     """Of a tensor, or of a number into every entry."""
     fits = form.dtype in (*FLOATS, torch.bool, getattr(args[place], "dtype", None))
@@ -241,6 +255,17 @@ def _moments(out: Instructions, forms: Sequence[Form], x: Value, axes: Any, corr
     return [out.reshaped(value, form) for value, form in zip((variance, mean), forms, strict=True)]
 
 
+def _weight_norm(out: Instructions, forms: Sequence[Form], v: Value, g: Value, axis: int) -> Any:
+    if v.dtype not in FLOATS or g.dtype != v.dtype or axis != 0 or g.shape != (v.shape[0], *[1] * (len(v.shape) - 1)):
+        return None
+    large, small = Form.ordered(v.shape, v.dtype), Form.ordered(g.shape, g.dtype)
+    squares: Any = _power(out, large, v, 2)
+    code = "__builtin_sqrtf({0})" if v.dtype == torch.float32 else "__builtin_sqrt({0})"
+    norms = out.stored(Formula(code, g.shape, g.dtype, (out.summed(squares, range(1, len(v.shape))),)))
+    weight = _arithmetic("{0} * {1}", out, large, v, _arithmetic("{0} / {1}", out, small, g, norms))
+    return [weight, out.reshaped(norms, forms[1])]
+
+
 def _normalised_back(out: Instructions, _forms: Any, g: Value, x: Value, gamma: Any, *others: Any) -> Any:
     """BatchNorm's first derivative on batch statistics. ``speed/batch_norm.py`` has the formula."""
     _, _, mean, r, is_training, *_ = others
@@ -266,7 +291,7 @@ def _normalised_back(out: Instructions, _forms: Any, g: Value, x: Value, gamma: 
 
 
 def _joined(out: Instructions, form: Form, parts: Sequence[Value], axis: int) -> Value | None:
-    if form.dtype not in FLOATS:
+    if form.dtype not in (*FLOATS, torch.bool):
         return None
     sizes = [part.shape[axis] for part in parts]
     windows = [
@@ -285,6 +310,10 @@ def _embedded(window: Any, out: Instructions, form: Form, part: Value, _shape: A
 _FUSING: dict[str, Rule] = {
     **{names: partial(_arithmetic, code) for names, code in _ARITHMETIC.items()},
     **{f"{name}.Tensor {name}.Scalar": partial(_comparison, sign) for name, sign in _COMPARISONS.items()},
+    "bitwise_and.Tensor logical_and": partial(_logic, "{0} & {1}"),
+    "bitwise_or.Tensor logical_or": partial(_logic, "{0} | {1}"),
+    "bitwise_not logical_not": partial(_logic, "{0} == 0"),
+    "all": _all,
     "pow.Tensor_Scalar": _power,
     "tanh": _tanh,
     "clone _to_copy scalar_tensor lift_fresh_copy": partial(_copy, 0),
@@ -311,6 +340,7 @@ RULES: dict[str, Rule] = FUSING | {
     **{f"aten::{name}": partial(_function, code) for name, code in _FUNCTIONS.items()},
     "aten::upsample_bilinear2d": partial(_interpolated, torch.ops.aten.upsample_bilinear2d.default),
     "aten::upsample_bilinear2d_backward": partial(_interpolated, torch.ops.aten.upsample_bilinear2d.default),
+    "aten::_weight_norm_interface": _weight_norm,
     "aten::mm": _matrix_product,
     "aten::addmm": _affine,
     "curvgan::convolution": partial(_convolution, False),
