@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import curvgan
-from benchmarks import compiled, families, jax_steps, optimizers, products, steps
-from tests import oracles
+from benchmarks import compiled, families, jax_steps, optimizers, products, steps, trainers
+from tests import awkward, oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
 
@@ -62,6 +62,35 @@ def test_the_steps_benchmark_runs(tmp_path):
     steps.main(["--families", "ring", "--rounds", "1", "--no-compile", "--json", str(path := tmp_path / "steps.json")])
     tables = json.loads(path.read_text())["tables"]
     assert [rows[0]["family"] for rows in tables.values()] == ["ring", "ring"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_the_trainers_benchmark_runs(tmp_path):
+    trainers.main(["--habits", "tiny", "--rounds", "1", "--warmup", "3", "--json", str(path := tmp_path / "t.json")])
+    [row] = json.loads(path.read_text())["tables"]["trainers"]
+    assert min(row[f"{way}, speed-up"] for way in ("networks", "step", "eager")) > 0
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+@pytest.mark.parametrize("habit", trainers.HABITS)
+def test_ten_steps_of_each_habit_agree_with_plain_pytorch(habit):
+    ends = []
+    for way in ("plain", "networks", "step"):
+        awkward.seed(0)
+        with awkward.default_dtype(torch.float64):
+            trainer = trainers.HABITS[habit]()
+            step, seen = trainers.WAYS[way](trainer), []
+            weights = [weight for network in trainer.networks for weight in network.parameters()]
+            optimizer = torch.optim.SGD(weights, 1e-4)
+            for _ in range(10):
+                optimizer.zero_grad()
+                seen = step(), [weight.grad for weight in weights]
+                optimizer.step()
+        ends.append((seen, weights))
+        if way != "plain":
+            assert curvgan.explain(step if way == "step" else trainer.networks[0]).compiled_calls >= 6
+            torch.testing.assert_close(ends[-1], ends[0], rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("name", jax_steps.FAMILIES)

@@ -91,6 +91,14 @@ def test_arithmetic_on_every_pair_of_special_values(dtype):
     assert not left_to_pytorch(program)
 
 
+def test_our_hyperbolic_tangent_is_within_a_few_roundings():
+    sizes = torch.cat([torch.logspace(-38, 2, 50_000), torch.linspace(0, 12, 50_000), torch.tensor([torch.inf])])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
+    program = generate(lambda x: [x.tanh()], x)
+    assert not left_to_pytorch(program)
+    torch.testing.assert_close(run(program, x)[0].double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
+
+
 def shaped(x, w, m):
     pooled = F.avg_pool2d(x, (2, 4))
     return [

@@ -100,6 +100,12 @@ def r1_in_channels_last_with_hook_style_norms(wrap):
 
 
 @trainer
+def r1_with_every_kind_of_instance_norm(wrap):
+    norms = nn.InstanceNorm2d(4), nn.ReLU(True), nn.InstanceNorm2d(4, affine=True, track_running_stats=True)
+    return r1_steps(wrap(critic(*norms, nn.Tanh(), nn.InstanceNorm2d(4, affine=True))))
+
+
+@trainer
 def three_backward_calls(wrap):
     D = wrap(critic())
     while True:
@@ -309,6 +315,14 @@ def test_a_trainer_gets_the_plain_results_from_compiled_code(name, generate):
     reports, eager_runs = assert_as_plain(TRAINERS[name], generate=generate, strict=True)
     assert all(report.compiled_calls >= STEPS - 3 for report in reports)
     assert not eager_runs
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_trainer_gets_the_plain_results_on_a_gpu(name):
+    with torch.device("cuda"):
+        reports, _ = assert_as_plain(TRAINERS[name])
+    assert all(report.compiled_calls for report in reports)
 
 
 @pytest.mark.slow
@@ -543,6 +557,53 @@ def test_torch_compile_finds_the_backend(middle):
     with compiling.built_plans() as plans:
         assert_as_plain(run)
     assert plans or isinstance(middle, awkward.Apply)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_and_resumes_compiled_networks(tmp_path):
+    lightning = pytest.importorskip("pytorch_lightning")
+
+    class GAN(lightning.LightningModule):
+        def __init__(self, wrap):
+            super().__init__()
+            self.automatic_optimization = False
+            self.G, self.D = wrap(mlp(2, 2)), wrap(mlp())
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(network.parameters(), 0.01) for network in (self.G, self.D)]
+
+        def training_step(self, batch, _):
+            def critics_loss():
+                score = self.D(real := batch[0].clone().requires_grad_())
+                return (self.D(self.G(batch[1])) - score).tanh().mean() + slope_of(score, real).square().mean()
+
+            losses = lambda: -self.D(self.G(batch[1])).mean(), critics_loss
+            for optimizer, loss in zip(self.optimizers(), losses, strict=True):
+                self.toggle_optimizer(optimizer)
+                optimizer.zero_grad()
+                self.manual_backward(loss())
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+        def validation_step(self, batch, _):
+            self.log("score", self.D(batch[0]).mean(), batch_size=1)
+
+    def fit(wrap, epochs, checkpoint_path=None):
+        torch.manual_seed(0)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(max_epochs=epochs, default_root_dir=tmp_path, precision="64-true", **quiet)
+        batches = torch.utils.data.DataLoader(torch.randn(5, 2, 6, 2).double(), batch_size=None)
+        trainer.fit(GAN(wrap), batches, batches, ckpt_path=checkpoint_path)
+        return trainer
+
+    def compiled(network):
+        return curvgan.compile(network, generate=False)
+
+    plain = fit(lambda network: network, 2)
+    ours = fit(compiled, 2, fit(compiled, 1).checkpoint_callback.best_model_path)
+    ends = [(trainer.lightning_module.state_dict(), trainer.callback_metrics) for trainer in (ours, plain)]
+    torch.testing.assert_close(*ends, rtol=1e-10, atol=1e-12)
+    assert curvgan.explain(ours.lightning_module.D).compiled_calls >= 10
 
 
 def test_other_tools_still_take_a_compiled_module():

@@ -9,7 +9,7 @@ from torch import nn
 
 import curvgan
 from curvgan._compiler import passes
-from tests import oracles
+from tests import compiling, oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -95,6 +95,35 @@ def test_a_backward_pass_skips_the_gradient_of_an_image_that_nobody_holds(counts
     for x in torch.randn(2, 4, 4, 4, 4).double():
         compiled(x).backward()
     assert counts == [(3 * 6 - 1, 3 * 4)]
+
+
+@pytest.mark.parametrize("is_own_row", [True, False])
+def test_a_logit_that_each_sample_picks_by_its_class_shares_the_sweep(is_own_row, counts):
+    body, classes = critic(SHARING["residual"]), torch.tensor([2, 0, 2, 1])
+    body[-1] = nn.Linear(64, 3).double()
+    rows = torch.arange(4) if is_own_row else torch.tensor([1, 1, 0, 3])
+    loss = partial(penalised, lambda x: body(x)[rows, classes])
+    compiled = curvgan.compile(loss, generate=False, strict=True)
+    for x in torch.randn(2, 4, 4, 4, 4).double():
+        ours, plain = (oracles.grad(own(x), [*body.parameters()]) for own in (compiled, loss))
+        torch.testing.assert_close(ours, plain, rtol=1e-10, atol=1e-13)
+    ((before, after),) = counts
+    assert after == (3 * 4 if is_own_row else before)
+
+
+def test_the_zeros_that_pooling_sends_back_from_a_penalty_cost_no_convolution(counts, monkeypatch):
+    D = critic(lambda: nn.Sequential(nn.AvgPool2d(2), nn.Upsample(scale_factor=2)))
+
+    def penalty(x):
+        return torch.autograd.grad(D(x := x.detach().requires_grad_()).sum(), x, create_graph=True)[0].square().sum()
+
+    compiling.without_the_cache(monkeypatch)
+    for _ in range(2):
+        compiled = curvgan.compile(penalty, generate=False, strict=True)
+        for x in torch.randn(2, 4, 4, 4, 4).double():
+            torch.testing.assert_close(*(oracles.grad(own(x), [*D.parameters()]) for own in (compiled, penalty)))
+        monkeypatch.setattr(passes, "PASSES", [own for own in passes.PASSES if own is not passes.drop_zeros])
+    assert counts[0][0] == 2 * 4 < counts[1][0]
 
 
 def test_two_players_share_the_sweep_through_the_critic(counts):

@@ -1,5 +1,6 @@
 """Pins the private behaviour that the package relies on, so that a new PyTorch fails here first."""
 
+import inspect
 import subprocess
 import sys
 
@@ -211,3 +212,78 @@ def test_the_threads_state_and_a_tensors_keys_tell_every_setting_apart():
     z = torch.ones(2, dtype=torch.complex64)
     tensors = z, z.conj(), z.conj().imag, torch.inference_mode()(torch.ones)(2)
     assert len(set(map(internals.dispatch_keys, tensors))) == 4
+
+
+def test_the_engine_follows_a_nodes_new_number():
+    x, order = torch.ones((), requires_grad=True), []
+    early, late = x * 2, x * 3
+    early.register_hook(lambda _: order.append("early"))
+    late.register_hook(lambda _: order.append("late"))
+    internals.set_node_number(early.grad_fn, internals.node_number(late.grad_fn) + 1)
+    (early + late).backward()
+    assert order == ["early", "late"]
+
+
+def test_a_node_shows_the_forms_of_its_outputs():
+    parts = torch.ones(5, dtype=torch.float64, requires_grad=True).split(3)
+    forms = internals.node_output_forms(parts[0].grad_fn)
+    assert [(list(form.shape), form.dtype) for form in forms] == [([3], torch.float64), ([2], torch.float64)]
+
+
+def test_later_hooks_go_into_the_dict_that_was_made_for_them():
+    x = torch.ones((), requires_grad=True)
+    hooks = internals.future_hooks_of(y := x * 2)
+    assert not hooks
+    y.register_hook(lambda gradient: 5 * gradient)
+    y.backward()
+    assert (len(hooks), x.grad) == (1, 10)
+
+
+def test_a_modules_call_can_be_replaced_and_still_finds_its_module():
+    def call(x):
+        return 3 * internals.plain_module_call(internals.calling_module(call))(x)
+
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda module, args, result: result + 1)
+    module.compile(backend="eager")
+    internals.replace_module_call(module, call)
+    assert (module(1), internals.module_call_of(module)) == (6, call)
+
+
+def test_the_innermost_mode_can_step_aside():
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        with internals.without_innermost_mode():
+            assert list(internals.function_modes()) == [outer]
+        assert list(internals.function_modes()) == [outer, inner]
+
+
+def test_the_entries_of_distributed_data_parallel_surround_its_module():
+    source = inspect.getsource(torch.nn.parallel.DistributedDataParallel.forward)
+    assert [f"self.{name}(" in source for _, name in internals.unannounced_entries()[2]] == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_a_backend_can_leave_a_frame_to_python_and_is_noticed():
+    seen = [internals.in_torch_compile()]
+    note = internals.hidden_from_dynamo(lambda: seen.append(internals.in_torch_compile()))
+
+    def backend(graph, _):
+        seen.append(internals.holds_subgraphs(graph.graph))
+        internals.leave_frame_to_python("as a test")
+
+    @torch.compile(backend=backend)
+    def function(x):
+        y = torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
+        note()
+        return y
+
+    assert function(torch.zeros(1, requires_grad=True)) == 0
+    assert seen == [False, True, True]
+
+
+def test_the_kernels_of_weight_norm_agree_with_its_formula():
+    v, g = (torch.randn(3, size, dtype=torch.float64, requires_grad=True) for size in (4, 1))
+    expected, seed = g * v / v.norm(dim=1, keepdim=True), torch.randn_like(v)
+    weight, norms = internals.weight_norm_with_norms(v, g)
+    found = internals.weight_norm_gradients(seed, v, g, norms)
+    torch.testing.assert_close((weight, found), (expected, torch.autograd.grad(expected, (v, g), seed)))
