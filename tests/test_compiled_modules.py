@@ -523,12 +523,13 @@ def test_a_profile_sees_the_layers_of_a_compiled_network():
     assert curvgan.explain(D).compiled_calls == 0
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")  # of vmap, in the plain run too
 @pytest.mark.parametrize(
     "name",
     [
         name if name in awkward.SAMPLE else pytest.param(name, marks=pytest.mark.full)
         for name, case in awkward.CASES.items()
-        if "fast" not in case.refused_by
+        if "fast" not in case.refused_by and name != "bare parameters held by the closure"  # which has no module
     ],
 )
 def test_awkward_models(name):

@@ -71,21 +71,23 @@ def test_a_call_that_waits_keeps_one_side_of_each_normalisation(monkeypatch):
     assert kept[0] == kept[1] - 3
 
 
-def test_checkpoints_still_save_memory_in_a_compiled_module():
-    class Deep(nn.Module):
-        def __init__(self, is_checkpointed):
-            super().__init__()
-            layers = [layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.Tanh())]
-            self.block, self.is_checkpointed = nn.Sequential(*layers), is_checkpointed
+class Deep(nn.Module):
+    def __init__(self, is_checkpointed):
+        super().__init__()
+        layers = [layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.Tanh())]
+        self.block, self.is_checkpointed = nn.Sequential(*layers), is_checkpointed
 
-        def forward(self, x):
-            for _ in range(6):
-                x = checkpoint(self.block, x, use_reentrant=False) if self.is_checkpointed else self.block(x)
-            return x
+    def forward(self, x):
+        for _ in range(6):
+            x = checkpoint(self.block, x, use_reentrant=False) if self.is_checkpointed else self.block(x)
+        return x
 
-    x, peaks = torch.randn(2048, 16), []
-    for is_checkpointed in (True, False):
-        D = curvgan.compile(Deep(is_checkpointed), generate=False, strict=True)
-        peaks.append([peak_bytes(lambda D=D: D(x).sum().backward(), CPU) for _ in range(4)][-1])
-        assert curvgan.explain(D).compiled_calls
-    assert peaks[0] < 0.6 * peaks[1]
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_trace_holds_only_a_few_activations_more_than_a_plain_pass(is_checkpointed):
+    """A plain pass holds 25 of them, or 10 with checkpoints."""
+    x, plain = torch.randn(2048, 16), Deep(is_checkpointed)
+    D = curvgan.compile(Deep(is_checkpointed), generate=False, strict=True)
+    peaks = [peak_bytes(lambda net=net: net(x).sum().backward(), CPU) for net in (D, D, D, D, plain)]
+    assert curvgan.explain(D).compiled_calls
+    assert peaks[-2] < peaks[-1] + 6 * x.nbytes

@@ -1,6 +1,6 @@
 """Makes each phase a module of its own, for the code generator that takes one function at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,9 @@ def split(whole: fx.GraphModule, phases: Sequence[Phase]) -> list[SplitPhase]:
         for node in read:
             handed.append(Handed(times[node], len(returned[times[node]])))
             returned[times[node]].append(node)
-        parts.append(SplitPhase(part(whole, [*read, *phases[number].inputs], returned[number]), handed))
+        redone = {node for node, time in times.items() if time < number}
+        module = part(whole, [*read, *phases[number].inputs], returned[number], late=redone)
+        parts.append(SplitPhase(module, handed))
     return parts[::-1]
 
 
@@ -68,15 +70,32 @@ def _is_cheaper_to_redo(node: fx.Node) -> bool:
     return is_alias(operator) or (large and is_elementwise and not is_stored_anyway)
 
 
-def part(whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any) -> fx.GraphModule:
+def part(
+    whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any, late: Set[fx.Node] = frozenset()
+) -> fx.GraphModule:
+    """Each of the ``late`` nodes runs just before its first user, so that they do not all hold memory at once."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node, copy in copies.items():
         copy.meta["val"] = node.meta.get("val")
-    for node in whole.graph.nodes:
-        is_work = node not in copies and node.op not in ("placeholder", "output")
-        if is_work and all(operand in copies for operand in node.all_input_nodes):
+    waiting: dict[fx.Node, int] = {}  # each with its position in the whole
+
+    def copy_waiting(needed: Sequence[fx.Node]) -> None:
+        due, unseen = {}, list(needed)
+        while unseen:
+            if (node := unseen.pop()) in waiting:
+                due[waiting.pop(node)] = node
+                unseen += node.all_input_nodes
+        for _, node in sorted(due.items()):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+
+    for position, node in enumerate(whole.graph.nodes):
+        is_work = node not in copies and node.op not in ("placeholder", "output")
+        if is_work and all(operand in copies or operand in waiting for operand in node.all_input_nodes):
+            waiting[node] = position
+            if node not in late:
+                copy_waiting([node])
+    copy_waiting(outputs)
     graph.output([copies[node] for node in outputs])
     graph.eliminate_dead_code()
     return fx.GraphModule(whole, graph)

@@ -168,7 +168,10 @@ class Backward:
         # A request without vectors would be answered with the forward pass, so there is always one.
         vectors = [seed.vector for seed in seeds.values() if seed.step is None] or [self._compiled.blank_vector]
         if stops or not any(seed.owed for seed in seeds.values()):
-            return self.execution.derivative(pullback.request, vectors, after)
+            gradients = self.execution.derivative(pullback.request, vectors, after)
+            if self.execution.is_forgetful and not stops:
+                self.execution.forget()
+            return gradients
         step = Step(pullback.request, vectors, after)
         for seed, number in zip(seeds.values(), pullback.seeds, strict=True):
             seed.step, seed.number = seed.step or step, number

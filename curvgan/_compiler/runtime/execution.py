@@ -33,6 +33,7 @@ class Execution:
     Attributes:
         results: The contract's, once it has run.
         cost: Of the call that made it, if that is being weighed.
+        is_forgetful: Whether it is to hold only its inputs between backward passes, as a checkpoint does.
     """
 
     def __init__(self, compiled: CompiledGraph, inputs: Mapping[int, Tensor], cost: Cost | None = None) -> None:
@@ -46,6 +47,7 @@ class Execution:
         self._in_call = self._in_rehearsal = _NO_STEPS
         self._asked: dict[Hashable, None] = {}
         self.results: dict[int, Tensor] = {}
+        self.is_forgetful = False
         if contract.histories:
             self._copy(write.number for write in contract.writes)
             self._copy(
@@ -101,6 +103,7 @@ class Execution:
     def forget(self) -> None:
         """Frees all but the inputs. The first derivative then runs the graph again."""
         self._call = self._rehearsal = None
+        self.is_forgetful = True
 
     def without_code(self) -> "Execution":
         """One that holds the inputs alone, for results that may outlive the memory of a plan's call."""
