@@ -1,7 +1,7 @@
 """Chooses the stored values that a later phase computes again, so that they need no memory meanwhile.
 
-After a normalisation and an activation, a backward pass reads the tensors on both sides of them. The second follows from
-the first by a few operations on each entry.
+After a normalisation and an activation, a backward pass reads the tensors on both sides of them. The second follows
+from the first by a few operations on each entry.
 """
 
 from collections.abc import Iterable, Mapping
