@@ -568,7 +568,7 @@ def test_lightning_trains_and_resumes_compiled_networks(tmp_path):
         def __init__(self, wrap):
             super().__init__()
             self.automatic_optimization = False
-            self.G, self.D = wrap(mlp(2, 2)), wrap(mlp())
+            self.G, self.D = wrap(mlp(2, 2).double()), wrap(mlp().double())  # or resuming rounds to float32
 
         def configure_optimizers(self):
             return [torch.optim.Adam(network.parameters(), 0.01) for network in (self.G, self.D)]
