@@ -58,7 +58,6 @@ PARTLY_EAGER = {
     "matrix inverse and logdet",
     "data-dependent branch",
     "TorchScript",
-    "custom Function",
     "GRU on packed sequences",
     "CTC loss",
     "boolean masks",

@@ -91,7 +91,7 @@ def scaling(backward, forward=lambda x: x.clone()):
 
 def counted(gradient, _):
     LOG.append(None)
-    return gradient * len(LOG)
+    return gradient * (1 + len(LOG) / 100)
 
 
 def with_signs(x):

@@ -38,7 +38,11 @@ class Memory:
         ends = [number for number, instruction in enumerate(instructions) if isinstance(instruction, End)]
         lives = {own: life for own, life in self.lives.items() if own.form is None}
         phases = {own: {bisect_left(ends, moment) for moment in life} for own, life in lives.items()}
-        self.offsets, self.kept = _packed(lives, lasting={own for own in lives if len(phases[own]) > 1})
+        lasting = {own for own in lives if len(phases[own]) > 1}
+        if repeats:
+            # Any later phase may run between the one that makes such a buffer and the one that reads it.
+            lives |= {own: (min(lives[own][0], ends[0]), lives[own][1]) for own in lasting}
+        self.offsets, self.kept = _packed(lives, lasting)
         self.scratch = [0] * len(ends)
         for own, offset in self.offsets.items():
             phase = min(phases[own])
