@@ -122,12 +122,21 @@ def test_winograd_on_wide_layers(geometry, threads):
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's BLAS is looked for under its name on Linux")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("channels", [(5, 9), (1, 4), (4, 1), (6, 6)])
-def test_a_kernel_of_one_tap_by_blas(channels, dtype, tolerance):
+def test_a_kernel_of_one_tap_as_a_matrix_product(channels, dtype, tolerance):
     problems = list(cases(3, channels, 1, (2, 7), (1, 1), (1, 1), (0, 0), dtype=dtype))
     for problem, (image, weight), expected in problems[:4]:
         turned, spread = weight.transpose(0, 1).contiguous().transpose(0, 1), weight.repeat_interleave(2, 1)[:, ::2]
         problems += [(problem, (image, other), expected) for other in (turned, spread)]
-    assert "blas" in assert_all_kernels_right(problems, 2, tolerance)
+    assert {"blas", "matrix"} <= assert_all_kernels_right(problems, 2, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "channels", "threads"),
+    [(701, (20, 64), 2), (197, (300, 131), 1), (197, (131, 300), 3), (1, (260, 32), 2), (3, (2, 2), 5)],
+)
+def test_the_matrix_kernel_across_its_blocks_and_with_idle_threads(pixels, channels, threads):
+    problems = cases(pixels, channels, 1, (1, 1), (1, 1), (1, 1), (0, 0))
+    assert "matrix" in assert_all_kernels_right(problems, threads)
 
 
 def test_float32_rounds_little():

@@ -1,4 +1,4 @@
-// The product of two small matrices with any strides, where a library's own overhead would outweigh the work.
+// The product of two matrices with any strides. It wins where a library's packing and overhead outweigh the work.
 
 struct Product {
   Index rows, depth, columns, threads, left_stride[2], right_stride[2];
@@ -7,37 +7,54 @@ struct Product {
 struct WriteSome {
   T* result;
   Index stride, columns;
+  bool adds;
 
   INLINE void between_tiles() const {}
   INLINE void operator()(Index row, Index column, Vector sum) const {
     T* place = result + row * stride + column;
-    if (column + Lanes <= columns) at(place) = sum;
-    else for (Index lane = 0; lane < columns - column; lane++) place[lane] = sum[lane];
+    if (column + Lanes <= columns) at(place) = adds ? at(place) + sum : sum;
+    else for (Index lane = 0; lane < columns - column; lane++) place[lane] = adds ? place[lane] + sum[lane] : sum[lane];
   }
 };
 
-// In one thread.
+// Copies so many lines of the right factor, each with zeros up to the length `padded`.
+static void pack(const Product& p, const T* right, Index lines, Index padded, T* packed) {
+  const Index whole = p.right_stride[1] == 1 ? p.columns / Lanes * Lanes : 0;
+  for (Index step = 0; step < lines; step++) {
+    T* line = packed + step * padded;
+    const T* from = right + step * p.right_stride[0];
+    for (Index column = 0; column < padded; column += Lanes) at(line + column) = column < whole ? at(from + column) : Vector{};
+    for (Index column = whole; column < p.columns; column++) line[column] = from[column * p.right_stride[1]];
+  }
+}
+
+// In one thread. It goes through the left factor block by block, so that each is read from memory once.
 static Index multiply_all(const Product& p, const T* left, const T* right, T* result, char* memory) {
+  constexpr Index BlockRows = 96, BlockDepth = 128;
   const int width = panel_width(p.columns);
   const Index span = width * Lanes, padded = parts(p.columns, span) * span;
   const bool is_packed = p.right_stride[1] != 1 || padded != p.columns;
   Arena arena{memory};
-  Index *rows = arena.take<Index>(p.rows), *steps = arena.take<Index>(p.depth);
-  T* packed = arena.take(is_packed * p.depth * padded);
+  T* packed = arena.take(1 + is_packed * std::min(p.depth, BlockDepth) * padded);
   if (!memory) return arena.used;
 
-  for (Index step = 0; is_packed && step < p.depth; step++) {
-    T* line = packed + step * padded;
-    const T* from = right + step * p.right_stride[0];
-    const Index whole = p.right_stride[1] == 1 ? p.columns / Lanes * Lanes : 0;
-    for (Index column = 0; column < padded; column += Lanes) at(line + column) = column < whole ? at(from + column) : Vector{};
-    for (Index column = whole; column < p.columns; column++) line[column] = from[column * p.right_stride[1]];
+  Index rows[BlockRows], steps[BlockDepth];
+  for (Index row = 0; row < BlockRows; row++) rows[row] = row * p.left_stride[0];
+  for (Index step = 0; step < BlockDepth; step++) steps[step] = step * p.left_stride[1];
+  // A thread with no share of the depth takes one turn too, and so writes zeros.
+  for (Index step = 0; step < std::max(p.depth, Index(1)); step += BlockDepth) {
+    const Index depth = std::min(BlockDepth, p.depth - step);
+    const T* lines = right + step * p.right_stride[0];
+    if (is_packed) pack(p, lines, depth, padded, packed);
+    for (Index row = 0; row < p.rows; row += BlockRows) {
+      const T* block = left + row * p.left_stride[0] + step * p.left_stride[1];
+      for (Index column = 0; column < p.columns; column += span) {
+        const WriteSome write{result + row * p.columns + column, p.columns, p.columns - column, step > 0};
+        multiply(width, block, rows, std::min(BlockRows, p.rows - row), steps, depth,
+                 (is_packed ? packed : lines) + column, is_packed ? padded : p.right_stride[0], write);
+      }
+    }
   }
-  for (Index row = 0; row < p.rows; row++) rows[row] = row * p.left_stride[0];
-  for (Index step = 0; step < p.depth; step++) steps[step] = step * p.left_stride[1];
-  for (Index column = 0; column < p.columns; column += span)
-    multiply(width, left, rows, p.rows, steps, p.depth, (is_packed ? packed : right) + column,
-             is_packed ? padded : p.right_stride[0], WriteSome{result + column, p.columns, p.columns - column});
   return 0;
 }
 
@@ -67,4 +84,26 @@ extern "C" Index product(const Product* problem, const T* left, const T* right, 
     for (Index i = 0; i < entries; i++) result[i] += terms[number * entries + i];
   }
   return 0;
+}
+
+// A 1x1 convolution is such a product, with a row for each pixel.
+static Index pixels(const Problem& p) { return p.images * p.small.size[0] * p.small.size[1]; }
+
+EXPORT(to_small) {
+  const Problem& p = *problem;
+  const Product own{pixels(p), p.large.channels, p.small.channels, p.threads, {p.large.channels, 1}, {p.large_stride, p.small_stride}};
+  return product(&own, large, weight, small, memory);
+}
+
+EXPORT(to_large) {
+  const Problem& p = *problem;
+  const Product own{pixels(p), p.small.channels, p.large.channels, p.threads, {p.small.channels, 1}, {p.small_stride, p.large_stride}};
+  return product(&own, small, weight, large, memory);
+}
+
+// The result is row-major.
+EXPORT(to_weight) {
+  const Problem& p = *problem;
+  const Product own{p.small.channels, pixels(p), p.large.channels, p.threads, {1, p.small.channels}, {p.large.channels, 1}};
+  return product(&own, small, large, weight, memory);
 }

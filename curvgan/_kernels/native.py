@@ -84,6 +84,8 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
             name = "winograd_wide" if winograd.is_wide(problem, scheme) else "winograd"
             found[f"{name} {scheme}"] = Library(name, dtype, winograd.definitions(scheme))
     is_product = (problem.weight[2:], problem.stride, problem.padding, problem.groups) == ((1, 1), (1, 1), (0, 0), 1)
+    if is_product:
+        found["matrix"] = Library("matrix", dtype)
     if is_product and (blas := Library("blas", dtype)).load() is not None and blas.load().is_usable():
         found["blas"] = blas
     skips_phases = any(s > 1 and d > 1 for s, d in zip(problem.stride, problem.dilation, strict=True))
