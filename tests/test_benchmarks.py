@@ -74,7 +74,7 @@ def test_the_trainers_benchmark_runs(tmp_path):
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 @pytest.mark.parametrize("habit", trainers.HABITS)
-def test_ten_steps_of_each_habit_agree_with_plain_pytorch(habit):
+def test_ten_compiled_steps_of_each_habit_agree_with_plain_pytorch(habit):
     ends = []
     for way in ("plain", "networks", "step"):
         awkward.seed(0)
@@ -83,13 +83,14 @@ def test_ten_steps_of_each_habit_agree_with_plain_pytorch(habit):
             step, seen = trainers.WAYS[way](trainer), []
             weights = [weight for network in trainer.networks for weight in network.parameters()]
             optimizer = torch.optim.SGD(weights, 1e-4)
-            for _ in range(10):
+            # The first call along each of the coin's four paths is eager, so ten compiled steps take more than ten calls.
+            for _ in range(16):
                 optimizer.zero_grad()
                 seen = step(), [weight.grad for weight in weights]
                 optimizer.step()
         ends.append((seen, weights))
         if way != "plain":
-            assert curvgan.explain(step if way == "step" else trainer.networks[0]).compiled_calls >= 6
+            assert curvgan.explain(step if way == "step" else trainer.networks[0]).compiled_calls >= 10
             torch.testing.assert_close(ends[-1], ends[0], rtol=1e-10, atol=1e-10)
 
 
