@@ -83,7 +83,7 @@ def test_ten_compiled_steps_of_each_habit_agree_with_plain_pytorch(habit):
             step, seen = trainers.WAYS[way](trainer), []
             weights = [weight for network in trainer.networks for weight in network.parameters()]
             optimizer = torch.optim.SGD(weights, 1e-4)
-            # The first call along each of the coin's four paths is eager, so ten compiled steps take more than ten calls.
+            # The coin has four paths, and each starts eagerly. Ten compiled steps take more than ten calls.
             for _ in range(16):
                 optimizer.zero_grad()
                 seen = step(), [weight.grad for weight in weights]
