@@ -19,10 +19,10 @@ from curvgan import losses, optim
 from curvgan._backends import BACKENDS
 from curvgan._compiler.entry import compile as compile_loss
 from curvgan._errors import UnsupportedError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
 from curvgan._profiler.measure import profile
 from curvgan._rules import fast_double_backward
+from curvgan._state.snapshot import Snapshot
 from curvgan._text import Block, Report, Table, milliseconds, number
 from curvgan._torch_internals import tensors_in
 from curvgan._training.building import device_named

@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from curvgan._torch_internals import (
+    Entry,
     are_function_modes_off,
     function_modes,
     replace_function_modes,
@@ -23,7 +24,7 @@ from curvgan._torch_internals import (
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_UNSET = object()
+_UNSET, _INHERITED = object(), object()
 _lock = threading.RLock()
 _holders: dict[object, tuple["SharedSetting", int]] = {}  # with the thread of each
 
@@ -57,6 +58,22 @@ class SharedSetting:
 
 
 _all: list[SharedSetting] = []
+
+
+def replaced_entries(entries: Sequence[Entry], replacements: Sequence[object]) -> SharedSetting:
+    """While it is held, these functions of PyTorch's are replaced."""
+
+    def read() -> list[Any]:
+        return [vars(owner).get(name, _INHERITED) for owner, name in entries]
+
+    def write(values: Sequence[Any]) -> None:
+        for (owner, name), value in zip(entries, values, strict=True):
+            if value is not _INHERITED:
+                setattr(owner, name, value)
+            elif name in vars(owner):  # Ctrl-C may have cut an earlier write short
+                delattr(owner, name)
+
+    return SharedSetting(read, write, replacements)
 
 
 def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

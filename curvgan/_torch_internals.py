@@ -4,6 +4,7 @@ Each name is looked up when it is used, so a release that drops one breaks only 
 """
 
 import importlib
+import inspect
 import os
 import sys
 import tempfile
@@ -31,6 +32,7 @@ add_to_each: Any = torch._foreach_add_
 # Descriptors, whose __get__ and __set__ are the functions that a mode sees.
 DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad
+GRAD_FN: Any = Tensor.grad_fn
 # What a function mode sees when a block such as ``no_grad`` begins or ends.
 SET_GRAD_MODE: Any = torch._C._set_grad_enabled
 # And when autograd moves the hooks of a tensor that a custom Function has changed in place.
@@ -41,6 +43,7 @@ _SPECTRA = {
     "LinalgEighBackward0": "_saved_eigenvalues",
     "LinalgEigBackward0": "_saved_eigenvalues",
 }
+_MODULE_PLUMBING = frozenset([*(name for name in vars(torch.nn.Module()) if name.startswith("_")), "_call_impl"])
 _jvp_lock = threading.Lock()
 _jvp_turn = 0  # odd while one runs
 
@@ -161,6 +164,24 @@ def overriding_subclass(tensor: Tensor) -> bool:
 def hooks_of(tensor: Tensor) -> Any:
     """The very dict that holds its gradient hooks, or ``None``."""
     return tensor._backward_hooks
+
+
+def hooks_on(node: Node) -> tuple[Any, Any]:
+    """The very dicts that hold the hooks which run before this node, and after it."""
+    handles = node.register_prehook(print), node.register_hook(print)
+    before, after = (handle.hooks_dict_ref() for handle in handles)
+    for handle in handles:
+        handle.remove()
+    return before, after
+
+
+def module_of_hook(hook: Callable[..., Any]) -> torch.nn.Module | None:
+    """The module whose backward hooks this hook of a node runs, if it does."""
+    if isinstance(hook, torch.nn.modules.module._WrappedHook):
+        return hook.module() if hook.with_module else None
+    if getattr(hook, "__module__", None) == "torch.utils.hooks":
+        return inspect.getclosurevars(hook).nonlocals["self"].module
+    return None
 
 
 def future_hooks_of(tensor: Tensor) -> Mapping[int, object]:
@@ -303,23 +324,32 @@ def is_autograd_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def unannounced_entries() -> tuple[Entry, list[Entry], list[Entry]]:
+def base_of(view: Any) -> Tensor:
+    """The tensor whose memory an autograd view shares."""
+    return view._base
+
+
+def unannounced_entries() -> tuple[list[Entry], list[Entry]]:
     """The functions through which a tensor gets into C++ without a function mode's notice.
 
-    They are the one for every custom Function, those before a ``torch.func`` transform wraps its inputs, and those
-    that ``DistributedDataParallel`` runs around its module.
+    They are those before a ``torch.func`` transform wraps its inputs, and those that ``DistributedDataParallel`` runs
+    around its module.
     """
     transforms, vmap = (importlib.import_module(f"torch._functorch.{name}") for name in ("eager_transforms", "vmap"))
     nestings = [(transforms, f"{name}_increment_nesting") for name in ("grad", "jvp", "_func")]
     return (
-        (torch.autograd.function._SingleLevelFunction, "apply"),
         [*nestings, (vmap, "vmap_increment_nesting")],
         [(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")],
     )
 
 
+def custom_function_entry() -> Entry:
+    """The function through which every custom Function is applied. A function mode does not notice it either."""
+    return torch.autograd.function._SingleLevelFunction, "apply"
+
+
 def apply_custom_function(function: type, *args: Any, **kwargs: Any) -> Any:
-    """What the first of the ``unannounced_entries`` does."""
+    """What the ``custom_function_entry`` does."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
 
 
@@ -452,8 +482,13 @@ def families_of(modules: Iterable[torch.nn.Module]) -> Iterator[dict[Any, Any]]:
 
 
 def registries(modules: Iterable[torch.nn.Module], kind: str) -> list[dict[Any, Any]]:
-    """The very dicts in which modules hold their own "parameters", "buffers" or "forward_hooks"."""
+    """The very dicts in which modules hold their own "parameters", "buffers", "modules" or a kind of hooks."""
     return list(map(attrgetter(f"_{kind}"), modules))
+
+
+def is_module_plumbing(name: object) -> bool:
+    """Whether every module has this private attribute, or a compiled one has it."""
+    return name in _MODULE_PLUMBING
 
 
 def version(tensor: Tensor) -> int:

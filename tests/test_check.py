@@ -130,7 +130,7 @@ def test_a_gradient_that_is_not_the_slope_of_the_loss_fails():
     G, D, _, z = awkward.images()
     game = curvgan.Game({"G": G, "D": D}, lambda: Steeper.apply(D(G(z)).sin().mean()), maximize="G")
     (problem,) = curvgan.check(game).problems
-    assert problem.startswith("The gradients of fast are wrong. Look at Steeper")
+    assert problem.startswith("Steeper has a backward that is not the derivative")
 
 
 @pytest.mark.parametrize("cut", [lambda fake: fake.data, torch.Tensor.detach, lambda fake: fake])

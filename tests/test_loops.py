@@ -2,6 +2,7 @@
 
 import copy
 import io
+from dataclasses import make_dataclass
 from functools import partial
 
 import pytest
@@ -50,6 +51,76 @@ def test_four_microbatches_give_the_steps_of_the_joined_batch(name, zero_sum):
         expected, info = joined.step(X, Z), split.step(QUARTERS)
         torch.testing.assert_close((info.losses, info.gradient_norms), (expected.losses, expected.gradient_norms))
     assert error(oracles.weights(split.game) - start, oracles.weights(joined.game) - start) < 1e-10
+
+
+@pytest.mark.parametrize("name", ["consensus", "acgd", "alternating"])
+def test_uneven_microbatches_give_the_step_of_the_joined_batch(name):
+    (joined, split), start = (OPTIMIZERS[name](gan()) for _ in range(2)), oracles.weights(gan())
+    uneven = curvgan.Microbatches(zip(X[:11].split(5), Z[:11].split(5), strict=True))
+    torch.testing.assert_close(split.step(uneven).losses, joined.step(X[:11], Z[:11]).losses)
+    assert error(oracles.weights(split.game) - start, oracles.weights(joined.game) - start) < 1e-10
+
+
+def test_microbatches_take_weights():
+    game, halves = gan(), list(zip(X.chunk(2), Z.chunk(2), strict=True))
+    weighted = game.replace(loss=lambda: 0.25 * game.loss(*halves[0]) + 0.75 * game.loss(*halves[1]))
+    with game.linearize(curvgan.Microbatches(halves, weights=torch.tensor([2, 6]))) as point:
+        torch.testing.assert_close(point.field(), oracles.field(weighted))
+        torch.testing.assert_close(point.jacobian().to_dense(), oracles.dense_jacobian(weighted))
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda n: (torch.ones(7), torch.tensor(0.5), "name" * (9 - n), X[:n], Z[: 2 * n]),
+        lambda n: {"images": X[:n], "names": ["a"] * n},
+        lambda n: (X[:n].numpy(),),
+        lambda n: (list(X[:n]),),
+        lambda n: make_dataclass("Batch", ["x"])(X[:n]),
+    ],
+)
+def test_a_microbatchs_size_is_found_beside_what_is_shared(batch):
+    assert curvgan.Microbatches(map(batch, (5, 5, 1))).weights == [5, 5, 1]
+
+
+@pytest.mark.parametrize(
+    ("batches", "weights", "message"),
+    [
+        ([(X[:2], Z[:3]), (X[:3], Z[:2])], None, r"argument 0 has the lengths \[2, 3\].*weights="),
+        ([X[:2], X[:0]], None, "Microbatch 1 has no samples"),
+        *(([X, X], weights, "2 finite numbers") for weights in ([1], [1, -1], [0, 0], [1, torch.nan], 3, "ab")),
+    ],
+)
+def test_microbatches_without_clear_weights_are_refused(batches, weights, message):
+    with pytest.raises(curvgan.CurvganError, match=message):
+        curvgan.Microbatches(batches, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bakend": "fast"}, "cannot change 'bakend'"),
+        ({"backend": "quick"}, "Unknown backend"),
+        ({"maximize": "E"}, "Unknown player"),
+        ({"loss": torch.ones(())}, "not a function"),
+    ],
+)
+def test_replace_checks_what_the_constructor_does(changes, message):
+    with pytest.raises(curvgan.CurvganError, match=message):
+        gan().replace(**changes)
+
+
+def test_cgds_takes_modules_as_it_takes_their_parameters():
+    results = []
+    for given in (lambda module: module.parameters(), lambda module: module, lambda module: [module]):
+        game = gan()
+        CGDs.ACGD(*map(given, games.modules(game))).step(game.loss(X, Z))
+        results.append(oracles.weights(game))
+    assert not torch.equal(results[0], oracles.weights(gan()))
+    assert all(torch.equal(results[0], other) for other in results)
+    for slip in (iter(()), [{"params": game.parameters("G")}], None):
+        with pytest.raises(curvgan.CurvganError, match="max_params"):
+            CGDs.BCGD(slip, game.parameters("D"))
 
 
 @pytest.mark.parametrize("backend", [*oracles.EXACT, "finite-difference"])

@@ -177,7 +177,7 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
         forward = backward = staticmethod(lambda ctx, x: x.clone())
 
     apply, seen, x = Same.apply, set(), torch.ones(2, requires_grad=True)
-    (owner, name), others, _ = internals.unannounced_entries()
+    (owner, name), others = internals.custom_function_entry(), internals.unannounced_entries()[0]
     announced = classmethod(lambda *args: seen.add(name) or internals.apply_custom_function(*args))
     monkeypatch.setattr(owner, name, announced, raising=False)
     for module, entry in others:
@@ -186,6 +186,15 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
     assert apply(x).grad_fn.name() == "SameBackward"
     torch.vmap(torch.func.grad(torch.sin))(x), torch.func.jvp(torch.sin, (x,), (x,)), torch.func.functionalize(abs)(x)
     assert len(seen) == 1 + len(others)
+
+
+def test_a_nodes_hooks_are_found_with_their_module():
+    layer, x = torch.nn.Tanh(), torch.ones(2, requires_grad=True)
+    layer.register_full_backward_pre_hook(lambda *_: None)
+    before, after = internals.hooks_on(layer(x).grad_fn)
+    assert (before, [internals.module_of_hook(hook) for hook in after.values()]) == ({}, [layer])
+    assert internals.base_of(x[:1]) is x
+    assert [internals.is_module_plumbing(name) for name in ("_buffers", "training", "_mine")] == [True, False, False]
 
 
 def test_a_backward_pass_tells_its_kind_and_its_end():
@@ -259,7 +268,7 @@ def test_the_innermost_mode_can_step_aside():
 
 def test_the_entries_of_distributed_data_parallel_surround_its_module():
     source = inspect.getsource(torch.nn.parallel.DistributedDataParallel.forward)
-    assert [f"self.{name}(" in source for _, name in internals.unannounced_entries()[2]] == [True, True]
+    assert [f"self.{name}(" in source for _, name in internals.unannounced_entries()[1]] == [True, True]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")

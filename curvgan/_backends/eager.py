@@ -88,7 +88,9 @@ class Eager:
         self._evaluation.require_twice_differentiable(by_formulas=True)
         if self._refusal is not None:
             raise UnsupportedError(self._refusal)
-        return self.backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
+        product = self.backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
+        self._evaluation.require_twice_differentiable(by_formulas=True)  # a hook that clips may act only in this pass
+        return product
 
     def kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self.kept.get(loss, (set(), {}))

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from curvgan._evaluation.layers import LayerTracker, describe
-from curvgan._evaluation.state import storage_of
 from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.routing import uncompiled
+from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals import in_transform, tensors_in
 
 # These take no values from the tensors after their first.

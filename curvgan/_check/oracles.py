@@ -13,12 +13,12 @@ from curvgan._backends.finite_difference import Differences, differences_of
 from curvgan._backends.protocol import Backend
 from curvgan._backends.replay import Replayed
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.state import Snapshot
 from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules, uncompiled
+from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals import tensors_in, tree_map_only
 
 

@@ -15,13 +15,13 @@ from curvgan._check.cuts import cut_terms
 from curvgan._check.oracles import Recorded, Rerun, promoted
 from curvgan._check.report import CheckReport, Trial
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UnsupportedError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.connections import RECONNECT
 from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall, plainly
 from curvgan._profiler.backends import Reporter
 from curvgan._rules.penalties import NO_GRAPH
 from curvgan._settings import FULL_PRECISION, interruptible
+from curvgan._state.snapshot import Snapshot
 
 _UNFIT = "wrong", "not finite"
 

@@ -11,9 +11,9 @@ from torch.autograd.graph import Node
 
 from curvgan._compiler.graph import Call, Graph, TensorForm
 from curvgan._compiler.rehearsal import Rehearsal
-from curvgan._evaluation.state import storage_of
 from curvgan._rules.cures.saturation import remembers_logits
 from curvgan._rules.graph import nodes_behind
+from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals import node_number, version
 
 Groups = Mapping[int, Sequence[tuple[int, ...]]]

@@ -15,13 +15,13 @@ class CustomFunction:
 
     def __init__(self, function: type[Function]) -> None:
         reading = Reading(function)
-        self._function, self.bindings = function, reading.bindings
+        self.kind, self.bindings = function, reading.bindings
         self.__name__ = function.__name__
         # This is what the cache of plans knows a function by.
         self.__qualname__ = hashlib.sha256(repr(reading.facts).encode()).hexdigest()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function.apply(*args, **kwargs)
+        return self.kind.apply(*args, **kwargs)
 
     def __hash__(self) -> int:
         return hash(self.__qualname__)

@@ -114,6 +114,10 @@ OPAQUE_FUNCTION = Reason(
     "{name} is a custom autograd Function that reads values, draws random numbers or leaves PyTorch.",
     "Write its forward and its backward in differentiable PyTorch operations.",
 )
+STALE_FUNCTION = Reason(
+    "{name} is a custom autograd Function whose backward has a wrong derivative, so it serves first order only.",
+    "Keep only inputs and outputs, with ctx.save_for_backward, and compute the rest again in the backward.",
+)
 REBOUND = Reason(
     "A name that a custom autograd Function uses has changed between its forward and its backward pass.",
     "Pass the value as an argument of apply.",

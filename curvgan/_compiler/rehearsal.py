@@ -16,9 +16,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from curvgan import _rules
 from curvgan._compiler.graph import Call, Function, Graph, TensorForm, alike
 from curvgan._compiler.replay import Replay, with_history_of
-from curvgan._evaluation.state import storage_of
 from curvgan._rules.routing import Routing
 from curvgan._rules.saving import Box
+from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals import is_autograd_view, next_node_number, version
 
 Storage = StorageWeakRef | None

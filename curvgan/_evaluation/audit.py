@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +9,15 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
+from curvgan._evaluation.hooks import GradientHooks
 from curvgan._intercept import Handler
-from curvgan._torch_internals import DATA, REQUIRES_GRAD, hooks_of, in_custom_forward, tensors_in, version
+from curvgan._torch_internals import DATA, GRAD_FN, REQUIRES_GRAD, in_custom_forward, tensors_in, version
 
 _SWITCHES = Tensor.requires_grad_, REQUIRES_GRAD.__set__
 _WATCHED = frozenset(
     [
         *_SWITCHES,
+        GRAD_FN.__get__,
         DATA.__get__,
         DATA.__set__,
         Tensor.backward,
@@ -35,14 +35,15 @@ class FrozenError(CurvganError):
 class Audit:
     """A handler in front of ``inner``. ``place`` adds the running layer to a description."""
 
-    def __init__(self, inner: Handler, parameters: Sequence[Tensor], place: Callable[[str], str]) -> None:
+    def __init__(
+        self, inner: Handler, parameters: Sequence[Tensor], place: Callable[[str], str], hooks: GradientHooks
+    ) -> None:
         self._inner, self._parameters, self._place = inner, parameters, place
         self._frozen: set[int] = set()
         self._frozen_use: str | None = None
         self._aliases: list[tuple[Node, Tensor | None, str]] = []  # None where .data was replaced
-        self._hooked: list[tuple[dict[int, Any], str]] = []
+        self._hooks = hooks
         self._ids = {id(parameter) for parameter in parameters}
-        self.changed_by_hook: str | None = None
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in _WATCHED:
@@ -72,7 +73,9 @@ class Audit:
             elif id(tensor) in self._ids:
                 self._frozen.add(id(tensor))
         elif func is Tensor.register_hook:
-            self._hooked.append((hooks_of(tensor), self._place("a result")))
+            self._hooks.note_tensor(tensor, self._place("a result"))
+        elif func == GRAD_FN.__get__:  # as a module does, to put its backward hooks there
+            self._hooks.note_node(result)
         elif func is not torch.autograd.grad and tensor.grad_fn is not None and not in_custom_forward():
             self._aliases.append((tensor.grad_fn, result, self._place("a result")))
         return result
@@ -86,30 +89,7 @@ class Audit:
             for parameter in self._parameters:
                 if not parameter.requires_grad:
                     parameter.requires_grad_(True)
-                if hooks := hooks_of(parameter):
-                    self._hooked.append((hooks, "a parameter"))
-
-    @contextmanager
-    def watching_hooks(self) -> Iterator[None]:
-        """For a backward pass. A hook that only looks does no harm."""
-
-        def watched(hook: Callable[[Tensor], Tensor | None], place: str, gradient: Tensor | None) -> Tensor | None:
-            if gradient is None:
-                return None
-            seen, result = version(gradient), hook(gradient)
-            if version(gradient) != seen or not (result is None or result is gradient or torch.equal(result, gradient)):
-                self.changed_by_hook = (
-                    f"A hook changes the gradient of {place}. With hooks that change gradients, the gradient is not "
-                    "the slope of the loss, and double backward would apply them twice. Remove the hook: weight the "
-                    "term in the loss, give each player its own loss, or clip with max_grad_norm."
-                )
-            return result
-
-        with Snapshot() as originals:
-            for hooks, place in {id(hooks): (hooks, place) for hooks, place in self._hooked}.values():
-                originals.keep_entries(hooks)
-                hooks.update({key: partial(watched, hook, place) for key, hook in hooks.items()})
-            yield
+                self._hooks.note_tensor(parameter, "a parameter")
 
     def refusal(self, nodes: Collection[Node]) -> str | None:
         """Why this graph has a gradient but no second derivative."""

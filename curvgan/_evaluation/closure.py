@@ -12,16 +12,21 @@ from torch.autograd.graph import Node
 from curvgan._errors import CurvganError, UnsupportedError, warn
 from curvgan._evaluation import guards
 from curvgan._evaluation.audit import Audit
+from curvgan._evaluation.hooks import GradientHooks
 from curvgan._evaluation.layers import LayerTracker, describe
-from curvgan._evaluation.state import Snapshot
 from curvgan._intercept import Handler, OnEachCall, Welcoming
 from curvgan._rules import UNCURED, UNDER_TRANSFORMS
 from curvgan._rules.cures.matrices import TIED, is_tied
+from curvgan._rules.functions.applying import watching_functions
+from curvgan._rules.functions.guessing import guessed_verdict
+from curvgan._rules.functions.verdicts import Finding, finding_on, is_trusted, note, why_false, why_stale
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.marks import Kind, Mark, marks_on
-from curvgan._rules.penalties import NO_GRAPH, Penalties
+from curvgan._rules.penalties import NO_GRAPH, Penalties, custom_nodes, function_name
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.saving import KEEP
+from curvgan._state.snapshot import Snapshot
+from curvgan._torch_internals import function_of, next_node_number, node_number
 
 
 class Vettable(Protocol):
@@ -66,6 +71,7 @@ class Evaluation:
         self._unvetted: list[Vettable] = []
         self._refusal: str | None = None  # why no backend can take a second derivative
         self._formula_refusal: str | None = None  # why none can that uses PyTorch's formulas for one
+        self._has_stale_functions = False  # their gradients are marked, and a product refuses those
 
     def again(self) -> "Evaluation":
         return Evaluation(self._closure, self.parameters, self.snapshot, {})
@@ -107,9 +113,18 @@ class Evaluation:
         self.snapshot.guard(self.parameters)
         routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, KEEP)
         self._penalties, self.dtypes = Penalties(routing, self.layers.name_of), routing.dtypes
-        self._audit = Audit(self._penalties, self.parameters, self.layers.place)
+        self.gradient_hooks = GradientHooks(self.layers)
+        self._audit = Audit(self._penalties, self.parameters, self.layers.place, self.gradient_hooks)
+        self._first_node = next_node_number()
         self._replicas: Replicas | None = None
-        with guards.explaining_slips(), _in_this_thread(), self._audit.thawing(), torch.enable_grad(), uncompiled():
+        with (
+            guards.explaining_slips(),
+            _in_this_thread(),
+            self._audit.thawing(),
+            torch.enable_grad(),
+            uncompiled(),
+            watching_functions(),
+        ):
             yield partial(self.snapshot.watch, self._audit)
 
     def watch_modules(self, stack: ExitStack) -> None:
@@ -127,16 +142,19 @@ class Evaluation:
         self.reach = [reached(graph, self.parameters) for graph in graphs]
         nodes = dict.fromkeys(node for graph in graphs for node in graph)
         self._vet(nodes, self._penalties)
-        self._refusal = self._audit.refusal(nodes)
+        earlier = [node for node in nodes if node_number(node) < self._first_node]  # made before the closure ran
+        for node in earlier:
+            self.gradient_hooks.note_node(node)
+        self._refusal = self._audit.refusal(nodes) or self._judge_functions(nodes)
         return list(nodes)
 
     @property
     def is_twice_differentiable(self) -> bool:
-        return self._refusal is None and self._formula_refusal is None
+        return self._refusal is None and self._formula_refusal is None and not self._has_stale_functions
 
     def require_twice_differentiable(self, *, by_formulas: bool) -> None:
         """Gradients are still what a plain call gives, so only a product asks this, once it has its gradient."""
-        if refusal := self._refusal or self._audit.changed_by_hook:
+        if refusal := self._refusal or self.gradient_hooks.refusal:
             raise CurvganError(refusal)
         if by_formulas and self._formula_refusal:
             raise UnsupportedError(self._formula_refusal)
@@ -159,6 +177,23 @@ class Evaluation:
         if tied is not None:
             self._formula_refusal = f"{describe('A matrix', self.layers.maker(tied))} {TIED}"
 
+    def _judge_functions(self, nodes: Collection[Node]) -> str | None:
+        """Why a custom Function leaves the graph without a second derivative."""
+        for node in custom_nodes(nodes):
+            if finding_on(node) is None and not is_trusted(function_of(node)):
+                with guards.explaining_slips():
+                    note(node, Finding(function_name(node), guessed_verdict(node)))
+        refusal = None
+        for node in nodes:
+            if (finding := finding_on(node)) is not None:
+                name = describe(finding.name, self.layers.maker(node))
+                self._has_stale_functions |= finding.verdict.is_stale
+                if finding.verdict.is_false:
+                    refusal = refusal or why_false(name)
+                elif finding.verdict.is_stale and not custom_nodes([node]):  # its gradients cannot be marked
+                    self._formula_refusal = why_stale(name)
+        return refusal
+
     def _on_call(self, module: nn.Module) -> None:
         guards.vet_module(module, self.layers.current)
         self.called.add(id(module))
@@ -169,7 +204,7 @@ class Evaluation:
     def gradients(self, outputs: Any, inputs: Any, seeds: Any, way_out: str, **options: bool) -> tuple[Any, ...]:
         """``autograd.grad``, with its failures explained."""
         try:
-            with self.differentiating(), self._audit.watching_hooks():
+            with self.differentiating(), self.gradient_hooks.watching():
                 return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
         except (CurvganError, Warning, torch.OutOfMemoryError):
             raise

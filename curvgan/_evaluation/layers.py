@@ -55,7 +55,7 @@ class LayerTracker:
 
     def tracking(self, on_call: Callable[[nn.Module], None]) -> AbstractContextManager[None]:
         def enter(module: nn.Module, _: Any) -> None:
-            self._push(self._layer(module))
+            self._push(self.layer_of(module))
             on_call(module)
 
         return on_each_module(enter, self._pop)
@@ -69,7 +69,7 @@ class LayerTracker:
             self._stack.pop()
         self._note_change()
 
-    def _layer(self, module: nn.Module) -> Layer:
+    def layer_of(self, module: nn.Module) -> Layer:
         kind = type(module).__name__
         if id(module) not in self._names:
             for path, child in module.named_modules(prefix=kind):

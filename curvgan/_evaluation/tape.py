@@ -17,10 +17,11 @@ from curvgan._errors import UnsupportedError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.layers import describe
 from curvgan._evaluation.program import Operation, Program, View, family, is_alias
-from curvgan._evaluation.state import storage_of
-from curvgan._intercept import OnEachCall, on_each_operator
+from curvgan._evaluation.straight_through import GoingRound
+from curvgan._intercept import on_each_operator
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.saving import KEEP
+from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals import (
     in_backward,
     in_custom_forward,
@@ -70,7 +71,7 @@ class Tape:
         with ExitStack() as stack:
             if saved_tensor_hooks() is not None:
                 stack.enter_context(saved_tensors_hooks(*KEEP))
-            stack.enter_context(OnEachCall(self.on_function))
+            stack.enter_context(GoingRound(self.on_function, self._refuse))
             stack.enter_context(on_each_operator(self.on_operator))
             yield
 

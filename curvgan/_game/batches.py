@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,9 +22,13 @@ class Microbatches:
 
     Pass it alone to ``step`` or ``linearize``. Only one batch's graph exists at a time, so each product calls the loss
     on all of them again, with the same random draws and buffers.
+
+    Args:
+        weights: One for each batch, in any unit. By default each weighs as much as it has samples: the length of those
+            of its tensors, arrays and lists whose length differs between the batches.
     """
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Any], *, weights: Iterable[float] | None = None) -> None:
         if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
             raise CurvganError("Microbatches takes a list of batches, such as [(x1, z1), (x2, z2)].")
         self.batches = [tuple(batch) if isinstance(batch, tuple | list) else (batch,) for batch in batches]
@@ -29,6 +36,54 @@ class Microbatches:
             raise CurvganError(
                 "Microbatches is empty. Give it one batch or more; an iterator is used up after one pass."
             )
+        self.weights = _sizes_of(self.batches) if weights is None else _checked(weights, len(self.batches))
+
+
+def _checked(weights: Iterable[float], count: int) -> list[float]:
+    try:
+        values = [float(weight) for weight in weights]
+    except (TypeError, ValueError):
+        values = []
+    if len(values) != count or not all(0 <= value < math.inf for value in values) or not any(values):
+        raise CurvganError(
+            f"weights must be {count} finite numbers, one for each microbatch, none negative and not all zero. "
+            f"It is {reprlib.repr(weights)}."
+        )
+    return values
+
+
+def _sizes_of(batches: Sequence[tuple[Any, ...]]) -> list[float]:
+    """A length that is the same in all batches tells nothing, since it may be that of something shared."""
+    lengths = [
+        dict(pair for position, argument in enumerate(batch) for pair in _lengths(argument, f"argument {position}"))
+        for batch in batches
+    ]
+    common = {place: [own[place] for own in lengths] for place in lengths[0] if all(place in own for own in lengths)}
+    varying = [(place, sizes) for place, sizes in common.items() if len(set(sizes)) > 1]
+    if not varying:
+        return [1.0] * len(batches)
+    first_place, first = varying[0]
+    for place, sizes in varying:
+        if any(size * sum(first) != other * sum(sizes) for size, other in zip(sizes, first, strict=True)):
+            raise CurvganError(
+                f"The microbatches have no one size: {first_place} has the lengths {reprlib.repr(first)}, and {place} "
+                f"has {reprlib.repr(sizes)}. Say how much each batch weighs, with weights=."
+            )
+    if 0 in first:
+        raise CurvganError(f"Microbatch {first.index(0)} has no samples, so it has no mean. Leave it out.")
+    return list(map(float, first))
+
+
+def _lengths(value: Any, place: str) -> Iterator[tuple[str, int]]:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _lengths(item, f"{place}[{key!r}]")
+    elif isinstance(value, Sized) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1):
+        yield place, len(value)
+        for position, item in enumerate(value if isinstance(value, tuple | list) else ()):
+            yield from _lengths(item, f"{place}[{position}]")
 
 
 class SeparateLosses:
@@ -44,11 +99,12 @@ class SeparateLosses:
 
 
 class Loss(NamedTuple):
-    """Calls without arguments, whose mean is the loss."""
+    """Calls without arguments, whose weighted mean is the loss."""
 
     parts: Sequence[Callable[[], Any]]
     several: bool = False  # they are microbatches, even if there is one
     autocast: torch.dtype | None = None  # as the caller had it; later calls come from elsewhere
+    weights: Sequence[float] = (1.0,)  # the largest is 1, so that equal ones round nothing
 
 
 def bind(
@@ -67,9 +123,9 @@ def bind(
         function = SeparateLosses({p: f if p == player else _no_loss for p, f in function.functions.items()})
     kind = (device or game.members.device()).type
     cast = like.autocast if like else torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    return Loss(
-        [partial(function, *part, **keywords) for part in (batch[0].batches if several else [batch])], several, cast
-    )
+    parts, weights = (batch[0].batches, batch[0].weights) if several else ([batch], [1.0])
+    calls, heaviest = [partial(function, *part, **keywords) for part in parts], max(weights)
+    return Loss(calls, several, cast, [weight / heaviest for weight in weights])
 
 
 def _no_loss(*_: Any, **__: Any) -> None:

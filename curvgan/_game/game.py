@@ -7,12 +7,12 @@ from typing import Any
 
 from curvgan._backends import BackendChoice, resolve
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.batches import SeparateLosses, bind
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player, Players
 from curvgan._intercept import on_each_module
 from curvgan._settings import interruptible
+from curvgan._state.snapshot import Snapshot
 
 
 class Game:
@@ -37,6 +37,15 @@ class Game:
         distributed: bool = True,
     ) -> None:
         self.members = Players(players)
+        self._set_up(loss, maximize, backend, distributed)
+
+    def _set_up(
+        self,
+        loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+        maximize: str | None,
+        backend: BackendChoice,
+        distributed: bool,
+    ) -> None:
         if isinstance(loss, Mapping):
             if set(loss) != set(self.players) or not all(map(callable, loss.values())) or maximize is not None:
                 raise CurvganError(
@@ -81,8 +90,13 @@ class Game:
 
     def replace(self, **changes: Any) -> "Game":
         """The same players with another ``loss``, ``maximize``, ``backend`` or ``distributed``."""
+        settings = {name: getattr(self, name) for name in ("loss", "maximize", "backend", "distributed")}
+        for name in sorted(changes.keys() - settings.keys()):
+            raise CurvganError(
+                f"replace cannot change {name!r}. It takes {', '.join(settings)}; other players need a new Game."
+            )
         twin = copy.copy(self)
-        vars(twin).update(changes)
+        Game._set_up(twin, **settings | changes)
         return twin
 
     @contextmanager

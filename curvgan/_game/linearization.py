@@ -15,7 +15,6 @@ from curvgan._backends import FIRST_ORDER, BackendChoice, resolve
 from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.state import Fingerprint, Snapshot
 from curvgan._game import outputs
 from curvgan._game.batches import Loss
 from curvgan._game.connections import Connections
@@ -25,6 +24,7 @@ from curvgan._layout import Layout
 from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
 from curvgan._settings import interruptible
+from curvgan._state.snapshot import Fingerprint, Snapshot
 from curvgan.linalg._operator import Operator
 from curvgan.linalg._solvers import length
 
@@ -96,7 +96,7 @@ class Linearization:
         """Calls the loss on each part. For microbatches it returns their mean gradient, since no graph is kept."""
         self._part_losses: list[dict[str, Tensor]] = []
         reach, called, extras, total = {player: set[int]() for player in self.players}, set[int](), [], None
-        for part in self._loss.parts:
+        for part, weight in zip(self._loss.parts, self._loss.weights, strict=True):
             evaluation, losses, aux = self._evaluate(part)
             if self._part_losses and losses.keys() != self._part_losses[0].keys():
                 raise CurvganError("A player's loss is None for some microbatches only. Skip a turn for all or none.")
@@ -113,18 +113,19 @@ class Linearization:
             self._wanted = tuple(player for player in self._turn or self.players if player in losses)
             if len(self._loss.parts) > 1 and self._wanted:
                 gradient, self._derivatives = self._local_gradient(self._wanted), None
-                total = gradient if total is None else total.add_(gradient)
-        count = len(extras)
-        self.losses = (
-            losses if count == 1 else {p: torch.stack([own[p] for own in self._part_losses]).mean() for p in losses}
-        )
+                total = gradient.mul_(weight) if total is None else total.add_(gradient, alpha=weight)
+        self.losses = losses if len(extras) == 1 else {player: self._mean_loss(player) for player in losses}
         self.aux: Any = extras if self._loss.several and any(aux is not None for aux in extras) else extras[0]
         if self._checking:
             self._require_finite_losses()
         self._members.require_current(self._roster)
         self._connections = Connections(self._layout, reach)
         self._connections.vet_calls(self._members, called, self._wanted)
-        return None if total is None else total.div_(count)
+        return None if total is None else total.div_(sum(self._loss.weights))
+
+    def _mean_loss(self, player: str) -> Tensor:
+        terms = [weight * own[player] for weight, own in zip(self._loss.weights, self._part_losses, strict=True)]
+        return torch.stack(terms).sum() / sum(self._loss.weights)
 
     def _mean(self, compute: Callable[[], Tensor]) -> Tensor:
         """Of a new tensor, over the microbatches and the ranks."""
@@ -135,7 +136,7 @@ class Linearization:
         total, before = 0, self.products
         with Snapshot(self._members.modules, self._layout.device):
             self._start.restore()
-            for part, expected in zip(self._loss.parts, self._part_losses, strict=True):
+            for part, weight, expected in zip(self._loss.parts, self._loss.weights, self._part_losses, strict=True):
                 self.products = before
                 for player, loss in self._evaluate(part)[1].items():
                     if (loss - expected[player]).abs() > 1000 * torch.finfo(loss.dtype).eps * (1 + loss.abs()):
@@ -144,8 +145,8 @@ class Linearization:
                             "PyTorch's generators, keep state in buffers, and take data and counters from the batch."
                         )
                 result, self._derivatives = compute(), None
-                total = result.add_(total)  # type: ignore[assignment]
-        return result.div_(len(self._loss.parts))
+                total = result.mul_(weight).add_(total)  # type: ignore[assignment]
+        return result.div_(sum(self._loss.weights))
 
     def __enter__(self) -> Self:
         return self

@@ -13,11 +13,11 @@ from torch import Tensor
 from curvgan._backends import BackendChoice
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._errors import UnsupportedError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization, Point
 from curvgan._settings import interruptible
+from curvgan._state.snapshot import Snapshot
 from curvgan.measure import interleaved, peak_bytes, relative_error, timed
 
 # Receives what is being done, and the fraction of all work that is finished.

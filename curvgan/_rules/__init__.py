@@ -11,6 +11,7 @@ from torch import Tensor
 from curvgan._errors import warn
 from curvgan._intercept import Handler, Welcoming, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
+from curvgan._rules.functions.applying import watching_functions
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
@@ -89,7 +90,13 @@ def fast_double_backward() -> Iterator[None]:
     The block holds for the thread that enters it. It also works as a decorator.
     """
     penalties = added_line()
-    with uncompiled(), Replicas() as replicas, on_each_module(replicas.notice), Welcoming(penalties):
+    with (
+        uncompiled(),
+        watching_functions(),
+        Replicas() as replicas,
+        on_each_module(replicas.notice),
+        Welcoming(penalties),
+    ):
         yield
     if penalties.adds_a_constant:
         warn(NO_GRAPH)

@@ -12,6 +12,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from curvgan._intercept import Handler
 from curvgan._rules.cures import matrices
+from curvgan._rules.functions.trial import Verdict
+from curvgan._rules.functions.verdicts import Finding, finding_on, why_stale
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.marks import broken
 from curvgan._torch_internals import function_of, in_transform, is_batched, next_node_number, node_number, tensors_in
@@ -47,10 +49,15 @@ def why_not_twice(node: Node, name: str) -> str:
 
 
 def watch_backward(node: Any, name: str) -> None:
-    """A backward is linear in what it receives, so a result that is cut off from it was computed outside autograd."""
+    """Makes those of its results raise, when they are differentiated, whose derivative would be wrong.
+
+    A backward is linear in what it receives, so a result that is cut off from that was computed outside autograd.
+    """
     if node.metadata.setdefault(__name__, token := object()) is not token:
         return
     message, once, alive = why_not_twice(node, name), is_once_differentiable(node), weakref.ref(node)
+    finding = finding_on(node) or Finding(name, Verdict())
+    is_stale = finding.verdict.is_stale and not once
 
     def before(received: Any) -> Any:
         if not torch.is_grad_enabled() or is_batched(*received):
@@ -62,11 +69,12 @@ def watch_backward(node: Any, name: str) -> None:
             return None
 
         def vetted(result: Tensor | None) -> Tensor | None:
-            if result is None or (not once and (result.requires_grad or not result.any())):
+            if result is None or (not once and not is_stale and (result.requires_grad or not result.any())):
                 return result
             context: Any = alive()
             kept = () if context is None else (context.saved_tensors, vars(context))
-            return broken(result, message, [t for t in tensors_in((received, kept)) if t.requires_grad])
+            sources = [tensor for tensor in tensors_in((received, kept, finding.inputs)) if tensor.requires_grad]
+            return broken(result, why_stale(name) if is_stale else message, sources)
 
         return tuple(map(vetted, results))
 

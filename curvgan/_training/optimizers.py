@@ -11,8 +11,8 @@ import torch
 
 from curvgan import optim
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
+from curvgan._state.snapshot import Snapshot
 from curvgan._training import user_files
 from curvgan._training.settings import Settings
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE

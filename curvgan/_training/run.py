@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
 from curvgan._intercept import OnEachCall
 from curvgan._ranks import Ranks
+from curvgan._state.snapshot import Snapshot
 from curvgan._training.building import device_named, setup_for
 from curvgan._training.reading import read_run
 from curvgan._training.settings import Settings

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
+from curvgan._state.snapshot import Snapshot
 from curvgan._training.optimizers import roles
 from curvgan._training.settings import Settings
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER
 from curvgan._errors import CurvganError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
 from curvgan._layout import Layout, laid_out_as
+from curvgan._state.snapshot import Snapshot
 from curvgan.linalg._operator import require_like
 from curvgan.linalg._solvers import norm
 

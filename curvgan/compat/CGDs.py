@@ -8,16 +8,17 @@ ignore ``atol``. Reducers and triggers are not needed, since ranks are averaged 
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError, NotFiniteError, warn
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.linearization import Linearization, all_finite
 from curvgan._game.mixed import linearize
+from curvgan._game.players import Player, Players
+from curvgan._state.snapshot import Snapshot
 from curvgan.linalg import Solution
 from curvgan.optim._competitive import competitive
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
@@ -28,8 +29,9 @@ __all__ = ["ACGD", "BCGD", "GACGD"]
 class _Competitive:
     _sides = "max", "min"
 
-    def __init__(self, first: Iterable[Tensor], second: Iterable[Tensor], **state: Any) -> None:
-        self._players = dict(zip(self._sides, (list(first), list(second)), strict=True))
+    def __init__(self, first: Player, second: Player, **state: Any) -> None:
+        given = Players({f"{side}_params": own for side, own in zip(self._sides, (first, second), strict=True)})
+        self._players = {side: list(given.owned(f"{side}_params")) for side in self._sides}
         vars(self).update({f"{side}_params": parameters for side, parameters in self._players.items()})
         for name, value in state.items():
             (FRACTION if name in ("beta", "momentum") else NOT_NEGATIVE)(name, value, ())
@@ -83,7 +85,7 @@ class _Competitive:
             if not solution.converged and solution.residual > 1e-4 and max_iter is None:
                 warn("A solve stopped short of tol. Lower the rates, or raise tol.")
             parameters, undo = [p for own in self._players.values() for p in own if p.requires_grad], Snapshot()
-            undo.keep(parameters := list(dict.fromkeys(parameters)))
+            undo.keep(parameters)
             try:
                 for parameter, piece in zip(parameters, point.unflatten(step).values(), strict=True):
                     parameter.data.sub_(piece)  # as that package does, so that graphs which a script holds stay usable
@@ -101,7 +103,7 @@ class _Competitive:
 
 
 class _ZeroSum(_Competitive):
-    def __init__(self, first: Iterable[Tensor], second: Iterable[Tensor], collect_info: bool, **state: Any) -> None:
+    def __init__(self, first: Player, second: Player, collect_info: bool, **state: Any) -> None:
         super().__init__(first, second, **state)
         self.collect_info = collect_info
         self.info |= dict.fromkeys(["grad_x", "grad_y", "hvp_x", "hvp_y", "cg_x", "cg_y"]) | {"time": 0}
@@ -131,8 +133,8 @@ class ACGD(_ZeroSum):
 
     def __init__(
         self,
-        max_params: Iterable[Tensor],
-        min_params: Iterable[Tensor],
+        max_params: Player,
+        min_params: Player,
         max_reducer: Any = None,
         min_reducer: Any = None,
         lr_max: float = 1e-3,
@@ -154,8 +156,8 @@ class BCGD(_ZeroSum):
 
     def __init__(
         self,
-        max_params: Iterable[Tensor],
-        min_params: Iterable[Tensor],
+        max_params: Player,
+        min_params: Player,
         lr_max: float = 1e-3,
         lr_min: float = 1e-3,
         update_max: bool | None = None,
@@ -187,8 +189,8 @@ class GACGD(_Competitive):
 
     def __init__(
         self,
-        x_params: Iterable[Tensor],
-        y_params: Iterable[Tensor],
+        x_params: Player,
+        y_params: Player,
         x_reducer: Any = None,
         y_reducer: Any = None,
         lr_x: float = 1e-3,

@@ -4,9 +4,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
+from curvgan._state.snapshot import Snapshot
 from curvgan.optim._base import CLIPPING, DirectionOptimizer
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import one_of

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER, REPLAYING, resolve
 from curvgan._errors import NotFiniteError
-from curvgan._evaluation.state import Snapshot
 from curvgan._game.batches import Loss, bind
 from curvgan._game.game import Game
 from curvgan._game.linearization import Point, extremes_of
+from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals import flattened
 from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._updates import Update

@@ -15,8 +15,8 @@ from curvgan._compiler.obstacles import NotDeferrableError, Reason
 from curvgan._compiler.rehearsal import Rehearsal, Storage
 from curvgan._compiler.replay import is_draw
 from curvgan._evaluation.program import family, is_alias
-from curvgan._evaluation.state import rewinder_of, storage_of
 from curvgan._intercept import on_each_operator
+from curvgan._state.snapshot import rewinder_of, storage_of
 from curvgan._torch_internals import arguments_of, tensors_in, written_tensors
 
 aten = torch.ops.aten

@@ -32,13 +32,13 @@ from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.custom_functions import CustomFunction, are_current, as_recorded
 from curvgan._compiler.graph import Function, alike, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
+from curvgan._rules.functions.applying import apply_with_verdict
 from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
 from curvgan._settings import OutsideModes
 from curvgan._torch_internals import (
     DATA,
     REQUIRES_GRAD,
-    apply_custom_function,
     function_modes,
     in_transform,
     saved_tensor_hooks,
@@ -141,7 +141,7 @@ class Capture(TorchFunctionMode):
     def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
         """It is handled as any other call is. If that finds that it must run eagerly, its own calls are watched."""
         if self._is_eager:
-            return apply_custom_function(function, *args, **kwargs)
+            return apply_with_verdict(function, args, kwargs)
         known = self._tree.custom_function(function)
         if isinstance(known, Reason):
             self._host.note(known)
@@ -149,7 +149,7 @@ class Capture(TorchFunctionMode):
             with without_innermost_mode(), self._lock:
                 if (result := self._handle(known, args, kwargs)) is not NotImplemented:
                     return result
-        result = self.between_graphs(partial(apply_custom_function, function, *args, **kwargs))
+        result = self.between_graphs(partial(apply_with_verdict, function, args, kwargs))
         if not self._host.is_game:  # which watches them itself, and knows their layers
             with without_function_modes():
                 for node in custom_nodes(tensor.grad_fn for tensor in tensors_in(result)):

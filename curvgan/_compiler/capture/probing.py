@@ -12,10 +12,11 @@ from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import alike, map_arguments
 from curvgan._compiler.obstacles import NotDeferrableError
 from curvgan._compiler.replay import is_draw, with_history_of
-from curvgan._evaluation.state import storage_of
 from curvgan._intercept import OnEachCall, on_each_operator
+from curvgan._rules.functions.applying import verdict_for_call
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.penalties import custom_nodes
+from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals import (
     SET_HOOKS,
     next_node_number,
@@ -32,6 +33,9 @@ _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Te
 def probe(function: CustomFunction, args: Any, kwargs: Any) -> None:
     """Raises ``NotDeferrableError`` unless all of it is PyTorch's operators, and its backward can be differentiated."""
     args, kwargs = map_arguments(_copy, (args, kwargs))
+    verdict = verdict_for_call(function.kind, args, kwargs)
+    if verdict is not None and verdict.is_stale:  # it runs eagerly, so that a second derivative can be refused
+        raise NotDeferrableError(obstacles.STALE_FUNCTION)
     watcher = _Watcher()
     try:
         first = next_node_number()

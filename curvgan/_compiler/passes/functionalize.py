@@ -17,7 +17,8 @@ aten = torch.ops.aten
 def functionalize(trace: Trace) -> Trace:
     _loosen_views(trace.module.graph)
     trace.module.recompile()
-    module = purified(trace.module, trace.examples)
+    # Calling the module itself would run the user's global hooks.
+    module = purified(lambda *inputs: trace.module.forward(*inputs), trace.examples)
     if module.graph.find_nodes(op="call_function", target=aten.copy_.default):
         raise RuntimeError("The trace writes into an input that its contract does not name.")
     values = tensors_in([node.meta.get("val") for node in module.graph.nodes])

@@ -1,0 +1,89 @@
+"""Notices hooks that change a gradient: those of tensors, of modules and of autograd's nodes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from curvgan._evaluation.layers import LayerTracker, describe
+from curvgan._state.snapshot import Snapshot
+from curvgan._torch_internals import hooks_of, hooks_on, module_of_hook, tensors_in, version
+
+Hook = Callable[..., Any]
+
+
+class GradientHooks:
+    """A hook that only looks does no harm. ``refusal`` is set once one has done more."""
+
+    def __init__(self, layers: LayerTracker) -> None:
+        self._layers = layers
+        self._tables: dict[int, tuple[dict[int, Hook], str]] = {}  # each with a description of its owner
+        self._nodes: dict[Node, None] = {}  # whose hooks are looked up later, since they may not have come yet
+        self.refusal: str | None = None
+
+    def note_tensor(self, tensor: Tensor, place: str) -> None:
+        if table := hooks_of(tensor):
+            self._tables[id(table)] = table, place
+
+    def note_node(self, node: Node | None) -> None:
+        if node is not None:
+            self._nodes[node] = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For a backward pass."""
+        while self._nodes:
+            node, _ = self._nodes.popitem()
+            for table in filter(None, hooks_on(node)):
+                self._tables[id(table)] = table, describe("a result", self._layers.maker(node))
+        with Snapshot() as originals:
+            for table, place in self._tables.values():
+                originals.keep_entries(table)
+                for key, hook in list(table.items()):
+                    if not _is_ours(hook):
+                        table[key] = _Watched(hook, partial(self._refuse, hook, place))
+            yield
+
+    def _refuse(self, hook: Hook, place: str) -> None:
+        if (module := module_of_hook(hook)) is not None:
+            layer = self._layers.layer_of(module)
+            what = f"A backward hook of layer {layer.name} ({layer.type}) changes a gradient"
+        else:
+            what = f"A hook changes the gradient of {place}"
+        self.refusal = (
+            f"{what}. With hooks that change gradients, the gradient is not the slope of the loss, and double backward "
+            "would apply them twice. Remove the hook: weight the term in the loss, give each player its own loss, or "
+            "clip with max_grad_norm."
+        )
+
+
+class _Watched:
+    """Each kind of hook may replace its first argument, which is a gradient or a tuple of them."""
+
+    def __init__(self, hook: Hook, on_change: Callable[[], None]) -> None:
+        self._hook, self._on_change = hook, on_change
+
+    def __call__(self, gradients: Any, *others: Any) -> Any:
+        if gradients is None:
+            return None
+        seen = tensors_in((gradients, others))
+        versions, result = list(map(version, seen)), self._hook(gradients, *others)
+        if versions != list(map(version, seen)) or not (result is None or _are_equal(result, gradients)):
+            self._on_change()
+        return result
+
+
+def _is_ours(hook: Hook) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("curvgan.")
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first is second or (first.requires_grad == second.requires_grad and torch.equal(first, second))
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    return first is second

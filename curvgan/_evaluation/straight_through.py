@@ -1,0 +1,42 @@
+"""A straight-through Function in a recording.
+
+A replay differentiates what the forward pass computed, and would find no slope in its rounding. So the Function gets a
+detached argument, and the gradient goes round it, as in ``x + (q - x).detach()``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from curvgan._intercept import Handler, OnEachCall
+from curvgan._rules.functions.applying import apply_with_verdict, verdict_for_call
+from curvgan._torch_internals import in_backward
+
+
+class GoingRound(OnEachCall):
+    """``refuse`` is told of a Function that cannot be recorded so."""
+
+    def __init__(self, handler: Handler, refuse: Callable[[str], None]) -> None:
+        super().__init__(handler)
+        self._refuse = refuse
+
+    def custom_function(self, function: type[Function], args: Any, kwargs: Any) -> Any:
+        verdict = None if in_backward() else verdict_for_call(function, args, kwargs)
+        if verdict is not None and (verdict.is_tangled or (verdict.passages and kwargs)):
+            self._refuse(f"the straight-through Function {function.__name__}")
+        if verdict is None or not verdict.passages or kwargs:
+            return apply_with_verdict(function, args, kwargs)
+        leaves = {own.argument: args[own.argument].detach().clone().requires_grad_() for own in verdict.passages}
+        stand_ins = {position: leaf.clone() for position, leaf in leaves.items()}
+        found = apply_with_verdict(function, [stand_ins.get(place, arg) for place, arg in enumerate(args)], kwargs)
+        own_results = list(found) if isinstance(found, tuple) else [found]
+        results = list(own_results)
+        for argument, place in verdict.passages:
+            x, y = args[argument], own_results[place]
+            (passed,) = torch.autograd.grad(y, leaves[argument], torch.ones_like(y), retain_graph=True)
+            results[place] = results[place] + (passed.detach() * (x - x.detach())).to(y.dtype)
+            if y is stand_ins[argument]:  # the Function works in place
+                results[place] = x.copy_(results[place])
+        return tuple(results) if isinstance(found, tuple) else results[0]

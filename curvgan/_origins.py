@@ -1,0 +1,31 @@
+"""Tells the user's own code from that of Python and of installed packages."""
+
+import sys
+import sysconfig
+from functools import lru_cache
+from pathlib import Path
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+# These are libraries wherever they lie, as in a clone that is installed in editable mode.
+_LIBRARIES = frozenset({"curvgan", "torch", "numpy", "scipy"})
+
+
+@lru_cache(4096)
+def is_users_file(module: str, file: str) -> bool:
+    """``module`` is the dotted name under which the file is imported."""
+    package, path = module.partition(".")[0], Path(file).resolve()
+    if package in _LIBRARIES or path.is_relative_to(_STANDARD_LIBRARY):
+        return False
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return False
+    # `pip install --target` leaves its records beside the packages.
+    homes = (folder.parent for folder in path.parents if folder.name == package)
+    return not any(any(home.glob("*.dist-info")) for home in homes)
+
+
+def is_users_module(name: str) -> bool:
+    """Code without a file, as in a notebook, is the user's too."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if file is None:
+        return name.partition(".")[0] not in sys.stdlib_module_names | _LIBRARIES
+    return is_users_file(name, file)

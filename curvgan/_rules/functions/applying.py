@@ -1,0 +1,83 @@
+"""Sees each call of a custom Function. No function mode does, so PyTorch's entry is wrapped while somebody watches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from curvgan._rules.functions.trial import Verdict
+from curvgan._rules.functions.verdicts import Finding, is_trusted, note, verdict_on
+from curvgan._settings import replaced_entries
+from curvgan._torch_internals import (
+    apply_custom_function,
+    base_of,
+    custom_function_entry,
+    function_modes,
+    in_backward,
+    in_trace,
+    in_transform,
+    is_autograd_view,
+    without_function_modes,
+)
+
+_IS_WATCHING = ContextVar("is_watching", default=False)
+
+
+@contextmanager
+def watching_functions() -> Iterator[None]:
+    """In this block and thread, each Function is tried at its first call, and its nodes carry the verdict.
+
+    A function mode with a method ``custom_function(function, args, kwargs)`` gets the calls first.
+    """
+    token = _IS_WATCHING.set(True)
+    try:
+        with _ENTRY.held():
+            yield
+    finally:
+        _IS_WATCHING.reset(token)
+
+
+def _apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
+    # A mode is off the stack while it handles a call, so our own rules' Functions pass unannounced.
+    for mode in function_modes():
+        if hasattr(type(mode), "custom_function"):
+            return mode.custom_function(function, args, kwargs)
+    return apply_with_verdict(function, args, kwargs)
+
+
+_ENTRY = replaced_entries([custom_function_entry()], [classmethod(_apply)])
+
+
+def verdict_for_call(function: type[Function], args: Any, kwargs: Any) -> Verdict | None:
+    """``None`` for a call that needs none, or whose tensors have no values to try it on."""
+    if is_trusted(function) or not _IS_WATCHING.get() or not torch.is_grad_enabled() or in_trace() or in_transform():
+        return None
+    with without_function_modes():
+        tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor)]
+        if not any(t.requires_grad for t in tensors) or any(type(t) not in (Tensor, nn.Parameter) for t in tensors):
+            return None
+        verdict = verdict_on(function, args, kwargs)
+    # A backward may pass a Function both an input and what follows from it, and credit the whole slope to the former.
+    # That is right in sum, and the trial of the outer Function has judged it.
+    return verdict._replace(is_false=False) if in_backward() else verdict
+
+
+def apply_with_verdict(function: type[Function], args: Any, kwargs: Any) -> Any:
+    verdict = verdict_for_call(function, args, kwargs)
+    found = apply_custom_function(function, *args, **kwargs)
+    if verdict is None:
+        return found
+    with without_function_modes():
+        results = [result for result in (found if isinstance(found, tuple) else [found]) if isinstance(result, Tensor)]
+        # An argument that was changed in place has become a result, and the node must not hold those.
+        inputs = [a for a in args if isinstance(a, Tensor) and verdict.is_stale and all(a is not r for r in results)]
+        for result in results:
+            # A change in place to a view enters the history of its base, in a node that hides the Function's own.
+            is_hidden = is_autograd_view(result) and any(result is argument for argument in args)
+            if (node := (base_of(result) if is_hidden else result).grad_fn) is not None:
+                note(node, Finding(function.__name__, verdict, inputs))
+    return found

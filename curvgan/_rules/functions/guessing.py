@@ -1,0 +1,59 @@
+"""A verdict on a node that was made while nobody watched, as in a loss that ``curvgan.linearize`` is given."""
+
+import inspect
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import get_gradient_edge
+
+from curvgan._rules.functions.trial import Verdict
+from curvgan._rules.functions.verdicts import verdict_on
+from curvgan._torch_internals import function_of, node_output_forms, tensors_in
+
+
+def guessed_verdict(node: Any) -> Verdict:
+    """Any call that the Function accepts will do for its trial, so one is put together from what the node holds."""
+    function, held = function_of(node), tensors_in((node.saved_tensors, vars(node)))
+    constants = [tensor for tensor in held if not tensor.requires_grad]
+    arguments = _arguments(node, function, held, constants)
+    if arguments is not None and (verdict := verdict_on(function, arguments, {})).is_judged:
+        return verdict
+    # The node may still hold more constants than the call was given. Masks and signs have no slope, and the others do.
+    smooth = [tensor for tensor in constants if tensor.is_floating_point() and len(tensor.unique()) > 3]
+    return Verdict(is_stale=len(smooth) > sum(source is None for source, _ in node.next_functions))
+
+
+def _arguments(node: Any, function: type[Function], held: list[Tensor], constants: list[Tensor]) -> list[Any] | None:
+    takes_a_context = function.setup_context is Function.setup_context
+    declared = list(inspect.signature(function.forward).parameters.values())[takes_a_context:]
+    sources = [edge for edge in node.next_functions if edge[0] is not None]
+    unnamed_tensors = constants[: len(node.next_functions) - len(sources)]
+    attributes, names = vars(node), {parameter.name for parameter in declared}
+    unnamed_numbers = [value for name, value in attributes.items() if name not in names and isinstance(value, Real)]
+    arguments: list[Any] = []
+    for position, is_differentiable in enumerate(node.needs_input_grad):
+        parameter = declared[min(position, len(declared) - 1)]
+        if is_differentiable:
+            arguments.append(_value_of(*sources.pop(0), held))
+        elif parameter.name in attributes:
+            arguments.append(attributes[parameter.name])
+        elif unnamed_tensors or unnamed_numbers:
+            arguments.append((unnamed_tensors or unnamed_numbers).pop(0))
+        elif parameter.default is not parameter.empty:
+            arguments.append(parameter.default)
+        else:
+            return None
+    return arguments
+
+
+def _value_of(source: Any, number: int, held: list[Tensor]) -> Tensor:
+    """The argument itself if the node holds it. Else numbers from 0.1 to 0.9, where most functions are defined."""
+    for tensor in held:
+        if tensor.requires_grad and get_gradient_edge(tensor)[:2] == (source, number):
+            return tensor
+    form = node_output_forms(source)[number]
+    values = torch.rand(form.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 0.8 + 0.1
+    return values.to(form.device, form.dtype).requires_grad_()

@@ -1,0 +1,274 @@
+"""Compares a custom Function's derivatives with finite differences, on copies of one call's arguments."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._intercept import on_each_operator
+from curvgan._settings import FULL_PRECISION
+from curvgan._state.reachable import Reachable
+from curvgan._state.snapshot import Snapshot
+from curvgan._torch_internals import tensors_in, tree_map_only, written_tensors
+
+_MOST_TRIED = 8  # of a Function's differentiable arguments, and of its results
+# A backward must be linear, and clipping or a test of the sign shows only at some of these.
+_SEED_SCALES = 1e-3, -1e3
+
+Curve = Callable[[Tensor], Sequence[Tensor]]
+
+
+class Precision(NamedTuple):
+    """The relative steps to try in some dtype, and the relative error that passes."""
+
+    steps: tuple[float, ...]
+    tolerance: float
+
+
+_PRECISIONS = {torch.float64: Precision((1e-6, 1e-3), 1e-3), torch.float32: Precision((3e-3, 3e-4), 2e-2)}
+
+
+class Passage(NamedTuple):
+    """An argument that gets a result's gradient unchanged, or at some entries zero. Both are given by position."""
+
+    argument: int
+    result: int
+
+
+class Verdict(NamedTuple):
+    """What a trial has shown.
+
+    Attributes:
+        is_false: The backward is neither the derivative of the forward nor a straight-through estimator.
+        is_stale: Autograd's derivative of the backward is wrong, as when that uses a value which has no history.
+        passages: Those whose argument gets no other gradient.
+        is_tangled: A straight-through argument gets another result's gradient too.
+        is_judged: The Function could be tried at all. If not, it is taken on trust.
+    """
+
+    is_false: bool = False
+    is_stale: bool = False
+    passages: tuple[Passage, ...] = ()
+    is_tangled: bool = False
+    is_judged: bool = False
+
+
+def judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type) -> Verdict:
+    """It leaves no trace in the random state, or in whatever the Function and its arguments can reach."""
+    device = next(tensor.device for tensor in tensors_in(arguments) if tensor.requires_grad)
+    # A new thread has none of the caller's modes, hooks and autocast, and numbers its autograd nodes apart.
+    with FULL_PRECISION.held(), ThreadPoolExecutor(1) as thread:
+        if device.type != "cpu":  # nor has it the caller's stream
+            torch.accelerator.synchronize(device)
+        return thread.submit(_judge, apply, arguments, function, device).result()
+
+
+def _judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type, device: torch.device) -> Verdict:
+    others = [argument for argument in arguments if not isinstance(argument, Tensor)]
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch.accelerator.device_index(None if device.type == "cpu" else device.index),
+    ):
+        restore = Reachable({"function": function, "arguments": others}).keep()
+        for dtype in _PRECISIONS:
+            # The Function may not take this dtype or a displaced input, or may talk to other ranks.
+            with suppress(Exception):
+                return _Trial(apply, arguments, dtype, device, restore).verdict()
+    return Verdict()
+
+
+class _Trial:
+    """Complex tensors take part as pairs of reals."""
+
+    def __init__(
+        self,
+        apply: Callable[..., Any],
+        arguments: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        restore: Callable[[], object],
+    ) -> None:
+        self._apply, self._device, self._restore = apply, device, restore
+        self._generator, self._dtypes = torch.Generator().manual_seed(0), {dtype}
+        self._arguments = tree_map_only(Tensor, partial(_cast, dtype=dtype), list(arguments))
+        self._point = {
+            position: self._generic(_real(self._arguments[position]))
+            for position, argument in enumerate(arguments)
+            if isinstance(argument, Tensor) and argument.requires_grad and argument.numel()
+        }
+        with self._traceless():
+            results = self._results(self._leaves())
+        self._seeds = {place: self._noise(result) for place, result in results.items()}
+
+    def verdict(self) -> Verdict:
+        pairs = [Passage(a, r) for a in list(self._point)[:_MOST_TRIED] for r in list(self._seeds)[:_MOST_TRIED]]
+        pulled = {pair: [self._pulled_back(pair, scale) for scale in _SEED_SCALES] for pair in pairs}
+        passing = [pair for pair in pairs if self._passes_through(pair, pulled[pair])]
+        silent = {pair for pair in pairs if not any(gradient.any() for gradient in pulled[pair])}
+        untrue = {
+            pair for pair in pairs if not self._agrees(partial(self._result_at, pair), self._point[pair.argument])
+        }
+        estimators = untrue.intersection(passing)
+        # In x + (q - x).detach() the gradient goes to x, and whatever q depends on gets none.
+        replaced = {pair for pair in silent if any(pair.result == other.result for other in estimators)}
+        alone = [pair for pair in passing if {p for p in pairs if p.argument == pair.argument} - silent == {pair}]
+        excused = {pair.argument for pair in estimators | replaced}
+        return Verdict(
+            is_false=bool(untrue - estimators - replaced),
+            is_stale=self._is_stale(
+                [position for position in list(self._point)[:_MOST_TRIED] if position not in excused]
+            ),
+            passages=tuple(alone),
+            is_tangled=bool(estimators.difference(alone)),
+            is_judged=True,
+        )
+
+    def _is_stale(self, positions: Sequence[int]) -> bool:
+        curves = [(partial(self._gradients_at, position), self._point[position]) for position in positions]
+        curves += [(partial(self._gradients_for, place), seed) for place, seed in self._seeds.items()][:_MOST_TRIED]
+        with suppress(RuntimeError):  # a second derivative that raises is not silently wrong
+            return not all(self._agrees(curve, start) for curve, start in curves)
+        return False
+
+    def _passes_through(self, pair: Passage, gradients: Sequence[Tensor]) -> bool:
+        for scale, gradient in zip(_SEED_SCALES, gradients, strict=True):
+            seed = scale * self._seeds[pair.result]
+            if seed.shape != gradient.shape or not gradient.any() or not torch.equal(gradient == 0, gradients[0] == 0):
+                return False
+            if not torch.allclose(gradient, seed.to(gradient) * (gradient != 0), rtol=1e-6, atol=0):
+                return False
+        return True
+
+    def _pulled_back(self, pair: Passage, scale: float) -> Tensor:
+        with self._traceless():
+            leaves = self._leaves()
+            result, seed = self._results(leaves)[pair.result], scale * self._seeds[pair.result]
+            return torch.autograd.grad(result, leaves[pair.argument], seed, materialize_grads=True)[0].clone()
+
+    def _result_at(self, pair: Passage, value: Tensor) -> list[Tensor]:
+        return [self._results(self._leaves() | {pair.argument: value})[pair.result]]
+
+    def _gradients_at(self, position: int, value: Tensor) -> list[Tensor]:
+        return self._gradients(self._leaves() | {position: value}, self._seeds)
+
+    def _gradients_for(self, place: int, seed: Tensor) -> list[Tensor]:
+        return self._gradients(self._leaves(), self._seeds | {place: seed})
+
+    def _gradients(self, leaves: dict[int, Tensor], seeds: dict[int, Tensor]) -> list[Tensor]:
+        """Without those that have no history at all, which ``watch_backward`` refuses in its own words."""
+        results = self._results(leaves)
+        given = [(seed if seed.requires_grad else seed.detach().requires_grad_()).clone() for seed in seeds.values()]
+        outputs, inputs = [results[place] for place in seeds], list(leaves.values())
+        found = torch.autograd.grad(outputs, inputs, given, create_graph=True, allow_unused=True)
+        return [gradient for gradient in found if gradient is not None and gradient.requires_grad]
+
+    def _leaves(self) -> dict[int, Tensor]:
+        return {position: value.detach().requires_grad_() for position, value in self._point.items()}
+
+    def _results(self, leaves: dict[int, Tensor]) -> dict[int, Tensor]:
+        """The differentiable ones, by position. The Function gets copies, since it may write into its arguments."""
+        arguments = tree_map_only(Tensor, Tensor.clone, self._arguments)
+        for position, leaf in leaves.items():
+            arguments[position] = (torch.view_as_complex(leaf) if arguments[position].is_complex() else leaf).clone()
+        found = self._apply(*arguments)
+        results = enumerate(found if isinstance(found, tuple) else [found])
+        return {place: _real(t) for place, t in results if isinstance(t, Tensor) and t.requires_grad and t.numel()}
+
+    def _agrees(self, curve: Curve, start: Tensor) -> bool:
+        """Whether autograd's slope of the curve is that of its values, at one of the steps."""
+        centre, again = self._values(curve, start), self._values(curve, start)
+        coarsest = max(self._dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        if not centre or coarsest not in _PRECISIONS:  # differences in half precision show nothing
+            return True
+        direction, (steps, tolerance) = start * _scrambled(start, 37), _PRECISIONS[coarsest]
+        for step in steps:
+            above, below = (self._values(curve, start + sign * step * direction) for sign in (1, -1))
+            rounding = 4 * torch.finfo(coarsest).eps
+            slopes = [_slope(*values, step, rounding) for values in zip(below, centre, again, above, strict=True)]
+            if all(self._matches(curve, start, direction, slopes, scale, tolerance) for scale in _SEED_SCALES):
+                return True
+        return False
+
+    def _matches(
+        self, curve: Curve, start: Tensor, direction: Tensor, slopes: Sequence["_Slope"], scale: float, tolerance: float
+    ) -> bool:
+        """Both slopes are reduced to one number, with random weights on the entries at which the curve is smooth."""
+        weights = [scale * slope.is_smooth * self._noise(slope.value) / (_size(slope.value) or 1) for slope in slopes]
+        with self._traceless():
+            leaf = start.detach().requires_grad_()
+            (pulled,) = torch.autograd.grad(curve(leaf), leaf, weights, materialize_grads=True)
+            claimed = pulled * direction
+        measured = torch.cat([(w * slope.value).flatten() for w, slope in zip(weights, slopes, strict=True)])
+        doubt = torch.cat([(w * slope.doubt).flatten() for w, slope in zip(weights, slopes, strict=True)])
+        allowed = tolerance * (measured.norm() + claimed.norm()) + 3 * doubt.norm()
+        # A NaN passes, since a derivative that is not finite is refused wherever it arises.
+        return not bool((measured.double().sum() - claimed.double().sum()).abs() > allowed)
+
+    def _values(self, curve: Curve, at: Tensor) -> list[Tensor]:
+        with self._traceless():
+            return [value.detach().clone() for value in curve(at.detach().requires_grad_())]
+
+    def _generic(self, values: Tensor) -> Tensor:
+        """Near these values, but off any bound that they sit on. A tensor of one value would hide too much."""
+        if (values == values.flatten()[0]).all():
+            spread = 0.1 * self._noise(values).sigmoid()
+            return values * (1 - spread) if values.any() else spread
+        return values * (0.998 + 0.001 * _scrambled(values, 53))
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=self._generator, device="cpu").to(like.device, like.dtype)
+
+    @contextmanager
+    def _traceless(self) -> Iterator[None]:
+        """Each block starts from the same state, so it draws the same random numbers. Keep copies of its results."""
+        with Snapshot(device=self._device) as snapshot:
+            try:
+                with on_each_operator(partial(self._watch, snapshot)):
+                    yield
+            finally:
+                self._restore()
+
+    def _watch(self, snapshot: Snapshot, operator: Any, args: Any, kwargs: Any) -> Any:
+        if "c10d" in operator.namespace:
+            raise NotImplementedError("The other ranks do not expect this call.")
+        snapshot.keep(written_tensors(operator, args, kwargs))
+        result = operator(*args, **kwargs)
+        self._dtypes.update(t.dtype.to_real() for t in tensors_in(result) if t.is_floating_point() or t.is_complex())
+        return result
+
+
+class _Slope(NamedTuple):
+    """A central difference. ``doubt`` bounds the error that rounding and kinks put into each entry."""
+
+    value: Tensor
+    doubt: Tensor
+    is_smooth: Tensor
+
+
+def _slope(below: Tensor, centre: Tensor, again: Tensor, above: Tensor, step: float, rounding: float) -> _Slope:
+    value, noise = (above - below) / (2 * step), rounding * (centre.abs() + _size(centre)) / step
+    bend = ((above + below - 2 * centre).abs() + 100 * (again - centre).abs()) / step
+    is_smooth = bend <= 0.02 * value.abs() + noise
+    return _Slope(value.where(is_smooth, 0), (noise + bend / 2).where(is_smooth, 0), is_smooth)
+
+
+def _scrambled(values: Tensor, frequency: int) -> Tensor:
+    """As good as random, but equal for equal values, so that symmetric matrices and ties stay as they are."""
+    return (frequency * values / _size(values) + 1).sin()
+
+
+def _size(values: Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).abs().mean())
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = dtype.to_complex() if tensor.is_complex() else dtype if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to(wide, copy=True)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
