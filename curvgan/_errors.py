@@ -1,6 +1,7 @@
 """The package's error and warning types."""
 
 import contextlib
+import errno
 import inspect
 import warnings
 from pathlib import Path
@@ -29,6 +30,14 @@ class UnsupportedError(CurvganError):
 
 class NotFiniteError(CurvganError):
     """A loss, gradient, product or step holds NaN or infinity."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """As Python, the system or PyTorch says it."""
+    is_refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return (
+        is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -13,8 +13,9 @@ _LIBRARIES = frozenset({"curvgan", "torch", "numpy", "scipy"})
 @lru_cache(4096)
 def is_users_file(module: str, file: str) -> bool:
     """``module`` is the dotted name under which the file is imported."""
-    package, path = module.partition(".")[0], Path(file).resolve()
-    if package in _LIBRARIES or path.is_relative_to(_STANDARD_LIBRARY):
+    if (package := module.partition(".")[0]) in _LIBRARIES:
+        return False
+    if (path := Path(file).resolve()).is_relative_to(_STANDARD_LIBRARY):
         return False
     if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
         return False

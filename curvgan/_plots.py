@@ -35,15 +35,17 @@ def is_drawable(samples: object) -> bool:
     if not isinstance(samples, Tensor) or not samples.numel():
         return False
     shape = samples.shape
-    return (len(shape) == 2 and shape[1] == 2) or len(shape) == 3 or (len(shape) == 4 and shape[1] in (1, 3))
+    return (len(shape) == 2 and shape[1] == 2) or len(shape) == 3 or (len(shape) == 4 and shape[1] <= 4)
 
 
 def _as_array(samples: Any) -> np.ndarray:
     if not is_drawable(samples):
         raise CurvganError(
-            "Setup's sample must return a tensor of images (count, 1 or 3, height, width) or points (count, 2)."
+            "Setup's sample must return a tensor of images (count, 1 to 4, height, width) or points (count, 2)."
         )
     values = samples.detach().float().cpu().nan_to_num().numpy()
+    if values.ndim == 4 and values.shape[1] in (2, 4):  # these are no colours, so they stand side by side in grey
+        values = np.concatenate(list(values.swapaxes(0, 1)), 2)
     return values[:, None] if values.ndim == 3 else values
 
 

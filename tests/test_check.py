@@ -63,7 +63,7 @@ def test_a_refusal_is_reported_and_fails_nothing():
 def test_a_wrong_second_derivative_is_traced_to_its_layer(other):
     report = curvgan.check(usual(nn.Tanh(), Apply(other), Apply(SlightlyWrong.apply)))
     (problem,) = report.problems
-    assert "Look at SlightlyWrong in layer D.0.6 (Apply):" in problem
+    assert "SlightlyWrong in layer D.0.6 (Apply) has a backward whose own derivative is wrong" in problem
     assert not report.to_dict()["ok"]
 
 

@@ -8,6 +8,9 @@ import torch
 pytest.importorskip("tyro")
 import curvgan
 from curvgan._cli.main import main
+from curvgan._comparison.summary import summarise
+from curvgan._comparison.trials import Rules, Trial
+from curvgan._training.settings import Settings
 from curvgan._training.trainer import Trainer
 
 OWN = """
@@ -109,11 +112,79 @@ def test_results_of_other_settings_or_code_are_never_mixed_in(capsys):
     assert main(["compare", "--out", "mine", *flags]) == 2
 
 
+def test_an_edit_costs_only_the_trials_that_it_touches(capsys):
+    Path("start.py").write_text("AT = 1.0")
+    Path("strength.py").write_text("FACTOR = 0.5")
+    Path("own.py").write_text("import start\n" + OWN.replace("1.0 + seed", "start.AT"))
+    method = OWN.replace("        return self.factor", "        from strength import FACTOR\n        return FACTOR")
+    Path("method.py").write_text(method)
+    flags = *BOWL, "--seeds", "1", "--rates", "0.5", "--methods", "sgd", "method.py:Scaled --base sgd"
+
+    def medians(*more):
+        return [cell["median"] for cell in compare("c", *flags, *more)["table"]]
+
+    assert medians() == [0.5**4, 0.75**4]
+    untouched = Path("c/sgd/lr0.5-seed0/trial.json").stat().st_mtime_ns
+    Path("strength.py").write_text("FACTOR = 0.25")
+    assert main(["compare", "--out", "c", *flags]) == 2
+    assert "strength.py changed since 1 of these 2 runs" in capsys.readouterr().err
+    assert compare("c", *flags[:-1])["table"][0]["median"] == 0.5**4
+    assert medians("--redo") == [0.5**4, 0.875**4]
+    assert Path("c/sgd/lr0.5-seed0/trial.json").stat().st_mtime_ns == untouched
+    Path("start.py").write_text("AT = 16.0")
+    assert main(["compare", "--out", "c", *flags]) == 2
+    assert medians("--redo") == [1, 16 * 0.875**4]
+
+
+def test_a_method_that_raised_is_tried_afresh_once_it_is_mended():
+    Path("method.py").write_text(OWN)
+    flags = *BOWL, "--seeds", "1", "--methods", "method.py:Scaled --factor 0"
+    compare("c", *flags, status=1)
+    Path("method.py").write_text(OWN.replace('{}["a slip"]', "1"))
+    assert compare("c", *flags)["runs"][0]["status"] == "finished"
+
+
+def test_other_starting_weights_make_a_trial_stale(capsys):
+    flags = *BOWL, "--seeds", "1", "--methods", "sgd", "--init-from", "start.pt"
+    torch.save({"x": torch.ones(1)}, "start.pt")
+    compare("c", *flags)
+    torch.save({"x": torch.zeros(1)}, "start.pt")
+    assert main(["compare", "--out", "c", *flags]) == 2
+    assert "start.pt changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shift", [-0.5, -10])
+def test_an_untrained_run_does_not_survive_where_scores_are_negative(shift):
+    Path("own.py").write_text(OWN.replace("x.abs()", f"x.abs() + {shift}"))
+    flags = *BOWL, "--seeds", "1", "--methods", "sgd", "--rates", "1e-9"
+    assert [cell["survived"] for cell in compare("c", *flags)["table"]] == [0]
+    assert [cell["survived"] for cell in compare("c", *flags, "0.01", "0.5")["table"]] == [0, 0, 1]
+    assert [cell["survived"] for cell in compare("c", *flags, "0.9", "--threshold", str(shift + 0.1))["table"]] == [
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [([0.04, 0.1, 3.0], [True, True, False]), ([-0.001, 0.01, 3.0], [True, True, False]), ([29, 30], [False, False])],
+)
+def test_a_run_far_behind_the_best_does_not_survive(ends, expected):
+    def point(score):
+        return {"step": 1, "seconds": 1.0, "measure": "KID on random features", "score": score, "kid_error": 0.002}
+
+    rules = Rules(None, 1, 1, "random", 100)
+    trials = [Trial(str(end), Settings(), rules, Path(), None) for end in ends]
+    records = [{"status": "finished", "error": None, "warnings": [], "curve": [point(40), point(end)]} for end in ends]
+    assert [run["survived"] for run in summarise(trials, records, None)["runs"]] == expected
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--methods", "sgd", "nosuch"], "Unknown optimizer"),
         (["--methods", "consensus", "sgd", "--gamma", "1"], "For sgd: --gamma does not apply"),
+        (["--methods", "sgd", "adam --model own.py:unscored"], "scored in different ways"),
         (["--methods", "sgd --seed 1"], "Use --seeds"),
         (["--methods", "sgd --lr '1"], "Check its quotes"),
         (["--rates", "1", "--lr-d", "1"], "--rates sets all"),

@@ -126,7 +126,7 @@ LAYERS = {
         "leaves PyTorch",
     ),
     "NumPy in its backward": (
-        lambda x, bias, step: scaling(lambda g, x: g * torch.from_numpy(np.cos(x.detach().numpy())))(x),
+        lambda x, bias, step: scaling(lambda g, x: g * torch.from_numpy(np.sign(x.detach().numpy())))(x),
         "leaves PyTorch",
     ),
     "a branch in its backward": (

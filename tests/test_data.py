@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import os
@@ -6,6 +7,7 @@ import shutil
 import struct
 import unicodedata
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -148,6 +150,69 @@ def test_deep_files_share_one_range(dtype, white, tmp_path):
     for number, pixels in enumerate(pictures):
         Image.fromarray((pixels * (white / 255)).round().astype(dtype)).save(tmp_path / f"{number}.tif")
     np.testing.assert_array_equal(loaded(tmp_path), pictures)
+
+
+@pytest.mark.parametrize(
+    ("name", "pictures"),
+    [("stack.tif", GREY), ("deep.tif", GREY.astype(np.uint16) * 257), ("film.png", COLOUR), ("film.gif", GREY)],
+)
+@pytest.mark.parametrize("cache", [0, 1 << 20])
+def test_each_page_of_a_file_is_an_image(name, pictures, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(_images, "CACHE_BYTES", cache)
+    first, *others = map(Image.fromarray, pictures)
+    first.save(tmp_path / name, save_all=True, append_images=others)
+    expected = COLOUR if pictures is COLOUR else GREY
+    for path in (tmp_path, tmp_path / name):
+        images = open_images(path, 16, 3 if pictures is COLOUR else 1)
+        np.testing.assert_array_equal([images.pixels(n).squeeze() for n in (2, 0, 1)], expected[[2, 0, 1]])
+        assert len(images) == 3
+
+
+def test_previews_are_no_pages(tmp_path):
+    picture = Image.fromarray(COLOUR[0])
+    picture.save(tmp_path / "camera.jpg", "MPO", save_all=True, append_images=[picture])
+    thumbnail = picture.reduce(2)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    picture.save(tmp_path / "scan.tif", save_all=True, append_images=[thumbnail])
+    assert len(loaded(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "I;16"])
+def test_masks_of_zeros_and_ones_are_black_and_white(mode, tmp_path):
+    masks = np.stack([GREY[0] * 0, GREY[0] > 99]).astype(np.uint8)
+    for number, mask in enumerate(masks):
+        Image.fromarray(mask).convert(mode).save(tmp_path / f"{number}.png")
+    np.testing.assert_array_equal(loaded(tmp_path, channels=1), 255 * masks)
+
+
+def test_a_dark_picture_among_others_is_no_mask_and_a_map_of_classes_takes_a_range(tmp_path):
+    pictures = np.stack([GREY[0] // 200, GREY[0] // 50])
+    for number, pixels in enumerate(pictures):
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+    np.testing.assert_array_equal(loaded(tmp_path), pictures)
+    np.testing.assert_array_equal(open_images(tmp_path, 16, None, (0, 5)).pixels(1)[..., 0], 51 * pictures[1])
+    with pytest.raises(curvgan.CurvganError, match="read as bytes"):
+        open_images(tmp_path, 16, None, (0, 4095))
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_last_channel_of_an_array_is_alpha_only_if_said(count, tmp_path):
+    bands = np.concatenate([COLOUR[..., : count - 1], np.zeros_like(COLOUR[..., :1])], 3)
+    np.save(path := tmp_path / "bands.npy", bands)
+    np.testing.assert_array_equal(loaded(path), bands)
+    smaller = Image.fromarray(bands[0, ..., 0]).resize((8, 8), Image.Resampling.BICUBIC)
+    np.testing.assert_array_equal(loaded(path, 8)[0, ..., 0], smaller)
+    assert (open_images(path, 16, None, has_alpha=True).pixels(0) == 255).all()
+    with pytest.raises(curvgan.CurvganError, match="--alpha-channel"):
+        loaded(path, channels=3)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")])
+def test_an_array_that_does_not_fit_in_memory_is_not_called_damaged(error, tmp_path, monkeypatch):
+    np.save(tmp_path / "large.npy", GREY)
+    monkeypatch.setattr(np, "load", Mock(side_effect=error))
+    with pytest.raises(curvgan.CurvganError, match=r"large\.npy does not fit in the memory"):
+        loaded(tmp_path / "large.npy")
 
 
 def test_a_range_and_a_key_can_be_named(tmp_path):

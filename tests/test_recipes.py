@@ -112,7 +112,7 @@ def test_labels_are_read_from_every_kind_of_data():
     classes = np.array([7, 3, 7, 5], np.uint8)
     pixels = np.ones((4, 32, 32), np.uint8) * 30 * classes[:, None, None]
     for number, (image, label) in enumerate(zip(pixels, classes, strict=True)):
-        (folder := Path("tree", "ab"[number % 2], f"class {label}")).mkdir(parents=True, exist_ok=True)
+        (folder := Path("tree", f"class {label}", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{number}.png")
     np.savez("plain.npz", x_train=pixels, y_test=classes[::-1], y_train=classes[:, None])
     np.savez("hot.npz", images=pixels, labels=np.eye(9)[classes])
@@ -125,7 +125,9 @@ def test_labels_are_read_from_every_kind_of_data():
     Path("train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(b"\0\0\x08\x01\0\0\0\x04" + classes.tobytes()))
     for name in ("tree", "plain.npz", "hot.npz", "train.bin", "train-images-idx3-ubyte"):
         images = open_images(name, 4, 1, (0, 255) if name != "tree" else lambda *_: None)
-        assert [30 * (3, 5, 7)[label] for label in images.read_labels()] == [images.pixels(i).max() for i in range(4)]
+        assert [30 * (3, 5, 7)[label] for label in images.read_labels(None).numbers] == [
+            images.pixels(i).max() for i in range(4)
+        ]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,6 @@ from curvgan._training import builtin, loop, scores
 from tests import oracles
 from tests.test_train import RING, TINY, assert_same_run, metrics, train
 
-STORED = Path(__file__).parent / "stored"
 OWN = """
 from pathlib import Path
 import torch, curvgan
@@ -132,6 +131,33 @@ def test_the_default_features_tell_real_from_blurred_and_collapsed_images():
     same, soft, collapsed = (scores.Reference(real, "random").compare(fake) for fake in candidates)
     assert abs(same["kid"]) < 0.2 * min(soft["kid"], collapsed["kid"])
     assert same["recall"] > 0.7 > 0.1 > collapsed["recall"]
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_run_on_other_channels_than_colours_trains_draws_and_scores(channels):
+    np.save("bands.npy", np.random.default_rng(0).random((14, channels, 16, 16)))
+    assert train("run", 1, *TINY, "--data", "bands.npy") == train("run", 2, "--resume") == 0
+    assert main(["score", "run", "--count", "14"]) == main(["sample", "run", "--out", "files", "--count", "1"]) == 0
+    expected = torch.cat(list(curvgan.load_run("run").sample(1)[0]), 1)
+    np.testing.assert_allclose(np.asarray(Image.open("files/seed0_00000.png")), (expected + 1) * 127.5, atol=0.51)
+    real, other = curvgan.data.fashion_mnist(200 * channels, size=16)[0].view(2, 100, channels, 16, 16)
+    reference, blank_last = scores.Reference(real, "random"), other.index_fill(1, torch.tensor(channels - 1), -1)
+    assert abs(reference.compare(other)["kid"]) < 0.1 * reference.compare(blank_last)["kid"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pretrained_network_gets_its_own_size_and_normalisation():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    network = transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **sizes)).eval()
+    network.save_pretrained("vit")
+    with pytest.raises(curvgan.CurvganError, match="image processor"):
+        scores.feature_network("vit", torch.device("cpu"))
+    own = {"image_processor_type": "ViTImageProcessor", "size": 16, "image_mean": [0.1] * 3, "image_std": [0.9] * 3}
+    Path("vit/preprocessor_config.json").write_text(json.dumps(own))
+    pixels = torch.randint(256, (3, 3, 16, 16))
+    expected = network(pixel_values=(pixels / 255 - 0.1) / 0.9).last_hidden_state[:, 0]
+    torch.testing.assert_close(scores.feature_network("vit", torch.device("cpu"))(pixels / 127.5 - 1), expected)
 
 
 def test_a_score_counts_each_real_image_once(undrawn):
@@ -244,6 +270,47 @@ def test_an_old_run_goes_only_once_the_new_one_has_started(monkeypatch, capsys):
     assert (curvgan.load_run("run").steps, Path("run/samples/step_best.png").exists()) == ([0, 3], True)
 
 
+@pytest.mark.parametrize("had_a_run", [True, False])
+def test_one_whole_run_is_there_at_every_instant_of_a_swap(had_a_run, monkeypatch, undrawn):
+    """A copy of the folder from before each change to it is what a kill would leave."""
+    old, new = ((*RING, "--seed", seed, "--snapshot-every", "1") for seed in "01")
+    train("old", 3, *old), train("new", 3, *new)
+    Path("run").mkdir()
+    Path("run/notes.txt").write_text("mine")
+    if had_a_run:
+        train("run", 2, *old)
+    instants = []
+
+    def noting(change):
+        def noted(*args, **kwargs):
+            if not instants or contents_of(instants[-1]) != contents_of("run"):
+                instants.append(shutil.copytree("run", f"killed{len(instants)}"))
+            return change(*args, **kwargs)
+
+        return noted
+
+    def contents_of(folder):
+        return {path.relative_to(folder): content for path, content in contents(folder).items()}
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "unlink", "rmdir"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        assert train("run", 1, *new, "--overwrite") == 0
+    seeds = []
+    for killed in instants:
+        if not had_a_run and not seeds and not Path(killed, "new-run.curvgan").exists():
+            continue
+        run = curvgan.load_run(killed)
+        seeds.append(run.settings.seed)
+        assert run.steps == [[0, 1, 2], [0, 1]][seeds[-1]]
+        assert not had_a_run or all(Path(killed, name).exists() for name in ("config.json", "checkpoint.pt"))
+        assert train(killed, 3, "--resume") == 0
+        assert_same_run(killed, ["old", "new"][seeds[-1]])
+        assert contents_of(killed).keys() - contents_of("new").keys() == {Path("notes.txt")}
+    assert (seeds, set(seeds)) == (sorted(seeds), {1, 1 - had_a_run})
+    assert had_a_run or train(instants[1], 1, *new) == 0
+
+
 def zeroed(path):
     with zipfile.ZipFile(path) as archive:
         tensor = archive.read(max((i for i in archive.infolist() if "/data/" in i.filename), key=lambda i: i.file_size))
@@ -322,15 +389,3 @@ def test_an_absurd_size_is_refused_by_name(command, name, capsys):
     message = capsys.readouterr().err
     assert name in message
     assert "the limit is" in message
-
-
-def test_a_run_of_format_one_goes_on_as_release_one_did(monkeypatch, undrawn):
-    """That release took the same run on to step 4, and left ``continued.pt``."""
-    shutil.copytree(STORED / "images_v1", "run")
-    monkeypatch.setitem(builtin.MODELS["dcgan"].defaults, "channels", 3)
-    monkeypatch.setitem(curvgan.optim.ACGD.__init__.__kwdefaults__, "beta", 0.5)
-    assert curvgan.load_run("run", average=True).sample(2).shape == (2, 1, 16, 16)
-    assert train("run", 3, "--resume") == train("run", 4, "--resume") == 0
-    expected, found = torch.load("run/continued.pt", weights_only=True), checkpoint("run")
-    torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=1e-6, atol=1e-8)
-    assert (found["format_version"], config("run")["beta"], config("run")["conventions"]) == (2, 0.99, 1)

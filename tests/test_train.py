@@ -190,18 +190,6 @@ def test_a_damaged_checkpoint_is_named(content, capsys):
     assert "checkpoint.pt is damaged" in capsys.readouterr().err
 
 
-def test_a_run_of_format_one_resumes_and_opens():
-    shutil.copytree(Path(__file__).parent / "stored" / "run_v1", "run")
-    assert train("run", 3, "--resume") == 0
-    train("fresh", 3, *RING, "--optimizer", "consensus", "--ema", "0.9")
-    assert metrics("run")[-1]["losses"] == pytest.approx(metrics("fresh")[-1]["losses"], rel=1e-4)
-    assert main(["profile", "--checkpoint", "run/checkpoint.pt", "--backend", "fast"]) == 0
-    assert main(["spectrum", "--checkpoint", "run", "--batches", "2", "--json", "s.json"]) == 0
-    report = json.loads(Path("s.json").read_text())
-    assert (len(report["jacobian"]), report["step_size"]["exact"], report["nash"]["answer"]) == (6, True, "no")
-    assert Path("spectrum.png").exists()
-
-
 @pytest.mark.parametrize(
     "command", [["train", "--steps", "1"], ["hvp", "--repeats", "1"], ["profile"], ["check"], ["spectrum", "--k", "1"]]
 )

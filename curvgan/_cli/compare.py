@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 import torch
 import tyro
@@ -21,7 +21,7 @@ from curvgan._cli.usage import blamed_on_flags, flag, require_count, require_wri
 from curvgan._comparison import figures
 from curvgan._comparison.jobs import run_jobs
 from curvgan._comparison.summary import blocks_of, summarise
-from curvgan._comparison.trials import Rules, Trial, run_trial, trainer_for
+from curvgan._comparison.trials import Origin, Rules, Trial, run_trial, trainer_for
 from curvgan._errors import CurvganError, UsageError
 from curvgan._text import as_text
 from curvgan._training.folder import write_atomically
@@ -37,9 +37,17 @@ _NOT_PASSED_ON = {
     "seed": "Use --seeds.",
     "steps": "Give it once, for all methods.",
     "out": "Give it once, for all methods.",
-    "overwrite": "Choose another --out, or delete this one.",
-    **dict.fromkeys(("new_data", "tensorboard", "checkpoint_every", "sample_every", "snapshot_every"), "Leave it out."),
+    **dict.fromkeys(("overwrite", "new_data", "new_code"), "Use --redo, or choose another --out."),
+    **dict.fromkeys(("tensorboard", "checkpoint_every", "sample_every", "snapshot_every"), "Leave it out."),
 }
+
+
+class _Vetted(NamedTuple):
+    """A method that can be run, with the name of the score that it would get."""
+
+    settings: Settings
+    origin: Origin
+    measure: str
 
 
 @dataclass(kw_only=True)
@@ -49,7 +57,7 @@ class Compare:
     Any other flag of curvgan train, such as --model, --data or --compile, goes to every run. Each method starts from
     its own defaults. The same command goes on where it was stopped, and may add methods, rates and seeds."""
 
-    methods: Annotated[tuple[str, ...], tyro.conf.arg(aliases=("--optimizers",))] = ("adam", "acgd")
+    methods: tuple[str, ...] = ("adam", "acgd")
     """Each is a value of --optimizer, with any flags of its own in the same quotes: adam "sga --lam 0.1" my.py:Mine"""
     rates: tuple[float, ...] = ()
     """Learning rates. By default each method's own."""
@@ -68,7 +76,9 @@ class Compare:
     count: int = 1000
     """Samples on each side of KID."""
     threshold: float | None = None
-    """The highest score with which a run survives. By default a tenth of the untrained score."""
+    """The highest score with which a run survives. By default it follows from the untrained and the best scores."""
+    redo: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Delete the runs whose code or data has changed, and make them again. The others stay."""
     out: Path = Path("runs/comparison")
     """The folder for the table, the pictures and every run."""
     json: Path | None = None
@@ -84,8 +94,7 @@ class Compare:
     def report(self) -> dict[str, Any]:
         self.out = self.out.expanduser()
         trials, threads = self._trials(), max(torch.get_num_threads() // max(self.jobs, 1), 1)
-        records = [trial.stored() for trial in trials]
-        self._claim_folder()
+        records = self._usable_records(trials)
         left = [place for place, record in enumerate(records) if not record or record["status"] in (None, "error")]
         print(f"{len(trials) - len(left)} of {len(trials)} runs are done already.", flush=True)
         results = run_jobs(run_trial, [trials[place] for place in left], self.jobs, threads=threads)
@@ -93,9 +102,32 @@ class Compare:
             records[place] = record
         machine = environment(torch.device(trials[0].settings.device)) | {"threads": threads}
         summary = summarise(trials, [record for record in records if record], self.threshold)
-        summary = {"format_version": 1, "environment": machine, **summary}
+        summary = {"format_version": 2, "environment": machine, **summary}
         self._publish(summary)
         return summary
+
+    def _usable_records(self, trials: Sequence[Trial]) -> list[dict[str, Any] | None]:
+        """``None`` for each trial that starts anew. A stale one that ended in an error does so without asking."""
+        records = {trial.path: trial.stored() for trial in trials}
+        changes = {trial.path: trial.changes_since(own) for trial in trials if (own := records[trial.path])}
+        stale = [trial for trial in trials if changes.get(trial.path)]
+        costly = [trial for trial in stale if (own := records[trial.path]) and own["status"] != "error"]
+        if costly and not self.redo:
+            causes = dict.fromkeys(change for trial in costly for change in changes[trial.path])
+            methods = dict.fromkeys(trial.method for trial in costly)
+            raise UsageError(
+                f"{', '.join(causes)} changed since {len(costly)} of these {len(trials)} runs were made: those of "
+                f"{', '.join(methods)}. Add --redo to make those again, or undo the change, or choose another --out."
+            )
+        self._claim_folder()
+        for trial in trials:
+            if changes.get(trial.path):
+                trial.discard()
+                records[trial.path] = None
+            elif (own := records[trial.path]) and "code" not in own and trial.origin.code:
+                print(f"{trial.file} has no record of imported files, so those are taken to be unchanged.")
+                trial.write(own)
+        return list(records.values())
 
     def _trials(self) -> list[Trial]:
         """Seed by seed, so that a drift in the machine's speed hits all methods alike. Every slip is refused here."""
@@ -105,10 +137,17 @@ class Compare:
         if not 1 <= (count := len(methods) * len(seeds) * max(len(rates), 1)) <= MAX_RUNS:
             raise UsageError(f"That makes {count:,} runs. Give --methods, --rates and --seeds for 1 to {MAX_RUNS:,}.")
         bases = {method: self._vetted(method, rules) for method in methods}
+        measures = {vetted.measure: method for method, vetted in bases.items()}
+        if len(measures) > 1:
+            raise UsageError(
+                f"These would be scored in different ways, and cannot share a table. "
+                f"{' '.join(f'For {method}: {measure}.' for measure, method in measures.items())} Compare them apart, "
+                "or give their models the same score."
+            )
         return [
             Trial(method, dataclasses.replace(base, lr=rate, seed=seed), rules, self._place(method, rate, seed), origin)
             for seed in seeds
-            for method, (base, origin) in bases.items()
+            for method, (base, origin, _) in bases.items()
             for rate in rates or [base.lr]
         ]
 
@@ -117,11 +156,9 @@ class Compare:
             raise UsageError("--seconds compares at equal time, and --steps at equal steps. Choose one.")
         for name in ("steps", "jobs", "evaluations"):
             require_count(name, getattr(self, name))
-        for name, value in (
-            ("seconds", self.seconds),
-            ("threshold", self.threshold),
-            *(("rates", r) for r in self.rates),
-        ):
+        if self.threshold is not None and not math.isfinite(self.threshold):
+            raise UsageError(f"--threshold must be a finite number, not {self.threshold}.")
+        for name, value in (("seconds", self.seconds), *(("rates", rate) for rate in self.rates)):
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(name)} must be a finite number above zero, not {value}.")
         require_writable("--json", self.json)
@@ -130,8 +167,8 @@ class Compare:
             seconds, self.steps, min(self.evaluations, self.steps or self.evaluations), self.features, self.count
         )
 
-    def _vetted(self, method: str, rules: Rules) -> tuple[Settings, str]:
-        """Its settings, and a digest of the files that it rests on. It is built and scored once, untrained."""
+    def _vetted(self, method: str, rules: Rules) -> _Vetted:
+        """It is built and scored once, untrained."""
         name, *own = re.split(r" (?=--)", method, maxsplit=1)
         try:
             words = [word for word in (*self.unknown, *shlex.split("".join(own))) if word != "--resume"]
@@ -147,13 +184,11 @@ class Compare:
             settings = Train.parsed([*words, "--optimizer", name]).new_settings()[0]
             trainer = trainer_for(validate(settings, 1, self.out))
             trainer.start_from_stored()
-            Scorer(rules.features, rules.samples)(Run.of(trainer))
+            measure = Scorer(rules.features, rules.samples)(Run.of(trainer))["measure"]
         except CurvganError as error:
             raise UsageError(f"For {method}: {error}") from error
-        files = [Path(spec.rpartition(":")[0]) for spec in (settings.model, settings.optimizer) if spec and ":" in spec]
-        digest = hashlib.blake2b(repr([trainer.data, *map(Path.read_bytes, files)]).encode(), digest_size=16)
         completed = {key: getattr(trainer.settings, key) for key in ("model", "loss")}
-        return dataclasses.replace(settings, **completed), digest.hexdigest()
+        return _Vetted(dataclasses.replace(settings, **completed), Origin.of(trainer), measure)
 
     def _place(self, method: str, rate: float, seed: int) -> Path:
         name = re.sub(r"[^a-z0-9.]+", "-", method.lower())[-48:].strip("-.")

@@ -19,7 +19,7 @@ from curvgan._cli.profile import Profile
 from curvgan._cli.sample import Sample, Score
 from curvgan._cli.spectrum import Spectrum
 from curvgan._cli.train import Train
-from curvgan._errors import CurvganError, UsageError
+from curvgan._errors import CurvganError, UsageError, is_out_of_memory
 
 COMMANDS: dict[str, Any] = {
     "hvp": Hvp,
@@ -67,7 +67,7 @@ def main(args: Sequence[str] | None = None) -> int:
 def _summary(error: Exception) -> str:
     if isinstance(error, CurvganError):
         return str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return "The memory has run out. Lower --batch-size, or the model's --width or --image-size."
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*_LIBRARIES, "<"))]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

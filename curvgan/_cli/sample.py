@@ -1,5 +1,6 @@
 """``curvgan sample`` and ``curvgan score``."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,7 +37,10 @@ class _OnARun:
 
     def load(self) -> Run:
         with blamed_on_flags():
-            return load_run(self.folder, self.step, average=False if self.raw else None, device=self.device)
+            run = load_run(self.folder, self.step, average=False if self.raw else None, device=self.device)
+        if run.edited_files:
+            print(f"warning: {', '.join(run.edited_files)} changed since this run trained.", file=sys.stderr)
+        return run
 
 
 @dataclass(kw_only=True)

@@ -28,10 +28,11 @@ from curvgan._training.optimizers import NAMES, OWN_SETTINGS
 from curvgan._training.reading import read_start
 from curvgan._training.recipes import expect_loose_solves
 from curvgan._training.run import Run
-from curvgan._training.settings import PATHS, Settings
+from curvgan._training.settings import FOUND, PATHS, Settings
 from curvgan._training.setup import Setup
 from curvgan._training.stored import read_checkpoint, read_settings
 from curvgan._training.trainer import Trainer
+from curvgan._training.user_files import edits_since
 
 INTERRUPTED = 130
 _LINES_IN_A_LOG = 20
@@ -53,12 +54,18 @@ class Train(Settings):
     """Replace the run in --out, once the new one has taken a step."""
     new_data: tyro.conf.FlagCreatePairsOff[bool] = False
     """With --resume, go on although the data has changed."""
+    new_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """With --resume, go on although your model's or optimizer's files have been edited."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and of white, where the data's range is not obvious."""
     traceback: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show a failure's whole traceback."""
     options: tyro.conf.Suppress[dict[str, Any] | None] = None
     model_options: tyro.conf.Suppress[dict[str, Any] | None] = None
     classes: tyro.conf.Suppress[int | None] = None
-    conventions: tyro.conf.Suppress[int] = Settings.conventions
+    class_names: tyro.conf.Suppress[tuple[str, ...] | None] = None
+    class_counts: tyro.conf.Suppress[tuple[int, ...] | None] = None
+    withheld_flags: tyro.conf.Suppress[tuple[str, ...]] = ()
     typed: tyro.conf.Suppress[Sequence[str]] = ()
     unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the optimizer or the model may declare
 
@@ -74,11 +81,11 @@ class Train(Settings):
         folder = RunFolder(self.out.expanduser())
         with ExitStack() as stack:
             # Every rank must learn the stored device before it can join the others.
-            settings, function = self._resumed(folder) if self.resume else self.new_settings()
+            settings, function = self._resumed(folder.current()) if self.resume else self.new_settings()
             ranks = stack.enter_context(_joined(device_named(settings.device)))
             with ranks.together():
                 validate(settings, ranks.size, folder.path)
-                self._is_replacing(folder, ranks)
+                self._require_room(folder, ranks)
                 with blamed_on_flags():
                     setup, settings, data = self._set_up(settings, function, ranks)
             with blamed_on_flags():
@@ -91,14 +98,14 @@ class Train(Settings):
             with ranks.together():  # only now, so that a wrong flag touches no file
                 if ranks.rank == 0:
                     stack.enter_context(folder.locked())
-                replacing = self._is_replacing(folder, ranks)
+                self._require_room(folder, ranks)
                 if self.resume:  # read again, since another process may have gone on until the lock was free
-                    trainer.load(self._fitting(read_checkpoint(folder.checkpoint), trainer))
+                    trainer.load(self._fitting(read_checkpoint(folder.current().checkpoint), trainer))
             if ranks.rank == 0:
                 print(_described(trainer.settings), flush=True)
             expect_loose_solves(trainer.settings)
             with _progress(trainer, shown=ranks.rank == 0) as on_step:
-                finished = train(trainer, folder, on_step, replacing=ranks.any(replacing))
+                finished = train(trainer, folder, on_step, is_new=not self.resume)
         if ranks.rank == 0:
             print(f"{'Finished' if finished else 'Stopped'} at step {trainer.step}. The run is saved in {folder.path}.")
             if setup.score is not None:
@@ -127,13 +134,13 @@ class Train(Settings):
         with blamed_on_flags():
             stored = read_settings(folder.config, state["settings"])
             # config.json may be edited to follow files that have moved, and in nothing else that shapes the run.
-            require_same(stored, state["settings"], *PATHS)
+            require_same(stored, state["settings"], *PATHS, *FOUND)
             typed = typed_names(self.typed)
             given = {name: value for name, value in vars(self).items() if name in typed and name in vars(stored)}
             if given.get("init_from"):
                 given["init_from"] = str(Path(given["init_from"]).expanduser().resolve())
             settings, function = resolved(dataclasses.replace(stored, **given), typed, self.unknown, None, new=False)
-        require_same(settings, stored, *(("data", "data_b") if state["data"] else ()))
+        require_same(settings, stored, *(("data", "data_b", "labels_from") if state["data"] else ()))
         return settings, function
 
     def _set_up(self, settings: Settings, function: Any, ranks: Ranks) -> tuple[Setup, Settings, str | None]:
@@ -143,8 +150,7 @@ class Train(Settings):
             settings = setup.settings
             for dataset in setup.datasets if ranks.rank == 0 else ():
                 print(dataset.describe(), flush=True)
-            if len(setup.datasets) == 1 and setup.datasets[0].is_own and not self.resume:
-                settings = dataclasses.replace(settings, pixel_range=setup.datasets[0].images.range)
+            settings = setup.with_what_was_read()
         return setup, settings, digest_of(setup, settings)
 
     def _fitting(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
@@ -152,19 +158,24 @@ class Train(Settings):
             raise UsageError(f"The run is already at step {state['step']}. Give a larger --steps.")
         if state["data"] not in (None, trainer.data) and not self.new_data:
             raise UsageError(
-                f"The data in {trainer.settings.data} is not what this run trained on: files were added, removed or "
-                "changed. Put it back, or add --new-data to go on with it."
+                f"The data in {trainer.settings.data} is not what this run trained on: files or labels were added, "
+                "removed or changed, or an earlier curvgan read them otherwise, as its changelog tells. Put it back, "
+                "or add --new-data to go on with it."
             )
+        if (edited := edits_since(state["code"], trainer.settings)) and not self.new_code:
+            raise UsageError(
+                f"This run trained on other code: {', '.join(edited)} changed since. Undo that, or add --new-code to "
+                "go on with it."
+            )
+        if state["code"] is None and trainer.code and trainer.ranks.rank == 0:
+            print("The checkpoint has no record of your code, so it is taken to be unchanged.", flush=True)
         return state
 
-    def _is_replacing(self, folder: RunFolder, ranks: Ranks) -> bool:
-        if ranks.rank or self.resume or not folder.own_files():
-            return False
-        if not self.overwrite:
+    def _require_room(self, folder: RunFolder, ranks: Ranks) -> None:
+        if ranks.rank == 0 and not self.resume and folder.own_files() and not self.overwrite:
             raise UsageError(
                 f"{folder.path} already holds a run. Add --resume or --overwrite, or choose another --out."
             )
-        return True
 
 
 def _described(settings: Settings) -> str:

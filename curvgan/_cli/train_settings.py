@@ -31,6 +31,7 @@ _INHERITED = (
     "batch_size",
     "dtype",
 )
+_OF_THE_DATA = "pixel_range", "alpha_channel", "labels_from"
 
 
 def typed_names(words: Sequence[str]) -> set[str]:
@@ -47,10 +48,8 @@ def resolved(
         setattr(settings, key, absolute(key, getattr(settings, key)))
     inherited: list[str] = []
     if parent is not None and ("model" not in typed or settings.model == parent.model):
-        inherited = [*_INHERITED, *(() if "data" in typed else ["pixel_range"])]
-        inherited = (
-            inherited if is_builtin(parent.model) or parent.conventions > 1 else ["model", "batch_size", "dtype"]
-        )
+        inherited = [*_INHERITED, *(() if "data" in typed else _OF_THE_DATA)]
+        inherited = [name for name in inherited if name not in parent.withheld_flags]
         for name in (name for name in inherited if name not in typed):
             setattr(settings, name, getattr(parent, name))
         typed = typed | {name for name in inherited if getattr(parent, name) != getattr(Settings, name)}
@@ -60,8 +59,7 @@ def resolved(
         )
     declared = keyword_options(kind_of(settings.optimizer))
     of_method = [parameter for parameter in declared if parameter.name not in _FIELDS]
-    takes_flags = not is_builtin(settings.model) and settings.conventions > 1
-    function = function_of(str(settings.model), settings.seed) if takes_flags else None
+    function = None if is_builtin(settings.model) else function_of(str(settings.model), settings.seed)
     of_model = _model_parameters(function, settings, typed, new) if function else []
     shared = {p.name: getattr(settings, p.name) for p in (*declared, *of_model) if p.name in typed & set(_FIELDS)}
     extra = [*of_method, *(p for p in of_model if p.name not in _FIELDS)]
@@ -113,7 +111,10 @@ def validate(settings: Settings, ranks: int, out: Path) -> Settings:
         raise UsageError(f"--ema must be from 0 up to 1, such as 0.999, not {settings.ema}.")
     for name in (name for name in ("r1", "r2") if not 0 <= getattr(settings, name) < math.inf):
         raise UsageError(f"{flag(name)} must be a finite number, zero or more, not {getattr(settings, name)}.")
-    if settings.pixel_range and not 0 < abs(settings.pixel_range[1] - settings.pixel_range[0]) < math.inf:
+    if (
+        isinstance(settings.pixel_range, tuple)
+        and not 0 < abs(settings.pixel_range[1] - settings.pixel_range[0]) < math.inf
+    ):
         raise UsageError("--pixel-range takes two different numbers, those of black and of white.")
     if settings.amp and settings.dtype != "float32":
         raise UsageError("--amp runs a float32 model in bfloat16. Leave out --dtype.")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from PIL import Image
 
-from curvgan._comparison.summary import budget_of, worst_last
+from curvgan._comparison.summary import budget_of, is_signed, worst_last
 from curvgan._plots import figure, plain
 from curvgan._text import number
 from curvgan._training.folder import RunFolder
@@ -33,23 +33,23 @@ def _best(summary: Summary) -> list[tuple[Any, list[Any]]]:
     return [(c, [run for run in runs if (run["method"], run["lr"]) == (c["method"], c["lr"])]) for c in cells]
 
 
-def _floor(summary: Summary) -> float:
-    """For a logarithmic scale. An unbiased estimate can fall below zero."""
+def _floor(summary: Summary) -> float | None:
+    """For a logarithmic scale, since an unbiased estimate can fall below zero. ``None`` asks for a linear scale."""
     scores = [point["score"] for run in summary["runs"] for point in run["curve"]]
-    return min((score for score in scores if score > 0), default=1.0)
+    return None if is_signed(summary["measure"], scores) else min((s for s in scores if s > 0), default=1.0)
 
 
 def curves(summary: Summary) -> Figure:
-    best = _best(summary)
+    best, floor = _best(summary), _floor(summary)
     plot, axes = figure(size=(9, max(4.2, 0.24 * len(best))))
     for place, (cell, runs) in enumerate(best):
         finished = [run["curve"] for run in runs if run["score"] is not None]
         times, scores = (np.array([[point[key] for point in own] for own in finished]) for key in ("seconds", "score"))
-        times, scores, colour = np.median(times, 0), scores.clip(_floor(summary)), f"C{place % 10}"
+        times, scores, colour = np.median(times, 0), scores.clip(floor or -math.inf), f"C{place % 10}"
         label = f"{_label(cell['method'])}, {cell['lr']:g}"
         axes.plot(times, np.median(scores, 0), ("-", "--", ":")[place // 10 % 3], color=colour, label=label)
         axes.fill_between(times, scores.min(0), scores.max(0), color=colour, alpha=0.1, linewidth=0)
-    axes.set(xlabel="seconds of training", ylabel=summary["measure"], yscale="log")
+    axes.set(xlabel="seconds of training", ylabel=summary["measure"], yscale="log" if floor else "linear")
     axes.set_title("Each method at its best rate: the median and range of the seeds", fontsize="medium")
     if best:
         plot.legend(loc="outside right upper", fontsize="small")
@@ -60,13 +60,15 @@ def rates(summary: Summary) -> Figure:
     cells = summary["table"]
     methods, columns = list(dict.fromkeys(c["method"] for c in cells)), sorted({c["lr"] for c in cells})
     plot, axes = figure(size=(3.5 + 0.9 * max(len(columns), 4), 1.2 + 0.5 * len(methods)))
-    alive = [max(c["median"], _floor(summary)) for c in cells if c["survived"] and c["median"] is not None] or [1.0]
-    scale = LogNorm(min(alive), max(*alive, 2 * min(alive)), clip=True)
+    floor = _floor(summary)
+    alive = [max(c["median"], floor or -math.inf) for c in cells if c["survived"] and c["median"] is not None] or [1.0]
+    low, high = min(alive), max(alive)
+    scale = LogNorm(low, max(high, 2 * low), clip=True) if floor else Normalize(low, high, clip=True)
     colours = np.ones((len(methods), len(columns), 4))
     for cell in cells:
         row, column = methods.index(cell["method"]), columns.index(cell["lr"])
         survives = 2 * cell["survived"] > cell["runs"]
-        shade = 0.65 - 0.5 * float(scale(max(cell["median"] or 0, min(alive))))
+        shade = 0.65 - 0.5 * float(scale(max(cell["median"] or 0, low)))
         colours[row, column] = colormaps["Blues"](shade) if survives else colormaps["Oranges"](0.3)
         verdict = max(cell["failures"], key=cell["failures"].get, default="") if not survives else ""
         text = f"{number(cell['median'], '.2g')}\n{verdict or '{survived} of {runs}'.format(**cell)}"

@@ -3,32 +3,60 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from curvgan._comparison.trials import Trial
 from curvgan._text import Block, Table, number
 
 FAILURES = "diverged", "error"
+_FACTOR = 10
+# Both are shares of the untrained score.
+_CONVERGED, _LEAST_GAIN = 1e-5, 1e-4
 Record = dict[str, Any]
 
 
 def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], threshold: float | None) -> Record:
-    """A run survives if it ends healthy and scores under ``threshold``: by default a tenth of the start's."""
+    """A run survives if it ends healthy and scores at most ``threshold``. Without one, it must also have improved."""
     runs = [_run(trial, record) for trial, record in zip(trials, records, strict=True)]
     starts = [run["curve"][0] for run in runs if run["curve"]]
-    if threshold is None and starts:
-        threshold = statistics.median(start["score"] for start in starts) / 10
     groups: dict[tuple[str, float], list[Record]] = {}
     for run in runs:
-        run["survived"] = run["status"] == "finished" and run["score"] <= threshold
         groups.setdefault((run["method"], run["lr"]), []).append(run)
+    is_given = threshold is not None
+    if threshold is None and starts:
+        threshold = _default_threshold(starts, list(groups.values()))
+    for run in runs:
+        run["survived"] = run["status"] == "finished" and run["score"] <= threshold and (is_given or _has_improved(run))
     cells = [_cell(own) for own in groups.values()]
     for cell in cells:
         rivals = [other for other in cells if other["method"] == cell["method"]]
         cell["best"] = cell["median"] is not None and cell is min(rivals, key=lambda c: worst_last(c["median"]))
     measure = starts[0]["measure"] if starts else "score"
     return {**trials[0].rules._asdict(), "measure": measure, "threshold": threshold, "table": cells, "runs": runs}
+
+
+def _default_threshold(starts: Sequence[Record], groups: Sequence[Sequence[Record]]) -> float:
+    """Near the best method's score, and far from the untrained one."""
+    start = statistics.median(point["score"] for point in starts)
+    ends = [[run["curve"][-1] for run in own if run["status"] == "finished"] for own in groups]
+    best = min((statistics.median(point["score"] for point in own) for own in ends if own), default=start)
+    if is_signed(starts[0]["measure"], [start, best]):  # zero means nothing, so only differences count
+        return best + (start - best) / _FACTOR
+    # A best score within KID's error of zero, or one that has converged to rounding, is no fair yardstick.
+    errors = [point["kid_error"] for own in ends for point in own if "kid_error" in point]
+    yardstick = max(best, min(errors, default=0.0), _CONVERGED * start)
+    return min(start / _FACTOR, _FACTOR * yardstick)
+
+
+def is_signed(measure: str, scores: Iterable[float]) -> bool:
+    """Whether the score can really fall below zero. KID's estimate does so only by chance."""
+    return not measure.startswith("KID") and min(scores, default=0.0) < 0
+
+
+def _has_improved(run: Record) -> bool:
+    start = run["curve"][0]["score"]
+    return start - run["score"] > _LEAST_GAIN * abs(start)
 
 
 def worst_last(score: float | None) -> float:
@@ -83,7 +111,7 @@ def blocks_of(summary: Mapping[str, Any]) -> list[Block]:
         for cell in cells
     ]
     headers = "method", *differing, "rate", "median", "range", "steps", "survived", "failures"
-    notes = [f"A run survives with a score of at most {number(summary['threshold'], '.3g')}."]
+    notes = [f"A run survives if it has learned, and scores at most {number(summary['threshold'], '.3g')}."]
     notes += ["* is a method's best rate."] * has_choice
     errors = {run["method"]: run["error"] for run in summary["runs"] if run["status"] == "error"}
     return [

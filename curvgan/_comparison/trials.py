@@ -1,11 +1,12 @@
 """One run of a comparison. Its folder is an ordinary run's, with the scores in ``trial.json``."""
 
 import dataclasses
+import hashlib
 import json
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from curvgan import _plots
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UsageError
 from curvgan._ranks import Ranks
 from curvgan._training.building import device_named, digest_of, setup_for
+from curvgan._training.builtin import BuiltinSetup
+from curvgan._training.features import BUILT_IN
 from curvgan._training.folder import RunFolder, write_atomically
 from curvgan._training.health import Health
 from curvgan._training.loop import write_picture
@@ -24,8 +27,10 @@ from curvgan._training.scores import Scorer
 from curvgan._training.settings import Settings
 from curvgan._training.stored import read_checkpoint
 from curvgan._training.trainer import Trainer
+from curvgan._training.user_files import Code, edits_since, file_of
+from curvgan.data._listing import digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SAVE_SECONDS = 20
 
 
@@ -39,12 +44,29 @@ class Rules(NamedTuple):
     samples: int
 
 
+class Origin(NamedTuple):
+    """Digests of the data, of the weights in ``--init-from``, and of the user's files for the model and the method."""
+
+    data: str | None
+    start: str | None
+    code: Code
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Origin":
+        if trainer.settings.init_from is None:
+            return cls(trainer.data, None, trainer.code)
+        path = Path(trainer.settings.init_from)
+        return cls(
+            trainer.data, digest([RunFolder(path).current().checkpoint if path.is_dir() else path]), trainer.code
+        )
+
+
 class Trial(NamedTuple):
     method: str
     settings: Settings
     rules: Rules
     path: Path
-    origin: str = ""  # a digest of the data and of the user's files
+    origin: Origin
 
     @property
     def file(self) -> Path:
@@ -53,7 +75,7 @@ class Trial(NamedTuple):
     def plan(self) -> dict[str, Any]:
         """Trials with the same plan are the same trial."""
         plan = {"method": self.method, **dataclasses.asdict(self.settings), **self.rules._asdict()}
-        return json.loads(json.dumps(plan | {"files": self.origin}))
+        return json.loads(json.dumps(plan))
 
     def stored(self) -> dict[str, Any] | None:
         if not self.file.exists():
@@ -65,17 +87,47 @@ class Trial(NamedTuple):
             version, plan = record["format_version"], record["plan"]
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.file} is damaged. Delete its folder, and that run is made again.") from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise UsageError(f"{self.file} has format version {version!r}, which needs a later curvgan. Upgrade it.")
         for key in (key for key, value in self.plan().items() if plan.get(key, value) != value):
-            cause = f"{key} {plan[key]}, not {self.plan()[key]}" if key != "files" else "other data or another .py file"
+            cause = f"{key} {plan[key]}, not {self.plan()[key]}"
             raise UsageError(f"The run in {self.path} was made with {cause}. Undo that, or choose another --out.")
         return record
+
+    def changes_since(self, record: Mapping[str, Any]) -> list[str]:
+        """What the stored trial rests on that is no longer the same."""
+        if record["format_version"] == 1:
+            return self._changes_since_format_1(record)
+        data = [] if record["data"] == self.origin.data else ["the data"]
+        start = [] if record["start"] == self.origin.start else [str(self.settings.init_from)]
+        return data + start + edits_since(record["code"], self.settings)
+
+    def _changes_since_format_1(self, record: Mapping[str, Any]) -> list[str]:
+        """It has one digest for the data and the files that the flags name, and none of what those import."""
+        files = [file for spec in (self.settings.model, self.settings.optimizer) if (file := file_of(spec))]
+        joint = hashlib.blake2b(repr([self.origin.data, *map(Path.read_bytes, files)]).encode(), digest_size=16)
+        changes = [] if record["plan"]["files"] == joint.hexdigest() else [" or ".join(["the data", *map(str, files)])]
+        is_pretrained = self.rules.features not in BUILT_IN and self.rules.features in str(record["curve"][:1])
+        return changes + [f"the way in which {self.rules.features} sees images"] * is_pretrained
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """In today's format. Nothing that the record rests on may have changed."""
+        text = json.dumps(
+            {**record, "format_version": FORMAT_VERSION, "plan": self.plan(), **self.origin._asdict()}, indent=1
+        )
+        write_atomically(self.file, lambda file: file.write(text.encode()))
+
+    def discard(self) -> None:
+        """The record goes last, so that a kill leaves a trial that is still known to be stale."""
+        folder = RunFolder(self.path)
+        with folder.locked():
+            for file in (*folder.own_files(), self.file):
+                file.unlink()
 
 
 def trainer_for(settings: Settings) -> Trainer:
     setup = setup_for(settings, Ranks(device_named(settings.device), enabled=False))
-    trainer = Trainer(setup, getattr(setup, "settings", settings))
+    trainer = Trainer(setup, setup.with_what_was_read() if isinstance(setup, BuiltinSetup) else settings)
     trainer.data = digest_of(setup, trainer.settings)
     return trainer
 
@@ -86,18 +138,11 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     with folder.locked(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", CurvganWarning)
         expect_loose_solves(trial.settings)
-        blank: Any = {
-            "format_version": FORMAT_VERSION,
-            "plan": trial.plan(),
-            "curve": [],
-            "warnings": [],
-            "status": None,
-        }
-        record = trial.stored() or blank
+        record: Any = trial.stored() or {"format_version": FORMAT_VERSION, "curve": [], "warnings": [], "status": None}
 
         def save() -> None:
             record["warnings"] = list(dict.fromkeys([*record["warnings"], *(str(w.message) for w in caught)]))
-            write_atomically(trial.file, lambda file: file.write(json.dumps(record, indent=1).encode()))
+            trial.write(record)
 
         if record["status"] in (None, "error"):
             record |= {"status": None, "error": None}
@@ -114,6 +159,8 @@ def run_trial(trial: Trial) -> dict[str, Any]:
 
 def _train(trial: Trial, folder: RunFolder, curve: list[dict[str, Any]], save: Callable[[], None]) -> str:
     trainer, rules = trainer_for(trial.settings), trial.rules
+    if changes := trial._replace(origin=Origin.of(trainer)).changes_since(trial.stored() or {}):
+        raise CurvganError(f"{', '.join(changes)} changed while the comparison ran. Run it again.")
     if folder.checkpoint.exists():
         trainer.load(read_checkpoint(folder.checkpoint))
     else:
@@ -127,6 +174,7 @@ def _train(trial: Trial, folder: RunFolder, curve: list[dict[str, Any]], save: C
     first_timed = trainer.step + (2 * trainer.settings.penalty_every + 1) * compiles
 
     def checkpoint() -> float:
+        trainer.require_nothing_lost()
         save()  # first, since scores from after a checkpoint are dropped
         trainer.settings.steps = rules.steps or max(trainer.step, 1)
         folder.write_state(folder.checkpoint, trainer.state())
@@ -138,6 +186,7 @@ def _train(trial: Trial, folder: RunFolder, curve: list[dict[str, Any]], save: C
         while _share_done(trainer, rules) < stage / rules.evaluations:
             folder.add_metrics(record := trainer.advance(counts_time=trainer.step >= first_timed))
             health.note(record)
+            trainer.require_nothing_lost(always=False)
             saved_at = checkpoint() if time.monotonic() - saved_at > SAVE_SECONDS else saved_at
         scores = scorer(Run.of(trainer))
         if not math.isfinite(scores["score"]):

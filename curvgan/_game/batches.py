@@ -80,7 +80,7 @@ def _lengths(value: Any, place: str) -> Iterator[tuple[str, int]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _lengths(item, f"{place}[{key!r}]")
-    elif isinstance(value, Sized) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1):
+    elif isinstance(value, Sized) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) != 0:
         yield place, len(value)
         for position, item in enumerate(value if isinstance(value, tuple | list) else ()):
             yield from _lengths(item, f"{place}[{position}]")

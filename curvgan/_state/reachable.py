@@ -35,16 +35,18 @@ class Route(NamedTuple):
     Attributes:
         steps: All the names and keys from a root, which tell it from every other route.
         label: What the user would call the object, from the last variable on the way.
+        is_listed: The way leads through a list.
     """
 
     steps: tuple[str, ...]
     label: str
+    is_listed: bool = False
 
     def variable(self, name: str) -> "Route":
         return Route((*self.steps, name), name)
 
-    def then(self, step: str) -> "Route":
-        return Route((*self.steps, step), self.label + step)
+    def then(self, step: str, *, in_a_list: bool = False) -> "Route":
+        return Route((*self.steps, step), self.label + step, self.is_listed or in_a_list)
 
 
 Found = Iterator[tuple[Route, object]]
@@ -124,7 +126,8 @@ class Reachable:
             self._keepers.append(partial(_keep_items, container))
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, value in list(islice(pairs, _MOST_ITEMS)):
-            yield route.then(f"[{key!r}]" if isinstance(key, _PLAIN) else f"[{id(key)}]"), value
+            step = f"[{key!r}]" if isinstance(key, (*_PLAIN, tuple)) else f"[{id(key)}]"
+            yield route.then(step, in_a_list=isinstance(container, list | deque)), value
 
     def _variables(self, route: Route, function: FunctionType) -> Found:
         """A library's function is followed only into its closure, where a decorator holds the user's function."""

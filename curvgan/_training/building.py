@@ -57,7 +57,7 @@ def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
         seed_everything(settings.seed)
         return builtin_setup(settings, device, ranks)
     model = str(settings.model)
-    flags = {name: getattr(settings, name) for name in (*MODEL_FLAGS, "seed") if settings.conventions > 1}
+    flags = {name: getattr(settings, name) for name in (*MODEL_FLAGS, "seed") if name not in settings.withheld_flags}
     given = {name: value for name, value in flags.items() if value is not None} | (settings.model_options or {})
     function = function or function_of(model, settings.seed)
     return user_files.build(function, basics(settings.batch_size, device, settings.dtype), given, model)
@@ -67,7 +67,8 @@ def digest_of(setup: Setup, settings: Settings) -> str | None:
     """Of the files that the setup trains on, as far as the flags name them."""
     if isinstance(setup, BuiltinSetup):
         files = digest([path for dataset in setup.datasets for path in dataset.files()])
-        return files + (f"-{zlib.crc32(setup.datasets[0].labels.numpy().tobytes()):08x}" if settings.labels else "")
+        labels = f"-{zlib.crc32(setup.datasets[0].labels.numpy().tobytes()):08x}" if settings.labels else ""
+        return files + labels + "".join(dataset.images.reading for dataset in setup.datasets if dataset.is_own)
     paths = [
         Path(name) for name in (settings.data, settings.data_b) if name and os.path.isabs(name) and os.path.exists(name)
     ]

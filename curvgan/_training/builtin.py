@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from curvgan._ranks import Ranks
 from curvgan._training.datasets import Dataset, Pick, at_random, in_order
 from curvgan._training.objectives import adversarial_game, translation_game
 from curvgan._training.optimizers import kind_of, takes_a_base
-from curvgan._training.settings import MIXTURES, MODEL_FLAGS, Settings
+from curvgan._training.settings import MIXTURES, MODEL_FLAGS, Channels, Settings
 from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.trainer import Trainer
 from curvgan.models._networks import SIZES
@@ -33,9 +33,9 @@ class Model(NamedTuple):
     studied: dict[str, Any]  # in place of those, for the commands other than train
 
 
-_IMAGES = {"data": "sample", "image_size": 32, "channels": None, "pixel_range": None}
+_IMAGES = {"data": "sample", "image_size": 32, "channels": None, "pixel_range": None, "alpha_channel": False}
 _LOSS, _MINIMAX = {"loss": None, "r1": 0.0, "r2": 0.0, "penalty_every": 1}, {"loss": "minimax"}
-_SCALABLE = {**_IMAGES, **_LOSS, "labels": False, "width": 32}
+_SCALABLE = {**_IMAGES, **_LOSS, "labels": False, "labels_from": None, "width": 32}
 
 
 def _scalable(build: Callable[..., tuple[Any, Any]], width: int = 64, size: int = 32, **options: Any) -> Model:
@@ -71,6 +71,15 @@ class BuiltinSetup(Setup):
     settings: Settings = field(kw_only=True)  # with the model's defaults filled in
     datasets: list[Dataset] = field(kw_only=True)
 
+    def with_what_was_read(self) -> Settings:
+        """The settings that a run stores. This reads the data."""
+        dataset, found = self.datasets[0], dict[str, Any]()
+        if len(self.datasets) == 1 and dataset.is_own:
+            found["pixel_range"] = dataset.images.range or self.settings.pixel_range
+        if self.settings.labels:
+            found |= {"class_names": dataset.class_names, "class_counts": dataset.class_counts}
+        return replace(self.settings, **found)
+
     def keywords_at(self, step: int) -> dict[str, Any]:
         every = self.settings.penalty_every
         return {} if every == 1 else {"penalty": 0.0 if step % every else float(every)}
@@ -99,9 +108,9 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
     translates, count, rows = settings.model == "cyclegan", settings.batch_size, ranks.share(settings.batch_size)
     datasets = _domains(settings, pick) if translates else [Dataset(str(settings.data), settings, pick)]
     if settings.model != "mlp":
-        settings.channels = 1 if datasets[0].channels == 1 else 3
+        settings.channels = cast(Channels, datasets[0].channels)
     if settings.labels:
-        settings.classes = settings.classes or datasets[0].classes
+        settings.classes = settings.classes or len(datasets[0].class_names)
     place = partial(Tensor.to, device=device, dtype=getattr(torch, settings.dtype))
     G, D = (network.to(**place.keywords) for network in MODELS[str(settings.model)].networks(settings))
 
@@ -137,6 +146,7 @@ def _with_model_defaults(settings: Settings) -> Settings:
     settings = replace(
         settings, model=name, **{k: v for k, v in model.defaults.items() if getattr(settings, k) is None}
     )
+    settings.labels = settings.labels or settings.labels_from is not None
     if "loss" in model.defaults and settings.loss is None:
         settings.loss = "non-saturating" if takes_a_base(kind_of(settings.optimizer)) else "minimax"
     size, own_size = settings.image_size or 1, model.defaults.get("image_size")
@@ -148,8 +158,9 @@ def _with_model_defaults(settings: Settings) -> Settings:
         raise CurvganError(f"{name} has no --image-size {size}. Choose one of {SIZES}.")
     if name == "cyclegan" and (size < 16 or size % 4):
         raise CurvganError(f"cyclegan needs an --image-size from 16 that is a multiple of 4, not {size}.")
-    if settings.pixel_range is not None and settings.data == "sample" and settings.data_b is None:
-        raise CurvganError("--pixel-range does not apply to the shipped images. Leave it out.")
+    for flag in ("pixel_range", "alpha_channel", "labels_from"):
+        if getattr(settings, flag) and settings.data == "sample" and settings.data_b is None:
+            raise CurvganError(f"--{flag.replace('_', '-')} does not apply to the shipped images. Leave it out.")
     with torch.device("meta"):
         weights = sum(
             p.numel() for network in model.networks(replace(settings, channels=3)) for p in network.parameters()

@@ -13,10 +13,12 @@ from curvgan._errors import CurvganError
 from curvgan._training.settings import MIXTURES, Settings
 from curvgan.data import _ranges
 from curvgan.data._listing import spread
-from curvgan.data._sample import resized
+from curvgan.data._sample import CLASS_NAMES, resized
 
 if TYPE_CHECKING:
-    from curvgan.data._images import Images
+    from curvgan.data._images import Images, Labels
+
+_MOST_CLASSES_SHOWN = 100
 
 # Chooses so many out of so many.
 Pick = Callable[[int, int], Tensor]
@@ -43,8 +45,8 @@ class Dataset:
         from curvgan.data._sources import open_images  # here, so that `import curvgan` loads no Pillow
 
         settings = self._settings
-        rule = settings.pixel_range or (_ranges.narrowest if settings.conventions == 1 else _ranges.obvious)
-        return open_images(self._name, self._size, settings.channels, rule)
+        rule = _ranges.narrowest if settings.pixel_range == "narrowest" else settings.pixel_range or _ranges.obvious
+        return open_images(self._name, self._size, settings.channels, rule, has_alpha=settings.alpha_channel)
 
     @cached_property
     def _sample(self) -> Tensor:
@@ -65,17 +67,25 @@ class Dataset:
         return self._take(self._pick(len(self), count)[rows].tolist())
 
     @cached_property
-    def labels(self) -> Tensor:
-        labels = torch.from_numpy(self.images.read_labels()) if self.is_own else data.fashion_mnist()[1]
-        if (stored := self._settings.classes) not in (None, found := int(labels.max()) + 1):
-            raise CurvganError(
-                f"The model is for {stored} classes, and {self._name} has {found}. Use data with as many."
-            )
-        return labels
+    def _own_labels(self) -> "Labels":
+        return self.images.read_labels(self._settings.labels_from)
 
     @property
-    def classes(self) -> int:
-        return int(self.labels.max()) + 1
+    def class_names(self) -> tuple[str, ...]:
+        return self._own_labels.names if self.is_own else CLASS_NAMES
+
+    @property
+    def class_counts(self) -> tuple[int, ...]:
+        return tuple(self.labels.bincount().tolist())
+
+    @cached_property
+    def labels(self) -> Tensor:
+        if (stored := self._settings.classes) not in (None, len(self.class_names)):
+            raise CurvganError(
+                f"The model is for {stored} classes, and {self._name} has {len(self.class_names)}. "
+                "Use data with as many."
+            )
+        return torch.from_numpy(self._own_labels.numbers) if self.is_own else data.fashion_mnist()[1]
 
     def labelled(self, count: int, rows: slice) -> tuple[Tensor, Tensor]:
         chosen = self._pick(len(self), count)[rows]
@@ -96,9 +106,19 @@ class Dataset:
         source, found = (
             (self.images.source, self.images.found) if self.is_own else ("the shipped Fashion-MNIST", "28x28")
         )
-        black, white = (self.is_own and self.images.range) or (0, 255)
-        return (
+        black, white = (self.is_own and self.images.range) or _ranges.BYTES
+        text = (
             f"Read {len(self):,} image{'s' * (len(self) != 1)} from {source}: {found}. {black:g} is black and "
-            f"{white:g} white. They become {self.channels}x{self._size}x{self._size}"
-            + (f", in {self.classes} classes." if self._settings.labels else ".")
+            f"{white:g} white. They become {self.channels}x{self._size}x{self._size}."
+        )
+        if self.is_own and white == 255 and 0 < (brightest := self.images.brightest or 0) < _ranges.DIM:
+            text += f" They are nearly black. If they are maps of classes, add --pixel-range 0 {brightest:g}."
+        return f"{text}\n{self._described_classes()}" if self._settings.labels else text
+
+    def _described_classes(self) -> str:
+        classes = [f"{name!r} {count:,}" for name, count in zip(self.class_names, self.class_counts, strict=True)]
+        source = f", from {self._own_labels.source}" if self.is_own else ""
+        rest = "; config.json has the rest" if len(classes) > _MOST_CLASSES_SHOWN else ""
+        return (
+            f"The {len(classes):,} classes and their counts{source}: {', '.join(classes[:_MOST_CLASSES_SHOWN])}{rest}."
         )

@@ -5,9 +5,9 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ from curvgan._training import stored
 from curvgan._training.settings import Settings
 
 EVENTS_SUFFIX = ".curvgan"
+_SUCCESSOR = "new-run.curvgan"
 
 
 @contextmanager
@@ -32,18 +33,18 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            with unfinished.open("wb") as file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            unfinished.replace(path)
     finally:
         with suppress(OSError):
-            partial.unlink()
+            unfinished.unlink()
 
 
 class RunFolder:
@@ -53,6 +54,7 @@ class RunFolder:
             path / name for name in ("config.json", "metrics.jsonl", "checkpoint.pt", "losses.png", "data.png")
         )
         self.samples, self.snapshots, self.tensorboard = path / "samples", path / "snapshots", path / "tensorboard"
+        self._successor, self._scratch = path / _SUCCESSOR, path / f".{_SUCCESSOR}.partial"
 
     def sample_at(self, step: int) -> Path:
         return self.samples / f"step_{step:07d}.png"
@@ -66,36 +68,58 @@ class RunFolder:
 
     def own_files(self) -> list[Path]:
         """Those of the run in this folder. A file that has one of our names and is not ours is refused."""
-        single = [self.checkpoint, self.metrics, self.curves, self.data_picture]
-        files = [*filter(os.path.lexists, single), *_numbered(self.samples, ".png").values(), *self.kept().values()]
+        if self._successor.is_dir():
+            return self.current().own_files()
+        files = self._listed()
         config, checkpoint = stored.owner_of(self.config), stored.owner_of(self.checkpoint)
         foreign = [path for path, ours in ((self.config, config), (self.checkpoint, checkpoint)) if ours is False]
-        files += [self.config] if os.path.lexists(self.config) else []  # last, since it vouches for the others
         if foreign := foreign or ([] if config or checkpoint else files):
             raise UsageError(
                 f"{foreign[0]} was not written by curvgan train, so it is neither replaced nor deleted. Choose another "
                 "--out, or move it away."
             )
-        logged = bool(config and config.get("tensorboard"))  # format 1 did not mark its event files
-        return [*self.tensorboard.glob("events.out.*" + ("" if logged else EVENTS_SUFFIX)), *files]
+        return files
+
+    def _listed(self) -> list[Path]:
+        """The files that have our names."""
+        logged = (stored.owner_of(self.config) or {}).get("tensorboard")  # format 1 did not mark its event files
+        events = self.tensorboard.glob("events.out.*" + ("" if logged else EVENTS_SUFFIX))
+        single = filter(os.path.lexists, (self.metrics, self.curves, self.data_picture, self.checkpoint, self.config))
+        return [*events, *_numbered(self.samples, ".png").values(), *self.kept().values(), *single]
+
+    def current(self) -> "RunFolder":
+        """Where the whole run is. That is this folder, unless a kill has cut ``replacing`` short."""
+        return RunFolder(self._successor) if self._successor.is_dir() else self
 
     @contextmanager
-    def replacing(self) -> Iterator[None]:
-        """The old run is set aside for the block, and comes back if that fails."""
-        files = self.own_files()
-        with writing(self.path):
-            aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=self.path))
+    def replacing(self) -> Iterator["RunFolder"]:
+        """The block writes a run into the folder that it gets, and that run then takes the place of any here.
+
+        Several files cannot be replaced in one step, but a folder can be renamed in one. Until that rename the old run
+        is untouched. After it the new run is whole in a subfolder, and stays so until all its files are copied out.
+        """
+        self.finish_replacing()
         try:
-            for number, path in enumerate(files):
-                path.rename(aside / str(number))
-            yield
-        except BaseException:
-            for number, path in enumerate(files):
-                with suppress(FileNotFoundError):
-                    (aside / str(number)).replace(path)
-            aside.rmdir()
-            raise
-        shutil.rmtree(aside)
+            yield RunFolder(self._scratch)
+            with writing(self.path):
+                self._scratch.rename(self._successor)
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self.finish_replacing()
+
+    def finish_replacing(self) -> None:
+        """With the lock held. It can be cut short and repeated any number of times."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._successor.is_dir():
+            sources = {self.path / file.relative_to(self._successor): file for file in self.current().own_files()}
+            with writing(self.path):
+                for stale in (file for file in self._listed() if file not in sources):
+                    stale.unlink()
+                for target, source in sources.items():
+                    with source.open("rb") as file:
+                        write_atomically(target, partial(shutil.copyfileobj, file))
+                self._successor.rename(self._scratch)
+                shutil.rmtree(self._scratch)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -111,6 +135,7 @@ class RunFolder:
         except OSError as error:
             raise CurvganError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
         with lock:
+            self.finish_replacing()
             yield
 
     def write_settings(self, settings: Settings) -> None:

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,29 +23,36 @@ MAX_PLOTTED = 2000
 OnStep = Callable[[Mapping[str, Any]], None]
 
 
-def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, replacing: bool = False) -> bool:
+def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool) -> bool:
     """Returns whether it reached the last step. However it ends, the last whole step is saved.
 
-    A run that is ``replacing`` another must first take a step and draw its samples.
+    A new run writes nothing, and so replaces no other, until it has taken a step and drawn its samples.
     """
     settings, ranks = trainer.settings, trainer.ranks
     with ExitStack() as stack:
         stop = stack.enter_context(_deferred_interrupts())
-        start = _copied(trainer.weights()) if replacing and settings.snapshot_every else None
-        records, writer = [trainer.advance()] if replacing else [], None
+        start = _copied(trainer.weights()) if is_new and settings.snapshot_every else None
+        first, writer = trainer.advance() if is_new else None, None
+        trainer.require_nothing_lost()
         with ranks.together():
             if ranks.rank == 0:
-                if replacing and (samples := trainer.sample()) is not None:
-                    _plots.picture_of(samples)
-                with folder.replacing() if replacing else nullcontext():
-                    writer = stack.enter_context(closing(_Writer(trainer, folder, start, records)))
+                if first is not None:
+                    with folder.replacing() as unfinished:
+                        _begin(trainer, unfinished, start, first)
+                writer = stack.enter_context(closing(_Writer(trainer, folder, is_new)))
+                if first is not None:
+                    writer.show(first)
+                    on_step(first)
         try:
-            while records or (trainer.step < settings.steps and not ranks.any(stop.is_set())):
-                record, is_new = (records.pop(), False) if records else (trainer.advance(), True)
+            while trainer.step < settings.steps and not ranks.any(stop.is_set()):
+                record = trainer.advance()
                 with ranks.together():
                     if writer is not None:
-                        writer.after_step(record, is_new)
+                        writer.keep(record)
+                        writer.show(record)
                         on_step(record)
+                trainer.require_nothing_lost(always=trainer.step % settings.checkpoint_every == 0)
+            trainer.require_nothing_lost()
         except Exception:
             if writer is not None:
                 with suppress(CurvganError):  # the first error says more
@@ -62,8 +69,21 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return tree_map_only(Tensor, Tensor.clone, state)
 
 
+def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, Any] | None, first: Mapping[str, Any]) -> None:
+    """Writes a whole run of one step. ``start`` is the snapshot from before it."""
+    if (samples := trainer.sample()) is not None:
+        _plots.picture_of(samples)
+    folder.write_state(folder.checkpoint, trainer.state())
+    folder.write_settings(trainer.settings)
+    folder.add_metrics(first)
+    if start is not None:
+        folder.write_state(folder.snapshot_at(0), start)
+    if trainer.settings.snapshot_every == 1:
+        folder.write_state(folder.snapshot_at(1), trainer.weights())
+
+
 class _Writer:
-    def __init__(self, trainer: Trainer, folder: RunFolder, start: Any, taken: list[dict[str, Any]]) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, is_new: bool) -> None:
         self._trainer, self._folder = trainer, folder
         self._board: Any = None
         self._health = Health(trainer)
@@ -71,14 +91,11 @@ class _Writer:
         # Every so many records, so that a redraw costs the same however long the run is.
         self._plotted: list[Mapping[str, Any]] = []
         self._stride = 1
-        for record in [*folder.cut(trainer.step), *taken]:
+        for record in folder.cut(trainer.step):
             self._remember(record)
-        for record in taken:
-            folder.add_metrics(record)
-        self.save()
-        folder.write_settings(trainer.settings)
-        if trainer.settings.snapshot_every and (start or trainer.step == 0):
-            folder.write_state(folder.snapshot_at(0), start or trainer.weights())
+        if not is_new:
+            self.save()
+            folder.write_settings(trainer.settings)
         self._has_data_picture = folder.data_picture.exists()
         if isinstance(setup := trainer.setup, BuiltinSetup):
             with trainer.game.preserved():
@@ -86,7 +103,7 @@ class _Writer:
         if trainer.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            first = trainer.step + 1 - len(taken)
+            first = trainer.step + 1 - is_new
             self._board = SummaryWriter(str(folder.tensorboard), purge_step=first, filename_suffix=EVENTS_SUFFIX)
 
     def _remember(self, record: Mapping[str, Any]) -> None:
@@ -97,21 +114,23 @@ class _Writer:
             self._stride *= 3  # odd, or a penalty on every sixteenth step would be in all or none of them
             self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
 
-    def after_step(self, record: Mapping[str, Any], is_new: bool) -> None:
+    def keep(self, record: Mapping[str, Any]) -> None:
         step, settings = self._trainer.step, self._trainer.settings
-        if is_new:
-            self._folder.add_metrics(record)
-            self._remember(record)
+        self._folder.add_metrics(record)
+        self._remember(record)
+        if settings.snapshot_every and step % settings.snapshot_every == 0:
+            self._folder.write_state(self._folder.snapshot_at(step), self._trainer.weights())
+        if step % settings.checkpoint_every == 0:
+            self.save()
+
+    def show(self, record: Mapping[str, Any]) -> None:
+        step, settings = self._trainer.step, self._trainer.settings
         for key, value in record.items() if self._board else ():
             for name, number in value.items() if isinstance(value, dict) else [("", value)]:
                 if number is not None:
                     self._board.add_scalar(f"{key}/{name}".rstrip("/"), number, step)
         if not self._has_data_picture:
             self._draw_data(next(filter(_plots.is_drawable, tensors_in(self._trainer.stream.last)), None))
-        if settings.snapshot_every and step % settings.snapshot_every == 0:
-            self._folder.write_state(self._folder.snapshot_at(step), self._trainer.weights())
-        if step % settings.checkpoint_every == 0:
-            self.save()
         if step % settings.sample_every == 0:
             self.draw()
         for message in self._health.news():

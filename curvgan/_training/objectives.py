@@ -21,7 +21,7 @@ def adversarial_game(G: nn.Module, D: nn.Module, settings: Settings) -> Game:
     objective, players = _Objective(G, D, settings), {"G": G, "D": D}
     if settings.loss in _ZERO_SUM and not settings.r2:
         return Game(players, objective.of_critic, maximize="G")
-    takes_turns = kind_of(settings.optimizer) is optim.Alternating and settings.conventions > 1
+    takes_turns = kind_of(settings.optimizer) is optim.Alternating
     return Game(players, {"G": objective.of_generator, "D": objective.of_critic} if takes_turns else objective.of_both)
 
 
@@ -31,7 +31,6 @@ class _Objective:
     def __init__(self, G: nn.Module, D: nn.Module, settings: Settings) -> None:
         self._G, self._D, self._name, self._weights = G, D, str(settings.loss), (settings.r1, settings.r2)
         self._terms = getattr(losses, "wasserstein" if self._name == "wgan-gp" else self._name.replace("-", "_"))
-        self._scores_twice = settings.conventions == 1  # which BatchNorm's running statistics show
 
     def of_both(self, real: Tensor, noise: Tensor, *labels: Tensor, penalty: float = 1.0) -> dict[str, Tensor]:
         weights, sides = [penalty * weight for weight in self._weights], [real, self._G(noise, *labels)]
@@ -42,7 +41,6 @@ class _Objective:
         result = self._by_player(*scores)
         for side, score, weight in zip(sides, scores, weights, strict=True):
             if weight:
-                score = self._scored(side, labels) if self._scores_twice else score
                 (slopes,) = torch.autograd.grad(score.sum(), side, create_graph=True)
                 result["D"] = result["D"] + weight * (slopes.flatten(1).square().sum(1).mean() / 2)
         if self._name == "wgan-gp":

@@ -3,9 +3,8 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +12,7 @@ from curvgan import optim
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._state.snapshot import Snapshot
-from curvgan._training import user_files
+from curvgan._training import user_code, user_files
 from curvgan._training.settings import Settings
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
@@ -26,6 +25,14 @@ OWN_SETTINGS = (
 )
 
 
+class _Loaded(NamedTuple):
+    kind: object
+    digests: user_code.Digests
+
+
+_loaded: dict[tuple[Path, str], _Loaded] = {}
+
+
 def roles(game: Game) -> tuple[str, str]:
     """The generator and the critic: the players named G and D, or else the first and the last."""
     return "G" if "G" in game.players else game.players[0], "D" if "D" in game.players else game.players[-1]
@@ -35,17 +42,14 @@ def kind_of(name: str) -> type[optim.DirectionOptimizer]:
     if name in NAMES:
         return optim.METHODS["alternating" if name in _BASES else name].kind
     path, attribute = user_files.locate(name, "optimizer", NAMES)
-    kind = _loaded(path, attribute, path.read_bytes())
+    known = _loaded.get((path, attribute))
+    if known is None or user_code.edited_files(path, known.digests):
+        with Snapshot(device=torch.device("cpu")):  # it must leave no trace in the random state that builds the model
+            known = _loaded[path, attribute] = _Loaded(user_files.load(path, attribute), user_code.digests_of(path))
+    kind = known.kind
     if not (isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)):
         raise CurvganError(f"{name} is not an optimizer. Name a subclass of curvgan.optim.DirectionOptimizer.")
     return kind
-
-
-@cache
-def _loaded(path: Path, name: str, _source: bytes) -> Any:
-    """Once for each state of the file, and without a trace in the random state that builds the model."""
-    with Snapshot(device=torch.device("cpu")):
-        return user_files.load(path, name)
 
 
 def takes_a_base(kind: type[optim.DirectionOptimizer]) -> bool:

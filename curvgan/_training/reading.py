@@ -21,7 +21,8 @@ def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[
     """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
     path = path.expanduser()
     folder = RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
-    state, kept = stored.read_checkpoint(folder.checkpoint if path.is_dir() else path), folder.kept()
+    is_latest, folder = path in (folder.path, folder.checkpoint), folder.current()
+    state, kept = stored.read_checkpoint(folder.checkpoint if is_latest else path), folder.kept()
     steps = sorted({*kept, state["step"]})
     if step not in (None, state["step"]):
         if step not in kept:

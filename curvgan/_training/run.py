@@ -14,11 +14,13 @@ from curvgan._errors import CurvganError
 from curvgan._intercept import OnEachCall
 from curvgan._ranks import Ranks
 from curvgan._state.snapshot import Snapshot
+from curvgan._training.average import with_fitting_vectors
 from curvgan._training.building import device_named, setup_for
 from curvgan._training.reading import read_run
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
 from curvgan._training.trainer import Trainer
+from curvgan._training.user_files import edits_since
 from curvgan._training.weights import load_weights, substituted
 
 MAX_SAMPLES = 100_000
@@ -33,12 +35,15 @@ class Run:
         settings: What it was trained with.
         step: The step that the weights are from.
         steps: All the steps that can be loaded.
+        state: The ``state`` of its ``Setup``, as it was at that step.
+        edited_files: Those of its model that have changed since.
     """
 
     def __init__(self, setup: Setup, settings: Settings, state: Mapping[str, Any], steps: list[int]) -> None:
         self.game, self.modules, self.settings = setup.game, dict(setup.game.members), settings
         self.step, self.steps = int(state["step"]), steps
         self._setup, self._averaged = setup, state["averaged_players"]
+        self.state, self.edited_files = setup.state, list[str]()
         self.has_samples = setup.sample is not None
 
     @classmethod
@@ -144,5 +149,11 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
     place = device_named(built.device)
     with Snapshot(device=place):
         setup = setup_for(built, Ranks(place, enabled=False))
-    load_weights(setup.game, state["players"] | (state["averaged_players"] if average else {}))
-    return Run(setup, settings, state | ({} if average is None else {"averaged_players": {}}), steps)
+    load_weights(setup.game, state["players"])
+    averaged = {} if average is False else with_fitting_vectors(setup.game, state["averaged_players"])
+    setup.kept_state().resume(state["state"])
+    if average:
+        load_weights(setup.game, averaged, whole=False)
+    run = Run(setup, settings, state | {"averaged_players": {} if average else averaged}, steps)
+    run.edited_files = edits_since(state["code"], built, ["model"])
+    return run

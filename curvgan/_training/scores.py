@@ -9,14 +9,13 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._torch_internals import tensors_in
+from curvgan._training.features import BUILT_IN, feature_network
 from curvgan._training.run import Run
 from curvgan._training.setup import seed_everything
 
 NEIGHBOURS = 3
 MAX_COUNT = 20_000
 _CHUNK = 500
-
-Features = Callable[[Tensor], Tensor]
 
 
 def score(run: Run, *, features: str = "random", count: int = 2000, seed: int = 0) -> dict[str, Any]:
@@ -42,7 +41,7 @@ class Scorer:
         batch = run.batches(self._seed)()
         if run.has_samples and run.settings.model != "cyclegan" and shaped_like(run.sample(1), batch) is not None:
             scores = self.of_samples(run)
-            details = {key: scores[key] for key in ("precision", "recall", "sliced_distance")}
+            details = {key: scores[key] for key in ("kid_error", "precision", "recall", "sliced_distance")}
             return {"measure": f"KID on {scores['features']} features", "score": scores["kid"], **details}
         with run.game.preserved():
             seed_everything(self._seed, -3)
@@ -72,7 +71,7 @@ class Reference:
 
     def compare(self, fake: Tensor) -> dict[str, Any]:
         x, y = self._found, self._features_of(fake := _clipped(fake))
-        if self._name in ("random", "pixels"):  # these have no scale of their own
+        if self._name in BUILT_IN:  # these have no scale of their own
             mean, deviation = x.mean(0), x.std(0)
             x, y = ((side - mean) / (deviation + 0.1 * deviation.mean() + 1e-12) for side in (x, y))
         value, error = kid(x, y)
@@ -120,58 +119,6 @@ def _distinct_real(draw: Callable[[], Any], fake: Tensor, count: int) -> Tensor:
     if len(rows) < 4 * NEIGHBOURS:
         raise CurvganError(f"The data has {len(rows)} distinct samples, and a score needs {4 * NEIGHBOURS}.")
     return torch.stack(list(rows.values())[:count]).to(fake.device)
-
-
-def feature_network(name: str, device: torch.device, side: int = 224) -> Features:
-    """``random``, ``pixels``, or a vision model on the Hugging Face hub or in a folder."""
-    if name == "pixels":
-        return lambda x: (F.adaptive_avg_pool2d(x, min(*x.shape[2:], 32)) if x.dim() == 4 else x).flatten(1)
-    if name == "random":
-        return _random_features(device)
-    try:
-        from transformers import AutoModel  # type: ignore[import-not-found, unused-ignore]
-
-        network = AutoModel.from_pretrained(name).to(device).eval()
-    except ImportError as error:
-        raise CurvganError(
-            f"--features {name} needs a package that is missing ({error}). Install curvgan[scores]."
-        ) from error
-    except (OSError, ValueError) as error:
-        raise CurvganError(
-            f"Cannot load --features {name} ({str(error).splitlines()[0]}). Use random, pixels, or a vision model such "
-            "as facebook/dinov2-small."
-        ) from error
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)[..., None, None]
-
-    def features(images: Tensor) -> Tensor:
-        output = network(pixel_values=(_resized(images, side) / 2 + 0.5 - mean) / deviation)
-        # A transformer's pooling layer is often left untrained, and its first token is not.
-        hidden = output.last_hidden_state
-        return hidden[:, 0] if hidden.dim() == 3 else hidden.mean((2, 3))
-
-    return features
-
-
-def _resized(images: Tensor, side: int) -> Tensor:
-    return F.interpolate(images.expand(-1, 3, -1, -1), side, mode="bilinear", antialias=True)
-
-
-def _random_features(device: torch.device) -> Features:
-    """Three fixed random convolutions. Each layer's mean over the image's quarters sees texture at its own scale."""
-    generator = torch.Generator().manual_seed(0)
-    kernels = [
-        torch.randn(b, a, 3, 3, generator=generator) / (4.5 * a) ** 0.5 for a, b in ((3, 32), (32, 64), (64, 128))
-    ]
-
-    def features(images: Tensor) -> Tensor:
-        x, found = _resized(images, min(max(images.shape[-1], 16), 64)), []
-        for kernel in kernels:
-            x = F.conv2d(x, (kernel - kernel.mean((1, 2, 3), True) * 0.9).to(device), padding=1).relu()
-            found.append(F.adaptive_avg_pool2d(x, 2).flatten(1))
-            x = F.max_pool2d(x, 2)
-        return torch.cat(found, 1)
-
-    return features
 
 
 def kid(x: Tensor, y: Tensor, parts: int = 5) -> tuple[float, float]:

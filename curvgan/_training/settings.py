@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares", "relativistic"]
+Channels = Literal[1, 2, 3, 4]
 
 # These may differ when a run is resumed.
 ADJUSTABLE = frozenset(
@@ -17,15 +18,19 @@ MODEL_FLAGS = (
     "image_size",
     "channels",
     "pixel_range",
+    "alpha_channel",
     "width",
     "labels",
+    "labels_from",
     "loss",
     "r1",
     "r2",
     "penalty_every",
 )
 # Those that may name a file, which may move.
-PATHS = "model", "optimizer", "data", "data_b"
+PATHS = "model", "optimizer", "data", "data_b", "labels_from"
+# These describe the data. They are filled in whenever it is read.
+FOUND = "class_names", "class_counts"
 MIXTURES = "ring", "grid"
 
 
@@ -40,16 +45,24 @@ class Settings:
     """cyclegan's second domain. It is not needed where --data holds trainA and trainB."""
     image_size: int | None = None
     """The side that images are cropped and resized to. By default 32, or the only size that the model has."""
-    channels: Literal[1, 3] | None = None
-    """By default 1 for data that is all grey."""
-    pixel_range: tuple[float, float] | None = None
-    """The values of black and of white, where an array's or a deep image's range is not obvious."""
+    channels: Channels | None = None
+    """By default 1 for data that is all grey, an array's own number, and else 3."""
+    pixel_range: tuple[float, float] | Literal["narrowest"] | None = None
+    """The values of black and of white. A run of format 1 has "narrowest" until its data is read."""
+    alpha_channel: bool = False
+    """The last of an array's 2 or 4 channels is transparency, and no data."""
     width: int | None = None
     """The networks' width. By default 16."""
     labels: bool = False
     """Condition both networks on the data's classes."""
+    labels_from: str | None = None
+    """Where image files have their classes, if that is not clear: folders, a dataset.json, or table.csv[:COLUMN]."""
     classes: int | None = None
     """How many the data has, once it is read."""
+    class_names: tuple[str, ...] | None = None
+    """In the order of the labels' numbers."""
+    class_counts: tuple[int, ...] | None = None
+    """The images in each class."""
     batch_size: int = 64
     """The total over all ranks."""
     loss: LossName | None = None
@@ -122,8 +135,8 @@ class Settings:
     """The optimizer's keyword options that have no flag of their own above."""
     model_options: dict[str, Any] | None = None
     """Likewise those of a model's function."""
-    conventions: int = 2
-    """1 for a run begun in format 1, which keeps that format's pixel ranges, average and model arguments."""
+    withheld_flags: tuple[str, ...] = ()
+    """Those that a model's function does not get, so that it uses its own defaults, as in a run of format 1."""
 
     checkpoint_every: int = 100
     """Steps between checkpoints."""
@@ -137,12 +150,12 @@ class Settings:
 
 def absolute(key: str, value: str | None, beside: Path | None = None) -> str | None:
     """A path from the working folder, or else from ``beside``. Names of built-in things stay as they are."""
-    if value is None or value in ("sample", *MIXTURES):
+    if value is None or value in (("folders",) if key == "labels_from" else ("sample", *MIXTURES)):
         return value
     file, colon, name = value.rpartition(":")
     if key in ("model", "optimizer") and not file:
         return value
-    if key not in ("model", "optimizer") and not file.endswith(".npz"):
+    if key not in ("model", "optimizer") and not file.lower().endswith((".npz", ".csv", ".tsv")):
         file, colon, name = value, "", ""
     path = Path(file).expanduser()
     path = beside / path if beside and not path.exists() and (beside / path).exists() else path

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
 from curvgan._torch_internals import tree_map_only
+from curvgan._training.kept_state import KeptState
 
 _END = object()
 
@@ -27,8 +28,11 @@ class Setup:
             moved to the game's device, and under ``torchrun`` each rank keeps its share of their rows.
         sample: Returns images in [-1, 1], or points in the plane, to be drawn. It always sees the same random state.
         sharded: The batches already hold this rank's share alone.
-        score: Returns a distance from the goal, of which 0 is the best. ``curvgan score`` and ``compare`` use it in
-            place of KID.
+        score: Returns a number to minimise, such as a distance from the goal. ``curvgan score`` and ``compare`` use it
+            in place of KID.
+        state: What else than the players lasts from step to step, by name: tensors, modules, random generators, objects
+            with a ``state_dict``, and numbers in this very dict or in an object. Checkpoints and snapshots hold it, and
+            it is loaded in place.
     """
 
     game: Game
@@ -37,15 +41,23 @@ class Setup:
     _: KW_ONLY
     sharded: bool = False
     score: Callable[[], float | Tensor] | None = None
+    state: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.game, Game):
             raise CurvganError(f"Setup's game is a {type(self.game).__name__}. Pass a curvgan.Game.")
         if isinstance(self.batches, Tensor) or not (callable(self.batches) or isinstance(self.batches, Iterable)):
             raise CurvganError("Setup's batches must be a function that returns a batch, or an iterable of batches.")
+        if not isinstance(self.state, dict) or not all(isinstance(name, str) for name in self.state):
+            raise CurvganError(
+                "Setup's state must be a dict by names, such as {'path_length': mean, 'augment': module}."
+            )
         for name, function in (("sample", self.sample), ("score", self.score)):
             if function is not None and not callable(function):
                 raise CurvganError(f"Setup's {name} must be a function without arguments, or None.")
+
+    def kept_state(self) -> KeptState:
+        return KeptState(self.state, list(self.game.members.values()), self.game.members.device())
 
     def keywords_at(self, step: int) -> dict[str, Any]:
         """For the loss, after so many steps."""

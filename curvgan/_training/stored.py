@@ -10,32 +10,11 @@ from typing import Any, Literal
 
 import torch
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, is_out_of_memory
+from curvgan._training.migrations import migrated_checkpoint, migrated_settings
 from curvgan._training.settings import PATHS, Settings, absolute
 
-FORMAT_VERSION = 2
-
-# What a null meant in format 1. These tables never change, whatever becomes of the defaults.
-_SOLVE_1 = {"rtol": 1e-3, "max_iter": 100, "restart": 20}
-_OPTIMIZERS_1: dict[str, dict[str, Any]] = {
-    **{name: {"critic_steps": 1, "options": {"freeze_others": True}} for name in ("adam", "rmsprop", "sgd")},
-    "alternating": {"base": "adam", "critic_steps": 1, "options": {"freeze_others": True}},
-    **{name: {"base": "adam"} for name in ("simultaneous", "extragradient", "lcgd")},
-    "optimistic": {"base": "adam", "options": {"extrapolate": "gradients"}},
-    "lola": {"base": "adam", "options": {"look_ahead": True}},
-    "consensus": {"base": "rmsprop", "gamma": 10.0},
-    "sga": {"base": "rmsprop", "lam": 1.0, "align": True},
-    "cgd": {**_SOLVE_1, "options": {"alpha": None, "solver": None}},
-    "acgd": {**_SOLVE_1, "beta": 0.99, "eps": 1e-5, "options": {"solver": None}},
-    "follow-the-ridge": {**_SOLVE_1, "damping": 1e-2, "options": {"follower": None, "solver": None}},
-}
-_MODELS_1: dict[str, dict[str, Any]] = {
-    "dcgan": {"image_size": 32, "width": 32},
-    "dcgan-plain": {"image_size": 64, "channels": 3},
-    "small": {"image_size": 32, "channels": 3},
-    "cyclegan": {"image_size": 32, "width": 16},
-    "mlp": {"width": 16},
-}
+FORMAT_VERSION = 3
 
 
 class _ForeignError(CurvganError):
@@ -53,6 +32,8 @@ def load_tensors(path: Path) -> Any:
     except (PermissionError, IsADirectoryError) as error:
         raise CurvganError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     except Exception as error:  # a damaged pickle can raise anything
+        if is_out_of_memory(error):
+            raise MemoryError(f"{path} does not fit in memory.") from error
         if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
             raise _ForeignError(
                 f"{path} holds Python objects, which are not loaded, since they can run code. Save a state_dict()."
@@ -68,10 +49,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def as_checkpoint(stored: Any, path: Path) -> dict[str, Any]:
     """In today's format, and with a ``Settings`` object."""
     _require_known(stored, path, "players")
-    values = dict(stored["settings"])
-    if stored["format_version"] == 1:
-        values = _completed(values, _channels_in(stored["players"]))
-    return {"data": None, "averaged_players": _averaged_in(stored)} | stored | {"settings": _as_settings(values, path)}
+    checkpoint = migrated_checkpoint(stored)
+    return checkpoint | {"settings": _as_settings(checkpoint["settings"], path)}
 
 
 def read_settings(path: Path, trained: Settings) -> Settings:
@@ -80,8 +59,11 @@ def read_settings(path: Path, trained: Settings) -> Settings:
 
     values = _read_json(path)
     _require_known(values, path, "optimizer")
-    if values.pop("format_version") == 1:
-        values = _completed(values, trained.channels)
+    version = values.pop("format_version")
+    values = migrated_settings(values, version, trained.channels)
+    if version < FORMAT_VERSION:  # a kill may have come between the rewriting of the checkpoint and of this file
+        values["model_options"] = values.get("model_options") or trained.model_options
+        values |= {"pixel_range": trained.pixel_range} if values.get("pixel_range") in (None, "narrowest") else {}
     _as_settings(values, path)
     try:
         settings = TypeAdapter(Settings).validate_python(values)
@@ -118,7 +100,7 @@ def _require_known(stored: Any, path: Path, key: str) -> None:
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if version is None or key not in stored:
         raise CurvganError(f"{path} was not written by curvgan train. Name a run's own folder.")
-    if version not in (1, FORMAT_VERSION):
+    if version not in range(1, FORMAT_VERSION + 1):
         raise CurvganError(f"{path} has format version {version!r}, which needs a later curvgan. Upgrade it.")
 
 
@@ -128,36 +110,3 @@ def _as_settings(values: Mapping[str, Any], path: Path) -> Settings:
             f"{path} has unknown settings: {', '.join(sorted(unknown))}. Remove them, or upgrade curvgan."
         )
     return Settings(**values)
-
-
-def _completed(values: Mapping[str, Any], channels: int | None) -> dict[str, Any]:
-    """Settings of format 1, with each null as release 0.1 read it."""
-    given = {key: value for key, value in values.items() if value is not None}
-    name, lr = str(given.get("optimizer")), given.get("lr")
-    model = str(given.get("model") or ("mlp" if given.get("data") in ("ring", "grid") else "dcgan"))
-    defaults = {"model": model, "conventions": 1, "lr_g": lr, "lr_d": lr, **_OPTIMIZERS_1.get(name, {})}
-    if given.get("base", defaults.get("base", name)) == "adam":
-        defaults["betas"] = 0.5, 0.999
-    if model in _MODELS_1:
-        defaults |= {"backend": "fast", "channels": None if model == "mlp" else channels, **_MODELS_1[model]}
-        solving = "rtol" in defaults
-        defaults |= {} if model == "cyclegan" else {"loss": "minimax" if solving else "non-saturating"}
-    return defaults | given
-
-
-def _channels_in(players: Mapping[str, Any]) -> int | None:
-    """A built-in critic's first kernel tells, so a run opens without its data."""
-    critic = players.get("D")
-    kernels = [value for value in critic.values() if getattr(value, "ndim", 0) == 4] if isinstance(critic, dict) else []
-    return kernels[0].shape[1] if kernels else None
-
-
-def _averaged_in(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 averaged parameters alone, by path. The buffers are then the present ones."""
-    average, result = stored.get("average", {}), dict[str, Any]()
-    for path, own in stored["players"].items():
-        if not isinstance(own, Mapping):
-            result |= {path: average[path]} if path in average else {}
-        elif any(f"{path}.{key}" in average for key in own):
-            result[path] = {key: average.get(f"{path}.{key}", value) for key, value in own.items()}
-    return result

@@ -12,11 +12,15 @@ from torch import Tensor
 
 from curvgan._backends import resolve
 from curvgan._errors import CurvganError, NotFiniteError, warn
+from curvgan._torch_internals import tree_map_only
+from curvgan._training.average import Average
+from curvgan._training.lost_state import LostState
 from curvgan._training.optimizers import make_optimizer, with_optimizer_defaults
 from curvgan._training.reading import read_start
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
-from curvgan._training.weights import Average, load_plain, load_weights, weights_of
+from curvgan._training.user_files import code_of, file_of
+from curvgan._training.weights import load_plain, load_weights, weights_of
 from curvgan.measure import timed
 
 MAX_SKIPS = 10
@@ -35,7 +39,13 @@ class Trainer:
         self._optimizer = make_optimizer(self.game, settings, self.stream)
         if settings.compile:
             self._optimizer.compile()
-        self._average = Average(self.game, settings)
+        self._average = Average(self.game, settings.ema)
+        self._kept = setup.kept_state()
+        self._kept_values = self._kept.stored()  # after the last whole step
+        self._kept.require_loadable(self._kept_values)
+        self._lost = LostState(self.game) if file_of(settings.model) else None
+        self._steps_taken = self._steps_checked = 0  # by this process
+        self.code = code_of(settings)
         self._position = self.stream.position  # after the last whole step
         self.step, self.seconds = 0, 0.0
         self.data: str | None = None  # a digest of the files that it trains on
@@ -49,6 +59,7 @@ class Trainer:
             self.stream.position,
         )
         self._average.update(self.step)
+        self._kept_values, self._steps_taken = self._kept.stored(), self._steps_taken + 1
         aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
         return {
             "step": self.step,
@@ -63,12 +74,13 @@ class Trainer:
 
     def _first_finite_step(self) -> tuple[Any, int]:
         for skipped in range(MAX_SKIPS):
-            batch = self.stream()
+            batch, before = self.stream(), self._kept.stored()
             try:
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp):
+                with self._autocast():
                     return self._optimizer.step(*batch, **self.setup.keywords_at(self.step)), skipped
             except NotFiniteError as error:
                 cause = error
+                self._kept.load(before)
                 warn(
                     "A batch gave a loss, gradient or step that is not finite. It is passed over; see skipped_batches."
                 )
@@ -76,6 +88,28 @@ class Trainer:
             f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. Start a run with a lower --lr, or "
             f"find the layer with curvgan check --checkpoint. The last said: {cause}"
         ) from cause
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp)
+
+    def require_nothing_lost(self, *, always: bool = True) -> None:
+        """Refuse a loss with state that no checkpoint holds. Otherwise than ``always``, after 1, 2, 4, ... steps."""
+        is_due = always or self._steps_taken.bit_count() == 1
+        if self._lost is None or not is_due or self._steps_checked == self._steps_taken:
+            return
+        self._steps_checked, weights = self._steps_taken, tree_map_only(Tensor, Tensor.clone, weights_of(self.game))
+
+        def load_stored() -> None:
+            load_weights(self.game, weights)
+            self._kept.load(self._kept_values)
+
+        def call_loss() -> Any:
+            seed_everything(self.settings.seed, -4)
+            with self._autocast():
+                return self.game.loss(*self.stream.last, **self.setup.keywords_at(self.step))
+
+        with self.ranks.together():
+            self._lost.require_none(load_stored, call_loss)
 
     def start_from_stored(self) -> str | None:
         """Load the weights that ``init_from`` names, if any, and say what they were."""
@@ -86,7 +120,7 @@ class Trainer:
         if is_run:
             load_weights(self.game, stored["players"])
         loaded = [] if is_run else load_plain(self.game, stored, path)
-        self._average = Average(self.game, self.settings)
+        self._average = Average(self.game, self.settings.ema)
         if is_run:
             return f"Starting from the weights of {path} at step {stored['step']}."
         return f"Starting {' and '.join(loaded)} from {path}."
@@ -100,11 +134,14 @@ class Trainer:
 
     def weights(self) -> dict[str, Any]:
         """What a snapshot holds."""
+        self._kept.require_loadable(self._kept_values)
         return {
             "settings": dataclasses.asdict(self.settings),
             "step": self.step,
             "seconds": self.seconds,
             "data": self.data,
+            "code": self.code,
+            "state": self._kept_values,
             "players": weights_of(self.game),
             "averaged_players": self._average.state_dicts(),
         }
@@ -119,6 +156,8 @@ class Trainer:
         self._average.load(state["average"])
         self.step, self.seconds, self._position = state["step"], state["seconds"], state["position"]
         self.stream.seek(*self._position)
+        self._kept.resume(state["state"])  # last, since drawing the batches again may have changed it
+        self._kept_values = self._kept.stored()
 
 
 def _numbers_in(aux: Any, name: str = "") -> Iterator[tuple[str, float]]:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from itertools import count, repeat
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +11,11 @@ from typing import Any, get_args
 
 from curvgan._errors import UsageError
 from curvgan._game.game import Game
+from curvgan._training import user_code
+from curvgan._training.settings import Settings
 from curvgan._training.setup import Setup
+
+Code = dict[str, user_code.Digests]  # for each of the model and the optimizer that is the user's
 
 _numbers = count()
 
@@ -28,10 +33,12 @@ def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
 
 def load(path: Path, name: str) -> Callable[..., Any]:
     """Runs the file anew, as a script would be."""
+    user_code.forget_stale_modules(path)
     module = ModuleType(f"curvgan_user_file_{next(_numbers)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    with user_code.importing_for(path):
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     if not callable(getattr(module, name, None)):
         defined = [
             key for key, v in vars(module).items() if callable(v) and getattr(v, "__module__", 0) == module.__name__
@@ -67,7 +74,30 @@ def build(function: Callable[..., Any], basics: Mapping[str, Any], given: Mappin
             raise UsageError(
                 f"{spec} requires {parameter.name!r}. Add --{parameter.name.replace('_', '-')}, or give it a default."
             )
-    return as_setup(function(**arguments), spec)
+    file = file_of(spec)
+    with nullcontext() if file is None else user_code.importing_for(file):
+        return as_setup(function(**arguments), spec)
+
+
+def file_of(spec: str | None) -> Path | None:
+    """``None`` for a built-in model or optimizer."""
+    return Path(spec.rpartition(":")[0]).expanduser().resolve() if spec and ":" in spec else None
+
+
+def code_of(settings: Settings) -> Code:
+    """Of the model and the optimizer, once they are built."""
+    files = {"model": file_of(settings.model), "optimizer": file_of(settings.optimizer)}
+    return {part: user_code.digests_of(file) for part, file in files.items() if file is not None}
+
+
+def edits_since(code: Code | None, settings: Settings, parts: Iterable[str] = ("model", "optimizer")) -> list[str]:
+    """The files that are no longer as ``code_of`` found them."""
+    edited = []
+    for part in parts:
+        if code and part in code:
+            file = file_of(getattr(settings, part))
+            edited += [f"the {part}"] if file is None else user_code.edited_files(file, code[part])
+    return list(dict.fromkeys(edited))
 
 
 def takes_a_path(parameter: inspect.Parameter) -> bool:

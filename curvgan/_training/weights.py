@@ -1,17 +1,14 @@
-"""The players' weights: stored, loaded, averaged, and taken from another run or a plain ``state_dict``."""
+"""The players' weights: stored, loaded, and taken from another run or a plain ``state_dict``."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._state.snapshot import Snapshot
-from curvgan._training.optimizers import roles
-from curvgan._training.settings import Settings
 
 _WRAPPERS = "module.", "_orig_mod."  # the prefixes of DataParallel and of torch.compile
 
@@ -85,36 +82,3 @@ def _unwrapped(table: Mapping[Any, Any]) -> dict[str, Any]:
         if result and all(key.startswith(prefix) for key in result):
             result = {key.removeprefix(prefix): value for key, value in result.items()}
     return result
-
-
-class Average:
-    """A moving average of the generator's parameters and running statistics. Other buffers stay the present ones."""
-
-    def __init__(self, game: Game, settings: Settings) -> None:
-        self._game, self._settings, generator = game, settings, roles(game)[0]
-        self._members = [] if settings.ema is None else game.members.paths_of(generator)
-        paths = game.members.paths()
-        self._live = {paths[parameter]: parameter for parameter in game.parameters(generator) if self._members}
-        for path, module in ((path, game.members[path]) for path in self._members):
-            if isinstance(module, nn.Module) and settings.conventions > 1:
-                self._live |= {name: b for name, b in module.named_buffers(path) if name.endswith(("_mean", "_var"))}
-        self.values = {path: tensor.detach().clone() for path, tensor in self._live.items()}
-
-    def update(self, step: int) -> None:
-        # It spans the last tenth of the steps until that is longer than the decay's reach. Format 1 spanned them all.
-        weight = max(1 - (self._settings.ema or 0), 1 / step if self._settings.conventions == 1 else 10 / (9 + step))
-        for average, tensor in zip(self.values.values(), self._live.values(), strict=True):
-            average.lerp_(tensor.detach(), weight)
-
-    def in_place(self) -> Snapshot:
-        """For a block in which the generator has the averaged values."""
-        return Snapshot().substitute(self._live.values(), self.values.values())
-
-    def state_dicts(self) -> dict[str, Any]:
-        with self.in_place():
-            return {path: weights for path, weights in weights_of(self._game).items() if path in self._members}
-
-    @torch.no_grad()
-    def load(self, stored: Mapping[str, Tensor]) -> None:
-        for path, average in self.values.items():
-            average.copy_(stored[path])

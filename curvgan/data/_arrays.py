@@ -1,5 +1,6 @@
 """Images stored as arrays: NumPy's files, IDX, and CIFAR's binary batches."""
 
+import errno
 import gzip
 import math
 import re
@@ -10,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, is_out_of_memory
 from curvgan.data._images import MAX_PIXELS, Images
 from curvgan.data._listing import require_fitting
-from curvgan.data._ranges import Guess, Range, range_of, to_bytes
+from curvgan.data._ranges import DIM, Guess, Range, range_of, to_bytes
 
 CIFAR_PICKLES = (
     "is from CIFAR's Python version, whose pickles are not read, since they can run code. Fetch the binary version."
@@ -44,7 +45,14 @@ def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | No
             return _from_idx(path, zipped=magic[0] != 0), None
     except PermissionError as error:
         raise CurvganError(f"Cannot read {path}: {error.strerror}. Fix its permissions.") from error
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if is_out_of_memory(error):
+            raise CurvganError(
+                f"{path} does not fit in the memory that this process may use. Raise that limit, or store the images "
+                "as files in a folder or a zip archive, which are read one by one."
+            ) from error
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a bad offset gives the latter
+            raise CurvganError(f"Cannot read {path}: {error.strerror}. Check its disk, or copy it.") from error
         if "object" in str(error).lower():
             raise CurvganError(
                 f"{path} holds Python objects, such as images of several sizes, and those are not read. Save one "
@@ -104,7 +112,10 @@ def _from_idx(path: Path, *, zipped: bool) -> np.ndarray:
         return np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
-def from_array(array: np.ndarray, name: str, size: int, channels: int | None, rule: Range | Guess) -> Images:
+def from_array(
+    array: np.ndarray, name: str, size: int, channels: int | None, rule: Range | Guess, has_alpha: bool
+) -> Images:
+    """Unless it ``has_alpha``, an array of two or four channels keeps them all."""
     shape = array.shape
     if array.ndim == 3:  # no image is four pixels wide and taller than that, so such an array is one with channels
         array = array[None] if shape[2] <= 4 < shape[1] else array[..., None]
@@ -117,15 +128,24 @@ def from_array(array: np.ndarray, name: str, size: int, channels: int | None, ru
         )
     if math.prod(array.shape[1:3]) > MAX_PIXELS:
         raise CurvganError(f"The images in {name} have more than {MAX_PIXELS:,} pixels. Scale them down.")
-    # Bytes that are more than a mask need no scan.
-    seen = array[:1024] if array.dtype == np.uint8 and array[:1024].max() > 1 else array
+    # Bytes that are plainly no mask need no scan.
+    seen = array[:1024] if array.dtype == np.uint8 and array[:1024].max() >= DIM else array
     low, high = float(seen.min()), float(seen.max())
     limits = range_of(low, high, array.dtype, name, rule)
 
-    def read(index: int) -> Image.Image:
-        pixels = to_bytes(array[index], limits)
-        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    count = array.shape[3]
+    keeps_all = count in (2, 4) and not has_alpha
+    if keeps_all and channels not in (None, count):
+        raise CurvganError(
+            f"{name} has {count} channels, and the model takes {channels}. If the last is transparency, add "
+            f"--alpha-channel. Else train on all of them, with --channels {count} and a model that allows it."
+        )
 
-    images = Images(len(array), read, size, channels or (3 if array.shape[3] >= 3 else 1))
+    def read(index: int) -> Image.Image | np.ndarray:
+        pixels = to_bytes(array[index], limits)
+        return pixels if keeps_all else Image.fromarray(pixels[..., 0] if count == 1 else pixels)
+
+    images = Images(len(array), read, size, count if keeps_all else channels or (3 if count >= 3 else 1))
+    images.brightest, images.reading = high, "channels" * keeps_all
     images.found, images.range = f"{array.dtype} of shape {shape}, with values from {low:g} to {high:g}", limits
     return images

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +13,21 @@ MAX_PIXELS = 80_000_000
 CACHE_BYTES = 1 << 30
 
 
+class Labels(NamedTuple):
+    """Each picture's class by number, each class's name, and where they were found."""
+
+    numbers: np.ndarray
+    names: tuple[str, ...]
+    source: str
+
+
 class Images:
     """Pictures are cropped to their centre square and resized. They are kept if all fit in ``CACHE_BYTES``."""
 
-    read_labels: Callable[[], np.ndarray]  # the number of each picture's class
+    read_labels: Callable[[str | None], Labels]  # from the value of --labels-from
 
-    def __init__(self, count: int, read: Callable[[int], Image.Image], size: int, channels: int) -> None:
+    def __init__(self, count: int, read: Callable[[int], Image.Image | np.ndarray], size: int, channels: int) -> None:
+        """``read`` gives a picture, or bytes whose channels, which come last, are no colours."""
         self.size, self.channels, self._count, self._read = size, channels, count, read
         self.is_cached = count * size * size * channels <= CACHE_BYTES
         self._cache: dict[int, np.ndarray] = {}
@@ -25,6 +35,8 @@ class Images:
         self.source = self.found = ""
         self.files: Sequence[Path] = ()
         self.range: tuple[float, float] | None = None
+        self.brightest: float | None = None  # if the values are bytes
+        self.reading = ""  # what else than the files' contents decides the pixels, for a run's digest
 
     def __len__(self) -> int:
         return self._count
@@ -37,8 +49,13 @@ class Images:
     def pixels(self, index: int) -> np.ndarray:
         if index in self._cache:
             return self._cache[index]
-        picture = _opaque(self._read(index)).convert("L" if self.channels == 1 else "RGB")
-        pixels = np.atleast_3d(np.asarray(ImageOps.fit(picture, (self.size, self.size), Image.Resampling.BICUBIC)))
+        found = self._read(index)
+        if isinstance(found, np.ndarray):  # each channel alone, since Pillow would weigh the others by the last
+            pictures = [Image.fromarray(channel) for channel in np.moveaxis(found, 2, 0)]
+        else:
+            pictures = [_opaque(found).convert("L" if self.channels == 1 else "RGB")]
+        fitted = [ImageOps.fit(picture, (self.size, self.size), Image.Resampling.BICUBIC) for picture in pictures]
+        pixels = np.dstack([np.asarray(picture) for picture in fitted])
         if self.is_cached:
             self._cache[index] = pixels
         return pixels

@@ -11,6 +11,9 @@ Range = tuple[float, float]
 # From the least and the greatest value and the dtype, the range, if there is an obvious one.
 Guess = Callable[[float, float, np.dtype], Range | None]
 
+BYTES: Range = 0, 255
+DIM = 32  # bytes that all stay under this look black
+
 _OVERSHOOT = 0.1  # of a range, as resampling and noise leave it
 _DEPTHS = 10, 12, 14, 16
 
@@ -33,7 +36,7 @@ def obvious(low: float, high: float, dtype: np.dtype) -> Range | None:
 
 
 def narrowest(low: float, high: float, _: np.dtype) -> Range | None:
-    """The rule of runs in format 1, which go on reading their data as they began to."""
+    """The range that a run of format 1 used and did not store."""
     return next(
         ((b, w) for b, w in ((0, 1), (-1, 1), (0, 255), (0, 65535)) if b - 0.01 <= low and high <= w + 0.01), None
     )

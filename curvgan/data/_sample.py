@@ -10,6 +10,7 @@ from torch import Tensor
 from curvgan._errors import CurvganError
 
 SAMPLE_SIZE = 2048
+CLASS_NAMES = "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"
 
 
 def fashion_mnist(count: int = SAMPLE_SIZE, *, size: int = 28, channels: int = 1) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from curvgan._errors import CurvganError
 from curvgan.data import _arrays, _folder, _labels, _listing
+from curvgan.data._file_labels import LABEL_SUFFIXES
 from curvgan.data._images import Images
 from curvgan.data._ranges import Guess, Range, obvious
 
@@ -24,30 +25,35 @@ def split_key(name: str | Path) -> tuple[Path, str | None]:
     return (Path(f"{file}.npz"), key) if separator and not Path(name).exists() else (Path(name), None)
 
 
-def open_images(name: str | Path, size: int, channels: int | None, rule: Range | Guess = obvious) -> Images:
-    """Without ``channels``, a set has one if it is all grey, and else three."""
+def open_images(
+    name: str | Path, size: int, channels: int | None, rule: Range | Guess = obvious, *, has_alpha: bool = False
+) -> Images:
+    """Without ``channels``, a set has one if it is all grey, an array its own number, and any other set three."""
     path, key = split_key(name)
     if not path.exists():
         raise CurvganError(f"There is no file or folder {path}. Give a path, or one of sample, ring and grid.")
     files = _chosen(path, _listing.list_files(path)) if path.is_dir() else [path]
     source = str(files[0] if len(files) == 1 else path)
     if files[0].name.lower().endswith(_listing.ARCHIVES):
-        entries = _listing.list_archive(files[0], _folder.SUFFIXES)
+        entries = _listing.list_archive(files[0], [*_folder.SUFFIXES, *LABEL_SUFFIXES])
         if not any(entry.path.suffix.lower() in _folder.SUFFIXES for entry in entries):
             pickled = any(_PICKLED.fullmatch(entry.path.name) for entry in entries)
             raise CurvganError(
                 f"{source} {_arrays.CIFAR_PICKLES}" if pickled else f"{source} holds no image files. Unpack it first."
             )
-        images = _folder.from_files(entries, source, size, channels, rule)
+        images = _folder.from_files(entries, files[0], size, channels, rule)
     elif pictures := [file for file in files if file.suffix.lower() in _folder.SUFFIXES]:
-        images, files = _folder.from_files(_listing.on_disk(files), source, size, channels, rule), pictures
+        root = path if path.is_dir() else path.parent
+        images, files = _folder.from_files(_listing.on_disk(files), root, size, channels, rule), pictures
     else:
         arrays, keys = zip(*(_arrays.read_array(file, key) for file in files), strict=True)
         source += f", key {keys[0]!r}" if keys[0] else ""
         images = _arrays.from_array(
-            arrays[0] if len(arrays) == 1 else np.concatenate(arrays), source, size, channels, rule
+            arrays[0] if len(arrays) == 1 else np.concatenate(arrays), source, size, channels, rule, has_alpha
         )
         images.read_labels = partial(_labels.from_packed, files, keys[0], len(images), source)
+    if images.channels in (2, 4) and "channels" not in images.reading:
+        raise CurvganError(f"--channels {channels} is for an array with as many, and {source} is none. Use 1 or 3.")
     images.source, images.files = source, files
     return images
 

@@ -37,7 +37,7 @@ def _arguments(node: Any, function: type[Function], held: list[Tensor], constant
     for position, is_differentiable in enumerate(node.needs_input_grad):
         parameter = declared[min(position, len(declared) - 1)]
         if is_differentiable:
-            arguments.append(_value_of(*sources.pop(0), held))
+            arguments.append(_value_of(sources.pop(0), held))
         elif parameter.name in attributes:
             arguments.append(attributes[parameter.name])
         elif unnamed_tensors or unnamed_numbers:
@@ -49,11 +49,12 @@ def _arguments(node: Any, function: type[Function], held: list[Tensor], constant
     return arguments
 
 
-def _value_of(source: Any, number: int, held: list[Tensor]) -> Tensor:
+def _value_of(edge: tuple[Any, int], held: list[Tensor]) -> Tensor:
     """The argument itself if the node holds it. Else numbers from 0.1 to 0.9, where most functions are defined."""
     for tensor in held:
-        if tensor.requires_grad and get_gradient_edge(tensor)[:2] == (source, number):
+        if tensor.requires_grad and get_gradient_edge(tensor)[:2] == edge:
             return tensor
+    source, number = edge
     form = node_output_forms(source)[number]
     values = torch.rand(form.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 0.8 + 0.1
     return values.to(form.device, form.dtype).requires_grad_()

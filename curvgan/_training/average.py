@@ -1,0 +1,67 @@
+"""The moving average of the generator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from curvgan._game.game import Game
+from curvgan._state.snapshot import Snapshot
+from curvgan._training.optimizers import roles
+from curvgan._training.spectral import fitting_vectors
+from curvgan._training.weights import substituted, weights_of
+
+
+class Average:
+    """Of the parameters and running statistics. Spectral norm gets vectors to fit; other buffers stay live."""
+
+    def __init__(self, game: Game, decay: float | None) -> None:
+        self._game, self._decay, generator = game, decay or 0.0, roles(game)[0]
+        self._members = [] if decay is None else game.members.paths_of(generator)
+        self._modules = {path: own for path in self._members if isinstance(own := game.members[path], nn.Module)}
+        paths = game.members.paths()
+        self._live = {paths[parameter]: parameter for parameter in game.parameters(generator) if self._members}
+        for path, module in self._modules.items():
+            self._live |= {name: b for name, b in module.named_buffers(path) if name.endswith(("_mean", "_var"))}
+        self.values = {path: tensor.detach().clone() for path, tensor in self._live.items()}
+        self._vectors: dict[Tensor, Tensor] | None = None  # for the present values, once somebody has asked
+
+    def update(self, step: int) -> None:
+        # It spans the last tenth of the steps until that is longer than the decay's reach.
+        weight, self._vectors = max(1 - self._decay, 10 / (9 + step)), None
+        for average, tensor in zip(self.values.values(), self._live.values(), strict=True):
+            average.lerp_(tensor.detach(), weight)
+
+    def in_place(self) -> Snapshot:
+        """For a block in which the generator has the averaged values."""
+        if self._vectors is None:
+            with Snapshot().substitute(self._live.values(), self.values.values()):
+                self._vectors = _vectors_of(self._modules)
+        # The vectors are copied, since a forward pass iterates them in place.
+        values = [*self.values.values(), *map(Tensor.clone, self._vectors.values())]
+        return Snapshot().substitute([*self._live.values(), *self._vectors], values)
+
+    def state_dicts(self) -> dict[str, Any]:
+        with self.in_place():
+            return {path: weights for path, weights in weights_of(self._game).items() if path in self._members}
+
+    @torch.no_grad()
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        """After the players' own weights. What was not averaged so far starts from those."""
+        for path, average in self.values.items():
+            average.copy_(stored.get(path, self._live[path]))
+        self._vectors = None
+
+
+def with_fitting_vectors(game: Game, averaged: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored averages, of which those before format 3 hold the raw weights' vectors."""
+    modules = {path: own for path in averaged if isinstance(own := game.members[path], nn.Module)}
+    with substituted(game, averaged) as snapshot:
+        vectors = _vectors_of(modules)
+        snapshot.substitute(vectors, vectors.values())
+        return {path: weights for path, weights in weights_of(game).items() if path in averaged}
+
+
+def _vectors_of(modules: Mapping[str, nn.Module]) -> dict[Tensor, Tensor]:
+    return {vector: value for module in modules.values() for vector, value in fitting_vectors(module).items()}

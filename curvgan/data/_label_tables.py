@@ -1,0 +1,142 @@
+"""A CSV or TSV file of file names and labels. The names of the images show where its table and its columns are."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import numpy as np
+
+from curvgan._errors import CurvganError
+from curvgan.data._images import Labels
+from curvgan.data._labels import numbered
+from curvgan.data._names import ImageNames
+
+TABLE_SUFFIXES = ".csv", ".tsv"
+_DELIMITERS = ",;\t|"
+_LABEL = re.compile(r"label|class|categor|target|^y$", re.IGNORECASE)
+_FILE = re.compile(r"file|image|img|path|name|(^|[^a-z])id$", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(png|jpe?g|bmp|gif|tiff?|webp|avif|p[bgpn]m|tga)$", re.IGNORECASE)
+_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "-"})
+
+Rows = list[list[str]]
+
+
+class LabelTable:
+    """Nothing is refused until its labels are asked for, since a folder may hold tables of other things.
+
+    Attributes:
+        listed: How many of the images it names.
+        is_named_as_labels: Its file's name says that it holds labels.
+        is_meant_as_labels: That name or a column's does.
+    """
+
+    def __init__(self, path: PurePath, content: bytes, names: ImageNames) -> None:
+        self.path, self._names = path, names
+        self._unreadable: Exception | None = None
+        try:
+            text = content.decode("utf-8-sig")
+            readings = [_rows(text, delimiter) for delimiter in _DELIMITERS if delimiter in text]
+        except (UnicodeDecodeError, csv.Error) as error:
+            self._unreadable, readings = error, []
+        counted = [(self._listed_by_column(rows), rows) for rows in readings]
+        counts, rows = max(counted, key=lambda own: (max(own[0], default=0), len(own[0])), default=([], []))
+        self.listed = max(counts, default=0)
+        self._naming = [column for column, count in enumerate(counts) if count == self.listed > 0]
+        start = next((n for n, row in enumerate(rows) if any(names.find(row[c]) for c in self._naming)), 0)
+        self._header, self._rows = _header_among(rows[:start], len(counts)), rows[start:]
+        # A file that cannot be read may well be the one that is meant.
+        self.is_named_as_labels = bool(_LABEL.search(path.stem)) or self._unreadable is not None
+        self.is_meant_as_labels = self.is_named_as_labels or any(map(_LABEL.search, self._header))
+
+    def _listed_by_column(self, rows: Rows) -> list[int]:
+        columns = zip(*rows, strict=True)
+        return [len({image for cell in set(column) for image in self._names.find(cell)}) for column in columns]
+
+    def labels(self, images: Sequence[PurePath], column: str | None = None) -> Labels:
+        if self._unreadable is not None:
+            raise CurvganError(f"Cannot read {self.path} ({self._unreadable}). Save it as CSV in UTF-8.")
+        if not self.listed:
+            raise CurvganError(
+                f"No column of {self.path} has the names of the images, such as {images[0].name}. It needs one of "
+                "those and one of labels, with commas, semicolons or tabs between them."
+            )
+        named = self._column_of_names()
+        rows = [row for row in self._rows if self._names.find(row[named])]
+        labelled = self._column_of_labels(rows, named, column)
+        width = max((place + 1 for place, title in enumerate(self._header) if title), default=None)
+        for row in (row for row in rows if width and any(row[width:])):
+            raise CurvganError(
+                f"In {self.path}, the row of {row[named]} has more cells than the header. Put quotes round a label "
+                "that has the separator in it."
+            )
+        pairs = [(row[named], _value(row[labelled])) for row in rows]
+        values = self._names.values_for(images, pairs, self.path)
+        title = f", column {self._header[labelled]!r}" if self._header[labelled] else ""
+        return numbered(self._of_one_kind(values), len(images), f"{self.path}{title}")
+
+    def _column_of_names(self) -> int:
+        """Row numbers and labels can look like the names of numbered images, without their suffixes."""
+        found = self._naming
+        found = [column for column in found if any(_SUFFIX.search(row[column]) for row in self._rows)] or found
+        found = [column for column in found if _FILE.search(self._header[column])] or found
+        meanings = {tuple(tuple(self._names.find(row[column])) for row in self._rows) for column in found}
+        if len(meanings) > 1:
+            raise CurvganError(f"Several columns of {self.path} name the images. Remove all but one.")
+        return found[0]
+
+    def _column_of_labels(self, rows: Rows, named: int, chosen: str | None) -> int:
+        others = [column for column in range(len(self._header)) if column != named and any(row[column] for row in rows)]
+        if chosen is not None:
+            found = [column for column in others if self._header[column].casefold() == chosen.strip().casefold()]
+        else:
+            found = [column for column in others if _LABEL.search(self._header[column])] or others
+            found = [column for column in found if not _counts_rows([row[column] for row in rows])] or found
+            found = [c for c in found if re.fullmatch("labels?|class", self._header[c], re.IGNORECASE)] or found
+        if len(found) != 1:
+            titles = ", ".join(repr(title) for title in self._header if title)
+            fix = f"Name one of {titles}, as in --labels-from {self.path}:COLUMN." if titles else "Add a header row."
+            raise CurvganError(f"{self.path} has {'several columns' if found else 'no column'} for the labels. {fix}")
+        return found[0]
+
+    def _of_one_kind(self, values: Sequence[object]) -> np.ndarray:
+        if all(isinstance(value, float) for value in values):
+            return np.array(values)
+        texts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+        spellings: dict[str, str] = {}
+        for text in texts:
+            if len(text) > 1 and spellings.setdefault(text.casefold(), text) != text:  # letters may be classes
+                raise CurvganError(
+                    f"{self.path} has the labels {spellings[text.casefold()]!r} and {text!r}. Spell each class one way."
+                )
+        return np.array(texts)
+
+
+def _rows(text: str, delimiter: str) -> Rows:
+    """All of one length, with each cell's spaces tidied."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = [[" ".join(unicodedata.normalize("NFC", cell).split()) for cell in row] for row in reader]
+    width = max(map(len, rows), default=0)
+    return [row + [""] * (width - len(row)) for row in rows]
+
+
+def _header_among(rows: Rows, width: int) -> list[str]:
+    """Above it there may be titles, and below it rows of images that are absent."""
+    full = [row for row in rows if sum(map(bool, row)) > 1]
+    full = [row for row in full if not any(_NUMBER.fullmatch(cell) or _SUFFIX.search(cell) for cell in row)]
+    labelled = [row for row in full if any(map(_LABEL.search, row))]
+    return (labelled or full or [[""] * width])[-1]
+
+
+def _value(cell: str) -> float | str | None:
+    """A spreadsheet writes the class 1 as 1.0 or as 1,00."""
+    if cell in _MISSING:
+        return None
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else cell
+
+
+def _counts_rows(cells: Sequence[str]) -> bool:
+    return len(set(cells)) == len(cells) and all(cell.isdecimal() for cell in cells)
