@@ -159,9 +159,9 @@ def test_deep_files_share_one_range(dtype, white, tmp_path):
 @pytest.mark.parametrize("cache", [0, 1 << 20])
 def test_each_page_of_a_file_is_an_image(name, pictures, cache, tmp_path, monkeypatch):
     monkeypatch.setattr(_images, "CACHE_BYTES", cache)
-    first, *others = map(Image.fromarray, pictures)
+    first, *others = (Image.fromarray(np.roll(picture, n, 0)) for n, picture in enumerate(pictures))
     first.save(tmp_path / name, save_all=True, append_images=others)
-    expected = COLOUR if pictures is COLOUR else GREY
+    expected = np.stack([np.roll(picture, n, 0) for n, picture in enumerate(COLOUR if pictures is COLOUR else GREY)])
     for path in (tmp_path, tmp_path / name):
         images = open_images(path, 16, 3 if pictures is COLOUR else 1)
         np.testing.assert_array_equal([images.pixels(n).squeeze() for n in (2, 0, 1)], expected[[2, 0, 1]])

@@ -49,10 +49,11 @@ def forget_stale_modules(entry: Path) -> None:
     importlib.invalidate_caches()
     loaded = {name: Path(file).resolve() for name, file in _users_modules()}
     files = _files_of(entry)
+    files |= {name: _source_of(name, entry) or file for name, file in loaded.items() if file in _as_imported}
     is_edited = any(_digest(file) != digest for file, digest in _as_imported.items())
     if is_edited or any(loaded.get(name, file) != file for name, file in files.items()):
         # All of them go, since the others hold names from those that have changed.
-        for name in (name for name, file in loaded.items() if file in _as_imported or name in files):
+        for name in (name for name, file in loaded.items() if name in files):
             del sys.modules[name]
         _as_imported.clear()
 
