@@ -99,6 +99,11 @@ def reads_a_number(op: Any) -> bool:
     return op is torch.ops.aten._local_scalar_dense.default
 
 
+def is_a_cast(op: Any) -> bool:
+    """Whether this is the ATen operator behind ``.to()`` and ``.float()``."""
+    return op is torch.ops.aten._to_copy.default
+
+
 def is_view_operator(op: Any) -> bool:
     return op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 

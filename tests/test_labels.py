@@ -119,6 +119,7 @@ def test_a_table_as_people_save_it_gives_the_same_classes(text):
         (b"file,label\na.png,cat\nb.png,\n", r"no label for .*b\.png"),
         (b"file,label\na.png,cat\nb.png,N/A\n", r"no label for .*b\.png"),
         (b"file,label\na.png,cat\nb.png,Cat\n", "Spell each class one way"),
+        (b"file,label\na.png,cat\nb.png,cat.\n", "Spell each class one way"),
         (b"file,label\na.png,cat\nb.png,dog\nb.png,cat\n", "two labels"),
         (b"file,label\na.png,cat\nb.png,dog, large\n", "more cells than the header"),
         (b"file;label\na.png;0,5\nb.png;1\n", "continuous"),

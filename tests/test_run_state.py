@@ -1,5 +1,6 @@
 """What a run carries beside its players' weights: the user's state, the user's code, and the average."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 pytest.importorskip("tyro")
 import curvgan
 from curvgan._cli.main import main
+from tests import oracles
 from tests.test_runs import checkpoint, config, contents, undrawn  # noqa: F401
 from tests.test_train import assert_same_run, metrics, train
 
@@ -143,6 +145,17 @@ def test_snapshots_hold_the_state_and_the_batches_may_keep_theirs_there():
     )
     assert train("run", 2, *MODEL_FLAGS, "--snapshot-every", "1") == train("run", 3, "--resume") == 0
     assert [curvgan.load_run("run", step).state["drawn"] for step in range(4)] == [0, 1, 2, 3]
+
+
+def test_a_spectrum_takes_each_snapshots_state_and_weighs_batches_by_their_size():
+    batches = "lambda: it.update(gain=it['gain'] + 1) or iter(torch.arange(12.0).cos().view(6, 2).split(5))"
+    write("it = dict(gain=0)", "x = it['gain'] * G(real)", "it", batches=batches)
+    train("run", 4, *MODEL_FLAGS, "--snapshot-every", "2")
+    assert main(["spectrum", "--checkpoint", "run", "--history", "--batches", "2", "--json", "all.json"]) == 0
+    for record in json.loads(Path("all.json").read_text())["history"]:
+        game = curvgan.load_run("run", record["step"]).game
+        values = torch.linalg.eigvals(oracles.dense_jacobian(game, torch.arange(12.0).cos().view(6, 2)))
+        assert record["fastest_rotation"][1] == pytest.approx(values.imag.max().item(), abs=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:A batch gave")

@@ -236,10 +236,13 @@ def test_a_formula_of_torch_library_is_tried_too():
 
 
 @pytest.mark.parametrize("inner", [torch.float32, torch.bfloat16])
-def test_rounding_inside_a_function_is_no_fault(inner):
+def test_rounding_inside_a_function_is_no_fault_and_hides_none(inner):
     layer = function(lambda x: (x.to(inner).sin() + 30).to(x), lambda g, x: g * x.to(inner).cos())
     with game_with(layer).linearize() as point:
         assert (point.jacobian() @ point.field()).isfinite().all()
+    layer = function(lambda x: x.to(inner).sin().to(x), lambda g, x: g * x.detach().to(inner).cos())
+    with game_with(layer).linearize() as point, pytest.raises(curvgan.CurvganError, match="own derivative is wrong"):
+        point.jacobian() @ point.field()
 
 
 def test_a_function_that_takes_only_float32_is_judged_in_that():

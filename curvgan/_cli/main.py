@@ -1,5 +1,6 @@
 """Dispatches to a command, and turns failures into one short message."""
 
+import io
 import os
 import sys
 import traceback
@@ -50,6 +51,8 @@ def main(args: Sequence[str] | None = None) -> int:
         command = tyro.cli(kind, prog=prog, args=args[1:])
     if kind is not Train and int(os.environ.get("RANK", 0)) > 0:  # under torchrun the others need one process
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not end a run whose log is not in UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         try:

@@ -1,6 +1,7 @@
 """``curvgan spectrum``."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,11 +14,11 @@ from curvgan import _plots, analysis
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
 from curvgan._cli.usage import blamed_on_flags, require_backends, require_count, require_image, require_writable
-from curvgan._errors import UsageError
+from curvgan._errors import CurvganError, UsageError
+from curvgan._game.batches import Microbatches
 from curvgan._text import Table, as_text
 from curvgan._training.folder import writing
 from curvgan._training.reading import read_run
-from curvgan._training.weights import load_weights
 from curvgan.analysis._spectrum import DENSE_SIDE, edges, ordered, step_size_from
 from curvgan.analysis._verdicts import require_tolerance
 from curvgan.linalg import Operator
@@ -67,7 +68,7 @@ class Spectrum(GameOptions):
             return self._follow()
         game, draw = self.open()
         with ExitStack() as stack, progress() as report:
-            points = [stack.enter_context(game.linearize(*draw(), backend=self.backend)) for _ in range(self.batches)]
+            points = [stack.enter_context(game.linearize(*b, backend=self.backend)) for b in self._drawn(draw)]
             report("Jacobian", 0)
             jacobian = analysis.average(point.jacobian() for point in points)
             found = edges(jacobian, k=self.k, rtol=self.rtol)
@@ -105,6 +106,15 @@ class Spectrum(GameOptions):
         _plots.draw_spectra(axes, spectra | {"Jacobian": values})
         return self._save(plot)
 
+    def _drawn(self, draw: Callable[[], tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        """The arguments for each point. Points weigh the same, so batches of several sizes become one."""
+        batches = [draw() for _ in range(self.batches)]
+        try:
+            joined = Microbatches(batches)
+        except CurvganError:  # as for sequences of several lengths, whose batches have no one size
+            return batches
+        return batches if len(set(joined.weights)) == 1 else [(joined,)]
+
     def _follow(self) -> int:
         if self.checkpoint is None or self.step is not None:
             raise UsageError("--history follows a whole run. Give --checkpoint RUN, and no --step.")
@@ -114,11 +124,11 @@ class Spectrum(GameOptions):
         if len(run.steps) < 2:
             raise UsageError(f"The run in {self.checkpoint} has kept one step only. Train with --snapshot-every.")
         header, draw = self.header(run.game), run.batches(self.seed)
-        batches, spectra, records = [draw() for _ in range(self.batches)], {}, list[dict[str, Any]]()
+        batches, spectra, records = self._drawn(draw), {}, list[dict[str, Any]]()
         with progress() as report:
             for number, step in enumerate(run.steps):
                 report(f"step {step}", number / len(run.steps))
-                load_weights(run.game, read_run(self.checkpoint, step)[0]["players"])
+                run.load(read_run(self.checkpoint, step)[0])
                 with run.game.preserved(), ExitStack() as stack:
                     points = [stack.enter_context(run.game.linearize(*b, backend=self.backend)) for b in batches]
                     jacobian = analysis.average(point.jacobian() for point in points)

@@ -21,6 +21,7 @@ _FILE = re.compile(r"file|image|img|path|name|(^|[^a-z])id$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SUFFIX = re.compile(r"\.(png|jpe?g|bmp|gif|tiff?|webp|avif|p[bgpn]m|tga)$", re.IGNORECASE)
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "-"})
+_OR_FOLDERS = "If the folders are the classes, add --labels-from folders."
 
 Rows = list[list[str]]
 
@@ -49,7 +50,7 @@ class LabelTable:
         start = next((n for n, row in enumerate(rows) if any(names.find(row[c]) for c in self._naming)), 0)
         self._header, self._rows = _header_among(rows[:start], len(counts)), rows[start:]
         # A file that cannot be read may well be the one that is meant.
-        self.is_named_as_labels = bool(_LABEL.search(path.stem)) or self._unreadable is not None
+        self.is_named_as_labels = "label" in path.stem.lower() or self._unreadable is not None
         self.is_meant_as_labels = self.is_named_as_labels or any(map(_LABEL.search, self._header))
 
     def _listed_by_column(self, rows: Rows) -> list[int]:
@@ -58,11 +59,11 @@ class LabelTable:
 
     def labels(self, images: Sequence[PurePath], column: str | None = None) -> Labels:
         if self._unreadable is not None:
-            raise CurvganError(f"Cannot read {self.path} ({self._unreadable}). Save it as CSV in UTF-8.")
+            raise CurvganError(f"Cannot read {self.path} ({self._unreadable}). Save it as CSV in UTF-8. {_OR_FOLDERS}")
         if not self.listed:
             raise CurvganError(
                 f"No column of {self.path} has the names of the images, such as {images[0].name}. It needs one of "
-                "those and one of labels, with commas, semicolons or tabs between them."
+                f"those and one of labels, with commas, semicolons or tabs between them. {_OR_FOLDERS}"
             )
         named = self._column_of_names()
         rows = [row for row in self._rows if self._names.find(row[named])]
@@ -73,8 +74,8 @@ class LabelTable:
                 f"In {self.path}, the row of {row[named]} has more cells than the header. Put quotes round a label "
                 "that has the separator in it."
             )
-        pairs = [(row[named], _value(row[labelled])) for row in rows]
-        values = self._names.values_for(images, pairs, self.path)
+        pairs = [(row[named], row[labelled]) for row in rows if row[labelled] not in _MISSING]
+        values = list(map(str, self._names.values_for(images, pairs, self.path)))
         title = f", column {self._header[labelled]!r}" if self._header[labelled] else ""
         return numbered(self._of_one_kind(values), len(images), f"{self.path}{title}")
 
@@ -99,19 +100,20 @@ class LabelTable:
         if len(found) != 1:
             titles = ", ".join(repr(title) for title in self._header if title)
             fix = f"Name one of {titles}, as in --labels-from {self.path}:COLUMN." if titles else "Add a header row."
-            raise CurvganError(f"{self.path} has {'several columns' if found else 'no column'} for the labels. {fix}")
+            raise CurvganError(
+                f"{self.path} has {'several columns' if found else 'no filled column'} for the labels. {fix}"
+            )
         return found[0]
 
-    def _of_one_kind(self, values: Sequence[object]) -> np.ndarray:
-        if all(isinstance(value, float) for value in values):
-            return np.array(values)
-        texts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+    def _of_one_kind(self, texts: Sequence[str]) -> np.ndarray:
+        """A spreadsheet writes the class 1 as 01, as 1.0 or as 1,00."""
+        if all(map(_NUMBER.fullmatch, texts)):
+            return np.array([int(text) if text.isdecimal() else float(text.replace(",", ".")) for text in texts])
         spellings: dict[str, str] = {}
-        for text in texts:
-            if len(text) > 1 and spellings.setdefault(text.casefold(), text) != text:  # letters may be classes
-                raise CurvganError(
-                    f"{self.path} has the labels {spellings[text.casefold()]!r} and {text!r}. Spell each class one way."
-                )
+        for text in (text for text in texts if len(text) > 1):  # a letter and its capital may be two classes
+            other = spellings.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+            if other != text:
+                raise CurvganError(f"{self.path} has the labels {other!r} and {text!r}. Spell each class one way.")
         return np.array(texts)
 
 
@@ -129,13 +131,6 @@ def _header_among(rows: Rows, width: int) -> list[str]:
     full = [row for row in full if not any(_NUMBER.fullmatch(cell) or _SUFFIX.search(cell) for cell in row)]
     labelled = [row for row in full if any(map(_LABEL.search, row))]
     return (labelled or full or [[""] * width])[-1]
-
-
-def _value(cell: str) -> float | str | None:
-    """A spreadsheet writes the class 1 as 1.0 or as 1,00."""
-    if cell in _MISSING:
-        return None
-    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else cell
 
 
 def _counts_rows(cells: Sequence[str]) -> bool:

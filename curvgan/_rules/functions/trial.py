@@ -13,7 +13,7 @@ from curvgan._intercept import on_each_operator
 from curvgan._settings import FULL_PRECISION
 from curvgan._state.reachable import Reachable
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import tensors_in, tree_map_only, written_tensors
+from curvgan._torch_internals import is_a_cast, tensors_in, tree_map_only, written_tensors
 
 _MOST_TRIED = 8  # of a Function's differentiable arguments, and of its results
 # A backward must be linear, and clipping or a test of the sign shows only at some of these.
@@ -92,7 +92,7 @@ class _Trial:
         device: torch.device,
         restore: Callable[[], object],
     ) -> None:
-        self._apply, self._device, self._restore = apply, device, restore
+        self._apply, self._dtype, self._device, self._restore = apply, dtype, device, restore
         self._generator, self._dtypes = torch.Generator().manual_seed(0), {dtype}
         self._arguments = tree_map_only(Tensor, partial(_cast, dtype=dtype), list(arguments))
         self._point = {
@@ -235,6 +235,8 @@ class _Trial:
     def _watch(self, snapshot: Snapshot, operator: Any, args: Any, kwargs: Any) -> Any:
         if "c10d" in operator.namespace:
             raise NotImplementedError("The other ranks do not expect this call.")
+        if is_a_cast(operator) and getattr(kwargs.get("dtype"), "is_floating_point", False):
+            kwargs = kwargs | {"dtype": self._dtype}  # a cast of the Function's own would blur the differences
         snapshot.keep(written_tensors(operator, args, kwargs))
         result = operator(*args, **kwargs)
         self._dtypes.update(t.dtype.to_real() for t in tensors_in(result) if t.is_floating_point() or t.is_complex())
