@@ -99,6 +99,10 @@ def root_gradient(gradient, root):
     return torch.linalg.solve(sylvester, gradient.flatten()).view_as(root)
 
 
+def softmax_gradient(gradient, y):
+    return y * (gradient - (gradient * y).sum(1, keepdim=True))
+
+
 def gram(x):
     return x @ x.T + torch.eye(len(x))
 
@@ -130,6 +134,10 @@ SOUND = {
     "reduces": (
         lambda x: x * function(lambda x: x.abs().sum(), lambda g, x: g * x.sign())(x),
         lambda x: x * x.abs().sum(),
+    ),
+    "a constant in truth": (
+        lambda x: x * function(lambda x: x.softmax(1).sum(), lambda g, x: softmax_gradient(g, x.softmax(1)))(x),
+        lambda x: x * len(x),
     ),
     "complex": (lambda x: function(torch.exp, lambda g, y: g * y.conj(), saving_the_result)(1j * x).real, torch.cos),
     "two orders": (

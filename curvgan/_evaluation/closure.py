@@ -80,7 +80,7 @@ class Evaluation:
         """Call the closure under ``rules``. ``observer`` sees what the rules do."""
         with self.watching(rules) as handler, ExitStack() as stack:
             self.watch_modules(stack)
-            with observer or nullcontext(), OnEachCall(handler):
+            with watching_functions(), observer or nullcontext(), OnEachCall(handler):
                 self.call()
 
     def run_with_compiled_parts(self, rules: Rules, *, twice: bool) -> None:
@@ -88,7 +88,7 @@ class Evaluation:
         purpose = twice, hash(tuple(map(id, self.parameters)))
         with self.watching(rules) as handler, ExitStack() as stack:
             self.watch_modules(stack)
-            with Welcoming(handler, self.hooks(purpose)):
+            with watching_functions(), Welcoming(handler, self.hooks(purpose)):
                 self.call()
 
     def hooks(self, purpose: Hashable, on_obstacle: Callable[[], None] = lambda: None) -> GameHooks:
@@ -117,14 +117,7 @@ class Evaluation:
         self._audit = Audit(self._penalties, self.parameters, self.layers.place, self.gradient_hooks)
         self._first_node = next_node_number()
         self._replicas: Replicas | None = None
-        with (
-            guards.explaining_slips(),
-            _in_this_thread(),
-            self._audit.thawing(),
-            torch.enable_grad(),
-            uncompiled(),
-            watching_functions(),
-        ):
+        with guards.explaining_slips(), _in_this_thread(), self._audit.thawing(), torch.enable_grad(), uncompiled():
             yield partial(self.snapshot.watch, self._audit)
 
     def watch_modules(self, stack: ExitStack) -> None:

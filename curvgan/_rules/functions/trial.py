@@ -188,7 +188,11 @@ class _Trial:
         for step in steps:
             above, below = (self._values(curve, start + sign * step * direction) for sign in (1, -1))
             rounding = 4 * torch.finfo(coarsest).eps
-            slopes = [_slope(*values, step, rounding) for values in zip(below, centre, again, above, strict=True)]
+            # A result that is zero in truth, as the gradient of a bias before a norm is, holds the rounding of the
+            # larger terms that cancel in it. Only a long step can allow for that and still see a fault.
+            cancelled = max(1.0, *map(_size, centre)) if step == max(steps) else 0.0
+            sides = zip(below, centre, again, above, strict=True)
+            slopes = [_slope(*values, step, rounding, cancelled) for values in sides]
             if all(self._matches(curve, start, direction, slopes, scale, tolerance) for scale in _SEED_SCALES):
                 return True
         return False
@@ -251,8 +255,10 @@ class _Slope(NamedTuple):
     is_smooth: Tensor
 
 
-def _slope(below: Tensor, centre: Tensor, again: Tensor, above: Tensor, step: float, rounding: float) -> _Slope:
-    value, noise = (above - below) / (2 * step), rounding * (centre.abs() + _size(centre)) / step
+def _slope(
+    below: Tensor, centre: Tensor, again: Tensor, above: Tensor, step: float, rounding: float, cancelled: float
+) -> _Slope:
+    value, noise = (above - below) / (2 * step), rounding * (centre.abs() + _size(centre) + cancelled) / step
     bend = ((above + below - 2 * centre).abs() + 100 * (again - centre).abs()) / step
     is_smooth = bend <= 0.02 * value.abs() + noise
     return _Slope(value.where(is_smooth, 0), (noise + bend / 2).where(is_smooth, 0), is_smooth)
