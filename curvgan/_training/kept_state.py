@@ -6,6 +6,7 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,7 +34,7 @@ class KeptState:
 
     def stored(self) -> dict[str, Any]:
         """A copy that later steps leave alone."""
-        return {name: self._stored(value, f"state[{name!r}]", set()) for name, value in self._live.items()}
+        return {name: self._stored(value, f"state[{name!r}]", {id(self._live)}) for name, value in self._live.items()}
 
     def require_loadable(self, stored: Mapping[str, Any]) -> None:
         for name, value in stored.items():
@@ -79,7 +80,7 @@ class KeptState:
             attributes = {
                 path: self._stored(item, f"{label}.{path}", owners)
                 for path, item in _attributes_of(value)
-                if id(item) not in owners | self._players and _is_storable(item)
+                if id(item) not in owners | self._players and _is_storable(item) and not isinstance(item, str)
             }
             return {_KIND: "object", "state_dict": _copied(own), "attributes": attributes}
         raise CurvganError(f"Setup's {label} is a {type(value).__name__}, which cannot be stored. {_WAYS}")
@@ -134,16 +135,7 @@ class KeptState:
             set_generator_state(live, self._loaded(stored["state"], None, label, written))
         elif stored[_KIND] == "object" and (_is_a_record if stored["state_dict"] is None else _has_a_state_dict)(live):
             try:
-                if stored["state_dict"] is not None:
-                    live.load_state_dict(_copied(stored["state_dict"]))
-                for path, own in stored["attributes"].items():
-                    parent, _, name = path.rpartition(".")
-                    owner = live.get_submodule(parent) if parent else live
-                    value = self._loaded(own, before := getattr(owner, name, None), f"{label}.{path}", written)
-                    if value is not before and not (
-                        type(value) in _PLAIN and type(before) is type(value) and value == before
-                    ):
-                        setattr(owner, name, value)
+                self._load_attributes(stored, live, label, written)
             except (RuntimeError, KeyError, ValueError, AttributeError) as error:
                 raise CurvganError(
                     f"The checkpoint does not fit Setup's {label} ({error}). Undo changes to it."
@@ -154,6 +146,18 @@ class KeptState:
             )
         return live
 
+    def _load_attributes(self, stored: Mapping[str, Any], live: Any, label: str, written: dict[int, Tensor]) -> None:
+        if stored["state_dict"] is not None:
+            live.load_state_dict(_copied(stored["state_dict"]))
+        for path, own in stored["attributes"].items():
+            parent, _, name = path.rpartition(".")
+            owner = live.get_submodule(parent) if parent else live
+            before = getattr(owner, name, None)
+            value = self._loaded(own, before, f"{label}.{path}", written)
+            is_same_number = type(value) in _PLAIN and type(before) is type(value) and value == before
+            if value is not before and not is_same_number:  # a frozen record allows no assignment at all
+                setattr(owner, name, value)
+
 
 def _has_a_state_dict(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
@@ -162,11 +166,11 @@ def _has_a_state_dict(value: object) -> bool:
 def _is_a_record(value: object) -> bool:
     """An object of a class of the user's, whose attributes are its state."""
     is_users = isinstance(value, SimpleNamespace) or is_users_module(type(value).__module__)
-    return is_users and hasattr(value, "__dict__")
+    return is_users and hasattr(value, "__dict__") and not isinstance(value, Enum)
 
 
 def _is_storable(value: object) -> bool:
-    """An attribute that is not, such as a function or a device, is taken for a setting."""
+    """An attribute that is not, such as a function or a device, is taken for a setting. So is a string."""
     if isinstance(value, dict | list | deque | tuple):
         return all(map(_is_storable, value.values() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray):
