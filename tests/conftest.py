@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-SLOW = "benchmarks", "comparison", "compiled", "devices", "distributed", "experiments", "recipes"
+SLOW = "benchmarks", "comparison", "compiled", "devices", "distributed", "experiments", "recipes", "stored_runs"
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

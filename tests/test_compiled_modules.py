@@ -333,8 +333,9 @@ def test_pytorchs_generator_hands_values_from_one_derivative_to_the_next(monkeyp
     assert not eager_runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("generate", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("generate", [False, True])
 def test_random_derivatives_in_a_changing_order(seed, generate, monkeypatch):
     monkeypatch.setattr(backward, "MOST_EXTENSIONS", 2 + seed % 3)
 

@@ -342,7 +342,7 @@ def test_two_threads_step_their_own_games(backend):
         ("Alternating", "fast", 1013),
         ("Consensus", "fast", 499),
         ("Consensus", "func", 14983),
-        ("Consensus", "compile", 41),
+        pytest.param("Consensus", "compile", 41, marks=pytest.mark.slow),
     ],
 )
 def test_ctrl_c_at_any_line_leaves_everything_as_it_was(kind, backend, stride):
