@@ -8,6 +8,7 @@ from pathlib import Path
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 # These are libraries wherever they lie, as in a clone that is installed in editable mode.
 _LIBRARIES = frozenset({"curvgan", "torch", "numpy", "scipy"})
+_NOT_THE_USERS = sys.stdlib_module_names | _LIBRARIES
 
 
 @lru_cache(4096)
@@ -28,5 +29,5 @@ def is_users_module(name: str) -> bool:
     """Code without a file, as in a notebook, is the user's too."""
     file = getattr(sys.modules.get(name), "__file__", None)
     if file is None:
-        return name.partition(".")[0] not in sys.stdlib_module_names | _LIBRARIES
+        return name.partition(".")[0] not in _NOT_THE_USERS
     return is_users_file(name, file)

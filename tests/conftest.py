@@ -15,6 +15,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr("curvgan._training.loop._Writer.draw", lambda _: None)
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also compile every awkward game, which takes an hour")
 

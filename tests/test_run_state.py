@@ -11,7 +11,7 @@ pytest.importorskip("tyro")
 import curvgan
 from curvgan._cli.main import main
 from tests import oracles
-from tests.test_runs import checkpoint, config, contents, undrawn  # noqa: F401
+from tests.test_runs import checkpoint, config, contents
 from tests.test_train import assert_same_run, metrics, train
 
 MODEL = """

@@ -51,11 +51,6 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
         _plots.tiles_of(image[None])[0].save(f"photos/{number}.png")
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    monkeypatch.setattr(loop._Writer, "draw", lambda _: None)
-
-
 def checkpoint(run):
     return torch.load(Path(run, "checkpoint.pt"), weights_only=True)
 

@@ -11,7 +11,7 @@ pytest.importorskip("tyro")
 import curvgan
 from curvgan._cli.main import main
 from curvgan._training import builtin
-from tests.test_runs import checkpoint, config, undrawn  # noqa: F401
+from tests.test_runs import checkpoint, config
 from tests.test_train import RING, metrics, train
 
 STORED = Path(__file__).parent / "stored"

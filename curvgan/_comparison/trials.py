@@ -60,6 +60,11 @@ class Origin(NamedTuple):
             trainer.data, digest([RunFolder(path).current().checkpoint if path.is_dir() else path]), trainer.code
         )
 
+    def changes_since(self, earlier: "Origin", settings: Settings) -> list[str]:
+        data = [] if earlier.data == self.data else ["the data"]
+        start = [] if earlier.start == self.start else [str(settings.init_from)]
+        return data + start + edits_since(earlier.code, settings)
+
 
 class Trial(NamedTuple):
     method: str
@@ -98,9 +103,7 @@ class Trial(NamedTuple):
         """What the stored trial rests on that is no longer the same."""
         if record["format_version"] == 1:
             return self._changes_since_format_1(record)
-        data = [] if record["data"] == self.origin.data else ["the data"]
-        start = [] if record["start"] == self.origin.start else [str(self.settings.init_from)]
-        return data + start + edits_since(record["code"], self.settings)
+        return self.origin.changes_since(Origin(record["data"], record["start"], record["code"]), self.settings)
 
     def _changes_since_format_1(self, record: Mapping[str, Any]) -> list[str]:
         """It has one digest for the data and the files that the flags name, and none of what those import."""
@@ -138,7 +141,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     with folder.locked(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", CurvganWarning)
         expect_loose_solves(trial.settings)
-        record: Any = trial.stored() or {"format_version": FORMAT_VERSION, "curve": [], "warnings": [], "status": None}
+        record: Any = trial.stored() or {"curve": [], "warnings": [], "status": None}
 
         def save() -> None:
             record["warnings"] = list(dict.fromkeys([*record["warnings"], *(str(w.message) for w in caught)]))
@@ -159,7 +162,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
 
 def _train(trial: Trial, folder: RunFolder, curve: list[dict[str, Any]], save: Callable[[], None]) -> str:
     trainer, rules = trainer_for(trial.settings), trial.rules
-    if changes := trial._replace(origin=Origin.of(trainer)).changes_since(trial.stored() or {}):
+    if changes := Origin.of(trainer).changes_since(trial.origin, trial.settings):
         raise CurvganError(f"{', '.join(changes)} changed while the comparison ran. Run it again.")
     if folder.checkpoint.exists():
         trainer.load(read_checkpoint(folder.checkpoint))

@@ -1,7 +1,6 @@
 """The state that some of the user's code can reach: through closures, globals, attributes and containers."""
 
 import random
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -27,6 +26,7 @@ _ABSENT = object()
 _PLAIN = bool, int, float, complex, str, type(None), np.generic
 
 Undo = Callable[[], object]
+OtherGenerator = np.random.Generator | np.random.RandomState | random.Random  # other than PyTorch's
 
 
 class Route(NamedTuple):
@@ -61,8 +61,8 @@ class Reachable:
     def __init__(self, roots: Mapping[str, object], ignored: Collection[Tensor] = ()) -> None:
         self.values: dict[Route, object] = {}  # live tensors, plain values, and the states of generators
         self._keepers: list[Callable[[], Undo]] = []
-        seen: dict[int, object] = {id(tensor): tensor for tensor in ignored}
-        ignored_ids = set(seen)
+        seen: dict[int, object] = {}
+        ignored_ids = set(map(id, ignored))
         waiting = deque((Route((name,), name), root) for name, root in roots.items())
         while waiting and len(seen) < _MOST_OBJECTS:
             route, found = waiting.popleft()
@@ -96,7 +96,7 @@ class Reachable:
         self._keepers.append(partial(_keep_tensor, found))
 
     def _inside(self, route: Route, found: Any) -> Found:
-        if isinstance(found, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        if isinstance(found, torch.Generator | OtherGenerator):
             self._note_generator(route, found)
         elif isinstance(found, dict | list | deque | tuple | set):
             yield from self._items(route, found)
@@ -163,12 +163,11 @@ class Reachable:
 
     def _attributes(self, route: Route, owner: object) -> Found:
         tables = [vars(owner)]
-        home = sys.modules.get(type(owner).__module__)
         if isinstance(owner, nn.Module):
             kinds = "parameters", "buffers", "modules", "forward_hooks", "forward_pre_hooks"
             tables += [table for kind in kinds for table in registries([owner], kind) if isinstance(table, dict)]
         elif not isinstance(owner, SimpleNamespace | FunctionType) and not is_users_module(type(owner).__module__):
-            is_ours = getattr(home, "__name__", "").startswith("curvgan.")
+            is_ours = type(owner).__module__.startswith("curvgan.")
             for name, value in list(tables[0].items()):
                 if isinstance(value, Tensor | nn.Module) or (is_ours and name in ("__wrapped__", "functions")):
                     self._keepers.append(partial(_keep_entry, tables[0], name))
@@ -182,13 +181,13 @@ class Reachable:
         yield route.then(".__class__"), type(owner)
 
 
-def generator_state(generator: np.random.Generator | np.random.RandomState | random.Random) -> Any:
+def generator_state(generator: OtherGenerator) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
 
 
-def set_generator_state(generator: np.random.Generator | np.random.RandomState | random.Random, state: Any) -> None:
+def set_generator_state(generator: OtherGenerator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

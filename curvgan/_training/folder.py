@@ -68,11 +68,10 @@ class RunFolder:
 
     def own_files(self) -> list[Path]:
         """Those of the run in this folder. A file that has one of our names and is not ours is refused."""
-        if self._successor.is_dir():
-            return self.current().own_files()
-        files = self._listed()
-        config, checkpoint = stored.owner_of(self.config), stored.owner_of(self.checkpoint)
-        foreign = [path for path, ours in ((self.config, config), (self.checkpoint, checkpoint)) if ours is False]
+        run = self.current()
+        files = run.named_files()
+        config, checkpoint = stored.owner_of(run.config), stored.owner_of(run.checkpoint)
+        foreign = [path for path, ours in ((run.config, config), (run.checkpoint, checkpoint)) if ours is False]
         if foreign := foreign or ([] if config or checkpoint else files):
             raise UsageError(
                 f"{foreign[0]} was not written by curvgan train, so it is neither replaced nor deleted. Choose another "
@@ -80,8 +79,8 @@ class RunFolder:
             )
         return files
 
-    def _listed(self) -> list[Path]:
-        """The files that have our names."""
+    def named_files(self) -> list[Path]:
+        """Those that have our names, whoever wrote them."""
         logged = (stored.owner_of(self.config) or {}).get("tensorboard")  # format 1 did not mark its event files
         events = self.tensorboard.glob("events.out.*" + ("" if logged else EVENTS_SUFFIX))
         single = filter(os.path.lexists, (self.metrics, self.curves, self.data_picture, self.checkpoint, self.config))
@@ -97,23 +96,23 @@ class RunFolder:
 
         Several files cannot be replaced in one step, but a folder can be renamed in one. Until that rename the old run
         is untouched. After it the new run is whole in a subfolder, and stays so until all its files are copied out.
+        The lock must be held.
         """
-        self.finish_replacing()
         try:
             yield RunFolder(self._scratch)
             with writing(self.path):
                 self._scratch.rename(self._successor)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        self.finish_replacing()
+        self._finish_replacing()
 
-    def finish_replacing(self) -> None:
+    def _finish_replacing(self) -> None:
         """With the lock held. It can be cut short and repeated any number of times."""
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self._successor.is_dir():
-            sources = {self.path / file.relative_to(self._successor): file for file in self.current().own_files()}
+            sources = {self.path / file.relative_to(self._successor): file for file in self.current().named_files()}
             with writing(self.path):
-                for stale in (file for file in self._listed() if file not in sources):
+                for stale in (file for file in self.named_files() if file not in sources):
                     stale.unlink()
                 for target, source in sources.items():
                     with source.open("rb") as file:
@@ -135,7 +134,7 @@ class RunFolder:
         except OSError as error:
             raise CurvganError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
         with lock:
-            self.finish_replacing()
+            self._finish_replacing()
             yield
 
     def write_settings(self, settings: Settings) -> None:

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import random
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
@@ -16,13 +15,12 @@ from torch import Tensor, nn
 
 from curvgan._errors import CurvganError, warn
 from curvgan._origins import is_users_module
-from curvgan._state.reachable import generator_state, set_generator_state
+from curvgan._state.reachable import OtherGenerator, generator_state, set_generator_state
 from curvgan._torch_internals import is_module_plumbing, tree_map_only
 
 # Tensors, plain values, dicts, lists and tuples are stored as they are. Anything else is a dict with this key.
 _KIND = "curvgan kind"
 _PLAIN = bool, int, float, complex, str, bytes, type(None)
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _WAYS = "Use tensors, arrays, numbers, generators, containers of those, or objects with state_dict and load_state_dict."
 
 
@@ -67,7 +65,7 @@ class KeptState:
             return {_KIND: "array", "values": torch.from_numpy(value.copy())}
         if isinstance(value, torch.Generator):
             return {_KIND: "generator", "state": value.get_state()}
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, OtherGenerator):
             return {_KIND: "generator", "state": self._stored(generator_state(value), label, owners)}
         owners = owners | {id(value)}
         if isinstance(value, dict):
@@ -131,7 +129,7 @@ class KeptState:
             live[...] = values
         elif stored[_KIND] == "generator" and isinstance(live, torch.Generator):
             live.set_state(stored["state"])
-        elif stored[_KIND] == "generator" and isinstance(live, _GENERATORS):
+        elif stored[_KIND] == "generator" and isinstance(live, OtherGenerator):
             set_generator_state(live, self._loaded(stored["state"], None, label, written))
         elif stored[_KIND] == "object" and (_is_a_record if stored["state_dict"] is None else _has_a_state_dict)(live):
             try:
@@ -175,7 +173,7 @@ def _is_storable(value: object) -> bool:
         return all(map(_is_storable, value.values() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
-    kinds = Tensor, np.generic, torch.Generator, *_GENERATORS
+    kinds = Tensor | np.generic | torch.Generator | OtherGenerator
     return type(value) in _PLAIN or isinstance(value, kinds) or _has_a_state_dict(value) or _is_a_record(value)
 
 

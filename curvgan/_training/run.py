@@ -43,8 +43,7 @@ class Run:
     def __init__(self, setup: Setup, settings: Settings, state: Mapping[str, Any], steps: list[int]) -> None:
         self.game, self.modules, self.settings = setup.game, dict(setup.game.members), settings
         self.step, self.steps = int(state["step"]), steps
-        self._setup = setup
-        self.sampled_weights = state["averaged_players"]  # these stand in for the modules' own while sampling
+        self._setup, self._averaged = setup, state["averaged_players"]
         self.state, self.edited_files = setup.state, list[str]()
         self.has_samples = setup.sample is not None
 
@@ -55,12 +54,7 @@ class Run:
 
     def load(self, stored: Mapping[str, Any]) -> None:
         """Take the raw weights and the state of a checkpoint or snapshot, in the dtype that the game has now."""
-        trained, built = tensors_in(stored["players"])[0].dtype, tensors_in(weights_of(self.game))[0].dtype
-        state = stored["state"]
-        if trained != built:
-            state = tree_map_only(Tensor, lambda tensor: tensor.to(built) if tensor.dtype == trained else tensor, state)
-        load_weights(self.game, stored["players"])
-        self._setup.kept_state().resume(state)
+        _load(self._setup, stored)
 
     def __repr__(self) -> str:
         return f"Run(model={self.settings.model!r}, optimizer={self.settings.optimizer!r}, step={self.step})"
@@ -99,7 +93,7 @@ class Run:
         """What the model's ``Setup`` gives as its score, if it has one, with the weights that samples come from."""
         if self._setup.score is None:
             return None
-        with substituted(self.game, self.sampled_weights), self.game.preserved(), torch.enable_grad():
+        with substituted(self.game, self._averaged), self.game.preserved(), torch.enable_grad():
             seed_everything(0, -3)
             value = self._setup.score()
         if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
@@ -124,12 +118,21 @@ class Run:
             raise CurvganError(f"The count of samples must be an integer from 1 to {MAX_SAMPLES:,}, not {count!r}.")
         parts: list[Tensor] = []
         while sum(map(len, parts)) < count:
-            with substituted(self.game, self.sampled_weights), self.game.preserved(), torch.no_grad():
+            with substituted(self.game, self._averaged), self.game.preserved(), torch.no_grad():
                 seed_everything(seed, -2, len(parts))
                 parts.append(take(self._setup.sample))
             if not isinstance(parts[-1], Tensor) or not parts[-1].dim() or not len(parts[-1]):
                 raise CurvganError("Setup's sample must return a tensor with one row for each sample.")
         return torch.cat(parts)[:count]
+
+
+def _load(setup: Setup, stored: Mapping[str, Any]) -> None:
+    trained, built = tensors_in(stored["players"])[0].dtype, tensors_in(weights_of(setup.game))[0].dtype
+    state = stored["state"]
+    if trained != built:
+        state = tree_map_only(Tensor, lambda tensor: tensor.to(built) if tensor.dtype == trained else tensor, state)
+    load_weights(setup.game, stored["players"])
+    setup.kept_state().resume(state)
 
 
 def _walks(noise: Tensor, frames: int) -> Tensor:
@@ -160,11 +163,10 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
     place = device_named(built.device)
     with Snapshot(device=place):
         setup = setup_for(built, Ranks(place, enabled=False))
-    run = Run(setup, settings, state, steps)
-    run.load(state)
-    run.edited_files = edits_since(state["code"], built, ["model"])
+    _load(setup, state)
     averaged = {} if average is False else with_fitting_vectors(setup.game, state["averaged_players"])
     if average:
         load_weights(setup.game, averaged, whole=False)
-    run.sampled_weights = {} if average else averaged
+    run = Run(setup, settings, state | {"averaged_players": {} if average else averaged}, steps)
+    run.edited_files = edits_since(state["code"], built, ["model"])
     return run

@@ -72,11 +72,17 @@ def _paired(module: nn.Module, weights: dict[str, Tensor] | dict[str, nn.Paramet
         own = [key for key in weights if key not in constants or key in (f"{prefix}orig", f"{prefix}bar")]
         own = [key for key in own if key.startswith(prefix)] or own
         right = constants.get(f"{prefix}v{match['suffix']}")
-        for weight in (weights[key] for key in own[:1] if len(own) == 1):
-            hooks = registries([module], "forward_pre_hooks")[0].values()
-            tellers = module, *(hook for hook in hooks if f"{getattr(hook, 'name', '')}_" == prefix)
-            told = [dim for teller in tellers if type(dim := getattr(teller, "dim", None)) is int]
-            for dim in (dim for dim in (*told, 0, 1) if abs(dim) < weight.dim() and weight.shape[dim] == left.numel()):
-                fits = right is not None and right.numel() * left.numel() == weight.numel()
-                yield _Normalised(weight, dim, left, right if fits else None)
-                break
+        if len(own) != 1:
+            continue
+        weight = weights[own[0]]
+        if (dim := _axis_of_rows(module, prefix, weight, left.numel())) is not None:
+            fits = right is not None and right.numel() * left.numel() == weight.numel()
+            yield _Normalised(weight, dim, left, right if fits else None)
+
+
+def _axis_of_rows(module: nn.Module, prefix: str, weight: Tensor, rows: int) -> int | None:
+    """The one that the module or its hook names, or else the first of that length."""
+    hooks = registries([module], "forward_pre_hooks")[0].values()
+    tellers = module, *(hook for hook in hooks if f"{getattr(hook, 'name', '')}_" == prefix)
+    told = [dim for teller in tellers if type(dim := getattr(teller, "dim", None)) is int]
+    return next((dim for dim in (*told, 0, 1) if abs(dim) < weight.dim() and weight.shape[dim] == rows), None)
