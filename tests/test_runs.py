@@ -153,6 +153,8 @@ def test_a_pretrained_network_gets_its_own_size_and_normalisation():
     pixels = torch.randint(256, (3, 3, 16, 16))
     expected = network(pixel_values=(pixels / 255 - 0.1) / 0.9).last_hidden_state[:, 0]
     torch.testing.assert_close(scores.feature_network("vit", torch.device("cpu"))(pixels / 127.5 - 1), expected)
+    features, white = scores.feature_network("vit", torch.device("cpu")), torch.ones(1, 3, 16, 16)
+    torch.testing.assert_close(features(1.1 * white), features(white))
 
 
 def test_a_score_counts_each_real_image_once(undrawn):

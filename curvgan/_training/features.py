@@ -46,7 +46,7 @@ def _pretrained_features(name: str, device: torch.device) -> Features:
     network = getattr(network, "vision_model", network)  # a model such as CLIP has another part for text
 
     def features(images: Tensor) -> Tensor:
-        pixels = ((images + 1) * 127.5).round().byte().cpu().numpy()
+        pixels = ((images.clamp(-1, 1) + 1) * 127.5).round().byte().cpu().numpy()
         inputs = processor(list(pixels), input_data_format="channels_first", return_tensors="pt")
         try:
             hidden = network(pixel_values=inputs["pixel_values"].to(device)).last_hidden_state
