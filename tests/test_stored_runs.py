@@ -64,7 +64,7 @@ def test_format_one_keeps_its_defaults_whatever_todays_are(monkeypatch):
     expected, run = torch.load("images_v1/continued.pt", weights_only=True), curvgan.load_run("images_v1")
     for player, module in run.modules.items():
         for name, parameter in module.named_parameters():
-            torch.testing.assert_close(parameter.detach(), expected["players"][player][name], rtol=1e-5, atol=1e-7)
+            torch.testing.assert_close(parameter.detach(), expected["players"][player][name], rtol=1e-6, atol=1e-8)
 
 
 def test_every_command_takes_a_run_of_format_one():
