@@ -12,6 +12,7 @@ from curvgan._game.batches import Microbatches
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import linearize, mixed_hvp
+from curvgan._profiler.compiled import profile_compiled
 from curvgan._profiler.measure import profile
 from curvgan._rules import fast_double_backward
 from curvgan._training.run import load_run
@@ -46,4 +47,5 @@ __all__ = [
     "models",
     "optim",
     "profile",
+    "profile_compiled",
 ]

@@ -15,10 +15,16 @@ from curvgan._torch_internals import compiler_cache
 _DIGEST = 16
 
 
+# The folder of this package whose code each kind of entry follows from. A library's key is all of its code.
+_DEPENDS_ON = {"library": None, "kernel": "_kernels"}
+
+
 @cache
-def _installation() -> bytes:
-    """Changes with PyTorch, the processor's kind, and any line of this package."""
-    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+def _installation(kind: str) -> bytes:
+    """Changes with PyTorch, the processor's kind, and any line of the code that makes such entries."""
+    folder = _DEPENDS_ON.get(kind, ".")
+    files = [] if folder is None else (Path(__file__).parent / folder).rglob("*")
+    sources = sorted(path for path in files if path.suffix in (".py", ".cpp", ".h"))
     processor = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
     machine = torch.__version__, platform.python_version(), platform.libc_ver(), processor
     return _digest(repr(machine).encode() + b"".join(path.read_bytes() for path in sources))
@@ -29,7 +35,7 @@ def _digest(content: bytes) -> bytes:
 
 
 def _place(kind: str, key: object) -> Path:
-    return compiler_cache() / "curvgan" / f"{kind}-{_digest(_installation() + repr(key).encode()).hex()}"
+    return compiler_cache() / "curvgan" / f"{kind}-{_digest(_installation(kind) + repr(key).encode()).hex()}"
 
 
 def read(kind: str, key: object) -> bytes | None:

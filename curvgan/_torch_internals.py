@@ -542,6 +542,10 @@ def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
     return [*args, *(kwargs.get(own.name, own.default_value) for own in op._schema.arguments[len(args) :])]
 
 
+def schema_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def flattened(tensors: Sequence[Tensor]) -> Tensor:
     """Dense tensors, joined in one call. A single one gives a view."""
     return torch._utils._flatten_dense_tensors(tensors)
@@ -602,8 +606,9 @@ def build_cpp(source: str, folder: Path) -> bytes:
     """
     from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
 
+    flags = ["-fno-math-errno"]  # or no loop with a square root is vectorised
     (path := folder / "code.cpp").write_text(source)
-    builder = CppBuilder("code", str(path), CppTorchOptions(), str(folder))
+    builder = CppBuilder("code", str(path), CppTorchOptions(extra_flags=flags), str(folder))
     builder.build()
     return Path(builder.get_target_file_path()).read_bytes()
 

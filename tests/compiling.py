@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from curvgan._compiler.runtime import compiled_graph, plan
+from curvgan._kernels import races
 
 
 def without_the_cache(monkeypatch):
@@ -29,3 +30,15 @@ def built_plans():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiled_graph, "plan_for", lambda *args: plans.append(plan_for(*args)) or plans[-1])
         yield plans
+
+
+def let_win(monkeypatch, prefix):
+    """Kernels whose names start so win their races. No stored choice or plan is used."""
+    monkeypatch.setattr(
+        races,
+        "winner",
+        lambda _key, measure, _margin: next(
+            (name for name in measure().seconds if name.startswith(prefix)), races.STOCK
+        ),
+    )
+    without_the_cache(monkeypatch)

@@ -2,101 +2,21 @@
 
 import io
 import pickle
-import platform
 import random
-import re
-import shutil
-import subprocess
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import curvgan
-from curvgan._compiler.codegen.cpp.linking import program_of
 from curvgan._compiler.codegen.cpp.lowering import is_supported
-from curvgan._compiler.codegen.cpp.program import Operation
 from curvgan._compiler.codegen.splitting import split
-from curvgan._compiler.passes import choose_layouts, partition
-from curvgan._compiler.passes.functionalize import purified
-from curvgan._compiler.passes.trace import Answer, Signature, Trace
 from curvgan._compiler.runtime import cache, cuda_graph
 from tests import compiling, oracles
+from tests.generating import assert_as_eager, generate, left_to_pytorch, run, traced, work_in
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
-
-
-def traced(function, *inputs, vectors=0):
-    """With ``vectors``, the last so many inputs and all the results belong to a second phase."""
-    module = purified(function, inputs)
-    count = len(module.graph.output_node().args[0])
-    answers = {"all": Answer(1, vectors, slice(0, count), ())} if vectors else {}
-    signature = Signature(len(inputs) - vectors, 0 if vectors else count, False, answers)
-    return partition(choose_layouts(Trace(module, inputs, signature, [None] * count, None)))
-
-
-def generate(function, *inputs):
-    trace = traced(function, *inputs)
-    assert is_supported(trace.module.graph)
-    return program_of(trace.module, trace.phases)
-
-
-def run(program, *inputs):
-    return program.start(inputs).first
-
-
-def assert_as_eager(function, *inputs, tolerance=1e-11):
-    program, before = generate(function, *inputs), [tensor.clone() for tensor in inputs]
-    found, expected = run(program, *inputs), function(*inputs)
-    run(program, *map(torch.ones_like, inputs))  # which must not reach the earlier results
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-    torch.testing.assert_close(list(inputs), before, rtol=0, atol=0, equal_nan=True)
-    return program
-
-
-def left_to_pytorch(program):
-    return {
-        part.operator.name().removeprefix("aten::") for part in program.phases[0].parts if isinstance(part, Operation)
-    }
-
-
-def elementwise(a, b):
-    return [
-        *(a + b, torch.add(a, b, alpha=3), torch.sub(a, b, alpha=0.5), 2 - a, a * b, a / b, a / 3, -a, a.abs()),
-        *(a.sign(), a.reciprocal(), a.relu(), F.leaky_relu(a), torch.addcmul(a, a, b, value=2), a * torch.inf),
-        *(a**power for power in (1, 2, 3, -1, -2)),
-        *(a < b, a <= 0, a == b, a != 1, a > 0.1, a >= b),
-        *((a < b) & (a > 0), (a < b) | (a > 0), ~(a < b), a.logical_and(b), a.logical_or(b), a.logical_not()),
-        *((a < b).all(), ((a < b) | ~(a < b)).all(), torch.cat([a < b, b > 0])),
-        *(torch.where(a > b, a, 2 * b), a.masked_fill(b < 0, -torch.inf)),
-        *(aten.leaky_relu_backward(a, b, 0.2, False), aten.threshold_backward(a, b, 0), aten.tanh_backward(a, b)),
-        *(aten.sigmoid_backward(a, b), a.bool(), (a > 0) * b, a.float(), a.double(), torch.full_like(a, torch.nan)),
-        *(
-            a.exp(),
-            a.sqrt(),
-            a.rsqrt(),
-            a.sigmoid(),
-            F.softplus(a),
-            F.softplus(a, 3, 2),
-            aten.softplus_backward(a, b, 3, 2),
-        ),
-    ]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_arithmetic_on_every_pair_of_special_values(dtype):
-    values = torch.tensor([0, -0.0, 1, -1, 0.1, -2.5, 1e30, 1e-30, torch.inf, -torch.inf, torch.nan], dtype=dtype)
-    program = assert_as_eager(elementwise, values[:, None], values[None], tolerance=10 * torch.finfo(dtype).eps)
-    assert not left_to_pytorch(program)
-
-
-def test_our_hyperbolic_tangent_is_within_a_few_roundings():
-    sizes = torch.cat([torch.logspace(-38, 2, 50_000), torch.linspace(0, 12, 50_000), torch.tensor([torch.inf])])
-    x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
-    program = generate(lambda x: [x.tanh()], x)
-    assert not left_to_pytorch(program)
-    torch.testing.assert_close(run(program, x)[0].double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
 
 
 def shaped(x, w, m):
@@ -140,7 +60,7 @@ def test_what_no_rule_fits_is_left_to_pytorch():
         return [*pools, *resized, *rounded, *empty, x.max(1)[1], (x * 2)[counts].sin() * torch.tensor([2.0]), x**0.5]
 
     program = assert_as_eager(others, torch.rand(3, 2, 6, 6).double(), torch.tensor([0, 2]), torch.ones(0, 3))
-    assert {"avg_pool2d", "upsample_nearest2d", "sin", "index.Tensor"} <= left_to_pytorch(program)
+    assert {"div.Tensor_mode", "max.dim", "index.Tensor"} <= left_to_pytorch(program)
 
 
 MOVES = [
@@ -153,6 +73,11 @@ MOVES = [
     lambda a, b: (a.reshape(36, 6) @ b[0]).view(6, 6, 6) / 3,
     lambda a, b: a.tanh(),
     lambda a, b: a.flip(0),
+    lambda a, b: a.cumsum(1) / 3,
+    lambda a, b: a * b.softmax(-1),
+    lambda a, b: a - (a * b).mean((0, 1)),
+    lambda a, b: (a.reshape(72, 3) - b.reshape(72, 3).mean(0)).view(6, 6, 6),
+    lambda a, b: F.pad(a, (1, -1, 0, 0, -2, 2)),
     lambda a, b: torch.cat([a[:2], b[2:]]),
     lambda a, b: a.sum(0).expand(6, 6, 6) / 3,
     lambda a, b: a + a.transpose(0, 1),
@@ -200,9 +125,7 @@ def test_raw_memory_is_read_only_as_it_was_traced():
             run(program, wrong)
 
 
-@pytest.mark.parametrize(
-    "function", [lambda x: x.bfloat16() * 2, lambda x: x.as_strided((2,), (2,), 1) + 1, torch.fft.fft]
-)
+@pytest.mark.parametrize("function", [lambda x: x.half() * 2, lambda x: x.as_strided((2,), (2,), 1) + 1, torch.fft.fft])
 def test_other_types_and_raw_strides_go_to_pytorchs_generator(function):
     assert not is_supported(traced(lambda x: [function(x)], torch.ones(4)).module.graph)
 
@@ -264,21 +187,20 @@ def test_batch_norms_weight_gradient_keeps_its_digits_far_from_zero():
     assert errors["compiled"] <= 1.2 * errors["eager"]
 
 
-@pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"), reason="asks GCC"
-)
-@pytest.mark.parametrize("processor", ["haswell", "skylake-avx512"])
-def test_loops_with_a_choice_in_them_are_vectorised(processor, tmp_path):
-    def gates(a, b, c):
-        return [aten.threshold_backward(a + b, c, 0).sum(0), aten.leaky_relu_backward(a * b, c, 0.2, False) + 1]
+def test_loops_over_the_same_memory_are_joined():
+    def passes(x, y):
+        gated = torch.where(y > 0, x + y, 0)
+        return [gated.sum(0), (gated * y).sum(0), (gated * gated).view(10, 30, 64).mean(2)]
 
-    source = generate(gates, *torch.randn(3, 100, 64)).source
-    (tmp_path / "loops.cpp").write_text(source)
-    flags = "-O3", "-fno-tree-loop-vectorize", "-fopenmp", f"-march={processor}", "-fopt-info-vec-optimized"
-    report = subprocess.run(
-        ["g++", *flags, "-c", "loops.cpp"], cwd=tmp_path, capture_output=True, text=True, check=True
-    ).stderr
-    vectorised = {int(line) for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report)}
-    choices = [number for number, line in enumerate(source.splitlines(), 1) if " ? " in line and "result" in line]
-    assert len(choices) >= 2
-    assert all(vectorised & {number - 1, number} for number in choices)
+    x, y = torch.randn(2, 300, 64).double()
+    (loop,) = [work for work in work_in(assert_as_eager(passes, x, y)) if work.traffic > x.nbytes]
+    assert loop.traffic < 2.1 * x.nbytes  # both are read once, and nothing large is written
+
+
+def test_a_loop_is_not_joined_with_one_whose_whole_result_it_needs():
+    def passes(x, y):
+        square = (x * y + x).sin()
+        centred = square - square.mean(0)
+        return [square, square + square.T, centred, (centred * square).sum(1), square.roll(1, 0) * square]
+
+    assert_as_eager(passes, *torch.randn(2, 32, 32).double())

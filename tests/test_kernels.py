@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 
 import curvgan
 from curvgan import _cache
-from curvgan._kernels import building, choice, native
+from curvgan._kernels import building, choice, native, races
 from curvgan._kernels.problem import Problem
 from curvgan._layout import Layout
 from curvgan.optim._updates import Updates
@@ -94,6 +95,25 @@ def test_a_few_channels_beside_many(few, dtype, tolerance):
 @pytest.mark.parametrize(
     "geometry",
     [
+        (4, (3, 32), 1, (16, 110), (4, 4), (2, 2), (1, 1)),
+        (1, (20, 3), 1, (13, 60), (9, 9), (1, 1), (4, 4)),
+        (2, (7, 1), 1, (5, 4), (2, 3), (1, 1), (3, 3)),
+        (1, (1, 5), 1, (1, 200), (1, 2), (1, 5), (0, 0)),
+    ],
+)
+def test_patches_are_spread_over_a_thin_result(geometry, threads):
+    assert "spread" in assert_all_kernels_right(cases(*geometry, dtype=torch.float32), threads, 1e-5)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 3), (2, 2)), ((5, 4), (2, 2)), ((4, 5), (3, 2)), ((1, 2), (2, 3))])
+def test_phases_that_lack_a_tap(kernel, stride):
+    assert "direct" in assert_all_kernels_right(cases(2, (64, 5), 1, (11, 12), kernel, stride, (1, 0)), 2)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(
+    "geometry",
+    [
         (30, (32, 16), 1, (11, 14), (3, 3), (1, 1), (1, 1)),
         (1, (16, 48), 6, (66, 64), (3, 3), (1, 1), (0, 3)),
         (1, (16, 16), 7, (16, 16), (3, 3), (1, 1), (1, 1)),
@@ -155,6 +175,10 @@ def test_a_change_of_layout_is_pytorchs(shape, dtype):
             assert found.is_contiguous(memory_format=layout)
 
 
+def fix_times(monkeypatch, seconds, was_quiet=True):
+    monkeypatch.setattr(races, "timed", lambda contestants: races.Times(seconds(contestants), was_quiet))
+
+
 @pytest.fixture
 def fresh_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(_cache, "compiler_cache", lambda: tmp_path)
@@ -165,9 +189,7 @@ def fresh_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("ours", "uses_ours"), [(0.5, True), (0.99, False), (2.0, False)])
 def test_a_kernel_is_used_only_where_it_wins_and_is_timed_once(ours, uses_ours, fresh_cache, monkeypatch):
     timings, calls, bound = [], [], native.bound
-    monkeypatch.setattr(
-        choice, "_timed", lambda own, *_: timings.append(1) or dict.fromkeys(own, ours) | {choice.STOCK: 1}
-    )
+    fix_times(monkeypatch, lambda own: timings.append(1) or dict.fromkeys(own, ours) | {choice.STOCK: 1})
     monkeypatch.setattr(native, "bound", lambda *a: lambda *o, kernel=bound(*a): calls.append(kernel(*o)))  # noqa: B008
     problem, operands, expected = next(cases(8, (32, 32), 1, (16, 16), (1, 1), (1, 1), (0, 0)))
     for _ in range(2):
@@ -178,6 +200,47 @@ def test_a_kernel_is_used_only_where_it_wins_and_is_timed_once(ours, uses_ours, 
     entry.write_bytes(entry.read_bytes()[:-1])
     choice.solve(problem, *operands)
     assert len(timings) == 2
+
+
+@pytest.mark.parametrize(
+    ("was_quiet", "hours", "is_timed_again"),
+    [(False, 0.5, False), (False, 2, True), (True, 48, False), (True, 800, True)],
+)
+def test_a_choice_expires_and_soon_if_the_machine_was_busy(was_quiet, hours, is_timed_again, fresh_cache, monkeypatch):
+    now = time.time()
+    assert races.winner("key", lambda: races.Times({"a": 1, "b": 2}, was_quiet), 1) == "a"
+    monkeypatch.setattr(time, "time", lambda: now + hours * 3600)
+    assert races.winner("key", lambda: races.Times({"a": 2, "b": 1}, True), 1) == ("b" if is_timed_again else "a")
+
+
+def test_a_choice_is_not_changed_for_noise(fresh_cache, monkeypatch):
+    now = time.time()
+    races.winner("key", lambda: races.Times({"a": 1, "b": 2}, False), 1)
+    monkeypatch.setattr(time, "time", lambda: now + 7200)
+    assert races.winner("key", lambda: races.Times({"a": 1, "b": 0.97}, True), 1) == "a"
+
+
+@pytest.mark.parametrize("share", [0.5, 1.0])
+def test_a_race_is_quiet_only_if_the_thread_had_its_core(share, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(time, "thread_time", lambda: share * clock[0])
+    contestants = {name: lambda cost=cost: clock.__setitem__(0, clock[0] + cost) for name, cost in (("a", 2), ("b", 5))}
+    assert races.timed(contestants) == ({"a": 2, "b": 5}, share == 1)
+
+
+def test_a_stored_plan_expires_with_its_kernels(fresh_cache, monkeypatch):
+    timings, now, layer, x = [], time.time(), nn.Conv2d(16, 16, 3), torch.randn(4, 16, 16, 16)
+    fix_times(monkeypatch, lambda own: timings.append(1) or dict.fromkeys(own, 1), was_quiet=False)
+
+    def races_in_a_new_compilation(hours):
+        monkeypatch.setattr(time, "time", lambda: now + hours * 3600)
+        compiled, before = curvgan.compile(lambda x: layer(x).square().sum(), strict=True), len(timings)
+        for _ in range(3):
+            compiled(x).backward()
+        return len(timings) - before
+
+    assert [races_in_a_new_compilation(hours) for hours in (0, 0.5, 2)] == [2, 0, 2]
 
 
 def test_a_library_is_built_once_for_all_processes_and_again_if_damaged(fresh_cache, monkeypatch):
@@ -206,7 +269,7 @@ def test_a_compiled_step_on_our_kernels_is_the_plain_one(fresh_cache, monkeypatc
         winners.add([*solvers][1].split()[0])
         return {name: -1.0 if place == 1 else 1.0 for place, name in enumerate(solvers)}
 
-    monkeypatch.setattr(choice, "_timed", ours_win)
+    fix_times(monkeypatch, ours_win)
     monkeypatch.setattr(choice, "LEAST_FLOPS", 0)
     G = nn.Sequential(
         nn.ConvTranspose2d(3, 16, 4, 2, 1), nn.Tanh(), nn.Conv2d(16, 16, 3, padding=1, groups=16)
@@ -223,14 +286,14 @@ def test_a_compiled_step_on_our_kernels_is_the_plain_one(fresh_cache, monkeypatc
     expected = oracles.field(game) + oracles.grad(slope @ slope / 2, game.parameters())
     optimizer.step()
     assert oracles.error(start - oracles.weights(game), expected) < 1e-11
-    assert winners == {"winograd", "direct", "depthwise"}
+    assert winners >= {"winograd", "direct", "depthwise"}
 
 
 def test_generated_float32_code_for_a_dcgan_with_winograd_linked_in(fresh_cache, monkeypatch):
     def winograd_wins(solvers, *_):
         return {name: 0.0 if name.startswith("winograd") else 1.0 for name in solvers}
 
-    monkeypatch.setattr(choice, "_timed", winograd_wins)
+    fix_times(monkeypatch, winograd_wins)
     monkeypatch.setattr(choice, "LEAST_FLOPS", 0)
     G, D = curvgan.models.dcgan(size=32, width=16)
     real, z = torch.randn(16, 3, 32, 32), torch.randn(16, 100, 1, 1)
@@ -265,7 +328,7 @@ def test_a_grouped_weight_gradient_is_right_where_the_batch_stride_is_ambiguous(
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_added_line_on_our_kernels_keeps_values_and_layouts(layout, fresh_cache, monkeypatch):
     timed = []
-    monkeypatch.setattr(choice, "_timed", lambda own, *_: timed.append(1) or dict.fromkeys(own, 0) | {choice.STOCK: 1})
+    fix_times(monkeypatch, lambda own: timed.append(1) or dict.fromkeys(own, 0) | {choice.STOCK: 1})
     monkeypatch.setattr(choice, "LEAST_EAGER_FLOPS", 0)
     D = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.ConvTranspose2d(16, 16, 4, 2, 1), nn.Tanh(), nn.Flatten(2))
     D, x = (
@@ -288,7 +351,7 @@ def test_the_added_line_on_our_kernels_keeps_values_and_layouts(layout, fresh_ca
 @pytest.mark.parametrize("last", [torch.abs, torch.sgn])
 def test_our_kernels_get_no_gradient_that_lacks_memory(last, layout, fresh_cache, monkeypatch):
     """The derivative of ``sgn``, and so the second of ``abs``, is a tensor of zeros with no storage."""
-    monkeypatch.setattr(choice, "_timed", lambda own, *_: dict.fromkeys(own, 0) | {choice.STOCK: 1})
+    fix_times(monkeypatch, lambda own: dict.fromkeys(own, 0) | {choice.STOCK: 1})
     monkeypatch.setattr(choice, "LEAST_EAGER_FLOPS", 0)
     D, results = nn.Conv2d(16, 16, 3).double(), []
     x = torch.randn(2, 16, 6, 6).double().contiguous(memory_format=layout).requires_grad_()

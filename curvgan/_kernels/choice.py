@@ -1,7 +1,5 @@
-"""Chooses each convolution's kernel by timing them all once. The choice is kept on disk, so that results repeat."""
+"""Chooses each convolution's kernel by timing them all."""
 
-import math
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,17 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan import _cache
-from curvgan._kernels import native, stock
+from curvgan._kernels import native, races, stock
 from curvgan._kernels.problem import Problem
+from curvgan._kernels.races import STOCK, Times
 
 Solver = Callable[[Tensor, Tensor], Tensor]
 
-STOCK = "pytorch"
 LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
 LEAST_EAGER_FLOPS = 20_000_000  # for a caller who has not asked to wait for a compiler
-_UNMEASURED = "direct", "depthwise"  # for less work than that
-_ROUNDS = 3
+_UNMEASURED = "spread", "matrix", "direct", "depthwise"  # for less work than that
 _MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise
 _FRESH_PAGES = 1.15  # what PyTorch's result costs more inside a step, where its memory is not the last call's
 LAST = torch.channels_last
@@ -90,18 +86,22 @@ def threads_for(flops: int) -> int:
 
 
 def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]) -> native.Library | None:
-    """For generated code, in which our kernels write into memory that is in use already. ``None`` is PyTorch's."""
-    candidates = {} if torch.are_deterministic_algorithms_enabled() else native.candidates(p, dtype)
+    """For generated code, in which our kernels write into memory that is in use already. ``None`` is PyTorch's.
+
+    In bfloat16, PyTorch's kernel competes with our float32 ones.
+    """
+    wide = torch.promote_types(dtype, torch.float32)
+    candidates = {} if torch.are_deterministic_algorithms_enabled() else native.candidates(p, wide)
     if p.flops < LEAST_FLOPS:
         return next((own for name, own in candidates.items() if name in _UNMEASURED and own.load()), None)
 
-    def times() -> dict[str, float]:
+    def times() -> Times:
         shapes = zip((p.large, p.small, p.weight), strides, strict=True)
-        operands = [torch.empty_strided(*own, dtype=dtype, device="cpu").fill_(0.5) for own in shapes]
-        first, second = (operand for place, operand in enumerate(operands) if place != p.place)
+        operands = [torch.empty_strided(*own, dtype=wide, device="cpu").fill_(0.5) for own in shapes]
+        given = [operand.to(dtype) for place, operand in enumerate(operands) if place != p.place]
         kernels = {name: native.bound(own, p, *operands) for name, own in native.built(candidates).items()}
-        ours: Any = {name: lambda *_, kernel=kernel: kernel(*operands) for name, kernel in kernels.items()}
-        return _timed({STOCK: partial(by_pytorch, p), **ours}, first, second)
+        ours = {name: partial(kernel, *operands) for name, kernel in kernels.items()}
+        return races.timed({STOCK: partial(by_pytorch, p, *given), **ours})
 
     return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin=_FRESH_PAGES)
 
@@ -111,9 +111,9 @@ def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Call
     if key not in _solvers:
         candidates = native.candidates(p, first.dtype)
 
-        def times() -> dict[str, float]:
+        def times() -> Times:
             solvers = {name: ours(own, p, first, second) for name, own in native.built(candidates).items()}
-            return _timed({STOCK: plain, **solvers}, first, second)
+            return races.timed({name: partial(own, first, second) for name, own in {STOCK: plain, **solvers}.items()})
 
         library = _fastest(key, candidates, times, margin=_MARGIN)
         _solvers[key] = library and ours(library, p, first, second)
@@ -121,23 +121,7 @@ def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Call
 
 
 def _fastest(
-    key: object, candidates: dict[str, native.Library], measure: Callable[[], dict[str, float]], margin: float
+    key: object, candidates: dict[str, native.Library], measure: Callable[[], Times], margin: float
 ) -> native.Library | None:
-    def name() -> bytes:
-        (times := measure())[STOCK] *= margin
-        return min(times, key=times.__getitem__).encode()
-
-    library = candidates.get(_cache.remembered("kernel", key, name).decode()) if candidates else None
+    library = candidates.get(races.winner(key, measure, margin)) if candidates else None
     return library if library and library.load() else None
-
-
-def _timed(solvers: dict[str, Solver], first: Tensor, second: Tensor) -> dict[str, float]:
-    """The least of a few turns each. One that is far behind after its warm-up drops out."""
-    times, _held = dict.fromkeys(solvers, math.inf), native.workspace()
-    for turn in range(1 + _ROUNDS):
-        for name, solver in solvers.items():
-            if turn < 2 or times[name] < 1.4 * min(times.values()):
-                start = time.perf_counter()
-                solver(first, second)
-                times[name] = min(times[name], time.perf_counter() - start)
-    return times

@@ -8,6 +8,9 @@
 #include <type_traits>
 #include <utility>
 #include <omp.h>
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
@@ -27,6 +30,42 @@ constexpr Index Lanes = VectorBytes / sizeof(T);
 static INLINE Vector& at(const T* place) { return *(Vector*)place; }
 static INLINE Index parts(Index size, Index part) { return (size + part - 1) / part; }
 static INLINE Index share(Index size, Index number, Index count) { return size * number / count; }
+
+static void count_up(Index* table, Index count, Index step) {
+  for (Index i = 0; i < count; i++) table[i] = i * step;
+}
+
+// The first lanes of a vector, for the end of a row. The memory beyond them is not touched, and loads as zeros.
+struct Leading {
+  const Index count;
+
+  explicit Leading(Index wanted) : count(std::clamp(wanted, Index(0), Lanes)) {}
+#if defined(__AVX512F__)
+  const __mmask16 mask = (1 << count * sizeof(T) / 4) - 1;
+  INLINE Vector load(const T* place) const { return (Vector)_mm512_maskz_loadu_ps(mask, place); }
+  INLINE void store(T* place, Vector value) const { _mm512_mask_storeu_ps(place, mask, (__m512)value); }
+#elif defined(__AVX2__)
+  const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T) / 4), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  INLINE Vector load(const T* place) const { return (Vector)_mm256_maskload_ps((const float*)place, mask); }
+  INLINE void store(T* place, Vector value) const { _mm256_maskstore_ps((float*)place, mask, (__m256)value); }
+#else
+  INLINE Vector load(const T* place) const {
+    Vector value = {};
+    UNROLLED for (int lane = 0; lane < Lanes; lane++) value[lane] = lane < count ? place[lane] : 0;
+    return value;
+  }
+  INLINE void store(T* place, Vector value) const {
+    for (int lane = 0; lane < count; lane++) place[lane] = value[lane];
+  }
+#endif
+};
+
+// So many entries that lie side by side, and then zeros up to `size`.
+static INLINE void copy_padded(T* to, const T* from, Index count, Index size) {
+  Index i = 0;
+  for (; i + Lanes <= count; i += Lanes) at(to + i) = at(from + i);
+  for (; i < size; i += Lanes) Leading(size - i).store(to + i, Leading(count - i).load(from + i));
+}
 
 // The entries of one half of each, in turns.
 template <int Half, int... Place>
@@ -70,6 +109,10 @@ struct Image {
   Index image_stride, channel_stride, stride[2];
 
   INLINE bool has(Index y, Index x) const { return 0 <= y && y < size[0] && 0 <= x && x < size[1]; }
+  bool is_dense() const { return (channel_stride == 1 || channels == 1) && stride[1] == channels; }
+  bool has_even_pixels() const {
+    return (channel_stride == 1 || channels == 1) && stride[0] == size[1] * stride[1] && image_stride == size[0] * stride[0];
+  }
   INLINE Index offset(Index image, Index group, Index y, Index x) const {
     return image * image_stride + group * channels * channel_stride + y * stride[0] + x * stride[1];
   }
@@ -117,9 +160,16 @@ static int panel_width(Index columns) {
   return vectors % 3 == 0 && (Widest > 2 || vectors % 2) ? 3 : vectors % 2 == 0 ? 2 : 1;
 }
 
+// Memory that the next product will need. This one fetches it into the cache as it goes.
+struct Stretch {
+  const T* first = nullptr;
+  Index size = 0;
+};
+
 template <int Rows, int Width, typename Emit>
 static INLINE void multiply_tile(
-    const T* a, const Index* rows, Index first, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit) {
+    const T* a, const Index* rows, Index first, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit,
+    const char*& soon, Index pace) {
   const T* starts[Rows];
   Vector sums[Rows][Width];
   UNROLLED for (int row = 0; row < Rows; row++) {
@@ -127,6 +177,7 @@ static INLINE void multiply_tile(
     UNROLLED for (int v = 0; v < Width; v++) sums[row][v] = Vector{};
   }
   for (const Index* step = steps; step != steps + depth; step++, b += b_stride) {
+    __builtin_prefetch(soon += pace, 0, 2);
     Vector right[Width];
     UNROLLED for (int v = 0; v < Width; v++) right[v] = at(b + v * Lanes);
     UNROLLED for (int row = 0; row < Rows; row++) {
@@ -140,13 +191,16 @@ static INLINE void multiply_tile(
 
 template <int Width, typename Emit>
 static __attribute__((noinline)) void multiply_panel(
-    const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit) {
+    const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit,
+    Stretch next = {}) {
   constexpr int Rows = Width == 1 || (Width == 2 && Widest > 2) ? 8 : Width == 3 && Widest == 2 ? 4 : 6;  // as many sums as the registers hold
+  const char* soon = (const char*)(next.first ? next.first : b);
+  const Index pace = std::min(Index(64), parts(next.size * sizeof(T), std::max(parts(count, Rows) * depth, Index(1))));
   Index row = 0;
-  for (; row + Rows <= count; row += Rows, emit.between_tiles()) multiply_tile<Rows, Width>(a, rows, row, steps, depth, b, b_stride, emit);
-  if (Rows > 4 && row + 4 <= count) multiply_tile<4, Width>(a, rows, row, steps, depth, b, b_stride, emit), row += 4;
-  if (row + 2 <= count) multiply_tile<2, Width>(a, rows, row, steps, depth, b, b_stride, emit), row += 2;
-  if (row < count) multiply_tile<1, Width>(a, rows, row, steps, depth, b, b_stride, emit);
+  for (; row + Rows <= count; row += Rows, emit.between_tiles()) multiply_tile<Rows, Width>(a, rows, row, steps, depth, b, b_stride, emit, soon, pace);
+  if (Rows > 4 && row + 4 <= count) multiply_tile<4, Width>(a, rows, row, steps, depth, b, b_stride, emit, soon, pace), row += 4;
+  if (row + 2 <= count) multiply_tile<2, Width>(a, rows, row, steps, depth, b, b_stride, emit, soon, pace), row += 2;
+  if (row < count) multiply_tile<1, Width>(a, rows, row, steps, depth, b, b_stride, emit, soon, pace);
 }
 
 // A product with one panel, whose left factor has the entries a[rows[i] + steps[k]]: patches are read where they lie.

@@ -54,7 +54,15 @@ struct Patches {
     }
 #pragma omp for
     for (Index row = 0; row < (is_copied ? p.images * height : 0); row++) {
-      for (Index j = 0, i = row % height + y.origin; j < width; j++) {
+      const Index i = row % height + y.origin;
+      if (p.groups == 1 && source.is_dense()) {
+        const Index first = std::clamp(-x.origin, Index(0), width), last = std::clamp(source.size[1] - x.origin, first, width);
+        const T* from = images + source.offset(row / height, 0, i, first + x.origin);
+        copy_padded(data + row * line, from, 0, first * channels);
+        copy_padded(data + row * line + first * channels, from, source.has(i, 0) * (last - first) * channels, line - first * channels);
+        continue;
+      }
+      for (Index j = 0; j < width; j++) {
         const bool inside = source.has(i, j + x.origin);
         for (Index group = 0; group < p.groups; group++) {
           T* to = data + group * group_size + row * line + j * channels;
@@ -73,42 +81,10 @@ struct Patches {
 
   // So many entries, and then zeros.
   static INLINE void copy_row(T* to, const T* from, Index stride, Index count, Index size) {
-    Index c = 0;
-    for (; stride == 1 && c + Lanes <= count; c += Lanes) at(to + c) = at(from + c);
-    for (; c < size; c++) to[c] = c < count ? from[c * stride] : 0;
+    if (stride == 1 || count <= 1) return copy_padded(to, from, count, size);
+    for (Index c = 0; c < size; c++) to[c] = c < count ? from[c * stride] : 0;
   }
 };
-
-// With a few columns, as beside an image, most lanes would idle. So the vectors run along each patch instead.
-template <int Columns>
-static void multiply_thin(const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Write write) {
-  constexpr int Rows = Widest;
-  for (Index first = 0; first < count; first += Rows) {
-    const T* starts[Rows];
-    Vector sums[Rows][Columns] = {};
-    UNROLLED for (int row = 0; row < Rows; row++) starts[row] = a + rows[std::min(first + row, count - 1)];
-    for (Index k = 0; k < depth; k += Lanes)
-      UNROLLED for (int row = 0; row < Rows; row++) {
-        const Vector left = at(starts[row] + steps[k]);
-        UNROLLED for (int column = 0; column < Columns; column++) sums[row][column] += left * at(b + column * depth + k);
-      }
-    constexpr auto places = std::make_integer_sequence<int, Lanes>{};
-    UNROLLED for (int row = 0; row < Rows; row++) {
-      // Each zip halves the terms of a sum, and leaves the columns side by side.
-      auto fold = [&](Vector x, Vector y) { return zipped<0>(x, y, places) + zipped<1>(x, y, places); };
-      auto own = [&](int column) { return column < Columns ? sums[row][column] : Vector{}; };
-      Vector sum = Columns == 1 ? own(0) : Columns == 2 ? fold(own(0), own(1)) : fold(fold(own(0), own(2)), fold(own(1), own(3)));
-      constexpr int Kept = Columns == 3 ? 4 : Columns;
-      T* result = write.result + (first + row) * write.stride;
-      UNROLLED for (int column = 0; column < Columns; column++) {
-        T total = sum[column];
-        UNROLLED for (int lane = column + Kept; lane < Lanes; lane += Kept) total += sum[lane];
-        result[column] = total;
-      }
-    }
-    if (first % 8 == 0) write.between_tiles();
-  }
-}
 
 static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight, char* memory) {
   constexpr Index Block = 96;  // patches that stay in cache while all panels pass
@@ -118,18 +94,16 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
   const Index columns = y.phases * x.phases * target.channels, depth = patches.depth, inputs = patches.source.channels;
   const int width = panel_width(columns);
   const Index span = width * Lanes, panels = parts(columns, span), blocks = parts(patches.count, Block);
-  const bool is_thin = columns <= Lanes / 2 && columns <= 4 && inputs % Lanes == 0;
   Arena arena{memory};
   patches.reserve(arena);
   T* packed = arena.take(p.groups * panels * depth * span);
-  const bool packs_vectors = !is_thin && inputs % Lanes == 0 && target.channels % Lanes == 0;
+  const bool packs_vectors = inputs % Lanes == 0 && target.channels % Lanes == 0;
   T* staged = arena.take(packs_vectors * p.threads * Filters::size(p));
   if (!memory) return arena.used;
 
   const Index in_stride = up ? p.small_stride : p.large_stride, out_stride = up ? p.large_stride : p.small_stride;
-  const bool is_dense = !up && columns % span == 0 && target.channel_stride == 1 &&
-                        target.stride[0] == target.size[1] * target.stride[1] &&
-                        target.image_stride == target.size[0] * target.stride[0];
+  const bool is_dense = !up && columns % span == 0 && target.has_even_pixels();
+  const bool has_plain_rows = !up && target.has_even_pixels();
   // The most results that lie side by side, and never straddle two phases.
   const Index run = target.channel_stride != 1 ? 1 : target.channels % Lanes == 0 ? Lanes : target.channels % 4 == 0 && Lanes > 4 ? 4 : 1;
 #pragma omp parallel num_threads(p.threads)
@@ -167,9 +141,8 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
           const auto [i, j] = tap_at(phase, tap);
           const bool exists = column < columns && i < p.kernel[0] && j < p.kernel[1];
           const T* entry = filter + i * p.tap_stride[0] + j * p.tap_stride[1];
-          const Index step = is_thin ? 1 : span;
-          T* place = packed + panel * depth * span + tap * inputs * step + lane * (is_thin ? depth : 1);
-          for (Index c = 0; c < inputs; c++) place[c * step] = exists ? entry[c * in_stride] : 0;
+          T* place = packed + (panel * depth + tap * inputs) * span + lane;
+          for (Index c = 0; c < inputs; c++) place[c * span] = exists ? entry[c * in_stride] : 0;
         }
       }
     }
@@ -189,11 +162,20 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
       Ahead pair[] = {patches.ahead(group, first + Block, first + 2 * Block, panel, panels, Block / 8),
                       {next + share(later, panel, panels), next + share(later, panel + 1, panels), Block / 8}};
       const T *a = patches.data + group * patches.group_size, *b = packed + (group * panels + panel) * depth * span;
-      const Write write = is_dense ? Write{place, target.stride[1], false, pair} : Write{results, span, false, pair};
-      static constexpr decltype(&multiply_thin<1>) thin[] = {multiply_thin<1>, multiply_thin<2>, multiply_thin<3>, multiply_thin<4>};
-      if (is_thin) thin[columns - 1](a, patches.rows + first, count, patches.steps, depth, b, write);
-      else multiply(width, a, patches.rows + first, count, patches.steps, depth, b, span, write);
-      if (is_dense) continue;
+      Write write = is_dense ? Write{place, target.stride[1], false, pair} : Write{results, span, false, pair};
+      // Where the stride does not divide the kernel, a phase lacks its first taps. A panel within one phase skips them.
+      const Index phase = start / target.channels;
+      const bool is_one_phase = up && phase == (std::min(columns, start + span) - 1) / target.channels;
+      const auto [first_down, first_across] = tap_at(phase, 0);
+      const Index skipped_down = is_one_phase && y.taps > 1 && first_down >= p.kernel[0];
+      const Index skipped_across = is_one_phase && x.taps > 1 && first_across >= p.kernel[1];
+      for (Index i = skipped_down; i < (skipped_across ? y.taps : skipped_down + 1); i++, write.adds = true) {
+        const Index begin = (i * x.taps + skipped_across) * inputs, end = skipped_across ? (i + 1) * x.taps * inputs : depth;
+        multiply(width, a, patches.rows + first, count, patches.steps + begin, end - begin, b + begin * span, span, write);
+      }
+      for (Index row = 0, used = std::min(span, columns - start); has_plain_rows && !is_dense && row < count; row++)
+        copy_padded(place + row * target.stride[1], results + row * span, used, used);
+      if (has_plain_rows) continue;
       for (Index row = 0; known != first && row < count; row++) {
         const uint32_t line = uint32_t(first + row) / uint32_t(x.positions);
         image[row] = line / uint32_t(y.positions);
@@ -235,6 +217,7 @@ static Index weight_gradient(const Problem& p, T* large, const T* small, T* weig
   const Index span = width * Lanes, panels = parts(columns, span), all = p.groups * panels, size = all * depth * span;
   const Index copies = depth * columns > 16 * patches.count && all >= p.threads ? 1 : copies_for(p, patches.count, 64, size);
   const Index teams = p.threads / copies;
+  const bool is_in_place = p.small.has_even_pixels() && p.small.stride[1] == span && columns == span;
   Arena arena{memory};
   patches.reserve(arena);
   T* sums = arena.take(copies * size);
@@ -254,20 +237,24 @@ static Index weight_gradient(const Problem& p, T* large, const T* small, T* weig
       for (Index first = begin; first < end; first += Block) {
         const Index count = std::min(Block, end - first);
         for (Index row = 0; row < count; row++) {
+          if (p.small.has_even_pixels()) {
+            pixels[row] = (first + row) * p.small.stride[1];
+            continue;
+          }
           const uint32_t line = uint32_t(first + row) / uint32_t(p.small.size[1]), image = line / uint32_t(p.small.size[0]);
           pixels[row] = p.small.offset(image, 0, line - image * p.small.size[0], first + row - line * p.small.size[1]);
         }
         for (Index panel = share(all, team, teams); panel < share(all, team + 1, teams); panel++) {
           const Index group = panel / panels, start = panel % panels * span;
           const T* channel = small + (group * columns + start) * p.small.channel_stride;
-          for (Index row = 0; row < count; row++)
+          for (Index row = 0; !is_in_place && row < count; row++)
             Patches::copy_row(packed + row * span, channel + pixels[row], p.small.channel_stride, std::min(span, columns - start), span);
           const Index part = panel % panels, later = p.groups == 1 && p.small.channel_stride == 1 ? Block * columns : 0;
           const T* next = small + pixels[count - 1];
           Ahead pair[] = {patches.ahead(group, first + Block, first + 2 * Block, part, panels, depth / 8),
                           {next + share(later, part, panels), next + share(later, part + 1, panels), depth / 8}};
           multiply(width, patches.data + group * patches.group_size, patches.steps, depth, patches.rows + first, count,
-                   packed, span, Write{sums + copy * size + panel * depth * span, span, first > begin, pair});
+                   is_in_place ? channel + pixels[0] : packed, span, Write{sums + copy * size + panel * depth * span, span, first > begin, pair});
         }
       }
     }

@@ -12,19 +12,26 @@ struct WriteSome {
   INLINE void between_tiles() const {}
   INLINE void operator()(Index row, Index column, Vector sum) const {
     T* place = result + row * stride + column;
-    if (column + Lanes <= columns) at(place) = adds ? at(place) + sum : sum;
-    else for (Index lane = 0; lane < columns - column; lane++) place[lane] = adds ? place[lane] + sum[lane] : sum[lane];
+    if (column + Lanes <= columns) return void(at(place) = adds ? at(place) + sum : sum);
+    const Leading leading(columns - column);
+    leading.store(place, adds ? leading.load(place) + sum : sum);
   }
 };
 
 // Copies so many lines of the right factor, each with zeros up to the length `padded`.
 static void pack(const Product& p, const T* right, Index lines, Index padded, T* packed) {
-  const Index whole = p.right_stride[1] == 1 ? p.columns / Lanes * Lanes : 0;
+  // Of a factor that lies transposed, whole squares are turned by vectors.
+  const bool has_rows = p.right_stride[1] == 1, has_columns = p.right_stride[0] == 1 && !has_rows;
+  const Index turned = has_columns ? p.columns / Lanes * Lanes : 0, turned_lines = lines / Lanes * Lanes;
+  for (Index column = 0; column < turned; column += Lanes)
+    for (Index step = 0; step < turned_lines; step += Lanes)
+      transpose(right + column * p.right_stride[1] + step, p.right_stride[1], packed + step * padded + column, padded);
   for (Index step = 0; step < lines; step++) {
+    const Index done = step < turned_lines ? turned : 0;
     T* line = packed + step * padded;
     const T* from = right + step * p.right_stride[0];
-    for (Index column = 0; column < padded; column += Lanes) at(line + column) = column < whole ? at(from + column) : Vector{};
-    for (Index column = whole; column < p.columns; column++) line[column] = from[column * p.right_stride[1]];
+    copy_padded(line + done, from, has_rows ? p.columns : 0, padded - done);
+    for (Index column = done; !has_rows && column < p.columns; column++) line[column] = from[column * p.right_stride[1]];
   }
 }
 
@@ -59,7 +66,7 @@ static Index multiply_all(const Product& p, const T* left, const T* right, T* re
 }
 
 // Threads share the batch, as the loops around this do: the rows, or for a weight's gradient the depth.
-extern "C" Index product(const Product* problem, const T* left, const T* right, T* result, char* memory) {
+static Index product(const Product* problem, const T* left, const T* right, T* result, char* memory) {
   const Product& p = *problem;
   if (p.threads == 1) return multiply_all(p, left, right, result, memory);
   const bool is_summed = p.depth > std::max(p.rows, p.columns);
@@ -83,6 +90,28 @@ extern "C" Index product(const Product* problem, const T* left, const T* right, 
 #pragma omp simd
     for (Index i = 0; i < entries; i++) result[i] += terms[number * entries + i];
   }
+  return 0;
+}
+
+struct Batch {
+  Product each;
+  Index count, left_stride, right_stride;
+};
+
+// Each thread takes whole products, if there are enough of them.
+extern "C" Index products(const Batch* batch, const T* left, const T* right, T* result, char* memory) {
+  Product own = batch->each;
+  const Index teams = batch->count >= own.threads ? own.threads : 1, entries = own.rows * own.columns;
+  own.threads /= teams;
+  const Index each = product(&own, nullptr, nullptr, nullptr, nullptr);
+  if (!memory) return each * teams;
+  auto run = [&](Index team) {
+    for (Index i = share(batch->count, team, teams); i < share(batch->count, team + 1, teams); i++)
+      product(&own, left + i * batch->left_stride, right + i * batch->right_stride, result + i * entries, memory + team * each);
+  };
+  if (teams == 1) return run(0), 0;
+#pragma omp parallel for num_threads(teams)
+  for (Index team = 0; team < teams; team++) run(team);
   return 0;
 }
 

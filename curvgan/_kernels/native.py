@@ -29,6 +29,7 @@ _HEADERS = {
     "winograd_wide": ["filters.h", "winograd.h"],
 }
 _MOST_PIXELS = 2**30  # they are counted in 32 bits
+_MOST_PADDING = 1.45  # times the multiplications
 _LEAST_SIDE = 16  # of a matrix that is worth transposing by vectors
 
 
@@ -88,8 +89,32 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
         found["matrix"] = Library("matrix", dtype)
     if is_product and (blas := Library("blas", dtype)).load() is not None and blas.load().is_usable():
         found["blas"] = blas
+    if _has_a_thin_result(problem, lanes):
+        found["spread"] = Library("spread", dtype)
     skips_phases = any(s > 1 and d > 1 for s, d in zip(problem.stride, problem.dilation, strict=True))
     return found if problem.direction == "to_large" and skips_phases else found | {"direct": direct}
+
+
+def with_whole_vectors(problem: Problem, dtype: torch.dtype) -> Problem:
+    """With a few more channels, if Winograd's kernels can then take it."""
+    direct = Library("direct", dtype).load()
+    if direct is None or problem.groups > 1 or not winograd.schemes(problem):
+        return problem
+    lanes = direct.lanes()
+    large, small = (-(-channels // lanes) * lanes for channels in problem.group_channels)
+    if large * small > _MOST_PADDING * math.prod(problem.group_channels):
+        return problem
+    return problem._replace(
+        large=(problem.large[0], large, *problem.large[2:]),
+        small=(problem.small[0], small, *problem.small[2:]),
+        weight=(small, large, *problem.weight[2:]),
+    )
+
+
+def _has_a_thin_result(problem: Problem, lanes: int) -> bool:
+    is_plain = problem.groups == 1 and problem.dilation == (1, 1)
+    can_spread = problem.direction == "to_large" or (problem.direction == "to_small" and problem.stride == (1, 1))
+    return is_plain and can_spread and problem.result[1] < lanes
 
 
 def built(libraries: Mapping[str, Library]) -> dict[str, Library]:

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from curvgan._text import shape
+
 Pair = tuple[int, int]
 Direction = Literal["to_small", "to_large", "to_weight"]
 
@@ -19,6 +21,10 @@ class Problem(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+
+    def __str__(self) -> str:
+        stride = f"/{max(self.stride)}" * (max(self.stride) > 1)
+        return f"{self.direction} {shape(self.large)} * {shape(self.weight)}{stride}"
 
     @property
     def result(self) -> tuple[int, ...]:
@@ -41,8 +47,8 @@ class Problem(NamedTuple):
         """Those of ``struct Problem`` in ``common.h``, from the strides of the three operands."""
         images = [
             field
-            for shape, channels, own in zip((self.large, self.small), self.group_channels, strides, strict=False)
-            for field in (channels, *shape[2:], *own)
+            for sizes, channels, own in zip((self.large, self.small), self.group_channels, strides, strict=False)
+            for field in (channels, *sizes[2:], *own)
         ]
         geometry = *self.weight[2:], *self.stride, *self.padding, *self.dilation
         group_stride = self.group_channels[1] * strides[2][0]

@@ -1,8 +1,5 @@
 // SGD, RMSprop and Adam, as torch.optim defines them. A first sweep only looks, so a failed update changes nothing.
 #include <cmath>
-#if defined(__AVX__)
-#include <immintrin.h>
-#endif
 
 enum Kind { Sgd, RmsProp, Adam };
 

@@ -62,7 +62,8 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
         for (Index point = 0; point < Points; point++, in.fetch(), out.fetch())
           for (Index column = 0; column < outer; column += span)
             multiply(width, from + point * inner, rows, count, steps, inner, filters + point * point_size + column * inner,
-                     span, Write{to + point * outer + column, to_size, false});
+                     span, Write{to + point * outer + column, to_size, false},
+                     Stretch{filters + point * point_size + (column + span) * inner, span * inner});
         for (Index tile = 0; tile < count; tile++)
           t.move<Up, true>(Up ? large : small, group, first + tile, to + tile * to_size, spare);
       }
@@ -136,7 +137,8 @@ EXPORT(to_weight) {
           for (Index point = 0; point < Points; point++, one.fetch(), other.fetch())
             for (Index column = 0; column < t.filters; column += span)
               multiply(width, V + point * t.depth, rows, t.depth, steps, count, Y + point * t.filters + column, t.small_size,
-                       Write{own + point * point_size + column * t.depth, span, first > begin});
+                       Write{own + point * point_size + column * t.depth, span, first > begin},
+                       Stretch{own + point * point_size + (column + span) * t.depth, span * t.depth});
           for (Index channel = 0; copies == 1 && next == end && channel < channels; channel += Lanes) finish(group, channel, own);
         }
       }

@@ -107,10 +107,6 @@ struct Tiling {
   }
 };
 
-static void count_up(Index* table, Index count, Index step) {
-  for (Index i = 0; i < count; i++) table[i] = i * step;
-}
-
 // The widest panel that divides these columns.
 static int whole_panel(Index columns) {
   const int width = panel_width(columns);

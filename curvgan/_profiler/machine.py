@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from curvgan._profiler.records import Machine
+from curvgan._profiler.records import Machine, Peaks
 from curvgan.measure import interleaved
 
 _CHAIN = 200
@@ -27,3 +27,15 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
         }
         ms = interleaved(work, device, rounds=5)
     return Machine(2 * weight.numel() * batch * side**2 / ms["convolution"] * 1e3, ms["chain"] / _CHAIN)
+
+
+def measure_peaks() -> Peaks:
+    """The product is also tried as a convolution, since PyTorch's library for either may be slow on this processor."""
+    cpu, side = torch.device("cpu"), 1024
+    a, b, result = torch.ones(3, side, side, dtype=torch.float32, device=cpu)
+    image, kernel = a.view(1, 32, 32, side).permute(0, 3, 1, 2), b.view(side, side, 1, 1)
+    with torch.autocast("cpu", enabled=False):
+        products = {"matrix": lambda: torch.mm(a, b, out=result), "convolution": lambda: F.conv2d(image, kernel)}
+        product_ms = min(interleaved(products, cpu, rounds=5).values())
+        sum_ms = interleaved({"sum": lambda: torch.add(a, b, out=result)}, cpu, rounds=20)["sum"]
+    return Peaks(2 * side**3 / product_ms * 1e3, 3 * a.nbytes / sum_ms * 1e3)

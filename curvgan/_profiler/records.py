@@ -60,6 +60,14 @@ class Machine:
 
 
 @dataclass
+class Peaks:
+    """What the processor reaches in float32, on a large matrix product and on a sum of tensors of 4 MiB."""
+
+    flops_per_second: float
+    bytes_per_second: float
+
+
+@dataclass
 class Measurement:
     """One backend's product. Only the first four fields are measured where ``totals_only`` is set."""
 

@@ -1,10 +1,12 @@
 """Puts our own convolutions in, with images in channels-last, and products perhaps in reduced precision."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from curvgan._compiler.passes import volumes
 from curvgan._compiler.passes.convolutions import convolution, weight_gradient
 from curvgan._compiler.passes.functionalize import purified
 from curvgan._compiler.passes.trace import Trace, in_order_of
@@ -23,6 +25,9 @@ _AVERAGING = {
     aten.avg_pool3d_backward.default: (aten.avg_pool3d, 3),
 }
 _ANY_LAYOUT = (
+    *("_prelu_kernel", "_prelu_kernel_backward", "_adaptive_avg_pool2d_backward", "_safe_softmax", "_softmax"),
+    *("reflection_pad2d_backward", "max_pool2d_with_indices_backward", "slice_backward", "select_backward"),
+    *(f"{name}_backward" for name in ("gelu", "silu", "mish", "elu", "hardtanh", "hardswish", "glu")),
     *("convolution_backward", "leaky_relu_backward", "softplus_backward", "threshold_backward", *_RESAMPLING),
     *("_to_copy", "_unsafe_view", "_adaptive_avg_pool2d", "_unsafe_index"),
 )
@@ -56,7 +61,7 @@ def _laid_out_as(argument: Any, traced: object) -> Any:
 
 
 def _is_large_product(a: Tensor, b: Tensor) -> bool:
-    return a.is_cpu and a.dtype == torch.float32 and a.numel() * b.shape[1] >= _LARGE_PRODUCT
+    return a.is_cpu and a.dtype in (torch.float32, torch.bfloat16) and a.numel() * b.shape[1] >= _LARGE_PRODUCT
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -65,6 +70,17 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.T.is_contiguous() and not a.is_contiguous():
         return weight_gradient(b[..., None, None], [rows, columns, 1, 1], a.T[..., None, None], *plain).flatten(1)
     return convolution(a[..., None, None], [rows, columns, 1, 1], b.T[..., None, None], *plain).flatten(1)
+
+
+def _any_product(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b) if _is_large_product(a, b) else a @ b
+
+
+def _is_a_product(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> bool:
+    """Whether a convolution's kernel is as large as its image, as at either end of a DCGAN."""
+    _, padding, dilation, is_transposed, output_padding, groups = geometry
+    covers = set(x.shape[2:]) == {1} if is_transposed else x.shape[2:] == weight.shape[2:]
+    return x.is_cpu and covers and groups == 1 and set(dilation) == {1} and not any((*padding, *output_padding))
 
 
 def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any, *geometry: Any) -> Tensor:
@@ -83,6 +99,7 @@ class _Rewriter(fx.Interpreter):
         self._after_vectors = set(trace.module.graph.find_nodes(op="placeholder")[trace.signature.inputs :])
         # Each entry holds its key's tensor, so that the id stays that tensor's.
         self._operands: dict[tuple[int, torch.dtype | None, torch.memory_format | None], tuple[Tensor, Tensor]] = {}
+        self._volumes = volumes.Volumes()
         self._gated: dict[int, tuple[Tensor, Tensor]] = {}
 
     def run_node(self, n: fx.Node) -> Any:
@@ -107,16 +124,11 @@ class _Rewriter(fx.Interpreter):
             return in_order_of(args[0].new_zeros(args[1], **kwargs), args[2])
         if is_view_operator(target):  # the traced strides no longer hold
             return args[0].reshape(args[1])
-        if target is aten.convolution.default and args[0].dim() in (3, 4) and args[0].is_floating_point():
-            (x, weight), bias, geometry = map(as_image, args[:2]), args[2], in_the_plane(args[3:])
-            shape = result_shape(x.shape, weight.shape, geometry)
-            y = convolution(self._operand(x), shape, self._operand(weight, None if weight.is_cpu else LAST), *geometry)
-            y = y.to(x.dtype) if bias is None else y.to(x.dtype) + bias[:, None, None]
-            return y.squeeze(2) if args[0].dim() == 3 else y
-        if target is aten.convolution_backward.default and args[0].dim() in (3, 4) and list(args[-1]) == _WEIGHT_ALONE:
-            (grad, x, weight), geometry = map(as_image, args[:3]), in_the_plane(args[4:-1])
-            result = weight_gradient(self._operand(x), weight.shape, self._operand(grad), *geometry).to(x.dtype)
-            return None, result.squeeze(2) if args[0].dim() == 3 else result, None
+        if target is aten.convolution.default and (y := self._convolution(args[0], args[1], args[3:])) is not None:
+            return y if args[2] is None else y + args[2].view(-1, *[1] * (y.dim() - 2))
+        is_for_weight = target is aten.convolution_backward.default and list(args[-1]) == _WEIGHT_ALONE
+        if is_for_weight and (result := self._weight_gradient(args[0], args[1], args[2], args[4:-1])) is not None:
+            return None, result, None
         # A gate's result has its argument's signs and is kept anyway.
         if target is aten.leaky_relu.default and min(args[1:], default=0) >= 0:
             self._gated[id(args[0])] = args[0], (result := target(*args))
@@ -137,6 +149,31 @@ class _Rewriter(fx.Interpreter):
         if target in (aten.mm.default, aten.addmm.default) and not kwargs and _is_large_product(*args[-2:]):
             return _product(*args) if len(args) == 2 else args[0] + _product(*args[1:])
         return target(*args, **kwargs)
+
+    def _convolution(self, x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> Tensor | None:
+        """``None`` leaves it to PyTorch."""
+        if not x.is_floating_point():
+            return None
+        is_transposed = geometry[3]
+        if self._dtype is None and _is_a_product(x, weight, geometry):
+            y = _any_product(x.flatten(1), weight.flatten(1) if is_transposed else weight.flatten(1).T)
+            return y.reshape(len(x), -1, *(weight.shape[2:] if is_transposed else [1] * (x.dim() - 2)))
+        if x.dim() == 5:
+            return self._volumes.convolution(x, weight, geometry) if volumes.fits(x, geometry) else None
+        image, filters, plane = as_image(x), as_image(weight), in_the_plane(geometry)
+        shape, layout = result_shape(image.shape, filters.shape, plane), None if weight.is_cpu else LAST
+        y = convolution(self._operand(image), shape, self._operand(filters, layout), *plane).to(x.dtype)
+        return y.squeeze(2) if x.dim() == 3 else y
+
+    def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> Tensor | None:
+        if self._dtype is None and _is_a_product(x, weight, geometry):
+            small, large = (x, grad) if geometry[3] else (grad, x)
+            return _any_product(small.flatten(1).T, large.flatten(1)).reshape(weight.shape)
+        if x.dim() == 5:
+            return self._volumes.weight_gradient(x, grad, weight.shape, geometry) if volumes.fits(x, geometry) else None
+        operands = self._operand(as_image(x)), as_image(weight).shape, self._operand(as_image(grad))
+        result = weight_gradient(*operands, *in_the_plane(geometry)).to(x.dtype)
+        return result.squeeze(2) if x.dim() == 3 else result
 
     def _operand(self, tensor: Tensor, layout: torch.memory_format | None = LAST) -> Tensor:
         """Converted once, however many products use it."""

@@ -1,7 +1,9 @@
 """Keeps generated plans for later processes, which then neither trace nor compile them. They still verify them."""
 
 import io
+import math
 import pickle
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +13,7 @@ from curvgan import _cache
 from curvgan._compiler.graph import name_of
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
+from curvgan._kernels.races import noting_expiries
 from curvgan._settings import kernel_choices
 
 
@@ -21,10 +24,13 @@ def plan_for(job: Job, target: Target) -> Plan:
     if stored := _cache.read("plan", key):
         # PyTorch runs code from this folder anyway. Whatever it has dropped from there is generated again.
         with COMPILING, suppress(Exception):
-            return pickle.loads(stored)
-    plan = build_plan(job, target)
+            expires, plan = pickle.loads(stored)
+            if time.time() < expires:
+                return plan
+    with noting_expiries() as expiries:  # a plan has its kernels built in
+        plan = build_plan(job, target)
     with COMPILING, suppress(pickle.PicklingError):
-        _Pickler(file := io.BytesIO()).dump(plan)
+        _Pickler(file := io.BytesIO()).dump((min(expiries, default=math.inf), plan))
         _cache.write("plan", key, file.getvalue())
     return plan
 

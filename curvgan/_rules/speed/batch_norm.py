@@ -17,7 +17,7 @@ from torch import Tensor
 from curvgan._rules.cures.grafting import grafted, plain_value
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.speculation import is_speculating
-from curvgan._torch_internals import batch_norm_with_statistics, in_transform, is_batched
+from curvgan._torch_internals import batch_norm_with_statistics, in_trace, in_transform, is_batched
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -118,10 +118,15 @@ class _BatchNormBackward(torch.autograd.Function):
         g, x, gamma, mean, r, mean_gh, mean_g = ctx.saved_tensors
         a = torch.zeros_like(x) if a is None else a
         b, c = (torch.zeros_like(r) if cotangent is None else cotangent for cotangent in (b, c))
-        if torch.is_grad_enabled() or x.dtype.itemsize < 4 or is_batched(a, b, c):
+        if (
+            torch.is_grad_enabled()
+            or (x.dtype.itemsize < 4 and not (in_trace() and gamma.dtype == r.dtype))
+            or is_batched(a, b, c)
+        ):
             return *_second_in_primitives(g, x, gamma, ctx.eps, a, b, c), None, None, None, None
 
         for_g, for_x, for_gamma, *_ = wanted(ctx)
+        g, x, a = (t.to(r.dtype) for t in (g, x, a))
         n = x.numel() // x.shape[1]
         channel = (-1,) + (1,) * (x.dim() - 2)
         grad_g, sum_ah, sum_a = _native_backward(a, x, gamma, mean, r, for_x=for_g)

@@ -1,4 +1,4 @@
-"""Routes batch, instance and layer normalisation to the BatchNorm rule.
+"""Routes batch, instance and layer normalisation to the BatchNorm rule, and in a trace to ``sample_norms.py``.
 
 PyTorch's own second derivatives of these layers treat the saved statistics as constants, so a third derivative,
 which any gradient penalty needs, comes out wrong.
@@ -17,7 +17,7 @@ from curvgan._errors import UnsupportedError
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
 from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
-from curvgan._rules.speed.instance_norm import standardised_instances
+from curvgan._rules.speed.sample_norms import Extent, standardised, standardised_channels
 from curvgan._torch_internals import in_forward_mode, native_norms
 
 
@@ -56,7 +56,7 @@ def _instance_norm(
     if math.prod(input.shape[2:]) < 2 or not _per_channel(input, running_mean, running_var, weight, bias):
         return NotImplemented
     if is_speculating() and running_mean is None and running_var is None:
-        return standardised_instances(input, weight, bias, eps)
+        return standardised_channels(input, 1, weight, bias, eps)
     batch = len(input)
     weights, biases, means, variances = (
         None if t is None else t.repeat(batch) for t in (weight, bias, running_mean, running_var)
@@ -80,10 +80,25 @@ def _layer_norm(
     shapes = [input.shape[-len(shape) :], *(t.shape for t in (weight, bias) if t is not None)]
     if input.numel() == 0 or any(other != shape for other in shapes):
         return NotImplemented
+    if is_speculating():
+        return standardised(input, Extent(len(shape)), weight, bias, eps)
     rows = input.contiguous().view(1, -1, math.prod(shape)).to(torch.promote_types(input.dtype, torch.float32))
     y = batch_norm(rows, None, None, None, None, 0.0, eps).view(input.shape)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    if input.dim() < 3 or not _per_channel(input, weight, bias):
+        return NotImplemented
+    return standardised_channels(input, input.shape[1] // num_groups, weight, bias, eps)
 
 
 def _per_channel(x: Tensor, *vectors: Tensor | None) -> bool:
@@ -143,3 +158,4 @@ STATISTICS_RULES: dict[Any, Any] = {
     torch.instance_norm: _in_aten_order(_instance_norm),
 }
 RULES: dict[Any, Any] = {**STATISTICS_RULES, F.layer_norm: cure(_layer_norm), torch.layer_norm: cure(_layer_norm)}
+TRACED_RULES: dict[Any, Any] = dict.fromkeys([F.group_norm, torch.group_norm], cure(_group_norm))

@@ -1,153 +1,139 @@
-"""Collects the work of a trace in order: loops, our kernels, and PyTorch's operators."""
+"""The kinds of work in generated code. Each says which windows on memory it reads and writes."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import torch
-from torch import Tensor
-
-from curvgan._compiler.codegen.cpp import loops
-from curvgan._compiler.codegen.cpp.values import Buffer, Form, Formula, Value, View, cast, viewed, views_in
+from curvgan._compiler.codegen.cpp.values import Sizes, Value, View, restrided, views_in
 from curvgan._kernels.native import Library
 
-_UNROLLED = 4  # terms of a sum, up to which it is a formula
+
+class Store(NamedTuple):
+    """Unless it ``is_written``, only the rest of its own loop reads the target, which then needs no memory."""
+
+    target: View
+    value: Value
+    is_written: bool = True
+
+
+class Reduction(NamedTuple):
+    """The target has the value's shape, and no stride along the axes that are reduced."""
+
+    target: View
+    value: Value
+    kind: Literal["sum", "max"]
+    divisor: int
 
 
 class Loop(NamedTuple):
-    """Writes the first view. If ``is_elementwise``, it may do so over an operand that lies alike."""
+    """One pass over a shape, the last axis innermost. An output may read what an earlier one stores at its place."""
+
+    outputs: tuple[Store | Reduction, ...]
+    origins: tuple[str, ...]  # the operators that a profile names
+
+    @property
+    def shape(self) -> Sizes:
+        return self.outputs[0].target.shape
+
+    @property
+    def reads(self) -> list[View]:
+        return list(dict.fromkeys(view for output in self.outputs for view in views_in(output.value)))
+
+    @property
+    def writes(self) -> list[View]:
+        return [output.target for output in self.outputs]
+
+    def over(self, shape: Sizes, strides_of: Callable[[View], Sizes]) -> "Loop":
+        """The same work, with other axes."""
+
+        def moved(view: View) -> View:
+            return view._replace(shape=shape, strides=strides_of(view))
+
+        outputs = (
+            own._replace(target=moved(own.target), value=restrided(own.value, shape, moved)) for own in self.outputs
+        )
+        return self._replace(outputs=tuple(outputs))
+
+    def in_order_of(self, leader: View) -> "Loop":
+        """In that view's memory order. Neighbours that every view runs through evenly become one axis."""
+        views, runs = [*self.reads, *self.writes], list[list[int]]()
+        for axis in sorted(range(len(self.shape)), key=lambda axis: -(leader.strides[axis] or math.inf)):
+            if (size := self.shape[axis]) == 1:
+                continue
+            if runs and all(view.strides[runs[-1][-1]] == size * view.strides[axis] for view in views):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        if not runs:
+            return self.over((1,), lambda _: (0,))
+        shape = tuple(math.prod(self.shape[axis] for axis in run) for run in runs)
+        return self.over(shape, lambda view: tuple(view.strides[run[-1]] for run in runs))
+
+
+class Routine(NamedTuple):
+    """A C++ function's parameters and body. It takes the views that it writes, those that it reads, and its scratch.
+
+    Attributes:
+        in_place: The written views that may lie over a read one with the same strides.
+    """
 
     code: str
-    views: Sequence[View]
-    is_elementwise: bool
+    writes: Sequence[View]
+    reads: Sequence[View]
+    origins: tuple[str, ...]
+    scratch: Sequence[View] = ()
+    in_place: Sequence[View] = ()
 
 
 class KernelCall(NamedTuple):
-    """Takes a description, three operands and scratch memory."""
+    """Takes a description, three operands and scratch memory. It writes the operand at ``place``."""
 
     library: Library
     symbol: str
     fields: Sequence[int]
-    views: Sequence[View]
+    operands: Sequence[View]
+    place: int
+    scratch: View
+    title: str
+    flops: int
+
+    @property
+    def reads(self) -> list[View]:
+        return [view for place, view in enumerate(self.operands) if place != self.place]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.operands[self.place]]
 
 
 class OperatorCall(NamedTuple):
     operator: Any
     args: Any
     kwargs: Any
-    views: Sequence[View]  # those in the arguments
+    reads: Sequence[View]  # those in the arguments
     results: Sequence[View | None]
+    title: str
+    flops: int
+
+    @property
+    def writes(self) -> list[View]:
+        return [view for view in self.results if view]
 
 
 class End(NamedTuple):
-    """Of a phase. It took the ``given`` tensors, and returns the ``views``."""
+    """Of a phase. It took the ``given`` tensors, and returns those that it ``reads``."""
 
     given: Sequence[View]
-    views: Sequence[View]
+    reads: Sequence[View]
+    writes: Sequence[View] = ()
 
 
-Instruction = Loop | KernelCall | OperatorCall | End
+Instruction = Loop | Routine | KernelCall | OperatorCall | End
 
 
-class Instructions(list[Instruction]):
-    def __init__(self) -> None:
-        self._stored: dict[tuple[Value, Form], View] = {}
-        self._sums: dict[tuple[Value, tuple[int, ...], int], View] = {}
-
-    def end(self, given: Sequence[View], results: Sequence[View]) -> None:
-        self.append(End(given, results))
-        self._stored.clear()  # a later phase may run without this one
-        self._sums.clear()
-
-    def needed(self) -> list[Instruction]:
-        kept, read = list[Instruction](), set[Buffer]()
-        for instruction in reversed(self):
-            if not isinstance(instruction, Loop) or instruction.views[0].buffer in read:
-                kept.append(instruction)
-                read.update(view.buffer for view in instruction.views)
-        return kept[::-1]
-
-    def write(self, target: Any, value: Value) -> None:
-        if math.prod(target.shape):
-            self.append(Loop(*loops.storing(target, value), is_elementwise=target.is_whole))
-
-    def stored(self, value: Value, form: Form | None = None) -> View:
-        """In a dense ``form``, or else as it lies."""
-        if isinstance(value, View) and (form is None or form.matches(value.strides)):
-            return value._replace(strides=form.strides) if form else value
-        form = form or _natural_form(value)
-        if (value, form) not in self._stored:
-            self.write(self._stored.setdefault((value, form), form.new()), value)
-        return self._stored[value, form]
-
-    def broadcast(self, value: Value, shape: Sequence[int]) -> Value:
-        """A formula is stored first, or it would be computed again for each repeat."""
-        if value.shape == tuple(shape):
-            return value
-        if math.prod(shape) > math.prod(value.shape) and views_in(value):
-            value = self.stored(value)
-        return viewed(value, lambda tensor: tensor.expand(shape))
-
-    def reshaped(self, value: Value, form: Form) -> Value:
-        """If that needs a copy, it has this form where it can."""
-        try:
-            return viewed(value, lambda tensor: tensor.view(form.shape))
-        except RuntimeError:
-            pass
-        try:
-            source = viewed(target := form.new(), lambda tensor: tensor.view(value.shape))
-        except RuntimeError:
-            source = viewed(target := Form.ordered(form.shape, form.dtype).new(), lambda t: t.view(value.shape))
-        self.write(source, value)
-        return target
-
-    def assembled(self, form: Form, parts: Sequence[tuple[Callable[[Tensor], Tensor], Value]]) -> View:
-        """Each value is written into its window of a new tensor, in turn."""
-        whole = form.new()
-        for window, value in parts:
-            target = viewed(whole, window)
-            self.write(target, self.broadcast(cast(value, form.dtype), target.shape))
-        return whole
-
-    def summed(self, value: Value, axes: Sequence[int], divisor: int = 1) -> Value:
-        """Over these axes, which stay with size 1. Long sums are taken and divided in float64, and so rounded once."""
-        if math.prod(value.shape[axis] for axis in axes) <= _UNROLLED:
-            for axis in axes:
-                value = _unrolled(value, axis)
-            return _divided(value, divisor)
-        if (key := (value, tuple(axes), divisor)) not in self._sums:
-            self._sums[key] = self._long_sum(value, axes, divisor)
-        return self._sums[key]
-
-    def _long_sum(self, value: Value, axes: Sequence[int], divisor: int) -> View:
-        shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
-        sums = Form.ordered(shape, torch.float64, _natural_form(value).strides).new()
-        spread: Any = viewed(sums, lambda tensor: tensor.expand(value.shape))
-        parts = torch.get_num_threads() if math.prod(value.shape) >= loops.PARALLEL else 1
-        copies, count = loops.copies_of(spread, value, parts), math.prod(shape)
-        sums.buffer.size *= copies
-        self.append(Loop(*loops.adding(spread, value, parts), is_elementwise=False))
-        terms = [sums._replace(offset=copy * count) for copy in range(copies)]
-        return self.stored(cast(_divided(_sum_of(terms, torch.float64), divisor), value.dtype))
-
-    def run(self, library: Library, symbol: str, fields: Sequence[int], *operands: View) -> None:
-        size = library.scratch_for(symbol, fields)
-        self.append(KernelCall(library, symbol, fields, [*operands, View(Buffer(size), (size,), (1,), torch.uint8, 0)]))
-
-
-def _natural_form(value: Value) -> Form:
-    largest = max(views_in(value), key=lambda view: view.footprint, default=None)
-    return Form.ordered(value.shape, value.dtype, largest.strides if largest else ())
-
-
-def _unrolled(value: Value, axis: int) -> Value:
-    terms = [viewed(value, lambda t, at=at: t.narrow(axis, at, 1)) for at in range(value.shape[axis])]  # type: ignore[misc]
-    return terms[0] if len(terms) == 1 else _sum_of(terms, value.dtype)
-
-
-def _divided(value: Value, divisor: int) -> Value:
-    return value if divisor == 1 else Formula(f"{{0}} / {divisor}", value.shape, value.dtype, (value,))
-
-
-def _sum_of(terms: Sequence[Value], dtype: torch.dtype) -> Formula:
-    return Formula(" + ".join(f"{{{place}}}" for place in range(len(terms))), terms[0].shape, dtype, tuple(terms))
+def arguments_in(instruction: Instruction) -> list[View]:
+    """All the memory that it touches, in the order in which a C++ function takes that."""
+    if isinstance(instruction, KernelCall):
+        return [*instruction.operands, instruction.scratch]
+    scratch = instruction.scratch if isinstance(instruction, Routine) else ()
+    return [*instruction.writes, *instruction.reads, *scratch]

@@ -1,33 +1,46 @@
 """Joins instructions into C++ functions, and makes the program that calls them."""
 
 from collections.abc import Container, Sequence
+from importlib.resources import files
 from typing import Any
 
 from torch import fx
 
-from curvgan._compiler.codegen.cpp import loops
-from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall, Loop, OperatorCall
+from curvgan._compiler.codegen.cpp.fusing import optimised
+from curvgan._compiler.codegen.cpp.instructions import (
+    End,
+    Instruction,
+    KernelCall,
+    Loop,
+    OperatorCall,
+    Routine,
+    arguments_in,
+)
+from curvgan._compiler.codegen.cpp.loops import routine_of
 from curvgan._compiler.codegen.cpp.lowering import Lowering
 from curvgan._compiler.codegen.cpp.memory import Memory
-from curvgan._compiler.codegen.cpp.program import KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
+from curvgan._compiler.codegen.cpp.program import CLOCK, KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
+from curvgan._compiler.codegen.cpp.timing import Work
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
 from curvgan._compiler.phases import Phase
 from curvgan._kernels.native import Library
+from curvgan._text import shape
 
-_KERNEL = "using Kernel = int64_t (*)(const int64_t*, void*, void*, void*, void*);"
+_MOST_NAMES = 3  # of the operators in one loop, for a profile
 
 
 def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool = False) -> Program:
     """Unless it ``repeats``, each phase runs at most once and in order, and reuses the memory of those before it."""
     lowering = Lowering(module, phases, repeats)
-    linker = _Linker(lowering.instructions.needed(), repeats)
+    instructions = [routine_of(own) if isinstance(own, Loop) else own for own in optimised(lowering.instructions)]
+    linker = _Linker(instructions, repeats)
     return Program(
         linker.source(), linker.kept, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
     )
 
 
 class _Linker:
-    """A function takes a table of addresses: of the arena's two parts, of each tensor, and then of our kernels."""
+    """A function takes a table of addresses: the arena's two parts, a clock, each tensor, and then our kernels."""
 
     def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
         self._memory = Memory(instructions, repeats)
@@ -35,47 +48,51 @@ class _Linker:
             view.buffer for instruction in instructions if isinstance(instruction, End) for view in instruction.given
         ]
         tensors = dict.fromkeys([*given, *(own for own in self._memory.lives if own.form)])
-        self._slots, self._made = {buffer: slot for slot, buffer in enumerate(tensors, SCRATCH + 1)}, set(given)
+        self._slots, self._made = {buffer: slot for slot, buffer in enumerate(tensors, CLOCK + 1)}, set(given)
         self._loops: dict[str, str] = {}
         self._functions: list[str] = []
-        self.size, self.kernels, self.phases = len(tensors) + 2, dict[tuple[Library, str], int](), list[PhaseCode]()
+        self.size, self.kernels, self.phases = (
+            len(tensors) + CLOCK + 1,
+            dict[tuple[Library, str], int](),
+            list[PhaseCode](),
+        )
         self.kept = self._memory.kept
         parts, pending, touched = list[Segment | Operation](), dict[int, Any](), set[int]()
         for number, instruction in enumerate(instructions):
-            touched.update(self._place(view)[0] for view in instruction.views)
-            if isinstance(instruction, Loop | KernelCall):
+            touched.update(self._place(view)[0] for view in arguments_in(instruction))
+            if isinstance(instruction, Routine | KernelCall):
                 pending[number] = instruction
                 continue
             parts += self._segment(pending, number - isinstance(instruction, OperatorCall))
             pending = {}
             if isinstance(instruction, OperatorCall):
                 parts.append(self._operation(number, instruction))
-            else:
+            elif isinstance(instruction, End):
                 inputs = [(self._slots[view.buffer], view.form) for view in instruction.given]
-                results, scratch = [*map(self._window, instruction.views)], self._memory.scratch[len(self.phases)]
+                results, scratch = [*map(self._window, instruction.reads)], self._memory.scratch[len(self.phases)]
                 self.phases.append(PhaseCode(inputs, parts, results, self._freed([number]), scratch, touched))
                 parts, touched = [], set()
 
     def source(self) -> str:
         definitions = [f"static __attribute__((noinline)) void {name}{code}" for code, name in self._loops.items()]
-        return "\n".join([loops.HEADER, _KERNEL, *definitions, *self._functions])
+        return "\n".join([files(__package__).joinpath("functions.h").read_text(), *definitions, *self._functions])
 
-    def _segment(self, instructions: dict[int, Loop | KernelCall], last: int) -> list[Segment]:
+    def _segment(self, instructions: dict[int, Routine | KernelCall], last: int) -> list[Segment]:
         """A tensor without entries is made although no instruction writes it."""
         due = [own for own in self._slots if own not in self._made and self._memory.lives[own][0] <= last]
         self._made.update(due)
         fresh: Any = [(self._slots[buffer], buffer.form) for buffer in due]
         if not instructions:
-            return [Segment(None, fresh, [])] if fresh else []
+            return [Segment(None, fresh, [], [])] if fresh else []
         name = f"segment{len(self._functions)}"
-        self._functions.append(
-            "\n".join([f'extern "C" void {name}(char** at) {{', *map(self._statement, instructions.values()), "}"])
-        )
-        return [Segment(name, fresh, self._freed(instructions))]
+        head = f'extern "C" void {name}(char** at) {{ int64_t* clock = (int64_t*)at[{CLOCK}]; lap(clock);'
+        statements = (f"{self._statement(own)} lap(clock);" for own in instructions.values())
+        self._functions.append("\n".join([head, *statements, "}"]))
+        return [Segment(name, fresh, self._freed(instructions), [*map(_work_of, instructions.values())])]
 
-    def _statement(self, instruction: Loop | KernelCall) -> str:
-        pointers = ", ".join(map(self._pointer, instruction.views))
-        if isinstance(instruction, Loop):
+    def _statement(self, instruction: Routine | KernelCall) -> str:
+        pointers = ", ".join(map(self._pointer, arguments_in(instruction)))
+        if isinstance(instruction, Routine):
             return f"{self._loops.setdefault(instruction.code, f'loop{len(self._loops)}')}({pointers});"
         slot = self.size + self.kernels.setdefault((instruction.library, instruction.symbol), len(self.kernels))
         fields = ", ".join(map(str, instruction.fields))
@@ -90,7 +107,7 @@ class _Linker:
         results = [(place, self._slots[view.buffer], view.form) for place, view in enumerate(call.results) if view]
         self._made.update(view.buffer for view in call.results if view)
         kwargs = {name: windows(value) for name, value in call.kwargs.items()}
-        return Operation(call.operator, windows(call.args), kwargs, results, self._freed([number]))
+        return Operation(call.operator, windows(call.args), kwargs, results, self._freed([number]), _work_of(call))
 
     def _freed(self, numbers: Container[int]) -> list[int]:
         return [self._slots[own] for own, (_, last) in self._memory.lives.items() if own.form and last in numbers]
@@ -112,3 +129,15 @@ class _Linker:
         slot, offset = self._place(view)
         is_all = not offset and view.form == self._memory.home(view.buffer).form
         return Window(slot, None if is_all else view.form, offset)
+
+
+def _work_of(instruction: Routine | KernelCall | OperatorCall) -> Work:
+    views = [*instruction.reads, *instruction.writes]
+    traffic = sum(view.footprint * view.dtype.itemsize for view in views)
+    if isinstance(instruction, KernelCall):
+        return Work("kernel", instruction.title, instruction.flops, traffic)
+    if isinstance(instruction, OperatorCall):
+        return Work("pytorch", instruction.title, instruction.flops, traffic)
+    names = list(dict.fromkeys(instruction.origins))
+    listed = "+".join(names[:_MOST_NAMES]) + "+..." * (len(names) > _MOST_NAMES)
+    return Work("loop", f"{listed} {shape(max(views, key=lambda view: view.footprint).shape)}", 0, traffic)

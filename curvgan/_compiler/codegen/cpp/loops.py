@@ -1,135 +1,226 @@
-"""C++ loops over formulas. Shapes and strides are constants, so the compiler vectorises them."""
+"""C++ for loops over formulas. Shapes and strides are constants, so the compiler vectorises them."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from curvgan._compiler.codegen.cpp.values import C_TYPES, Value, View, terms_of, views_in
+from curvgan._compiler.codegen.cpp.instructions import Loop, Reduction, Routine, Store
+from curvgan._compiler.codegen.cpp.values import (
+    C_TYPES,
+    Form,
+    Formula,
+    Value,
+    View,
+    is_costly,
+    restrided,
+    sum_of,
+    terms_of,
+    working_type,
+)
 
-# PyTorch's flags turn the vectoriser off. GCC would also move work into the arms of a `?:`, and leave that loop scalar.
-HEADER = """#pragma GCC optimize("tree-loop-vectorize", "no-tree-sink", "no-tree-pre", "no-trapping-math")
-#include <stdint.h>
-
-// Within a few roundings, and without a call, so that it is vectorised. With e = exp(-2 |x|) - 1 it is -e / (e + 2).
-static inline __attribute__((always_inline)) float hyperbolic_tangent(float x) {
-  const float size = __builtin_fabsf(x), y = -2 * (size < 10 ? size : 10);
-  const int32_t n = int32_t(y * 1.44269504f - 0.5f);
-  const float r = (y - n * 0.693359375f) + n * 2.12194440e-4f;  // the logarithm of 2, in two parts
-  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  const float series = r + r * r * (0.5f + r * (1.f / 6 + r * tail));
-  const union { int32_t bits; float value; } power = {(n + 127) << 23};
-  const float e = power.value * series + (power.value - 1);
-  return x == x ? __builtin_copysignf(e / (e + 2), x) : x;
-}
-"""
 PARALLEL = 32_768  # entries, below which threads cost more than they save
-
-Axis = tuple[int, tuple[int, ...]]  # its size, and each view's stride
-
-
-def storing(target: View, value: Value) -> tuple[str, list[View]]:
-    """A function's parameters and body, and the views to call it with."""
-    views = [target, *views_in(value)]
-    axes = _axes(views, target)
-    *outer, inner = (_loop(number, 0, size) for number, (size, _) in enumerate(axes))
-    threads = "#pragma omp parallel for" if math.prod(target.shape) >= PARALLEL else ""
-    if outer:
-        lines = [threads and f"{threads} collapse({len(outer)})", *outer, "{", "#pragma omp simd", inner]
-    else:
-        lines = ["{", f"{threads or '#pragma omp'} simd", inner]
-    lines.append(f"{{ {_computing(value, views, axes)} p0[{_index(axes, 0)}] = result; }} }}")
-    return _function(views, lines), views
+_COSTLY = 8  # what an entry counts for if a function is taken of it
+_SHORT = 4  # entries of the innermost axis, up to which the vectors run along the next
+_MOST_PRIVATE = 4096  # running totals that a thread keeps on its stack
+_SHORT_SUM = 512  # terms, which the lanes of a vector add up well in their own precision
 
 
-def adding(sums: View, value: Value, parts: int) -> tuple[str, list[View]]:
-    """``sums`` has the value's shape, and no stride where that is summed. Each part adds into a copy of its own."""
-    views = [sums, *views_in(value)]
-    axes = _axes(views, _leader(views))
-    (size, (is_kept, *_)), count = axes[0], sums.footprint
-    loops = [_loop(number, 0, size) for number, (size, _) in enumerate(axes)]
-    loops[0] = _loop(0, f"{size} * part / {parts}", f"{size} * (part + 1) / {parts}")
-    place, body = f"own[{_index(axes, 0)}]", _computing(value, views, axes)
-    if axes[-1][1][0]:
-        inner = ["#pragma omp simd", loops[-1], f"{{ {body} {place} += result; }}"]
-    else:
-        inner = ["double sum = 0;", "#pragma omp simd reduction(+ : sum)", loops[-1], f"{{ {body} sum += result; }}"]
-        inner.append(f"{place} += sum;")
-    lines = [
-        f"for (int64_t i = 0; i < {count * copies_of(sums, value, parts)}; i++) p0[i] = 0;",
-        "#pragma omp parallel for" * (parts > 1),
-        f"for (int64_t part = 0; part < {parts}; part++) {{ double* own = p0 + part * {0 if is_kept else count};",
-        *loops[:-1],
-        "{",
-        *inner,
-        "} }",
-    ]
-    return _function(views, lines), views
+class Body:
+    """Names each term once, and gives the statements that compute it. Each view has a pointer, by its position."""
 
+    def __init__(self, views: Sequence[View]) -> None:
+        self._views = views
+        self.names: dict[Value, str] = {}
+        self.lines: list[str] = []
 
-def resampling(target: View, source: View, matrices: Sequence[Tensor]) -> tuple[str, list[View]]:
-    """``target = rows @ source @ columns.T``, for channels-last images and sparse matrices."""
-    lines, taps, kind = [], [], C_TYPES[target.dtype]
-    for name, matrix, stride in zip("yx", matrices, source.strides[2:], strict=True):
-        taps.append(max(int((matrix != 0).sum(1).max()), 1))
-        places = matrix.abs().topk(taps[-1]).indices
-        weights = matrix.gather(1, places)
-        offsets = stride * torch.where(weights != 0, places, places[:, :1])  # so that no stranger's NaN is read
-        lines.append(f"static const int64_t {name}[] = {{{', '.join(map(str, offsets.flatten().tolist()))}}};")
-        lines.append(f"static const {kind} w{name}[] = {{{', '.join(w.hex() for w in weights.flatten().tolist())}}};")
-    pairs = [(f"i1 * {taps[0]} + {i}", f"i2 * {taps[1]} + {j}") for i in range(taps[0]) for j in range(taps[1])]
-    terms = (f"wy[{i}] * wx[{j}] * p1[i0 * {source.strides[0]} + y[{i}] + x[{j}] + i3]" for i, j in pairs)
-    axes = [(target.shape[axis], (target.strides[axis],)) for axis in (0, 2, 3, 1)]
-    *outer, inner = (_loop(number, 0, size) for number, (size, _) in enumerate(axes))
-    threads = "#pragma omp parallel for collapse(2)" * (math.prod(target.shape) >= PARALLEL)
-    lines += [threads, *outer, "{", "#pragma omp simd", inner, f"p0[{_index(axes, 0)}] = {' + '.join(terms)}; }}"]
-    return _function([target, source], lines), [target, source]
+    def place(self, view: View) -> str:
+        return f"p{self._views.index(view)}[{index(view.strides)}]"
 
+    def name(self, value: Value) -> str:
+        for term in terms_of(value):
+            if term not in self.names:
+                code = self._code(term)
+                self.names[term] = f"v{len(self.lines)}"
+                # A truth value as narrow as its byte would cost the loop its vectors.
+                kind = C_TYPES[torch.int32 if term.dtype == torch.bool else working_type(term.dtype)]
+                self.lines.append(f"const {kind} {self.names[term]} = {code};")
+        return self.names[value]
 
-def copies_of(sums: View, value: Value, parts: int) -> int:
-    """Parts share the sums if the outermost axis is kept."""
-    views = [sums, *views_in(value)]
-    return 1 if _axes(views, _leader(views))[0][1][0] else parts
-
-
-def _leader(views: Sequence[View]) -> View:
-    return max(reversed(views), key=lambda view: view.footprint)
-
-
-def _axes(views: Sequence[View], leader: View) -> list[Axis]:
-    """In the leader's memory order. Neighbours that every view runs through evenly become one."""
-    axes: list[Axis] = []
-    for axis in sorted(range(len(leader.shape)), key=lambda axis: -(leader.strides[axis] or math.inf)):
-        size, strides = leader.shape[axis], tuple(view.strides[axis] for view in views)
-        if axes and axes[-1][1] == tuple(size * stride for stride in strides):
-            axes[-1] = axes[-1][0] * size, strides
-        elif size != 1:
-            axes.append((size, strides))
-    return axes or [(1, (0,) * len(views))]
-
-
-def _loop(number: int, start: object, end: object) -> str:
-    return f"for (int64_t i{number} = {start}; i{number} < {end}; i{number}++)"
-
-
-def _index(axes: Sequence[Axis], place: int) -> str:
-    return " + ".join(f"i{number} * {own[place]}" for number, (_, own) in enumerate(axes) if own[place]) or "0"
-
-
-def _computing(value: Value, views: Sequence[View], axes: Sequence[Axis]) -> str:
-    names: dict[Value, str] = {}
-    lines = []
-    for term in dict.fromkeys(terms_of(value)):
+    def _code(self, term: Value) -> str:
+        is_half = term.dtype == torch.bfloat16
         if isinstance(term, View):
-            code = f"p{(place := views.index(term, 1))}[{_index(axes, place)}]"
-        else:
-            code = term.code.format(*(names[operand] for operand in term.operands))
-        names[term] = "result" if term == value else f"v{len(names)}"
-        lines.append(f"const {C_TYPES[term.dtype]} {names[term]} = {code};")
-    return " ".join(lines)
+            return f"widened({self.place(term)})" if is_half else self.place(term)
+        code = term.code.format(*(self.names[operand] for operand in term.operands))
+        return f"rounded({code})" if is_half else code
 
 
-def _function(views: Sequence[View], lines: Sequence[str]) -> str:
+def index(strides: Sequence[int], letter: str = "i") -> str:
+    return " + ".join(f"{letter}{axis} * {stride}" for axis, stride in enumerate(strides) if stride) or "0"
+
+
+def counting(name: str, start: object, end: object) -> str:
+    return f"for (int64_t {name} = {start}; {name} < {end}; {name}++)"
+
+
+def in_memory(code: str, dtype: torch.dtype) -> str:
+    """A result of arithmetic, as an entry of this type is stored."""
+    return f"narrowed(rounded({code}))" if dtype == torch.bfloat16 else code
+
+
+def function(views: Sequence[View], lines: Sequence[str]) -> str:
     parameters = ", ".join(f"{C_TYPES[view.dtype]}* p{place}" for place, view in enumerate(views))
     return "\n".join([f"({parameters}) {{", *filter(None, lines), "}"])
+
+
+class _Pieces(NamedTuple):
+    """The code of one reduction, for each place in its loop."""
+
+    before_part: str = ""
+    before_row: str = ""
+    clause: str = ""
+    entry: str = ""
+    after_row: str = ""
+    after_part: str = ""
+    at_end: str = ""
+
+
+def routine_of(loop: Loop) -> Routine:
+    """Each thread takes a part of the outermost axis. An entry's loads all come before its stores."""
+    weight = _COSTLY if any(is_costly(own.value) for own in loop.outputs) else 1
+    parts = torch.get_num_threads() if weight * math.prod(loop.shape) >= PARALLEL else 1
+    is_short = len(loop.shape) > 1 and loop.shape[-1] <= _SHORT
+    loop = _unrolled(loop) if is_short else loop
+    stores = [own for own in loop.outputs if isinstance(own, Store) and own.is_written]
+    reductions = [own for own in loop.outputs if isinstance(own, Reduction)]
+    targets = set(loop.writes)
+    writes = [own.target for own in stores] + [own.target for own in reductions]
+    reads = [view for view in loop.reads if view not in targets]
+    scratch = {own: _scratch_for(own, parts) for own in reductions if not _is_by_rows(own)}
+    views = [*writes, *reads, *scratch.values()]
+    body = Body(views)
+    for output in loop.outputs:
+        name = body.name(output.value)
+        if isinstance(output, Store):
+            body.names[output.target] = name
+    entry = [*body.lines]
+    for store in stores:
+        name = body.name(store.value)
+        entry.append(
+            f"{body.place(store.target)} = {f'narrowed({name})' if store.target.dtype == torch.bfloat16 else name};"
+        )
+    pieces = [
+        _pieces(own, number, body, f"p{views.index(scratch[own])}" if own in scratch else "", parts)
+        for number, own in enumerate(reductions)
+    ]
+    lines = _nest(loop.shape, parts, " ".join(entry), pieces)
+    in_place = [store.target for store in stores if store.target.is_whole]
+    return Routine(function(views, lines), writes, reads, loop.origins, list(scratch.values()), in_place)
+
+
+def _nest(shape: Sequence[int], parts: int, entry: str, pieces: Sequence[_Pieces]) -> list[str]:
+    loops = [counting(f"i{axis}", 0, size) for axis, size in enumerate(shape)]
+    threads = "#pragma omp parallel for" if parts > 1 else ""
+    if not pieces and len(shape) > 1:
+        collapsed = threads and f"{threads} collapse({len(shape) - 1})"
+        return [collapsed, *loops[:-1], "{", "#pragma omp simd", loops[-1], f"{{ {entry} }} }}"]
+    if parts > 1:
+        loops[0] = counting("i0", f"{shape[0]} * part / {parts}", f"{shape[0]} * (part + 1) / {parts}")
+    own = _Pieces(*map(" ".join, zip(*pieces, strict=True)))
+    return [
+        threads,
+        f"{counting('part', 0, parts)} {{ {own.before_part}",
+        *loops[:-1],
+        f"{{ {own.before_row}",
+        f"#pragma omp simd {own.clause}",
+        loops[-1],
+        f"{{ {entry} {own.entry} }}",
+        f"{own.after_row} }} {own.after_part} }}",
+        own.at_end,
+    ]
+
+
+def _is_by_rows(reduction: Reduction) -> bool:
+    """Whether each run of the innermost loop gives a finished result."""
+    *outer, inner = reduction.target.strides
+    return bool(outer) and all(outer) and not inner
+
+
+def _copies(reduction: Reduction, parts: int) -> int:
+    """Parts share the running totals if the outermost axis is kept."""
+    return 1 if reduction.target.strides[0] else parts
+
+
+def _scratch_for(reduction: Reduction, parts: int) -> View:
+    return Form.ordered([reduction.target.footprint * _copies(reduction, parts)], torch.float64).new()
+
+
+def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: int) -> _Pieces:
+    """Long sums are taken and divided in float64, and so rounded once."""
+    target, term, is_sum = reduction.target, body.name(reduction.value), reduction.kind == "sum"
+    start, row, totals = "0" if is_sum else "-__builtin_inf()", f"row{number}", f"totals{number}"
+
+    def taking(total: str, term: str) -> str:
+        return f"{total} += {term};" if is_sum else f"{total} = {term} > {total} ? {term} : {total};"
+
+    def finishing(total: str) -> str:
+        return f"{body.place(target)} = {in_memory(f'{total} / {reduction.divisor}', target.dtype)};"
+
+    is_short = target.shape[-1] <= _SHORT_SUM or not is_sum
+    along_row = _Pieces(
+        before_row=f"{C_TYPES[working_type(reduction.value.dtype)] if is_short else 'double'} {row} = {start};",
+        clause=f"reduction({'+' if is_sum else 'max'} : {row})",
+        entry=taking(row, term),
+    )
+    if not scratch:
+        return along_row._replace(after_row=finishing(row))
+
+    kept = [size if stride else 1 for size, stride in zip(target.shape, target.strides, strict=True)]
+    dense = [
+        step if own else 0 for step, own in zip(Form.ordered(kept, target.dtype).strides, target.strides, strict=True)
+    ]
+    count, copies, place = target.footprint, _copies(reduction, parts), index(dense)
+    first, last = (f"{kept[0]} * {part} / {parts} * {dense[0]}" for part in ("part", "(part + 1)"))
+    each_total = counting("i", first, last) if dense[0] else counting("i", 0, count)
+    shared = f"({scratch} + part * {count if copies > 1 else 0})"
+    if count <= _MOST_PRIVATE:  # side by side, the threads' totals would be fetched back and forth between cores
+        declaration, after_part = f"alignas(64) double {totals}[{count}];", f"{each_total} {shared}[i] = {totals}[i];"
+    else:
+        declaration, after_part = f"double* __restrict {totals} = {shared};", ""
+    others = " ".join(taking("total", f"{scratch}[{copy * count} + {place}]") for copy in range(1, copies))
+    at_end = " ".join(counting(f"i{axis}", 0, size) for axis, size in enumerate(kept))
+    at_end += f" {{ double total = {scratch}[{place}]; {others} {finishing('total')} }}"
+    if target.strides[-1]:
+        inner = _Pieces(entry=taking(f"{totals}[{place}]", term))
+    else:
+        inner = along_row._replace(after_row=taking(f"{totals}[{place}]", row))
+    before_part = f"{declaration} {each_total} {totals}[i] = {start};"
+    return inner._replace(before_part=before_part, after_part=after_part, at_end=at_end)
+
+
+def _unrolled(loop: Loop) -> Loop:
+    """Without its innermost axis, and with each output once for every entry along that."""
+    shape, places = loop.shape[:-1], range(loop.shape[-1])
+
+    def view_at(view: View, place: int) -> View:
+        return view._replace(shape=shape, strides=view.strides[:-1], offset=view.offset + place * view.strides[-1])
+
+    def value_at(value: Value, place: int) -> Value:
+        return restrided(value, shape, lambda view: view_at(view, place))
+
+    outputs: list[Store | Reduction] = []
+    for own in loop.outputs:
+        values = [value_at(own.value, place) for place in places]
+        if isinstance(own, Reduction) and not own.target.strides[-1]:
+            outputs.append(own._replace(target=view_at(own.target, 0), value=_combined(values, own.kind)))
+        else:
+            outputs += [own._replace(target=view_at(own.target, place), value=values[place]) for place in places]
+    return loop._replace(outputs=tuple(outputs))
+
+
+def _combined(values: Sequence[Value], kind: str) -> Value:
+    if kind == "sum":
+        return sum_of(values, working_type(values[0].dtype))
+    first, *rest = values
+    return Formula("larger({0}, {1})", first.shape, first.dtype, (first, _combined(rest, kind))) if rest else first

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.codegen.cpp.instructions import Instructions, OperatorCall
+from curvgan._compiler.codegen.cpp.builder import Builder, Declined, natural_form
+from curvgan._compiler.codegen.cpp.instructions import OperatorCall, arguments_in
 from curvgan._compiler.codegen.cpp.operators import FUSING, RULES
 from curvgan._compiler.codegen.cpp.recomputing import with_formulas, worth_recomputing
 from curvgan._compiler.codegen.cpp.values import (
@@ -18,6 +19,7 @@ from curvgan._compiler.codegen.cpp.values import (
     Formula,
     Value,
     View,
+    is_costly,
     terms_of,
     viewed,
     views_in,
@@ -25,6 +27,7 @@ from curvgan._compiler.codegen.cpp.values import (
 from curvgan._compiler.graph import without_repeats
 from curvgan._compiler.phases import Phase, earliest_phases
 from curvgan._evaluation.program import family, is_alias
+from curvgan._text import shape
 from curvgan._torch_internals import arguments_of, tree_leaves
 
 _MOST_TERMS = 64  # in one formula
@@ -64,6 +67,11 @@ def _is_view(node: fx.Node) -> bool:
     return _name(node) in (*_RESHAPING, "aten::expand") or (bool(_name(node)) and family(node.target) in _VIEWS)
 
 
+def _has_entries(node: fx.Node) -> bool:
+    tensors = [own.meta["val"] for own in (node, *node.all_input_nodes)]
+    return all(tensor.numel() for tensor in tensors if isinstance(tensor, Tensor))
+
+
 def _form(node: fx.Node) -> Form:
     return Form.of(node.meta["val"]).dense()
 
@@ -77,7 +85,7 @@ class Lowering:
 
     def __init__(self, module: fx.GraphModule, phases: Sequence[Phase], repeats: bool) -> None:
         fixed: Any = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
-        self.instructions, self.constants = Instructions(), list(fixed.values())
+        self.instructions, self.constants = Builder(), list(fixed.values())
         self._values: dict[fx.Node, Any] = {}
         self._taken: set[Buffer] = set()
         self._formulas: dict[View, Formula] = {}  # of what this phase has stored
@@ -88,16 +96,18 @@ class Lowering:
             self._taken.update(view.buffer for view in given.values())
             for node in module.graph.nodes:
                 if node.op == "call_function" and times[node] == number:
+                    self.instructions.origin = family(node.target) if _name(node) else self.instructions.origin
                     self._values[node] = self._settled(node, self._lowered(node))
+            self.instructions.origin = "result"
             self.instructions.end(list(given.values()), [self._result(node) for node in phase.results])
-            self._taken.update(view.buffer for instruction in self.instructions for view in instruction.views)
+            self._taken.update(view.buffer for instruction in self.instructions for view in arguments_in(instruction))
             if not repeats:
                 self._recompute([n for n in self._values if any(times.get(user, 0) > number for user in n.users)])
 
     def _settled(self, node: fx.Node, value: Any) -> Any:
         if not (isinstance(value, Formula) and _is_worth_storing(node, value)):
             return value
-        stored = self.instructions.stored(value, _form(node))
+        stored = self.instructions.stored(value, _form(node) if _has_a_set_layout(node) else natural_form(value))
         self._formulas[stored] = value
         return stored
 
@@ -113,19 +123,15 @@ class Lowering:
             return args[0][args[1]]
         if _is_view(node):
             return self._view(node, args[0], lambda tensor: node.target(tensor, *args[1:], **kwargs))
-        if _name(node) in RULES and all(given.meta["val"].numel() for given in node.all_input_nodes):
+        if _name(node) in RULES and _has_entries(node):
             result = node.meta["val"]
             forms = (
                 _form(node) if isinstance(result, Tensor) else [t is not None and Form.of(t).dense() for t in result]
             )
-            is_empty = isinstance(result, Tensor) and not result.numel()
-            value = (
-                None
-                if is_empty
-                else RULES[_name(node)](self.instructions, forms, *arguments_of(node.target, args, kwargs))
-            )
-            if value is not None:
-                return value
+            try:
+                return RULES[_name(node)](self.instructions, forms, *arguments_of(node.target, args, kwargs))
+            except Declined as declined:
+                return self._call(node, declined.title, declined.flops)
         return self._call(node)
 
     def _view(self, node: fx.Node, value: Value, view: Any) -> Any:
@@ -140,7 +146,7 @@ class Lowering:
             value, _form(next((own for own in node.users if _name(own) == "aten::clone"), node))
         )
 
-    def _call(self, node: fx.Node) -> Any:
+    def _call(self, node: fx.Node, title: str = "", flops: int = 0) -> Any:
         """Its arguments get the strides that the trace had, which a kernel may rely on."""
         views = {}
         for given in node.all_input_nodes:
@@ -155,7 +161,9 @@ class Lowering:
         ]
         view_of: Any = views.__getitem__
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), view_of)
-        self.instructions.append(OperatorCall(node.target, args, kwargs, list(views.values()), results))
+        reads = list(views.values())
+        title = title or f"{family(node.target)} {', '.join(shape(view.shape) for view in reads[:2])}"
+        self.instructions.append(OperatorCall(node.target, args, kwargs, reads, results, title, flops))
         return results[0] if is_one else results
 
     def _result(self, node: fx.Node) -> View:
@@ -192,7 +200,16 @@ def _is_worth_storing(node: fx.Node, value: Formula) -> bool:
     users, size = _users(node), math.prod(value.shape)
     reads = sum(view.footprint for view in views_in(value))
     is_needed = any(_name(user) not in FUSING for user in users)
-    return is_needed or (len(users) > 1 and reads > 1.5 * size) or len(list(terms_of(value))) > _MOST_TERMS
+    return (
+        is_needed
+        or (len(users) > 1 and (reads > 1.5 * size or is_costly(value)))
+        or len(list(terms_of(value))) > _MOST_TERMS
+    )
+
+
+def _has_a_set_layout(node: fx.Node) -> bool:
+    """Otherwise it is stored as its operands lie, which need not be as PyTorch's kernels would have left them."""
+    return _name(node) == "aten::clone" or any(_name(user) not in RULES for user in _users(node))
 
 
 def _users(node: fx.Node) -> list[fx.Node]:

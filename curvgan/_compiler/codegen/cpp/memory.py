@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence, Set
 
-from curvgan._compiler.codegen.cpp.instructions import End, Instruction, Loop, OperatorCall
+from curvgan._compiler.codegen.cpp.instructions import End, Instruction, Routine, arguments_in
 from curvgan._compiler.codegen.cpp.values import Buffer, View
 
 ALIGNMENT = 64
@@ -23,8 +23,7 @@ class Memory:
         self.lives = {view.buffer: (0, 0) for view in next(own for own in instructions if isinstance(own, End)).given}
         last_end = -1
         for number, instruction in enumerate(instructions):
-            results = instruction.results if isinstance(instruction, OperatorCall) else ()
-            for view in filter(None, (*instruction.views, *results)):
+            for view in arguments_in(instruction):
                 first = self.lives.get(view.buffer, (number,))[0]
                 self.lives[view.buffer] = first, len(instructions) if repeats and first <= last_end else number
             if isinstance(instruction, End):
@@ -33,8 +32,9 @@ class Memory:
                 last_end = number
         self._moved: dict[Buffer, Buffer] = {}
         for number, instruction in enumerate(instructions):
-            if isinstance(instruction, Loop) and instruction.is_elementwise:
-                self._overwrite(number, *instruction.views)
+            if isinstance(instruction, Routine):
+                for target in instruction.in_place:
+                    self._overwrite(number, target, instruction.reads)
         ends = [number for number, instruction in enumerate(instructions) if isinstance(instruction, End)]
         lives = {own: life for own, life in self.lives.items() if own.form is None}
         phases = {own: {bisect_left(ends, moment) for moment in life} for own, life in lives.items()}
@@ -53,11 +53,11 @@ class Memory:
             buffer = self._moved[buffer]
         return buffer
 
-    def _overwrite(self, now: int, target: View, *operands: View) -> None:
+    def _overwrite(self, now: int, target: View, operands: Sequence[View]) -> None:
         """An operand that dies here, and is read only where the result is written, is made in the result's place."""
         if self.lives[target.buffer][0] < now:
             return
-        for buffer in dict.fromkeys(view.buffer for view in operands):
+        for buffer in dict.fromkeys(view.buffer for view in operands if view.buffer not in self._moved):
             reads = [view for view in operands if view.buffer is buffer]
             lies_alike = all(v.is_whole and v.dtype == target.dtype and target.form.matches(v.strides) for v in reads)
             if buffer.form is None and lies_alike and self.lives[buffer][1] == now:

@@ -1,6 +1,8 @@
 """Runs generated code."""
 
 import ctypes
+import itertools
+import time
 from array import array
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, fields
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from curvgan._compiler.codegen.cpp.timing import Laps, Work, current_laps
 from curvgan._compiler.codegen.cpp.values import Form
 from curvgan._compiler.graph import without_repeats
 from curvgan._compiler.phases import Rereads
@@ -16,6 +19,7 @@ from curvgan._kernels.native import Library
 from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
 
 KEPT, SCRATCH = 0, 1  # the slots of the arena's two parts
+CLOCK = 2  # that of the place where a segment writes its times, if they are wanted
 
 Slots = list[Any]
 
@@ -40,6 +44,7 @@ class Segment(NamedTuple):
     symbol: str | None
     fresh: Sequence[tuple[int, Form]]
     freed: Sequence[int]
+    work: Sequence[Work]
 
 
 class Operation(NamedTuple):
@@ -48,6 +53,7 @@ class Operation(NamedTuple):
     kwargs: dict[str, Any]
     results: Sequence[tuple[int, int, Form]]  # each one's position, slot and form
     freed: Sequence[int]
+    work: Work
 
 
 class PhaseCode(NamedTuple):
@@ -127,11 +133,16 @@ class ProgramCall:
         for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
             slots[slot] = tensor = _conformed(tensor, form)
             table[slot] = tensor.data_ptr()
-        scratch = self._program.pool.take(phase.scratch)
+        scratch, laps = self._program.pool.take(phase.scratch), current_laps.get()
         try:
             slots[SCRATCH], table[SCRATCH] = scratch.memory, scratch.memory.data_ptr()
             for part in phase.parts:
-                self._run_segment(part) if type(part) is Segment else self._run_operation(part)  # type: ignore[arg-type]
+                if laps is not None:
+                    self._run_timed(part, laps)
+                elif isinstance(part, Segment):
+                    self._run_segment(part)
+                else:
+                    self._run_operation(part)
                 for slot in part.freed:
                     slots[slot] = None
         finally:
@@ -143,6 +154,21 @@ class ProgramCall:
         if self.is_spent_for(len(self._program.phases) - 1):
             self._release()
         return results
+
+    def _run_timed(self, part: Segment | Operation, laps: Laps) -> None:
+        if isinstance(part, Operation):
+            start = time.perf_counter_ns()
+            self._run_operation(part)
+            laps[part.work].append(time.perf_counter_ns() - start)
+            return
+        clock = array("q", [0] * (len(part.work) + 1))
+        self._table[CLOCK] = clock.buffer_info()[0]
+        try:
+            self._run_segment(part)
+        finally:
+            self._table[CLOCK] = 0
+        for work, (before, after) in zip(part.work, itertools.pairwise(clock), strict=True):
+            laps[work].append(after - before)
 
     def _run_segment(self, segment: Segment) -> None:
         for slot, form in segment.fresh:

@@ -13,10 +13,16 @@ Sizes = tuple[int, ...]
 C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
+    torch.bfloat16: "uint16_t",
     torch.bool: "uint8_t",
     **{getattr(torch, name): f"{name}_t" for name in ("uint8", "int8", "int16", "int32", "int64")},
 }
-FLOATS = torch.float32, torch.float64
+FLOATS = torch.float32, torch.float64, torch.bfloat16
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """That of the arithmetic. A bfloat16 result is rounded afterwards, as PyTorch rounds it."""
+    return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
 @dataclass(eq=False)
@@ -43,6 +49,10 @@ class Form(NamedTuple):
         for axis in sorted(range(len(shape)), key=lambda axis: ((like[axis] or math.inf) if like else 0, -axis)):
             strides[axis], step = step, step * max(shape[axis], 1)
         return cls(tuple(shape), tuple(strides), dtype)
+
+    @classmethod
+    def channels_last(cls, shape: Sequence[int], dtype: torch.dtype) -> "Form":
+        return cls.ordered(shape, dtype, (len(shape), 1, *range(len(shape) - 1, 1, -1)))
 
     def dense(self) -> "Form":
         packed = Form.ordered(self.shape, self.dtype, self.strides)
@@ -103,6 +113,15 @@ def views_in(value: Value) -> list[View]:
     return list(dict.fromkeys(term for term in terms_of(value) if isinstance(term, View)))
 
 
+def is_costly(value: Value) -> bool:
+    """Whether it takes one of the functions of ``functions.h``, whose names all end so."""
+    return any(isinstance(term, Formula) and "_of(" in term.code for term in terms_of(value))
+
+
+def sum_of(terms: Sequence[Value], dtype: torch.dtype) -> Formula:
+    return Formula(" + ".join(f"{{{place}}}" for place in range(len(terms))), terms[0].shape, dtype, tuple(terms))
+
+
 def constant(number: float, shape: Sizes, dtype: torch.dtype) -> Formula:
     number = float(bool(number) if dtype == torch.bool else number)
     special = '__builtin_nan("")' if math.isnan(number) else f"{'-' * (number < 0)}__builtin_inf()"
@@ -112,6 +131,12 @@ def constant(number: float, shape: Sizes, dtype: torch.dtype) -> Formula:
 def cast(value: Value, dtype: torch.dtype) -> Value:
     if value.dtype == dtype:
         return value
+    if (
+        isinstance(value, Formula)
+        and value.code == "{0}"
+        and (value.operands[0].dtype, value.dtype) == (dtype, working_type(dtype))
+    ):
+        return value.operands[0]  # it was only widened
     return Formula("{0} != 0" if dtype == torch.bool else "{0}", value.shape, dtype, (value,))
 
 
@@ -120,10 +145,15 @@ def viewed(value: Value, view: Callable[[Tensor], Tensor]) -> Value:
     shape = tuple(view(torch.empty(value.shape, device="meta")).shape)
     anywhere = torch.empty(2**56, dtype=torch.uint8, device="meta")
 
-    def changed(term: Value) -> Value:
-        if isinstance(term, Formula):
-            return term._replace(shape=shape, operands=tuple(map(changed, term.operands)))
+    def changed(term: View) -> View:
         seen = view(anywhere.as_strided(term.shape, term.strides, term.offset))
         return term._replace(shape=shape, strides=seen.stride(), offset=int(seen.storage_offset()))
 
-    return changed(value)
+    return restrided(value, shape, changed)
+
+
+def restrided(value: Value, shape: Sizes, change: Callable[[View], View]) -> Value:
+    """The same formula over other views, which have this shape."""
+    if isinstance(value, View):
+        return change(value)
+    return value._replace(shape=shape, operands=tuple(restrided(own, shape, change) for own in value.operands))

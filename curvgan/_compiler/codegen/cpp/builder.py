@@ -1,0 +1,144 @@
+"""Collects the work of a trace in order: loops, our kernels, and PyTorch's operators."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall, Loop, Reduction, Store
+from curvgan._compiler.codegen.cpp.values import (
+    Buffer,
+    Form,
+    Formula,
+    Value,
+    View,
+    cast,
+    sum_of,
+    viewed,
+    views_in,
+    working_type,
+)
+from curvgan._kernels.native import Library
+
+_UNROLLED = 4  # terms of a sum, up to which it is a formula
+
+
+class Declined(Exception):
+    """A rule leaves this call to PyTorch. It may say what the call does, for a profile."""
+
+    def __init__(self, title: str = "", flops: int = 0) -> None:
+        self.title, self.flops = title, flops
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+class Builder(list[Instruction]):
+    """``origin`` names the operator that is being lowered."""
+
+    origin = "copy"
+
+    def __init__(self) -> None:
+        self._stored: dict[tuple[Value, Form], View] = {}
+        self._reduced: dict[tuple[Value, tuple[int, ...], str, int], View] = {}
+
+    def end(self, given: Sequence[View], results: Sequence[View]) -> None:
+        self.append(End(given, results))
+        self._stored.clear()  # a later phase may run without this one
+        self._reduced.clear()
+
+    def write(self, target: Any, value: Value) -> None:
+        if math.prod(target.shape):
+            self.append(Loop((Store(target, value),), (self.origin,)).in_order_of(target))
+
+    def stored(self, value: Value, form: Form | None = None) -> View:
+        """In a dense ``form``, or else as it lies."""
+        if isinstance(value, View) and (form is None or form.matches(value.strides)):
+            return value._replace(strides=form.strides) if form else value
+        form = form or natural_form(value)
+        if (value, form) not in self._stored:
+            self.write(self._stored.setdefault((value, form), form.new()), value)
+        return self._stored[value, form]
+
+    def broadcast(self, value: Value, shape: Sequence[int]) -> Value:
+        """A formula is stored first, or it would be computed again for each repeat."""
+        if value.shape == tuple(shape):
+            return value
+        if math.prod(shape) > math.prod(value.shape) and views_in(value):
+            value = self.stored(value)
+        return viewed(value, lambda tensor: tensor.expand(shape))
+
+    def reshaped(self, value: Value, form: Form) -> Value:
+        """If that needs a copy, it has this form where it can."""
+        try:
+            return viewed(value, lambda tensor: tensor.view(form.shape))
+        except RuntimeError:
+            pass
+        try:
+            source = viewed(target := form.new(), lambda tensor: tensor.view(value.shape))
+        except RuntimeError:
+            source = viewed(target := Form.ordered(form.shape, form.dtype).new(), lambda t: t.view(value.shape))
+        self.write(source, value)
+        return target
+
+    def assembled(self, form: Form, parts: Sequence[tuple[Callable[[Tensor], Tensor], Value]]) -> View:
+        """Each value is written into its window of a new tensor, in turn."""
+        whole = form.new()
+        for window, value in parts:
+            target = viewed(whole, window)
+            self.write(target, self.broadcast(cast(value, form.dtype), target.shape))
+        return whole
+
+    def summed(self, value: Value, axes: Sequence[int], divisor: int = 1) -> Value:
+        """Over these axes, which stay with size 1."""
+        if math.prod(value.shape[axis] for axis in axes) > _UNROLLED:
+            return self.reduced(value, axes, "sum", divisor)
+        total = cast(value, working_type(value.dtype))
+        for axis in axes:
+            total = _unrolled(total, axis)
+        if divisor != 1:
+            total = Formula(f"{{0}} / {divisor}", total.shape, total.dtype, (total,))
+        return cast(total, value.dtype)
+
+    def reduced(self, value: Value, axes: Sequence[int], kind: Literal["sum", "max"], divisor: int = 1) -> View:
+        """A maximum passes over NaN."""
+        if (key := (value, tuple(axes), kind, divisor)) not in self._reduced:
+            shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
+            self._reduced[key] = Form.ordered(shape, value.dtype, natural_form(value).strides).new()
+            spread: Any = viewed(self._reduced[key], lambda tensor: tensor.expand(value.shape))
+            leader = max([*views_in(value), spread], key=lambda view: view.footprint)
+            self.append(Loop((Reduction(spread, value, kind, divisor),), (self.origin,)).in_order_of(leader))
+        return self._reduced[key]
+
+    def run(
+        self,
+        library: Library,
+        symbol: str,
+        fields: Sequence[int],
+        operands: Sequence[View],
+        place: int,
+        title: str,
+        flops: int,
+    ) -> None:
+        size = library.scratch_for(symbol, fields)
+        scratch = View(Buffer(size), (size,), (1,), torch.uint8, 0)
+        self.append(KernelCall(library, symbol, fields, operands, place, scratch, title, flops))
+
+
+def natural_form(value: Value) -> Form:
+    """In the memory order that most of its entries are read in."""
+    votes = Counter[Form]()
+    for view in views_in(value):
+        votes[Form.ordered(value.shape, value.dtype, view.strides)] += view.footprint
+    return max(votes, key=votes.__getitem__, default=Form.ordered(value.shape, value.dtype))
+
+
+def _unrolled(value: Value, axis: int) -> Value:
+    terms = [viewed(value, partial(Tensor.narrow, dim=axis, start=at, length=1)) for at in range(value.shape[axis])]
+    return terms[0] if len(terms) == 1 else sum_of(terms, value.dtype)

@@ -1,0 +1,58 @@
+"""Finds out, by trying it, which entries a linear operator mixes along each axis of an image.
+
+Paddings, poolings, interpolations and their adjoints all act on each axis by a sparse matrix of its own. Reading
+those off PyTorch's operator gives its very conventions at the edges, for every mode and option.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler.codegen.cpp.builder import Declined, require
+
+_PERIODS = 1, 2, 4, 8, 16, 32, 64
+_MOST_ENTRIES = 1 << 26  # of the trial images together
+
+
+class Taps(NamedTuple):
+    """A row for each result along one axis, filled up with weights of zero."""
+
+    places: Tensor
+    weights: Tensor
+
+    def applied(self, x: Tensor, axis: int) -> Tensor:
+        return (x.movedim(axis, -1)[..., self.places] * self.weights).sum(-1).movedim(-1, axis)
+
+
+def taps_of(operator: Callable[[Tensor], Tensor], sides: Sequence[int], dtype: torch.dtype) -> list[Taps]:
+    """``operator`` takes a stack of images with these sides. It is declined unless the taps do what it does."""
+    noise = torch.rand(1, *sides, dtype=dtype, device="cpu", generator=torch.Generator().manual_seed(0))
+    expected, flat = operator(noise)[0], operator(torch.ones_like(noise))[0]
+    anchor = [int(place) for place in torch.unravel_index(flat.abs().argmax(), flat.shape)]
+    require(flat[tuple(anchor)])
+    for period in _PERIODS:
+        require(2 * period * max(noise.numel(), flat.numel()) <= _MOST_ENTRIES)
+        found = [_along(operator, noise, axis, anchor, period) for axis in range(len(sides))]
+        # Each axis was read with the other axes' sums in it, so all but the first are divided by the whole sum.
+        found[1:] = [own._replace(weights=own.weights / flat[tuple(anchor)]) for own in found[1:]]
+        mixed = noise[0]
+        for axis, taps in enumerate(found):
+            mixed = taps.applied(mixed, axis)
+        if (mixed - expected).abs().max() <= 32 * torch.finfo(dtype).eps * flat.abs().max():
+            return found
+    raise Declined
+
+
+def _along(operator: Callable[[Tensor], Tensor], like: Tensor, axis: int, anchor: Sequence[int], period: int) -> Taps:
+    """If each result meets a comb at one tooth only, that gives its weight, and a comb of rising teeth its place."""
+    side = like.shape[1 + axis]
+    places, offsets = torch.arange(side, device="cpu"), torch.arange(min(period, side), device="cpu")[:, None]
+    combs = (places % period == offsets).to(like.dtype)
+    probes = torch.cat([combs, combs * (places // period)])
+    images = probes.view(len(probes), *(side if own == axis else 1 for own in range(like.dim() - 1)))
+    line = [slice(None) if own == axis else place for own, place in enumerate(anchor)]
+    weights, moments = operator(images.expand(-1, *like.shape[1:]).contiguous())[(slice(None), *line)].chunk(2)
+    teeth = torch.where(weights != 0, moments / weights, 0).round().long()
+    return Taps((teeth * period + offsets).clamp(0, side - 1).T, weights.T)

@@ -1,0 +1,133 @@
+"""Where the time of a compiled step goes, kernel by kernel."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from curvgan._compiler.codegen.cpp.timing import Laps, timing
+from curvgan._errors import CurvganError
+from curvgan._profiler.machine import measure_peaks
+from curvgan._profiler.records import Peaks
+from curvgan._text import Block, Report, Table, milliseconds
+
+_MOST_WARMUPS = 8
+_ROWS = 20
+_KINDS = {"kernel": "curvgan's kernels", "loop": "generated loops", "pytorch": "PyTorch's operators"}
+
+
+class KernelTime(NamedTuple):
+    """All the calls of one kernel on one shape, in one step.
+
+    Attributes:
+        kind: ``"kernel"`` for a product or a convolution of curvgan's, ``"loop"`` for generated code, or ``"pytorch"``.
+        flops: Those of a plain product or convolution, so Winograd's algorithm can exceed the machine's rate.
+        bytes: Read and written.
+    """
+
+    kind: str
+    name: str
+    calls: float
+    ms: float
+    flops: float
+    bytes: float
+
+
+@dataclass(repr=False)
+class CompiledProfile(Report):
+    """The result of ``profile_compiled``. Print it, or read ``kernels``, which has the slowest first."""
+
+    step_ms: float
+    kernels: Sequence[KernelTime]
+    machine: Peaks
+
+    @property
+    def outside_ms(self) -> float:
+        """The time in Python, in the weight update, and in whatever else was not compiled."""
+        return max(self.step_ms - sum(kernel.ms for kernel in self.kernels), 0.0)
+
+    def _blocks(self, full: bool) -> Iterable[Block]:
+        yield (
+            f"A step takes {milliseconds(self.step_ms)} ms. This machine multiplies matrices at "
+            f"{self.machine.flops_per_second / 1e9:,.0f} GFLOP/s, "
+            f"and adds tensors at {self.machine.bytes_per_second / 1e9:,.0f} GB/s."
+        )
+        kinds = [(title, [own for own in self.kernels if own.kind == kind]) for kind, title in _KINDS.items()]
+        totals = [[title, *self._cost(sum(k.calls for k in own), sum(k.ms for k in own))] for title, own in kinds]
+        yield Table(
+            ["part", "calls", "ms", "share"],
+            [*totals, ["outside compiled code", "", *self._cost(0, self.outside_ms)[1:]]],
+        )
+        yield "The slowest:"
+        shown = self.kernels if full else self.kernels[:_ROWS]
+        rows = [[f"{own.kind}: {own.name}", *self._cost(own.calls, own.ms), *self._rate(own)] for own in shown]
+        yield Table(["kernel", "calls", "ms", "share", "rate", "of machine"], rows)
+        if len(shown) < len(self.kernels):
+            yield f"{len(self.kernels) - len(shown)} more are in `.kernels` and in `.text(full=True)`."
+
+    def _cost(self, calls: float, ms: float) -> list[str]:
+        return [f"{calls:g}", milliseconds(ms), f"{ms / self.step_ms:.0%}"]
+
+    def _rate(self, kernel: KernelTime) -> list[str]:
+        seconds = max(kernel.ms / 1e3, 1e-9)
+        if kernel.flops:
+            return [
+                f"{kernel.flops / seconds / 1e9:,.0f} GFLOP/s",
+                f"{kernel.flops / seconds / self.machine.flops_per_second:.0%}",
+            ]
+        return [
+            f"{kernel.bytes / seconds / 1e9:,.0f} GB/s",
+            f"{kernel.bytes / seconds / self.machine.bytes_per_second:.0%}",
+        ]
+
+
+def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledProfile:
+    """Time each kernel of the code that curvgan has generated for a CPU, and compare its rate with the machine's.
+
+    Args:
+        step: Does the work, such as ``lambda: optimizer.step(real, noise)``. It is really called, so it trains: first
+            until its code is compiled, and then ``steps`` more times.
+        steps: How many calls the times are the mean of.
+    """
+    if not callable(step) or not isinstance(steps, int) or steps < 1:
+        raise CurvganError(
+            "profile_compiled takes a function without arguments, such as `lambda: optimizer.step(batch)`, "
+            "and steps of at least 1."
+        )
+    _warm_up(step)
+    times = []
+    with timing() as laps:
+        for _ in range(steps):
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+    return CompiledProfile(statistics.fmean(times) * 1e3, _summed_up(laps, steps), measure_peaks())
+
+
+def _warm_up(step: Callable[[], object]) -> None:
+    """Until two calls in a row run the same code. The call that verifies a plan runs it twice."""
+    before = None
+    for _ in range(_MOST_WARMUPS):
+        with timing() as laps:
+            step()
+        counts = {work: len(times) for work, times in laps.items()}
+        if counts and counts == before:
+            return
+        before = counts or before
+    if before is None:
+        raise CurvganError(
+            f"{_MOST_WARMUPS} calls of the step ran no code that curvgan has generated for a CPU. "
+            "Call `optimizer.compile()` or `curvgan.compile` first; `curvgan.explain` tells why a call is not "
+            "compiled. On a GPU, use torch.profiler."
+        )
+
+
+def _summed_up(laps: Laps, steps: int) -> list[KernelTime]:
+    kernels = []
+    for work, times in laps.items():
+        calls = len(times) / steps
+        kernels.append(
+            KernelTime(work.kind, work.title, calls, sum(times) / steps / 1e6, calls * work.flops, calls * work.traffic)
+        )
+    return sorted(kernels, key=lambda kernel: -kernel.ms)
