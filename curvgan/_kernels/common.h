@@ -92,15 +92,18 @@ static INLINE void transpose(const T* from, Index from_stride, T* to, Index to_s
   UNROLLED for (int i = 0; i < Lanes; i++) at(to + i * to_stride) = rows[i];
 }
 
-// Fetches a stretch of memory into the cache bit by bit, while the products keep the processor busy.
+// Fetches stretches of memory into the cache bit by bit, while the products keep the processor busy.
 struct Ahead {
-  const char *next, *end;
-  Index step;
+  const char *next = nullptr, *end = nullptr;
+  Index step = 0, length = 0, stride = 0, later = 0;  // in bytes, and the count of stretches after this one
 
-  Ahead(const T* first, const T* last, Index turns)
-      : next((const char*)first), end((const char*)last), step(parts(end - next, std::max(turns, Index(1)))) {}
+  Ahead() = default;
+  Ahead(const T* first, const T* last, Index turns, Index count = 1, Index apart = 0)
+      : next((const char*)first), end((const char*)last), step(parts((end - next) * count, std::max(turns, Index(1)))),
+        length(end - next), stride(apart * sizeof(T)), later(count - 1) {}
   INLINE void fetch() {
     for (const char* stop = std::min(next + step, end); next < stop; next += 64) __builtin_prefetch(next, 0, 2);
+    if (next >= end && later > 0) end += stride, next = end - length, later--;
   }
 };
 
@@ -189,11 +192,14 @@ static INLINE void multiply_tile(
     UNROLLED for (int v = 0; v < Width; v++) emit(first + row, v * Lanes, sums[row][v]);
 }
 
+// As many sums as the registers hold.
+constexpr int tile_rows(int width) { return width == 1 || (width == 2 && Widest > 2) ? 8 : width == 3 && Widest == 2 ? 4 : 6; }
+
 template <int Width, typename Emit>
 static __attribute__((noinline)) void multiply_panel(
     const T* a, const Index* rows, Index count, const Index* steps, Index depth, const T* b, Index b_stride, Emit emit,
     Stretch next = {}) {
-  constexpr int Rows = Width == 1 || (Width == 2 && Widest > 2) ? 8 : Width == 3 && Widest == 2 ? 4 : 6;  // as many sums as the registers hold
+  constexpr int Rows = tile_rows(Width);
   const char* soon = (const char*)(next.first ? next.first : b);
   const Index pace = std::min(Index(64), parts(next.size * sizeof(T), std::max(parts(count, Rows) * depth, Index(1))));
   Index row = 0;

@@ -11,6 +11,12 @@ struct Filters {
   static Index size(const Problem& p) { return (2 * p.kernel[0] * p.kernel[1] + 2) * Lanes * Lanes; }
   INLINE T* tap(Index row, Index number) const { return memory + (row * taps + (is_flipped ? taps - 1 - number : number)) * Lanes; }
 
+  // The filters of so many rows and lanes.
+  Ahead ahead(const T* first, Index rows, Index lanes, Index turns) const {
+    if (row_stride == taps) return {first, first + rows * taps, turns, lanes, lane_stride};
+    return lane_stride == taps ? Ahead{first, first + lanes * taps, turns, rows, row_stride} : Ahead{};
+  }
+
   void read(const T* weight) const {
     const T* first = weight - is_flipped * (taps - 1);
     if (is_dense && row_stride == taps) {

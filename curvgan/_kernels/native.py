@@ -82,8 +82,8 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
         return {"depthwise": Library("depthwise", dtype)}
     if not any(channels % lanes for channels in problem.group_channels):
         for scheme in winograd.schemes(problem):
-            name = "winograd_wide" if winograd.is_wide(problem, scheme) else "winograd"
-            found[f"{name} {scheme}"] = Library(name, dtype, winograd.definitions(scheme))
+            for name in winograd.kernels(problem, scheme):
+                found[f"{name} {scheme}"] = Library(name, dtype, winograd.definitions(scheme))
     is_product = (problem.weight[2:], problem.stride, problem.padding, problem.groups) == ((1, 1), (1, 1), (0, 0), 1)
     if is_product:
         found["matrix"] = Library("matrix", dtype)

@@ -58,11 +58,12 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
         for (Index tile = 0; tile < count; tile++)
           t.move<!Up, false>(Up ? small : large, group, first + tile, from + tile * from_size, spare);
         const Index next = first + count, last = by_group ? next : next + count;
-        Ahead in = t.ahead<!Up>(Up ? small : large, group, next, last, Points), out = t.ahead<Up>(Up ? large : small, group, next, last, Points);
-        for (Index point = 0; point < Points; point++, in.fetch(), out.fetch())
+        const Index turns = Points * outer / span * (count / tile_rows(width));
+        Ahead pair[] = {t.ahead<!Up>(Up ? small : large, group, next, last, turns), t.ahead<Up>(Up ? large : small, group, first, next, turns)};
+        for (Index point = 0; point < Points; point++)
           for (Index column = 0; column < outer; column += span)
             multiply(width, from + point * inner, rows, count, steps, inner, filters + point * point_size + column * inner,
-                     span, Write{to + point * outer + column, to_size, false},
+                     span, Write{to + point * outer + column, to_size, false, pair},
                      Stretch{filters + point * point_size + (column + span) * inner, span * inner});
         for (Index tile = 0; tile < count; tile++)
           t.move<Up, true>(Up ? large : small, group, first + tile, to + tile * to_size, spare);
@@ -133,11 +134,12 @@ EXPORT(to_weight) {
             t.move<true, false>(large, group, first + tile, V + tile * t.large_size, spare);
             t.move<false, false>(small, group, first + tile, Y + tile * t.small_size, spare);
           }
-          Ahead one = t.ahead<true>(large, group, next, last, Points), other = t.ahead<false>(small, group, next, last, Points);
-          for (Index point = 0; point < Points; point++, one.fetch(), other.fetch())
+          const Index turns = Points * t.filters / span * (t.depth / tile_rows(width));
+          Ahead pair[] = {t.ahead<true>(large, group, next, last, turns), t.ahead<false>(small, group, next, last, turns)};
+          for (Index point = 0; point < Points; point++)
             for (Index column = 0; column < t.filters; column += span)
               multiply(width, V + point * t.depth, rows, t.depth, steps, count, Y + point * t.filters + column, t.small_size,
-                       Write{own + point * point_size + column * t.depth, span, first > begin},
+                       Write{own + point * point_size + column * t.depth, span, first > begin, pair},
                        Stretch{own + point * point_size + (column + span) * t.depth, span * t.depth});
           for (Index channel = 0; copies == 1 && next == end && channel < channels; channel += Lanes) finish(group, channel, own);
         }

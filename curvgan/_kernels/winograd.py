@@ -15,6 +15,7 @@ from curvgan._kernels.problem import Pair, Problem
 # Where the polynomials are evaluated, besides infinity. More points would round far worse.
 _POINTS = 0, 1, -1, 2, -0.5
 _LEAST_SAVING = 1.3
+_NEARLY_WIDE = 0.6
 _LEAST_WIDE_SAVING = 1.1  # that kernel also passes over the weight once, where the direct one does thrice
 
 Scheme = tuple[Pair, ...]  # m and r of each axis
@@ -32,7 +33,7 @@ def schemes(problem: Problem) -> list[Scheme]:
         return math.prod((*problem.small[2:], *problem.weight[2:])) / ours
 
     def least_saving(scheme: Scheme) -> float:
-        return _LEAST_WIDE_SAVING if is_wide(problem, scheme) else _LEAST_SAVING
+        return _LEAST_WIDE_SAVING if _weight_share(problem, scheme) >= 1 else _LEAST_SAVING
 
     found = (tuple((1 if r == 1 else min(most, len(_POINTS) + 2 - r), r) for r in taps) for most in (4, 2))
     worthwhile = [scheme for scheme in dict.fromkeys(found) if saving(scheme) >= least_saving(scheme)]
@@ -41,11 +42,17 @@ def schemes(problem: Problem) -> list[Scheme]:
     return sorted(worthwhile, key=saving, reverse=True)[: 1 if has_many_tiles else 2]
 
 
-def is_wide(problem: Problem, scheme: Scheme) -> bool:
-    """Whether the weight's spectrum is larger than those of both images together."""
+def kernels(problem: Problem, scheme: Scheme) -> list[str]:
+    """One keeps the weight's spectrum whole, and the wide one those of the images. The smaller should be kept."""
+    share = _weight_share(problem, scheme)
+    return ["winograd"] * (share < 1) + ["winograd_wide"] * (share >= _NEARLY_WIDE)
+
+
+def _weight_share(problem: Problem, scheme: Scheme) -> float:
+    """The size of the weight's spectrum over that of both images' together. The wide kernel takes no groups."""
     tiles = problem.small[0] * math.prod(-(-size // m) for size, (m, _) in zip(problem.small[2:], scheme, strict=True))
     depth, filters = problem.large[1] * math.prod(problem.stride), problem.small[1]
-    return problem.groups == 1 and tiles * (depth + filters) <= depth * filters
+    return depth * filters / (tiles * (depth + filters)) if problem.groups == 1 else 0
 
 
 def definitions(scheme: Scheme) -> str:

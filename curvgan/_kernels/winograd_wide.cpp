@@ -64,10 +64,14 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
             }
           }
         }
+        const bool is_last = input + chunk == inputs;
+        const T* next = weight + (is_last ? 0 : input + chunk) * block.row_stride + (output + is_last * span) * block.lane_stride;
+        Ahead pair[] = {block.ahead(next, chunk, span, Points * to.phases * (t.count / tile_rows(width))), {}};
         for (Index point = 0; point < Points; point++)
           for (Index phase = 0; phase < to.phases; phase++)
             multiply(width, from.matrix(input, point), rows, t.count, steps, from.row, packed + point * point_size + phase * chunk * span,
-                     span, Write{to.matrix(output, point) + phase * span, to.row, input > 0});
+                     span, Write{to.matrix(output, point) + phase * span, to.row, input > 0, pair},
+                     Stretch{from.matrix(input, point + 1), phase ? 0 : from.point_stride});
       }
     }
     // Upwards the tiles overlap, so a thread takes whole images.
@@ -115,9 +119,11 @@ EXPORT(to_weight) {
 #pragma omp for
     for (Index task = 0; task < p.large.channels / chunk * panels; task++) {
       const Index channel = task / panels * chunk, column = task % panels * span;
+      T* filters = weight + column * p.small_stride + channel * p.large_stride;
+      Ahead pair[] = {block.ahead(filters, chunk, span, Points * (V.row / tile_rows(width))), {}};
       for (Index point = 0; point < Points; point++)
         multiply(width, V.matrix(channel, point), rows, V.row, steps, t.count, Y.matrix(column, point), span,
-                 Write{sums + point * point_size, span, false});
+                 Write{sums + point * point_size, span, false, pair}, Stretch{V.matrix(channel, point + 1), V.point_stride});
       for (Index first = 0; first < chunk; first += Lanes) {
         for (Index lane = 0; lane < span; lane += Lanes) {
           for (Index phase = 0; phase < t.phases; phase++) {
