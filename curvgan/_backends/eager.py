@@ -33,6 +33,8 @@ def layer_by_layer() -> Iterator[None]:
 class Eager:
     """Keeps each gradient's graph if it is to differentiate ``twice``. A product is then one backward pass."""
 
+    is_last_pass = False
+
     def __init__(self, evaluation: Evaluation, *, way_out: str = "finite-difference", twice: bool = True) -> None:
         """Of an evaluation whose closure has been called."""
         self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
@@ -88,7 +90,8 @@ class Eager:
         self._evaluation.require_twice_differentiable(by_formulas=True)
         if self._refusal is not None:
             raise UnsupportedError(self._refusal)
-        product = self.backward(outputs, seeds, wrt, create_graph=False) if outputs else {}
+        keeps_graph = not (self.is_last_pass and self._evaluation.owns_its_graph)
+        product = self.backward(outputs, seeds, wrt, create_graph=False, retain_graph=keeps_graph) if outputs else {}
         self._evaluation.require_twice_differentiable(by_formulas=True)  # a hook that clips may act only in this pass
         return product
 

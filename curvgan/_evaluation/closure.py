@@ -68,6 +68,7 @@ class Evaluation:
         self.called: set[int] = set()  # the ids of the modules that ran
         self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
         self.marks: list[Mark] = []  # those that rules left on the graph
+        self.owns_its_graph = False  # whether the closure made all of it, so that nobody else may need a part
         self._unvetted: list[Vettable] = []
         self._refusal: str | None = None  # why no backend can take a second derivative
         self._formula_refusal: str | None = None  # why none can that uses PyTorch's formulas for one
@@ -136,6 +137,7 @@ class Evaluation:
         nodes = dict.fromkeys(node for graph in graphs for node in graph)
         self._vet(nodes, self._penalties)
         earlier = [node for node in nodes if node_number(node) < self._first_node]  # made before the closure ran
+        self.owns_its_graph = not earlier
         for node in earlier:
             self.gradient_hooks.note_node(node)
         self._refusal = self._audit.refusal(nodes) or self._judge_functions(nodes)

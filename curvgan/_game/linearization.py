@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER, BackendChoice, resolve
+from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
@@ -395,6 +396,11 @@ class Point(Linearization):
     @property
     def _fuses(self) -> bool:
         return isinstance(self._derivatives, Fusing) and len(self._loss.parts) == self._ranks.size == 1
+
+    def expect_one_pass(self) -> None:
+        """Lets the next product free the graph as it goes, which saves memory and fresh pages."""
+        if isinstance(self._derivatives, Eager):
+            self._derivatives.is_last_pass = True
 
     def prepare(self, pattern: Pattern) -> None:
         """Do now the work that the first product with these blocks would do for all later ones."""

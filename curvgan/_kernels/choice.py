@@ -103,7 +103,8 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
         ours = {name: partial(kernel, *operands) for name, kernel in kernels.items()}
         return races.timed({STOCK: partial(by_pytorch, p, *given), **ours})
 
-    return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin=_FRESH_PAGES)
+    margin = _FRESH_PAGES if dtype == wide else 1  # the widening of our operands costs about as much
+    return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin)
 
 
 def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Callable[..., Solver]) -> Solver:

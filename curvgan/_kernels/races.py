@@ -12,8 +12,8 @@ from curvgan import _cache
 from curvgan._kernels import native
 
 STOCK = "pytorch"
-_ROUNDS = 3
-_FAR_BEHIND = 1.4
+# How far behind the best a kernel may be and still get each further turn. The first turn pays for fresh memory.
+_ALLOWED_LAGS = math.inf, math.inf, 2.5, 1.7, 1.4, 1.25, 1.15
 _HOUR = 3600
 _QUIET_LIFE, _BUSY_LIFE = 30 * 24 * _HOUR, _HOUR
 _LEAST_SHARE = 0.9  # of the time that passes, which this thread gets on a quiet machine
@@ -70,12 +70,12 @@ def _judged(times: Times, before: _Verdict | None, stock_margin: float) -> _Verd
 
 
 def timed(contestants: Mapping[str, Callable[[], object]]) -> Times:
-    """The least of a few turns each. One that is far behind after its warm-up drops out."""
+    """The least of a few turns each. Those that lag behind drop out one by one."""
     turns, _held = {name: [math.inf] for name in contestants}, native.workspace()
     wall, own = time.perf_counter(), time.thread_time()
-    for turn in range(1 + _ROUNDS):
+    for lag in _ALLOWED_LAGS:
         for name, work in contestants.items():
-            if turn < 2 or min(turns[name]) < _FAR_BEHIND * min(map(min, turns.values())):
+            if min(turns[name]) <= lag * min(map(min, turns.values())):
                 start = time.perf_counter()
                 work()
                 turns[name].append(time.perf_counter() - start)

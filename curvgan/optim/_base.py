@@ -178,10 +178,16 @@ class DirectionOptimizer(StoredOptimizer):
 
     def _advance(self, step: Step) -> None:
         with step.point(second_order=self.second_order) as point:
+            if self._takes_one_pass():
+                point.expect_one_pass()
             direction = self._flat(
                 self.direction(point), f"What {type(self).__name__}.direction returned", point.layout
             )
         self._descend(step, point, direction, is_last=True)
+
+    def _takes_one_pass(self) -> bool:
+        """Whether ``direction`` is known to pass through second derivatives only once."""
+        return False
 
     def _descend(
         self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = (), *, is_last: bool = False

@@ -1,5 +1,7 @@
 """Consensus optimization."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from curvgan._game.game import Game
@@ -20,4 +22,8 @@ class Consensus(DirectionOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        return xi + point.scaled(self.gamma, point.jacobian().T @ xi)
+        gamma = point.join(self.gamma) if isinstance(self.gamma, Mapping) else self.gamma
+        return (point.jacobian().T @ xi).mul_(gamma).add_(xi)
+
+    def _takes_one_pass(self) -> bool:
+        return type(self).direction is Consensus.direction and "direction" not in vars(self)

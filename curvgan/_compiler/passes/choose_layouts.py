@@ -99,7 +99,6 @@ class _Rewriter(fx.Interpreter):
         self._after_vectors = set(trace.module.graph.find_nodes(op="placeholder")[trace.signature.inputs :])
         # Each entry holds its key's tensor, so that the id stays that tensor's.
         self._operands: dict[tuple[int, torch.dtype | None, torch.memory_format | None], tuple[Tensor, Tensor]] = {}
-        self._volumes = volumes.Volumes()
         self._gated: dict[int, tuple[Tensor, Tensor]] = {}
 
     def run_node(self, n: fx.Node) -> Any:
@@ -159,7 +158,7 @@ class _Rewriter(fx.Interpreter):
             y = _any_product(x.flatten(1), weight.flatten(1) if is_transposed else weight.flatten(1).T)
             return y.reshape(len(x), -1, *(weight.shape[2:] if is_transposed else [1] * (x.dim() - 2)))
         if x.dim() == 5:
-            return self._volumes.convolution(x, weight, geometry) if volumes.fits(x, geometry) else None
+            return volumes.convolution(x, weight, geometry) if volumes.fits(x, geometry) else None
         image, filters, plane = as_image(x), as_image(weight), in_the_plane(geometry)
         shape, layout = result_shape(image.shape, filters.shape, plane), None if weight.is_cpu else LAST
         y = convolution(self._operand(image), shape, self._operand(filters, layout), *plane).to(x.dtype)
@@ -170,7 +169,7 @@ class _Rewriter(fx.Interpreter):
             small, large = (x, grad) if geometry[3] else (grad, x)
             return _any_product(small.flatten(1).T, large.flatten(1)).reshape(weight.shape)
         if x.dim() == 5:
-            return self._volumes.weight_gradient(x, grad, weight.shape, geometry) if volumes.fits(x, geometry) else None
+            return volumes.weight_gradient(x, grad, weight.shape, geometry) if volumes.fits(x, geometry) else None
         operands = self._operand(as_image(x)), as_image(weight).shape, self._operand(as_image(grad))
         result = weight_gradient(*operands, *in_the_plane(geometry)).to(x.dtype)
         return result.squeeze(2) if x.dim() == 3 else result

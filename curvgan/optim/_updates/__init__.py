@@ -52,8 +52,6 @@ def _table(
     base: Any, groups: Sequence[Group], layout: Layout, players: Sequence[str], used: set[int], natively: bool
 ) -> Table | None:
     may_join = layout.device.type != "cpu" or layout.size(players) <= _MOST_JOINED
-    if not (natively or may_join):
-        return None
     numbers = {id(weight): number for number, group in enumerate(groups) for weight in group.settings["params"]}
     entries, start = [], 0
     for index in layout.indices(players):
@@ -65,7 +63,7 @@ def _table(
                 return None
             entries.append(Entry(weight, start, number, state))
         start += weight.numel()
-    if entries and natively and (table := native.table_of(entries)):
+    if entries and (natively or not may_join) and (table := native.table_of(entries)):
         return table
     return joined.Joined(entries) if entries and may_join else None
 

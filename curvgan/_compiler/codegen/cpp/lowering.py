@@ -194,17 +194,26 @@ def _times(graph: fx.Graph, phases: Sequence[Phase], repeats: bool) -> dict[fx.N
 
 
 def _is_worth_storing(node: fx.Node, value: Formula) -> bool:
-    """If it will be stored anyway, or if several users would each read more than one tensor for it."""
+    """If it will be stored anyway, if several users would each pay much for it, or if that frees memory."""
     if _is_view(node):
         return False
     users, size = _users(node), math.prod(value.shape)
     reads = sum(view.footprint for view in views_in(value))
-    is_needed = any(_name(user) not in FUSING for user in users)
-    return (
-        is_needed
-        or (len(users) > 1 and (reads > 1.5 * size or is_costly(value)))
-        or len(list(terms_of(value))) > _MOST_TERMS
-    )
+    if any(_name(user) not in FUSING for user in users) or len(list(terms_of(value))) > _MOST_TERMS:
+        return True
+    if len(users) > 1:
+        return reads > 1.5 * size or is_costly(value)
+    return reads >= 2 * size and _is_an_early_sum(node, users)
+
+
+def _is_an_early_sum(node: fx.Node, users: Sequence[fx.Node]) -> bool:
+    """Whether it alone holds its terms' memory, and would do so across a kernel."""
+    if _name(node) != "aten::add.Tensor" or any(len(term.users) > 1 for term in node.all_input_nodes):
+        return False
+    while (node := node.next) not in users and node.op != "output":
+        if _name(node) and _name(node) not in FUSING and not _is_view(node):
+            return True
+    return False
 
 
 def _has_a_set_layout(node: fx.Node) -> bool:
