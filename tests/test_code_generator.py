@@ -35,6 +35,7 @@ def shaped(x, w, m):
         aten.upsample_nearest2d_backward(x, [8, 24], [5, 37, 4, 12]),
         *(torch.cat([x, 2 * x[:, :3]], 1), aten.select_backward(w[0], w.shape, 0, -2)),
         aten.slice_backward(w[1::2], w.shape, 0, 1, 999, 2),
+        *(w.select_scatter(m[:, 0], 0, 5), w.slice_scatter(m.T, 0, 3, 103, 2), m.diagonal_scatter(w[0, :49], 1)),
         *(w @ m, w.T @ w, m.T @ w.T, F.linear(w, m.T, m[0]), w @ m[:, 0], m[0] @ m[1], w[:, :2] @ m[:2], w[:1] @ m),
         *(w.T @ w[:, :3], w[:, :9].T @ w[:, 1:3]),
         *(*w.unbind(1)[:2], *(3 * w).split(17), w.diagonal(1)),

@@ -158,7 +158,10 @@ def resamplings(axes):
     linear = ("linear", "bilinear", "trilinear")[axes - 1]
     average, adaptive = (getattr(F, f"{kind}_pool{axes}d") for kind in ("avg", "adaptive_avg"))
     found = [
-        *(partial(F.pad, pad=(2, 3, 1, 0, 0, 2)[: 2 * axes], mode=mode) for mode in ("reflect", "replicate")),
+        *(
+            partial(F.pad, pad=(2, 3, 1, 0, 0, 2)[: 2 * axes], mode=mode)
+            for mode in ("reflect", "replicate", "circular")
+        ),
         *(partial(F.interpolate, scale_factor=scale) for scale in (2, 3, 0.5, 1.5)),
         partial(F.interpolate, size=7, mode="nearest-exact"),
         partial(F.interpolate, scale_factor=2, mode=linear),
@@ -176,6 +179,7 @@ def resamplings(axes):
         partial(F.pixel_shuffle, upscale_factor=2),
         partial(F.pixel_unshuffle, downscale_factor=2),
         partial(F.max_pool2d, kernel_size=(3, 2)),
+        partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
         lambda x: x.flip(1, -1).roll((2, -13), (2, 3)).repeat(2, 1, 1, 2),
     ]
     return found + in_the_plane * (axes == 2)

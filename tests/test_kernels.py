@@ -105,6 +105,19 @@ def test_patches_are_spread_over_a_thin_result(geometry, threads):
     assert "spread" in assert_all_kernels_right(cases(*geometry, dtype=torch.float32), threads, 1e-5)
 
 
+@pytest.mark.parametrize("channels", [3, 40])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        ((37, 19), (4, 4), (1, 1), (0, 0)),
+        ((40, 21), (3, 5), (2, 3), (4, 6), (2, 1)),
+        ((1, 70), (1, 7), (1, 2), (0, 9), (1, 2)),
+    ],
+)
+def test_depthwise_in_several_bands_and_with_a_part_of_a_vector(channels, geometry):
+    assert assert_all_kernels_right(cases(2, (1, 1), channels, *geometry), 3) == {"depthwise"}
+
+
 @pytest.mark.parametrize(("kernel", "stride"), [((3, 3), (2, 2)), ((5, 4), (2, 2)), ((4, 5), (3, 2)), ((1, 2), (2, 3))])
 def test_phases_that_lack_a_tap(kernel, stride):
     assert "direct" in assert_all_kernels_right(cases(2, (64, 5), 1, (11, 12), kernel, stride, (1, 0)), 2)

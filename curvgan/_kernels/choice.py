@@ -17,7 +17,8 @@ LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
 LEAST_EAGER_FLOPS = 20_000_000  # for a caller who has not asked to wait for a compiler
 _UNMEASURED = "spread", "matrix", "direct", "depthwise"  # for less work than that
 _MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise
-_FRESH_PAGES = 1.15  # what PyTorch's result costs more inside a step, where its memory is not the last call's
+_FRESH_PAGES = 1.5  # what PyTorch's call costs more inside a step, where its memory and its code are out of cache
+_WIDENING = 1.25  # what our kernels cost more if their operands must be converted
 LAST = torch.channels_last
 
 _solvers: dict[Any, Solver | None] = {}  # None where PyTorch's kernel wins
@@ -103,7 +104,7 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
         ours = {name: partial(kernel, *operands) for name, kernel in kernels.items()}
         return races.timed({STOCK: partial(by_pytorch, p, *given), **ours})
 
-    margin = _FRESH_PAGES if dtype == wide else 1  # the widening of our operands costs about as much
+    margin = _FRESH_PAGES if dtype == wide else _FRESH_PAGES / _WIDENING
     return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin)
 
 

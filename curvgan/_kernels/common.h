@@ -102,8 +102,10 @@ struct Ahead {
       : next((const char*)first), end((const char*)last), step(parts((end - next) * count, std::max(turns, Index(1)))),
         length(end - next), stride(apart * sizeof(T)), later(count - 1) {}
   INLINE void fetch() {
-    for (const char* stop = std::min(next + step, end); next < stop; next += 64) __builtin_prefetch(next, 0, 2);
-    if (next >= end && later > 0) end += stride, next = end - length, later--;
+    for (Index fetched = 0; fetched < step && next < end; fetched += 64) {
+      __builtin_prefetch(next, 0, 2);
+      if ((next += 64) >= end && later > 0) end += stride, next = end - length, later--;
+    }
   }
 };
 

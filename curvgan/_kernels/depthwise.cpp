@@ -1,82 +1,124 @@
-// Convolutions with one channel a group, on channels-last images whose channels fill whole vectors.
+// Convolutions with one channel a group, on channels-last images. A vector holds neighbouring channels.
 
-// Calls `visit` with each tap that joins the pixel (y, x) of one image to a pixel of the other, and that pixel's offset.
-template <bool FromLarge, typename Visit>
-static INLINE void for_each_tap(const Problem& p, Index image, Index y, Index x, Visit visit) {
-  const Image& other = FromLarge ? p.small : p.large;
-  auto partner = [&](int axis, Index place, Index tap) -> Index {
-    const int32_t shift = tap * p.dilation[axis] - p.padding[axis], stride = p.stride[axis], gap = place - shift;
-    return !FromLarge ? place * stride + shift : stride == 1 ? gap : gap % stride ? -1 : gap / stride;
-  };
-  for (Index i = 0; i < p.kernel[0]; i++) {
-    const Index row = partner(0, y, i);
-    for (Index j = 0; other.has(row, 0) && j < p.kernel[1]; j++)
-      if (const Index column = partner(1, x, j); other.has(row, column))
-        visit(i * p.kernel[1] + j, other.offset(image, 0, row, column));
+constexpr Index BandRows = 16, Run = 8;  // the results that one task takes down an image, and one pass across it
+
+// How one axis of the source is read. Upwards it is stretched by the stride, with zeros between its entries.
+struct Axis {
+  Index taps, step, tap_step, origin, stretch;
+
+  Axis(const Problem& p, int axis, bool up)
+      : taps(p.kernel[axis]), step(up ? 1 : p.stride[axis]), tap_step(p.dilation[axis]),
+        origin(up ? p.padding[axis] - (taps - 1) * tap_step : -p.padding[axis]), stretch(up ? p.stride[axis] : 1) {}
+  Index extent(Index results) const { return (results - 1) * step + (taps - 1) * tap_step + 1; }
+};
+
+// A padded copy of what one band of results reads, for one vector of channels.
+struct Band {
+  const Problem& p;
+  const Image &source, &target;
+  const Axis y, x;
+  const Index taps = y.taps * x.taps, vectors = parts(p.groups, Lanes), per_image = parts(target.size[0], BandRows);
+  const Index width = x.extent(parts(target.size[1], Run) * Run), size = y.extent(std::min(BandRows, target.size[0])) * width * Lanes;
+
+  Band(const Problem& p, bool up) : p(p), source(up ? p.small : p.large), target(up ? p.large : p.small), y(p, 0, up), x(p, 1, up) {}
+
+  void fill(T* copy, const T* images, Index image, Index top, Index rows, Index channel) const {
+    const Leading leading(p.groups - channel);
+    const Index first = std::max(parts(x.origin, x.stretch), Index(0));
+    std::fill_n(copy, y.extent(rows) * width * Lanes, 0);
+    for (Index i = 0; i < y.extent(rows); i++) {
+      const Index row = top * y.step + y.origin + i;
+      if (row < 0 || row % y.stretch || row / y.stretch >= source.size[0]) continue;
+      const T* from = images + source.offset(image, channel, row / y.stretch, 0);
+      for (Index column = first; column < source.size[1] && column * x.stretch - x.origin < width; column++)
+        at(copy + (i * width + column * x.stretch - x.origin) * Lanes) = leading.load(from + column * source.stride[1]);
+    }
   }
-}
 
-static INLINE Index entry_of(const Problem& p, Index tap, Index channel) {
-  return channel * p.group_stride + tap / p.kernel[1] * p.tap_stride[0] + tap % p.kernel[1] * p.tap_stride[1];
-}
+  // Where a tap of the band's first result lies in the copy, and where a channel's tap lies in the weight.
+  Index place(Index tap) const { return (tap / x.taps * y.tap_step * width + tap % x.taps * x.tap_step) * Lanes; }
+  Index entry(Index tap, Index channel) const { return channel * p.group_stride + tap / x.taps * p.tap_stride[0] + tap % x.taps * p.tap_stride[1]; }
+};
 
-template <bool Up>
-static Index convolve(const Problem& p, const T* from, T* to, const T* weight, char* memory) {
-  const Image& target = Up ? p.large : p.small;
-  const Index taps = p.kernel[0] * p.kernel[1], channels = p.groups;
+static Index convolve(const Problem& p, bool up, const T* from, T* to, const T* weight, char* memory) {
+  const Band band(p, up);
+  const Image& target = band.target;
+  const Index taps = band.taps, step = band.x.step * Lanes;
   Arena arena{memory};
-  T* packed = arena.take(taps * channels);
-  Index* lists = arena.take<Index>(p.threads * (2 * taps + 8));
+  T *packed = arena.take(band.vectors * taps * Lanes), *copies = arena.take(p.threads * band.size);
+  Index* places = arena.take<Index>(taps);
   if (!memory) return arena.used;
-  for (Index entry = 0; entry < taps * channels; entry++) packed[entry] = weight[entry_of(p, entry / channels, entry % channels)];
+  for (Index tap = 0; tap < taps; tap++) {
+    places[tap] = band.place(tap);
+    const T* first = weight + band.entry(up ? taps - 1 - tap : tap, 0);
+    for (Index c = 0; c < band.vectors * Lanes; c++) packed[(c / Lanes * taps + tap) * Lanes + c % Lanes] = c < p.groups ? first[c * p.group_stride] : 0;
+  }
 #pragma omp parallel for num_threads(p.threads)
-  for (Index row = 0; row < p.images * target.size[0]; row++) {
-    Index* list = lists + omp_get_thread_num() * (2 * taps + 8);
-    for (Index x = 0, image = row / target.size[0], y = row % target.size[0]; x < target.size[1]; x++) {
-      Index *end = list, c = 0;
-      for_each_tap<Up>(p, image, y, x, [&](Index tap, Index pixel) { *end++ = tap * channels, *end++ = pixel; });
-      auto sum_vectors = [&](auto width) {
-        for (; c + width * Lanes <= channels; c += width * Lanes) {
-          Vector sums[decltype(width)::value] = {};
-          for (const Index* pair = list; pair != end; pair += 2)
-            UNROLLED for (int v = 0; v < width; v++) sums[v] += at(packed + pair[0] + c + v * Lanes) * at(from + pair[1] + c + v * Lanes);
-          UNROLLED for (int v = 0; v < width; v++) at(to + target.offset(image, c + v * Lanes, y, x)) = sums[v];
+  for (Index task = 0; task < p.images * band.per_image * band.vectors; task++) {
+    const Index channel = task % band.vectors * Lanes, image = task / band.vectors / band.per_image;
+    const Index top = task / band.vectors % band.per_image * BandRows, rows = std::min(BandRows, target.size[0] - top);
+    const Leading leading(p.groups - channel);
+    T* copy = copies + omp_get_thread_num() * band.size;
+    band.fill(copy, from, image, top, rows, channel);
+    for (Index y = 0; y < rows; y++) {
+      for (Index x = 0; x < target.size[1]; x += Run) {
+        const T* corner = copy + y * band.y.step * band.width * Lanes + x * step;
+        Vector sums[Run] = {};
+        for (Index tap = 0; tap < taps; tap++) {
+          const Vector factor = at(packed + channel * taps + tap * Lanes);
+          UNROLLED for (int i = 0; i < Run; i++) sums[i] += factor * at(corner + places[tap] + i * step);
         }
-      };
-      sum_vectors(std::integral_constant<int, 4>{});
-      sum_vectors(std::integral_constant<int, 1>{});
+        UNROLLED for (int i = 0; i < Run; i++)
+          if (x + i < target.size[1]) leading.store(to + target.offset(image, channel, top + y, x + i), sums[i]);
+      }
     }
   }
   return 0;
 }
 
-EXPORT(to_small) { return convolve<false>(*problem, large, small, weight, memory); }
+EXPORT(to_small) { return convolve(*problem, false, large, small, weight, memory); }
 
-EXPORT(to_large) { return convolve<true>(*problem, small, large, weight, memory); }
+EXPORT(to_large) { return convolve(*problem, true, small, large, weight, memory); }
 
 EXPORT(to_weight) {
   const Problem& p = *problem;
-  const Index channels = p.groups, size = p.kernel[0] * p.kernel[1] * channels, rows = p.images * p.small.size[0];
+  const Band band(p, false);
+  const Index taps = band.taps, size = band.vectors * taps * Lanes, step = band.x.step * Lanes;
+  const Index line = parts(p.small.size[1], Run) * Run * Lanes, thread_size = size + band.size + BandRows * line;
+  const Index tasks = p.images * band.per_image * band.vectors;
   Arena arena{memory};
-  T* sums = arena.take(2 * p.threads * size);
+  T* scratch = arena.take(p.threads * thread_size);
   if (!memory) return arena.used;
 #pragma omp parallel for num_threads(p.threads)
-  for (Index copy = 0; copy < p.threads; copy++) {
-    T *total = sums + 2 * copy * size, *of_row = total + size;  // one long sum would round far more
-    std::fill_n(total, 2 * size, 0);
-    for (Index row = share(rows, copy, p.threads); row < share(rows, copy + 1, p.threads); row++) {
-      for (Index x = 0, image = row / p.small.size[0], y = row % p.small.size[0]; x < p.small.size[1]; x++) {
-        const T* own = small + p.small.offset(image, 0, y, x);
-        for_each_tap<false>(p, image, y, x, [&](Index tap, Index pixel) {
-          for (Index c = 0; c < channels; c += Lanes) at(of_row + tap * channels + c) += at(own + c) * at(large + pixel + c);
-        });
+  for (Index part = 0; part < p.threads; part++) {
+    T *totals = scratch + part * thread_size, *copy = totals + size, *factors = copy + band.size;
+    std::fill_n(totals, thread_size, 0);
+    for (Index task = share(tasks, part, p.threads); task < share(tasks, part + 1, p.threads); task++) {
+      const Index channel = task % band.vectors * Lanes, image = task / band.vectors / band.per_image;
+      const Index top = task / band.vectors % band.per_image * BandRows, rows = std::min(BandRows, p.small.size[0] - top);
+      const Leading leading(p.groups - channel);
+      band.fill(copy, large, image, top, rows, channel);
+      for (Index y = 0; y < rows; y++)
+        for (Index x = 0; x < p.small.size[1]; x++) at(factors + y * line + x * Lanes) = leading.load(small + p.small.offset(image, channel, top + y, x));
+      for (Index tap = 0; tap < taps; tap++) {
+        Vector sums[Run] = {};
+        for (Index y = 0; y < rows; y++) {
+          const T* read = copy + y * band.y.step * band.width * Lanes + band.place(tap);
+          for (Index x = 0; x < p.small.size[1]; x += Run)
+            UNROLLED for (int i = 0; i < Run; i++) sums[i] += at(factors + y * line + (x + i) * Lanes) * at(read + (x + i) * step);
+        }
+        UNROLLED for (int i = 1; i < Run; i++) sums[0] += sums[i];
+        at(totals + channel * taps + tap * Lanes) += sums[0];
       }
-      for (Index entry = 0; entry < size; entry += Lanes) at(total + entry) += at(of_row + entry), at(of_row + entry) = Vector{};
     }
   }
-  for (Index entry = 0; entry < size; entry++) {
-    for (Index copy = 1; copy < p.threads; copy++) sums[entry] += sums[2 * copy * size + entry];
-    weight[entry_of(p, entry / channels, entry % channels)] = sums[entry];
+  for (Index tap = 0; tap < taps; tap++) {
+    T* first = weight + band.entry(tap, 0);
+    for (Index c = 0; c < p.groups; c++) {
+      T sum = 0;
+      for (Index part = 0; part < p.threads; part++) sum += scratch[part * thread_size + (c / Lanes * taps + tap) * Lanes + c % Lanes];
+      first[c * p.group_stride] = sum;
+    }
   }
   return 0;
 }

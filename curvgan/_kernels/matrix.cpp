@@ -8,8 +8,9 @@ struct WriteSome {
   T* result;
   Index stride, columns;
   bool adds;
+  Ahead* pair;
 
-  INLINE void between_tiles() const {}
+  INLINE void between_tiles() const { pair[0].fetch(), pair[1].fetch(); }
   INLINE void operator()(Index row, Index column, Vector sum) const {
     T* place = result + row * stride + column;
     if (column + Lanes <= columns) return void(at(place) = adds ? at(place) + sum : sum);
@@ -35,6 +36,14 @@ static void pack(const Product& p, const T* right, Index lines, Index padded, T*
   }
 }
 
+// For a block of a matrix whose rows or whose columns lie side by side.
+static Ahead ahead(const T* first, Index rows, Index columns, const Index* strides, Index turns) {
+  const bool has_rows = strides[1] == 1;
+  const Index length = has_rows ? columns : rows, count = has_rows ? rows : columns, apart = strides[!has_rows];
+  if (count < 1 || strides[has_rows] != 1) return {};
+  return apart == length ? Ahead{first, first + count * length, turns} : Ahead{first, first + length, turns, count, apart};
+}
+
 // In one thread. It goes through the left factor block by block, so that each is read from memory once.
 static Index multiply_all(const Product& p, const T* left, const T* right, T* result, char* memory) {
   constexpr Index BlockRows = 96, BlockDepth = 128;
@@ -55,8 +64,15 @@ static Index multiply_all(const Product& p, const T* left, const T* right, T* re
     if (is_packed) pack(p, lines, depth, padded, packed);
     for (Index row = 0; row < p.rows; row += BlockRows) {
       const T* block = left + row * p.left_stride[0] + step * p.left_stride[1];
+      // After the last rows comes the next stretch of the depth, and with it new lines of the right factor.
+      const bool is_last = row + BlockRows >= p.rows;
+      const Index turns = parts(p.columns, span) * (std::min(BlockRows, p.rows - row) / tile_rows(width));
+      const T* next = is_last ? left + (step + depth) * p.left_stride[1] : block + BlockRows * p.left_stride[0];
+      Ahead pair[] = {ahead(next, std::min(BlockRows, p.rows), depth, p.left_stride, turns),
+                      is_last ? ahead(lines + depth * p.right_stride[0], std::min(depth, p.depth - step - depth), p.columns, p.right_stride, turns)
+                              : Ahead{result + (row + BlockRows) * p.columns, result + std::min(row + 2 * BlockRows, p.rows) * p.columns, turns}};
       for (Index column = 0; column < p.columns; column += span) {
-        const WriteSome write{result + row * p.columns + column, p.columns, p.columns - column, step > 0};
+        const WriteSome write{result + row * p.columns + column, p.columns, p.columns - column, step > 0, pair};
         multiply(width, block, rows, std::min(BlockRows, p.rows - row), steps, depth,
                  (is_packed ? packed : lines) + column, is_packed ? padded : p.right_stride[0], write);
       }

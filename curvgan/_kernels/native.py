@@ -78,7 +78,7 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
     if pixels > _MOST_PIXELS or (direct := Library("direct", dtype)).load() is None:
         return {}
     found, lanes = dict[str, Library](), direct.load().lanes()
-    if problem.group_channels == (1, 1) and problem.groups % lanes == 0:
+    if problem.group_channels == (1, 1) and problem.groups > 1:
         return {"depthwise": Library("depthwise", dtype)}
     if not any(channels % lanes for channels in problem.group_channels):
         for scheme in winograd.schemes(problem):

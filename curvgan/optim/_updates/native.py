@@ -1,4 +1,4 @@
-"""A compiled or a large step's update on a CPU, by ``update.cpp``, which looks at all new values before it writes one."""
+"""A compiled or a large update on a CPU, by ``update.cpp``, which looks at all new values before it writes one."""
 
 import ctypes
 from array import array

@@ -32,6 +32,8 @@ INLINE float rounded(float x) {
 
 // As `?:`, but both sides are computed. GCC does not vectorise a function's own choices inside another.
 template <typename T> INLINE T chosen(bool is_first, T first, T second) { return is_first ? first : second; }
+// A tap that only fills a table up adds nothing, not even NaN.
+template <typename T> INLINE T weighted(T weight, T x) { return chosen(weight != 0, weight * x, T(0)); }
 template <typename T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <typename T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <typename T> INLINE T clamped(T x, T low, T high) { return smaller(larger(x, low), high); }

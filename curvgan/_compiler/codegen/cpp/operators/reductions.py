@@ -39,7 +39,7 @@ def _of_all(rule: Rule, out: Builder, form: Form, x: Value, *_: object) -> Value
 
 def _truth(count: str, verdict: str, out: Builder, form: Form, x: Value, axes: Axes | int = None, *_: object) -> Value:
     """It counts the entries that are false, or those that are true."""
-    require(x.dtype == torch.bool and axes != [])
+    require(form.dtype == torch.bool and axes != [])
     entries = Formula(count, x.shape, torch.float32, (x,))
     total = out.summed(entries, axes_of(x, [axes] if isinstance(axes, int) else axes))
     return out.reshaped(Formula(verdict, total.shape, torch.bool, (total,)), form)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,17 +19,16 @@ from curvgan._compiler.codegen.cpp.values import (
     C_TYPES,
     FLOATS,
     Form,
-    Formula,
     Value,
     View,
+    cast,
     viewed,
     views_in,
     working_type,
 )
 from curvgan._torch_internals import schema_names
 
-_MOST_CHANNELS = 1 << 14  # a pixel's sums lie on the stack
-_FEW_READS = 1.5  # of each entry, up to which a formula is computed at each read
+_MOST_TAPS = 6  # of one pass over several axes
 
 
 def _resampled(name: str, axes: int, out: Builder, form: Form, x: Value, *options: Any) -> Value:
@@ -89,58 +88,71 @@ def _by_repeats(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Val
     return out.reshaped(spread, form)
 
 
-def _by_taps(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> View:
-    require(x.shape[1] <= _MOST_CHANNELS)
-    reads = math.prod(int(own.weights.count_nonzero()) for own in taps)
+def _by_taps(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Value:
+    """With many taps, one axis after the other."""
+    by_axis = {axis: own.compacted() for axis, own in enumerate(taps, 2)}
+    count = math.prod(own.places.shape[1] for own in by_axis.values())
     is_smooth = all(view.strides[1] <= 1 or view.shape[1] == 1 for view in views_in(x))
-    if reads > _FEW_READS * math.prod(x.shape[2:]) or not is_smooth:
+    if count > 1 or not is_smooth:
         x = out.stored(x, Form.channels_last(x.shape, x.dtype))
-    out.append(_mixing(result := form.new(), x, taps, out.origin))
-    return result
+    stages = [by_axis] if count <= _MOST_TAPS else [{axis: own} for axis, own in by_axis.items()]
+    for stage in stages:
+        shape = [len(stage[axis].places) if axis in stage else size for axis, size in enumerate(x.shape)]
+        result = Form.channels_last(shape, form.dtype if stage is stages[-1] else working_type(form.dtype)).new()
+        out.append(_mixing(result, x, stage, out.origin))
+        x = result
+    return x
 
 
-def _mixing(target: View, source: Value, taps: Sequence[Taps], origin: str) -> Routine:
-    """The indices ``o`` run over the result, and ``i`` over the source. No entry is read for a weight of zero."""
-    kind, axes = C_TYPES[working_type(target.dtype)], range(2, len(target.shape))
+def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: str) -> Routine:
+    """The indices ``o`` run over the result, and ``i`` over the source."""
+    kind, axes = C_TYPES[working_type(target.dtype)], range(len(target.shape))
     body = loops.Body(views := [target, *views_in(source)])
     entry, lines = body.name(source), []
-    for axis, own in zip(axes, taps, strict=True):
-        used = own.weights != 0
-        starts = itertools.accumulate(used.sum(1).tolist(), initial=0)
-        lines.append(f"static const int32_t starts{axis}[] = {{{', '.join(map(str, starts))}}};")
-        lines.append(f"static const int32_t places{axis}[] = {{{', '.join(map(str, own.places[used].tolist()))}}};")
-        lines.append(
-            f"static const {kind} weights{axis}[] = {{{', '.join(map(float.hex, own.weights[used].tolist()))}}};"
-        )
-    channels = "#pragma omp simd\n" + loops.counting("i1", 0, target.shape[1])
+    for axis, own in taps.items():
+        for name, entries, table in (("places", "int32_t", own.places), ("weights", kind, own.weights)):
+            numbers = ", ".join(map(repr, table.flatten().tolist()))
+            lines.append(f"static const {entries} {name}{axis}[] = {{{numbers}}};")
     if max(math.prod(target.shape), math.prod(source.shape)) >= loops.PARALLEL:
         lines.append("#pragma omp parallel for collapse(2)")
-    lines += [loops.counting(f"o{axis}", 0, target.shape[axis]) for axis in (0, *axes)]
-    lines.append(f"{{ const int64_t i0 = o0; {kind} sums[{target.shape[1]}] = {{}};")
-    lines += [loops.counting(f"t{axis}", f"starts{axis}[o{axis}]", f"starts{axis}[o{axis} + 1]") for axis in axes]
-    lines.append("{ " + " ".join(f"const int64_t i{axis} = places{axis}[t{axis}];" for axis in axes))
-    lines.append(f"const {kind} weight = {' * '.join(f'weights{axis}[t{axis}]' for axis in axes)};")
-    lines += [channels, f"{{ {' '.join(body.lines)} sums[i1] += weight * {entry}; }} }}"]
-    place = loops.index((target.strides[0], 0, *target.strides[2:]), "o")
-    lines += [channels, f"p0[{place} + i1] = {loops.in_memory('sums[i1]', target.dtype)}; }}"]
+    lines += [loops.counting(f"o{axis}", 0, target.shape[axis]) for axis in axes if axis != 1]
+    lines.append("{")
+    terms = []
+    for number, choice in enumerate(itertools.product(*(range(own.places.shape[1]) for own in taps.values()))):
+        at = {
+            axis: f"o{axis} * {own.places.shape[1]} + {tap}"
+            for (axis, own), tap in zip(taps.items(), choice, strict=True)
+        }
+        lines.append(f"const {kind} weight{number} = {' * '.join(f'weights{axis}[{at[axis]}]' for axis in taps)};")
+        lines += [f"const int64_t place{number}_{axis} = places{axis}[{at[axis]}];" for axis in taps]
+        indices = ", ".join(
+            f"i{axis} = place{number}_{axis}" if axis in taps else f"i{axis} = o{axis}" for axis in axes
+        )
+        terms.append(
+            f"{{ const int64_t {indices}; {' '.join(body.lines)} sum += weighted<{kind}>(weight{number}, {entry}); }}"
+        )
+    lines += ["#pragma omp simd", loops.counting("o1", 0, target.shape[1]), f"{{ {kind} sum = 0;", *terms]
+    lines.append(f"p0[{loops.index(target.strides, 'o')}] = {loops.in_memory('sum', target.dtype)}; }} }}")
     return Routine(loops.function(views, lines), [target], views[1:], (origin,))
 
 
 def _max_pool_backward(out: Builder, form: Form, grad: Value, _x: Value, *options: Any) -> Value:
-    """Where the windows lie side by side, each entry takes its window's gradient if the index names it."""
-    kernel, stride, padding, dilation, _, indices = options
-    require(len(form.shape) == 4 and len(kernel) == 2 and [*(stride or kernel)] == [*kernel])
-    require(not any(padding) and set(dilation) == {1} and form.dtype in FLOATS)
-    (height, width), (down, across) = grad.shape[2:], kernel
-    require(form.shape[2:] == (height * down, width * across))
-    places = Form.ordered((height, down, width, across), torch.int64).new()
-    counting_up = f"{loops.counting('i', 0, places.footprint)} p0[i] = i;"
-    out.append(Routine(loops.function([places], [counting_up]), [places], [], (out.origin,)))
-    shape = (*grad.shape[:2], *places.shape)
-    stored = (out.stored(own, Form.channels_last(own.shape, own.dtype)) for own in (grad, indices))
-    spread = [viewed(own, lambda tensor: tensor[:, :, :, None, :, None].expand(shape)) for own in stored]
-    chosen = Formula("{1} == {2} ? {0} : 0", shape, form.dtype, (*spread, out.broadcast(places, shape)))
-    return out.reshaped(chosen, Form.channels_last(form.shape, form.dtype))
+    """Each gradient is added at the pixel that its index names."""
+    require(len(form.shape) == 4 and form.dtype in FLOATS)
+    dtype, indices = working_type(form.dtype), options[-1]
+    result = Form.channels_last(form.shape, dtype).new()
+    sources = [out.stored(own, Form.channels_last(own.shape, own.dtype)) for own in (cast(grad, dtype), indices)]
+    channels, pixels, windows = form.shape[1], math.prod(form.shape[2:]), math.prod(grad.shape[2:])
+    lines = [
+        "#pragma omp parallel for" * (result.footprint >= loops.PARALLEL),
+        f"{loops.counting('image', 0, form.shape[0])} {{ auto* sums = p0 + image * {pixels * channels};",
+        f"{loops.counting('i', 0, pixels * channels)} sums[i] = 0;",
+        loops.counting("window", f"image * {windows}", f"(image + 1) * {windows}"),
+        f"{loops.counting('c', 0, channels)} {{ const uint64_t pixel = p2[window * {channels} + c];",
+        f"if (pixel < {pixels}) sums[pixel * {channels} + c] += p1[window * {channels} + c]; }} }}",
+    ]
+    out.append(Routine(loops.function([result, *sources], lines), [result], sources, (out.origin,)))
+    return cast(result, form.dtype)
 
 
 _FAMILIES = {

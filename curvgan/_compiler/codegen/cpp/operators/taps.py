@@ -22,6 +22,12 @@ class Taps(NamedTuple):
     places: Tensor
     weights: Tensor
 
+    def compacted(self) -> "Taps":
+        """With no more columns than the fullest row needs."""
+        order = (self.weights == 0).argsort(dim=1, stable=True)[:, : max(int(self.weights.count_nonzero(1).max()), 1)]
+        places, weights = self.places.gather(1, order), self.weights.gather(1, order)
+        return Taps(torch.where(weights != 0, places, places[:, :1]), weights)
+
     def applied(self, x: Tensor, axis: int) -> Tensor:
         return (x.movedim(axis, -1)[..., self.places] * self.weights).sum(-1).movedim(-1, axis)
 

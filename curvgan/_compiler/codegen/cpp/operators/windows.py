@@ -39,10 +39,14 @@ def _stacked(out: Builder, form: Form, parts: Sequence[Value], axis: int) -> Val
     return out.assembled(form, [(partial(Tensor.select, dim=axis, index=at), part) for at, part in enumerate(parts)])
 
 
+def _overwritten(window: Any, out: Builder, form: Form, whole: Value, part: Value, *where: object) -> Value:
+    """PyTorch's own operator would copy all the memory that its operand lies in, which here is the arena."""
+    parts: list[tuple[Window, Value]] = [(Tensor.detach, whole), (lambda tensor: window(tensor, *where), part)]
+    return out.assembled(_laid_out_like(form, [whole, part]), parts)
+
+
 def _embedded(window: Any, out: Builder, form: Form, part: Value, _shape: object, *where: object) -> Value:
-    zeros = constant(0, form.shape, form.dtype)
-    parts: list[tuple[Window, Value]] = [(Tensor.detach, zeros), (lambda tensor: window(tensor, *where), part)]
-    return out.assembled(_laid_out_like(form, [part]), parts)
+    return _overwritten(window, out, form, constant(0, form.shape, form.dtype), part, *where)
 
 
 def padded(out: Builder, form: Form, x: Value, amounts: Sequence[int], number: float) -> Value:
@@ -115,6 +119,9 @@ RULES: dict[str, Rule] = {
     "stack": _stacked,
     "select_backward": partial(_embedded, torch.ops.aten.select.int),
     "slice_backward": partial(_embedded, torch.ops.aten.slice.Tensor),
+    "select_scatter": partial(_overwritten, torch.ops.aten.select.int),
+    "slice_scatter": partial(_overwritten, torch.ops.aten.slice.Tensor),
+    "diagonal_scatter": partial(_overwritten, torch.ops.aten.diagonal.default),
     "constant_pad_nd": padded,
     "repeat": _tiled,
     "flip": _flipped,
