@@ -18,7 +18,8 @@ from benchmarks.harness import Record, parser, publish
 from curvgan.measure import interleaved, peak_bytes, timed
 
 RATE, GAMMA = 1e-5, 0.1
-BY_HAND = "by hand"
+BY_HAND, FIRST_ORDER = "by hand", "first order"
+SMALL = "ring", "pinn", "tabular"  # whose steps are so short that they get ten times the rounds
 Step = Callable[[], object]
 Loss = Callable[..., Tensor]
 Maker = Callable[[Loss, Family], Step]
@@ -46,6 +47,20 @@ def consensus_by_hand(loss: Loss, family: Family, wrap: Callable[[Any], Any] = l
     return step
 
 
+def first_order(loss: Loss, family: Family) -> Step:
+    """The plain simultaneous step that a user would take without second order."""
+    G, D, real, noise = family
+    groups: list[dict[str, Any]] = [{"params": G.parameters(), "maximize": True}, {"params": D.parameters()}]
+    base = torch.optim.RMSprop(groups, RATE)
+
+    def step() -> None:
+        loss(G, D, real, noise).backward()
+        base.step()
+        base.zero_grad()
+
+    return step
+
+
 def consensus(compiled: bool, loss: Loss, family: Family) -> Step:
     G, D, real, noise = family
     game = curvgan.Game({"G": G, "D": D}, partial(loss, G, D), maximize="G")
@@ -62,9 +77,13 @@ def penalised(D: Any, real: Tensor, fake: Tensor) -> Tensor:
     return F.softplus(scores[1] - scores[0]).mean() + (slopes[0].square().sum() + slopes[1].square().sum()) / len(real)
 
 
-def critic_step(wrap: Callable[[Any], Any], _game: Loss, family: Family) -> Step:
+def unpenalised(D: Any, real: Tensor, fake: Tensor) -> Tensor:
+    return F.softplus(D(fake) - D(real)).mean()
+
+
+def critic_step(wrap: Callable[[Any], Any], _game: Loss, family: Family, critic_loss: Loss = penalised) -> Step:
     G, D, real, noise = family
-    loss, fake, base = wrap(partial(penalised, D)), G(noise).detach(), torch.optim.Adam(D.parameters(), RATE)
+    loss, fake, base = wrap(partial(critic_loss, D)), G(noise).detach(), torch.optim.Adam(D.parameters(), RATE)
 
     def step() -> None:
         loss(real, fake).backward()
@@ -89,6 +108,10 @@ CONTESTS: dict[str, dict[str, Maker]] = {
 }
 
 
+FIRST_ORDER_STEPS: dict[str, Maker] = {
+    "consensus": first_order,
+    "penalty": partial(critic_step, lambda loss: loss, critic_loss=unpenalised),
+}
 TORCH_COMPILE: dict[str, Maker] = {
     "consensus": partial(consensus_by_hand, wrap=under_torch_compile),
     "penalty": partial(critic_step, under_torch_compile),
@@ -97,22 +120,26 @@ TORCH_COMPILE: dict[str, Maker] = {
 
 def contest(title: str, name: str, settings: argparse.Namespace) -> Record:
     torch.manual_seed(0)
-    family: Any = [part.to(settings.device) for part in FAMILIES[name]()]
-    loss = wagered_residual if name == "pinn" else minimax
+    G, D, real, noise = FAMILIES[name]()
+    family = Family(G.to(settings.device), D.to(settings.device), real.to(settings.device), noise.to(settings.device))
+    loss: Loss = wagered_residual if name == "pinn" else minimax
+    loss = torch.autocast(settings.device.type, torch.bfloat16)(loss) if settings.autocast else loss
     makers = {key: make for key, make in CONTESTS[title].items() if settings.compile or key != "compiled"}
+    makers[FIRST_ORDER] = FIRST_ORDER_STEPS[title]
     makers |= {"torch.compile": TORCH_COMPILE[title]} if "torch.compile" in settings.peers else {}
     steps = {key: make(loss, copy.deepcopy(family)) for key, make in makers.items()}
     if "jax" in settings.peers and title == "consensus" and name in jax_steps.FAMILIES:
         steps["jax"] = jax_steps.consensus(name, family, RATE, GAMMA)
     starts = {key: sum(timed(step, settings.device)[1] for _ in range(3)) for key, step in steps.items()}
-    ms = interleaved(steps, settings.device, rounds=settings.rounds * (10 if name in ("ring", "pinn") else 1))
+    ms = interleaved(steps, settings.device, rounds=settings.rounds * (10 if name in SMALL else 1))
     peaks = {key: peak_bytes(steps[key], settings.device) for key in CONTESTS[title] if key in steps}
     return {
         "family": name,
         "by hand, ms": ms[BY_HAND],
-        **{f"{key}, speed-up": ms[BY_HAND] / ms[key] for key in steps if key != BY_HAND},
+        **{f"{key}, speed-up": ms[BY_HAND] / ms[key] for key in steps if key not in (BY_HAND, FIRST_ORDER)},
+        **{f"{key}, first-order steps": ms[key] / ms[FIRST_ORDER] for key in (BY_HAND, "compiled") if key in steps},
         **{f"{key}, memory": peaks[key] / peaks[BY_HAND] for key in peaks if key != BY_HAND},
-        **{f"{key}, start in s": starts[key] / 1e3 for key in steps if key not in (BY_HAND, "eager")},
+        **{f"{key}, start in s": starts[key] / 1e3 for key in steps if key not in (BY_HAND, FIRST_ORDER, "eager")},
     }
 
 
@@ -124,7 +151,10 @@ def main(args: Sequence[str] | None = None) -> None:
         "--compile", action=argparse.BooleanOptionalAction, default=True, help="also time compiled steps"
     )
     flags.add_argument("--peers", nargs="+", default=[], choices=("torch.compile", "jax"), help="to time too")
+    flags.add_argument("--autocast", action="store_true", help="run the losses of consensus steps in bfloat16")
     settings = flags.parse_args(args)
+    if settings.autocast and settings.contests != ["consensus"]:
+        flags.error("--autocast needs --contests consensus")
     torch.backends.cudnn.benchmark = True
     entrants = {"consensus": settings.families, "penalty": [name for name in settings.families if name != "pinn"]}
     tables = {c: [contest(c, name, settings) for name in entrants[c]] for c in settings.contests}

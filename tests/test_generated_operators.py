@@ -1,5 +1,6 @@
 """Each operator that the generator for CPUs takes, against PyTorch's own."""
 
+import copy
 import platform
 import re
 import shutil
@@ -12,6 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
+from curvgan._backends.compiled import shared_compiler
+from curvgan._compiler.codegen.cpp.program import Program
 from tests import compiling, oracles
 from tests.generating import assert_as_eager, generate, left_to_pytorch, run, work_in
 
@@ -158,10 +161,7 @@ def resamplings(axes):
     linear = ("linear", "bilinear", "trilinear")[axes - 1]
     average, adaptive = (getattr(F, f"{kind}_pool{axes}d") for kind in ("avg", "adaptive_avg"))
     found = [
-        *(
-            partial(F.pad, pad=(2, 3, 1, 0, 0, 2)[: 2 * axes], mode=mode)
-            for mode in ("reflect", "replicate", "circular")
-        ),
+        *(partial(F.pad, pad=(2, 3, 1, 0, 0, 2)[: 2 * axes], mode=mode) for mode in ("reflect", "replicate")),
         *(partial(F.interpolate, scale_factor=scale) for scale in (2, 3, 0.5, 1.5)),
         partial(F.interpolate, size=7, mode="nearest-exact"),
         partial(F.interpolate, scale_factor=2, mode=linear),
@@ -249,6 +249,7 @@ LAYERS = {
         nn.Tanh(),
         nn.ConvTranspose3d(3, 2, (2, 1, 1), (3, 1, 1), (3, 0, 0)),
     ],
+    "circular padding": lambda: [nn.Flatten(3), nn.Conv2d(4, 3, 3, padding=2, padding_mode="circular"), nn.ELU()],
     "whole volumes": lambda: [nn.Conv3d(4, 5, (5, 6, 4)), nn.Tanh(), nn.ConvTranspose3d(5, 2, 3)],
     "group norm": lambda: [
         nn.Conv3d(4, 6, 1),
@@ -279,4 +280,31 @@ def test_a_penalty_through_whole_layers(name, monkeypatch):
     operators = {
         part.operator.name() for phase in plans[-1].code.phases for part in phase.parts if hasattr(part, "operator")
     }
-    assert not [own for own in operators if re.search("convolution|_norm", own)]
+    assert not [own for own in operators if re.search("convolution|_norm|scatter", own)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["direct", "pytorch"])
+def test_a_step_under_autocast_is_generated_and_as_near_to_float64_as_pytorchs(kernel, monkeypatch):
+    compiling.let_win(monkeypatch, kernel)
+    shared_compiler.cache_clear()
+    G = nn.Sequential(nn.ConvTranspose2d(8, 32, 4), nn.BatchNorm2d(32), nn.SiLU(), nn.ConvTranspose2d(32, 16, 4, 2, 1))
+    D = nn.Sequential(nn.Conv2d(16, 32, 3), nn.GroupNorm(4, 32), nn.Tanh(), nn.Flatten(), nn.Linear(36 * 32, 1))
+    z, wide = torch.randn(32, 8, 1, 1), nn.Sequential(copy.deepcopy(G), copy.deepcopy(D)).double()
+    loss = torch.autocast("cpu", torch.bfloat16)(lambda: F.softplus(D(G(z)).float()).mean())
+    game = curvgan.Game({"G": G, "D": D}, loss, maximize="D", backend="compiled")
+
+    def by_hand(value, parameters):
+        slope = oracles.grad(value, parameters, create_graph=True)
+        return oracles.grad(slope @ vector.to(slope), parameters)
+
+    vector = torch.randn(sum(own.numel() for own in wide.parameters()))
+    expected = by_hand(F.softplus(wide(z.double())).mean(), list(wide.parameters()))
+    with compiling.built_plans() as plans:
+        for _ in range(2):
+            with game.linearize() as point:
+                found = (point.jacobian() @ vector) * point.join({"G": 1, "D": -1})
+    assert isinstance(plans[-1].code, Program)
+    assert (
+        oracles.error(found, expected) < 1.5 * oracles.error(by_hand(loss(), list(game.parameters())), expected) < 0.1
+    )

@@ -45,6 +45,7 @@ class Linearization:
     """
 
     _checking = True
+    _expects_one_pass = False
 
     def __init__(
         self,
@@ -254,6 +255,8 @@ class Linearization:
     def _local(self, formula: Callable[..., Any], settings: tuple[Any, ...], *tensors: Tensor) -> list[Tensor]:
         """A ``Task`` on the current microbatch of this rank."""
         derivatives = self._open()
+        if isinstance(derivatives, Eager):
+            derivatives.is_last_pass = self._expects_one_pass
         task = Task(formula, settings, self._layout, self._maximize, torch.float16 in self._dtypes)
         found = derivatives.run(task, tensors) if isinstance(derivatives, Fusing) else task(derivatives, tensors)
         *results, products, empty = found
@@ -399,8 +402,7 @@ class Point(Linearization):
 
     def expect_one_pass(self) -> None:
         """Lets the next product free the graph as it goes, which saves memory and fresh pages."""
-        if isinstance(self._derivatives, Eager):
-            self._derivatives.is_last_pass = True
+        self._expects_one_pass = True
 
     def prepare(self, pattern: Pattern) -> None:
         """Do now the work that the first product with these blocks would do for all later ones."""
