@@ -205,3 +205,16 @@ def test_a_loop_is_not_joined_with_one_whose_whole_result_it_needs():
         return [square, square + square.T, centred, (centred * square).sum(1), square.roll(1, 0) * square]
 
     assert_as_eager(passes, *torch.randn(2, 32, 32).double())
+
+
+def test_a_large_product_is_put_off_until_it_is_read():
+    def early_terms(x, w):
+        terms = [(x + shift) @ w for shift in range(8)]
+        total = terms.pop()
+        while terms:
+            total = (total + terms.pop()).relu() @ (w.T @ w) / 100
+        return [total.sum()]
+
+    x, w = torch.randn(500, 4).double(), torch.randn(4, 64).double()
+    program = assert_as_eager(early_terms, x, w, tolerance=1e-9)
+    assert program.kept + program.phases[0].scratch < 4 * (x @ w).nbytes

@@ -19,6 +19,7 @@ from curvgan._compiler.codegen.cpp.instructions import (
 from curvgan._compiler.codegen.cpp.loops import routine_of
 from curvgan._compiler.codegen.cpp.lowering import Lowering
 from curvgan._compiler.codegen.cpp.memory import Memory
+from curvgan._compiler.codegen.cpp.ordering import postponed
 from curvgan._compiler.codegen.cpp.program import CLOCK, KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
 from curvgan._compiler.codegen.cpp.timing import Work
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
@@ -32,7 +33,8 @@ _MOST_NAMES = 3  # of the operators in one loop, for a profile
 def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool = False) -> Program:
     """Unless it ``repeats``, each phase runs at most once and in order, and reuses the memory of those before it."""
     lowering = Lowering(module, phases, repeats)
-    instructions = [routine_of(own) if isinstance(own, Loop) else own for own in optimised(lowering.instructions)]
+    ordered = postponed(optimised(lowering.instructions))
+    instructions = [routine_of(own) if isinstance(own, Loop) else own for own in ordered]
     linker = _Linker(instructions, repeats)
     return Program(
         linker.source(), linker.kept, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
