@@ -207,6 +207,15 @@ def test_a_loop_is_not_joined_with_one_whose_whole_result_it_needs():
     assert_as_eager(passes, *torch.randn(2, 32, 32).double())
 
 
+def test_a_large_tensor_that_is_read_across_its_memory_is_transposed_first():
+    def crossed(x, y):
+        covered = (y + 1).slice_scatter(x.mT[:1], 0, 0, 1).slice_scatter(y[:, :9], 1, 0, 9)
+        return [(y * x.mT + y).contiguous(), x.mT.contiguous(), torch.cat([y, x.mT], 2), covered.sum(0)]
+
+    program = assert_as_eager(crossed, torch.randn(2, 150, 450).double(), torch.randn(2, 450, 150).double())
+    assert sum(work.title.startswith("transpose") for work in work_in(program)) >= 3
+
+
 def test_a_large_product_is_put_off_until_it_is_read():
     def early_terms(x, w):
         terms = [(x + shift) @ w for shift in range(8)]

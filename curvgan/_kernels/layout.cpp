@@ -5,6 +5,7 @@ struct Matrices {
 };
 
 extern "C" Index transposed(const Matrices* matrices, const T* source, T* result, T*, char*) {
+  if (!source) return 0;  // it needs no scratch memory
   constexpr Index Block = 256;
   const Index height = matrices->height, width = matrices->width;
   const Index down = parts(height, Block), across = parts(width, Block);

@@ -17,14 +17,17 @@ from curvgan._compiler.codegen.cpp.values import (
     Value,
     View,
     cast,
+    restrided,
     sum_of,
     viewed,
     views_in,
     working_type,
 )
 from curvgan._kernels.native import Library
+from curvgan._text import shape as as_text
 
 _UNROLLED = 4  # terms of a sum, up to which it is a formula
+_LEAST_SIDE, _LEAST_TURNED = 16, 1 << 16  # entries of matrices that are worth a kernel of their own to transpose
 
 
 class Declined(Exception):
@@ -54,8 +57,29 @@ class Builder(list[Instruction]):
         self._reduced.clear()
 
     def write(self, target: Any, value: Value) -> None:
-        if math.prod(target.shape):
-            self.append(Loop((Store(target, value),), (self.origin,)).in_order_of(target))
+        if not math.prod(target.shape):
+            return
+        (store,) = Loop((Store(target, value),), ()).in_order_of(target).outputs
+        target, value = store.target, store.value
+        if (
+            isinstance(value, View)
+            and target.form == Form.ordered(target.shape, target.dtype)
+            and _can_be_turned(value)
+        ):
+            self._turned(value, target)
+        else:
+            turned = {view: self._turned(view) for view in views_in(value) if _can_be_turned(view)}
+            value = restrided(value, value.shape, lambda view: turned.get(view, view))
+            self.append(Loop((Store(target, value),), (self.origin,)))
+
+    def _turned(self, view: View, target: View | None = None) -> View:
+        """A row-major copy. Our kernel moves whole squares, where a loop would fetch each entry from another line."""
+        target = target or Form.ordered(view.shape, view.dtype).new()
+        *_, rows, columns = view.shape
+        fields = view.footprint // (rows * columns), columns, rows, torch.get_num_threads()
+        title = f"transpose {as_text(view.shape)}"
+        self.run(Library("layout", view.dtype), "transposed", fields, (view, target, view), 1, title, 0)
+        return target
 
     def stored(self, value: Value, form: Form | None = None) -> View:
         """In a dense ``form``, or else as it lies."""
@@ -129,6 +153,15 @@ class Builder(list[Instruction]):
         size = library.scratch_for(symbol, fields)
         scratch = View(Buffer(size), (size,), (1,), torch.uint8, 0)
         self.append(KernelCall(library, symbol, fields, operands, place, scratch, title, flops))
+
+
+def _can_be_turned(view: View) -> bool:
+    """Whether it is a large, dense stack of matrices that each lie transposed."""
+    if len(view.shape) not in (2, 3) or min(view.shape[-2:]) < _LEAST_SIDE or view.footprint < _LEAST_TURNED:
+        return False
+    *_, rows, columns = view.shape
+    lies_transposed = view.strides == (rows * columns, 1, rows)[-len(view.shape) :]
+    return lies_transposed and Library("layout", view.dtype).load() is not None
 
 
 def natural_form(value: Value) -> Form:

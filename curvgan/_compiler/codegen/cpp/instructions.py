@@ -99,7 +99,7 @@ class KernelCall(NamedTuple):
 
     @property
     def reads(self) -> list[View]:
-        return [view for place, view in enumerate(self.operands) if place != self.place]
+        return list(dict.fromkeys(view for place, view in enumerate(self.operands) if place != self.place))
 
     @property
     def writes(self) -> list[View]:

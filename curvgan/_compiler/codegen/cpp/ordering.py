@@ -3,6 +3,7 @@
 A second backward pass computes one term of each layer's gradient on its way up, and needs it only on its way down.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall
@@ -14,13 +15,15 @@ def postponed(instructions: Sequence[Instruction]) -> list[Instruction]:
     for place, instruction in enumerate(instructions):
         for view in instruction.reads:
             readers.setdefault(view.buffer, []).append(place)
+    writers = Counter(view.buffer for instruction in instructions for view in instruction.writes)
     ends = [place for place, instruction in enumerate(instructions) if isinstance(instruction, End)]
     given = {view.buffer for end in instructions if isinstance(end, End) for view in end.given}
 
     def turn(place: int) -> float:
         if not isinstance(call := instructions[place], KernelCall):
             return place
-        result = call.writes[0].buffer
+        if writers[result := call.writes[0].buffer] > 1:  # a later write may be meant to cover this one
+            return place
         needed_at = min(readers[result][0], next(end for end in ends if end > place))
         held = {view.buffer for view in call.reads if readers[view.buffer][-1] < needed_at} - given
         saves_memory = sum(buffer.size for buffer in held) < result.size
