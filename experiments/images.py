@@ -12,11 +12,12 @@ RIVALS = "adam", "acgd", "consensus", "sga"
 EVERY = "adam", "rmsprop", "sgd", *(name for name in curvgan.optim.METHODS if name != "alternating")
 TUNED = "adam --lr 0.0004", "adam --lr 0.0015", "adam --lr 0.0015 --r1 1"
 RATES = 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1
+UNSEEN_SEEDS = 101, 102, 103, 104, 105  # the recipes were tuned on seed 0
 ONCE = "--compile", "--seeds", 1, "--evaluations", 1
 STUDIES = {
     "defaults": ["--methods", *EVERY, "adam --lr 0.003", "--seconds", 30, "--evaluations", 2],
     "gallery": ["--methods", *EVERY, "--steps", 1000, *ONCE],
-    "compiled": ["--methods", *TUNED, *RIVALS, "--compile", "--seconds", 45],
+    "compiled": ["--methods", *TUNED, *RIVALS, "--compile", "--seconds", 45, "--seeds", *UNSEEN_SEEDS],
     "rates": ["--methods", *RIVALS, "--rates", *RATES, "--steps", 300, "--threshold", 1, *ONCE],
 }
 

@@ -250,6 +250,11 @@ LAYERS = {
         nn.ConvTranspose3d(3, 2, (2, 1, 1), (3, 1, 1), (3, 0, 0)),
     ],
     "circular padding": lambda: [nn.Flatten(3), nn.Conv2d(4, 3, 3, padding=2, padding_mode="circular"), nn.ELU()],
+    "global average": lambda: [
+        nn.Flatten(3),
+        nn.Conv2d(4, 3, 3).to(memory_format=torch.channels_last),
+        nn.AdaptiveAvgPool2d(1),
+    ],
     "whole volumes": lambda: [nn.Conv3d(4, 5, (5, 6, 4)), nn.Tanh(), nn.ConvTranspose3d(5, 2, 3)],
     "group norm": lambda: [
         nn.Conv3d(4, 6, 1),

@@ -47,7 +47,7 @@ REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
 UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 # For the compiler's eager runs. Without the gates' rule, a gradient is None exactly where a plain call's is.
 REHEARSED = _joined(CURES, SPEED)
-TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES)
+TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
 _CURED = _joined(CURES, normalization.RULES)
 _POWERS = torch.pow, Tensor.pow, Tensor.__pow__
 # The other rules of a saturated sigmoid only carry its logits to these.

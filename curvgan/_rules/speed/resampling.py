@@ -3,6 +3,7 @@
 Adding up 2x2 windows and repeating entries over them are each other's adjoints.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,4 +85,14 @@ def _interpolate(
     return _Resampling.apply(input, False, 1)
 
 
+def _global_average(axes: int, input: Tensor, output_size: Any) -> Any:
+    """On channels-last images PyTorch's own sets raw strides, which would keep a trace from our code generator."""
+    is_global = isinstance(output_size, int | tuple | list) and output_size in (1, (1,) * axes, [1] * axes)
+    return input.mean(list(range(-axes, 0)), keepdim=True) if is_global else NotImplemented
+
+
+TRACED_RULES: dict[Any, Any] = {
+    F.adaptive_avg_pool2d: partial(_global_average, 2),
+    F.adaptive_avg_pool3d: partial(_global_average, 3),
+}
 RULES: dict[Any, Any] = {F.avg_pool2d: _avg_pool2d, F.interpolate: _interpolate}
