@@ -154,8 +154,9 @@ def test_a_loss_that_cannot_be_called_again_is_refused():
 def test_memory_does_not_grow_with_the_number_of_microbatches(name):
     optimizer, batch = OPTIMIZERS[name](gan(True, 64)), torch.randn(2, 2000, 2, dtype=torch.float64).unbind()
     optimizer.rtol = 0.1
-    one, six = (peak_bytes(partial(optimizer.step, curvgan.Microbatches([batch] * n)), X.device) for n in (1, 6))
-    assert six < 1.05 * one
+    # From two on, since consensus frees the graph of a single batch early, and so needs less for that.
+    two, six = (peak_bytes(partial(optimizer.step, curvgan.Microbatches([batch] * n)), X.device) for n in (2, 6))
+    assert six < 1.05 * two
 
 
 def by_hand(G, D, g_loss, d_loss, steps, skip=lambda _: False):

@@ -45,7 +45,6 @@ class Linearization:
     """
 
     _checking = True
-    _expects_one_pass = False
 
     def __init__(
         self,
@@ -255,8 +254,6 @@ class Linearization:
     def _local(self, formula: Callable[..., Any], settings: tuple[Any, ...], *tensors: Tensor) -> list[Tensor]:
         """A ``Task`` on the current microbatch of this rank."""
         derivatives = self._open()
-        if isinstance(derivatives, Eager):
-            derivatives.is_last_pass = self._expects_one_pass
         task = Task(formula, settings, self._layout, self._maximize, torch.float16 in self._dtypes)
         found = derivatives.run(task, tensors) if isinstance(derivatives, Fusing) else task(derivatives, tensors)
         *results, products, empty = found
@@ -401,8 +398,12 @@ class Point(Linearization):
         return isinstance(self._derivatives, Fusing) and len(self._loss.parts) == self._ranks.size == 1
 
     def expect_one_pass(self) -> None:
-        """Lets the next product free the graph as it goes, which saves memory and fresh pages."""
-        self._expects_one_pass = True
+        """Lets the next product free the graph as it goes, which saves memory and fresh pages.
+
+        A microbatch keeps its graph, since the loss may store a part of it for the next one.
+        """
+        if isinstance(self._derivatives, Eager) and len(self._loss.parts) == 1:
+            self._derivatives.is_last_pass = True
 
     def prepare(self, pattern: Pattern) -> None:
         """Do now the work that the first product with these blocks would do for all later ones."""
