@@ -15,7 +15,6 @@ from curvgan._torch_internals import in_trace
 from curvgan.linalg._operator import Map, Product, as_product, require_like, require_vector
 
 _BASIS_ENTRIES = 1 << 26
-_SHORT = 1 << 16  # entries, whose copy in float64 costs less than the calls that would scale them
 
 
 class Solution(NamedTuple):
@@ -256,8 +255,6 @@ def length(vector: Tensor) -> Tensor:
     """The Euclidean norm, left on the device, and right also where its square is out of the dtype's range."""
     if vector.dtype == torch.float32 and vector.is_cpu and in_trace():  # one fused loop
         return vector.double().square().sum().sqrt().float()
-    if vector.dtype == torch.float32 and vector.is_cpu and 0 < vector.numel() <= _SHORT:
-        return torch.linalg.vector_norm(vector, dtype=torch.float64).float()
     wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
     low, high = wide.aminmax()
     peak = torch.maximum(-low, high).clamp_min(torch.finfo(wide.dtype).tiny)
