@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# For the targets that test another release of PyTorch. Each gets an environment of its own, of several gigabytes.
+TORCH ?= 2.11.0
+OTHER := .venvs/torch-$(TORCH)
+CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py code_generator.py generated_operators.py toolchains.py)
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow test-compilers test-torch test-triton lint
 
 run: .venv/ready
 	$(BIN)/curvgan hvp --backend autograd fast compiled --batch-size 16
@@ -13,6 +17,18 @@ test: .venv/ready
 test-slow: .venv/ready
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
+# Clang; clang as on a Mac, with no OpenMP and 128-bit vectors; and GCC for AVX2. These name x86 processors.
+test-compilers: .venv/ready
+	CXX=clang++ $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
+	CXX="'$(CURDIR)/tests/clang_without_openmp' -march=x86-64-v2" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
+	CXX="g++ -march=haswell" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
+
+test-torch: $(OTHER)/ready
+	$(OTHER)/bin/pytest -n 2 --dist worksteal
+
+test-triton: $(OTHER)/ready
+	TRITON_INTERPRET=1 $(OTHER)/bin/pytest -n 2 --dist worksteal --triton -m triton
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,4 +39,10 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OTHER)/ready: pyproject.toml setup.cfg constraints.txt
+	$(PYTHON) -m venv $(OTHER)
+	sed 's/^torch==.*/torch==$(TORCH)/' constraints.txt > $(OTHER)/constraints.txt
+	$(OTHER)/bin/pip install --quiet --constraint $(OTHER)/constraints.txt --editable '.[dev]'
 	touch $@

@@ -4,9 +4,10 @@ from curvgan import analysis, compat, data, linalg, losses, measure, models, opt
 from curvgan._backends import BACKENDS
 from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
+from curvgan._cache_folder import replace_an_impossible_folder as _replace_an_impossible_folder
 from curvgan._check.verdict import check
 from curvgan._compiler.entry import compile, explain
-from curvgan._doctor import doctor
+from curvgan._doctor.trials import doctor
 from curvgan._errors import CurvganError, CurvganWarning
 from curvgan._game.batches import Microbatches
 from curvgan._game.game import Game
@@ -18,6 +19,8 @@ from curvgan._rules import fast_double_backward
 from curvgan._training.run import load_run
 from curvgan._training.setup import Setup
 from curvgan.linalg._operator import Operator
+
+_replace_an_impossible_folder()
 
 __all__ = [
     "BACKENDS",

@@ -1,6 +1,7 @@
-"""What one process has worked out and the next may reuse. It lies in the folder of PyTorch's compiler cache."""
+"""What one process has worked out and the next may reuse."""
 
 import hashlib
+import os
 import platform
 import tempfile
 from collections.abc import Callable
@@ -10,23 +11,24 @@ from pathlib import Path
 
 import torch
 
-from curvgan._torch_internals import compiler_cache
+from curvgan._cache_folder import cache_folder, is_private
+from curvgan._toolchain import Compiler, NoCompilerError, compiler
 
 _DIGEST = 16
 
 
-# The folder of this package whose code each kind of entry follows from. A library's key is all of its code.
+# The folder of this package whose code each kind of entry follows from. A library's key holds all its code.
 _DEPENDS_ON = {"library": None, "kernel": "_kernels"}
 
 
 @cache
-def _installation(kind: str) -> bytes:
-    """Changes with PyTorch, the processor's kind, and any line of the code that makes such entries."""
+def _installation(kind: str, built_by: Compiler | None) -> bytes:
+    """Changes with PyTorch, the compiler, the processor's kind, and any line of the code that makes such entries."""
     folder = _DEPENDS_ON.get(kind, ".")
     files = [] if folder is None else (Path(__file__).parent / folder).rglob("*")
     sources = sorted(path for path in files if path.suffix in (".py", ".cpp", ".h"))
     processor = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
-    machine = torch.__version__, platform.python_version(), platform.libc_ver(), processor
+    machine = torch.__version__, platform.python_version(), platform.libc_ver(), processor, built_by
     return _digest(repr(machine).encode() + b"".join(path.read_bytes() for path in sources))
 
 
@@ -35,14 +37,18 @@ def _digest(content: bytes) -> bytes:
 
 
 def _place(kind: str, key: object) -> Path:
-    return compiler_cache() / "curvgan" / f"{kind}-{_digest(_installation(kind) + repr(key).encode()).hex()}"
+    try:
+        built_by = compiler()
+    except NoCompilerError:
+        built_by = None
+    return cache_folder() / f"{kind}-{_digest(_installation(kind, built_by) + repr(key).encode()).hex()}"
 
 
 def read(kind: str, key: object) -> bytes | None:
-    """An entry that is damaged counts as missing."""
-    with suppress(OSError):
-        stored = _place(kind, key).read_bytes()
-        if stored[:_DIGEST] == _digest(stored[_DIGEST:]):
+    """An entry counts as missing if it is damaged, or if another user may have written it."""
+    with suppress(OSError), _place(kind, key).open("rb") as file:
+        stored = file.read()
+        if is_private(os.fstat(file.fileno())) and stored[:_DIGEST] == _digest(stored[_DIGEST:]):
             return stored[_DIGEST:]
     return None
 
@@ -50,7 +56,7 @@ def read(kind: str, key: object) -> bytes | None:
 def write(kind: str, key: object, content: bytes) -> None:
     """A cache that cannot be written costs time only."""
     with suppress(OSError):
-        (place := _place(kind, key)).parent.mkdir(parents=True, exist_ok=True)
+        place = _place(kind, key)
         with tempfile.NamedTemporaryFile(dir=place.parent, delete=False) as file:
             file.write(_digest(content) + content)
         Path(file.name).replace(place)

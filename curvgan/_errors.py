@@ -20,6 +20,14 @@ class CurvganWarning(UserWarning):
     """Base of every warning that curvgan gives."""
 
 
+class DisagreementWarning(CurvganWarning):
+    """Compiled or replayed code gave other results than what it stands for, and was dropped."""
+
+
+class NoMachineCodeWarning(CurvganWarning):
+    """A trace runs operator by operator."""
+
+
 class UsageError(CurvganError):
     """The command line, or a setting of a run, is wrong."""
 
@@ -44,9 +52,9 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def warn(message: str) -> None:
+def warn(message: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
     """Warn at the caller's line outside this package."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, CurvganWarning, stacklevel=level)
+    warnings.warn(message, kind, stacklevel=level)

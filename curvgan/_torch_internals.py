@@ -383,6 +383,16 @@ def calling_module(call: object) -> torch.nn.Module:
         frame = frame.f_back  # type: ignore[assignment]
 
 
+def is_batch_norms_counter(tensor: Tensor) -> bool:
+    """Whether the innermost running module counts its batches in this tensor, and does not read the count."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "forward":
+            module = frame.f_locals.get("self")
+            is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.momentum is not None
+            return is_norm and module.num_batches_tracked is tensor  # type: ignore[union-attr]
+    return False
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """As ``torch.compiler.disable``, which would load Dynamo at import."""
     return torch._disable_dynamo(function)
@@ -578,6 +588,11 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
     )
 
 
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """What a capture's end does, unless it raises first. Only builds for a GPU have this."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 def code_as_bytes(code: Any) -> bytes:
     """Of a result of ``compile_graph``."""
     with tempfile.TemporaryDirectory() as folder:
@@ -591,26 +606,6 @@ def code_from_bytes(content: bytes) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "code")).write_bytes(content)
         return _inductor.CompiledArtifact.load(path=str(path))
-
-
-def compiler_cache() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir())
-
-
-def build_cpp(source: str, folder: Path) -> bytes:
-    """A shared library for this processor, by the compiler and the flags of ``torch.compile``.
-
-    PyTorch's cache of such libraries first tries each instruction set out, which takes seconds in every process.
-    """
-    from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
-
-    flags = ["-fno-math-errno"]  # or no loop with a square root is vectorised
-    (path := folder / "code.cpp").write_text(source)
-    builder = CppBuilder("code", str(path), CppTorchOptions(extra_flags=flags), str(folder))
-    builder.build()
-    return Path(builder.get_target_file_path()).read_bytes()
 
 
 @contextmanager

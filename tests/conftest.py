@@ -3,7 +3,10 @@ import os
 import pytest
 import torch
 
-SLOW = "benchmarks", "comparison", "compiled", "devices", "distributed", "experiments", "recipes", "stored_runs"
+SLOW = {
+    *("benchmarks", "comparison", "compiled", "cuda_graphs", "devices", "distributed", "doctor", "experiments"),
+    *("recipes", "stored_runs"),
+}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -22,6 +25,7 @@ def undrawn(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also compile every awkward game, which takes an hour")
+    parser.addoption("--triton", action="store_true", help="also generate a GPU's code, which needs the CUDA wheel")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,5 +38,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("--full"):
         pytest.skip("runs with --full")
+    if item.get_closest_marker("triton") and not item.config.getoption("--triton"):
+        pytest.skip("runs in `make test-triton`")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -1,5 +1,6 @@
 """What a CPU can imitate of a GPU. docs/gpu.md says what these cannot show."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from tests.simulated_gpu import tensors
+
 aten = torch.ops.aten
+_WIDE = torch.float64, torch.complex128
 
 
 @contextmanager
@@ -74,7 +78,49 @@ class HostReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def capture(function, inputs):
-    """Like a CUDA graph, it reads and writes the same memory each time."""
-    outputs = [output.clone() for output in function(*inputs)]
-    return outputs, lambda: [output.copy_(new) for output, new in zip(outputs, function(*inputs), strict=True)]
+def count_reads(monkeypatch):
+    """Lists what ``HostReads`` would count. That is a function mode, under which nothing is compiled."""
+    reads = []
+    for name in HostReads.NAMES:
+
+        def read(tensor, *args, name=name, plain=getattr(torch.Tensor, name)):  # noqa: B008
+            reads.extend([name] * (tensor.dtype != torch.float32))
+            return plain(tensor, *args)
+
+        monkeypatch.setattr(torch.Tensor, name, read)
+    return reads
+
+
+def take_the_gpus_branches(monkeypatch):
+    """To the package, no tensor ``is_cpu``. PyTorch's own code is told the truth."""
+
+    def is_cpu(tensor):
+        return tensor.device.type == "cpu" and not sys._getframe(1).f_globals["__name__"].startswith("curvgan.")
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_cpu))
+
+
+@contextmanager
+def without_float64():
+    """As on Apple's MPS. A tensor is on the host if it is float64, or comes from ``.cpu()`` or from the host alone."""
+
+    def is_on_the_host(tensor):
+        return tensor.dtype in _WIDE or getattr(tensor.untyped_storage(), "is_on_the_host", False)
+
+    def cpu(tensor):
+        (tensor := tensor.clone()).untyped_storage().is_on_the_host = True
+        return tensor
+
+    class Device(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result, operands = op(*args, **(kwargs or {})), tensors((args, kwargs))
+            if operands and all(map(is_on_the_host, operands)):
+                for tensor in tensors(result):
+                    tensor.untyped_storage().is_on_the_host = True
+            elif operands and any(tensor.dtype in _WIDE for tensor in tensors(result)):
+                raise TypeError(f"{op} asks MPS for float64.")
+            return result
+
+    places = {"is_cpu": property(is_on_the_host), "is_mps": property(lambda own: not is_on_the_host(own))}
+    with mock.patch.multiple(torch.Tensor, cpu=cpu, **places), Device():
+        yield

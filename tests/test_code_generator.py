@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import curvgan
 from curvgan._compiler.codegen.cpp.lowering import is_supported
 from curvgan._compiler.codegen.splitting import split
-from curvgan._compiler.runtime import cache, cuda_graph
+from curvgan._compiler.runtime import cache, replaying
 from tests import compiling, oracles
 from tests.generating import assert_as_eager, generate, left_to_pytorch, run, traced, work_in
 
@@ -145,9 +145,9 @@ def test_memory_that_holds_nothing_is_not_handed_from_phase_to_phase():
 def test_runs_agree_only_if_their_infinities_do():
     finite = torch.linspace(0, 1, 1000)
     infinite = finite.index_fill(0, torch.tensor(0), torch.inf)
-    assert cuda_graph._is_replay_of([infinite], [infinite.clone()])
-    assert not cuda_graph._is_replay_of([infinite], [finite])
-    assert not cuda_graph._is_replay_of([2 * infinite], [infinite])
+    assert replaying._is_replay_of([infinite], [infinite.clone()])
+    assert not replaying._is_replay_of([infinite], [finite])
+    assert not replaying._is_replay_of([2 * infinite], [infinite])
 
 
 @pytest.mark.slow

@@ -1,13 +1,10 @@
 """The GPU path, as far as stand-ins on a CPU can try it."""
 
-import gc
 import json
 import threading
-import weakref
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -15,13 +12,12 @@ from torch import nn
 
 import curvgan
 from curvgan import _rules, optim
-from curvgan._compiler.codegen.inductor import on_one_device
-from curvgan._compiler.runtime import cuda_graph
-from curvgan._training.building import device_named
+from curvgan._training import scores
+from curvgan._training.building import basics, device_named
 from tests import awkward, games, stand_ins, test_awkward, test_whole_steps
 from tests.oracles import error
 from tests.test_compiled import compilations, fused, mixed, traced  # noqa: F401
-from tests.test_optimizers import OPTIMIZERS, every_optimizer, everything
+from tests.test_optimizers import OPTIMIZERS, every_optimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -75,79 +71,6 @@ def test_data_parallels_replicas_get_the_rules():
     assert "parallel_apply" not in vars(wrapped)
 
 
-@pytest.fixture
-def captured(traced, monkeypatch):  # noqa: F811
-    """Compiled products are captured as on a GPU. Lists the inputs of each capture, weakly."""
-    captures = []
-
-    def capture(function, inputs):
-        captures.append([weakref.ref(tensor) for tensor in inputs])
-        return stand_ins.capture(function, inputs)
-
-    monkeypatch.setattr(cuda_graph, "capture_on", lambda _: capture)
-    return captures
-
-
-def products(game, *batch):
-    vectors = torch.randn(5, sum(p.numel() for p in game.parameters(game.players[1])), dtype=torch.float64)
-    found = []
-    for backend in ("compiled", "autograd"):
-        with game.preserved(), game.linearize(*batch, backend=backend) as point:
-            found.append(point.block(*game.players) @ vectors.T)
-    assert error(*found) < 1e-10
-
-
-def test_a_graph_is_right_for_each_point_and_goes_with_it(captured):
-    game, (real, z) = games.zero_sum()
-    gc.disable()
-    try:
-        for _ in range(2):
-            products(game, real, torch.randn_like(z))
-    finally:
-        gc.enable()
-    assert len(captured) == 2
-    assert not any(tensor() is not None for tensor in captured[1])
-
-
-def test_a_graph_holds_no_copy_of_the_point_and_keeps_its_function():
-    point, seen, function = torch.ones(1).expand(2), [], lambda point, v: [point * v]
-    capturing = cuda_graph.Capturing(lambda f, inputs: seen.extend(inputs) or stand_ins.capture(f, inputs), None)
-    replayed, alive = cuda_graph.Replayed(function, [point], capturing, after=0), weakref.ref(function)
-    del function
-    results = [replayed(torch.tensor([1.0, k])) for k in range(3)]
-    assert [result.tolist() for (result,) in results] == [[1, 0], [1, 1], [1, 2]]
-    assert seen[0] is point
-    assert alive() is not None
-
-
-@pytest.mark.parametrize(("name", "graphs"), [("consensus", 2), ("acgd", 3), ("alternating", 2)])
-def test_a_compiled_steps_graphs_last_from_step_to_step(name, graphs, captured):
-    ends = []
-    for compiled in (False, True):
-        game, (real, z) = test_whole_steps.stateful()
-        optimizer = OPTIMIZERS[name](game)
-        optimizer.compile(generate=False, strict=True) if compiled else None
-        infos = [optimizer.step(torch.randn_like(real), z) for _ in range(6)]
-        captured.clear()
-        with mock.patch.object(cuda_graph, "copy_each", wraps=cuda_graph.copy_each) as replays:
-            infos += [optimizer.step(torch.randn_like(real), z) for _ in range(2)]
-        assert not captured
-        ends.append((everything(game, optimizer), [(info.losses, info.aux) for info in infos]))
-    assert len({id(call.args[0][0]) for call in replays.call_args_list}) == graphs
-    test_whole_steps.assert_agree(*ends)
-
-
-def test_losses_that_wait_together_do_not_share_a_graphs_memory(captured):
-    D = nn.Sequential(nn.Linear(3, 5), nn.Softplus(), nn.Linear(5, 1)).double()
-    plain, parameters = partial(curvgan.losses.r1_penalty, D), list(D.parameters())[:-1]
-    compiled = curvgan.compile(plain, generate=False, strict=True)
-    for count in (1, 1, 1, 1, 1, 3, 1, 2):
-        batches = torch.randn(count, 9, 3).double()
-        for value, x in zip([compiled(x) for x in batches], batches, strict=True):
-            test_whole_steps.assert_agree(*(torch.autograd.grad(v, parameters) for v in (value, plain(x))))
-    assert len(captured) == 2
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("generate", [False, True])
 @pytest.mark.parametrize("name", ["consensus", "acgd", "alternating"])
@@ -157,52 +80,6 @@ def test_compiled_steps_on_a_gpu(name, generate):
         return OPTIMIZERS[name](game), batch, lambda _: batch[0].normal_()
 
     torch.testing.assert_close(*test_whole_steps.both_ends(make, steps=8, generate=generate), rtol=1e-8, atol=1e-8)
-
-
-def raises(*_):
-    raise RuntimeError("operation not permitted when stream is capturing")
-
-
-@pytest.mark.usefixtures("traced")
-@pytest.mark.parametrize(
-    ("message", "loss", "capture"),
-    [
-        ("linalg.* waits for the host", lambda v: (v.view(2, 2) + 3 * torch.eye(2)).logdet(), stand_ins.capture),
-        ("not permitted when stream is capturing", lambda v: v.sin().sum(), raises),
-        (
-            "first replay gave other results",
-            lambda v: v.sin().sum(),
-            lambda f, x: ([2 * y for y in f(*x)], lambda: None),
-        ),
-    ],
-)
-def test_what_cannot_be_captured_says_so_once_and_runs_uncaptured(message, loss, capture, monkeypatch):
-    monkeypatch.setattr(cuda_graph, "capture_on", lambda _: capture)
-    x, y = (torch.tensor([1.0, -1, 2, 0.5], dtype=torch.float64, requires_grad=True) for _ in "xy")
-    game = curvgan.Game({"x": x, "y": y}, lambda: loss(x * y.exp()), maximize="y")
-    with pytest.warns(curvgan.CurvganWarning, match=message):
-        products(game)
-    products(game)
-
-
-def test_a_scalar_on_the_host_is_moved_and_the_rest_is_named():
-    on_device, scalar = torch.ones(2, device="meta"), torch.tensor(2.0)
-    assert [t.device.type for t in on_one_device([on_device, scalar])] == ["meta", "meta"]
-    assert "several devices" in cuda_graph.obstacle_in(torch.fx.Graph(), on_one_device([on_device, torch.ones(2)]))
-
-
-def test_a_capture_is_local_to_its_thread(monkeypatch):
-    calls = []
-    stream = type("Stream", (), {"wait_stream": lambda *_: None})
-    graph = type("Graph", (), dict.fromkeys(["capture_begin", "capture_end", "replay"], lambda _, **o: calls.append(o)))
-    for name, fake in {"Stream": stream, "current_stream": stream, "CUDAGraph": graph}.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
-    for name in ("device", "stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda _: torch.no_grad())
-    results = iter([None])
-    with pytest.raises(StopIteration):
-        cuda_graph.capture(lambda _: next(results), [torch.ones(1)])
-    assert calls == [{"capture_error_mode": "thread_local"}, {}]  # a capture that fails is still ended
 
 
 @pytest.fixture
@@ -324,22 +201,44 @@ def test_batch_norm_takes_pytorchs_own_choice_of_kernel():
     assert "native_batch_norm" not in calls
 
 
-def test_nothing_asks_a_device_for_float64_in_a_step():
-    """Apple's MPS has none."""
-
-    class NoFloat64(stand_ins.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            assert (kwargs or {}).get("dtype") != torch.float64 or args[0].untyped_storage().data_ptr() in on_the_host
-            return op(*args, **(kwargs or {}))
-
-    on_the_host, cpu = set(), torch.Tensor.cpu
+def test_a_step_and_an_analysis_need_no_float64_on_the_device():
     game, batch = games.general_sum(dtype=torch.float32)
-    with pytest.MonkeyPatch.context() as patch, NoFloat64():
-        patch.setattr(torch.Tensor, "cpu", lambda t: (on_the_host.add(t.untyped_storage().data_ptr()), cpu(t))[1])
-        optim.CGD(game).step(*batch)
+    with stand_ins.without_float64():
+        with pytest.raises(TypeError, match="MPS"):
+            batch[0].double()
+        assert optim.CGD(game).step(*batch).converged
         with game.linearize(*batch) as point:
             assert len(curvgan.analysis.eigenvalues(point.block("D", "D"), k=2)) == 2
             assert curvgan.measure.relative_error(point.field(), point.field()) == 0
+
+
+def test_nor_does_the_trial_of_compiled_code_or_of_a_custom_function():
+    class Cube(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x**3)[1])
+        backward = staticmethod(lambda ctx, gradient: 3 * ctx.saved_tensors[0] ** 2 * gradient)
+
+    x, y = (torch.randn(4, requires_grad=True) for _ in "xy")
+    game = curvgan.Game({"x": x, "y": y}, lambda: Cube.apply(x * y).sum(), maximize="y")
+    optimizer = optim.Consensus(game, torch.optim.SGD([x, y], 1e-3), gamma=0.1)
+    optimizer.compile(generate=False, strict=True)
+    with stand_ins.without_float64():
+        [optimizer.step() for _ in range(3)]
+    assert curvgan.explain(optimizer).compiled_calls == 2
+
+
+@pytest.mark.usefixtures("undrawn")
+@pytest.mark.parametrize("flags", [["--data", "ring"], ["--model", "dcgan", "--width", "2", "--image-size", "16"]])
+def test_nor_do_training_and_its_scores(flags, tmp_path):
+    main = pytest.importorskip("curvgan._cli.main").main
+    with stand_ins.without_float64():
+        assert main(["train", *flags, "--steps", "2", "--batch-size", "8", "--out", str(tmp_path / "run")]) == 0
+        found = scores.Scorer("pixels", 40)(curvgan.load_run(tmp_path / "run"))
+    assert found["score"] == pytest.approx(scores.Scorer("pixels", 40)(curvgan.load_run(tmp_path / "run"))["score"])
+
+
+def test_float64_on_mps_is_refused_with_the_fix():
+    with pytest.raises(curvgan.CurvganError, match="--dtype float32"):
+        basics(4, torch.device("mps"), "float64")
 
 
 def test_a_timing_synchronises_through_the_portable_call(monkeypatch):
@@ -367,18 +266,3 @@ def test_training_under_amp_is_near_training_without(flags, tmp_path):
     )
     assert amp["losses"] != plain["losses"]
     assert amp["losses"] == pytest.approx(plain["losses"], rel=0.02)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_doctor_passes_a_sound_machine(device):
-    report = curvgan.doctor(device, compile=device == "cuda")
-    assert {finding.status for finding in report.findings} == {"ok"}, report.to_dict()
-    assert json.loads(json.dumps(report.to_dict()))["findings"][0]["ms"] > 0
-
-
-def test_the_doctor_finds_a_wrong_result(monkeypatch, tmp_path):
-    main = pytest.importorskip("curvgan._cli.main").main
-    monkeypatch.setitem(_rules.FAST, torch.tanh, lambda x: x.tanh() + 0.3 * (x - x.detach()))
-    assert main(["doctor", "--no-compile", "--json", str(tmp_path / "d.json")]) == 1
-    statuses = {row["name"]: row["status"] for row in json.loads((tmp_path / "d.json").read_text())["findings"]}
-    assert (statuses["products, fast"], statuses["products, autograd"]) == ("wrong", "ok")

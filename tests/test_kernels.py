@@ -14,7 +14,7 @@ from torch import nn
 
 import curvgan
 from curvgan import _cache
-from curvgan._kernels import building, choice, native, races
+from curvgan._kernels import choice, native, races
 from curvgan._kernels.problem import Problem
 from curvgan._layout import Layout
 from curvgan.optim._updates import Updates
@@ -194,9 +194,9 @@ def fix_times(monkeypatch, seconds, was_quiet=True):
 
 @pytest.fixture
 def fresh_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(_cache, "compiler_cache", lambda: tmp_path)
+    monkeypatch.setattr(_cache, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(choice, "_solvers", {})
-    return tmp_path / "curvgan"
+    return tmp_path
 
 
 @pytest.mark.parametrize(("ours", "uses_ours"), [(0.5, True), (0.99, False), (2.0, False)])
@@ -256,21 +256,9 @@ def test_a_stored_plan_expires_with_its_kernels(fresh_cache, monkeypatch):
     assert [races_in_a_new_compilation(hours) for hours in (0, 0.5, 2)] == [2, 0, 2]
 
 
-def test_a_library_is_built_once_for_all_processes_and_again_if_damaged(fresh_cache, monkeypatch):
-    builds, build, load_anew = [], building.build_cpp, building.load_cpp.__wrapped__
-    monkeypatch.setattr(building, "build_cpp", lambda *given: builds.append(1) or build(*given))
-    sources = [f'extern "C" int answer() {{ return {number}; }}' for number in (6, 7)]
-    assert ([load_anew(source).answer() for source in 2 * sources], len(builds)) == ([6, 7, 6, 7], 2)
-    for entry in fresh_cache.iterdir():
-        entry.write_bytes(entry.read_bytes()[:-100])
-    assert (load_anew(sources[0]).answer(), len(builds)) == (6, 3)
-    with pytest.raises(RuntimeError):
-        load_anew("no C++")
-
-
 def test_without_a_compiler_pytorchs_kernels_do_the_work(fresh_cache, monkeypatch):
     monkeypatch.setattr(native, "library_of", native.library_of.__wrapped__)
-    monkeypatch.setattr(native, "load_cpp", lambda _: open(fresh_cache / "no compiler"))  # noqa: SIM115
+    monkeypatch.setenv("CXX", "no-such-compiler")
     for problem, operands, expected in cases(8, (32, 32), 1, (16, 16), (3, 3), (1, 1), (1, 1)):
         assert oracles.error(choice.solve(problem, *operands), expected) < 1e-13
 

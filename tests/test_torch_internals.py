@@ -1,8 +1,12 @@
 """Pins the private behaviour that the package relies on, so that a new PyTorch fails here first."""
 
+import ast
 import inspect
+import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,11 +138,6 @@ def test_hooks_on_a_step_are_detected_and_a_scheduler_is_none():
         with register(print):
             seen.append(internals.has_step_hooks(optimizer))
     assert [*seen, internals.has_step_hooks(optimizer)] == [True, True, True, True, False]
-
-
-def test_the_cache_follows_pytorchs_variable(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    assert internals.compiler_cache() == tmp_path
 
 
 def test_an_operators_arguments_come_in_order_with_their_defaults():
@@ -296,3 +295,155 @@ def test_the_kernels_of_weight_norm_agree_with_its_formula():
     weight, norms = internals.weight_norm_with_norms(v, g)
     found = internals.weight_norm_gradients(seed, v, g, norms)
     torch.testing.assert_close((weight, found), (expected, torch.autograd.grad(expected, (v, g), seed)))
+
+
+def private_names():
+    """Each dotted name in the module that starts at PyTorch and has a private part."""
+    roots = {"torch": "torch", "C": "torch._C", "Tensor": "torch.Tensor", "_inductor": "torch._inductor"}
+    roots |= {"frames": "torch._dynamo.eval_frame", "shared": "torch.optim.optimizer"}
+    for node in ast.walk(ast.parse(inspect.getsource(internals))):
+        if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", name := ast.unparse(node)):
+            root, _, rest = name.partition(".")
+            if root in roots and "._" in (whole := f"{roots[root]}.{rest}"):
+                yield whole
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_every_private_name_exists():
+    names, missing = set(private_names()), set()
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError):
+            missing.add(name)
+    assert len(names) > 60
+    assert missing <= (set() if torch.backends.cuda.is_built() else {"torch._C._cuda_endAllocateToPool"})
+
+
+def test_every_function_of_the_module_is_pinned_here():
+    """A name that is reached through an object, such as a tensor's, is found missing only by running its function."""
+    body, here = ast.parse(inspect.getsource(internals)).body, Path(__file__).read_text()
+    functions = {node.name for node in body if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")}
+    in_the_triton_tests = {"stop_allocating_to_pool"}
+    assert {name for name in functions if f"internals.{name}" not in here} == in_the_triton_tests
+
+
+def test_batch_norms_kernels_give_its_statistics():
+    x = torch.randn(6, 3)
+    _, mean, scale = internals.batch_norm_with_statistics(x, None, None, None, None, momentum=0.1, eps=1e-12)
+    torch.testing.assert_close((mean, scale), (x.mean(0), 1 / x.std(0, correction=0)))
+    assert {torch.native_batch_norm, torch.ops.aten._native_batch_norm_legit} <= set(internals.native_norms())
+
+
+def test_batch_norms_counter_is_known_unless_it_is_read():
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.extend([internals.is_batch_norms_counter(args[0])] if func is torch.Tensor.add_ else [])
+            return func(*args, **(kwargs or {}))
+
+    seen, layers = [], [torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2, momentum=None)]
+    with Noting():
+        torch.nn.Sequential(*layers)(torch.randn(3, 2))
+        layers[0].num_batches_tracked.add_(1)
+    assert seen == [True, False, False]
+
+
+def test_operators_are_known_by_what_they_do():
+    class Noting(internals.dispatch_mode()):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(1, 1)
+    with Noting():
+        x.item(), x.double(), x.view(1), x @ x
+    kinds = internals.reads_a_number, internals.is_a_cast, internals.is_view_operator, internals.flop_formula
+    assert [[bool(kind(op)) for op in seen] for kind in kinds] == torch.eye(4).bool().tolist()
+    assert internals.schema_names(seen[-1]) == ["self", "mat2"]
+
+
+def test_function_modes_can_be_switched_and_replaced():
+    with torch.device("cpu"):
+        modes = internals.function_modes()
+        assert list(map(internals.is_device_context, modes)) == [True]
+        internals.replace_function_modes([])
+        assert not internals.function_modes()
+        internals.replace_function_modes(modes)
+    with internals.without_function_modes():
+        assert internals.are_function_modes_off()
+        with internals.with_function_modes():
+            assert not internals.are_function_modes_off()
+
+
+def test_a_subclass_overrides_until_it_is_told_not_to():
+    own = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {}))
+    assert internals.overriding_subclass(own)
+    with internals.without_subclass_overrides():
+        assert not internals.overriding_subclass(own)
+
+
+def test_trees_are_walked():
+    x = torch.ones(1)
+    assert internals.tree_leaves({"a": [1, (x,)]}) == [1, x]
+    assert internals.tensors_in({"a": [1, (x,)]}) == [x]
+    assert internals.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
+
+
+def test_hooks_are_found():
+    first, second = (torch.ones(1, requires_grad=True) for _ in range(2))
+    assert not internals.has_any_hook(first)
+    first.register_hook(abs), second.register_post_accumulate_grad_hook(abs)
+    assert (list(internals.hooks_of(first).values()), internals.has_any_hook(second)) == ([abs], True)
+    (optimizer := torch.optim.SGD([first])).register_state_dict_pre_hook(abs)
+    assert internals.optimizer_hooks(optimizer, "state_dict_pre") == [abs]
+
+
+def test_a_decomposition_holds_its_spectrum():
+    x = torch.diag(torch.tensor([2.0, 2])).requires_grad_()
+    for values in (torch.linalg.svd(x).S, torch.linalg.eigh(x).eigenvalues, torch.linalg.eig(x).eigenvalues):
+        assert internals.saved_spectrum(values.grad_fn).tolist() == [2, 2]
+
+
+def test_a_backward_pass_tells_whether_it_keeps_its_graph():
+    seen, y = [], torch.ones((), requires_grad=True) * 2
+    y.register_hook(lambda _: seen.append(internals.keeps_graph()))
+    y.backward(retain_graph=True), y.backward()
+    assert seen == [True, False]
+
+
+def test_a_write_into_a_view_can_be_followed_by_its_operators():
+    with internals.views_by_their_operators():
+        base = torch.ones(2, requires_grad=True) * 2
+        view = base[:1]
+        base.mul_(2)
+        assert view.grad_fn.name() == "SliceBackward0"
+    assert (internals.is_autograd_view(view), internals.is_autograd_view(base)) == (True, False)
+
+
+def test_a_threads_settings_are_read_and_put_back():
+    restore = internals.thread_settings()
+    for block in (torch.no_grad(), torch.autocast("cpu"), saved_tensors_hooks(abs, abs)):
+        block.__enter__()
+    assert internals.current_casts() == (("cpu", torch.bfloat16),)
+    resume = internals.suspend_saved_tensor_hooks()
+    assert internals.saved_tensor_hooks() is None
+    resume()
+    assert internals.saved_tensor_hooks() == (abs, abs)
+    restore()
+    assert (torch.is_grad_enabled(), internals.current_casts(), internals.saved_tensor_hooks()) == (True, (), None)
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.in_forward_mode()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_the_compilers_stance_is_read_and_set():
+    with torch.compiler.set_stance("force_eager"):
+        eager = internals.compiler_stance()
+        internals.set_compiler_stance("default")
+        assert (eager.stance, internals.compiler_stance().stance) == ("force_eager", "default")
+
+
+def test_our_own_forward_mode_does_not_count_as_the_users():
+    seen, x = [], torch.ones(())
+    assert internals.jvp(lambda x: seen.append(internals.in_forward_mode()) or 3 * x, (x,), (x,)) == (3, 3)
+    assert seen == [False]

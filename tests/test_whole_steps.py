@@ -2,7 +2,6 @@
 
 import copy
 import random
-import subprocess
 from functools import partial
 
 import numpy as np
@@ -14,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 import curvgan
 from curvgan import _cache, losses, optim
-from curvgan._compiler.codegen.cpp import program
-from tests import awkward, compiling, games, oracles
+from tests import awkward, games, oracles
 from tests.test_loops import Averaged
 from tests.test_optimizers import OPTIMIZERS, everything
 
@@ -368,25 +366,13 @@ def test_a_compiled_loss_keeps_autograds_checks_and_works_in_a_game():
 
 
 def test_another_process_reuses_the_code_of_the_same_loss_only(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(_cache, "compiler_cache", lambda: tmp_path)
+    monkeypatch.setattr(_cache, "cache_folder", lambda: tmp_path)
     x = torch.randn(5).double().requires_grad_()
     for power, is_new in ((3, True), (3, False), (4, True)):
         loss = curvgan.compile(lambda x, power=power: (x**power).sum() + torch.rand(()))
         for _ in range(2):
             assert_agree(oracles.grad(loss(x), [x]), power * x ** (power - 1))
         assert bool(traces(caplog)) == is_new
-
-
-def test_a_missing_compiler_costs_speed_only(monkeypatch):
-    compiling.without_the_cache(monkeypatch)
-    monkeypatch.setattr(program, "load_cpp", lambda *_: subprocess.run(["no-such-compiler"]))
-    game = games.scalar_game(lambda x, y: x * y)
-    optimizer = optim.CGD(game, lr=1.0)
-    optimizer.compile(strict=True)
-    optimizer.step()
-    with pytest.warns(curvgan.CurvganWarning, match="No machine code"):
-        optimizer.step()
-    assert oracles.weights(game).tolist() == pytest.approx([-0.5, 0.5])
 
 
 @pytest.mark.slow

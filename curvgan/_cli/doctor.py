@@ -7,7 +7,7 @@ import tyro
 
 from curvgan._cli.output import progress, write_json
 from curvgan._cli.usage import require_writable
-from curvgan._doctor import doctor
+from curvgan._doctor.trials import doctor
 
 
 @dataclass(kw_only=True)

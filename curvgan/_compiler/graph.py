@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from curvgan._copies import copy_all
 from curvgan._torch_internals import current_casts
 
 if TYPE_CHECKING:
@@ -64,6 +65,22 @@ def alike(tensor: Tensor) -> Tensor:
     return copy if copy.stride() == tensor.stride() else TensorForm.of(tensor).filled(tensor)
 
 
+def all_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As ``alike`` on each, in a few launches."""
+    copies = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+    overwrite(copies, [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
+    return copies
+
+
+def overwrite(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Of an expanded target, only the entries that differ are written."""
+    targets, sources = list(targets), list(sources)
+    for place, target in enumerate(targets):
+        if distinct := without_repeats(target.stride()):
+            targets[place], sources[place] = target[distinct], sources[place][distinct]
+    copy_all(targets, sources)
+
+
 @dataclass(frozen=True, slots=True)
 class Ref:
     """Stands for a value among a call's arguments. A *source* is a value as it was when its history began."""
@@ -110,7 +127,7 @@ class Modes(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Random numbers that a call needs. They are drawn when the user's Python makes the call, and become an input."""
+    """Random numbers that a call needs, as an input. They leave the generator when the user's Python makes the call."""
 
     number: int
     operator: Function

@@ -1,5 +1,10 @@
 // What the kernels share. T, the element type, is defined in front of this file.
-#pragma GCC optimize("fp-contract=fast")  // PyTorch's flags turn fused multiply-adds off
+// The compiler's flags turn fused multiply-adds off, so that generated loops round as PyTorch does. Products need them.
+#ifdef __clang__
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("fp-contract=fast")
+#endif
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -7,7 +12,6 @@
 #include <cstring>
 #include <type_traits>
 #include <utility>
-#include <omp.h>
 #if defined(__AVX__)
 #include <immintrin.h>
 #endif
@@ -15,6 +19,13 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
 using Index = int64_t;
+
+// Without OpenMP the pragmas are ignored, and one thread does all the work. Apple's clang comes without its header.
+#ifdef _OPENMP
+extern "C" int omp_get_thread_num() noexcept;
+#else
+static int omp_get_thread_num() { return 0; }
+#endif
 
 // A vector wider than the registers is taken apart through memory, at several times the cost.
 #if defined(__AVX512F__)
@@ -24,10 +35,19 @@ constexpr int VectorBytes = 32, Widest = 2;
 #else
 constexpr int VectorBytes = 16, Widest = 2;
 #endif
-typedef T Vector __attribute__((vector_size(VectorBytes), aligned(sizeof(T)), may_alias));
+typedef T Vector __attribute__((vector_size(VectorBytes)));
 constexpr Index Lanes = VectorBytes / sizeof(T);
 
-static INLINE Vector& at(const T* place) { return *(Vector*)place; }
+// A tensor's memory is aligned to its entries only. Vectors are therefore copied from and to it, and never referred
+// to where they lie: clang takes any reference to a vector to be aligned, and the process then crashes.
+static INLINE Vector load(const T* place) {
+  Vector value;
+  std::memcpy(&value, place, sizeof value);
+  return value;
+}
+static INLINE void store(T* place, Vector value) { std::memcpy(place, &value, sizeof value); }
+static INLINE void add_to(T* place, Vector value) { store(place, load(place) + value); }
+
 static INLINE Index parts(Index size, Index part) { return (size + part - 1) / part; }
 static INLINE Index share(Index size, Index number, Index count) { return size * number / count; }
 
@@ -63,7 +83,7 @@ struct Leading {
 // So many entries that lie side by side, and then zeros up to `size`.
 static INLINE void copy_padded(T* to, const T* from, Index count, Index size) {
   Index i = 0;
-  for (; i + Lanes <= count; i += Lanes) at(to + i) = at(from + i);
+  for (; i + Lanes <= count; i += Lanes) store(to + i, load(from + i));
   for (; i < size; i += Lanes) Leading(size - i).store(to + i, Leading(count - i).load(from + i));
 }
 
@@ -81,7 +101,7 @@ static INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, Place
 static INLINE void transpose(const T* from, Index from_stride, T* to, Index to_stride) {
   constexpr auto places = std::make_integer_sequence<int, Lanes>{};
   Vector rows[Lanes], next[Lanes];
-  UNROLLED for (int i = 0; i < Lanes; i++) rows[i] = at(from + i * from_stride);
+  UNROLLED for (int i = 0; i < Lanes; i++) rows[i] = load(from + i * from_stride);
   UNROLLED for (int round = 0; round < __builtin_ctz(Lanes); round++) {
     UNROLLED for (int i = 0; i < Lanes / 2; i++) {
       next[2 * i] = zipped<0>(rows[i], rows[i + Lanes / 2], places);
@@ -89,7 +109,7 @@ static INLINE void transpose(const T* from, Index from_stride, T* to, Index to_s
     }
     UNROLLED for (int i = 0; i < Lanes; i++) rows[i] = next[i];
   }
-  UNROLLED for (int i = 0; i < Lanes; i++) at(to + i * to_stride) = rows[i];
+  UNROLLED for (int i = 0; i < Lanes; i++) store(to + i * to_stride, rows[i]);
 }
 
 // Fetches stretches of memory into the cache bit by bit, while the products keep the processor busy.
@@ -184,7 +204,7 @@ static INLINE void multiply_tile(
   for (const Index* step = steps; step != steps + depth; step++, b += b_stride) {
     __builtin_prefetch(soon += pace, 0, 2);
     Vector right[Width];
-    UNROLLED for (int v = 0; v < Width; v++) right[v] = at(b + v * Lanes);
+    UNROLLED for (int v = 0; v < Width; v++) right[v] = load(b + v * Lanes);
     UNROLLED for (int row = 0; row < Rows; row++) {
       const T left = starts[row][*step];
       UNROLLED for (int v = 0; v < Width; v++) sums[row][v] += left * right[v];
@@ -231,8 +251,8 @@ struct Write {
     if (pair) pair[0].fetch(), pair[1].fetch();
   }
   INLINE void operator()(Index row, Index column, Vector sum) const {
-    Vector& place = at(result + row * stride + column);
-    place = adds ? place + sum : sum;
+    T* place = result + row * stride + column;
+    store(place, adds ? load(place) + sum : sum);
   }
 };
 

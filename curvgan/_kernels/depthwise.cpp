@@ -31,7 +31,7 @@ struct Band {
       if (row < 0 || row % y.stretch || row / y.stretch >= source.size[0]) continue;
       const T* from = images + source.offset(image, channel, row / y.stretch, 0);
       for (Index column = first; column < source.size[1] && column * x.stretch - x.origin < width; column++)
-        at(copy + (i * width + column * x.stretch - x.origin) * Lanes) = leading.load(from + column * source.stride[1]);
+        store(copy + (i * width + column * x.stretch - x.origin) * Lanes, leading.load(from + column * source.stride[1]));
     }
   }
 
@@ -65,8 +65,8 @@ static Index convolve(const Problem& p, bool up, const T* from, T* to, const T* 
         const T* corner = copy + y * band.y.step * band.width * Lanes + x * step;
         Vector sums[Run] = {};
         for (Index tap = 0; tap < taps; tap++) {
-          const Vector factor = at(packed + channel * taps + tap * Lanes);
-          UNROLLED for (int i = 0; i < Run; i++) sums[i] += factor * at(corner + places[tap] + i * step);
+          const Vector factor = load(packed + channel * taps + tap * Lanes);
+          UNROLLED for (int i = 0; i < Run; i++) sums[i] += factor * load(corner + places[tap] + i * step);
         }
         UNROLLED for (int i = 0; i < Run; i++)
           if (x + i < target.size[1]) leading.store(to + target.offset(image, channel, top + y, x + i), sums[i]);
@@ -99,16 +99,16 @@ EXPORT(to_weight) {
       const Leading leading(p.groups - channel);
       band.fill(copy, large, image, top, rows, channel);
       for (Index y = 0; y < rows; y++)
-        for (Index x = 0; x < p.small.size[1]; x++) at(factors + y * line + x * Lanes) = leading.load(small + p.small.offset(image, channel, top + y, x));
+        for (Index x = 0; x < p.small.size[1]; x++) store(factors + y * line + x * Lanes, leading.load(small + p.small.offset(image, channel, top + y, x)));
       for (Index tap = 0; tap < taps; tap++) {
         Vector sums[Run] = {};
         for (Index y = 0; y < rows; y++) {
           const T* read = copy + y * band.y.step * band.width * Lanes + band.place(tap);
           for (Index x = 0; x < p.small.size[1]; x += Run)
-            UNROLLED for (int i = 0; i < Run; i++) sums[i] += at(factors + y * line + (x + i) * Lanes) * at(read + (x + i) * step);
+            UNROLLED for (int i = 0; i < Run; i++) sums[i] += load(factors + y * line + (x + i) * Lanes) * load(read + (x + i) * step);
         }
         UNROLLED for (int i = 1; i < Run; i++) sums[0] += sums[i];
-        at(totals + channel * taps + tap * Lanes) += sums[0];
+        add_to(totals + channel * taps + tap * Lanes, sums[0]);
       }
     }
   }

@@ -126,7 +126,7 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
           for (Index tap = 0; tap < y.taps * x.taps; tap++, into += inputs * span) {
             const auto [i, j] = tap_at(phase, tap);
             const bool exists = i < p.kernel[0] && j < p.kernel[1];
-            for (Index row = 0; row < Lanes; row++) at(into + row * span) = exists ? at(block.tap(row, i * p.kernel[1] + j)) : Vector{};
+            for (Index row = 0; row < Lanes; row++) store(into + row * span, exists ? load(block.tap(row, i * p.kernel[1] + j)) : Vector{});
           }
         }
       }
@@ -199,7 +199,7 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
         }
         for (Index i = 0; i < runs; i++, found += run) {
           if (!is_inside && !target.has(top[row] + down[i], left[row] + across[i])) continue;
-          if (run == Lanes) at(corner + offsets[i]) = at(found);
+          if (run == Lanes) store(corner + offsets[i], load(found));
           else if (run == 4) std::memcpy(corner + offsets[i], found, 4 * sizeof(T));
           else corner[offsets[i]] = *found;
         }
@@ -262,13 +262,13 @@ static Index weight_gradient(const Problem& p, T* large, const T* small, T* weig
     for (Index panel = 0; panel < all; panel++) {
       T* own = sums + panel * depth * span;
       for (Index copy = 1; copy < copies; copy++)
-        for (Index entry = 0; entry < depth * span; entry += Lanes) at(own + entry) += at(own + copy * size + entry);
+        for (Index entry = 0; entry < depth * span; entry += Lanes) add_to(own + entry, load(own + copy * size + entry));
       const Index start = panel % panels * span, lanes = std::min(span, columns - start);
       const Filters block{p, p.small_stride, p.large_stride, staged + omp_get_thread_num() * Filters::size(p)};
       for (Index lane = 0; writes_vectors && lane < lanes; lane += Lanes) {
         for (Index c = 0; c < p.large.channels; c += Lanes) {
           for (Index tap = 0; tap < block.taps; tap++)
-            for (Index row = 0; row < Lanes; row++) at(block.tap(row, tap)) = at(own + (tap * p.large.channels + c + row) * span + lane);
+            for (Index row = 0; row < Lanes; row++) store(block.tap(row, tap), load(own + (tap * p.large.channels + c + row) * span + lane));
           block.write(weight + panel / panels * p.group_stride + (start + lane) * p.small_stride + c * p.large_stride);
         }
       }

@@ -22,7 +22,7 @@ struct Filters {
     if (is_dense && row_stride == taps) {
       for (Index entry = 0; entry < Lanes * taps; entry += Lanes) transpose(first + entry, lane_stride, memory + entry * Lanes, Lanes);
     } else if (taps == 1 && lane_stride == 1) {
-      for (Index row = 0; row < Lanes; row++) at(memory + row * Lanes) = at(weight + row * row_stride);
+      for (Index row = 0; row < Lanes; row++) store(memory + row * Lanes, load(weight + row * row_stride));
     } else if (is_dense && lane_stride == taps) {
       T* copy = memory + size(p) / 2;  // whole vectors would reach past the weight's end
       for (Index row = 0; row < Lanes; row++) std::memcpy(copy + row * Lanes * taps, first + row * row_stride, Lanes * taps * sizeof(T));

@@ -13,7 +13,7 @@ struct WriteSome {
   INLINE void between_tiles() const { pair[0].fetch(), pair[1].fetch(); }
   INLINE void operator()(Index row, Index column, Vector sum) const {
     T* place = result + row * stride + column;
-    if (column + Lanes <= columns) return void(at(place) = adds ? at(place) + sum : sum);
+    if (column + Lanes <= columns) return store(place, adds ? load(place) + sum : sum);
     const Leading leading(columns - column);
     leading.store(place, adds ? leading.load(place) + sum : sum);
   }

@@ -14,10 +14,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from curvgan._errors import warn
 from curvgan._kernels import winograd
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.problem import Problem
 from curvgan._memory import with_huge_pages
+from curvgan._toolchain import BuildError, NoCompilerError
 
 # Takes the large image, the small one and the weight, and fills the one that the problem asks for.
 Kernel = Callable[[Tensor, Tensor, Tensor], object]
@@ -46,13 +48,23 @@ def workspace() -> Workspace:
 
 @cache
 def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> Any:
-    """``None`` without a C++ compiler that has GCC's vector types. PyTorch's own kernels then do the work."""
-    names = "common.h", *_HEADERS.get(name, ()), f"{name}.cpp"
-    source = "".join(files(__package__).joinpath(file).read_text() for file in names)
-    try:
-        return load_cpp(f"using T = {_TYPES[dtype]};\n{definitions}{source}") if dtype in _TYPES else None
-    except (OSError, RuntimeError):
+    """``None`` if it cannot be built. PyTorch's own kernels then do the work."""
+    if dtype not in _TYPES:
         return None
+    names = "common.h", *_HEADERS.get(name, ()), f"{name}.cpp"
+    source = "".join(files(__package__).joinpath(file).read_text("utf-8") for file in names)
+    try:
+        return load_cpp(f"using T = {_TYPES[dtype]};\n{definitions}{source}")
+    except NoCompilerError:
+        return None
+    except BuildError as error:
+        _tell_once(str(error))
+        return None
+
+
+@cache
+def _tell_once(reason: str) -> None:
+    warn(f"A kernel of curvgan's could not be built, so PyTorch's own does the work, with the same results. {reason}")
 
 
 class Library(NamedTuple):

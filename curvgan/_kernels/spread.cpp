@@ -45,7 +45,7 @@ static Index spread(const Problem& p, T* large, const T* small, const T* weight,
             T* into = sums + (origin + tap - top) * line + (margin - p.padding[1]) * channels + x * step;
             for (Index entry = 0; entry < patch_line; entry += Lanes) {
               const Leading leading(patch_line - entry);
-              for (Index i = turn; i < count; i += apart) at(into + i * step + entry) += leading.load(patches + i * columns + tap * patch_line + entry);
+              for (Index i = turn; i < count; i += apart) add_to(into + i * step + entry, leading.load(patches + i * columns + tap * patch_line + entry));
             }
           }
         }

@@ -30,9 +30,8 @@ static INLINE Vector root(Vector value) {
 }
 
 static INLINE T load(const T* place, T) { return *place; }
-static INLINE Vector load(const T* place, Vector) { return at(place); }
+static INLINE Vector load(const T* place, Vector) { return load(place); }
 static INLINE void store(T* place, T value) { *place = value; }
-static INLINE void store(T* place, Vector value) { at(place) = value; }
 
 // Returns zero if all that it computes is finite, and else NaN.
 template <typename Value, bool Writes>

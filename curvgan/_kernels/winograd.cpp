@@ -28,8 +28,8 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
         const Index column = Up * phase * outputs + output;
         T* into = packed + (column / span * inner + !Up * phase * inputs + input) * span + column % span;
         for (Index row = 0; row < Lanes; row++, into += span)
-          transform<Weight0, Weight1>([&](int tap) { return taps[tap] < 0 ? Vector{} : at(block.tap(row, taps[tap])); },
-                                      [&](int point, Vector value) { at(into + point * point_size) = value; });
+          transform<Weight0, Weight1>([&](int tap) { return taps[tap] < 0 ? Vector{} : load(block.tap(row, taps[tap])); },
+                                      [&](int point, Vector value) { store(into + point * point_size, value); });
       }
     }
   };
@@ -52,7 +52,7 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
       for (Index image = begin / unit; Up && image < end / unit; image++)
         for (Index y = 0; y < p.large.size[0]; y++)
           for (Index x = 0; x < p.large.size[1]; x++)
-            for (Index c = 0; c < p.large.channels; c += Lanes) at(large + p.large.offset(image, group, y, x) + c) = Vector{};
+            for (Index c = 0; c < p.large.channels; c += Lanes) store(large + p.large.offset(image, group, y, x) + c, Vector{});
       for (Index first = begin, block = parts(end - begin, parts(end - begin, MostTiles)); first < end; first += block) {
         const Index count = std::min(block, end - first);
         for (Index tile = 0; tile < count; tile++)
@@ -108,12 +108,12 @@ EXPORT(to_weight) {
         for (Index row = 0; row < Lanes; row++, own += span)
           transform<Adjoint<Weight0>, Adjoint<Weight1>>(
               [&](int point) {
-                Vector sum = at(own + point * point_size);
-                for (Index copy = 1; copy < copies; copy++) sum += at(own + copy * size + point * point_size);
+                Vector sum = load(own + point * point_size);
+                for (Index copy = 1; copy < copies; copy++) sum += load(own + copy * size + point * point_size);
                 return sum;
               },
               [&](int tap, Vector value) {
-                if (taps[tap] >= 0) at(block.tap(row, taps[tap])) = value;
+                if (taps[tap] >= 0) store(block.tap(row, taps[tap]), value);
               });
       }
       block.write(weight + group * p.group_stride + column * p.small_stride + channel * p.large_stride);

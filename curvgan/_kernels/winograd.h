@@ -66,11 +66,11 @@ struct Tiling {
         T* spectrum = place(phase, c);
         if constexpr (ToImage)
           transform<Adjoint<First>, Adjoint<Second>>(
-              [&](int point) { return at(spectrum + point * stride); },
-              [&](int pixel, Vector value) { at(pixels[pixel] + c) = IsLarge ? at(pixels[pixel] + c) + value : value; });
+              [&](int point) { return load(spectrum + point * stride); },
+              [&](int pixel, Vector value) { store(pixels[pixel] + c, IsLarge ? load(pixels[pixel] + c) + value : value); });
         else
-          transform<First, Second>([&](int pixel) { return at(pixels[pixel] + c); },
-                                   [&](int point, Vector value) { at(spectrum + point * stride) = value; });
+          transform<First, Second>([&](int pixel) { return load(pixels[pixel] + c); },
+                                   [&](int point, Vector value) { store(spectrum + point * stride, value); });
       }
     }
   }

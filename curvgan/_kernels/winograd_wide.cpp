@@ -59,8 +59,8 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
               const auto taps = t.taps_of(phase);
               T* into = packed + (phase * chunk + first) * span + lane;
               for (Index row = 0; row < Lanes; row++, into += span)
-                transform<Weight0, Weight1>([&](int tap) { return taps[tap] < 0 ? Vector{} : at(block.tap(row, taps[tap])); },
-                                            [&](int point, Vector value) { at(into + point * point_size) = value; });
+                transform<Weight0, Weight1>([&](int tap) { return taps[tap] < 0 ? Vector{} : load(block.tap(row, taps[tap])); },
+                                            [&](int point, Vector value) { store(into + point * point_size, value); });
             }
           }
         }
@@ -80,7 +80,7 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
     for (Index first = 0; first < t.count; first += unit) {
       for (Index y = 0; Up && y < p.large.size[0]; y++)
         for (Index x = 0; x < p.large.size[1]; x++)
-          for (Index c = 0; c < p.large.channels; c += Lanes) at(large + p.large.offset(first / unit, 0, y, x) + c) = Vector{};
+          for (Index c = 0; c < p.large.channels; c += Lanes) store(large + p.large.offset(first / unit, 0, y, x) + c, Vector{});
       for (Index tile = first; tile < first + unit; tile++) to.move<Up, true>(t, Up ? large : small, tile, spare);
     }
   }
@@ -130,9 +130,9 @@ EXPORT(to_weight) {
             const auto taps = t.taps_of(phase);
             const T* own = sums + (phase * chunk + first) * span + lane;
             for (Index row = 0; row < Lanes; row++, own += span)
-              transform<Adjoint<Weight0>, Adjoint<Weight1>>([&](int point) { return at(own + point * point_size); },
+              transform<Adjoint<Weight0>, Adjoint<Weight1>>([&](int point) { return load(own + point * point_size); },
                                                             [&](int tap, Vector value) {
-                                                              if (taps[tap] >= 0) at(block.tap(row, taps[tap])) = value;
+                                                              if (taps[tap] >= 0) store(block.tap(row, taps[tap]), value);
                                                             });
           }
           block.write(weight + (column + lane) * p.small_stride + (channel + first) * p.large_stride);

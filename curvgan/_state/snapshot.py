@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from curvgan._copies import clones
 from curvgan._intercept import Handler
 from curvgan._torch_internals import DATA, in_transform, registries, tensors_in, version, without_function_modes
 
@@ -108,9 +109,11 @@ class Snapshot:
             self._tables.update(map(id, new))
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if id(tensor) not in self._undo and tensor.layout == torch.strided and not tensor.is_inference():
-                self._undo[id(tensor)] = partial(_put_back, tensor, tensor.data, tensor.data.clone())
+        new = {id(t): t for t in tensors if id(t) not in self._undo and t.layout == torch.strided}.values()
+        if kept := [tensor for tensor in new if not tensor.is_inference()]:
+            storages = [tensor.data for tensor in kept]
+            for tensor, storage, value in zip(kept, storages, clones(storages), strict=True):
+                self._undo[id(tensor)] = partial(_put_back, tensor, storage, value)
 
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from curvgan._errors import UsageError
+from curvgan._precision import dtype_on
 from curvgan._ranks import Ranks
 from curvgan._training import user_files
 from curvgan._training.builtin import MODELS, BuiltinSetup, builtin_setup
@@ -47,7 +48,7 @@ def function_of(model: str, seed: int) -> Any:
 
 def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
     """What every model function is offered."""
-    return {"batch_size": batch_size, "device": device, "dtype": getattr(torch, dtype)}
+    return {"batch_size": batch_size, "device": device, "dtype": dtype_on(device, dtype)}
 
 
 def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:

@@ -12,6 +12,7 @@ from torch import Tensor
 from curvgan import models
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
+from curvgan._precision import dtype_on
 from curvgan._ranks import Ranks
 from curvgan._training.datasets import Dataset, Pick, at_random, in_order
 from curvgan._training.objectives import adversarial_game, translation_game
@@ -111,7 +112,7 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
         settings.channels = cast(Channels, datasets[0].channels)
     if settings.labels:
         settings.classes = settings.classes or len(datasets[0].class_names)
-    place = partial(Tensor.to, device=device, dtype=getattr(torch, settings.dtype))
+    place = partial(Tensor.to, device=device, dtype=dtype_on(device, settings.dtype))
     G, D = (network.to(**place.keywords) for network in MODELS[str(settings.model)].networks(settings))
 
     def batch() -> tuple[Tensor, ...]:

@@ -98,7 +98,7 @@ class Run:
             value = self._setup.score()
         if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
             raise CurvganError(f"Setup's score returned a {type(value).__name__}. Return one number.")
-        return float(torch.as_tensor(value, dtype=torch.float64).detach())
+        return float(value.detach() if isinstance(value, Tensor) else value)
 
     def batches(self, seed: int = 0) -> Callable[[], tuple[Any, ...]]:
         """A function that draws batches of the run's data, each as the arguments of its loss."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._precision import widened
 from curvgan._torch_internals import tensors_in
 from curvgan._training.features import BUILT_IN, feature_network
 from curvgan._training.run import Run
@@ -46,7 +47,7 @@ class Scorer:
         with run.game.preserved():
             seed_everything(self._seed, -3)
             with run.game.linearize(*batch, backend="fast") as point:
-                return {"measure": "The field's length", "score": float(point.field().double().norm())}
+                return {"measure": "The field's length", "score": float(widened(point.field()).norm())}
 
     def of_samples(self, run: Run) -> dict[str, Any]:
         fake = run.sample(self._count, self._seed).float()
@@ -67,7 +68,7 @@ class Reference:
 
     @torch.no_grad()
     def _features_of(self, samples: Tensor) -> Tensor:
-        return torch.cat([self._extract(part) for part in samples.split(100)]).double()
+        return widened(torch.cat([self._extract(part) for part in samples.split(100)]))
 
     def compare(self, fake: Tensor) -> dict[str, Any]:
         x, y = self._found, self._features_of(fake := _clipped(fake))

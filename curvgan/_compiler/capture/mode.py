@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from curvgan._compiler import obstacles
+from curvgan._compiler import cuda_graphs, obstacles
 from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
@@ -41,6 +41,7 @@ from curvgan._torch_internals import (
     REQUIRES_GRAD,
     function_modes,
     in_transform,
+    is_batch_norms_counter,
     saved_tensor_hooks,
     tensors_in,
     thread_state,
@@ -113,6 +114,7 @@ class Capture(TorchFunctionMode):
             pending, self._pending = self._pending, Pending(self._tree.root, self._end_for_unseen_use)
             blanks, pending.is_checkpointed = pending.alive(), self._checkpoints.region is not None
             try:
+                pending.draws.settle()
                 pending.require_unchanged()
                 pending.drop_orphans(self._new_leaves)
                 yield pending, blanks
@@ -260,6 +262,8 @@ class Capture(TorchFunctionMode):
         targets = write_targets(traits, args, kwargs)
         if any(target.requires_grad and target.is_leaf for target in targets):
             return not torch.is_grad_enabled()
+        if func is Tensor.add_ and cuda_graphs.has_graphs(args[0].device) and is_batch_norms_counter(args[0]):
+            return False  # ahead of the graph, each layer's would take a launch, and another to be kept
         return not (operands.trains or traits.is_heavy or any(map(self._pending.holds, targets)))
 
     def _barrier_here(self, func: Any, args: Any, kwargs: Any, operands: Operands) -> Reason | None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
 from curvgan._compiler.capture.numbers import NUMBER_TYPES
 from curvgan._compiler.capture.placeholders import LINK, Link, Placeholder, placeholder, settle
@@ -78,6 +79,7 @@ class Pending:
         promoted: The ids of the inputs that will require a gradient once the graph has written into them.
         orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
         functions: The custom ones among its calls.
+        draws: They must be settled before the inputs are read.
         rehearsal: It exists from the first call that the tree does not know.
     """
 
@@ -89,6 +91,7 @@ class Pending:
         self.promoted: set[int] = set()
         self.orphans: set[int] = set()
         self.functions: set[CustomFunction] = set()
+        self.draws = Draws()
         self.is_checkpointed = False
         self.rehearsal: Rehearsal | None = None
         self._numbers: dict[int, int] = {}  # of the inputs, by id
@@ -229,6 +232,7 @@ class Pending:
 
     def rehearsed(self) -> Rehearsal:
         """The rehearsal, brought up to the last call."""
+        self.draws.settle()
         rehearsal, self.rehearsal = self.rehearsal or Rehearsal(), None
         if rehearsal.done < len(self.path):
             for branch in self.path[rehearsal.done :]:
@@ -257,7 +261,7 @@ class Pending:
                 self.users.setdefault(address, []).append(number)
                 self._versions[number] = version(tensor)
             for draw in call.draws:
-                self.inputs[draw.number] = draw.make()
+                self.inputs[draw.number] = self.draws.take(call, draw)
         for number in call.written:
             self._written_inputs.add(number)
             self._written.add(address_of(self.inputs[number]) or -1)  # an empty storage overlaps nothing

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from curvgan._cache_folder import inductor_in_a_safe_folder
+from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.splitting import part
 from curvgan._compiler.graph import alike
 from curvgan._evaluation.program import is_alias
@@ -31,7 +33,8 @@ class PhaseFunction:
         self._is_generated = generate and any(_does_work(node) for node in own.graph.nodes)
         self._function: Callable[..., Sequence[Tensor]]
         if self._is_generated:
-            self._function = compile_graph(own, _for_kernels([inputs[place].detach() for place in self._used]))
+            with inductor_in_a_safe_folder():
+                self._function = compile_graph(own, _for_kernels([inputs[place].detach() for place in self._used]))
         else:
             self._function = _interpreted(own)
 
@@ -42,7 +45,8 @@ class PhaseFunction:
             raise pickle.PicklingError from error
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _function=code_from_bytes(state["_function"]))
+        with inductor_in_a_safe_folder():
+            vars(self).update(state, _function=code_from_bytes(state["_function"]))
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         values = [*inputs, *self._function(*_for_kernels([inputs[place] for place in self._used]))]
@@ -64,7 +68,10 @@ def _interpreted(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
 def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
     """Eager kernels take a scalar from the host, but a CUDA graph would keep its first value."""
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    return tensors if device is None else [t.to(device) if t.is_cpu and not t.dim() else t for t in tensors]
+    if device is None or not cuda_graphs.has_graphs(device):
+        return tensors
+    # A copy from the host would wait for the device.
+    return [torch.full_like(t, t.item(), device=device) if t.is_cpu and not t.dim() else t for t in tensors]
 
 
 def _for_kernels(tensors: list[Tensor]) -> list[Tensor]:

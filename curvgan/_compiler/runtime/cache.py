@@ -22,7 +22,7 @@ def plan_for(job: Job, target: Target) -> Plan:
         return build_plan(job, target)
     key = _key(job, target)
     if stored := _cache.read("plan", key):
-        # PyTorch runs code from this folder anyway. Whatever it has dropped from there is generated again.
+        # Only this user can write to the cache. Whatever PyTorch has dropped from its own is generated again.
         with COMPILING, suppress(Exception):
             expires, plan = pickle.loads(stored)
             if time.time() < expires:

@@ -21,7 +21,7 @@ from curvgan._compiler.runtime.plan import Plan, Target
 from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
-from curvgan._errors import warn
+from curvgan._errors import DisagreementWarning, warn
 from curvgan._settings import kernel_choices
 
 MOST_REQUESTS = 48
@@ -143,7 +143,7 @@ class CompiledGraph:
             return None
         job = Job(self.graph, self.contract, inputs, trial.examples, self._is_cautious, self.options.product_dtype)
         try:
-            plan = plan_for(job, Target(generate and self.options.generate, self.repeats, not self.options.on_demand))
+            plan = plan_for(job, Target(generate and self.options.generate, self.repeats))
         except (torch.OutOfMemoryError, Warning):
             raise
         except Exception:
@@ -187,7 +187,8 @@ class CompiledGraph:
         self._kept.remove(kept)
         warn(
             f"Compiled code gave other results than the calls that it stands for ({self.place.file}, line "
-            f"{self.place.line}), and was dropped. The results are right, and slower. Please report this as a bug."
+            f"{self.place.line}), and was dropped. The results are right, and slower. Please report this as a bug.",
+            DisagreementWarning,
         )
         if kept.plan.code.is_generated:
             return self._new_plan(inputs, keys, kept.settings, generate=False)

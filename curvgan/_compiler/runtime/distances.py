@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from curvgan._precision import widened
+
 
 def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
     """The length of each difference. Where NaN is expected, anything will do."""
@@ -22,5 +24,4 @@ def lengths(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().cpu() if tensor.is_mps else tensor.detach()  # which has no float64
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return widened(tensor.detach())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curvgan._compiler import obstacles
 from curvgan._compiler.custom_functions import are_current, as_recorded
-from curvgan._compiler.graph import Request, alike
+from curvgan._compiler.graph import Request, all_alike
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph
 from curvgan._compiler.runtime.costs import FORWARD, Cost
@@ -89,7 +89,7 @@ class Execution:
     def output(self, number: int) -> Tensor:
         """A result in memory that the user's code may have."""
         form, found, plan = self.compiled.contract.results[number], self.results[number], self._plan
-        is_free = plan is not None and plan.code.owns_results and number not in plan.copied
+        is_free = plan is not None and number not in plan.copied
         if is_free and found.stride() == form.strides:
             return found.detach()
         return form.filled(found)
@@ -213,8 +213,6 @@ class Execution:
                 self.require_unchanged(own.request.guarded)
             found = call.answer(own.request.key, [vector.detach().contiguous() for vector in own.vectors])
             self._in_call.note(own)
-        if step.vectors and not call.plan.code.owns_results:
-            return [alike(value) if isinstance(value, Tensor) else value for value in found]
         return found
 
     def _started(self, plan: Plan) -> PlanCall:
@@ -222,6 +220,5 @@ class Execution:
         return plan.start(list(self._inputs.values()))
 
     def _copy(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if self._inputs[number] is self._aliases[number]:
-                self._inputs[number] = alike(self._inputs[number])
+        if due := [number for number in numbers if self._inputs[number] is self._aliases[number]]:
+            self._inputs.update(zip(due, all_alike([self._inputs[number] for number in due]), strict=True))

@@ -11,6 +11,7 @@ from curvgan._compiler.graph import Call, Ref, map_arguments
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.nodes import Source, Wiring
+from curvgan._copies import copy_all
 
 
 def deliver(
@@ -20,11 +21,14 @@ def deliver(
     contract = execution.compiled.contract
     outputs = _Outputs(execution, inputs, blanks, backward)
     with torch.set_grad_enabled(True):
+        targets, values = [], []
         for number, is_counted in contract.writes:
             if backward is not None and number in contract.histories:
                 outputs.tracked(number)
             else:
-                (inputs[number].detach() if is_counted else inputs[number].data).copy_(execution.results[number])
+                targets.append(inputs[number].detach() if is_counted else inputs[number].data)
+                values.append(execution.results[number])
+        copy_all(targets, values)
         delivered = {number: outputs.tracked(number) for number in contract.outputs}
     execution.seal(outputs.saved_memory())
     return delivered

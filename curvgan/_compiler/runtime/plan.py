@@ -17,7 +17,8 @@ from curvgan._compiler.codegen.cpp.program import Program, ProgramCall
 from curvgan._compiler.passes import run_passes
 from curvgan._compiler.passes.trace import Job, Signature, Trace
 from curvgan._compiler.runtime.split_code import SplitCall, SplitCode
-from curvgan._errors import first_line, warn
+from curvgan._errors import NoMachineCodeWarning, first_line, warn
+from curvgan._toolchain import BuildError, builds_here
 
 SHOW_STAGES = "CURVGAN_SHOW_STAGES"
 COMPILING = threading.RLock()  # tracing and code generation change settings of the whole process
@@ -31,12 +32,10 @@ class Target(NamedTuple):
     Attributes:
         generate: Whether machine code is.
         repeats: Whether later phases may run again, or out of order. Otherwise each reuses the memory of those before.
-        lasting: Whether CUDA graphs last from call to call.
     """
 
     generate: bool
     repeats: bool
-    lasting: bool
 
 
 @dataclass
@@ -107,16 +106,27 @@ def _unguarded_rereads(job: Job, code: Program | SplitCode, signature: Signature
 
 def _code_for(trace: Trace, target: Target) -> Program | SplitCode:
     if target.generate:
+        is_ours = builds_here() and is_supported(trace.module.graph)
         try:
-            if is_supported(trace.module.graph):
+            if is_ours:
                 return program_of(trace.module, trace.phases, repeats=target.repeats)
-            return SplitCode(trace.module, trace.phases, generate=True, lasting=target.lasting)
+            return SplitCode(trace.module, trace.phases, generate=True)
         except (torch.OutOfMemoryError, Warning):
             raise
         except Exception as error:
-            _log.info("curvgan: the code generator failed with %s: %s", type(error).__name__, first_line(error))
-        warn(
-            "No machine code could be generated, so the trace runs without it. That needs a C++ compiler, and Triton "
-            "on a GPU. The `curvgan` logger has the details at the level INFO."
-        )
-    return SplitCode(trace.module, trace.phases, generate=False, lasting=target.lasting)
+            _log.info("curvgan: the code generator failed.", exc_info=True)
+            cause = _cause(error, is_ours)
+            warn(f"No machine code could be generated, so the trace runs without it. {cause}", NoMachineCodeWarning)
+    return SplitCode(trace.module, trace.phases, generate=False)
+
+
+def _cause(error: Exception, is_ours: bool) -> str:
+    if isinstance(error, BuildError):
+        return str(error)
+    told = f"{type(error).__name__}: {first_line(error)}\nThe `curvgan` logger has the details at the level INFO."
+    if is_ours:
+        return f"Please report this as a bug. curvgan's code generator raised {told}"
+    on_a_cpu = "a C++ compiler" if builds_here() else "Microsoft's C++ compiler `cl` on the PATH"
+    return (
+        f"Here PyTorch's Inductor generates it, which needs Triton on a GPU and {on_a_cpu} on a CPU. It raised {told}"
+    )

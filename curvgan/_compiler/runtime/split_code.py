@@ -1,96 +1,128 @@
 """A trace's phases as separate functions, the first of which hands over what the others read."""
 
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, fx
 
+from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.inductor import PhaseFunction, on_one_device
 from curvgan._compiler.codegen.splitting import Handed, split
+from curvgan._compiler.graph import all_alike
 from curvgan._compiler.phases import Phase, Rereads
-from curvgan._compiler.runtime import cuda_graph
-from curvgan._compiler.runtime.cuda_graph import Capturing, Replayed
+from curvgan._compiler.runtime.replaying import Capturable, Replayed, first_run, obstacle_in
 from curvgan._kernels.native import workspace
 from curvgan._torch_internals import tensors_in
 
-_MOST_CAPTURED = 128 << 20  # bytes of a tensor. Kernels on larger ones hide their launches, and graphs keep memory.
+_MOST_LANES = 3  # a critic may see real, fake and mixed samples before one backward pass
+_CLAIMING = threading.Lock()
+
+
+class Lane:
+    """A CUDA graph for each phase, captured at its first use and then kept.
+
+    What one phase hands to the next lies in the graphs' memory, so one call at a time holds a lane.
+    """
+
+    def __init__(self) -> None:
+        self.graphs: dict[int, Replayed] = {}
+        self.pool = cuda_graphs.new_pool()
+        self.holder: weakref.ref[SplitCall] | None = None
+
+    @property
+    def is_free(self) -> bool:
+        return self.holder is None or self.holder() is None
 
 
 class SplitCode:
-    """On a GPU each phase becomes a CUDA graph. If they are to be ``lasting``, they serve call after call.
+    """On a GPU its phases are replayed as CUDA graphs.
 
-    One call at a time has those, since what is handed over lies in their memory. Otherwise a later phase is captured at
-    its third use in a call, and freed with that call.
+    Attributes:
+        handed: For each phase, what it reads from earlier ones.
+        givers: The phases that others read from.
     """
 
-    repeats, owns_results = True, False
-
-    def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool, lasting: bool) -> None:
+    def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool) -> None:
         parts = split(whole, phases)
-        self.is_generated, self._handed = generate, [part.handed for part in parts[1:]]
-        self._functions: list[PhaseFunction] = []
+        self.is_generated, self.handed = generate, [part.handed for part in parts]
+        self.givers = {own.phase for part in parts for own in part.handed}
+        self.phases: list[Capturable] = []
         # Generated code is built for the strides that the earlier phases really give.
         examples: dict[int, Sequence[Tensor]] = {}
-        givers = {own.phase for part in parts for own in part.handed}
         for number, (part, phase) in enumerate(zip(parts, phases, strict=True)):
             given = [*_picked(examples, part.handed), *phase.inputs.values()] if generate else []
-            self._functions.append(PhaseFunction(part.module, given, generate=generate))
-            if generate and number in givers:
-                examples[number] = self._functions[-1](*given)
-        self._capturing = [_capturing(part.module) for part in parts]
-        values = tensors_in([node.meta.get("val") for node in whole.graph.nodes])
-        gains = lasting and all(tensor.numel() * tensor.element_size() <= _MOST_CAPTURED for tensor in values)
-        self._first = Replayed(
-            self._functions[0], (), self._capturing[0] if gains else None, copied=len(phases[0].results)
-        )
-        self._lasting: list[Replayed] = []
-        self._holder: weakref.ref[SplitCall] | None = None
+            function = PhaseFunction(part.module, given, generate=generate)
+            obstacle = obstacle_in(part.module.graph, _values_of(part.module, "placeholder"))
+            self.phases.append(Capturable(function, len(phase.results), obstacle))
+            if number == 0:
+                self._passed_through = function.passed_through
+            if generate and number in self.givers:
+                examples[number] = function(*given)
+        values = _values_of(whole)
+        self.device = next((value.device for value in values if not value.is_cpu), torch.device("cpu"))
+        self._is_small = all(value.numel() * value.element_size() <= cuda_graphs.MOST_BYTES for value in values)
+        self._lanes: list[Lane] = []
 
     def rereads(self, phase: int) -> Rereads:
-        """The inputs are those of all later phases. Results are always copied, since this code does not own them."""
-        return Rereads(self._functions[0].passed_through, set())
+        """The inputs are those of all later phases. The results that a call gives out are copies."""
+        return Rereads(self._passed_through, set())
 
     def start(self, inputs: Sequence[Tensor]) -> "SplitCall":
-        is_free = self._holder is None or self._holder() is None
-        is_replayed = is_free and self._first.is_captured
-        first = list((self._first if is_free else self._functions[0])(*on_one_device(list(inputs))))
-        if is_replayed and self._lasting:
-            later = self._lasting
-        else:
-            parts = zip(self._functions[1:], self._handed, self._capturing[1:], strict=True)
-            later = [
-                Replayed(code, _picked({0: first}, handed), own, after=0 if is_replayed else 2)
-                for code, handed, own in parts
-            ]
-        call = SplitCall(first, later, self._handed)
-        if is_replayed:
-            self._lasting, self._holder = later, weakref.ref(call)
-        return call
+        return SplitCall(self, on_one_device(list(inputs)))
+
+    def lane_for(self, call: "SplitCall") -> Lane | None:
+        if not (self._is_small and cuda_graphs.can_replay_now(self.device) and self.phases[0].may_be_captured()):
+            return None
+        with _CLAIMING:
+            if len(self._lanes) < _MOST_LANES and not any(lane.is_free for lane in self._lanes):
+                self._lanes.append(Lane())
+            if (lane := next((lane for lane in self._lanes if lane.is_free), None)) is not None:
+                lane.holder = weakref.ref(call)
+        return lane
 
 
-def _picked(results: Mapping[int, Sequence[Tensor]], handed: Sequence[Handed]) -> list[Tensor]:
-    """What is handed over by the phases whose results are given."""
-    return [results[phase][position] for phase, position in handed if phase in results]
+def _picked(outputs: Mapping[int, Sequence[Tensor]], handed: Sequence[Handed]) -> list[Tensor]:
+    return [outputs[phase][position] for phase, position in handed]
 
 
-def _capturing(module: fx.GraphModule) -> Capturing | None:
-    inputs = on_one_device(tensors_in([node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]))
-    capture = cuda_graph.capture_on(inputs[0].device) if inputs else None
-    return None if capture is None else Capturing(capture, cuda_graph.obstacle_in(module.graph, inputs))
+def _values_of(module: fx.GraphModule, kind: str | None = None) -> list[Tensor]:
+    return tensors_in([node.meta.get("val") for node in module.graph.nodes if kind in (None, node.op)])
 
 
 class SplitCall:
-    """What the first phase hands over is fixed in each of the ``later`` ones. What others hand over is an argument."""
+    """``first`` has the results of the first phase."""
 
-    def __init__(self, first: list[Tensor], later: Sequence[Replayed], handed: Sequence[Sequence[Handed]]) -> None:
-        self.first, self._later, self._handed, self._workspace = first, later, handed, workspace()
-        self._results: dict[int, Sequence[Tensor]] = {}
+    def __init__(self, code: SplitCode, inputs: Sequence[Tensor]) -> None:
+        self._code, self._workspace = code, workspace()
+        self._lane = code.lane_for(self)
+        self._outputs: dict[int, Sequence[Tensor]] = {}
+        self._in_lane: set[int] = set()  # the phases whose outputs lie where the lane's graphs read them
+        self.first = self(0, inputs)
 
     def is_spent_for(self, number: int) -> bool:
         return False
 
-    def __call__(self, number: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        results = self._later[number - 1](*_picked(self._results, self._handed[number - 1]), *inputs)
-        if any(own.phase == number for handed in self._handed for own in handed):
-            self._results[number] = results
-        return results
+    def __call__(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        outputs, is_replayed = self._run(number, inputs)
+        (self._in_lane.add if is_replayed else self._in_lane.discard)(number)
+        if number in self._code.givers:
+            self._outputs[number] = outputs
+        return all_alike(outputs[: self._code.phases[number].results])
+
+    def _run(self, number: int, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
+        """The phase's outputs, and whether they are its graph's."""
+        code, lane, phase, handed = self._code, self._lane, self._code.phases[number], self._code.handed[number]
+        needed = {0, *(own.phase for own in handed)} - {number}
+        if lane is not None and needed <= self._in_lane and cuda_graphs.can_replay_now(code.device):
+            if number in lane.graphs:
+                return lane.graphs[number](inputs), True
+            if phase.may_be_captured():
+                # What a later phase hands on must outlast the replays of others, so it shares no pool with them.
+                pool = cuda_graphs.new_pool() if number and number in code.givers else lane.pool
+                outputs, graph = first_run(phase, _picked(self._outputs, handed), inputs, code.device, pool)
+                if graph is not None:
+                    lane.graphs[number] = graph
+                return outputs, graph is not None
+        return phase.function(*_picked(self._outputs, handed), *inputs), False

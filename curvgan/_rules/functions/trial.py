@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from curvgan._intercept import on_each_operator
+from curvgan._precision import widened
 from curvgan._settings import FULL_PRECISION
 from curvgan._state.reachable import Reachable
 from curvgan._state.snapshot import Snapshot
@@ -210,7 +211,7 @@ class _Trial:
         doubt = torch.cat([(w * slope.doubt).flatten() for w, slope in zip(weights, slopes, strict=True)])
         allowed = tolerance * (measured.norm() + claimed.norm()) + 3 * doubt.norm()
         # A NaN passes, since a derivative that is not finite is refused wherever it arises.
-        return not bool((measured.double().sum() - claimed.double().sum()).abs() > allowed)
+        return not bool((widened(measured).sum() - widened(claimed).sum()).abs() > widened(allowed))
 
     def _values(self, curve: Curve, at: Tensor) -> list[Tensor]:
         with self._traceless():

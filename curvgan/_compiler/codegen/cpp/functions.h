@@ -1,10 +1,12 @@
 // What generated loops call. The float functions have no branch and no call, so that they are vectorised, and each
 // is right to within a few roundings. The double ones are C's own, which take one entry at a time.
 
-// PyTorch's flags turn the vectoriser off. GCC would also move work into the arms of a `?:`, and leave that loop scalar.
+#ifndef __clang__
+// Our flags turn GCC's vectoriser off. It would also move work into the arms of a `?:`, and leave that loop scalar.
 #pragma GCC optimize("tree-loop-vectorize", "no-tree-sink", "no-tree-pre", "no-trapping-math", "no-thread-jumps", "no-math-errno")
-#if defined(__AVX512F__) && !defined(__clang__)
+#ifdef __AVX512F__
 #pragma GCC target("prefer-vector-width=512")  // as in our kernels. For Intel's processors GCC would take half of that.
+#endif
 #endif
 #include <stdint.h>
 #include <time.h>
@@ -19,8 +21,13 @@ static __attribute__((noinline)) void lap(int64_t*& clock) {
   *clock++ = now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-INLINE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-INLINE uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
+template <typename To, typename From> INLINE To same_bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+INLINE float from_bits(uint32_t bits) { return same_bits<float>(bits); }
+INLINE uint32_t bits_of(float x) { return same_bits<uint32_t>(x); }
 
 // A bfloat16 is the upper half of a float, and is held in one while it is worked on. Ties go to the even neighbour.
 INLINE float widened(uint16_t half) { return from_bits(uint32_t(half) << 16); }
@@ -41,7 +48,7 @@ template <typename T> INLINE T clamped(T x, T low, T high) { return smaller(larg
 INLINE float polynomial(float, float last) { return last; }
 template <typename... Rest>
 INLINE float polynomial(float x, float first, Rest... rest) {
-#ifdef __FP_FAST_FMAF
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
   return __builtin_fmaf(x, polynomial(x, rest...), first);
 #else
   return x * polynomial(x, rest...) + first;

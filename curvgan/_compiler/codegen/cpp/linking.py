@@ -77,7 +77,9 @@ class _Linker:
 
     def source(self) -> str:
         definitions = [f"static __attribute__((noinline)) void {name}{code}" for code, name in self._loops.items()]
-        return "\n".join([files(__package__).joinpath("functions.h").read_text(), *definitions, *self._functions])
+        return "\n".join(
+            [files(__package__).joinpath("functions.h").read_text("utf-8"), *definitions, *self._functions]
+        )
 
     def _segment(self, instructions: dict[int, Routine | KernelCall], last: int) -> list[Segment]:
         """A tensor without entries is made although no instruction writes it."""

@@ -119,9 +119,14 @@ def routine_of(loop: Loop) -> Routine:
     return Routine(function(views, lines), writes, reads, loop.origins, list(scratch.values()), in_place)
 
 
+def in_parallel() -> str:
+    """The count is stated, since clang's OpenMP may be another than the one that ``torch.set_num_threads`` sets."""
+    return f"#pragma omp parallel for num_threads({torch.get_num_threads()})"
+
+
 def _nest(shape: Sequence[int], parts: int, entry: str, pieces: Sequence[_Pieces]) -> list[str]:
     loops = [counting(f"i{axis}", 0, size) for axis, size in enumerate(shape)]
-    threads = "#pragma omp parallel for" if parts > 1 else ""
+    threads = in_parallel() if parts > 1 else ""
     if not pieces and len(shape) > 1:
         collapsed = threads and f"{threads} collapse({len(shape) - 1})"
         return [collapsed, *loops[:-1], "{", "#pragma omp simd", loops[-1], f"{{ {entry} }} }}"]

@@ -77,7 +77,7 @@ class Program:
     phases: Sequence[PhaseCode]
     repeats: bool
 
-    is_generated = owns_results = True
+    is_generated = True
 
     def __post_init__(self) -> None:
         self.pool = pool()

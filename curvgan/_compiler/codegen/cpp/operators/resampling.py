@@ -114,7 +114,7 @@ def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: str) 
             numbers = ", ".join(map(repr, table.flatten().tolist()))
             lines.append(f"static const {entries} {name}{axis}[] = {{{numbers}}};")
     if max(math.prod(target.shape), math.prod(source.shape)) >= loops.PARALLEL:
-        lines.append("#pragma omp parallel for collapse(2)")
+        lines.append(f"{loops.in_parallel()} collapse(2)")
     lines += [loops.counting(f"o{axis}", 0, target.shape[axis]) for axis in axes if axis != 1]
     lines.append("{")
     terms = []
@@ -144,7 +144,7 @@ def _max_pool_backward(out: Builder, form: Form, grad: Value, _x: Value, *option
     sources = [out.stored(own, Form.channels_last(own.shape, own.dtype)) for own in (cast(grad, dtype), indices)]
     channels, pixels, windows = form.shape[1], math.prod(form.shape[2:]), math.prod(grad.shape[2:])
     lines = [
-        "#pragma omp parallel for" * (result.footprint >= loops.PARALLEL),
+        loops.in_parallel() * (result.footprint >= loops.PARALLEL),
         f"{loops.counting('image', 0, form.shape[0])} {{ auto* sums = p0 + image * {pixels * channels};",
         f"{loops.counting('i', 0, pixels * channels)} sums[i] = 0;",
         loops.counting("window", f"image * {windows}", f"(image + 1) * {windows}"),

@@ -1,0 +1,121 @@
+"""The random numbers of a pending graph. They are those that a plain run would draw.
+
+A GPU's generator is a seed and a count. So a draw can be booked by raising the count, and made later from the count
+that it booked. Draws whose counts follow each other are then replayed as one CUDA graph.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from curvgan._compiler import cuda_graphs
+from curvgan._compiler.cuda_graphs import Captured
+from curvgan._compiler.graph import Call, Draw, TensorForm, overwrite
+from curvgan._settings import PlainState
+
+_FEWEST_REPLAYED = 3  # a replay sets the generator, runs the graph and copies its results
+
+_log = logging.getLogger("curvgan")
+
+# How far each of a call's draws raises the count, as measured when it was first made.
+_advances: WeakKeyDictionary[Call, dict[int, int]] = WeakKeyDictionary()
+# A call has one way to it in the tree, so a series is known by its last draw and its length.
+# `None` marks one that could not be captured.
+_graphs: WeakKeyDictionary[Call, dict[tuple[int, int], Captured | None]] = WeakKeyDictionary()
+
+
+class _Booking(NamedTuple):
+    call: Call
+    draw: Draw
+    blank: Tensor
+    generator: torch.Generator
+    seed: int
+    start: int
+    end: int
+
+    def follows(self, other: "_Booking") -> bool:
+        return self.generator is other.generator and (self.seed, self.start) == (other.seed, other.end)
+
+    def rewind(self) -> None:
+        self.generator.manual_seed(self.seed)
+        self.generator.set_offset(self.start)
+
+
+class Draws:
+    def __init__(self) -> None:
+        self._series: list[list[_Booking]] = []
+
+    def take(self, call: Call, draw: Draw) -> Tensor:
+        """The tensor may be blank until ``settle``."""
+        form = call.inputs[draw.number]
+        if not _can_be_booked(draw, form):
+            return draw.make()
+        generator, advances = global_generator(form.device), _advances.setdefault(call, {})
+        start = generator.get_offset()
+        if draw.number not in advances:
+            numbers = draw.make()
+            advances[draw.number] = generator.get_offset() - start
+            return numbers
+        generator.set_offset(end := start + advances[draw.number])
+        booking = _Booking(call, draw, form.blank(), generator, generator.initial_seed(), start, end)
+        if not (self._series and booking.follows(self._series[-1][-1])):
+            self._series.append([])
+        self._series[-1].append(booking)
+        return booking.blank
+
+    def settle(self) -> None:
+        """Fills the blank tensors, and leaves each generator as it is."""
+        while self._series:
+            series = self._series[0]
+            generator, state = series[0].generator, series[0].generator.get_state()
+            try:
+                with PlainState(series[0].blank.device):
+                    overwrite([booking.blank for booking in series], _numbers_of(series))
+            finally:
+                generator.set_state(state)
+            del self._series[0]
+
+
+def global_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index]
+
+
+def _can_be_booked(draw: Draw, form: TensorForm) -> bool:
+    return (
+        cuda_graphs.can_replay_now(form.device)
+        and draw.kwargs.get("generator") is None
+        and form.shape.numel() * form.dtype.itemsize <= cuda_graphs.MOST_BYTES
+    )
+
+
+def _numbers_of(series: Sequence[_Booking]) -> Sequence[Tensor]:
+    first, last = series[0], series[-1]
+
+    def made() -> list[Tensor]:
+        return [booking.draw.make() for booking in series]
+
+    graphs, key = _graphs.setdefault(last.call, {}), (last.draw.number, len(series))
+    first.rewind()
+    if (graph := graphs.get(key)) is not None:
+        return graph.replay()
+    numbers = made()
+    if key not in graphs and len(series) >= _FEWEST_REPLAYED:
+        graphs[key] = _graph_of(made, first, numbers)
+    return numbers
+
+
+def _graph_of(made: Callable[[], list[Tensor]], first: _Booking, expected: Sequence[Tensor]) -> Captured | None:
+    """Only if it gives the very same numbers."""
+    try:
+        graph = cuda_graphs.capture(made, first.blank.device, cuda_graphs.new_pool())
+        first.rewind()
+        if all(map(torch.equal, graph.replay(), expected)):
+            return graph
+        _log.info("curvgan: replayed draws gave other numbers, so they are made one by one.")
+    except RuntimeError:
+        _log.info("curvgan: draws could not be captured, so they are made one by one.", exc_info=True)
+    return None

@@ -1,0 +1,97 @@
+"""Replays a phase as one CUDA graph, where that is possible and gives the phase's own results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler import cuda_graphs
+from curvgan._compiler.cuda_graphs import Captured, Pool
+from curvgan._compiler.graph import all_alike, overwrite
+from curvgan._compiler.runtime.distances import distances, lengths
+from curvgan._errors import CurvganWarning, DisagreementWarning, first_line, warn
+from curvgan._evaluation.program import family
+
+_MASKED = "index", "index_put", "masked_select", "masked_scatter"
+
+
+def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
+    """Why a capture would fail or go stale, if that can be foreseen."""
+    # Scalars on the host are moved to the device for each call.
+    if len({tensor.device for tensor in inputs if tensor.dim() or not tensor.is_cpu}) > 1:
+        return "it reads tensors on several devices"
+    for node in graph.nodes:
+        op: Any = node.target
+        if node.op != "call_function" or not hasattr(op, "tags"):
+            continue
+        name, operands = family(op), (source.meta.get("val") for source in node.all_input_nodes)
+        masks = name in _MASKED and any(getattr(value, "dtype", None) == torch.bool for value in operands)
+        shaped_by_values = torch.Tag.dynamic_output_shape in op.tags and name not in _MASKED
+        checks_errors = "linalg" in name and "norm" not in name
+        if masks or shaped_by_values or checks_errors or torch.Tag.data_dependent_output in op.tags:
+            return f"{name} waits for the host"
+    return None
+
+
+@dataclass
+class Capturable:
+    """One phase, and what is known about capturing it. A failure is told once, and never tried again.
+
+    Attributes:
+        results: How many of the function's outputs are results. The others are handed to later phases.
+    """
+
+    function: Callable[..., Sequence[Tensor]]
+    results: int
+    obstacle: str | None
+    has_given_up: bool = False
+
+    def may_be_captured(self) -> bool:
+        if self.obstacle is not None and not self.has_given_up:
+            self.give_up(self.obstacle)
+        return not self.has_given_up
+
+    def give_up(self, reason: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
+        self.has_given_up = True
+        warn(
+            f"This code cannot be replayed as a CUDA graph, since {reason}. It runs uncaptured, with the same results.",
+            kind,
+        )
+
+
+class Replayed:
+    """A phase's graph. Its inputs are copied in, and it reads what is ``handed`` to it where that lay at first."""
+
+    def __init__(self, captured: Captured, handed: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._captured, self._handed, self._inputs = captured, handed, inputs
+
+    def __call__(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The next replay of any graph in its pool may overwrite the outputs."""
+        overwrite(self._inputs, given)
+        return self._captured.replay()
+
+
+def first_run(
+    code: Capturable, handed: Sequence[Tensor], given: Sequence[Tensor], device: torch.device, pool: Pool
+) -> tuple[Sequence[Tensor], Replayed | None]:
+    """The phase's outputs, and its graph if a capture succeeds."""
+    inputs = all_alike(given)
+    expected = code.function(*handed, *inputs)[: code.results]
+    try:
+        captured = cuda_graphs.capture(lambda: code.function(*handed, *inputs), device, pool)
+        captured.replay()
+    except RuntimeError as error:
+        code.give_up(f"the capture failed with: {first_line(error)}")
+    else:
+        if _is_replay_of(captured.outputs[: code.results], expected):
+            return captured.outputs, Replayed(captured, handed, inputs)
+        code.give_up("its first replay gave other results than the code itself", DisagreementWarning)
+    return code.function(*handed, *given), None
+
+
+def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Kernels that add atomically differ in their rounding from run to run."""
+    gaps, sizes = distances(found, expected), lengths(expected)
+    return not len(gaps) or bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())

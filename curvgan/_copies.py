@@ -1,0 +1,51 @@
+"""Copies of many tensors at once. On a GPU each kind of tensor then takes one launch, and not each tensor."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from curvgan._torch_internals import copy_each
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """No target may overlap a source. Pairs are sorted, since one odd pair puts a list on PyTorch's slow path."""
+    kinds: defaultdict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        if _are_twins(target, source):
+            own_targets, own_sources = kinds[target.dtype, target.device]
+            own_targets.append(target)
+            own_sources.append(source)
+        else:
+            target.copy_(source)
+    for own_targets, own_sources in kinds.values():
+        copy_each(own_targets, own_sources)
+        torch.autograd.graph.increment_version(own_targets)  # which that call leaves out under a dispatch mode
+
+
+def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As ``clone`` on each, for tensors without a history."""
+    copies = list(map(torch.empty_like, tensors))
+    copy_all(copies, tensors)
+    return copies
+
+
+def _are_twins(target: Tensor, source: Tensor) -> bool:
+    """Whether one stretch of memory can be copied over the other as it is."""
+    return (
+        type(target) is type(source) is Tensor
+        and (target.dtype, target.device, target.shape) == (source.dtype, source.device, source.shape)
+        and target.stride() == source.stride()
+        and not (source.is_neg() or source.is_conj() or target.is_neg() or target.is_conj() or source.is_quantized)
+        and (target.is_contiguous() or _is_dense(target))
+    )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,58 @@
+"""What the doctor has found."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from curvgan._text import Block, Report, Table, milliseconds, number
+
+
+@dataclass
+class Finding:
+    name: str
+    status: Literal["ok", "wrong", "failed", "unavailable"] = "ok"
+    error: float | None = None
+    allowed: float | None = None
+    ms: float | None = None
+    speedup: float | None = None  # over plain PyTorch on the same device
+    first_call_s: float | None = None
+    replays: int | None = None  # of CUDA graphs, in the last call that was compared
+    messages: list[str] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Diagnosis(Report):
+    """The result of ``curvgan.doctor``. A part that is unavailable, as for want of a compiler, leaves it ``ok``."""
+
+    environment: dict[str, Any]
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.status in ("ok", "unavailable") for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, "ok": self.ok, **asdict(self)}
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        yield "{hardware} ({device}), torch {torch}, Python {python}, {system}".format(**self.environment)
+        if self.environment.get("compiler"):
+            yield f"C++: {self.environment['compiler']}"
+        rows = [
+            [
+                finding.name,
+                finding.status,
+                number(finding.error, ".0e"),
+                number(finding.allowed, ".0e"),
+                milliseconds(finding.ms),
+                number(finding.speedup, ".2f", "x"),
+            ]
+            for finding in self.findings
+        ]
+        yield Table(("", "result", "error", "allowed", "ms", "on plain"), rows, labels=2)
+        names: dict[str, list[str]] = {}
+        for finding in self.findings:
+            for message in finding.messages:
+                names.setdefault(message, []).append(finding.name)
+        yield from (f"{'; '.join(own)}: {message}" for message, own in names.items())
+        yield "No result is wrong." if self.ok else "Something is wrong. Please report it, with the file from --json."

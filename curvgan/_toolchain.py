@@ -1,0 +1,119 @@
+"""The C++ compiler that builds our kernels and generated code, and how it is called."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+_USUAL_NAMES = ("clang++",) if sys.platform == "darwin" else ("g++", "clang++", "c++")
+_FLAGS = (
+    *("-std=c++17", "-O3", "-shared", "-fPIC", "-w"),
+    "-ffp-contract=off",  # so that generated loops round as PyTorch's operators do
+    *("-fno-math-errno", "-fno-trapping-math"),  # or few loops would be vectorised
+)
+_SHOWN_LINES = 8  # of a failed compiler's output
+
+
+class BuildError(RuntimeError):
+    """No library could be built. The message says why, in whole sentences."""
+
+
+class NoCompilerError(BuildError):
+    """There was no compiler to try."""
+
+
+class Compiler(NamedTuple):
+    """
+    Attributes:
+        options: Those that ``CXX`` holds after the program.
+        version: All that it prints about itself.
+    """
+
+    program: str
+    options: tuple[str, ...]
+    version: str
+
+    @property
+    def is_clang(self) -> bool:
+        return "clang" in self.version or "oneAPI" in self.version
+
+    def flags(self) -> list[str]:
+        # GCC's vectoriser takes long over kernels that are vectors already. Generated loops turn it on for themselves.
+        own = [] if self.is_clang else ["-fno-tree-loop-vectorize"]
+        names_a_processor = any(option.startswith(("-march", "-mcpu")) for option in self.options)
+        return [*_FLAGS, *own, *(() if names_a_processor else _this_processor())]
+
+    def ways_to_thread(self) -> list[tuple[str, ...]]:
+        """The flags of each, the best first. The last one needs no OpenMP, and leaves one thread to do the work."""
+        if not self.is_clang:
+            return [("-fopenmp",), ("-fopenmp-simd",)]
+        # A second copy of LLVM's OpenMP aborts the process. So the copy that PyTorch has loaded serves, if it has one.
+        if sys.platform == "darwin":
+            return [("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"), ("-fopenmp-simd",)]
+        return [("-Xclang", "-fopenmp"), ("-fopenmp",), ("-fopenmp-simd",)]
+
+    def build(self, source: str, flags: Sequence[str], folder: Path) -> bytes:
+        """The shared library. No shell reads the command, so a path may hold any character."""
+        (code := folder / "code.cpp").write_text(source, encoding="utf-8")
+        library = folder / "code.so"
+        result = _run([self.program, *self.options, *flags, str(code), "-o", str(library)])
+        if result.returncode or not library.exists():
+            lines = result.stdout.replace(f"{folder}{os.sep}", "").strip().splitlines()
+            telling = [line for line in lines if "error" in line.lower()] or lines
+            output = "\n".join(telling[:_SHOWN_LINES]) or "(no output)"
+            raise BuildError(
+                f"The compiler {self.program} ended with the status {result.returncode}. To use another, set CXX to "
+                f"GCC or clang. It said:\n{output}"
+            )
+        return library.read_bytes()
+
+
+def builds_here() -> bool:
+    """Our C++ is written in GCC's vector types, which Microsoft's compiler lacks."""
+    return sys.platform != "win32"
+
+
+def compiler() -> Compiler:
+    """The one that ``CXX`` names, or else the first of the usual ones that runs."""
+    if not builds_here():
+        raise NoCompilerError("curvgan's own C++ is not built on Windows.")
+    wanted = os.environ.get("CXX", "").strip()
+    for command in [wanted] if wanted else _USUAL_NAMES:
+        if (found := _compiler_called(command)) is not None:
+            return found
+    if wanted:
+        raise NoCompilerError(f"CXX is {wanted!r}, which does not run. Unset it, or set it to GCC or clang.")
+    raise NoCompilerError(f"No C++ compiler was found. Install {' or '.join(_USUAL_NAMES[:2])}, or set CXX to one.")
+
+
+@cache
+def _compiler_called(command: str) -> Compiler | None:
+    """As in a Makefile, the command may hold options, or start with a wrapper such as ccache."""
+    try:
+        program, *options = [command] if shutil.which(command) else shlex.split(command)
+        result = _run([program, *options, "--version"])
+    except (OSError, ValueError):
+        return None
+    return None if result.returncode else Compiler(shutil.which(program) or program, tuple(options), result.stdout)
+
+
+def _this_processor() -> list[str]:
+    """Elsewhere than on x86 the kernels use 128-bit vectors, which the compiler's default target has."""
+    return ["-march=native"] if platform.machine().lower() in ("x86_64", "amd64") else []
+
+
+def _run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
