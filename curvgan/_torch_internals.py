@@ -173,7 +173,10 @@ def hooks_of(tensor: Tensor) -> Any:
 
 def hooks_on(node: Node) -> tuple[Any, Any]:
     """The very dicts that hold the hooks which run before this node, and after it."""
-    handles = node.register_prehook(print), node.register_hook(print)
+    try:
+        handles = node.register_prehook(print), node.register_hook(print)
+    except RuntimeError:  # in torch 2.11, from a custom Function's node whose results are all gone
+        return None, None
     before, after = (handle.hooks_dict_ref() for handle in handles)
     for handle in handles:
         handle.remove()
@@ -351,6 +354,11 @@ def unannounced_entries() -> tuple[list[Entry], list[Entry]]:
 def custom_function_entry() -> Entry:
     """The function through which every custom Function is applied. A function mode does not notice it either."""
     return torch.autograd.function._SingleLevelFunction, "apply"
+
+
+def only_saves_checkpoint_inputs(function: type) -> bool:
+    """Whether torch 2.11 applies this custom Function at the start of a checkpoint. Its result is never used."""
+    return function is getattr(sys.modules.get("torch.utils.checkpoint"), "_NoopSaveInputs", None)
 
 
 def apply_custom_function(function: type, *args: Any, **kwargs: Any) -> Any:

@@ -190,9 +190,10 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
 def test_a_nodes_hooks_are_found_with_their_module():
     layer, x = torch.nn.Tanh(), torch.ones(2, requires_grad=True)
     layer.register_full_backward_pre_hook(lambda *_: None)
-    before, after = internals.hooks_on(layer(x).grad_fn)
+    before, after = internals.hooks_on((y := layer(x)).grad_fn)
     assert (before, [internals.module_of_hook(hook) for hook in after.values()]) == ({}, [layer])
     assert internals.base_of(x[:1]) is x
+    assert not any(internals.hooks_on(layer(y).grad_fn)[:1])  # a node that may be gone
     assert [internals.is_module_plumbing(name) for name in ("_buffers", "training", "_mine")] == [True, False, False]
 
 
@@ -447,3 +448,12 @@ def test_our_own_forward_mode_does_not_count_as_the_users():
     seen, x = [], torch.ones(())
     assert internals.jvp(lambda x: seen.append(internals.in_forward_mode()) or 3 * x, (x,), (x,)) == (3, 3)
     assert seen == [False]
+
+
+def test_a_checkpoint_applies_no_custom_function_but_the_one_that_saves_its_inputs(monkeypatch):
+    seen = []
+    announced = classmethod(lambda *args: seen.append(args[0]) or internals.apply_custom_function(*args))
+    monkeypatch.setattr(*internals.custom_function_entry(), announced, raising=False)
+    torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
+    assert all(map(internals.only_saves_checkpoint_inputs, seen))
+    assert not internals.only_saves_checkpoint_inputs(torch.utils.checkpoint.CheckpointFunction)

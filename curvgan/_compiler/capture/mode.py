@@ -39,9 +39,11 @@ from curvgan._settings import OutsideModes
 from curvgan._torch_internals import (
     DATA,
     REQUIRES_GRAD,
+    apply_custom_function,
     function_modes,
     in_transform,
     is_batch_norms_counter,
+    only_saves_checkpoint_inputs,
     saved_tensor_hooks,
     tensors_in,
     thread_state,
@@ -144,6 +146,8 @@ class Capture(TorchFunctionMode):
         """It is handled as any other call is. If that finds that it must run eagerly, its own calls are watched."""
         if self._is_eager:
             return apply_with_verdict(function, args, kwargs)
+        if only_saves_checkpoint_inputs(function):
+            return self._save_checkpoint_inputs(function, args)
         known = self._tree.custom_function(function)
         if isinstance(known, Reason):
             self._host.note(known)
@@ -157,6 +161,11 @@ class Capture(TorchFunctionMode):
                 for node in custom_nodes(tensor.grad_fn for tensor in tensors_in(result)):
                     watch_backward(node, function.__name__)
         return result
+
+    def _save_checkpoint_inputs(self, function: type, args: Any) -> Any:
+        if self._host.is_game:
+            return args[0]  # it has no history, so the region keeps its tensors, as a game would make it do
+        return self.between_graphs(partial(apply_custom_function, function, *args))
 
     def between_graphs(self, work: Callable[[], Any]) -> Any:
         was_eager = self._is_eager
