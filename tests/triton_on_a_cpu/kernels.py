@@ -38,7 +38,9 @@ class Kernel:
 
     def run(self, *arguments, stream):
         """As the generated code calls it."""
-        blocks, values = self._blocks(most=256), dict(zip(self._signature, arguments, strict=False))
+        # The interpreter's time goes by the count of blocks, and hardly by their size.
+        blocks = self._blocks(most=512 if len(self._notes["size_hints"]) > 1 else 16384)
+        values = dict(zip(self._signature, arguments, strict=False))
         axes = [axis for axis in "xyz" if f"{axis}numel" in values]
         grid = [triton.cdiv(values[f"{axis}numel"], blocks.get(f"{axis.upper()}BLOCK", 1)) for axis in axes]
         self.function[tuple(grid)](*arguments, **blocks)

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import scipy.special
+import triton.language as tl
 from triton.runtime import interpreter
 
 from tests.triton_on_a_cpu import kernels
@@ -44,6 +45,18 @@ def _on_blocks(function):
     return interpreted
 
 
+def _welford(mean, squares, weight, axis):
+    """Joins partial variances."""
+    total = tl.sum(weight, axis, keep_dims=True)
+    whole_mean = tl.sum(weight * mean, axis, keep_dims=True) / tl.maximum(total, 1)
+    spread = squares + weight * (mean - whole_mean) * (mean - whole_mean)
+    return tl.sum(whole_mean, axis), tl.sum(spread, axis), tl.sum(total, axis)
+
+
+# The interpreter would take PyTorch's own entry by entry, for many minutes.
+_REDUCTIONS = {"welford": _welford, "max2": tl.max, "min2": tl.min}
+
+
 def _with_any_numpy(tensor, scope, patch=interpreter._patch_lang_tensor):
     """Triton 3.6 reads a loop's bounds in a way that NumPy 2.4 refuses."""
     patch(tensor, scope)
@@ -66,6 +79,7 @@ class Loader:
         assert device_str == "cuda"
         kernel = kernels.Kernel(_written(self._folder, "kernel", kernels.without_tuning(source)))
         kernel.module.libdevice = SimpleNamespace(**{name: _on_blocks(own) for name, own in _FUNCTIONS.items()})
+        kernel.module.triton_helpers = SimpleNamespace(**vars(kernel.module.triton_helpers) | _REDUCTIONS)
         return kernel
 
     def wait(self, scope):
