@@ -13,6 +13,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -37,6 +38,8 @@ GRAD_FN: Any = Tensor.grad_fn
 SET_GRAD_MODE: Any = torch._C._set_grad_enabled
 # And when autograd moves the hooks of a tensor that a custom Function has changed in place.
 SET_HOOKS: Any = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
+# What a native ``apply`` reads from its Function's class, in this order, before it reads ``forward``.
+ASKED_BEFORE_THE_ARGUMENTS, ASKED_FOR_THE_NODE = "setup_context", "_backward_cls"
 
 _SPECTRA = {
     "LinalgSvdBackward0": "_saved_S",
@@ -353,7 +356,13 @@ def unannounced_entries() -> tuple[list[Entry], list[Entry]]:
 
 def custom_function_entry() -> Entry:
     """The function through which every custom Function is applied. A function mode does not notice it either."""
-    return torch.autograd.function._SingleLevelFunction, "apply"
+    return torch.autograd.Function if is_apply_native() else torch.autograd.function._SingleLevelFunction, "apply"
+
+
+@cache
+def is_apply_native() -> bool:
+    """Whether ``Function.apply`` is itself written in C++, as it is in torch 2.16."""
+    return not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
 
 def only_saves_checkpoint_inputs(function: type) -> bool:

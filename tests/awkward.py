@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
+from torch.jit._trace import trace as jit_trace  # torch 2.16 has dropped its public name
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations
 from torch.overrides import TorchFunctionMode
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import curvgan
 from curvgan import losses
+from curvgan._torch_internals import is_apply_native
 from curvgan._training.objectives import translation_losses
 from tests import oracles
 
@@ -32,6 +34,11 @@ ALL = REPLAYING | REVERSING
 class Case(NamedTuple):
     build: Callable
     refused_by: set
+
+
+def applying(function):
+    """Its ``apply``, bound now where that makes no difference. ``test_bound_functions.py`` is about the rest."""
+    return (lambda *args: function.apply(*args)) if is_apply_native() else function.apply
 
 
 CASES: dict[str, Case] = {}
@@ -333,10 +340,10 @@ for name, make in {
     "data-dependent branch": lambda: lambda x: x.sin() if x.sum().item() > 0 else x.cos(),
     "checkpointing": lambda: Apply(lambda x, m: checkpoint(m, x, use_reentrant=False), nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Dropout(0.2))),
     "torch.compile": lambda: torch.compile(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh()), backend="aot_eager"),
-    "TorchScript": lambda: torch.jit.trace(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh()), torch.ones(4, 4, 4, 4)),
+    "TorchScript": lambda: jit_trace(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh()), torch.ones(4, 4, 4, 4)),
     "DataParallel": lambda: nn.DataParallel(nn.Conv2d(4, 4, 1)),
     "channels-last weights": lambda: nn.Conv2d(4, 4, 2).to(memory_format=torch.channels_last),
-    "custom Function": lambda: Cube.apply,
+    "custom Function": lambda: applying(Cube),
 }.items():  # fmt: skip
     with_layer(name, make)
 

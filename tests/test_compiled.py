@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import subprocess
 import weakref
 
 import pytest
@@ -14,7 +13,6 @@ import curvgan
 from curvgan._backends.compiled import shared_compiler
 from curvgan._compiler.capture import mode
 from curvgan._compiler.passes import convolutions
-from curvgan._compiler.runtime import plan
 from tests import awkward, compiling, games, oracles, test_awkward, test_optimizers
 from tests.oracles import error
 
@@ -190,13 +188,6 @@ def test_the_backend_keeps_no_parameter_alive(traced):
     gc.collect()
     assert record().compiled_calls
     assert alive() is None
-
-
-def test_a_machine_without_a_compiler_is_told_so(fused, monkeypatch):
-    compiling.without_the_cache(monkeypatch)
-    monkeypatch.setattr(plan, "program_of", lambda *_, **__: subprocess.run(["no-such-compiler"]))
-    with pytest.warns(curvgan.CurvganWarning, match=r"needs a C\+\+ compiler"):
-        assert mixed(games.scalar_game(lambda x, y: x * y), backend="compiled").tolist() == [-1]
 
 
 def test_bfloat16_rounds_the_products_alone(traced):

@@ -548,7 +548,9 @@ def test_awkward_models(name):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own
-@pytest.mark.parametrize("middle", [nn.Tanh(), awkward.Apply(awkward.Cube.apply)], ids=["plain", "custom Function"])
+@pytest.mark.parametrize(
+    "middle", [nn.Tanh(), awkward.Apply(awkward.applying(awkward.Cube))], ids=["plain", "custom Function"]
+)
 def test_torch_compile_finds_the_backend(middle):
     def run(wrap):
         D = critic(middle)
@@ -611,7 +613,7 @@ def test_lightning_trains_and_resumes_compiled_networks(tmp_path):
 def test_other_tools_still_take_a_compiled_module():
     D, x = curvgan.compile(mlp(), generate=False), torch.randn(6, 2)
     expected, outer = D(x), nn.Sequential(D)
-    tools = torch.jit.script, torch.fx.symbolic_trace, torch.vmap, lambda module: torch.jit.trace(module, x)
+    tools = torch.jit._script.script, torch.fx.symbolic_trace, torch.vmap, lambda module: awkward.jit_trace(module, x)
     for tool in (*tools, lambda module: torch.compile(module, backend="eager")):
         torch.testing.assert_close(tool(outer)(x), expected)
 

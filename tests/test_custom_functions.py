@@ -86,7 +86,7 @@ def scaling(backward, forward=lambda x: x.clone()):
         def backward(ctx, gradient):
             return backward(gradient, *ctx.saved_tensors)
 
-    return Scaling.apply
+    return awkward.applying(Scaling)
 
 
 def counted(gradient, _):

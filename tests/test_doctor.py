@@ -132,8 +132,11 @@ def unwritten_statistics(monkeypatch):
 def test_what_is_broken_on_purpose_is_found(name, breaking, gpu, finding_of, monkeypatch):
     breaking(monkeypatch)
     finding = finding_of(name)
-    assert finding.status == "wrong"
-    assert finding.error is None or finding.error > finding.allowed
+    if finding.status == "failed":  # a solve may run off to infinity
+        assert (name, "NotFiniteError" in finding.messages[0]) == ("step with a solve, compiled", True)
+    else:
+        assert finding.status == "wrong"
+        assert finding.error is None or finding.error > finding.allowed
 
 
 def test_a_first_replay_that_curvgan_has_caught_out_is_reported(gpu, finding_of):

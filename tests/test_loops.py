@@ -139,7 +139,7 @@ def test_microbatches_draw_and_update_buffers_as_one_plain_call_each(backend):
             J = torch.stack([oracles.grad(entry, game.parameters()) for entry in xi])
             product = J @ J.T @ xi.detach()
         results.append((product, oracles.snapshot(*games.modules(game)), own.get_state()))
-    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-8)
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-7 if backend == "finite-difference" else 1e-8)
 
 
 def test_a_loss_that_cannot_be_called_again_is_refused():

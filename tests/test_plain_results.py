@@ -498,7 +498,7 @@ def a_hook_registered_inside(wrap):
 
 @program()
 def a_custom_function(wrap):
-    D = net(awkward.Apply(awkward.Cube.apply))
+    D = net(awkward.Apply(awkward.applying(awkward.Cube)))
     return train(D, wrap(lambda x: D(x).square().mean()))
 
 
@@ -552,7 +552,7 @@ def a_sparse_gradient(wrap):
 
 @program("TorchScript")
 def uses_that_no_mode_sees(wrap):
-    D, scripted = net(), torch.jit.trace(lambda x: x.sin() * x, torch.ones(6, 4))
+    D, scripted = net(), awkward.jit_trace(lambda x: x.sin() * x, torch.ones(6, 4))
 
     def loss(x):
         latent = Variable(D[0](x), requires_grad=True)
@@ -720,7 +720,7 @@ def test_code_that_reads_raw_memory_gets_values_or_a_clear_error():
 
 
 def test_a_change_that_the_capture_cannot_see_is_refused():
-    D, doubled = net(), torch.jit.trace(lambda x: x.mul_(2), batch(), check_trace=False)
+    D, doubled = net(), awkward.jit_trace(lambda x: x.mul_(2), batch(), check_trace=False)
     compiled = curvgan.compile(lambda x: (D(x), doubled(x)), generate=False)
     with pytest.raises(curvgan.CurvganError, match="changed a tensor in place"):
         compiled(batch())

@@ -182,9 +182,27 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
     for module, entry in others:
         plain = getattr(module, entry)
         monkeypatch.setattr(module, entry, lambda *args, entry=entry, plain=plain: seen.add(entry) or plain(*args))
-    assert apply(x).grad_fn.name() == "SameBackward"
+    assert (Same.apply if internals.is_apply_native() else apply)(x).grad_fn.name() == "SameBackward"
     torch.vmap(torch.func.grad(torch.sin))(x), torch.func.jvp(torch.sin, (x,), (x,)), torch.func.functionalize(abs)(x)
     assert len(seen) == 1 + len(others)
+
+
+def test_a_native_apply_asks_its_class_before_it_reads_its_arguments():
+    class Asking(type(torch.autograd.Function)):
+        def __getattribute__(cls, name):
+            asked.append(name)
+            if name == internals.ASKED_BEFORE_THE_ARGUMENTS:
+                x.requires_grad_()
+            return super().__getattribute__(name)
+
+    asked, x = [], torch.ones(1)
+    Same = Asking("Same", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
+    apply = Same.apply
+    asked.clear()
+    assert apply(x).requires_grad
+    if internals.is_apply_native():
+        wanted = [internals.ASKED_BEFORE_THE_ARGUMENTS, internals.ASKED_FOR_THE_NODE, "forward"]
+        assert [name for name in asked if name in wanted] == wanted
 
 
 def test_a_nodes_hooks_are_found_with_their_module():

@@ -13,7 +13,7 @@ import curvgan
 from curvgan._rules.functions import verdicts
 from curvgan.compat import CGDs
 from tests import oracles
-from tests.awkward import Apply
+from tests.awkward import Apply, applying
 from tests.test_custom_functions import Gate, InPlaceWithSigns, Reversal
 
 BACKENDS = "autograd", "fast", "func", "finite-difference"
@@ -38,7 +38,7 @@ def function(forward, backward, keep=lambda x, y: (x,)):
         def backward(ctx, gradient):
             return backward(gradient, *ctx.saved_tensors)
 
-    return Mine.apply
+    return applying(Mine)
 
 
 class Swish(Function):

@@ -96,6 +96,10 @@ CHECKS_VALUES = Reason(
     "{name} looks at its result, to raise an error or to refuse a derivative, so it runs eagerly.",
     "Where torch.linalg has a variant whose name ends in _ex, use that.",
 )
+BOUND_APPLY = Reason(
+    "{name} is called through an `apply` that was bound earlier, which this release of PyTorch hides from curvgan.",
+    "Write the class's name and .apply(...) where it is called.",
+)
 DRAWS_BY_VALUES = Reason(
     "{name} draws random numbers that depend on a tensor's values.",
     "Draw with torch.rand_like or torch.randn_like, and then compare or scale.",

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch.autograd import Function
 
+from curvgan._rules.functions.bound import read_unnoticed
+
 _BUILTINS = """
     abs all any bool dict divmod enumerate float int isinstance len list map max min pow range reversed round slice
     sorted sum tuple zip AssertionError NotImplementedError RuntimeError TypeError ValueError
@@ -51,7 +53,7 @@ class Binding(NamedTuple):
     def read(self) -> Any:
         if type(self.owner) is dict:
             return self.owner.get(self.name, _ABSENT)
-        return getattr(self.owner, self.name, _ABSENT)
+        return read_unnoticed(self.owner, self.name, _ABSENT)
 
     def write(self, value: Any) -> None:
         if type(self.owner) is dict:
@@ -83,7 +85,7 @@ class Reading:
         if function.__module__.startswith("torch.") or function.apply.__func__ is not Function.apply.__func__:  # type: ignore[attr-defined]
             raise ImpureError("apply")
         for step in _STEPS if self._is_new(function) else ():
-            if (own := getattr(function, step)) is not getattr(Function, step):
+            if (own := read_unnoticed(function, step)) is not read_unnoticed(Function, step):
                 self.facts.append(step)
                 self.bindings.append(Binding(function, step, own))
                 self._read_function(own, may_store=step in _STEPS[:2])

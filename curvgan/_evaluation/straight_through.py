@@ -12,6 +12,7 @@ from torch.autograd import Function
 
 from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules.functions.applying import apply_with_verdict, verdict_for_call
+from curvgan._rules.functions.trial import Verdict
 from curvgan._torch_internals import in_backward
 
 
@@ -21,6 +22,13 @@ class GoingRound(OnEachCall):
     def __init__(self, handler: Handler, refuse: Callable[[str], None]) -> None:
         super().__init__(handler)
         self._refuse = refuse
+
+    def bound_function(
+        self, _: object, function: type[Function], verdict: Verdict | None, forward: Callable[[], Any]
+    ) -> Any:
+        if verdict is not None and not in_backward() and (verdict.is_tangled or verdict.passages):
+            self._refuse(f"the straight-through Function {function.__name__}, whose `apply` was bound before the call")
+        return forward()
 
     def custom_function(self, function: type[Function], args: Any, kwargs: Any) -> Any:
         verdict = None if in_backward() else verdict_for_call(function, args, kwargs)

@@ -22,6 +22,7 @@ CIFAR_PICKLES = (
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 CIFAR_PIXELS = 3 * 32 * 32
 # Each narrows an archive's keys down, unless it would leave none.
+_NOT_ENOUGH_MEMORY = 8  # Windows' code
 _KEY_PREFERENCES = (
     r"^(?!.*(mask|label|target|seg|depth|annot)|y($|_)|.*_y$)",
     r"^(?!.*(test|val))",
@@ -46,12 +47,15 @@ def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | No
     except PermissionError as error:
         raise CurvganError(f"Cannot read {path}: {error.strerror}. Fix its permissions.") from error
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if is_out_of_memory(error):
+        # Windows says "not enough memory" of a mapping that is longer than its file.
+        is_cut_short = getattr(error, "winerror", None) == _NOT_ENOUGH_MEMORY
+        if is_out_of_memory(error) and not is_cut_short:
             raise CurvganError(
                 f"{path} does not fit in the memory that this process may use. Raise that limit, or store the images "
                 "as files in a folder or a zip archive, which are read one by one."
             ) from error
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a bad offset gives the latter
+        # A bad offset gives EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL) and not is_cut_short:
             raise CurvganError(f"Cannot read {path}: {error.strerror}. Check its disk, or copy it.") from error
         if "object" in str(error).lower():
             raise CurvganError(

@@ -228,10 +228,12 @@ def restarted_gmres(
             if not np.isfinite(column).all():
                 return Solution(x.fill_(math.nan), math.nan, False, iterations)
             hessenberg[: used + 1, used - 1] = column
-            weights = np.linalg.lstsq(hessenberg[: used + 1, :used], target[: used + 1], rcond=None)[0]
+            exhausted = column[-1] <= torch.finfo(b.dtype).eps * np.linalg.norm(column)
+            # Of a singular A, the last direction is float32's rounding alone, and must get no weight.
+            cutoff = 4 * torch.finfo(torch.float32).eps if exhausted and b.dtype == torch.float32 else None
+            weights = np.linalg.lstsq(hessenberg[: used + 1, :used], target[: used + 1], rcond=cutoff)[0]
             left = target[: used + 1] - hessenberg[: used + 1, :used] @ weights
             residual = float(np.linalg.norm(left))
-            exhausted = column[-1] <= torch.finfo(b.dtype).eps * np.linalg.norm(column)
             if residual <= rtol or exhausted:
                 break
         x.addmv_(basis[:used].T, b.new_tensor(weights), alpha=size)

@@ -162,6 +162,17 @@ class Capture(TorchFunctionMode):
                     watch_backward(node, function.__name__)
         return result
 
+    def before_bound_function(self, function: type[torch.autograd.Function]) -> None:
+        if not self._is_eager:
+            self._break(obstacles.BOUND_APPLY.about(function.__name__))
+
+    def bound_function(self, node: Any, function: type, _: object, forward: Callable[[], Any]) -> Any:
+        result = self.between_graphs(forward)
+        if not (self._host.is_game or self._is_eager):
+            with without_function_modes():
+                watch_backward(node, function.__name__)
+        return result
+
     def _save_checkpoint_inputs(self, function: type, args: Any) -> Any:
         if self._host.is_game:
             return args[0]  # it has no history, so the region keeps its tensors, as a game would make it do

@@ -1,14 +1,19 @@
 """Sees each call of a custom Function. No function mode does, so PyTorch's entry is wrapped while somebody watches."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.overrides import BaseTorchFunctionMode
 
+from curvgan._errors import CurvganError
+from curvgan._rules.functions import bound
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import Finding, is_trusted, note, verdict_on
 from curvgan._settings import replaced_entries
@@ -20,6 +25,7 @@ from curvgan._torch_internals import (
     in_backward,
     in_trace,
     in_transform,
+    is_apply_native,
     is_autograd_view,
     without_function_modes,
 )
@@ -33,6 +39,7 @@ def watching_functions() -> Iterator[None]:
 
     A function mode with a method ``custom_function(function, args, kwargs)`` gets the calls first.
     """
+    _require_calls_to_be_seen()
     token = _IS_WATCHING.set(True)
     try:
         with _ENTRY.held():
@@ -49,7 +56,49 @@ def _apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
     return apply_with_verdict(function, args, kwargs)
 
 
-_ENTRY = replaced_entries([custom_function_entry()], [classmethod(_apply)])
+def _attribute(function: type[Function], name: str) -> Any:
+    return bound.attribute_of(verdict_for_call, function, name)
+
+
+_ENTRY = (
+    replaced_entries([custom_function_entry(), (type(Function), "__getattribute__")], [classmethod(_apply), _attribute])
+    if is_apply_native()
+    else replaced_entries([custom_function_entry()], [classmethod(_apply)])
+)
+
+
+@cache
+def _require_calls_to_be_seen() -> None:
+    """Under a release of PyTorch that takes yet another way, a Function that goes unseen would give wrong results."""
+
+    class Probe(Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    class Listener(BaseTorchFunctionMode):
+        def custom_function(self, *_: object) -> None:
+            seen.append("call")
+
+        def before_bound_function(self, _: object) -> None:
+            seen.append("start")
+
+        def bound_function(self, *told: Any) -> Any:
+            seen.append("forward")
+            return told[-1]()
+
+    def call_both_ways(bound_earlier: Any = Probe.apply) -> None:
+        x = torch.zeros(1, device="cpu")
+        with _ENTRY.held(), Listener():
+            Probe.apply(x)
+            bound_earlier(x)
+
+    seen: list[str] = []
+    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes and transforms
+        thread.submit(call_both_ways).result()
+    if seen != ["call", "call"] and list(dict.fromkeys(seen)) != ["call", "start", "forward"]:
+        raise CurvganError(
+            f"curvgan cannot see custom autograd Functions under torch {torch.__version__}, so its results could be "
+            "wrong. Install a release of PyTorch that docs/platforms.md lists, and please report this."
+        )
 
 
 def verdict_for_call(function: type[Function], args: Any, kwargs: Any) -> Verdict | None:

@@ -1,0 +1,97 @@
+"""Notices a call through an ``apply`` that was bound earlier, as in ``quantise = Quantise.apply``.
+
+In newer releases of PyTorch such a call goes straight into C++, past the entry that ``applying`` wraps. It cannot be
+taken over, but C++ asks the class for its parts, and that tells enough to keep the results right.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from curvgan._errors import UnsupportedError
+from curvgan._rules.functions.trial import Verdict
+from curvgan._rules.functions.verdicts import Finding, note
+from curvgan._torch_internals import (
+    ASKED_BEFORE_THE_ARGUMENTS,
+    ASKED_FOR_THE_NODE,
+    apply_custom_function,
+    function_modes,
+    is_autograd_view,
+    version,
+    without_function_modes,
+)
+
+Judge = Callable[[type[Function], Any, Any], Verdict | None]
+
+_call = threading.local()  # the one that has made its node, and is about to ask for its ``forward``
+
+
+def read_unnoticed(owner: object, name: str, default: object = None) -> Any:
+    """As ``getattr``, which on a Function's class would be taken for the start of a call."""
+    return getattr(owner, name, default)
+
+
+def attribute_of(judge: Judge, function: type[Function], name: str) -> Any:
+    """The ``__getattribute__`` of every Function's class.
+
+    A function mode may have the methods ``before_bound_function(function)``, which is called before PyTorch reads the
+    arguments' histories, and ``bound_function(node, function, verdict, forward)``, which must call ``forward``.
+    """
+    value = type.__getattribute__(function, name)
+    if name == "forward" and (made := vars(_call).pop("made", None)) is not None:
+        return partial(_forward, judge, function, value, *made)
+    if name not in (ASKED_BEFORE_THE_ARGUMENTS, ASKED_FOR_THE_NODE):
+        return value
+    if sys._getframe(2).f_code in (apply_custom_function.__code__, read_unnoticed.__code__):  # noqa: SLF001
+        return value
+    if name == ASKED_FOR_THE_NODE:
+        return partial(_node, value)
+    for mode in function_modes():
+        if hasattr(type(mode), "before_bound_function"):
+            mode.before_bound_function(function)
+    return value
+
+
+def _node(kind: type) -> Any:
+    _call.made = (node := kind()), torch.is_grad_enabled()
+    return node
+
+
+def _forward(
+    judge: Judge, function: type[Function], forward: Any, node: Any, had_grad: bool, *given: Any, **kwargs: Any
+) -> Any:
+    args = given[1:] if given and given[0] is node else given
+    with torch.set_grad_enabled(had_grad):
+        verdict = judge(function, args, kwargs)
+    work = partial(forward, *given, **kwargs)
+    if verdict is not None:
+        work = partial(_noting, verdict, function, node, [own for own in args if isinstance(own, Tensor)], work)
+    for mode in function_modes():
+        if hasattr(type(mode), "bound_function"):
+            work = partial(mode.bound_function, node, function, verdict, work)
+    return work()
+
+
+def _noting(
+    verdict: Verdict, function: type[Function], node: Any, tensors: list[Tensor], forward: Callable[[], Any]
+) -> Any:
+    with without_function_modes():
+        versions = list(map(version, tensors))
+    found = forward()
+    with without_function_modes():
+        unchanged = [tensor for tensor, before in zip(tensors, versions, strict=True) if version(tensor) == before]
+        # A change in place to a view enters the history of its base, in a node that hides this one.
+        is_hidden = sum(map(is_autograd_view, tensors)) > sum(map(is_autograd_view, unchanged))
+    if is_hidden and (verdict.is_false or verdict.is_stale):
+        raise UnsupportedError(
+            f"{function.__name__} changes a view in place, has no true second derivative, and is called through an "
+            f"`apply` that was bound earlier. Write {function.__name__}.apply(...) where it is called."
+        )
+    note(node, Finding(function.__name__, verdict, unchanged if verdict.is_stale else ()))
+    return found
