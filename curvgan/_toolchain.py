@@ -49,20 +49,12 @@ class Compiler(NamedTuple):
         names_a_processor = any(option.startswith(("-march", "-mcpu")) for option in self.options)
         return [*_FLAGS, *own, *(() if names_a_processor else _this_processor())]
 
-    def ways_to_thread(self) -> list[tuple[str, ...]]:
-        """The flags of each, the best first. The last one needs no OpenMP, and leaves one thread to do the work."""
-        if not self.is_clang:
-            return [("-fopenmp",), ("-fopenmp-simd",)]
-        # A second copy of LLVM's OpenMP aborts the process. So the copy that PyTorch has loaded serves, if it has one.
-        if sys.platform == "darwin":
-            return [("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"), ("-fopenmp-simd",)]
-        return [("-Xclang", "-fopenmp"), ("-fopenmp",), ("-fopenmp-simd",)]
-
-    def build(self, source: str, flags: Sequence[str], folder: Path) -> bytes:
+    def build(self, sources: Sequence[str], flags: Sequence[str], folder: Path) -> bytes:
         """The shared library. No shell reads the command, so a path may hold any character."""
-        (code := folder / "code.cpp").write_text(source, encoding="utf-8")
-        library = folder / "code.so"
-        result = _run([self.program, *self.options, *flags, str(code), "-o", str(library)])
+        library, files = folder / "code.so", [folder / f"code{number}.cpp" for number in range(len(sources))]
+        for file, source in zip(files, sources, strict=True):
+            file.write_text(source, encoding="utf-8")
+        result = _run([self.program, *self.options, *flags, *map(str, files), "-o", str(library)])
         if result.returncode or not library.exists():
             lines = result.stdout.replace(f"{folder}{os.sep}", "").strip().splitlines()
             telling = [line for line in lines if "error" in line.lower()] or lines

@@ -1,9 +1,13 @@
 """Building with the compiler that a machine has, or doing without. ``make test-compilers`` tries several."""
 
+import ctypes
+import itertools
 import os
+import re
 import shlex
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,7 +58,7 @@ def warning_of_a_compiled_step():
 @needs_our_cpp
 def test_a_library_is_built_once_for_all_processes_and_again_if_damaged(cache, monkeypatch):
     builds, build = [], _toolchain.Compiler.build
-    building.threading_flags(_toolchain.compiler())
+    building.threading_of(_toolchain.compiler())
     monkeypatch.setattr(_toolchain.Compiler, "build", lambda *given: builds.append(1) or build(*given))
     assert ([building.load_cpp(answering(number)).answer() for number in (6, 7, 6, 7)], len(builds)) == ([6, 7] * 2, 2)
     for entry in cache.iterdir():
@@ -98,6 +102,29 @@ def test_threads_are_used_where_there_is_openmp_and_done_without_elsewhere(cache
     monkeypatch.setenv("CXX", script(tmp_path / "c++", 'case "$* " in *"-fopenmp "*) exit 1;; esac'))
     assert building.load_cpp(source).last_thread() == 0
     assert "on one thread" in building.described_compiler()
+
+
+@needs_our_cpp
+@pytest.mark.parametrize("kind", ["int", "unsigned", "long", "unsigned long"])
+def test_threads_share_a_loop_of_any_length_and_with_many_variables(kind):
+    names = [f"v{number}" for number in range(40)]
+    source = f"""extern "C" int total(int count, int threads, int* seen) {{
+      int sum = 0, {", ".join(f"{name} = threads" for name in names)};
+      #pragma omp parallel for num_threads(threads) reduction(+ : sum)
+      for ({kind} i = 0; i < count; i++) seen[i]++, sum += {" + ".join(names)};
+      return sum;
+    }}"""
+    total = building.load_cpp(source).total
+    for count, threads in itertools.product((0, 1, 2, 7, 30), (1, 2, 5)):
+        seen = (ctypes.c_int * 31)()
+        assert total(count, threads, seen) == 40 * count * threads
+        assert list(seen) == [1] * count + [0] * (31 - count)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_second_runtime_of_openmp_is_loaded():
+    assert native.library_of("layout", torch.float32) is not None
+    assert len(set(re.findall(r"/\S*lib[gi]?omp\S*", Path("/proc/self/maps").read_text()))) == 1
 
 
 @needs_our_cpp
@@ -160,5 +187,5 @@ def test_on_windows_inductor_takes_over_and_the_message_names_its_compiler(works
 def test_on_a_mac_clang_borrows_pytorchs_openmp(monkeypatch):
     """Linking another copy would abort the process."""
     monkeypatch.setattr(sys, "platform", "darwin")
-    ways = _toolchain.Compiler("clang++", (), "Apple clang version 17.0.0").ways_to_thread()
-    assert ways == [("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"), ("-fopenmp-simd",)]
+    ways = building.ways_to_thread(_toolchain.Compiler("clang++", (), "Apple clang version 17.0.0"))
+    assert [way.flags for way in ways] == [("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup")]

@@ -1,11 +1,13 @@
 """C++ text as a loaded library."""
 
 import ctypes
+import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
+from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 from curvgan import _cache
 from curvgan._cache_folder import cache_folder
@@ -20,10 +22,20 @@ extern "C" void fill(int* entries, int count) {
 """
 
 
+class Threading(NamedTuple):
+    """A way to build OpenMP's directives: with these flags, and beside these files of this package."""
+
+    flags: tuple[str, ...]
+    files: tuple[str, ...] = ()
+
+
+ONE_THREAD = Threading(("-fopenmp-simd",))
+
+
 def load_cpp(source: str) -> ctypes.CDLL:
     """It is built once for all processes. Whatever prevents that is raised as a ``BuildError``."""
     own = compiler()
-    return _library(own, (*own.flags(), *threading_flags(own)), source)
+    return _library(own, threading_of(own), source)
 
 
 def described_compiler() -> str:
@@ -31,26 +43,37 @@ def described_compiler() -> str:
         own = compiler()
     except NoCompilerError as error:
         return str(error)
-    threads = "with" if "-fopenmp" in threading_flags(own) else "on one thread, for want of"
+    threads = "on one thread, for want of" if threading_of(own) == ONE_THREAD else "with"
     return f"{' '.join([*own.version.splitlines()[:1], *own.options])}, {threads} OpenMP"
 
 
+def ways_to_thread(own: Compiler) -> list[Threading]:
+    """Clang links no runtime, and so uses PyTorch's. A second one would slow both down, or abort the process."""
+    if not own.is_clang:
+        return [Threading(("-fopenmp",))]
+    unlinked = "-Xclang", "-fopenmp"
+    if sys.platform == "darwin":
+        return [Threading((*unlinked, "-undefined", "dynamic_lookup"))]
+    return [Threading(unlinked), Threading(unlinked, ("on_gnu_openmp.cpp",))]
+
+
 @cache
-def threading_flags(own: Compiler) -> Sequence[str]:
-    *with_threads, without = own.ways_to_thread()
-    for flags in with_threads:
+def threading_of(own: Compiler) -> Threading:
+    for way in ways_to_thread(own):
         with suppress(BuildError):
-            _library(own, (*own.flags(), *flags), _USES_THREADS)
-            return flags
-    return without
+            _library(own, way, _USES_THREADS)
+            return way
+    return ONE_THREAD
 
 
 @cache
-def _library(own: Compiler, flags: tuple[str, ...], source: str) -> ctypes.CDLL:
+def _library(own: Compiler, threading: Threading, source: str) -> ctypes.CDLL:
+    flags = [*own.flags(), *threading.flags]
+    sources = [source, *(files(__package__).joinpath(name).read_text("utf-8") for name in threading.files)]
     try:
         # In the cache's folder, since the system's temporary one may forbid running code.
         with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
-            code = _cache.remembered("library", (flags, source), partial(own.build, source, flags, Path(folder)))
+            code = _cache.remembered("library", (flags, sources), partial(own.build, sources, flags, Path(folder)))
             (path := Path(folder, "checked.so")).write_bytes(code)
             return ctypes.CDLL(str(path))
     except OSError as error:

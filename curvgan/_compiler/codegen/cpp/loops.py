@@ -120,7 +120,7 @@ def routine_of(loop: Loop) -> Routine:
 
 
 def in_parallel() -> str:
-    """The count is stated, since clang's OpenMP may be another than the one that ``torch.set_num_threads`` sets."""
+    """The count is stated, since OpenMP's runtime may be another than the one that ``torch.set_num_threads`` sets."""
     return f"#pragma omp parallel for num_threads({torch.get_num_threads()})"
 
 
