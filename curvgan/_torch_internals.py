@@ -361,7 +361,7 @@ def custom_function_entry() -> Entry:
 
 @cache
 def is_apply_native() -> bool:
-    """Whether ``Function.apply`` is itself written in C++, as it is in torch 2.16."""
+    """Whether ``Function.apply`` is itself written in C++, as it is from torch 2.14 on."""
     return not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
 

@@ -68,6 +68,7 @@ def capture(function: Callable[[], Sequence[Tensor]], device: torch.device, pool
                 return _captured(function, device, pool)
             finally:
                 _tidy_up(device)
+                torch.cuda.synchronize()  # a capture resets the generator's count on that stream, and a replay sets it
 
 
 @cache

@@ -1,6 +1,6 @@
 """Notices a call through an ``apply`` that was bound earlier, as in ``quantise = Quantise.apply``.
 
-In newer releases of PyTorch such a call goes straight into C++, past the entry that ``applying`` wraps. It cannot be
+From torch 2.14 on, such a call goes straight into C++, past the entry that ``applying`` wraps. It cannot be
 taken over, but C++ asks the class for its parts, and that tells enough to keep the results right.
 """
 
