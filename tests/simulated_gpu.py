@@ -72,7 +72,7 @@ class Graph:
             raise RuntimeError("operation failed due to a previous error during capture")
         gpu.is_generator_capturing = False  # pytorch#171263
         gpu.open_pools.remove(self.pool)
-        gpu.captures += self.calls[0][0] is not aten.zeros.default or len(self.made) > 1  # but for the trivial ones
+        gpu.captures += len(self.made) > 1  # but for the trivial ones
         self.scramble()
 
     def note(self, op, args, kwargs, result):

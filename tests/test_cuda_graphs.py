@@ -167,7 +167,7 @@ def test_draws_that_are_put_off_are_the_plain_ones_whatever_happens_to_the_gener
 def test_replayed_draws_that_differ_are_not_used(gpu):
     def swap(graph):
         if any(op.overloadpacket is torch.ops.aten.bernoulli_ for op, *_ in graph.calls):
-            graph.made[0].copy_(1 - graph.made[0])
+            graph.made[-1].copy_(1 - graph.made[-1])
 
     D, ends, gpu.after_replay = deep(3), [], swap
     for function in (D, curvgan.compile(lambda x: D(x), strict=True)):

@@ -82,6 +82,7 @@ def _captured(function: Callable[[], Sequence[Tensor]], device: torch.device, po
     # In the global mode, a DataLoader's pinning thread would void the capture.
     graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
+        torch.zeros(1, device=device)  # PyTorch warns of an empty graph, and a phase may only pass tensors on
         outputs = function()
     except BaseException:
         with suppress(RuntimeError):  # it would only say that there was an earlier error
@@ -108,4 +109,4 @@ def _tidy_up(device: torch.device) -> None:
     resets it. And destroying any graph frees the cuBLAS workspace of its stream (pytorch#193402). Freed now, that goes
     back to the last graph's own pool. So no two pools share one, and no graph's end takes another's away.
     """
-    _captured(lambda: [torch.zeros(1, device=device)], device, new_pool()).graph.reset()
+    _captured(list, device, new_pool()).graph.reset()

@@ -17,11 +17,13 @@ _ON_THE_HOST = {
     r"(?m)^from torch\._C import _cuda_getCurrentRawStream.*$": "",
     r"get_raw_stream\(0\)": "None",
     r"(?m)^async_compile = .*$": "from tests.triton_on_a_cpu.running import Loader\nasync_compile = Loader(__file__)",
-    r"empty_strided_cuda\(": "empty_strided_cpu(",
+    r"empty_strided_cuda\(": "torch._C._dynamo.guards._empty_strided_cpu(",
     r"torch\.cuda\._DeviceGuard\(0\)": "torch.no_grad()",
     r"torch\.cuda\.set_device\(0\)": "pass",
     r"device\(type='cuda', index=0\)": "device('cpu')",
 }
+# Torch 2.16 writes each kernel into the wrapper itself, with its imports, where 2.11 hands over its text.
+_INLINE_KERNEL = re.compile(r"^import os\n(?s:.*?)^def (triton_\w+)\(.*\n(?:(?: .*)?\n)+", re.MULTILINE)
 # The interpreter lacks NVIDIA's library of functions.
 _FUNCTIONS = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "isnan", "isinf", "floor")},
@@ -88,6 +90,8 @@ class Loader:
 
 def runnable(source, folder):
     """Its kernels are left in the folder."""
+    if "async_compile.triton(" not in source:
+        source = _INLINE_KERNEL.sub(lambda own: f"{own[1]} = async_compile.triton('', {own[0]!r}, 'cuda')\n", source)
     for pattern, replacement in _ON_THE_HOST.items():
         source = re.sub(pattern, replacement, source)
     module = kernels.load(_written(folder, "wrapper", source))
