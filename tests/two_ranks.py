@@ -1,5 +1,7 @@
 """Run by test_distributed.py on two gloo ranks. Each compares itself with one process on the joined batch."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -71,5 +73,7 @@ if rank == 0:
     )
 
 assert rank or curvgan.check(build(), *whole).ok
-print(f"rank {rank} is done")
+print(f"rank {rank} is done", flush=True)
 dist.destroy_process_group()
+# This script's DistributedDataParallel modules keep the group alive, and its threads now and then abort a normal exit.
+os._exit(0)
