@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from curvgan._errors import warn
+from curvgan._errors import warn_once
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -24,7 +24,11 @@ def cache_folder() -> Path:
     # It is looked at each time, since a cleaner of old files may remove it, and another user then make it anew.
     if (fault := _fault_of(wanted)) is None:
         return wanted.resolve()
-    _tell_once(wanted, fault, spare := _spare_folder())
+    spare = _spare_folder()
+    warn_once(
+        f"curvgan keeps its compiled code in {spare} and not in {wanted}, since {fault}. To choose the place, set "
+        f"{_VARIABLE} to a folder that you alone can write to."
+    )
     return spare
 
 
@@ -65,14 +69,6 @@ def inductor_in_a_safe_folder() -> Iterator[None]:
 def is_private(status: os.stat_result) -> bool:
     """Of a file or a folder. Windows keeps each user's temporary folder apart, and has no such bits to read."""
     return sys.platform == "win32" or (status.st_uid == os.geteuid() and not _others_can_write(status))
-
-
-@cache
-def _tell_once(wanted: Path, fault: str, spare: Path) -> None:
-    warn(
-        f"curvgan keeps its compiled code in {spare} and not in {wanted}, since {fault}. To choose the place, set "
-        f"{_VARIABLE} to a folder that you alone can write to."
-    )
 
 
 def _spare_folder() -> Path:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import inspect
 import warnings
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -58,3 +59,9 @@ def warn(message: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, kind, stacklevel=level)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Once in this process, from whichever line."""
+    warn(message)

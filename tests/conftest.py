@@ -3,6 +3,10 @@ import os
 import pytest
 import torch
 
+from curvgan._backends.compiled import shared_compiler
+from tests import compiling
+from tests.simulated_gpu import simulated_gpu
+
 SLOW = {
     *("benchmarks", "comparison", "compiled", "cuda_graphs", "devices", "distributed", "doctor", "experiments"),
     *("recipes", "stored_runs"),
@@ -21,6 +25,15 @@ def _seeded():
 @pytest.fixture
 def undrawn(monkeypatch):
     monkeypatch.setattr("curvgan._training.loop._Writer.draw", lambda _: None)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    compiling.without_machine_code(monkeypatch)
+    shared_compiler.cache_clear()
+    with simulated_gpu() as gpu:
+        yield gpu
+    shared_compiler.cache_clear()
 
 
 def pytest_addoption(parser):

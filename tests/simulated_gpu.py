@@ -13,18 +13,14 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.capture import draws
+from curvgan._torch_internals import tensors_in
 
 aten = torch.ops.aten
 _ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FREE = {aten._unsafe_view, aten.lift_fresh, aten.set_, aten.is_same_size, aten._local_scalar_dense}
-
-
-def tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class Philox:
@@ -47,7 +43,7 @@ class Philox:
         self.manual_seed(hash((seed, offset)) % 2**32)
         result = op(*args, **kwargs)
         self.manual_seed(seed)
-        self.set_offset(offset + 4 + tensors(result)[0].numel() // 16 * 4)
+        self.set_offset(offset + 4 + tensors_in(result)[0].numel() // 16 * 4)
         return result
 
 
@@ -78,7 +74,7 @@ class Graph:
     def note(self, op, args, kwargs, result):
         self.calls.append((op, args, kwargs, result))
         if is_new(op):
-            self.made += tensors(result)
+            self.made += tensors_in(result)
         if op.overloadpacket in (aten.mm, aten.addmm):
             self.workspace = self.gpu.workspace = self.gpu.workspace or {"pool": self.pool}
 
@@ -97,7 +93,7 @@ class Graph:
             for op, args, kwargs, result in self.calls:
                 if is_new(op) or op._schema.is_mutable:
                     found = op(*args, **kwargs)
-                    for old, new in zip(tensors(result), tensors(found), strict=True) if is_new(op) else ():
+                    for old, new in zip(tensors_in(result), tensors_in(found), strict=True) if is_new(op) else ():
                         old.untyped_storage().copy_(new.untyped_storage())
             self.gpu.after_replay(self)
 

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from tests.simulated_gpu import tensors
+from curvgan._torch_internals import tensors_in
 
 aten = torch.ops.aten
 _WIDE = torch.float64, torch.complex128
@@ -113,11 +113,11 @@ def without_float64():
 
     class Device(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result, operands = op(*args, **(kwargs or {})), tensors((args, kwargs))
+            result, operands = op(*args, **(kwargs or {})), tensors_in((args, kwargs))
             if operands and all(map(is_on_the_host, operands)):
-                for tensor in tensors(result):
+                for tensor in tensors_in(result):
                     tensor.untyped_storage().is_on_the_host = True
-            elif operands and any(tensor.dtype in _WIDE for tensor in tensors(result)):
+            elif operands and any(tensor.dtype in _WIDE for tensor in tensors_in(result)):
                 raise TypeError(f"{op} asks MPS for float64.")
             return result
 

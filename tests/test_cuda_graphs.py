@@ -9,27 +9,16 @@ from torch import nn
 
 import curvgan
 from curvgan import losses, optim
-from curvgan._backends.compiled import shared_compiler
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.inductor import on_one_device
 from curvgan._compiler.runtime.replaying import obstacle_in
 from curvgan._copies import clones, copy_all
-from tests import compiling, games, stand_ins
+from tests import games, stand_ins
 from tests.oracles import error
-from tests.simulated_gpu import simulated_gpu
 from tests.test_optimizers import OPTIMIZERS, everything
 from tests.test_whole_steps import assert_agree, stateful
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    compiling.without_machine_code(monkeypatch)
-    shared_compiler.cache_clear()
-    with simulated_gpu() as gpu:
-        yield gpu
-    shared_compiler.cache_clear()
 
 
 def deep(layers, momentum=0.1):

@@ -7,26 +7,14 @@ import torch
 
 import curvgan
 from curvgan import _rules
-from curvgan._backends.compiled import shared_compiler
 from curvgan._compiler.capture import draws
 from curvgan._compiler.runtime import outputs, replaying
 from curvgan._doctor import trials
 from curvgan.optim._updates import joined
-from tests import compiling
-from tests.simulated_gpu import simulated_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
 COMPILED = [name for name in trials.trials(True) if "compiled" in name]
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    compiling.without_machine_code(monkeypatch)
-    shared_compiler.cache_clear()
-    with simulated_gpu() as gpu:
-        yield gpu
-    shared_compiler.cache_clear()
 
 
 @pytest.fixture

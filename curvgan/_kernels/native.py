@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from curvgan._errors import warn
+from curvgan._errors import warn_once
 from curvgan._kernels import winograd
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.problem import Problem
@@ -58,13 +58,10 @@ def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> Any:
     except NoCompilerError:
         return None
     except BuildError as error:
-        _tell_once(str(error))
+        warn_once(
+            f"A kernel of curvgan's could not be built, so PyTorch's own does the work, with the same results. {error}"
+        )
         return None
-
-
-@cache
-def _tell_once(reason: str) -> None:
-    warn(f"A kernel of curvgan's could not be built, so PyTorch's own does the work, with the same results. {reason}")
 
 
 class Library(NamedTuple):

@@ -1,6 +1,6 @@
 """Replays a phase as one CUDA graph, where that is possible and gives the phase's own results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._compiler import cuda_graphs
+from curvgan._compiler.codegen.inductor import PhaseFunction
 from curvgan._compiler.cuda_graphs import Captured, Pool
 from curvgan._compiler.graph import all_alike, overwrite
 from curvgan._compiler.runtime.distances import distances, lengths
@@ -43,7 +44,7 @@ class Capturable:
         results: How many of the function's outputs are results. The others are handed to later phases.
     """
 
-    function: Callable[..., Sequence[Tensor]]
+    function: PhaseFunction
     results: int
     obstacle: str | None
     has_given_up: bool = False
@@ -65,7 +66,8 @@ class Replayed:
     """A phase's graph. Its inputs are copied in, and it reads what is ``handed`` to it where that lay at first."""
 
     def __init__(self, captured: Captured, handed: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        self._captured, self._handed, self._inputs = captured, handed, inputs
+        self._captured, self._inputs = captured, inputs
+        self._handed = handed  # held, so that the memory which the graph reads is not freed
 
     def __call__(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
         """The next replay of any graph in its pool may overwrite the outputs."""

@@ -56,8 +56,6 @@ class SplitCode:
             function = PhaseFunction(part.module, given, generate=generate)
             obstacle = obstacle_in(part.module.graph, _values_of(part.module, "placeholder"))
             self.phases.append(Capturable(function, len(phase.results), obstacle))
-            if number == 0:
-                self._passed_through = function.passed_through
             if generate and number in self.givers:
                 examples[number] = function(*given)
         values = _values_of(whole)
@@ -67,7 +65,7 @@ class SplitCode:
 
     def rereads(self, phase: int) -> Rereads:
         """The inputs are those of all later phases. The results that a call gives out are copies."""
-        return Rereads(self._passed_through, set())
+        return Rereads(self.phases[0].function.passed_through, set())
 
     def start(self, inputs: Sequence[Tensor]) -> "SplitCall":
         return SplitCall(self, on_one_device(list(inputs)))
