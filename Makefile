@@ -39,6 +39,8 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	# It asks for torchvision, which its Inception does not use, and which would replace the pinned torch.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps torch-fidelity
 	touch $@
 
 $(OTHER)/ready: pyproject.toml setup.cfg constraints.txt

@@ -11,6 +11,7 @@ from curvgan._doctor.trials import doctor
 from curvgan._errors import CurvganError, CurvganWarning
 from curvgan._game.batches import Microbatches
 from curvgan._game.game import Game
+from curvgan._game.hessian import hessian
 from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import linearize, mixed_hvp
 from curvgan._profiler.compiled import profile_compiled
@@ -41,6 +42,7 @@ __all__ = [
     "doctor",
     "explain",
     "fast_double_backward",
+    "hessian",
     "linalg",
     "linearize",
     "load_run",

@@ -1,9 +1,11 @@
-"""Pictures of samples, losses and spectra. They use no pyplot, so no window and no global state."""
+"""Figures, and pictures of samples and losses. They use no pyplot, so no window and no global state."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -18,10 +20,24 @@ _LEAST_TILE = 64
 _MOST_PANELS = 12
 
 
-def figure(
-    rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (6, 4), **options: Any
-) -> tuple[Figure, Any]:
-    result = Figure(figsize=size, layout="constrained")
+class Plot(Figure):
+    """A Matplotlib figure that shows in a notebook without pyplot, and whose PDF has fonts that publishers accept."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        # Matplotlib's default is Type 3 fonts, which the checkers of many conferences refuse.
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **options)
+
+    def png(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png()
+
+
+def figure(rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (6, 4), **options: Any) -> tuple[Plot, Any]:
+    result = Plot(figsize=size, layout="constrained")
     return result, result.subplots(rows, columns, **options)
 
 
@@ -58,10 +74,7 @@ def picture_of(samples: Any) -> Image.Image:
     """A grid of images in [-1, 1], or a scatter plot of points."""
     values = _as_array(samples)
     if values.ndim == 2:
-        plot, axes = figure(size=(4, 4))
-        axes.scatter(*values.T, s=3, alpha=0.4, linewidths=0)
-        axes.set_aspect("equal", "datalim")
-        return Image.frombytes("RGBA", *reversed(FigureCanvasAgg(plot).print_to_buffer()))
+        return Image.frombytes("RGBA", *reversed(FigureCanvasAgg(figure_of(samples)).print_to_buffer()))
     count, _, height, width = values.shape
     columns = min(count, _GRID_COLUMNS * max(math.isqrt(count) // _GRID_COLUMNS, 1))
     grid = Image.new("RGB", (columns * (width + 1) + 1, math.ceil(count / columns) * (height + 1) + 1), "gray")
@@ -71,7 +84,19 @@ def picture_of(samples: Any) -> Image.Image:
     return grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST)
 
 
-def loss_curves(records: Sequence[Mapping[str, Any]]) -> Figure:
+def figure_of(samples: Tensor) -> Plot:
+    """The same picture as a figure."""
+    plot, axes = figure(size=(4, 4))
+    if (values := _as_array(samples)).ndim == 2:
+        axes.scatter(*values.T, s=3, alpha=0.4, linewidths=0)
+        axes.set_aspect("equal", "datalim")
+    else:
+        axes.imshow(picture_of(samples), interpolation="none")
+        axes.set_axis_off()
+    return plot
+
+
+def loss_curves(records: Sequence[Mapping[str, Any]]) -> Plot:
     """Each number of the loss's ``aux`` has a scale of its own, so it gets a panel of its own."""
 
     def names(key: str) -> list[str]:
@@ -96,27 +121,6 @@ def loss_curves(records: Sequence[Mapping[str, Any]]) -> Figure:
     panels[-1].set_xlabel("step")
     if names("losses"):
         panels[0].legend(loc="upper right")
-    return plot
-
-
-def spectrum_history(spectra: Mapping[int, np.ndarray]) -> Figure:
-    """The Jacobian's eigenvalues by step: in the complex plane, and the spectrum's edges as curves."""
-    plot, (plane, curves) = figure(1, 2, size=(11, 4))
-    steps, values = list(spectra), np.concatenate(list(spectra.values()))
-    draw_spectra(plane, {})
-    dots = plane.scatter(values.real, values.imag, c=np.repeat(steps, [len(v) for v in spectra.values()]), s=18)
-    plot.colorbar(dots, label="step")
-    for label, edge in (
-        ("largest real part", lambda v: v.real.max()),
-        ("fastest rotation", lambda v: v.imag.max()),
-        ("smallest real part", lambda v: v.real.min()),
-    ):
-        curves.plot(steps, [edge(own) for own in spectra.values()], ".-", label=label)
-    curves.axhline(0, color="lightgray", zorder=0)
-    curves.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(abs(values).max() or 1) - 2))
-    curves.autoscale()
-    curves.set_xlabel("step")
-    curves.legend(fontsize="small")
     return plot
 
 

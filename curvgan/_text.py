@@ -1,9 +1,21 @@
 """Reports for terminals and notebooks, in which users' names stay plain text."""
 
+import base64
+import csv
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from curvgan._files import write_atomically
+
+if TYPE_CHECKING:
+    from curvgan._plots import Plot
+
+# A spreadsheet runs a cell that starts with one of these as a formula, also inside quotes.
+_FORMULA_STARTS = "=", "+", "-", "@"
 
 
 class Table(NamedTuple):
@@ -15,6 +27,7 @@ class Table(NamedTuple):
 
 
 Block = str | Table
+Record = Mapping[str, object]  # one row of a table, with its numbers unrounded
 
 
 class Report(ABC):
@@ -28,8 +41,43 @@ class Report(ABC):
     def __repr__(self) -> str:
         return self.text()
 
+    def _plots(self) -> Iterable["Plot"]:
+        """Those that a notebook shows below the text."""
+        return ()
+
     def _repr_html_(self) -> str:
-        return "\n".join(map(_as_html, self._blocks(False)))
+        pictures = (base64.b64encode(plot.png()).decode() for plot in self._plots())
+        images = (f'<img src="data:image/png;base64,{picture}" style="max-width:100%">' for picture in pictures)
+        return "\n".join([*map(_as_html, self._blocks(False)), *images])
+
+
+class TableReport(Report):
+    """A report whose main table can be had as CSV."""
+
+    @abstractmethod
+    def _records(self) -> Iterable[Record]: ...
+
+    def to_csv(self, path: str | Path | None = None) -> str:
+        """The table as CSV, with every digit. With a ``path`` it is also written there."""
+        return as_csv(self._records(), path)
+
+
+def as_csv(records: Iterable[Record], path: str | Path | None = None) -> str:
+    """Text is quoted, and gets an apostrophe in front where a spreadsheet would take it for a formula."""
+    rows, buffer = list(records), io.StringIO()
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
+    if path is not None:
+        write_atomically(Path(path).expanduser(), lambda file: file.write(buffer.getvalue().encode()))
+    return buffer.getvalue()
+
+
+def _csv_cell(value: object) -> object:
+    if value is None or isinstance(value, int | float):
+        return value
+    return f"'{value}" if str(value).lstrip().startswith(_FORMULA_STARTS) else str(value)
 
 
 def as_text(blocks: Iterable[Block], width: int | None = None) -> str:

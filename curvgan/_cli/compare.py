@@ -23,8 +23,8 @@ from curvgan._comparison.jobs import run_jobs
 from curvgan._comparison.summary import blocks_of, summarise
 from curvgan._comparison.trials import Origin, Rules, Trial, run_trial, trainer_for
 from curvgan._errors import CurvganError, UsageError
+from curvgan._files import write_atomically
 from curvgan._text import as_text
-from curvgan._training.folder import write_atomically
 from curvgan._training.run import Run
 from curvgan._training.scores import Scorer
 from curvgan._training.settings import Settings

@@ -9,8 +9,8 @@ from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
 from curvgan._cli.usage import require_backends, require_count, require_image, require_writable
 from curvgan._errors import UsageError
+from curvgan._files import writing
 from curvgan._profiler.measure import profile
-from curvgan._training.folder import writing
 
 
 @dataclass(kw_only=True)

@@ -12,8 +12,8 @@ from curvgan import _plots
 from curvgan._cli.output import write_json
 from curvgan._cli.usage import blamed_on_flags, require_writable
 from curvgan._errors import UsageError
+from curvgan._files import writing
 from curvgan._text import Table, as_text
-from curvgan._training.folder import writing
 from curvgan._training.run import Run, load_run
 from curvgan._training.scores import score
 

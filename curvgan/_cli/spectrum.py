@@ -15,9 +15,9 @@ from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
 from curvgan._cli.usage import blamed_on_flags, require_backends, require_count, require_image, require_writable
 from curvgan._errors import CurvganError, UsageError
+from curvgan._files import writing
 from curvgan._game.batches import Microbatches
 from curvgan._text import Table, as_text
-from curvgan._training.folder import writing
 from curvgan._training.reading import read_run
 from curvgan.analysis._spectrum import DENSE_SIDE, edges, ordered, step_size_from
 from curvgan.analysis._verdicts import require_tolerance

@@ -14,11 +14,12 @@ import torch
 
 from curvgan import _plots
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UsageError
+from curvgan._files import write_atomically
 from curvgan._ranks import Ranks
 from curvgan._training.building import device_named, digest_of, setup_for
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.features import BUILT_IN
-from curvgan._training.folder import RunFolder, write_atomically
+from curvgan._training.folder import RunFolder
 from curvgan._training.health import Health
 from curvgan._training.loop import write_picture
 from curvgan._training.recipes import expect_loose_solves

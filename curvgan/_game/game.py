@@ -27,6 +27,8 @@ class Game:
         distributed: While ``torch.distributed`` is initialised, average losses, gradients and products over its ranks.
     """
 
+    _least_players = 2
+
     def __init__(
         self,
         players: Mapping[str, Player],
@@ -36,6 +38,12 @@ class Game:
         backend: BackendChoice = "auto",
         distributed: bool = True,
     ) -> None:
+        are_named = isinstance(players, Mapping) and all(isinstance(name, str) for name in players)
+        if not are_named or len(players) < self._least_players:
+            raise CurvganError(
+                "A game needs two players or more, by name: Game({'G': G, 'D': D}, loss, ...). For one network, use "
+                "curvgan.hessian(loss_fn, module), or curvgan.profile(step, *batch)."
+            )
         self.members = Players(players)
         self._set_up(loss, maximize, backend, distributed)
 

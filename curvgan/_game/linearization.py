@@ -221,14 +221,19 @@ class Linearization:
             compute = partial(self._mean, partial(self._own, product, (pattern, columns), vector))
             return self._checked("product", compute, vector)
 
-        layout = self._layout
+        layout, is_square = self._layout, tuple(pattern) == tuple(columns)
         return Operator(
             partial(shared, Flat.product),
             partial(shared, Flat.transposed_product),
             shape=(layout.size(pattern), layout.size(columns)),
             dtype=layout.dtype,
             device=layout.device,
+            is_symmetric=is_square and len(columns) == 1,
+            parameters=self._shapes_of(columns) if is_square else None,
         )
+
+    def _shapes_of(self, players: Names) -> dict[str, torch.Size]:
+        return {self._roster.paths[i]: self._layout.parameters[i].shape for i in self._layout.indices(players)}
 
     def _gradient(self, players: tuple[str, ...]) -> Tensor:
         self._require_open()

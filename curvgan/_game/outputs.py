@@ -30,8 +30,8 @@ def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip:
                 "Return one loss for each player, and anything else as (losses, aux)."
             )
         skipping = {player for player in players if may_skip and output[player] is None}
-        return [None if p in skipping else _scalar(output[p], f"The loss of {p!r}") for p in players], _detached(aux)
-    scalar = _scalar(output, "The loss")
+        return [None if p in skipping else scalar_of(output[p], f"The loss of {p!r}") for p in players], _detached(aux)
+    scalar = scalar_of(output, "The loss")
     if maximize is None:
         raise CurvganError(
             "The loss returned one scalar, but the game does not say who maximises it. For a zero-sum game of two "
@@ -40,7 +40,7 @@ def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip:
     return [scalar], _detached(aux)
 
 
-def _scalar(value: Any, what: str) -> Tensor:
+def scalar_of(value: Any, what: str) -> Tensor:
     if value is None:
         raise CurvganError(
             f"{what} is None. Return a scalar tensor; only under Alternating may a player skip its turn."

@@ -56,8 +56,6 @@ class Players(Mapping[str, nn.Module | Tensor]):
     _roster: "Roster | None" = None
 
     def __init__(self, players: Mapping[str, Player]) -> None:
-        if not isinstance(players, Mapping) or len(players) < 2 or not all(isinstance(name, str) for name in players):
-            raise CurvganError("A game needs two players or more, by name: Game({'G': G, 'D': D}, loss, ...).")
         self.names = tuple(players)
         self._members = {name: _members(name, player) for name, player in players.items()}
         self.modules = [module for *_, module in self.named_members()]

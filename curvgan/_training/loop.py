@@ -12,9 +12,10 @@ from torch import Tensor
 
 from curvgan import _plots
 from curvgan._errors import CurvganError, warn
+from curvgan._files import write_atomically
 from curvgan._torch_internals import tensors_in, tree_map_only
 from curvgan._training.builtin import BuiltinSetup
-from curvgan._training.folder import EVENTS_SUFFIX, RunFolder, write_atomically
+from curvgan._training.folder import EVENTS_SUFFIX, RunFolder
 from curvgan._training.health import Health
 from curvgan._training.trainer import Trainer
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan.linalg._operator import Operator
@@ -43,7 +44,48 @@ def average(operators: Iterable[Operator]) -> Operator:
         return lambda vector: sum((term @ vector for term in of[1:]), of[0] @ vector) / len(of)
 
     first = terms[0]
-    return Operator(mean(terms), mean([t.T for t in terms]), shape=first.shape, dtype=first.dtype, device=first.device)
+    return Operator(
+        mean(terms),
+        mean([term.T for term in terms]),
+        shape=first.shape,
+        dtype=first.dtype,
+        device=first.device,
+        is_symmetric=all(term.is_symmetric for term in terms),
+        parameters=first.parameters,
+    )
+
+
+class Eigenpairs(NamedTuple):
+    """Column ``i`` of ``vectors`` has length 1 and belongs to ``values[i]``. A symmetric operator's are real."""
+
+    values: np.ndarray
+    vectors: Tensor
+
+
+@overload
+def eigenvalues(
+    operator: Operator,
+    *,
+    k: int = ...,
+    which: str = ...,
+    symmetric: bool = ...,
+    rtol: float | None = ...,
+    max_restarts: int = ...,
+    vectors: Literal[False] = ...,
+) -> np.ndarray: ...
+
+
+@overload
+def eigenvalues(
+    operator: Operator,
+    *,
+    k: int = ...,
+    which: str = ...,
+    symmetric: bool = ...,
+    rtol: float | None = ...,
+    max_restarts: int = ...,
+    vectors: Literal[True],
+) -> Eigenpairs: ...
 
 
 def eigenvalues(
@@ -54,16 +96,18 @@ def eigenvalues(
     symmetric: bool = False,
     rtol: float | None = None,
     max_restarts: int = 100,
-) -> np.ndarray:
+    vectors: bool = False,
+) -> np.ndarray | Eigenpairs:
     """``k`` eigenvalues as a complex array, the most wanted first. A smaller operator gives all that it has.
 
     Args:
         which: ``L`` or ``S`` for largest or smallest, then ``M``, ``R`` or ``I`` for the magnitude, the real part
             or the size of the imaginary part.
-        symmetric: Use Lanczos in place of Arnoldi. This is right for a player's own Hessian, ``block(p, p)``.
+        symmetric: Use Lanczos in place of Arnoldi. A Hessian gets that without being asked.
         rtol: ARPACK's accuracy. By default 1e-4 in float32 and 1e-10 in float64.
+        vectors: Return the pair ``(values, vectors)``, with the eigenvectors as the columns of a tensor.
     """
-    side = _side(operator)
+    side = side_of(operator)
     if not isinstance(k, int) or k < 1:
         raise CurvganError(f"k must be an integer, 1 or more, not {k!r}.")
     if rtol is not None and not 0 <= rtol < 1:
@@ -71,19 +115,29 @@ def eigenvalues(
     allowed = _FOR_LANCZOS if symmetric else _ORDERS
     if which not in allowed:
         raise CurvganError(f"Unknown which={which!r}. Choose one of {', '.join(allowed)}.")
+    symmetric = symmetric or (operator.is_symmetric and which in _FOR_LANCZOS)
     if side <= DENSE_SIDE or k >= side - 1:
         matrix = operator.to_dense().cpu().double().numpy()
         if symmetric:
             _require_symmetric(matrix, matrix.T)
-        values = np.linalg.eigvalsh(matrix) if symmetric else np.linalg.eigvals(matrix)
+        solvers: Any = (np.linalg.eigh, np.linalg.eigvalsh) if symmetric else (np.linalg.eig, np.linalg.eigvals)
+        found = solvers[0 if vectors else 1](matrix)
     elif k > MAX_PARTIAL:
         raise CurvganError(f"k is {k:,}, and the limit for an operator of this size is {MAX_PARTIAL:,}. Lower it.")
     else:
-        values = _by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts)
-    return ordered(np.asarray(values, dtype=np.complex128), which)[:k]
+        found = _by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts, vectors)
+    values = np.asarray(found[0] if vectors else found, dtype=np.complex128)
+    wanted = _order_of(values, which)[:k]
+    if not vectors:
+        return values[wanted]
+    dtype = operator.dtype if symmetric else torch.promote_types(operator.dtype, torch.complex64)
+    return Eigenpairs(values[wanted], torch.from_numpy(found[1][:, wanted]).to(operator.device, dtype))
 
 
-def _by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: float, max_restarts: int) -> np.ndarray:
+def _by_arpack(
+    operator: Operator, k: int, which: str, symmetric: bool, rtol: float, max_restarts: int, vectors: bool
+) -> Any:
+    """The values, or the pair of values and vectors."""
     from scipy.sparse import linalg
 
     matrix = operator.to_scipy()
@@ -91,14 +145,14 @@ def _by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: fl
     image = matrix @ start
     size = np.linalg.norm(image.astype(np.float64)) / np.linalg.norm(start)
     if size == 0:
-        return np.zeros(k)
+        return (np.zeros(k), np.eye(len(start), k)) if vectors else np.zeros(k)
     if symmetric:
         _require_symmetric(image, matrix.T @ start)
     solve: Any = linalg.eigsh if symmetric else linalg.eigs
-    options = {"v0": start, "tol": rtol, "maxiter": max_restarts, "return_eigenvectors": False}
+    options = {"v0": start, "tol": rtol, "maxiter": max_restarts, "return_eigenvectors": vectors}
     try:
         # ARPACK's test is absolute for small eigenvalues, so it gets an operator of about unit size.
-        return size * solve(
+        found = solve(
             matrix * matrix.dtype.type(1 / size), k, which=_FOR_LANCZOS[which] if symmetric else which, **options
         )
     except linalg.ArpackError as error:
@@ -108,6 +162,7 @@ def _by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: fl
         )
         failure.converged = size * np.asarray(getattr(error, "eigenvalues", ()), dtype=np.complex128)
         raise failure from error
+    return (size * found[0], found[1]) if vectors else size * found
 
 
 def _require_symmetric(image: np.ndarray, transposed: np.ndarray) -> None:
@@ -117,9 +172,9 @@ def _require_symmetric(image: np.ndarray, transposed: np.ndarray) -> None:
         )
 
 
-def _side(operator: object) -> int:
+def side_of(operator: object) -> int:
     if not isinstance(operator, Operator) or operator.shape[0] != operator.shape[1]:
-        raise CurvganError(f"Eigenvalues need a square operator, such as point.jacobian(). This is {operator!r}.")
+        raise CurvganError(f"This needs a square operator, such as point.jacobian() or a Hessian, not {operator!r}.")
     return operator.shape[0]
 
 
@@ -156,7 +211,7 @@ def stable_step_size(jacobian: Operator, *, k: int = 6, rtol: float | None = Non
 
 def edges(jacobian: Operator, *, k: int, rtol: float | None) -> dict[str, np.ndarray]:
     """Eigenvalues by ``which``. For a small operator, ``LM`` alone holds them all."""
-    side = _side(jacobian)
+    side = side_of(jacobian)
     if side <= DENSE_SIDE:
         return {"LM": eigenvalues(jacobian, k=side)}
     found = {"LM": eigenvalues(jacobian, k=k, rtol=rtol)}
@@ -170,7 +225,11 @@ def edges(jacobian: Operator, *, k: int, rtol: float | None) -> dict[str, np.nda
 
 
 def ordered(values: np.ndarray, which: str) -> np.ndarray:
-    return values[np.lexsort((-values.imag, _ORDERS[which](values)))]
+    return values[_order_of(values, which)]
+
+
+def _order_of(values: np.ndarray, which: str) -> np.ndarray:
+    return np.lexsort((-values.imag, _ORDERS[which](values)))
 
 
 def step_size_from(values: np.ndarray, jacobian: Operator) -> StepSize:

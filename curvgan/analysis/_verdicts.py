@@ -33,7 +33,7 @@ class Verdict:
 
 def is_local_nash(point: Points, *, gradient_tol: float = 1e-5) -> Verdict:
     """Whether the field's norm is at most ``gradient_tol`` and every player's own Hessian is positive definite."""
-    points = _listed(point)
+    points = listed(point)
     require_tolerance(gradient_tol)
     moving = _if_moving(points, gradient_tol)
     if moving is not None:
@@ -48,7 +48,7 @@ def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol
 
     ``Q`` is the Hessian of the ``follower``, by default the second player.
     """
-    points = _listed(point)
+    points = listed(point)
     first = points[0]
     y = first.players[1] if follower is None else require_player(first.players, follower)
     require_tolerance(gradient_tol)
@@ -80,7 +80,7 @@ def require_tolerance(tolerance: object) -> None:
         raise CurvganError(f"gradient_tol must be a number, zero or more, not {tolerance!r}.")
 
 
-def _listed(point: Points) -> Sequence[Linearization]:
+def listed(point: Points) -> Sequence[Linearization]:
     points = [point] if isinstance(point, Linearization) else point
     if not isinstance(points, Sequence) or not points or not all(isinstance(p, Linearization) for p in points):
         raise CurvganError("Pass a point from game.linearize(), or a list of them.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, overload
@@ -27,11 +27,25 @@ class Operator:
 
     ``operator @ v`` takes a vector, or a matrix whose columns are vectors, and returns a new, detached tensor.
     Operators add, subtract, scale by a number and compose with ``@``.
+
+    Attributes:
+        is_symmetric: Whether it is known to be, as a Hessian is.
+        parameters: The shape of each parameter by its path, in order, if the rows and the columns are both theirs.
     """
 
     def __init__(
-        self, product: Product, transposed: Product, *, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+        self,
+        product: Product,
+        transposed: Product,
+        *,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        is_symmetric: bool = False,
+        parameters: Mapping[str, torch.Size] | None = None,
     ) -> None:
+        self.is_symmetric = is_symmetric
+        self.parameters = parameters
         self._product = product
         self._transposed = transposed
         self.shape = shape
@@ -44,12 +58,15 @@ class Operator:
     @property
     def T(self) -> Operator:
         """The transpose. It shares the kept graph."""
-        return self._like(self._transposed, self._product, (self.shape[1], self.shape[0]))
+        return self._like(self._transposed, self._product, (self.shape[1], self.shape[0]), self.is_symmetric)
 
     def __add__(self, other: Operator) -> Operator:
         self._require_fitting(other, "added to", getattr(other, "shape", None) == self.shape)
         mine, theirs = self.T, other.T
-        return self._like(lambda v: self(v) + other(v), lambda u: mine(u) + theirs(u), self.shape)
+        is_symmetric = self.is_symmetric and other.is_symmetric
+        total = self._like(lambda v: self(v) + other(v), lambda u: mine(u) + theirs(u), self.shape, is_symmetric)
+        total.parameters = self.parameters or other.parameters
+        return total
 
     def __sub__(self, other: Operator) -> Operator:
         return self + -other
@@ -64,7 +81,7 @@ class Operator:
                 "one number a row."
             )
         transposed, scale = self.T, factor.detach() if isinstance(factor, Tensor) else float(factor)
-        return self._like(lambda v: scale * self(v), lambda u: scale * transposed(u), self.shape)
+        return self._like(lambda v: scale * self(v), lambda u: scale * transposed(u), self.shape, self.is_symmetric)
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that a NumPy number on the left leaves the product to us
@@ -72,8 +89,25 @@ class Operator:
     def __truediv__(self, divisor: float | Tensor) -> Operator:
         return self * (1 / divisor)
 
-    def _like(self, product: Product, transposed: Product, shape: tuple[int, int]) -> Operator:
-        return Operator(product, transposed, shape=shape, dtype=self.dtype, device=self.device)
+    def _like(self, product: Product, transposed: Product, shape: tuple[int, int], is_symmetric: bool) -> Operator:
+        return Operator(
+            product,
+            transposed,
+            shape=shape,
+            dtype=self.dtype,
+            device=self.device,
+            is_symmetric=is_symmetric,
+            parameters=self.parameters if shape == self.shape else None,
+        )
+
+    def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of a flat vector, such as an eigenvector, by its path and in its shape."""
+        if self.parameters is None:
+            raise CurvganError("This operator names no parameters. A Hessian and a game's whole Jacobian do.")
+        if not isinstance(vector, Tensor) or vector.shape != self.shape[1:]:
+            raise CurvganError(f"unflatten needs a flat tensor of size {self.shape[1]}, such as vectors[:, 0].")
+        parts = vector.split([shape.numel() for shape in self.parameters.values()])
+        return {path: part.view(shape) for (path, shape), part in zip(self.parameters.items(), parts, strict=True)}
 
     def _require_fitting(self, other: object, verb: str, fits: bool) -> None:
         if not isinstance(other, Operator):
@@ -93,7 +127,7 @@ class Operator:
             return self(other)
         self._require_fitting(other, "composed with", other.shape[0] == self.shape[1])
         mine, theirs = self.T, other.T
-        return self._like(lambda v: self(other(v)), lambda u: theirs(mine(u)), (self.shape[0], other.shape[1]))
+        return self._like(lambda v: self(other(v)), lambda u: theirs(mine(u)), (self.shape[0], other.shape[1]), False)
 
     def __call__(self, vector: Tensor) -> Tensor:
         require_like(vector, "The vector", self.dtype, self.device)
@@ -148,13 +182,17 @@ def diagonal(vector: Tensor) -> Operator:
     """The operator that multiplies entry by entry."""
     require_vector(vector, "A diagonal")
     entries, size = vector.detach(), len(vector)
-    return Operator(entries.mul, entries.mul, shape=(size, size), dtype=vector.dtype, device=vector.device)
+    return Operator(
+        entries.mul, entries.mul, shape=(size, size), dtype=vector.dtype, device=vector.device, is_symmetric=True
+    )
 
 
 def identity(like: Operator | Tensor) -> Operator:
     """The identity for the rows of an operator, or for a flat vector."""
     size = like.shape[0]
-    return Operator(Tensor.clone, Tensor.clone, shape=(size, size), dtype=like.dtype, device=like.device)
+    return Operator(
+        Tensor.clone, Tensor.clone, shape=(size, size), dtype=like.dtype, device=like.device, is_symmetric=True
+    )
 
 
 def as_product(A: Map, like: Tensor, what: str) -> Product:

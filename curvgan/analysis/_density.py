@@ -1,0 +1,206 @@
+"""Spectral densities by stochastic Lanczos quadrature (Golub and Meurant 2010; Ghorbani et al. 2019)."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._text import Block, Record, Table, TableReport
+from curvgan.analysis._probes import at_least_float32, random_signs, require_whole
+from curvgan.analysis._spectrum import side_of
+from curvgan.linalg._operator import Operator
+from curvgan.linalg._solvers import length
+
+if TYPE_CHECKING:
+    from curvgan._plots import Plot
+
+MOST_STEPS = 2000
+# Up to so many entries the whole basis is kept, and each new vector is made orthogonal to it. Beyond, the last two are.
+# Rounding then repeats the outermost nodes and splits their weight among the copies, which leaves the density as it is.
+_BASIS_ENTRIES = 1 << 20
+
+
+class Curve(NamedTuple):
+    """A smoothed density: ``density[i]`` is its height at ``eigenvalues[i]``."""
+
+    eigenvalues: np.ndarray
+    density: np.ndarray
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Density(TableReport):
+    """What ``analysis.density`` returns. ``weights @ f(nodes)`` estimates the mean of ``f`` over the eigenvalues.
+
+    Attributes:
+        nodes: Those of all probes, ascending.
+        weights: The share of the eigenvalues that each node stands for. They sum to 1.
+        size: How many eigenvalues the operator has.
+    """
+
+    nodes: np.ndarray
+    weights: np.ndarray
+    size: int
+
+    def curve(self, width: float | None = None) -> Curve:
+        """With a Gaussian of deviation ``width`` at each node. By default that is a hundredth of the nodes' range."""
+        if width is None:
+            width = 0.01 * (float(np.ptp(self.nodes)) or float(abs(self.nodes[0])) or 1)
+        if not 0 < width < math.inf:
+            raise CurvganError(f"width must be a finite number above zero, not {width!r}.")
+        low, high = self.nodes[0] - 5 * width, self.nodes[-1] + 5 * width
+        places = np.linspace(low, high, int(np.clip(8 * (high - low) / width, 200, 20_000)))
+        heights = np.zeros_like(places)
+        for node, weight in zip(self.nodes, self.weights, strict=True):
+            heights += weight * np.exp(-0.5 * ((places - node) / width) ** 2)
+        return Curve(places, heights / (width * math.sqrt(2 * math.pi)))
+
+    def figure(self, width: float | None = None) -> "Plot":
+        """The smoothed density, on a logarithmic axis. ``width`` is that of ``curve``."""
+        from curvgan.analysis._figures import densities
+
+        return densities({"eigenvalue": self}, width)
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        yield f"Spectral density of {self.size:,} eigenvalues"
+        yield Table(_HEADERS, [_cells(self)], labels=0)
+
+    def _plots(self) -> Iterable["Plot"]:
+        return [self.figure()]
+
+    def _records(self) -> Iterator[Record]:
+        for node, weight in zip(self.nodes.tolist(), self.weights.tolist(), strict=True):
+            yield {"node": node, "weight": weight}
+
+
+_HEADERS = "least", "greatest", "mean", "root mean square"
+
+
+def _cells(own: Density) -> list[str]:
+    numbers = own.nodes[0], own.nodes[-1], own.weights @ own.nodes, math.sqrt(own.weights @ own.nodes**2)
+    return [f"{value:.4g}" for value in numbers]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class GameDensity(TableReport):
+    """What ``analysis.game_density`` returns.
+
+    Attributes:
+        symmetric: Of ``(J + J.T) / 2``, the part that attracts or repels.
+        rotation: Of ``(J - J.T) / 2``. Its eigenvalues are imaginary, and the nodes are their imaginary parts.
+    """
+
+    symmetric: Density
+    rotation: Density
+
+    def figure(self, width: float | None = None) -> "Plot":
+        """The two smoothed densities, side by side."""
+        from curvgan.analysis._figures import ROTATION, SYMMETRIC, densities
+
+        return densities({SYMMETRIC: self.symmetric, ROTATION: self.rotation}, width)
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        yield f"Spectral densities of a Jacobian of {self.symmetric.size:,} rows"
+        # The rotation's mean is zero, and rounding would only hide that.
+        least, greatest, _, size = _cells(self.rotation)
+        rows = [["symmetric", *_cells(self.symmetric)], ["rotation", least, greatest, "0", size]]
+        yield Table(("part", *_HEADERS), rows)
+
+    def _plots(self) -> Iterable["Plot"]:
+        return [self.figure()]
+
+    def _records(self) -> Iterator[Record]:
+        for part, own in (("symmetric", self.symmetric), ("rotation", self.rotation)):
+            for node, weight in zip(own.nodes.tolist(), own.weights.tolist(), strict=True):
+                yield {"part": part, "node": node, "weight": weight}
+
+
+def density(operator: Operator, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Density:
+    """Estimate how the eigenvalues of a symmetric operator are spread, in ``probes * steps`` products.
+
+    Args:
+        operator: Such as ``curvgan.hessian(...)`` or ``point.block("D", "D")``.
+        probes: Random starting vectors. More of them lower the noise of the weights.
+        steps: Lanczos steps from each. More of them resolve finer detail.
+        seed: Of the probes. The global random state is not used.
+
+    Example:
+        ``density(curvgan.hessian(loss_fn, D)).figure().savefig("density.pdf")``
+    """
+    side_of(operator)
+    return _quadrature(operator, probes, steps, seed, is_skew=False)
+
+
+def game_density(jacobian: Operator, probes: int = 8, steps: int = 64, *, seed: int = 0) -> GameDensity:
+    """The densities of a Jacobian's symmetric part and of its rotation, in ``4 * probes * steps`` products.
+
+    The arguments are those of ``density``. The real parts of the Jacobian's own eigenvalues lie within the range of
+    the first, and their imaginary parts within that of the second.
+
+    Example:
+        ``game_density(game.linearize(*batch).jacobian()).rotation.nodes.max()``
+    """
+    side_of(jacobian)
+    symmetric, rotation = (jacobian + jacobian.T) / 2, (jacobian - jacobian.T) / 2
+    symmetric.is_symmetric = True
+    return GameDensity(
+        _quadrature(symmetric, probes, steps, seed, is_skew=False),
+        _quadrature(rotation, probes, steps, seed, is_skew=True),
+    )
+
+
+def _quadrature(operator: Operator, probes: int, steps: int, seed: int, *, is_skew: bool) -> Density:
+    require_whole("steps", steps, 1, MOST_STEPS)
+    side, nodes, weights = operator.shape[0], [], []
+    for probe in random_signs(operator, probes, seed):
+        values, vectors = np.linalg.eigh(_tridiagonal(operator, probe, min(steps, side), is_skew=is_skew))
+        nodes.append(values)
+        weights.append(vectors[0] ** 2 / probes)
+    order = np.concatenate(nodes).argsort()
+    return Density(np.concatenate(nodes)[order], np.concatenate(weights)[order], side)
+
+
+def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool) -> np.ndarray:
+    """Lanczos's matrix. A skew operator has the same recurrence with a zero diagonal, which gives that of ``i A``."""
+    keeps_all = steps * len(probe) <= _BASIS_ENTRIES
+    current = at_least_float32(probe) / math.sqrt(len(probe))
+    previous, basis = torch.zeros_like(current), current.new_empty(steps * keeps_all, len(probe))
+    diagonal, beside, scale = [], [0.0], 0.0
+    for step in range(steps):
+        image = at_least_float32(operator @ current.to(operator.dtype))
+        with torch.autocast(probe.device.type, enabled=False):
+            along_previous = previous @ image
+            rest = image.addcmul(previous, along_previous, value=-1)
+            along_current = current @ rest
+            rest.addcmul_(current, along_current, value=-1)
+            if keeps_all:
+                basis[step] = current
+                rest -= basis[: step + 1].T @ (basis[: step + 1] @ rest)
+            above, alpha, beta = torch.stack([along_previous, along_current, length(rest)]).tolist()
+        if not math.isfinite(above + alpha + beta):
+            raise NotFiniteError(
+                "A product with the operator is not finite. Look for NaN or infinity in what it is made of."
+            )
+        scale = max(scale, abs(alpha), beta)
+        if not (is_skew or operator.is_symmetric):
+            _require_symmetric(abs(above - beside[-1]) / (scale or 1), operator.dtype)
+        diagonal.append(0.0 if is_skew else alpha)
+        if beta <= 10 * torch.finfo(rest.dtype).eps * scale:  # the probe has no part in any further eigenvector
+            break
+        beside.append(beta)
+        previous, current = current, rest.div_(beta)
+    couplings = beside[1 : len(diagonal)]
+    return np.diag(diagonal) + np.diag(couplings, 1) + np.diag(couplings, -1)
+
+
+def _require_symmetric(mismatch: float, dtype: torch.dtype) -> None:
+    """``mismatch`` is the relative gap between two entries of Lanczos's matrix that mirror each other."""
+    if mismatch > {torch.float64: 1e-6, torch.float32: 3e-3}.get(dtype, 0.05):
+        raise CurvganError(
+            "density needs a symmetric operator, and this one is not. For a game's Jacobian use "
+            "analysis.game_density, which takes its symmetric part and its rotation."
+        )

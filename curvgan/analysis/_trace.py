@@ -1,0 +1,121 @@
+"""An operator's trace by Hutchinson's estimator, in all and layer by layer."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._text import Block, Record, Table, TableReport
+from curvgan.analysis._probes import at_least_float32, random_signs
+from curvgan.analysis._spectrum import side_of
+from curvgan.linalg._operator import Operator
+
+if TYPE_CHECKING:
+    from curvgan._plots import Plot
+
+_SHOWN_LAYERS = 20
+
+
+class LayerTrace(NamedTuple):
+    """The trace of one layer's diagonal block, its standard error, and the layer's count of trainable numbers."""
+
+    value: float
+    error: float
+    size: int
+
+
+@dataclass(frozen=True, repr=False)
+class Trace(TableReport):
+    """What ``analysis.trace`` returns.
+
+    Attributes:
+        error: The standard error of ``value``. From one probe it is infinite.
+        layers: By the path of the module that owns the parameters. Their values sum to ``value``. It is empty for an
+            operator that names no parameters.
+    """
+
+    value: float
+    error: float
+    probes: int
+    layers: Mapping[str, LayerTrace]
+
+    def __float__(self) -> float:
+        return self.value
+
+    def figure(self) -> "Plot":
+        """A bar for each layer, with its standard error."""
+        from curvgan.analysis._figures import trace_by_layer
+
+        if not self.layers:
+            raise CurvganError("This operator names no layers to draw. A Hessian and a game's whole Jacobian do.")
+        return trace_by_layer(self.layers)
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        yield f"Trace {self.value:.4g} ± {self.error:.2g} (a standard error, from {self.probes:,} probes)"
+        if len(self.layers) < 2:
+            return
+        largest = sorted(self.layers.items(), key=lambda item: -abs(item[1].value))[: None if full else _SHOWN_LAYERS]
+        rows = [[name, f"{own.size:,}", f"{own.value:.4g}", f"{own.error:.2g}"] for name, own in largest]
+        yield Table(("layer", "parameters", "trace", "error"), rows)
+        if len(largest) < len(self.layers):
+            yield f"{len(self.layers) - len(largest)} more are in `.layers`."
+
+    def _plots(self) -> Iterable["Plot"]:
+        return [self.figure()] if len(self.layers) > 1 else []
+
+    def _records(self) -> Iterator[Record]:
+        for name, own in self.layers.items():
+            yield {"layer": name, "parameters": own.size, "trace": own.value, "error": own.error}
+        size = sum(own.size for own in self.layers.values()) or None
+        yield {"layer": "(all)", "parameters": size, "trace": self.value, "error": self.error}
+
+
+def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
+    """Estimate the trace as the mean of ``v . A v`` over vectors of random signs (Hutchinson 1989).
+
+    Each layer's part of that sum estimates the trace of its own block, so the layers cost no further product.
+
+    Args:
+        operator: A square one, such as ``curvgan.hessian(...)`` or ``point.jacobian()``.
+        probes: The number of products. Four times as many halve the error.
+        seed: Of the probes. The global random state is not used.
+
+    Example:
+        ``found = trace(curvgan.hessian(loss_fn, D)); print(found.value, found.error, found.layers)``
+    """
+    side = side_of(operator)
+    sizes = [shape.numel() for shape in operator.parameters.values()] if operator.parameters else [side]
+    rows = []
+    for probe in random_signs(operator, probes, seed):
+        terms = at_least_float32(operator @ probe) * probe
+        rows.append(torch.stack([part.sum() for part in terms.split(sizes)]))
+    samples = torch.stack(rows).cpu().double().numpy()  # a row for each probe, and a column for each parameter
+    if not np.isfinite(samples).all():
+        raise NotFiniteError(
+            "A product with the operator is not finite. Look for NaN or infinity in what it is made of."
+        )
+
+    sums: dict[str, np.ndarray] = {}
+    counts = Counter[str]()
+    for column, path in enumerate(operator.parameters or ()):
+        layer = _layer_of(path)
+        sums[layer] = sums.get(layer, 0) + samples[:, column]
+        counts[layer] += sizes[column]
+    layers = {layer: LayerTrace(*_mean_and_error(own), counts[layer]) for layer, own in sums.items()}
+    return Trace(*_mean_and_error(samples.sum(1)), probes, layers)
+
+
+def _layer_of(path: str) -> str:
+    """A parametrization, such as spectral norm, keeps the weight in a module of its own, which is no layer."""
+    layer, found, _ = path.partition(".parametrizations.")
+    return layer if found else path.rpartition(".")[0] or path
+
+
+def _mean_and_error(samples: np.ndarray) -> tuple[float, float]:
+    error = float(samples.std(ddof=1)) / math.sqrt(len(samples)) if len(samples) > 1 else math.inf
+    return float(samples.mean()), error
