@@ -6,6 +6,7 @@ from curvgan._backends.compiled import Compiled
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._cache_folder import replace_an_impossible_folder as _replace_an_impossible_folder
 from curvgan._check.verdict import check
+from curvgan._comparison.entry import compare
 from curvgan._compiler.entry import compile, explain
 from curvgan._doctor.trials import doctor
 from curvgan._errors import CurvganError, CurvganWarning
@@ -15,9 +16,11 @@ from curvgan._game.hessian import hessian
 from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import linearize, mixed_hvp
 from curvgan._profiler.compiled import profile_compiled
-from curvgan._profiler.measure import profile
+from curvgan._profiler.entry import profile
 from curvgan._rules import fast_double_backward
-from curvgan._training.run import load_run
+from curvgan._scores.entry import score
+from curvgan._training.entry import train
+from curvgan._training.loading import load_run
 from curvgan._training.setup import Setup
 from curvgan.linalg._operator import Operator
 
@@ -36,6 +39,7 @@ __all__ = [
     "Setup",
     "analysis",
     "check",
+    "compare",
     "compat",
     "compile",
     "data",
@@ -53,4 +57,6 @@ __all__ = [
     "optim",
     "profile",
     "profile_compiled",
+    "score",
+    "train",
 ]

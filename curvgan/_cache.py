@@ -18,7 +18,7 @@ _DIGEST = 16
 
 
 # The folder of this package whose code each kind of entry follows from. A library's key holds all its code.
-_DEPENDS_ON = {"library": None, "kernel": "_kernels"}
+_DEPENDS_ON = {"library": None, "kernel": "_kernels", "statistics": "_scores"}
 
 
 @cache

@@ -18,6 +18,7 @@ from curvgan._errors import CurvganError
 _GRID_COLUMNS = 8
 _LEAST_TILE = 64
 _MOST_PANELS = 12
+MOST_PLOTTED = 2000  # steps in a curve
 
 
 class Plot(Figure):
@@ -94,6 +95,11 @@ def figure_of(samples: Tensor) -> Plot:
         axes.imshow(picture_of(samples), interpolation="none")
         axes.set_axis_off()
     return plot
+
+
+def thinned(records: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """The stride is odd, or a penalty on every sixteenth step would be in all or none of them."""
+    return records[:: len(records) // MOST_PLOTTED // 2 * 2 + 1]
 
 
 def loss_curves(records: Sequence[Mapping[str, Any]]) -> Plot:

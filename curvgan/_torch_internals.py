@@ -13,7 +13,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -484,6 +484,30 @@ def is_batched(*tensors: Tensor | None) -> bool:
     return torch._C._are_functorch_transforms_active() or any(t is not None and legacy(t) for t in tensors)
 
 
+def running_autograd_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+@contextmanager
+def around_each_backward(handler: Callable[[Callable[[], Any], Any, Any, bool], Any]) -> Iterator[None]:
+    """For this thread's ``backward`` and ``grad``, with no function mode, under which nothing would be compiled.
+
+    The handler gets a function that runs the pass, its outputs, their seeds, and whether it creates a graph.
+    """
+    owner: Any = torch.autograd
+    run, thread = owner._engine_run_backward, threading.get_ident()
+
+    def handled(outputs: Any, seeds: Any, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        work = partial(run, outputs, seeds, retain_graph, create_graph, *args, **kwargs)
+        return handler(work, outputs, seeds, create_graph) if threading.get_ident() == thread else work()
+
+    owner._engine_run_backward = handled
+    try:
+        yield
+    finally:
+        owner._engine_run_backward = run
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
     return torch.autograd._get_sequence_nr()
@@ -592,6 +616,25 @@ def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch
     from torch.fx.experimental import proxy_tensor  # this and the compiler take seconds to import
 
     return proxy_tensor.make_fx(function, **options)
+
+
+@contextmanager
+def on_each_traced_node(note: Callable[[torch.fx.Node], None]) -> Iterator[None]:
+    """For a block inside a function that ``make_fx`` is recording."""
+    from torch.fx.experimental import proxy_tensor
+
+    mode: Any = proxy_tensor.get_proxy_mode()
+    create = mode.tracer.create_node
+
+    def noted(*args: Any, **kwargs: Any) -> torch.fx.Node:
+        note(node := create(*args, **kwargs))
+        return node
+
+    mode.tracer.create_node = noted
+    try:
+        yield
+    finally:
+        del mode.tracer.create_node
 
 
 def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:

@@ -37,7 +37,7 @@ def compare(*words: object) -> dict[str, Any]:
     """Run ``curvgan compare`` with these words, and return what it writes into ``compare.json``."""
     command, unknown = tyro.cli(Compare, args=list(map(str, words)), return_unknown_args=True)
     command.unknown = unknown
-    return command.report()
+    return command.compared().to_dict()
 
 
 def publish(out: Path, name: str, plot: Figure, table: Table, numbers: Any, device: str = "cpu") -> None:

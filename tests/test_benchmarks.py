@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import curvgan
-from benchmarks import compiled, families, jax_steps, optimizers, products, steps, trainers
+from benchmarks import compiled, curvature, families, jax_steps, optimizers, products, scoring, steps, trainers
 from tests import awkward, oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
@@ -29,6 +29,20 @@ def test_the_compiled_benchmark_runs_the_compiled_backend(tmp_path, traced, capl
     assert growth[0]["peak MiB"] < growth[1]["peak MiB"]
     assert precision[0]["product error"] == 0
     assert 1e-4 < precision[1]["product error"] < 0.2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_curvature_benchmark_finds_the_peers_largest_eigenvalue(tmp_path):
+    pytest.importorskip("pyhessian")
+    flags = "--networks", "dcgan-critic", "--backends", "fast", "--products", "20"
+    [(peer, ours)] = run(curvature, tmp_path, *flags).values()
+    assert ours["largest node"] == pytest.approx(peer["largest node"], rel=0.02)
+
+
+def test_the_scoring_benchmark_runs(tmp_path):
+    scoring.main(["--counts", "100", "--features", "random", "--json", str(path := tmp_path / "scoring.json")])
+    [row] = json.loads(path.read_text())["tables"]["Scoring"]
+    assert (row["count"], row["peak MiB"] > 0, row["Fréchet distance"] > 0) == (100, True, True)
 
 
 def test_the_floor_does_the_needed_work():

@@ -174,7 +174,7 @@ def test_a_run_far_behind_the_best_does_not_survive(ends, expected):
         return {"step": 1, "seconds": 1.0, "measure": "KID on random features", "score": score, "kid_error": 0.002}
 
     rules = Rules(None, 1, 1, "random", 100)
-    trials = [Trial(str(end), Settings(), rules, Path(), None) for end in ends]
+    trials = [Trial(str(end), Settings(), rules, Path(), None, str(end), {}) for end in ends]
     records = [{"status": "finished", "error": None, "warnings": [], "curve": [point(40), point(end)]} for end in ends]
     assert [run["survived"] for run in summarise(trials, records, None)["runs"]] == expected
 

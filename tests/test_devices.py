@@ -12,7 +12,6 @@ from torch import nn
 
 import curvgan
 from curvgan import _rules, optim
-from curvgan._training import scores
 from curvgan._training.building import basics, device_named
 from tests import awkward, games, stand_ins, test_awkward, test_whole_steps
 from tests.oracles import error
@@ -232,8 +231,8 @@ def test_nor_do_training_and_its_scores(flags, tmp_path):
     main = pytest.importorskip("curvgan._cli.main").main
     with stand_ins.without_float64():
         assert main(["train", *flags, "--steps", "2", "--batch-size", "8", "--out", str(tmp_path / "run")]) == 0
-        found = scores.Scorer("pixels", 40)(curvgan.load_run(tmp_path / "run"))
-    assert found["score"] == pytest.approx(scores.Scorer("pixels", 40)(curvgan.load_run(tmp_path / "run"))["score"])
+        found = curvgan.load_run(tmp_path / "run").score("pixels", 40)
+    assert found.to_dict() == pytest.approx(curvgan.load_run(tmp_path / "run").score("pixels", 40).to_dict())
 
 
 def test_float64_on_mps_is_refused_with_the_fix():

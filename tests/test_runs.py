@@ -19,7 +19,7 @@ from PIL import Image
 import curvgan
 from curvgan import _plots
 from curvgan._cli.main import main
-from curvgan._training import builtin, loop, scores
+from curvgan._training import builtin
 from tests import oracles
 from tests.test_train import RING, TINY, assert_same_run, metrics, train
 
@@ -111,23 +111,6 @@ def test_samples_come_as_a_grid_as_files_and_as_walks(undrawn):
     torch.testing.assert_close(walk, torch.stack([ends[0], (ends[0] + ends[2]) / 2**0.5, ends[2]]))
 
 
-def test_scores_match_outside_references():
-    kid = pytest.importorskip("torchmetrics.image.kid")
-    x, y = torch.randn(2, 60, 5, dtype=torch.float64)
-    assert scores.kid(x, y + 0.5)[0] == pytest.approx(kid.poly_mmd(x, y + 0.5).item())
-    line = torch.arange(10.0)[:, None]  # the third neighbour of an end is 3 away
-    assert scores.share_within(torch.tensor([[-3.1], [-2.9], [4.5], [20.0]]), line) == 0.5
-
-
-def test_the_default_features_tell_real_from_blurred_and_collapsed_images():
-    real, other = curvgan.data.fashion_mnist(600, size=32)[0].chunk(2)
-    blurred = torch.nn.functional.avg_pool2d(other, 3, 1, 1, count_include_pad=False)
-    candidates = other, blurred, other[:3].repeat(100, 1, 1, 1)
-    same, soft, collapsed = (scores.Reference(real, "random").compare(fake) for fake in candidates)
-    assert abs(same["kid"]) < 0.2 * min(soft["kid"], collapsed["kid"])
-    assert same["recall"] > 0.7 > 0.1 > collapsed["recall"]
-
-
 @pytest.mark.parametrize("channels", [2, 4])
 def test_a_run_on_other_channels_than_colours_trains_draws_and_scores(channels):
     np.save("bands.npy", np.random.default_rng(0).random((14, channels, 16, 16)))
@@ -136,25 +119,8 @@ def test_a_run_on_other_channels_than_colours_trains_draws_and_scores(channels):
     expected = torch.cat(list(curvgan.load_run("run").sample(1)[0]), 1)
     np.testing.assert_allclose(np.asarray(Image.open("files/seed0_00000.png")), (expected + 1) * 127.5, atol=0.51)
     real, other = curvgan.data.fashion_mnist(200 * channels, size=16)[0].view(2, 100, channels, 16, 16)
-    reference, blank_last = scores.Reference(real, "random"), other.index_fill(1, torch.tensor(channels - 1), -1)
-    assert abs(reference.compare(other)["kid"]) < 0.1 * reference.compare(blank_last)["kid"]
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_pretrained_network_gets_its_own_size_and_normalisation():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    network = transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **sizes)).eval()
-    network.save_pretrained("vit")
-    with pytest.raises(curvgan.CurvganError, match="image processor"):
-        scores.feature_network("vit", torch.device("cpu"))
-    own = {"image_processor_type": "ViTImageProcessor", "size": 16, "image_mean": [0.1] * 3, "image_std": [0.9] * 3}
-    Path("vit/preprocessor_config.json").write_text(json.dumps(own))
-    pixels = torch.randint(256, (3, 3, 16, 16))
-    expected = network(pixel_values=(pixels / 255 - 0.1) / 0.9).last_hidden_state[:, 0]
-    torch.testing.assert_close(scores.feature_network("vit", torch.device("cpu"))(pixels / 127.5 - 1), expected)
-    features, white = scores.feature_network("vit", torch.device("cpu")), torch.ones(1, 3, 16, 16)
-    torch.testing.assert_close(features(1.1 * white), features(white))
+    blank_last = other.index_fill(1, torch.tensor(channels - 1), -1)
+    assert abs(curvgan.score(other, real).kid) < 0.1 * curvgan.score(blank_last, real).kid
 
 
 def test_a_score_counts_each_real_image_once(undrawn):
@@ -357,7 +323,7 @@ def test_a_run_inside_its_data_never_trains_on_its_samples(capsys):
 
 def test_a_redraw_costs_the_same_however_long_the_run(monkeypatch):
     sizes, curves = [], _plots.loss_curves
-    monkeypatch.setattr(loop, "MAX_PLOTTED", 5)
+    monkeypatch.setattr(_plots, "MOST_PLOTTED", 5)
     monkeypatch.setattr(_plots, "loss_curves", lambda records: sizes.append([r["step"] for r in records]) or curves([]))
     train("run", 40, *RING, "--sample-every", "20")
     assert sizes == [[9, 18], [9, 18, 27, 36]]

@@ -100,6 +100,29 @@ def test_schemas_tell_what_is_written():
     assert [t is a for t in internals.written_tensors(torch.ops.aten.add_.Tensor, (a, b), {})] == [True]
 
 
+def test_backward_passes_and_their_nodes_can_be_watched():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x.sin()
+    y.grad_fn.register_prehook(lambda _: seen.append(internals.running_autograd_node()))
+    with internals.around_each_backward(lambda run, outputs, _, creates: seen.append((outputs[0], creates)) or run()):
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        slope.backward()
+    x.sum().backward()
+    assert seen == [(y, True), y.grad_fn, (slope, False)]
+    assert internals.running_autograd_node() is None
+
+
+def test_a_trace_tells_of_each_new_node():
+    def function(x):
+        with internals.on_each_traced_node(noted.append):
+            x = x.sin()
+        return x.cos()
+
+    noted = []
+    internals.make_fx(function)(torch.ones(1))
+    assert [node.target for node in noted] == [torch.ops.aten.sin.default]
+
+
 def test_the_profiler_gives_raw_events_in_silence(capfd):
     with internals.profiler_events(profile_memory=True) as events:
         torch.ones(1000)

@@ -35,7 +35,7 @@ def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:
         return result
 
     with game.preserved(), suppress(CurvganError), on_each_operator(watch), Point(game, loss, "auto") as point:
-        attribution.backward(lambda: point.jacobian() @ point.field())
+        attribution.backward(lambda: point.jacobian() @ point.field(), [])
     return first.get(False) or first.get(True)
 
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from curvgan._check.verdict import run_check
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import require_backends
+from curvgan._training.usage import require_backends
 
 
 @dataclass(kw_only=True)
 class Check(GameOptions):
     """Test every backend on a game against float64 finite differences. Exits with 1 if the game fails."""
 
-    batch_size: int = 4
-    """Samples in the batch."""
+    batch_size: int | None = None
+    """Samples in the batch. By default what the model's function has as its own, or else 4."""
+    default_batch_size = 4
     backend: tuple[str, ...] = ()
     """The backends to try. By default all that need no compiling, and the game's own."""
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from curvgan._backends import EAGER_BACKENDS, resolve
-from curvgan._cli.options import GameOptions
+from curvgan._cli.options import TableOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import require_backends, require_count
 from curvgan._profiler.backends import BlockComparison, Row, compare_backends
-from curvgan._text import Block, Table, as_text, milliseconds, number
+from curvgan._text import Block, Table, as_csv, as_text, milliseconds, number
+from curvgan._training.usage import require_backends, require_count
 
 _HEADERS = (
     "backend",
@@ -22,7 +22,7 @@ _HEADERS = (
 
 
 @dataclass(kw_only=True)
-class Hvp(GameOptions):
+class Hvp(TableOptions):
     """Compare the backends on the mixed Hessian-vector product, in both directions."""
 
     backend: tuple[str, ...] = EAGER_BACKENDS
@@ -46,6 +46,7 @@ class Hvp(GameOptions):
         footer = "Stock is the autograd backend, which has the cures. Errors are against a float64 reference."
         print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))
         write_json(self.json, {**header, "blocks": [asdict(block) for block in blocks]})
+        as_csv(({"row": b.row, "column": b.column, **asdict(row)} for b in blocks for row in b.backends), self.csv)
         return 0 if all(any(row.refusal is None for row in block.backends) for block in blocks) else 1
 
 

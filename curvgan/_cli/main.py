@@ -21,6 +21,7 @@ from curvgan._cli.sample import Sample, Score
 from curvgan._cli.spectrum import Spectrum
 from curvgan._cli.train import Train
 from curvgan._errors import CurvganError, UsageError, is_out_of_memory
+from curvgan._training.calls import IN_A_COMMAND
 
 COMMANDS: dict[str, Any] = {
     "hvp": Hvp,
@@ -55,6 +56,7 @@ def main(args: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        token = IN_A_COMMAND.set(True)
         try:
             return command.run()
         except KeyboardInterrupt:
@@ -65,6 +67,8 @@ def main(args: Sequence[str] | None = None) -> int:
                 raise
             print(f"error: {_summary(error)}", file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 1
+        finally:
+            IN_A_COMMAND.reset(token)
 
 
 def _summary(error: Exception) -> str:

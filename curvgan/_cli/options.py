@@ -9,15 +9,16 @@ from typing import Any, Literal
 import tyro
 
 from curvgan._cli import extra_flags
-from curvgan._cli.usage import blamed_on_flags, require_count, require_writable
 from curvgan._errors import UsageError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
 from curvgan._training import user_files
-from curvgan._training.building import basics, device_named, function_of
+from curvgan._training.building import basics, device_named, function_of, own_defaults
 from curvgan._training.builtin import MODELS, builtin_game
-from curvgan._training.run import Run, open_run
+from curvgan._training.loading import open_run
+from curvgan._training.run import Run
 from curvgan._training.setup import BatchStream, seed_everything
+from curvgan._training.usage import blamed_on_flags, require_count, require_writable
 from curvgan.data._sample import SAMPLE_SIZE
 from curvgan.measure import environment
 
@@ -30,13 +31,14 @@ class GameOptions:
     """A run of curvgan train, or its checkpoint.pt: use its model, data and weights in place of --model."""
     step: int | None = None
     """With --checkpoint, a step that --snapshot-every kept. By default the last."""
-    batch_size: int | None = 16
-    """Samples in the batch."""
-    default_batch_size = 16  # where the flag is None and there is no run
-    device: str = "cpu"
-    """cpu, cuda or cuda:N."""
-    dtype: Literal["float32", "float64"] = "float32"
-    """Precision of the weights and the data."""
+    batch_size: int | None = None
+    """Samples in the batch. By default what the model's function has as its own, or else 16."""
+    default_batch_size = 16
+    keeps_a_runs_batch_size = False
+    device: str | None = None
+    """cpu, cuda or cuda:N. By default the function's own, or else cpu."""
+    dtype: Literal["float32", "float64"] | None = None
+    """Precision of the weights and the data. By default the function's or the run's own, or else float32."""
     seed: int = 0
     """Seeds the weights and the noise."""
     json: Path | None = None
@@ -61,10 +63,13 @@ class GameOptions:
             return run.game, run.batches(self.seed)
         if self.step is not None:
             raise UsageError("--step chooses among a run's snapshots. Add --checkpoint.")
-        batch_size, device = self.batch_size or self.default_batch_size, device_named(self.device)
         seed_everything(self.seed)
         function = partial(builtin_game, self.model) if self.model in MODELS else function_of(self.model, self.seed)
-        offered, own = basics(batch_size, device, self.dtype), user_files.options_of(function)
+        defaults: dict[str, Any] = {"batch_size": self.default_batch_size, "device": "cpu", "dtype": "float32"}
+        defaults |= own_defaults(function)
+        device = device_named(self.device or defaults["device"])
+        offered = basics(self.batch_size or defaults["batch_size"], device, self.dtype or defaults["dtype"])
+        own = user_files.options_of(function)
         given = extra_flags.parse(self.unknown, [p for p in own if p.name != "seed"], {}) | {"seed": self.seed}
         self._label, self._batch_size_used = self.model, user_files.accepted(function, offered).get("batch_size")
         setup = user_files.build(function, offered, given, self.model)
@@ -74,11 +79,12 @@ class GameOptions:
         assert self.checkpoint is not None
         extra_flags.parse(self.unknown, [], {})
         model = None if self.model == GameOptions.model else self.model  # the run's file may have moved
-        flags = {"model": model, "batch_size": self.batch_size, "device": self.device, "dtype": self.dtype}
+        batch_size = self.batch_size or (None if self.keeps_a_runs_batch_size else self.default_batch_size)
+        flags = {"model": model, "batch_size": batch_size, "device": self.device or "cpu", "dtype": self.dtype}
         with blamed_on_flags():
             run = open_run(self.checkpoint, step, False, **flags)
         self._label = f"{self.checkpoint} at step {run.step}"
-        self._batch_size_used = self.batch_size or run.settings.batch_size
+        self._batch_size_used = batch_size or run.settings.batch_size
         return run
 
     def header(self, game: Game) -> dict[str, Any]:
@@ -93,3 +99,13 @@ class GameOptions:
             "parameters": {player: sum(p.numel() for p in game.parameters(player)) for player in game.players},
             "environment": environment(parameter.device),
         }
+
+
+@dataclass(kw_only=True)
+class TableOptions(GameOptions):
+    csv: Path | None = None
+    """Also write the table to this file."""
+
+    def open(self) -> tuple[Game, Callable[[], tuple[Any, ...]]]:
+        require_writable("--csv", self.csv)
+        return super().open()

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import tyro
 
-from curvgan._cli.options import GameOptions
+from curvgan._cli.options import TableOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._cli.usage import require_backends, require_count, require_image, require_writable
 from curvgan._errors import UsageError
 from curvgan._files import writing
-from curvgan._profiler.measure import profile
+from curvgan._profiler.entry import profile
+from curvgan._training.usage import require_backends, require_count, require_image, require_writable
 
 
 @dataclass(kw_only=True)
-class Profile(GameOptions):
+class Profile(TableOptions):
     """Show which layers a Hessian-vector product spends its time in, and why."""
 
     backend: tuple[str, ...] = ("autograd", "fast")
@@ -45,6 +45,7 @@ class Profile(GameOptions):
         header = self.header(game)
         print(heading(header), result.text(full=self.full, width=None), sep="\n\n")
         write_json(self.json, {**header, **result.to_dict()})
+        result.to_csv(self.csv)
         for path, save in ((self.plot, result.save_chart), (self.trace, result.save_trace)):
             if path is not None:
                 with writing(path):

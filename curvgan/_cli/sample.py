@@ -3,21 +3,24 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 from torch import Tensor
 
 from curvgan import _plots
 from curvgan._cli.output import write_json
-from curvgan._cli.usage import blamed_on_flags, require_writable
 from curvgan._errors import UsageError
 from curvgan._files import writing
-from curvgan._text import Table, as_text
-from curvgan._training.run import Run, load_run
-from curvgan._training.scores import score
+from curvgan._text import as_csv
+from curvgan._training.loading import load_run
+from curvgan._training.run import Run
+from curvgan._training.scores import USUAL_COUNT
+from curvgan._training.settings import absolute
+from curvgan._training.usage import blamed_on_flags, require_writable
 
 MAX_IN_A_GRID = 4096
+_FOR_PAPERS = ".pdf", ".svg"
 
 
 @dataclass(kw_only=True)
@@ -26,6 +29,8 @@ class _OnARun:
     """A run's folder, its checkpoint.pt, or a snapshot."""
     step: int | None = None
     """A step that --snapshot-every kept. By default the last."""
+    model: str | None = None
+    """path/to/file.py:function, for a run whose model was given to curvgan.train as an object."""
     raw: tyro.conf.FlagCreatePairsOff[bool] = False
     """Use the raw weights, although the run has a moving average."""
     seed: int = 0
@@ -37,7 +42,8 @@ class _OnARun:
 
     def load(self) -> Run:
         with blamed_on_flags():
-            run = load_run(self.folder, self.step, average=False if self.raw else None, device=self.device)
+            average, model = False if self.raw else None, absolute("model", self.model)
+            run = load_run(self.folder, self.step, average=average, device=self.device, model=model)
         if run.edited_files:
             print(f"warning: {', '.join(run.edited_files)} changed since this run trained.", file=sys.stderr)
         return run
@@ -48,7 +54,7 @@ class Sample(_OnARun):
     """Draw samples from a run: a grid, single files, or interpolations."""
 
     out: Path = Path("samples.png")
-    """A .png or .jpg file for one picture, or a folder for a PNG file a sample."""
+    """A .png, .jpg, .pdf or .svg file for one picture, or a folder for a PNG file a sample."""
     count: int | None = None
     """By default 64 images, or 2,048 points."""
     interpolate: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -56,8 +62,10 @@ class Sample(_OnARun):
 
     def run(self) -> int:
         as_grid = bool(self.out.suffix) and not self.out.is_dir()
-        if as_grid and self.out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-            raise UsageError(f"--out {self.out} has no known image suffix. End it in .png or .jpg, or name a folder.")
+        if as_grid and self.out.suffix.lower() not in (".png", ".jpg", ".jpeg", *_FOR_PAPERS):
+            raise UsageError(
+                f"--out {self.out} has no known image suffix. End it in .png, .jpg, .pdf or .svg, or name a folder."
+            )
         run = self.load()
         with blamed_on_flags():
             is_points = run.sample(1).dim() == 2
@@ -72,7 +80,10 @@ class Sample(_OnARun):
         if as_grid:
             require_writable("--out", self.out)
             with writing(self.out):
-                _plots.picture_of(samples).convert("RGB").save(self.out)
+                if self.out.suffix.lower() in _FOR_PAPERS:
+                    _plots.figure_of(samples).savefig(self.out)
+                else:
+                    _plots.picture_of(samples).convert("RGB").save(self.out)
         else:
             self._write_singly(samples[:count])
         print(f"Saved {len(samples) if as_grid else count:,} samples of step {run.step} in {self.out}")
@@ -90,35 +101,34 @@ class Sample(_OnARun):
 
 @dataclass(kw_only=True)
 class Score(_OnARun):
-    """Compare a run's samples with its data: KID, precision and recall. A model with a score of its own gives that."""
+    """Compare a run's samples with its data: the Fréchet distance, KID, precision and recall.
 
-    features: str = "random"
-    """random (fixed random convolutions; no download), pixels, or a Hugging Face model like facebook/dinov2-small."""
-    count: int = 2000
-    """Samples on each side."""
+    A model with a score of its own gives that, unless --features is given."""
+
+    features: str | None = None
+    """random (the default: fixed random convolutions), pixels, inception for FID, a Hugging Face model such as
+    facebook/dinov2-small, a TorchScript file, or path/to/file.py:function."""
+    count: int = USUAL_COUNT
+    """Samples to draw. Papers use 50000."""
+    real_count: int | None = None
+    """The most real samples to use. By default as many."""
     json: Path | None = None
     """Also write the results to this file."""
+    csv: Path | None = None
+    """Also write the table to this file."""
 
     def run(self) -> int:
         require_writable("--json", self.json)
+        require_writable("--csv", self.csv)
         run = self.load()
         with blamed_on_flags():
-            own = run.own_score()
-            result = (
-                score(run, features=self.features, count=self.count, seed=self.seed) if own is None else {"score": own}
-            )
-        print(self._table(run, result) if own is None else f"{self.folder} at step {run.step} has the score {own:.4g}.")
-        write_json(
-            self.json, {"format_version": 1, "run": str(self.folder), "step": run.step, "seed": self.seed, **result}
-        )
+            if self.features is None and (own := run.own_score()) is not None:
+                text, result = f"{self.folder} at step {run.step} has the score {own:.4g}.", {"score": own}
+            else:
+                scores = run.score(self.features or "random", self.count, real_count=self.real_count, seed=self.seed)
+                text, result = f"{self.folder} at step {run.step}: {scores.text(width=None)}", scores.to_dict()
+        print(text)
+        record = {"run": str(self.folder), "step": run.step, "seed": self.seed, **result}
+        write_json(self.json, {"format_version": 1, **record})
+        as_csv([record], self.csv)
         return 0
-
-    def _table(self, run: Run, result: dict[str, Any]) -> str:
-        rows = [
-            ["KID", "lower is better", f"{result['kid']:.4f} ± {result['kid_error']:.4f}"],
-            ["precision", "samples that lie among the data", f"{result['precision']:.3f}"],
-            ["recall", "data that lies among the samples", f"{result['recall']:.3f}"],
-            ["sliced distance", "between the raw values; lower is better", f"{result['sliced_distance']:.4f}"],
-        ]
-        title = "{fake_count:,} samples against {real_count:,} real ones, on {features} features".format(**result)
-        return as_text([f"{self.folder} at step {run.step}: {title}", Table(("score", "", "value"), rows, labels=2)])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from curvgan._comparison.grid import as_words
 from curvgan._comparison.trials import Trial
 from curvgan._text import Block, Table, number
 
@@ -21,8 +22,8 @@ def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], thr
     runs = [_run(trial, record) for trial, record in zip(trials, records, strict=True)]
     starts = [run["curve"][0] for run in runs if run["curve"]]
     groups: dict[tuple[str, float], list[Record]] = {}
-    for run in runs:
-        groups.setdefault((run["method"], run["lr"]), []).append(run)
+    for trial, run in zip(trials, runs, strict=True):
+        groups.setdefault((trial.method, run["lr"]), []).append(run)
     is_given = threshold is not None
     if threshold is None and starts:
         threshold = _default_threshold(starts, list(groups.values()))
@@ -44,7 +45,8 @@ def _default_threshold(starts: Sequence[Record], groups: Sequence[Sequence[Recor
     if is_signed(starts[0]["measure"], [start, best]):  # zero means nothing, so only differences count
         return best + (start - best) / _FACTOR
     # A best score within KID's error of zero, or one that has converged to rounding, is no fair yardstick.
-    errors = [point["kid_error"] for own in ends for point in own if "kid_error" in point]
+    is_kid = starts[0]["measure"].startswith("KID")
+    errors = [point["kid_error"] for own in ends for point in own if is_kid and "kid_error" in point]
     yardstick = max(best, min(errors, default=0.0), _CONVERGED * start)
     return min(start / _FACTOR, _FACTOR * yardstick)
 
@@ -66,7 +68,8 @@ def worst_last(score: float | None) -> float:
 def _run(trial: Trial, record: Mapping[str, Any]) -> Record:
     last, settings = record["curve"][-1] if record["curve"] else {"step": 0, "seconds": 0.0}, trial.settings
     return {
-        "method": trial.method,
+        "method": trial.name,
+        "options": dict(trial.options),
         **{key: getattr(settings, key) for key in ("lr", "seed", "model", "loss")},
         "folder": str(trial.path),
         "steps": last["step"],
@@ -81,13 +84,29 @@ def _cell(runs: Sequence[Record]) -> Record:
     scores = [worst_last(run["score"]) for run in runs]
     edges = {"median": statistics.median(scores), "least": min(scores), "most": max(scores)}
     return {
-        **{key: runs[0][key] for key in ("method", "lr", "model", "loss")},
+        **{key: runs[0][key] for key in ("method", "options", "lr", "model", "loss")},
         **{key: value if math.isfinite(value) else None for key, value in edges.items()},
         "steps": statistics.median(run["steps"] for run in runs),
         "runs": len(runs),
         "survived": sum(run["survived"] for run in runs),
         "failures": dict(Counter(run["status"] for run in runs if run["status"] != "finished")),
     }
+
+
+def varied_options(summary: Mapping[str, Any]) -> list[str]:
+    """The names in the grid, but for the rate."""
+    return list(dict.fromkeys(name for cell in summary["table"] for name in cell["options"]))
+
+
+def runs_of(summary: Mapping[str, Any], cell: Mapping[str, Any]) -> list[Record]:
+    """From best to worst."""
+    own = [run for run in summary["runs"] if all(run[key] == cell[key] for key in ("method", "options", "lr"))]
+    return sorted(own, key=lambda run: worst_last(run["score"]))
+
+
+def best_cells(summary: Mapping[str, Any]) -> list[Record]:
+    """Each method's best, from the winner down."""
+    return sorted((cell for cell in summary["table"] if cell["best"]), key=lambda cell: cell["median"])
 
 
 def budget_of(summary: Mapping[str, Any]) -> str:
@@ -98,9 +117,12 @@ def blocks_of(summary: Mapping[str, Any]) -> list[Block]:
     cells = summary["table"]
     differing = [key for key in ("model", "loss") if len({cell[key] for cell in cells}) > 1]
     has_choice = len(cells) > len({cell["method"] for cell in cells})
+    varied = varied_options(summary)
+    differing = [key for key in differing if key not in varied]
     rows = [
         [
             *(str(cell[key]) for key in ("method", *differing)),
+            *(as_words(cell["options"][key]) if key in cell["options"] else "" for key in varied),
             "*" * (cell["best"] and has_choice) + f"{cell['lr']:g}",
             number(cell["median"], ".3g"),
             " to ".join(number(cell[key], ".3g") for key in ("least", "most") if cell["runs"] > 1),
@@ -110,13 +132,14 @@ def blocks_of(summary: Mapping[str, Any]) -> list[Block]:
         ]
         for cell in cells
     ]
-    headers = "method", *differing, "rate", "median", "range", "steps", "survived", "failures"
+    headers = "method", *differing, *varied, "rate", "median", "range", "steps", "survived", "failures"
     notes = [f"A run survives if it has learned, and scores at most {number(summary['threshold'], '.3g')}."]
-    notes += ["* is a method's best rate."] * has_choice
+    notes += [f"* is a method's best {'setting' if varied else 'rate'}."] * has_choice
+    notes += ["All runs start from the same weights, so seeds vary only the batches."] * summary["same_start"]
     errors = {run["method"]: run["error"] for run in summary["runs"] if run["status"] == "error"}
     return [
         f"{summary['measure']} after {budget_of(summary)}; lower is better",
-        Table(headers, rows, labels=1 + len(differing)),
+        Table(headers, rows, labels=1 + len(differing) + len(varied)),
         " ".join(notes),
         *(f"{method} failed: {error}" for method, error in errors.items()),
     ]

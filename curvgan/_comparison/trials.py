@@ -6,30 +6,33 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from curvgan import _plots
+from curvgan._comparison.origin import Origin
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UsageError
 from curvgan._files import write_atomically
 from curvgan._ranks import Ranks
+from curvgan._scores.features import BUILT_IN
 from curvgan._training.building import device_named, digest_of, setup_for
 from curvgan._training.builtin import BuiltinSetup
-from curvgan._training.features import BUILT_IN
 from curvgan._training.folder import RunFolder
 from curvgan._training.health import Health
+from curvgan._training.live import Live
 from curvgan._training.loop import write_picture
 from curvgan._training.recipes import expect_loose_solves
 from curvgan._training.run import Run
-from curvgan._training.scores import Scorer
+from curvgan._training.scores import Ranking, Scorer
 from curvgan._training.settings import Settings
+from curvgan._training.standing import left_as_found
 from curvgan._training.stored import read_checkpoint
 from curvgan._training.trainer import Trainer
-from curvgan._training.user_files import Code, edits_since, file_of
-from curvgan.data._listing import digest
+from curvgan._training.user_files import file_of
 
 FORMAT_VERSION = 2
 SAVE_SECONDS = 20
@@ -43,36 +46,27 @@ class Rules(NamedTuple):
     evaluations: int
     features: str
     samples: int
+    rank_by: Ranking = "kid"
 
-
-class Origin(NamedTuple):
-    """Digests of the data, of the weights in ``--init-from``, and of the user's files for the model and the method."""
-
-    data: str | None
-    start: str | None
-    code: Code
-
-    @classmethod
-    def of(cls, trainer: Trainer) -> "Origin":
-        if trainer.settings.init_from is None:
-            return cls(trainer.data, None, trainer.code)
-        path = Path(trainer.settings.init_from)
-        return cls(
-            trainer.data, digest([RunFolder(path).current().checkpoint if path.is_dir() else path]), trainer.code
-        )
-
-    def changes_since(self, earlier: "Origin", settings: Settings) -> list[str]:
-        data = [] if earlier.data == self.data else ["the data"]
-        start = [] if earlier.start == self.start else [str(settings.init_from)]
-        return data + start + edits_since(earlier.code, settings)
+    def scorer(self) -> Scorer:
+        return Scorer(self.features, self.samples, by=self.rank_by)
 
 
 class Trial(NamedTuple):
+    """``method`` is the words that would ask for it in a command, with those of its place in the grid.
+
+    Attributes:
+        name: What tables call the method. It is no part of the plan, so it may change.
+        options: Its place in the grid, but for the rate.
+    """
+
     method: str
     settings: Settings
     rules: Rules
     path: Path
     origin: Origin
+    name: str
+    options: Mapping[str, Any]
 
     @property
     def file(self) -> Path:
@@ -90,7 +84,7 @@ class Trial(NamedTuple):
             return None
         try:
             record = json.loads(self.file.read_bytes())
-            version, plan = record["format_version"], record["plan"]
+            version, plan = record["format_version"], {"rank_by": "kid", **record["plan"]}
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.file} is damaged. Delete its folder, and that run is made again.") from error
         if version not in range(1, FORMAT_VERSION + 1):
@@ -104,7 +98,8 @@ class Trial(NamedTuple):
         """What the stored trial rests on that is no longer the same."""
         if record["format_version"] == 1:
             return self._changes_since_format_1(record)
-        return self.origin.changes_since(Origin(record["data"], record["start"], record["code"]), self.settings)
+        earlier = Origin(record["data"], record["start"], record["code"], record.get("features"))
+        return self.origin.changes_since(earlier, self.settings, self.rules.features)
 
     def _changes_since_format_1(self, record: Mapping[str, Any]) -> list[str]:
         """It has one digest for the data and the files that the flags name, and none of what those import."""
@@ -116,9 +111,8 @@ class Trial(NamedTuple):
 
     def write(self, record: Mapping[str, Any]) -> None:
         """In today's format. Nothing that the record rests on may have changed."""
-        text = json.dumps(
-            {**record, "format_version": FORMAT_VERSION, "plan": self.plan(), **self.origin._asdict()}, indent=1
-        )
+        origin = self.origin.with_live_code(self.settings, self.rules.features)._asdict()
+        text = json.dumps({**record, "format_version": FORMAT_VERSION, "plan": self.plan(), **origin}, indent=1)
         write_atomically(self.file, lambda file: file.write(text.encode()))
 
     def discard(self) -> None:
@@ -129,11 +123,14 @@ class Trial(NamedTuple):
                 file.unlink()
 
 
-def trainer_for(settings: Settings) -> Trainer:
+@contextmanager
+def trainer_for(settings: Settings) -> Iterator[Trainer]:
+    """A file is run anew for each trial. An object is not, so whatever it shares between trials is put back."""
     setup = setup_for(settings, Ranks(device_named(settings.device), enabled=False))
-    trainer = Trainer(setup, setup.with_what_was_read() if isinstance(setup, BuiltinSetup) else settings)
-    trainer.data = digest_of(setup, trainer.settings)
-    return trainer
+    with left_as_found(setup) if isinstance(settings.model, Live) else nullcontext():
+        trainer = Trainer(setup, setup.with_what_was_read() if isinstance(setup, BuiltinSetup) else settings)
+        trainer.data = digest_of(setup, trainer.settings)
+        yield trainer
 
 
 def run_trial(trial: Trial) -> dict[str, Any]:
@@ -152,7 +149,8 @@ def run_trial(trial: Trial) -> dict[str, Any]:
             record |= {"status": None, "error": None}
             save()
             try:
-                record["status"] = _train(trial, folder, record["curve"], save)
+                with trainer_for(trial.settings) as trainer:
+                    record["status"] = _train(trial, trainer, record["curve"], save)
             except Exception as error:
                 has_diverged = isinstance(error, NotFiniteError) or isinstance(error.__cause__, NotFiniteError)
                 text = str(error) if isinstance(error, CurvganError) else f"{type(error).__name__}: {error}"
@@ -161,15 +159,15 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     return record
 
 
-def _train(trial: Trial, folder: RunFolder, curve: list[dict[str, Any]], save: Callable[[], None]) -> str:
-    trainer, rules = trainer_for(trial.settings), trial.rules
-    if changes := Origin.of(trainer).changes_since(trial.origin, trial.settings):
+def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Callable[[], None]) -> str:
+    folder, rules = RunFolder(trial.path), trial.rules
+    if changes := Origin.of(trainer, rules.features).changes_since(trial.origin, trial.settings, rules.features):
         raise CurvganError(f"{', '.join(changes)} changed while the comparison ran. Run it again.")
     if folder.checkpoint.exists():
         trainer.load(read_checkpoint(folder.checkpoint))
     else:
         trainer.start_from_stored()
-    health, scorer = Health(trainer), Scorer(rules.features, rules.samples)
+    health, scorer = Health(trainer), rules.scorer()
     for record in folder.cut(trainer.step):
         health.note(record)
     curve[:] = [point for point in curve if point["step"] <= trainer.step]
@@ -192,7 +190,7 @@ def _train(trial: Trial, folder: RunFolder, curve: list[dict[str, Any]], save: C
             health.note(record)
             trainer.require_nothing_lost(always=False)
             saved_at = checkpoint() if time.monotonic() - saved_at > SAVE_SECONDS else saved_at
-        scores = scorer(Run.of(trainer))
+        scores = scorer(Run.of(trainer, folder), trainer.setup)
         if not math.isfinite(scores["score"]):
             raise NotFiniteError(f"The score is not finite at step {trainer.step}.")
         curve.append({"step": trainer.step, "seconds": trainer.seconds, **scores})

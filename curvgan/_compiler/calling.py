@@ -11,6 +11,7 @@ import torch
 
 from curvgan import _rules
 from curvgan._compiler import obstacles
+from curvgan._compiler.timing import STOPWATCH, is_switched_off
 from curvgan._errors import warn
 from curvgan._intercept import OnEachCall, Welcoming
 from curvgan._rules.penalties import NO_GRAPH
@@ -41,6 +42,8 @@ class Compilation:
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if torch.compiler.is_compiling() or _RUNS_PLAINLY.get():
             return function(*args, **kwargs)
+        if is_switched_off():
+            return _run_plainly(function, args, kwargs, needs_cures=True)
         modes, ledger = function_modes(), self.compiler.ledger
         for mode in modes:
             if hasattr(type(mode), "take_guest"):  # a compiled caller collects this work with the rest
@@ -59,7 +62,8 @@ class Compilation:
         # A checkpoint must repeat a call in the same way, and a choice by the clock would not repeat bit for bit.
         if compiler.options.is_weighed and not (is_checkpointing() or torch.are_deterministic_algorithms_enabled()):
             verdict = compiler.scales.verdict_for(args, kwargs)
-            was_plain, cost = verdict.is_plain, verdict.next_call()
+            was_plain = verdict.is_plain
+            cost = None if STOPWATCH.get() else verdict.next_call()  # a profile's instruments would tip the scales
             if verdict.is_plain:
                 if not was_plain:
                     compiler.ledger.note(obstacles.NO_GAIN, obstacles.users_place())

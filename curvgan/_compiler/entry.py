@@ -16,6 +16,7 @@ from curvgan._compiler.modules import compilation_of, compile_in_place
 from curvgan._errors import CurvganError
 
 if TYPE_CHECKING:
+    from curvgan._compiler.runtime.invocation import Compiler
     from curvgan._compiler.runtime.report import Explanation
 
 Arguments = ParamSpec("Arguments")
@@ -61,12 +62,16 @@ def explain(compiled: object, /) -> Explanation:
 
     The result prints, and has ``calls``, ``compiled_calls``, ``obstacles`` and ``to_dict()``.
     """
+    return compiler_of(compiled).ledger.explanation()
+
+
+def compiler_of(compiled: object) -> Compiler:
     own = compilation_of(compiled) if isinstance(compiled, nn.Module) else None
     for candidate in (own, compiled, getattr(compiled, "forward", None)):
         candidate = getattr(candidate, "__func__", candidate)
         compiler = candidate.compiler if isinstance(candidate, Compilation) else getattr(candidate, "_compiler", None)
         if compiler is not None:
-            return compiler.ledger.explanation()
+            return compiler
     raise CurvganError(
         f"This {type(compiled).__name__} is not compiled. Pass what curvgan.compile returned, or an optimizer after "
         "its compile()."

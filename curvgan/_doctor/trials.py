@@ -18,7 +18,7 @@ from curvgan._doctor.report import Diagnosis, Finding
 from curvgan._doctor.tasks import Task, tasks
 from curvgan._errors import DisagreementWarning, NoMachineCodeWarning, UnsupportedError
 from curvgan._kernels.building import described_compiler
-from curvgan._profiler.measure import profile
+from curvgan._profiler.entry import profile
 from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals import tensors_in
 from curvgan._training.building import device_named

@@ -6,7 +6,7 @@ node runs. So the nodes of a double backward lead back to the forward pass.
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
@@ -15,16 +15,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from curvgan._compiler.timing import Shares, Stage, Stopwatch, Work
 from curvgan._evaluation.layers import Layer, LayerTracker
 from curvgan._intercept import OnEachCall
 from curvgan._rules.graph import nodes_behind
-from curvgan._torch_internals import in_backward, in_custom_forward, next_node_number, node_number, tensors_in
+from curvgan._torch_internals import (
+    around_each_backward,
+    in_backward,
+    in_custom_forward,
+    in_trace,
+    next_node_number,
+    node_number,
+    tensors_in,
+)
 
 LOSS = Layer("(loss)", "Python")
+STEP = Layer("(step)", "Python")
 ACCUMULATION = Layer("(gradient accumulation)", "autograd")
 FLAT_VECTORS = Layer("(flat vectors)", "curvgan")
 UNATTRIBUTED = Layer("(unattributed)", "unknown")
+_INSTRUMENT = Layer("(instrument)", "curvgan")  # its time is left out
 
 
 class Clock:
@@ -48,70 +60,135 @@ class Clock:
 
 
 class Span(NamedTuple):
+    """A stretch of time. ``work`` is the piece of compiled code that took it, if any."""
+
     layer: Layer
+    stage: Stage
     start_ms: float
     ms: float
+    work: Work | None = None
+
+
+class _Change(NamedTuple):
+    """``laps`` gets the compiled code that runs from here to the next change, each piece starting at zero."""
+
+    layer: Layer | None
+    stage: Stage
+    stamp: Any
+    laps: list[Span]
 
 
 class Attribution(LayerTracker):
-    def __init__(self, names: Mapping[int, str], clock: Clock) -> None:
+    """
+    Args:
+        outside: The layer of the Python outside all modules.
+        shares: As for ``Stopwatch``. Compiled code runs under no function mode, so with this set, functions outside
+            the modules get no rows of their own.
+
+    Attributes:
+        stage: The pass that is running.
+    """
+
+    def __init__(
+        self, names: Mapping[int, str], clock: Clock, outside: Layer = LOSS, shares: Shares | None = None
+    ) -> None:
         super().__init__(names)
         self.calls: Counter[Layer] = Counter()
+        self.stage = Stage.FORWARD
         self.after_node: Callable[[Node, list[Tensor], list[Tensor]], None] | None = None
-        self._clock, self._key = clock, object()
+        self._clock, self._outside = clock, outside
+        self._key = object()
+        self._made_in_backward = object()
         self._first_node = next_node_number()
-        self._changes: list[tuple[Layer | None, Any]] = []
+        self._changes: list[_Change] = []
+        self._stopwatch = Stopwatch(self._note_lap, lambda: self.current, shares=shares)
 
     def owner(self, layer: Layer | None) -> Layer:
-        return LOSS if layer is None else layer
+        return self._outside if layer is None else layer
 
     def forward(self, loss: Callable[[], Any], spans: list[Span]) -> Any:
-        """Call the loss, and add its timeline to ``spans``."""
+        """Call the loss or the step, and add its timeline to ``spans``."""
         with self.tracking(lambda _: self.calls.update([self.owner(self.current)])), self._timeline(None, spans):
             return loss()
 
-    def backward(self, work: Callable[[], object]) -> list[Span]:
-        """The timeline of work that differentiates the loss."""
-        spans: list[Span] = []
+    def backward(self, work: Callable[[], Any], spans: list[Span]) -> Any:
+        """The same for work that differentiates the loss."""
         with self._timeline(FLAT_VECTORS, spans):
-            work()
-        return spans
+            return work()
+
+    @contextmanager
+    def naming_optimizers(self) -> Iterator[None]:
+        def enter(optimizer: Optimizer, *_: object) -> None:
+            self._push(Layer(f"(optimizer) {type(optimizer).__name__}", "optimizer"))
+
+        with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(lambda *_: self._pop()):
+            yield
 
     @contextmanager
     def _timeline(self, outer: Layer | None, spans: list[Span]) -> Iterator[None]:
         self._changes.clear()
-        with self.inside(outer), OnEachCall(self.on_call):
+        watching = OnEachCall(self._on_call) if self._stopwatch.shares is None else self._stopwatch.running()
+        with around_each_backward(self._on_backward), watching, self.inside(outer):
             yield
-        times = [(layer, self._clock.ms(stamp)) for layer, stamp in self._changes]
-        spans += [Span(self.owner(layer), start, end - start) for (layer, start), (_, end) in pairwise(times)]
+        times = [self._clock.ms(change.stamp) for change in self._changes]
+        for change, (start, end) in zip(self._changes, pairwise(times), strict=False):
+            for lap in change.laps:
+                spans.append(lap._replace(start_ms=start))
+                start += lap.ms
+            if change.layer != _INSTRUMENT:
+                spans.append(Span(self.owner(change.layer), change.stage, start, max(end - start, 0)))
 
     def _note_change(self) -> None:
         super()._note_change()
-        self._changes.append((self.current, self._clock.stamp()))
+        self._changes.append(_Change(self.current, self.stage, self._clock.stamp(), []))
 
-    def on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is torch.autograd.grad:
-            with ExitStack() as hooks:
-                for node in nodes_behind(tensors_in(args[0])):
-                    layer = self._layer_of(node)
-                    if node.next_functions:
-                        hooks.enter_context(node.register_prehook(partial(self._enter_node, layer)))
-                        hooks.enter_context(node.register_hook(partial(self._leave_node, node)))
-                with self.inside(ACCUMULATION):
-                    results = func(*args, **kwargs)
-                    self._claim(results)
-                    return results
+    def _note_lap(self, work: Work, ms: float) -> None:
+        """A fused loop's time is divided evenly among its sources. The first of them gets its count and its FLOPs."""
+        layers: Sequence[Any] = self._stopwatch.layers
+        for place, (call, stage) in enumerate(work.sources):
+            layer = self.current if call is None or call >= len(layers) else layers[call]
+            own = work._replace(sources=()) if place else work
+            self._changes[-1].laps.append(
+                Span(self.owner(layer), max(stage, self.stage), 0, ms / len(work.sources), own)
+            )
+
+    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "call").strip("_")
-        if self.current is not None or name == "get" or in_custom_forward() or in_backward():
+        if self.current is not None or name in ("get", "grad", "backward") or in_custom_forward() or in_backward():
             return func(*args, **kwargs)
-        with self.inside(_function(name)):
+        with self.inside(self._function(name)):
             return func(*args, **kwargs)
+
+    def _on_backward(self, run: Callable[[], Any], outputs: Any, seeds: Any, _creates_graph: bool) -> Any:
+        if in_backward() or in_trace():  # the node that is running answers for a pass within its own
+            return run()
+        with self.inside(_INSTRUMENT), ExitStack() as hooks:
+            nodes = nodes_behind(tensors_in(outputs))
+            for node in nodes_behind(tensors_in(seeds)):  # or the first node to get one would claim its history
+                self._layer_of(node)
+            for node in nodes:
+                layer = self._layer_of(node)
+                if node.next_functions:
+                    hooks.enter_context(node.register_prehook(partial(self._enter_node, layer)))
+                    hooks.enter_context(node.register_hook(partial(self._leave_node, node)))
+            is_second = any(self._made_in_backward in _notes_on(node) for node in nodes)
+            self.stage = Stage.SECOND_BACKWARD if is_second else Stage.FIRST_BACKWARD
+            hooks.callback(setattr, self, "stage", Stage.FORWARD)
+            with self.inside(ACCUMULATION):
+                results = run()
+                self._claim(results)
+                return results
 
     def _layer_of(self, node: Node) -> Layer:
         if _notes_on(node).get(self._key) is None:
             made_here = self._first_node <= node_number(node) < next_node_number()
-            _notes_on(node)[self._key] = (self.maker(node) or _function(node.name())) if made_here else UNATTRIBUTED
+            maker = (self.maker(node) or self._maker_outside(node)) if made_here else UNATTRIBUTED
+            _notes_on(node)[self._key] = maker
         return _notes_on(node)[self._key]
+
+    def _maker_outside(self, node: Node) -> Layer:
+        """Beside compiled code, a node's name may be one of the compiler's, which would tell the user nothing."""
+        return self._function(node.name()) if self._stopwatch.shares is None else self._outside
 
     def _enter_node(self, layer: Layer, received: Any) -> None:
         self._claim(received)
@@ -120,9 +197,9 @@ class Attribution(LayerTracker):
 
     def _claim(self, gradients: Any) -> None:
         """Label the nodes that a backward pass has just made. On another thread, their numbers would say nothing."""
-        made: list[Any] = nodes_behind(tensors_in(gradients), lambda node: self._key not in _notes_on(node))
-        for node in made:
-            node.metadata.setdefault(self._key, self.current)
+        for node in nodes_behind(tensors_in(gradients), lambda node: self._key not in _notes_on(node)):
+            if self._key not in _notes_on(node) and node.next_functions:
+                _notes_on(node).update({self._key: self.current, self._made_in_backward: True})
 
     def _leave_node(self, node: Node, results: Any, received: Any) -> None:
         self._claim(results)
@@ -131,10 +208,9 @@ class Attribution(LayerTracker):
         self._stack[-1] = ACCUMULATION
         self._note_change()
 
+    def _function(self, name: str) -> Layer:
+        return Layer(f"{self._outside.name} {name.removesuffix('Backward')}", "function")
+
 
 def _notes_on(node: Any) -> dict[Any, Any]:
     return node.metadata
-
-
-def _function(name: str) -> Layer:
-    return Layer(f"(loss) {name.removesuffix('Backward')}", "function")

@@ -2,17 +2,18 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from curvgan._compiler.codegen.cpp.timing import Laps, timing
+from curvgan._compiler.timing import Stopwatch, Work
 from curvgan._errors import CurvganError
 from curvgan._profiler.machine import measure_peaks
 from curvgan._profiler.records import Peaks
-from curvgan._text import Block, Report, Table, milliseconds
+from curvgan._profiler.warming import MOST_WARMUPS, warm_up
+from curvgan._text import Block, Record, Table, TableReport, milliseconds
 
-_MOST_WARMUPS = 8
 _ROWS = 20
 _KINDS = {"kernel": "curvgan's kernels", "loop": "generated loops", "pytorch": "PyTorch's operators"}
 
@@ -35,7 +36,7 @@ class KernelTime(NamedTuple):
 
 
 @dataclass(repr=False)
-class CompiledProfile(Report):
+class CompiledProfile(TableReport):
     """The result of ``profile_compiled``. Print it, or read ``kernels``, which has the slowest first."""
 
     step_ms: float
@@ -66,6 +67,9 @@ class CompiledProfile(Report):
         if len(shown) < len(self.kernels):
             yield f"{len(self.kernels) - len(shown)} more are in `.kernels` and in `.text(full=True)`."
 
+    def _records(self) -> Iterable[Record]:
+        return (kernel._asdict() for kernel in self.kernels)
+
     def _cost(self, calls: float, ms: float) -> list[str]:
         return [f"{calls:g}", milliseconds(ms), f"{ms / self.step_ms:.0%}"]
 
@@ -95,9 +99,15 @@ def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledP
             "profile_compiled takes a function without arguments, such as `lambda: optimizer.step(batch)`, "
             "and steps of at least 1."
         )
-    _warm_up(step)
+    if not warm_up(step):
+        raise CurvganError(
+            f"{MOST_WARMUPS} calls of the step ran no code that curvgan has generated for a CPU. "
+            "Call `optimizer.compile()` or `curvgan.compile` first; `curvgan.explain` tells why a call is not "
+            "compiled. On a GPU, use curvgan.profile or torch.profiler."
+        )
     times = []
-    with timing() as laps:
+    laps: dict[Work, list[float]] = defaultdict(list)
+    with Stopwatch(lambda work, ms: laps[work._replace(sources=())].append(ms)).running():
         for _ in range(steps):
             start = time.perf_counter()
             step()
@@ -105,29 +115,11 @@ def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledP
     return CompiledProfile(statistics.fmean(times) * 1e3, _summed_up(laps, steps), measure_peaks())
 
 
-def _warm_up(step: Callable[[], object]) -> None:
-    """Until two calls in a row run the same code. The call that verifies a plan runs it twice."""
-    before = None
-    for _ in range(_MOST_WARMUPS):
-        with timing() as laps:
-            step()
-        counts = {work: len(times) for work, times in laps.items()}
-        if counts and counts == before:
-            return
-        before = counts or before
-    if before is None:
-        raise CurvganError(
-            f"{_MOST_WARMUPS} calls of the step ran no code that curvgan has generated for a CPU. "
-            "Call `optimizer.compile()` or `curvgan.compile` first; `curvgan.explain` tells why a call is not "
-            "compiled. On a GPU, use torch.profiler."
-        )
-
-
-def _summed_up(laps: Laps, steps: int) -> list[KernelTime]:
+def _summed_up(laps: dict[Work, list[float]], steps: int) -> list[KernelTime]:
     kernels = []
     for work, times in laps.items():
         calls = len(times) / steps
         kernels.append(
-            KernelTime(work.kind, work.title, calls, sum(times) / steps / 1e6, calls * work.flops, calls * work.traffic)
+            KernelTime(work.kind, work.title, calls, sum(times) / steps, calls * work.flops, calls * work.traffic)
         )
     return sorted(kernels, key=lambda kernel: -kernel.ms)

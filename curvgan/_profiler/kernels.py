@@ -1,4 +1,4 @@
-"""Every operator that one product launches: its time, its work, and whether anything uses its result."""
+"""Every operator that one product or step launches: its time, its work, and whether anything uses its result."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from curvgan._compiler.timing import Stage
 from curvgan._evaluation.layers import Layer
 from curvgan._evaluation.program import family, is_alias
 from curvgan._intercept import on_each_operator
@@ -33,6 +34,7 @@ class TimedOperator:
     layer: Layer
     reads: Storages
     writes: Storages
+    stage: Stage = Stage.FORWARD
     stamps: tuple[Any, Any] | None = None  # None where the entry only links storages
     parts: list[tuple[Storages, int, Convolution | None]] = field(default_factory=list)  # FLOPs, by result
     start_ms: float = 0.0
@@ -43,17 +45,22 @@ class TimedOperator:
 
 
 def record(
-    product: Callable[[], Tensor], attribution: Attribution, clock: Clock, given: Iterable[Tensor]
+    work: Callable[[], object], attribution: Attribution, clock: Clock, given: Iterable[Tensor], *, is_step: bool
 ) -> tuple[list[TimedOperator], Counter[Layer]]:
-    """The product's kernels, and the bytes that each layer keeps for it, not counting the ``given`` tensors."""
+    """The kernels of work under ``attribution``, and the bytes that each layer keeps, but for the ``given`` tensors.
+
+    A product is run for its result. A step is also run for whatever outlives it, and its Python may read any value of
+    its forward pass unseen, as ``numpy()`` does.
+    """
     recorder = _Recorder(attribution, clock, _storages(given))
     attribution.after_node = recorder.after_node
-    results: list[Tensor] = []
     with on_each_operator(recorder.on_operator):
-        attribution.backward(lambda: results.append(product()))
+        result = work()
     attribution.after_node = None
 
-    needed = _storages(results)
+    needed = _storages(tensors_in(result))
+    for kernel in recorder.kernels if is_step else ():
+        needed.update(own for own in kernel.writes if kernel.stage is Stage.FORWARD or not own.expired())
     for kernel in reversed(recorder.kernels):
         used = not kernel.writes or bool(kernel.writes & needed)
         if kernel.stamps is not None:
@@ -107,7 +114,8 @@ class _Recorder:
         writes = _storages([*tensors_in(result), *written_tensors(op, args, kwargs)])
         self._known |= writes
         reads = set() if family(op).endswith("_like") else _storages(inputs)
-        self.kernels.append(TimedOperator(family(op), layer, reads, writes, stamps, _parts(op, args, kwargs, result)))
+        parts = _parts(op, args, kwargs, result)
+        self.kernels.append(TimedOperator(family(op), layer, reads, writes, self._attribution.stage, stamps, parts))
 
     def after_node(self, node: Node, results: list[Tensor], received: list[Tensor]) -> None:
         own, imported = self.kernels[self._node_start :], self._imported
@@ -120,7 +128,8 @@ class _Recorder:
         elif isinstance(node, BackwardCFunction) and results and (imported or not _storages(results) <= self._known):
             # A custom backward that brings values in from outside PyTorch may have used anything that it saw.
             seen = _storages(received).union(*(kernel.writes for kernel in own))
-            self.kernels.append(TimedOperator("link", self._attribution.owner(None), seen, _storages(results)))
+            layer, stage = self._attribution.owner(None), self._attribution.stage
+            self.kernels.append(TimedOperator("link", layer, seen, _storages(results), stage))
 
 
 def _parts(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> list[tuple[Storages, int, Convolution | None]]:

@@ -22,7 +22,11 @@ class Convolution:
 
 @dataclass
 class Row:
-    """One layer, without its children, summed over its calls."""
+    """One layer, without its children, summed over its calls.
+
+    ``hvp_ms`` and ``hvp_flops`` are those of the product, or of a step's second backward pass. The other counts cover
+    the product, or the whole step.
+    """
 
     name: str
     type: str
@@ -31,11 +35,17 @@ class Row:
     backward_ms: float = 0.0
     hvp_ms: float = 0.0
     wasted_ms: float = 0.0
+    flops: int = 0
     hvp_flops: int = 0
     wasted_flops: int = 0
     kernels: int = 0
     kept_bytes: int = 0
     convolutions: list[Convolution] = field(default_factory=list)
+    compiled_ms: float = 0.0
+
+    @property
+    def all_passes_ms(self) -> float:
+        return self.forward_ms + self.backward_ms + self.hvp_ms
 
     @property
     def label(self) -> str:
@@ -46,7 +56,7 @@ class Row:
 class Finding:
     layer: str
     cause: str
-    share: float  # of the product's time
+    share: float  # of the product's or the step's time
     evidence: str
     advice: str
 
@@ -69,7 +79,10 @@ class Peaks:
 
 @dataclass
 class Measurement:
-    """One backend's product. Only the first four fields are measured where ``totals_only`` is set."""
+    """One backend's product or step. Only the first four fields are measured where ``totals_only`` is set.
+
+    ``setup_ms`` is the work before a first product. For a step it is that of the first calls, which compile it.
+    """
 
     backend: str
     total_ms: float
@@ -79,3 +92,4 @@ class Measurement:
     attributed_fraction: float = 0.0
     layers: list[Row] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

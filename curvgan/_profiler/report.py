@@ -1,30 +1,37 @@
 """A profile as text, HTML and data."""
 
 import json
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from curvgan._errors import CurvganError
+from curvgan._profiler.findings import PRODUCT, WHOLE_STEP, Subject
 from curvgan._profiler.records import Finding, Machine, Measurement, Row
 from curvgan._profiler.trace import Trace
-from curvgan._text import Block, Report, Table, milliseconds, number, shape
+from curvgan._text import Block, Record, Table, TableReport, milliseconds, number, shape
 
+if TYPE_CHECKING:
+    from curvgan._plots import Plot
+
+AS_WRITTEN = "as written"
 _SHOWN_ROWS = 20
 _SHOWN_DRILL_DOWNS = 10
 _SHOWN_NAMES = 6
+_LEAST_GAIN = 1.05
 
 
-class Profile(Report):
+class Profile(TableReport):
     """The result of ``curvgan.profile``. Print it, or leave it as the last value of a notebook cell."""
 
-    def __init__(
-        self, block: tuple[str, str] | None, machine: Machine, runs: Sequence[Measurement], trace: Trace
-    ) -> None:
-        self._block, self._machine, self._runs, self._trace = block, machine, runs, trace
+    _subject: Subject
+    _block: tuple[str, str] | None = None
+
+    def __init__(self, title: str, machine: Machine, runs: Sequence[Measurement], trace: Trace) -> None:
+        self._title, self._machine, self._runs, self._trace = title, machine, runs, trace
         self._detailed = [run for run in runs if not run.totals_only]
-        self._subject = "Whole Jacobian" if block is None else f"Block ({block[0]}, {block[1]})"
 
     def to_dict(self) -> dict[str, Any]:
         """The first backend's results, with those of any others under ``"compared"``."""
@@ -32,11 +39,13 @@ class Profile(Report):
         block = self._block and list(self._block)
         return {"format_version": 1, "block": block, "machine": asdict(self._machine), **first, "compared": others}
 
-    def save_chart(self, path: str | Path) -> None:
-        """Draw each layer's time, with the wasted part hatched. The suffix chooses the format."""
-        from curvgan._profiler.chart import save_chart
+    @abstractmethod
+    def figure(self) -> "Plot":
+        """Each layer's time as a bar, in a Matplotlib figure."""
 
-        save_chart(self._require_layers("chart"), f"{self._subject}, by layer", path)
+    def save_chart(self, path: str | Path) -> None:
+        """Save that figure. The suffix chooses the format."""
+        self.figure().savefig(path, dpi=110)
 
     def save_trace(self, path: str | Path) -> None:
         """Write a timeline with layer names, for Perfetto."""
@@ -48,30 +57,129 @@ class Profile(Report):
             raise CurvganError(f"These backends give totals only, so there is no {what}. Add 'autograd' or 'fast'.")
         return self._detailed
 
+    def _plots(self) -> Iterable["Plot"]:
+        return [self.figure()] if self._detailed else []
+
+    def _records(self) -> Iterator[Record]:
+        for run in self._require_layers("table"):
+            for row in run.layers:
+                yield {"backend": run.backend, **{k: v for k, v in vars(row).items() if k != "convolutions"}}
+
+    @abstractmethod
+    def _summary(self) -> Iterator[Block]: ...
+
+    @abstractmethod
+    def _layers(self, rows: Sequence[Row]) -> Table: ...
+
     def _blocks(self, full: bool) -> Iterator[Block]:
-        yield f"{self._subject}: one product"
+        yield from self._summary()
+        yield from (f"{run.backend.capitalize()}: {note}" for run in self._runs for note in run.notes)
+        if not self._detailed:
+            return
+        first, shown = self._detailed[0], None if full else _SHOWN_ROWS
+        yield f"Layers {_under(first)}, most costly first"
+        yield self._layers(_folded(first.layers, shown))
+        if _ran_compiled(first):
+            yield "MFLOP and kernels count the compiled code alone."
+        drilled = [row for row in first.layers if row.convolutions][: None if full else self._drill_downs()]
+        if drilled:
+            rate = self._machine.flops_per_second / 1e9
+            yield f"Convolutions {_under(first)} (* wasted; the machine reaches {rate:,.0f} GFLOP/s)"
+            headers = "layer, kind", "input", "kernel", "str.", "dil.", "ms", "GFLOP/s"
+            yield Table(headers, [line for row in drilled for line in _drill_down(row)], labels=3)
+        if len(self._detailed) > 1:
+            yield f"Milliseconds in the {self._subject.name}, side by side"
+            yield _side_by_side(self._detailed, shown, self._subject)
+        for run in self._detailed:
+            yield f"Findings {_under(run)}" + ("" if run.findings else ": none")
+            yield from _findings(run.findings, None if full else _SHOWN_NAMES)
+
+    def _drill_downs(self) -> int:
+        return _SHOWN_DRILL_DOWNS
+
+
+class ProductProfile(Profile):
+    _subject = PRODUCT
+
+    def __init__(
+        self, block: tuple[str, str] | None, machine: Machine, runs: Sequence[Measurement], trace: Trace
+    ) -> None:
+        super().__init__("Whole Jacobian" if block is None else f"Block ({block[0]}, {block[1]})", machine, runs, trace)
+        self._block = block
+
+    def figure(self) -> "Plot":
+        from curvgan._profiler.chart import product_chart
+
+        return product_chart(self._require_layers("chart"), f"{self._title}, by layer")
+
+    def _summary(self) -> Iterator[Block]:
+        yield f"{self._title}: one product"
         yield Table(("backend", "set-up ms", "product ms", "instrumented", "on named rows"), map(_totals, self._runs))
         for run in self._runs:
             if run.totals_only:
                 yield f"{run.backend} gives totals only: it runs a recording of the loss, and no longer its layers."
-        if not self._detailed:
+
+    def _layers(self, rows: Sequence[Row]) -> Table:
+        headers = "layer", "fwd\nms", "bwd\nms", "product\nms", "MFLOP", "wasted\nMFLOP", "kernels", "kept\nMiB"
+        return Table(headers, [[*_layer(row), f"{row.kept_bytes / 2**20:,.1f}"] for row in rows])
+
+
+class StepProfile(Profile):
+    _subject = WHOLE_STEP
+
+    def __init__(self, title: str, advice: str, machine: Machine, runs: Sequence[Measurement], trace: Trace) -> None:
+        """``advice`` says how the step was compiled for this profile."""
+        super().__init__(title, machine, runs, trace)
+        self._advice = advice
+
+    def to_dict(self) -> dict[str, Any]:
+        """Also has ``"compiled_speedup"``, which is ``None`` unless the step was timed both ways."""
+        return super().to_dict() | {"compiled_speedup": self._speedup()}
+
+    def figure(self) -> "Plot":
+        from curvgan._profiler.chart import step_chart
+
+        return step_chart(self._runs)
+
+    def _speedup(self) -> float | None:
+        plain = [run for run in self._runs if run.backend != "compiled" and not _ran_compiled(run)]
+        compiled = [run for run in self._runs if _ran_compiled(run)]
+        return plain[0].total_ms / compiled[-1].total_ms if plain and compiled else None
+
+    def _summary(self) -> Iterator[Block]:
+        yield self._title
+        headers = "backend", "step ms", "forward", "1st backward", "2nd backward", "instrumented"
+        yield Table(headers, map(_passes, self._runs))
+        if (speedup := self._speedup()) is None:
             return
-        first, shown = self._detailed[0], None if full else _SHOWN_ROWS
-        yield f"Layers under {first.backend}, most costly first"
-        headers = "fwd\nms", "bwd\nms", "product\nms", "MFLOP", "wasted\nMFLOP", "kernels", "kept\nMiB"
-        yield Table(("layer", *headers), [_layer(row) for row in _folded(first.layers, shown)])
-        drilled = [row for row in first.layers if row.convolutions][: None if full else _SHOWN_DRILL_DOWNS]
-        if drilled:
-            rate = self._machine.flops_per_second / 1e9
-            yield f"Convolutions under {first.backend} (* wasted; the machine reaches {rate:,.0f} GFLOP/s)"
-            headers_ = "layer, kind", "input", "kernel", "str.", "dil.", "ms", "GFLOP/s"
-            yield Table(headers_, [line for row in drilled for line in _drill_down(row)], labels=3)
-        if len(self._detailed) > 1:
-            yield "Milliseconds in the product, side by side"
-            yield _side_by_side(self._detailed, shown)
-        for run in self._detailed:
-            yield f"Findings under {run.backend}" + ("" if run.findings else ": none")
-            yield from _findings(run.findings, None if full else _SHOWN_NAMES)
+        compiled = next((run for run in self._runs if run.backend == "compiled"), None)
+        if compiled is None:
+            yield f"With its compiled parts, the step runs at {speedup:.2f} times its speed without them."
+        elif speedup < _LEAST_GAIN:
+            yield f"Compiling does not pay here: with {self._advice}, the step runs at {speedup:.2f} times its speed."
+        else:
+            seconds = compiled.setup_ms / 1e3
+            yield f"With {self._advice}, the step is {speedup:.2f} times as fast, after {seconds:.0f} s of set-up."
+
+    def _layers(self, rows: Sequence[Row]) -> Table:
+        headers = "layer", "forward\nms", "1st bwd\nms", "2nd bwd\nms", "MFLOP", "wasted\nMFLOP", "kernels"
+        return Table(headers, map(_layer, rows))
+
+    def _drill_downs(self) -> int:
+        return _SHOWN_DRILL_DOWNS // 3  # a layer has the convolutions of three passes
+
+
+def _under(run: Measurement) -> str:
+    return "of the step as written" if run.backend == AS_WRITTEN else f"under {run.backend}"
+
+
+def _ran_compiled(run: Measurement) -> bool:
+    return any(row.compiled_ms for row in run.layers)
+
+
+def _passes(run: Measurement) -> list[str]:
+    sums = (sum(getattr(row, key) for row in run.layers) for key in ("forward_ms", "backward_ms", "hvp_ms"))
+    return [run.backend, *map(milliseconds, (run.total_ms, *sums, run.instrumented_ms))]
 
 
 def _totals(run: Measurement) -> list[str]:
@@ -92,10 +200,8 @@ def _folded(rows: Sequence[Row], shown: int | None) -> list[Row]:
 
 def _layer(row: Row) -> list[str]:
     times = map(milliseconds, (row.forward_ms, row.backward_ms, row.hvp_ms))
-    work = (
-        number(flops / 1e6 or None, ",.0f" if flops >= 1e7 else ".2g") for flops in (row.hvp_flops, row.wasted_flops)
-    )
-    return [row.label, *times, *work, f"{row.kernels:,}", f"{row.kept_bytes / 2**20:,.1f}"]
+    work = (number(flops / 1e6 or None, ",.0f" if flops >= 1e7 else ".2g") for flops in (row.flops, row.wasted_flops))
+    return [row.label, *times, *work, f"{row.kernels:,}"]
 
 
 def _drill_down(row: Row) -> Iterator[list[str]]:
@@ -106,8 +212,8 @@ def _drill_down(row: Row) -> Iterator[list[str]]:
         yield [f"{'*' if c.wasted else ' '} {c.kind}", shape(c.input), shape(c.kernel), stride, dilation, *timing]
 
 
-def _side_by_side(runs: Sequence[Measurement], shown: int | None) -> Table:
-    times = [{row.name: row.hvp_ms for row in run.layers} for run in runs]
+def _side_by_side(runs: Sequence[Measurement], shown: int | None, subject: Subject) -> Table:
+    times = [{row.name: subject.ms_of(row) for row in run.layers} for run in runs]
     lines = [(row.label, [own.get(row.name, 0.0) for own in times]) for row in runs[0].layers[:shown]]
     lines.append(("all rows", [sum(own.values()) for own in times]))
     cells = [[label, *map(milliseconds, ms), f"{ms[0] - ms[-1]:,.1f}"] for label, ms in lines]

@@ -18,11 +18,12 @@ class Trace:
         self._process += 1
         self._label("process_name", 1, backend)
         self._label("thread_name", 1, "layers")
-        self._label("thread_name", 2, "kernels of one more product")
+        self._label("thread_name", 2, "kernels of one more call")
         for name, spans in passes.items():
             self._slice(1, name, spans[0].start_ms, spans[-1].start_ms + spans[-1].ms)
-            for layer, start, ms in spans:
-                self._slice(1, layer.name, start, start + ms, type=layer.type)
+            for span in spans:
+                details: dict[str, Any] = {"type": span.layer.type, "pass": span.stage.name.lower().replace("_", " ")}
+                self._slice(1, span.layer.name, span.start_ms, span.start_ms + span.ms, **details)
         for k in kernels:
             details = {"flops": k.flops, "wasted": k.wasted_ms > 0}
             self._slice(2, f"{k.layer.name}: {k.name}", k.start_ms, k.start_ms + k.ms, **details)

@@ -1,10 +1,11 @@
 """The state that some of the user's code can reach: through closures, globals, attributes and containers."""
 
+import dis
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -49,19 +50,33 @@ class Route(NamedTuple):
         return Route((*self.steps, step), self.label + step, self.is_listed or in_a_list)
 
 
+class Names(NamedTuple):
+    """Those that some code uses. They are kept apart, since ``x.mean`` says nothing of a global named ``mean``."""
+
+    variables: list[str]
+    attributes: list[str]
+
+
 Found = Iterator[tuple[Route, object]]
 
 
 class Reachable:
     """The tensors, numbers and random generators that ``roots`` lead to now, apart from the ``ignored`` tensors.
 
-    Inside a library's object it follows only tensors and modules, since the rest is that library's own business.
+    Inside a library's object it follows only tensors and modules, since the rest is that library's own business, and
+    whatever else ``contents`` gives for that object.
     """
 
-    def __init__(self, roots: Mapping[str, object], ignored: Collection[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        ignored: Collection[Tensor] = (),
+        contents: Callable[[object], Mapping[str, object]] = lambda _: {},
+    ) -> None:
         self.values: dict[Route, object] = {}  # live tensors, plain values, and the states of generators
         self._keepers: list[Callable[[], Undo]] = []
-        seen: dict[int, object] = {}
+        self.objects: list[tuple[Route, object]] = []  # all else, the nearest first
+        seen: set[int] = set()
         ignored_ids = set(map(id, ignored))
         waiting = deque((Route((name,), name), root) for name, root in roots.items())
         while waiting and len(seen) < _MOST_OBJECTS:
@@ -72,8 +87,10 @@ class Reachable:
                 if id(found) not in ignored_ids:
                     self._note_tensor(route, found)
             elif id(found) not in seen:
-                seen[id(found)] = found
+                seen.add(id(found))
+                self.objects.append((route, found))
                 waiting.extend(self._inside(route, found))
+                waiting.extend((route.then(f".{name}"), part) for name, part in contents(found).items())
 
     def keep(self) -> Undo:
         """A function that returns all these places to what they hold at this call."""
@@ -84,6 +101,7 @@ class Reachable:
         if isinstance(found, np.ndarray):
             is_usual = found.dtype.kind in "bif" and found.dtype.isnative and found.dtype.itemsize <= 8
             if not (is_usual and found.flags.writeable and found.flags.c_contiguous):
+                self.objects.append((route, found))
                 return
             found = torch.from_numpy(found)
         if type(found) not in (Tensor, nn.Parameter) or found.layout != torch.strided or found.is_meta:
@@ -108,6 +126,8 @@ class Reachable:
             yield from ((route.then(f".{name}"), getattr(found, name)) for name in ("func", "args", "keywords"))
         elif isinstance(found, staticmethod | classmethod):
             yield route, found.__func__
+        elif isinstance(found, property):
+            yield route, found.fget
         elif isinstance(found, type):
             yield from self._class_attributes(route, found)
         elif not isinstance(found, ModuleType) and isinstance(getattr(found, "__dict__", None), dict):
@@ -124,6 +144,10 @@ class Reachable:
     def _items(self, route: Route, container: Any) -> Found:
         if not isinstance(container, tuple):
             self._keepers.append(partial(_keep_items, container))
+        if isinstance(container, set):  # whose order differs between processes
+            container = sorted(
+                islice(container, _MOST_ITEMS), key=lambda own: repr(own) if isinstance(own, _PLAIN) else ""
+            )
         pairs = container.items() if isinstance(container, dict) else enumerate(container)
         for key, value in list(islice(pairs, _MOST_ITEMS)):
             step = f"[{key!r}]" if isinstance(key, (*_PLAIN, tuple)) else f"[{id(key)}]"
@@ -139,13 +163,14 @@ class Reachable:
                     self._keepers.append(partial(_keep_cell, cell))
         if is_users:
             yield route.then(".__defaults__"), function.__defaults__
+            yield route.then(".__kwdefaults__"), function.__kwdefaults__
             yield from self._attributes(route, function)
             yield from self._globals(route, function.__globals__, _names_in(function.__code__), "", set())
 
-    def _globals(self, route: Route, table: dict[str, Any], names: list[str], prefix: str, seen: set[int]) -> Found:
+    def _globals(self, route: Route, table: dict[str, Any], names: Names, prefix: str, seen: set[int]) -> Found:
         """Those that some code names, also as attributes of the user's other modules."""
         seen.add(id(table))
-        for name in names:
+        for name in names.attributes if prefix else names.variables:
             self._keepers.append(partial(_keep_entry, table, name))
             value = table.get(name, _ABSENT)
             if isinstance(value, ModuleType):
@@ -196,9 +221,18 @@ def set_generator_state(generator: OtherGenerator, state: Any) -> None:
         generator.set_state(state)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    nested = (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))
-    return list(dict.fromkeys([*code.co_names, *nested]))
+@lru_cache(4096)
+def _names_in(code: CodeType) -> Names:
+    variables, attributes = [], []
+    for own in (own for own in dis.get_instructions(code) if own.opcode in dis.hasname):
+        if own.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
+            variables.append(own.argval)
+        else:
+            attributes.append(own.argval)
+    for inner in (_names_in(own) for own in code.co_consts if isinstance(own, CodeType)):
+        variables += inner.variables
+        attributes += inner.attributes
+    return Names(list(dict.fromkeys(variables)), list(dict.fromkeys(attributes)))
 
 
 def _keep_tensor(tensor: Tensor) -> Undo:

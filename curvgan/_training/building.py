@@ -1,7 +1,10 @@
 """From settings to a setup, built-in or the user's own."""
 
+import inspect
 import os
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from curvgan._ranks import Ranks
 from curvgan._training import user_files
 from curvgan._training.builtin import MODELS, BuiltinSetup, builtin_setup
 from curvgan._training.games import GAMES
+from curvgan._training.live import Live
 from curvgan._training.settings import MODEL_FLAGS, Settings
 from curvgan._training.setup import Setup, seed_everything
 from curvgan.data._listing import digest, list_files
@@ -43,7 +47,24 @@ def is_builtin(model: str | None) -> bool:
 def function_of(model: str, seed: int) -> Any:
     """Seeded first, since the file may draw its data or weights as it is run."""
     seed_everything(seed)
+    if isinstance(model, Live):
+        return model.target if callable(model.target) else partial(_itself, model.target)
     return GAMES.get(model) or user_files.load(*user_files.locate(model, "model", [*MODELS, *GAMES]))
+
+
+def _itself(setup: object, /) -> object:
+    return setup
+
+
+def own_defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """The function's defaults for what every one is offered, as settings hold them. ``None`` is no default."""
+    found: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in ("batch_size", "seed") and type(parameter.default) is int:
+            found[name] = parameter.default
+        elif name in ("device", "dtype") and isinstance(parameter.default, str | torch.device | torch.dtype):
+            found[name] = str(parameter.default).removeprefix("torch.")
+    return found
 
 
 def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
@@ -57,11 +78,13 @@ def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
     if is_builtin(settings.model):
         seed_everything(settings.seed)
         return builtin_setup(settings, device, ranks)
-    model = str(settings.model)
+    model = settings.model or ""
     flags = {name: getattr(settings, name) for name in (*MODEL_FLAGS, "seed") if name not in settings.withheld_flags}
     given = {name: value for name, value in flags.items() if value is not None} | (settings.model_options or {})
     function = function or function_of(model, settings.seed)
-    return user_files.build(function, basics(settings.batch_size, device, settings.dtype), given, model)
+    offered = basics(settings.batch_size, device, settings.dtype)
+    offered = {name: value for name, value in offered.items() if name not in settings.withheld_flags}
+    return user_files.build(function, offered, given, model)
 
 
 def digest_of(setup: Setup, settings: Settings) -> str | None:

@@ -1,6 +1,6 @@
 """The data of the built-in models. It is opened on first use, so a run's networks load without it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,6 +90,11 @@ class Dataset:
     def labelled(self, count: int, rows: slice) -> tuple[Tensor, Tensor]:
         chosen = self._pick(len(self), count)[rows]
         return self._take(chosen.tolist()), self.labels[chosen]
+
+    def shuffled(self, at_a_time: int) -> Iterator[Tensor]:
+        """Every image once, always in the same order."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        return (self._take(part.tolist()) for part in order.split(at_a_time))
 
     def preview(self, count: int) -> Tensor:
         return self.draw(2048) if self._name in MIXTURES else self._take(list(spread(range(len(self)), count)))

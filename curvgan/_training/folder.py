@@ -119,13 +119,16 @@ class RunFolder:
     def write_state(self, path: Path, state: Mapping[str, Any]) -> None:
         write_atomically(path, lambda file: torch.save({"format_version": stored.FORMAT_VERSION, **state}, file))
 
-    def cut(self, last_step: int) -> list[dict[str, Any]]:
-        """Drop what came after the checkpoint, since those steps will be taken again. Returns the metrics that stay."""
+    def read_metrics(self, last_step: int) -> list[dict[str, Any]]:
         records = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
             with suppress(ValueError):  # a line that a kill cut short
                 records.append(json.loads(line))
-        records = [record for record in records if record["step"] <= last_step]
+        return [record for record in records if record["step"] <= last_step]
+
+    def cut(self, last_step: int) -> list[dict[str, Any]]:
+        """Drop what came after the checkpoint, since those steps will be taken again. Returns the metrics that stay."""
+        records = self.read_metrics(last_step)
         write_atomically(self.metrics, lambda file: file.writelines(f"{json.dumps(r)}\n".encode() for r in records))
         for path in (path for step, path in self.kept().items() if step > last_step):
             path.unlink()

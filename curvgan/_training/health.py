@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curvgan._training.games import GAMES
 from curvgan._training.optimizers import roles
-from curvgan._training.scores import shaped_like
+from curvgan._training.real_samples import shaped_like
 from curvgan._training.trainer import Trainer
 
 WINDOW = 50  # steps

@@ -19,8 +19,6 @@ from curvgan._training.folder import EVENTS_SUFFIX, RunFolder
 from curvgan._training.health import Health
 from curvgan._training.trainer import Trainer
 
-MAX_PLOTTED = 2000
-
 OnStep = Callable[[Mapping[str, Any]], None]
 
 
@@ -111,7 +109,7 @@ class _Writer:
         self._health.note(record)
         if record["step"] % self._stride == 0:
             self._plotted.append(record)
-        if len(self._plotted) > MAX_PLOTTED:
+        if len(self._plotted) > _plots.MOST_PLOTTED:
             self._stride *= 3  # odd, or a penalty on every sixteenth step would be in all or none of them
             self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
 

@@ -13,12 +13,13 @@ from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._state.snapshot import Snapshot
 from curvgan._training import user_code, user_files
+from curvgan._training.live import Live
 from curvgan._training.settings import Settings
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
-_BASES = ("adam", "rmsprop", "sgd")  # as optimizers, these are the alternating baseline with that base
+BASES = ("adam", "rmsprop", "sgd")  # as optimizers, these are the alternating baseline with that base
 _BETAS = 0.5, 0.999
-NAMES = (*_BASES, *optim.METHODS)
+NAMES = (*BASES, *optim.METHODS)
 # The flags of Settings that go to the optimizer. Its other keyword options are in Settings.options.
 OWN_SETTINGS = (
     "base betas critic_steps max_grad_norm gamma lam align eta beta eps damping rtol max_iter restart".split()  # noqa: SIM905
@@ -40,7 +41,9 @@ def roles(game: Game) -> tuple[str, str]:
 
 def kind_of(name: str) -> type[optim.DirectionOptimizer]:
     if name in NAMES:
-        return optim.METHODS["alternating" if name in _BASES else name].kind
+        return optim.METHODS["alternating" if name in BASES else name].kind
+    if isinstance(name, Live):
+        return name.target
     path, attribute = user_files.locate(name, "optimizer", NAMES)
     known = _loaded.get((path, attribute))
     if known is None or user_code.edited_files(path, known.digests):
@@ -64,7 +67,7 @@ def keyword_options(kind: type[optim.DirectionOptimizer]) -> list[inspect.Parame
 
 
 def default_base(name: str) -> str:
-    return name if name in _BASES else optim.METHODS[name].base if name in optim.METHODS else "adam"
+    return name if name in BASES else optim.METHODS[name].base if name in optim.METHODS else "adam"
 
 
 def with_optimizer_defaults(settings: Settings) -> Settings:
@@ -73,7 +76,7 @@ def with_optimizer_defaults(settings: Settings) -> Settings:
     defaults = {p.name: p.default for p in keyword_options(kind) if p.name in OWN_SETTINGS and p.default is not p.empty}
     defaults |= {"lr_g": settings.lr, "lr_d": settings.lr} | ({"critic_steps": 1} if kind is optim.Alternating else {})
     if takes_a_base(kind):
-        defaults |= {} if name in _BASES else {"base": default_base(name)}
+        defaults |= {} if name in BASES else {"base": default_base(name)}
         defaults |= {"betas": _BETAS} if (settings.base or default_base(name)) == "adam" else {}
     return replace(settings, **{key: value for key, value in defaults.items() if getattr(settings, key) is None})
 
@@ -92,7 +95,7 @@ def make_optimizer(
     arguments: list[Any] = [game]
     supplied: dict[str, Any] = {} if takes_a_base(kind) else {"lr": rates}
     if takes_a_base(kind):
-        base = name if name in _BASES else given.pop("base", default_base(name))
+        base = name if name in BASES else given.pop("base", default_base(name))
         groups: Any = [{"params": game.parameters(p), "lr": NOT_NEGATIVE("lr", rate, ())} for p, rate in rates.items()]
         if base == "adam":
             betas: Any = tuple(FRACTION("beta", beta, ()) for beta in given.pop("betas", _BETAS))

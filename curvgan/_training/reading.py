@@ -17,10 +17,15 @@ def read_start(path: Path) -> tuple[bool, Any]:
     return is_run, read_run(path)[0] if is_run else found
 
 
+def folder_of(path: Path) -> RunFolder:
+    """``path`` is a run's folder, its checkpoint or one of its snapshots."""
+    return RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
+
+
 def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[int]]:
     """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
     path = path.expanduser()
-    folder = RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
+    folder = folder_of(path)
     is_latest, folder = path in (folder.path, folder.checkpoint), folder.current()
     state, kept = stored.read_checkpoint(folder.checkpoint if is_latest else path), folder.kept()
     steps = sorted({*kept, state["step"]})

@@ -1,108 +1,139 @@
-"""``curvgan.load_run``."""
+"""A training run at one step."""
 
-import dataclasses
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import count as numbers
 from numbers import Real
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
-from curvgan._intercept import OnEachCall
+from curvgan._backends import BackendChoice
+from curvgan._errors import CurvganError, UsageError
+from curvgan._game.game import Game
 from curvgan._ranks import Ranks
+from curvgan._scores.features import FeatureChoice
+from curvgan._scores.reference import Scores
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import tensors_in, tree_map_only
-from curvgan._training.average import with_fitting_vectors
-from curvgan._training.building import device_named, setup_for
+from curvgan._text import Block, Record, Table, TableReport
+from curvgan._training.calls import as_a_python_call
+from curvgan._training.curvature import drawn, points_at
+from curvgan._training.folder import RunFolder
+from curvgan._training.interpolation import walking
+from curvgan._training.live import Live
 from curvgan._training.reading import read_run
+from curvgan._training.scores import USUAL_COUNT, Scorer
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan._training.standing import Standing, left_as_found
 from curvgan._training.trainer import Trainer
-from curvgan._training.user_files import edits_since
-from curvgan._training.weights import load_weights, substituted, weights_of
+from curvgan._training.weights import substituted
+from curvgan.analysis._survey import Spectrum, SpectrumHistory, spectrum, survey
+
+if TYPE_CHECKING:
+    from curvgan._plots import Plot
 
 MAX_SAMPLES = 100_000
 
 
-class Run:
-    """A training run at one step, from ``load_run``.
+class Run(TableReport):
+    """A training run at one step, from ``train`` or ``load_run``. A notebook shows its losses and its samples.
 
     Attributes:
-        game: Its game. The modules are in the mode that they trained in.
-        modules: The players' modules, by name, such as ``modules["G"]``.
+        path: Its folder.
         settings: What it was trained with.
         step: The step that the weights are from.
         steps: All the steps that can be loaded.
-        state: The ``state`` of its ``Setup``, as it was at that step.
         edited_files: Those of its model that have changed since.
     """
 
-    def __init__(self, setup: Setup, settings: Settings, state: Mapping[str, Any], steps: list[int]) -> None:
-        self.game, self.modules, self.settings = setup.game, dict(setup.game.members), settings
-        self.step, self.steps = int(state["step"]), steps
-        self._setup, self._averaged = setup, state["averaged_players"]
-        self.state, self.edited_files = setup.state, list[str]()
+    def __init__(self, setup: Setup, settings: Settings, stored: Mapping[str, Any], folder: RunFolder) -> None:
+        self.path, self.settings, self.step = folder.path, settings, int(stored["step"])
+        self.steps = sorted({*folder.kept(), self.step})
+        self.edited_files = list[str]()
         self.has_samples = setup.sample is not None
+        self._setup, self._averaged = setup, stored["averaged_players"]
+        # Players that the user holds too may go on to other weights, so the run then keeps its own aside.
+        is_shared = isinstance(settings.model, Live) and settings.model.holds(setup.game)
+        self._own = Standing.of(setup) if is_shared else None
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Run":
+    def of(cls, trainer: Trainer, folder: RunFolder) -> "Run":
         """A run under way, at its present step."""
-        return cls(trainer.setup, trainer.settings, trainer.weights(), [trainer.step])
-
-    def load(self, stored: Mapping[str, Any]) -> None:
-        """Take the raw weights and the state of a checkpoint or snapshot, in the dtype that the game has now."""
-        _load(self._setup, stored)
+        return cls(trainer.setup, trainer.settings, trainer.weights(), folder)
 
     def __repr__(self) -> str:
         return f"Run(model={self.settings.model!r}, optimizer={self.settings.optimizer!r}, step={self.step})"
 
+    @property
+    def game(self) -> Game:
+        """Its game. The modules are in the mode that they trained in."""
+        return self._present().game
+
+    @property
+    def modules(self) -> dict[str, Any]:
+        """The players' modules, by name, such as ``modules["G"]``."""
+        return dict(self.game.members)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The ``state`` of its ``Setup``, as it was at that step."""
+        return self._present().state
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A record for each step up to this one. ``to_csv`` has the same."""
+        return RunFolder(self.path).current().read_metrics(self.step)
+
+    def restore(self) -> "Run":
+        """Put this run's weights into networks that were built outside the model's function. Others have them."""
+        if self._own is not None:
+            self._own.put_into(self._setup)
+        return self
+
     def sample(self, count: int, seed: int = 0) -> Tensor:
         """Images in [-1, 1], or points. A larger count continues the same samples."""
-        return self._drawn(count, seed, lambda draw: draw())
+        return self._joined(count, seed, lambda draw: draw())
+
+    def sample_batches(self, count: int, seed: int = 0) -> Iterator[Tensor]:
+        """The same samples, a batch at a time, so that any count fits in memory."""
+        return self._batches_of(count, seed, lambda draw: draw())
 
     def interpolate(self, rows: int, seed: int = 0, *, frames: int = 8) -> Tensor:
         """``rows`` times ``frames`` samples. Each row walks on a great circle from one noise vector to another."""
-
-        def walking(draw: Callable[[], Tensor]) -> Tensor:
-            lengths: list[int] = []
-
-            def walk(func: Any, args: Any, kwargs: Any) -> Any:
-                result = func(*args, **kwargs)
-                if func in (torch.randn, torch.randn_like) and result.dim() > 1 and len(result) >= frames:
-                    lengths.append(len(result))
-                    return _walks(result, frames)
-                return result
-
-            with OnEachCall(walk):
-                samples = draw()
-            if len(samples) not in lengths:
-                raise CurvganError(
-                    f"This model cannot be interpolated: its sample function must draw torch.randn with one row for "
-                    f"each sample, and give at least {frames}."
-                )
-            return samples[: len(samples) // frames * frames]
-
         if not isinstance(frames, int) or frames < 2:
             raise CurvganError(f"frames must be an integer, 2 or more, not {frames!r}.")
-        return self._drawn(rows * frames, seed, walking)
+        return self._joined(rows * frames, seed, partial(walking, frames=frames))
+
+    @as_a_python_call()
+    def score(
+        self,
+        features: FeatureChoice = "random",
+        count: int = USUAL_COUNT,
+        *,
+        real_count: int | None = None,
+        seed: int = 0,
+    ) -> Scores:
+        """``curvgan.score`` of ``count`` samples, against up to ``real_count`` of the data, by default as many."""
+        with self._at_its_step():
+            return Scorer(features, count, seed, real_count=real_count).of_samples(self, self._setup)
 
     def own_score(self) -> float | None:
         """What the model's ``Setup`` gives as its score, if it has one, with the weights that samples come from."""
         if self._setup.score is None:
             return None
-        with substituted(self.game, self._averaged), self.game.preserved(), torch.enable_grad():
+        with self._as_sampled(), torch.enable_grad():
             seed_everything(0, -3)
             value = self._setup.score()
-        if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
-            raise CurvganError(f"Setup's score returned a {type(value).__name__}. Return one number.")
-        return float(value.detach() if isinstance(value, Tensor) else value)
+            if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
+                raise CurvganError(f"Setup's score returned a {type(value).__name__}. Return one number.")
+            return float(value.detach() if isinstance(value, Tensor) else value)
 
     def batches(self, seed: int = 0) -> Callable[[], tuple[Any, ...]]:
         """A function that draws batches of the run's data, each as the arguments of its loss."""
-        device = self.game.members.device()
+        device = self._setup.game.members.device()
         stream = BatchStream(self._setup, seed, Ranks(device, enabled=False))
 
         def draw() -> tuple[Any, ...]:
@@ -111,62 +142,115 @@ class Run:
 
         return draw
 
-    def _drawn(self, count: int, seed: int, take: Callable[[Callable[[], Tensor]], Tensor]) -> Tensor:
-        if self._setup.sample is None:
-            raise CurvganError("This model's Setup has no sample function. Give it one.")
+    @as_a_python_call()
+    def spectrum(
+        self, *, batches: int = 1, seed: int = 0, backend: BackendChoice | None = None, **options: Any
+    ) -> Spectrum:
+        """``analysis.spectrum``, which gets the ``options``, averaged over so many batches of the run's data."""
+        with self._at_its_step(), points_at(self._setup.game, drawn(self.batches(seed), batches), backend, seed) as at:
+            return spectrum(at, **options)
+
+    @as_a_python_call()
+    def spectrum_history(
+        self,
+        *,
+        batches: int = 1,
+        seed: int = 0,
+        backend: BackendChoice | None = None,
+        on_step: Callable[[int], object] = lambda _: None,
+        **options: Any,
+    ) -> SpectrumHistory:
+        """The same at every kept step, on the same batches, but for the verdicts. ``on_step`` is told each step."""
+        if len(self.steps) < 2:
+            raise UsageError(f"The run in {self.path} has kept one step only. Train with --snapshot-every.")
+        arguments, surveys = drawn(self.batches(seed), batches), {}
+        with left_as_found(self._setup):
+            for step in self.steps:
+                on_step(step)
+                stored = read_run(self.path, step)[0]
+                Standing(stored["players"], stored["state"]).put_into(self._setup)
+                with points_at(self._setup.game, arguments, backend, seed) as points:
+                    surveys[step] = survey(points, **options)
+        return SpectrumHistory(surveys)
+
+    def figure(self, kind: Literal["losses", "samples"] = "losses") -> "Plot":
+        """A Matplotlib figure, whose ``savefig`` also writes PDF and SVG."""
+        from curvgan import _plots
+
+        if kind == "losses":
+            return _plots.loss_curves(_plots.thinned(self.metrics))
+        if kind == "samples":
+            return _plots.figure_of(self.sample(2048 if self.sample(1).dim() == 2 else 64))
+        raise CurvganError(f"A run has no figure {kind!r}. Choose 'losses' or 'samples'.")
+
+    def _blocks(self, full: bool) -> Iterator[Block]:
+        yield f"{self.settings.model} with {self.settings.optimizer} at step {self.step:,}, in {self.path}"
+        for last in self.metrics[-1:]:
+            norms = last["gradient_norms"]
+            rows = [
+                [name, f"{loss:.4g}", f"{norms[name]:.3g}"] for name, loss in last["losses"].items() if name in norms
+            ]
+            yield Table(("player", "last loss", "gradient norm"), rows)
+
+    def _plots(self) -> Iterable["Plot"]:
+        from curvgan._plots import is_drawable
+
+        yield self.figure("losses")
+        if self.has_samples and is_drawable(self.sample(1)):
+            yield self.figure("samples")
+
+    def _records(self) -> Iterator[Record]:
+        for metrics in self.metrics:
+            record: dict[str, object] = {}
+            for key, value in metrics.items():
+                record |= (
+                    {f"{key}/{name}": own for name, own in value.items()} if isinstance(value, dict) else {key: value}
+                )
+            yield record
+
+    def _present(self) -> Setup:
+        if self._own is not None and not self._own.has_the_parameters_of(self._setup):
+            raise CurvganError(
+                "This run's networks were built outside its model's function, and now hold other weights. Call "
+                "run.restore() to put its own into them, or build them inside that function, so each run has its own."
+            )
+        return self._setup
+
+    @contextmanager
+    def _at_its_step(self) -> Iterator[None]:
+        if (own := self._own) is None:
+            yield
+            return
+        with left_as_found(self._setup):
+            own.put_into(self._setup)
+            self._own = None  # so that the calls in this block need not do the same
+            try:
+                yield
+            finally:
+                self._own = own
+
+    @contextmanager
+    def _as_sampled(self) -> Iterator[None]:
+        with self._at_its_step(), substituted(self._setup.game, self._averaged), self._setup.game.preserved():
+            yield
+
+    def _joined(self, count: int, seed: int, take: Callable[[Callable[[], Tensor]], Tensor]) -> Tensor:
         if not isinstance(count, int) or not 1 <= count <= MAX_SAMPLES:
             raise CurvganError(f"The count of samples must be an integer from 1 to {MAX_SAMPLES:,}, not {count!r}.")
-        parts: list[Tensor] = []
-        while sum(map(len, parts)) < count:
-            with substituted(self.game, self._averaged), self.game.preserved(), torch.no_grad():
-                seed_everything(seed, -2, len(parts))
-                parts.append(take(self._setup.sample))
-            if not isinstance(parts[-1], Tensor) or not parts[-1].dim() or not len(parts[-1]):
-                raise CurvganError("Setup's sample must return a tensor with one row for each sample.")
-        return torch.cat(parts)[:count]
+        with self._at_its_step():
+            return torch.cat(list(self._batches_of(count, seed, take)))
 
-
-def _load(setup: Setup, stored: Mapping[str, Any]) -> None:
-    trained, built = tensors_in(stored["players"])[0].dtype, tensors_in(weights_of(setup.game))[0].dtype
-    state = stored["state"]
-    if trained != built:
-        state = tree_map_only(Tensor, lambda tensor: tensor.to(built) if tensor.dtype == trained else tensor, state)
-    load_weights(setup.game, stored["players"])
-    setup.kept_state().resume(state)
-
-
-def _walks(noise: Tensor, frames: int) -> Tensor:
-    """Independent Gaussian vectors are nearly orthogonal, so a quarter circle keeps the distribution."""
-    whole, angles = len(noise) // frames * frames, torch.linspace(0, math.pi / 2, frames).to(noise)
-    rows, angles = noise[:whole].unflatten(0, (-1, frames)), angles.view(-1, *[1] * (noise.dim() - 1))
-    return torch.cat([(rows[:, :1] * angles.cos() + rows[:, -1:] * angles.sin()).flatten(0, 1), noise[whole:]])
-
-
-def load_run(path: str | Path, step: int | None = None, *, average: bool | None = None, device: Any = "cpu") -> Run:
-    """Open a run of ``curvgan train``. For a model of the user's own, this runs that model's file.
-
-    Args:
-        path: The run's folder, its ``checkpoint.pt``, or one of its snapshots.
-        step: One that ``--snapshot-every`` kept. By default the last.
-        average: ``True`` puts the moving average into the generator, and ``False`` leaves it unused. By default the
-            modules have the raw weights, and samples come from the average if there is one.
-    """
-    return open_run(Path(path), step, average, device=str(device))
-
-
-def open_run(path: Path, step: int | None, average: bool | None, **changes: Any) -> Run:
-    state, steps = read_run(path, step)
-    if average and not state["averaged_players"]:
-        raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")
-    settings = state["settings"]
-    built = dataclasses.replace(settings, **{key: value for key, value in changes.items() if value is not None})
-    place = device_named(built.device)
-    with Snapshot(device=place):
-        setup = setup_for(built, Ranks(place, enabled=False))
-    _load(setup, state)
-    averaged = {} if average is False else with_fitting_vectors(setup.game, state["averaged_players"])
-    if average:
-        load_weights(setup.game, averaged, whole=False)
-    run = Run(setup, settings, state | {"averaged_players": {} if average else averaged}, steps)
-    run.edited_files = edits_since(state["code"], built, ["model"])
-    return run
+    def _batches_of(self, count: int, seed: int, take: Callable[[Callable[[], Tensor]], Tensor]) -> Iterator[Tensor]:
+        if self._setup.sample is None:
+            raise CurvganError("This model's Setup has no sample function. Give it one.")
+        for number in numbers():
+            if count <= 0:
+                return
+            with self._as_sampled(), torch.no_grad():
+                seed_everything(seed, -2, number)
+                batch = take(self._setup.sample)
+                if not isinstance(batch, Tensor) or not batch.dim() or not len(batch):
+                    raise CurvganError("Setup's sample must return a tensor with one row for each sample.")
+                batch = batch[:count].clone()  # it may be a weight itself, which is about to be put back
+            count -= len(batch)
+            yield batch

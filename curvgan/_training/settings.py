@@ -1,10 +1,15 @@
 """A run's settings. They are the flags of ``curvgan train`` and the keys of ``config.json``."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 LossName = Literal["non-saturating", "minimax", "wasserstein", "wgan-gp", "hinge", "least-squares", "relativistic"]
+DTypeName = Literal["float32", "float64"]
 Channels = Literal[1, 2, 3, 4]
 
 # These may differ when a run is resumed.
@@ -64,7 +69,7 @@ class Settings:
     class_counts: tuple[int, ...] | None = None
     """The images in each class."""
     batch_size: int = 64
-    """The total over all ranks."""
+    """The total over all ranks. Here and for --seed, --device and --dtype, a default of your model's function wins."""
     loss: LossName | None = None
     """By default minimax for the methods without a base optimizer, and else non-saturating."""
     r1: float = 0.0
@@ -91,7 +96,7 @@ class Settings:
     """Seeds the weights, the batches and the noise."""
     device: str = "cpu"
     """cpu, cuda or cuda:N. Under torchrun, cuda gives each rank its own GPU."""
-    dtype: Literal["float32", "float64"] = "float32"
+    dtype: DTypeName = "float32"
     """Precision of the weights and the data."""
     compile: bool = False
     """Run the loss and its derivatives as traced, fused code. The second step then takes some seconds."""
@@ -136,7 +141,7 @@ class Settings:
     model_options: dict[str, Any] | None = None
     """Likewise those of a model's function."""
     withheld_flags: tuple[str, ...] = ()
-    """Those that a model's function does not get, so that it uses its own defaults, as in a run of format 1."""
+    """Those that a model's function does not get, so that it uses its own values."""
 
     checkpoint_every: int = 100
     """Steps between checkpoints."""
@@ -148,12 +153,24 @@ class Settings:
     """Also log to TensorBoard, which is the extra curvgan[tensorboard]."""
 
 
+@cache
+def settings_checker() -> "TypeAdapter[Settings]":
+    from pydantic import TypeAdapter  # here, so that `import curvgan` stays light
+
+    return TypeAdapter(Settings)
+
+
+def names_an_object(spec: str) -> bool:
+    """A model or an optimizer that was given as a Python object is stored by its name, in brackets."""
+    return spec.startswith("<") and spec.endswith(">")
+
+
 def absolute(key: str, value: str | None, beside: Path | None = None) -> str | None:
     """A path from the working folder, or else from ``beside``. Names of built-in things stay as they are."""
     if value is None or value in (("folders",) if key == "labels_from" else ("sample", *MIXTURES)):
         return value
     file, colon, name = value.rpartition(":")
-    if key in ("model", "optimizer") and not file:
+    if key in ("model", "optimizer") and (not file or names_an_object(value)):
         return value
     if key not in ("model", "optimizer") and not file.lower().endswith((".npz", ".csv", ".tsv")):
         file, colon, name = value, "", ""

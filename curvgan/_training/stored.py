@@ -12,7 +12,7 @@ import torch
 
 from curvgan._errors import CurvganError, is_out_of_memory
 from curvgan._training.migrations import migrated_checkpoint, migrated_settings
-from curvgan._training.settings import PATHS, Settings, absolute
+from curvgan._training.settings import PATHS, Settings, absolute, settings_checker
 
 FORMAT_VERSION = 3
 
@@ -55,7 +55,7 @@ def as_checkpoint(stored: Any, path: Path) -> dict[str, Any]:
 
 def read_settings(path: Path, trained: Settings) -> Settings:
     """``config.json``, which may have been edited. ``trained`` is from the checkpoint."""
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     values = _read_json(path)
     _require_known(values, path, "optimizer")
@@ -66,7 +66,7 @@ def read_settings(path: Path, trained: Settings) -> Settings:
         values |= {"pixel_range": trained.pixel_range} if values.get("pixel_range") in (None, "narrowest") else {}
     _as_settings(values, path)
     try:
-        settings = TypeAdapter(Settings).validate_python(values)
+        settings = settings_checker().validate_python(values)
     except ValidationError as error:
         first = error.errors()[0]
         raise CurvganError(f"{path} has {first['loc'][0]} = {first['input']!r}. {first['msg']}.") from error

@@ -14,12 +14,13 @@ from curvgan._backends import resolve
 from curvgan._errors import CurvganError, NotFiniteError, warn
 from curvgan._torch_internals import tree_map_only
 from curvgan._training.average import Average
+from curvgan._training.live import Live
 from curvgan._training.lost_state import LostState
 from curvgan._training.optimizers import make_optimizer, with_optimizer_defaults
 from curvgan._training.reading import read_start
 from curvgan._training.settings import Settings
 from curvgan._training.setup import BatchStream, Setup, seed_everything
-from curvgan._training.user_files import code_of, file_of
+from curvgan._training.user_files import code_of, file_of, live_code_of
 from curvgan._training.weights import load_plain, load_weights, weights_of
 from curvgan.measure import timed
 
@@ -43,7 +44,8 @@ class Trainer:
         self._kept = setup.kept_state()
         self._kept_values = self._kept.stored()  # after the last whole step
         self._kept.require_loadable(self._kept_values)
-        self._lost = LostState(self.game) if file_of(settings.model) else None
+        is_users = file_of(settings.model) or isinstance(settings.model, Live)
+        self._lost = LostState(self.game) if is_users else None
         self._steps_taken = self._steps_checked = 0  # by this process
         self.code = code_of(settings)
         self._position = self.stream.position  # after the last whole step
@@ -140,7 +142,7 @@ class Trainer:
             "step": self.step,
             "seconds": self.seconds,
             "data": self.data,
-            "code": self.code,
+            "code": self.code | live_code_of(self.settings),
             "state": self._kept_values,
             "players": weights_of(self.game),
             "averaged_players": self._average.state_dicts(),

@@ -12,15 +12,22 @@ from typing import Any, get_args
 from curvgan._errors import UsageError
 from curvgan._game.game import Game
 from curvgan._training import user_code
-from curvgan._training.settings import Settings
+from curvgan._training.live import Live
+from curvgan._training.settings import Settings, names_an_object
 from curvgan._training.setup import Setup
 
 Code = dict[str, user_code.Digests]  # for each of the model and the optimizer that is the user's
+_PARTS = "model", "optimizer"
 
 _numbers = count()
 
 
 def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
+    if names_an_object(spec):
+        raise UsageError(
+            f"The run's {what} {spec} was given as a Python object, which no file of the run holds. Give it again: "
+            f"as {what}= in Python, or as path/to/file.py:name to a command."
+        )
     file, _, name = spec.rpartition(":")
     form = f"path/to/file.py:{'Class' if what == 'optimizer' else 'function'}"
     if not file or not name.isidentifier():
@@ -80,22 +87,33 @@ def build(function: Callable[..., Any], basics: Mapping[str, Any], given: Mappin
 
 
 def file_of(spec: str | None) -> Path | None:
-    """``None`` for a built-in model or optimizer."""
-    return Path(spec.rpartition(":")[0]).expanduser().resolve() if spec and ":" in spec else None
+    """``None`` for a model or optimizer that is built in, or was given as an object."""
+    if not spec or ":" not in spec or names_an_object(spec):
+        return None
+    return Path(spec.rpartition(":")[0]).expanduser().resolve()
 
 
 def code_of(settings: Settings) -> Code:
     """Of the model and the optimizer, once they are built."""
-    files = {"model": file_of(settings.model), "optimizer": file_of(settings.optimizer)}
+    files = {part: file_of(getattr(settings, part)) for part in _PARTS}
     return {part: user_code.digests_of(file) for part, file in files.items() if file is not None}
 
 
-def edits_since(code: Code | None, settings: Settings, parts: Iterable[str] = ("model", "optimizer")) -> list[str]:
-    """The files that are no longer as ``code_of`` found them."""
+def live_code_of(settings: Settings) -> Code:
+    """The same for those that were given as objects. It is taken anew, since it leaves out what training changes."""
+    specs = {part: getattr(settings, part) for part in _PARTS}
+    return {f"live {part}": spec.steady_digests() for part, spec in specs.items() if isinstance(spec, Live)}
+
+
+def edits_since(code: Code | None, settings: Settings, parts: Iterable[str] = _PARTS) -> list[str]:
+    """The files, or the variables of an object, that are no longer as ``code_of`` and ``live_code_of`` found them."""
     edited = []
     for part in parts:
-        if code and part in code:
-            file = file_of(getattr(settings, part))
+        spec = getattr(settings, part)
+        if code and isinstance(spec, Live):
+            edited += spec.changes_since(code.get(f"live {part}", {}))
+        elif code and part in code:
+            file = file_of(spec)
             edited += [f"the {part}"] if file is None else user_code.edited_files(file, code[part])
     return list(dict.fromkeys(edited))
 

@@ -74,7 +74,7 @@ def history(surveys: Mapping[int, Survey]) -> Plot:
     colours = ScalarMappable(Normalize(min(surveys), max(surveys)), _OVER_TRAINING)
     draw_spectra(panels["p"], {})
     for step, survey in surveys.items():
-        colour = _OVER_TRAINING(colours.norm(step))
+        colour = _OVER_TRAINING(colours.norm(np.array(step)))
         panels["p"].scatter(survey.outermost.real, survey.outermost.imag, color=colour, s=18)
         if survey.density:
             _draw_density(panels["s"], survey.density.symmetric, SYMMETRIC, None, colour)

@@ -62,8 +62,14 @@ class Survey(NamedTuple):
         }
 
 
-def survey(point: Points, *, k: int, which: str, rtol: float, probes: int, steps: int) -> Survey:
+def require_probes(probes: int) -> None:
     require_whole("probes", probes, 0, MOST_PROBES // _TRACE_PROBES)
+
+
+def survey(
+    point: Points, *, k: int = 6, which: str = "LM", rtol: float = 1e-2, probes: int = 2, steps: int = 32
+) -> Survey:
+    require_probes(probes)
     points = listed(point)
     jacobian = average(own.jacobian() for own in points)
     density = game_density(jacobian, probes, steps) if probes else None

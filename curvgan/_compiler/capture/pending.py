@@ -16,6 +16,7 @@ from curvgan._compiler.capture.tree import Branch
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
 from curvgan._compiler.rehearsal import Rehearsal
+from curvgan._compiler.timing import STOPWATCH
 from curvgan._errors import CurvganError
 from curvgan._rules.graph import nodes_behind
 from curvgan._torch_internals import dispatch_keys, has_any_hook, hooks_of, version, without_subclass_overrides
@@ -80,6 +81,7 @@ class Pending:
         orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
         functions: The custom ones among its calls.
         draws: They must be settled before the inputs are read.
+        layers: While a profile is taken, the layer that made each call.
         rehearsal: It exists from the first call that the tree does not know.
     """
 
@@ -94,6 +96,8 @@ class Pending:
         self.draws = Draws()
         self.is_checkpointed = False
         self.rehearsal: Rehearsal | None = None
+        self.layers: list[Hashable] = []
+        self._stopwatch = STOPWATCH.get()
         self._numbers: dict[int, int] = {}  # of the inputs, by id
         self._placeholders: dict[int, weakref.ref[Tensor]] = {}
         self._written_inputs: set[int] = set()
@@ -271,6 +275,8 @@ class Pending:
             self.functions.add(call.function)
         self.branch = branch
         self.path.append(branch)
+        if self._stopwatch is not None:
+            self.layers.append(self._stopwatch.current_layer())
         self._count += len(call.inputs) + len(call.made)
         if call.container is None:
             return self._result(call, call.results[0])

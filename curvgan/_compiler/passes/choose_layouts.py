@@ -10,6 +10,7 @@ from curvgan._compiler.passes import volumes
 from curvgan._compiler.passes.convolutions import convolution, weight_gradient
 from curvgan._compiler.passes.functionalize import purified
 from curvgan._compiler.passes.trace import Trace, in_order_of
+from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import family
 from curvgan._kernels.choice import LAST
 from curvgan._kernels.problem import as_image, in_the_plane, result_shape
@@ -91,7 +92,7 @@ def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any
     return backward(grad * (mean / total), x, kernel, *geometry[:-1], 1)
 
 
-class _Rewriter(fx.Interpreter):
+class _Rewriter(KeepingSources):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace.module)
         self._product_dtype = trace.product_dtype

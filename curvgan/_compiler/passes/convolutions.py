@@ -32,3 +32,12 @@ for _name, _kernel, _is_weight in (("convolution", _convolution, False), ("weigh
 
 convolution = torch.ops.curvgan.convolution.default
 weight_gradient = torch.ops.curvgan.weight_gradient.default
+
+
+def flops_of(operator: object, args: Sequence[Any]) -> int:
+    """Of a call of one of these two operators. For any other it is 0."""
+    if operator is convolution:
+        return problem_of(args[0].shape, args[1], args[2].shape, args[3:], for_weight=False).flops
+    if operator is weight_gradient:
+        return problem_of(args[0].shape, args[2].shape, args[1], args[3:], for_weight=True).flops
+    return 0

@@ -1,6 +1,6 @@
 """Records the operators of a graph's calls and of its derivatives, as PyTorch's engine runs them under our rules."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,10 +11,11 @@ from curvgan import _rules
 from curvgan._compiler.graph import Call, alike
 from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace, in_order_of
 from curvgan._compiler.replay import Replay, pull_back
+from curvgan._compiler.sources import Marker
 from curvgan._rules.routing import Routing, call_rule
 from curvgan._rules.speculation import speculating
 from curvgan._rules.speed.normalization import STATISTICS_RULES
-from curvgan._torch_internals import make_fx, tensors_in, views_by_their_operators
+from curvgan._torch_internals import make_fx, on_each_traced_node, tensors_in, views_by_their_operators
 
 
 def differentiate(job: Job) -> Trace:
@@ -25,7 +26,13 @@ def differentiate(job: Job) -> Trace:
     written = graph.written
 
     def work(*tensors: Tensor) -> list[Tensor]:
-        replay, given = _TracedReplay(), iter(tensors)
+        replay = _TracedReplay(len(graph.calls))
+        with on_each_traced_node(replay.marker.mark):
+            results = replayed(replay, iter(tensors))
+        replay.marker.finish()
+        return results
+
+    def replayed(replay: _TracedReplay, given: Iterator[Tensor]) -> list[Tensor]:
         for number, form in contract.inputs.items():
             source = next(given).detach().requires_grad_(form.requires_grad)
             with torch.enable_grad():  # a write goes into a copy, which is then a result like any other
@@ -39,8 +46,10 @@ def differentiate(job: Job) -> Trace:
         replay.differentiates_twice = bool(twice)
         for output, sources in twice:  # one graph of each gradient then serves every request
             replay.gradient(output, sources)
+            replay.marker.end_section()
         for example in job.examples:
             found = example.request.work(replay, list(islice(given, len(example.vectors))))
+            replay.marker.end_section()
             pairs = zip(found, example.answer, strict=True)
             results += [_or_zeros(own, eager) for own, eager in pairs if isinstance(eager, Tensor)]
         return results
@@ -77,7 +86,7 @@ def _or_zeros(found: Tensor | None, like: Any) -> Tensor:
 
 
 class _TracedReplay(Replay):
-    def __init__(self) -> None:
+    def __init__(self, calls: int) -> None:
         routing = Routing(_rules.TRACED, _rules.UNDER_TRANSFORMS, keep=None)
 
         def handler(func: Any, args: Any, kwargs: Any) -> Any:
@@ -88,6 +97,11 @@ class _TracedReplay(Replay):
             return routing(func, args, kwargs) if result is NotImplemented else result
 
         super().__init__(handler)
+        self.marker = Marker(lambda: self.done if self.done < calls else None)
+
+    def record(self, call: Call, results: Sequence[Tensor | None]) -> None:
+        self.marker.end_section()
+        super().record(call, results)
 
     def conformed(self, call: Call, results: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """Later calls, such as ``view``, were made for the strides that the capture saw."""

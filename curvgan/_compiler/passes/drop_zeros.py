@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.fx.node import Argument
 
 from curvgan._compiler.passes.trace import Trace
+from curvgan._compiler.sources import copy_source
 from curvgan._evaluation.program import family
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ def drop_zeros(trace: Trace) -> Trace:
                 options: dict[str, Argument] = {"dtype": value.dtype, "device": value.device}
                 zeros = graph.call_function(aten.zeros.default, (list(value.shape),), options)
             zeros.meta["val"] = value
+            copy_source(node, zeros)
             node.replace_all_uses_with(zeros)
     graph.eliminate_dead_code()
     trace.module.recompile()

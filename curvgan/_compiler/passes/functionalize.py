@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._compiler.passes.trace import Trace
+from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import is_alias
 from curvgan._torch_internals import make_fx, tensors_in
 
@@ -16,9 +17,7 @@ aten = torch.ops.aten
 
 def functionalize(trace: Trace) -> Trace:
     _loosen_views(trace.module.graph)
-    trace.module.recompile()
-    # Calling the module itself would run the user's global hooks.
-    module = purified(lambda *inputs: trace.module.forward(*inputs), trace.examples)
+    module = purified(lambda *inputs: KeepingSources(trace.module).run(*inputs), trace.examples)
     if module.graph.find_nodes(op="call_function", target=aten.copy_.default):
         raise RuntimeError("The trace writes into an input that its contract does not name.")
     values = tensors_in([node.meta.get("val") for node in module.graph.nodes])

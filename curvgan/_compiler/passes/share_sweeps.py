@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from curvgan._compiler.passes.drop_zeros import is_zeros
 from curvgan._compiler.passes.trace import Trace
+from curvgan._compiler.sources import copy_source
 from curvgan._evaluation.program import family
 
 aten = torch.ops.aten
@@ -144,6 +145,7 @@ def _is_seed(value: Tensor) -> bool:
 def _call(like: fx.Node, target: Any, *args: Any, **keywords: Any) -> fx.Node:
     node = like.graph.call_function(target, args, keywords)
     node.meta["val"] = _value(like)
+    copy_source(like, node)
     return node
 
 

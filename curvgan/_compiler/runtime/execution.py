@@ -16,6 +16,7 @@ from curvgan._compiler.runtime.compiled_graph import CompiledGraph
 from curvgan._compiler.runtime.costs import FORWARD, Cost
 from curvgan._compiler.runtime.plan import Plan, PlanCall
 from curvgan._compiler.runtime.steps import Step, StepsInEffect
+from curvgan._compiler.timing import STOPWATCH
 from curvgan._settings import OutsideModes, PlainState
 from curvgan._torch_internals import in_transform, is_batched, version
 
@@ -36,7 +37,14 @@ class Execution:
         is_forgetful: Whether it is to hold only its inputs between backward passes, as a checkpoint does.
     """
 
-    def __init__(self, compiled: CompiledGraph, inputs: Mapping[int, Tensor], cost: Cost | None = None) -> None:
+    def __init__(
+        self,
+        compiled: CompiledGraph,
+        inputs: Mapping[int, Tensor],
+        cost: Cost | None = None,
+        layers: Sequence[Hashable] = (),
+    ) -> None:
+        self._layers = layers
         self.compiled, contract, self.cost = compiled, compiled.contract, cost
         self._aliases = {number: inputs[number].detach() for number in contract.inputs}
         self._inputs = dict(self._aliases)  # with a copy in the place of each that may change
@@ -201,6 +209,7 @@ class Execution:
 
     def _planned_answer(self, step: Step) -> Sequence[Any]:
         assert self._plan is not None
+        self._tell_layers()
         call, due = self._call, self._in_call.missing(step.after)
         if call is None or any(call.is_spent_for(own.request.key) for own in (*due, step)):
             self.compiled.repeats |= call is not None  # so the next plan keeps its memory
@@ -217,7 +226,13 @@ class Execution:
 
     def _started(self, plan: Plan) -> PlanCall:
         self._copy(plan.copied.intersection(self._inputs))
+        self._tell_layers()
         return plan.start(list(self._inputs.values()))
+
+    def _tell_layers(self) -> None:
+        """One plan serves all modules that make the same calls, so only the execution knows whose they are."""
+        if (stopwatch := STOPWATCH.get()) is not None:
+            stopwatch.layers = self._layers
 
     def _copy(self, numbers: Iterable[int]) -> None:
         if due := [number for number in numbers if self._inputs[number] is self._aliases[number]]:

@@ -27,6 +27,7 @@ from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.outputs import deliver
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.runtime.weighing import Scales, WeighedCapture
+from curvgan._compiler.timing import is_switched_off
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import GameHooks
 from curvgan._intercept import Handler
@@ -60,6 +61,8 @@ class Compiler:
 
     def can_capture(self) -> bool:
         """If not, the reason is noted."""
+        if is_switched_off():
+            return False
         reason = None
         if in_transform():
             reason = obstacles.TRANSFORM
@@ -173,7 +176,7 @@ class Invocation:
         def planned() -> Execution | None:
             nonlocal execution
             compiled = self._compiled(pending, blanks, is_whole=True)
-            execution, pending.rehearsal = Execution(compiled, pending.inputs), None
+            execution, pending.rehearsal = Execution(compiled, pending.inputs, layers=pending.layers), None
             if not compiled.is_vetted and self._game is not None:
                 self._game.unvetted.append(compiled)
             return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
@@ -243,7 +246,7 @@ class Invocation:
         if self._game is not None and not compiled.is_vetted:
             self._game.unvetted.append(compiled)
             return None
-        execution = Execution(compiled, pending.inputs, self._cost)
+        execution = Execution(compiled, pending.inputs, self._cost, pending.layers)
         if compiled.visit():
             pending.rehearsal = None
             return execution if execution.run_plan() else None

@@ -13,8 +13,11 @@ from curvgan._compiler.codegen.splitting import Handed, split
 from curvgan._compiler.graph import all_alike
 from curvgan._compiler.phases import Phase, Rereads
 from curvgan._compiler.runtime.replaying import Capturable, Replayed, first_run, obstacle_in
+from curvgan._compiler.runtime.shares import OneByOne
+from curvgan._compiler.timing import STOPWATCH, Stopwatch
 from curvgan._kernels.native import workspace
 from curvgan._torch_internals import tensors_in
+from curvgan.measure import timed
 
 _MOST_LANES = 3  # a critic may see real, fake and mixed samples before one backward pass
 _CLAIMING = threading.Lock()
@@ -42,6 +45,7 @@ class SplitCode:
     Attributes:
         handed: For each phase, what it reads from earlier ones.
         givers: The phases that others read from.
+        operators: Those of each phase, for a profile.
     """
 
     def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool) -> None:
@@ -49,6 +53,7 @@ class SplitCode:
         self.is_generated, self.handed = generate, [part.handed for part in parts]
         self.givers = {own.phase for part in parts for own in part.handed}
         self.phases: list[Capturable] = []
+        self.operators = [OneByOne(part.module) for part in parts]
         # Generated code is built for the strides that the earlier phases really give.
         examples: dict[int, Sequence[Tensor]] = {}
         for number, (part, phase) in enumerate(zip(parts, phases, strict=True)):
@@ -103,11 +108,24 @@ class SplitCall:
         return False
 
     def __call__(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs, is_replayed = self._run(number, inputs)
+        stopwatch = STOPWATCH.get()
+        outputs, is_replayed = self._timed(number, inputs, stopwatch) if stopwatch else self._run(number, inputs)
         (self._in_lane.add if is_replayed else self._in_lane.discard)(number)
         if number in self._code.givers:
             self._outputs[number] = outputs
         return all_alike(outputs[: self._code.phases[number].results])
+
+    def _timed(self, number: int, inputs: Sequence[Tensor], stopwatch: Stopwatch) -> tuple[Sequence[Tensor], bool]:
+        code, operators = self._code, self._code.operators[number]
+        if stopwatch.shares is None:
+            return self._run(number, inputs)
+        if operators not in stopwatch.shares:
+            given = [*_picked(self._outputs, code.handed[number]), *inputs]
+            stopwatch.shares[operators] = operators.shares(given, code.device)
+        found, ms = timed(lambda: self._run(number, inputs), code.device)
+        for work, fraction in stopwatch.shares[operators]:
+            stopwatch.on_lap(work, fraction * ms)
+        return found
 
     def _run(self, number: int, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
         """The phase's outputs, and whether they are its graph's."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall, Loop, Reduction, Store
+from curvgan._compiler.codegen.cpp.instructions import End, Instruction, KernelCall, Loop, Origin, Reduction, Store
 from curvgan._compiler.codegen.cpp.values import (
     Buffer,
     Form,
@@ -23,6 +23,7 @@ from curvgan._compiler.codegen.cpp.values import (
     views_in,
     working_type,
 )
+from curvgan._compiler.timing import OUR_OWN
 from curvgan._kernels.native import Library
 from curvgan._text import shape as as_text
 
@@ -45,7 +46,7 @@ def require(condition: object) -> None:
 class Builder(list[Instruction]):
     """``origin`` names the operator that is being lowered."""
 
-    origin = "copy"
+    origin = Origin("copy", (OUR_OWN,))
 
     def __init__(self) -> None:
         self._stored: dict[tuple[Value, Form], View] = {}
@@ -152,7 +153,7 @@ class Builder(list[Instruction]):
     ) -> None:
         size = library.scratch_for(symbol, fields)
         scratch = View(Buffer(size), (size,), (1,), torch.uint8, 0)
-        self.append(KernelCall(library, symbol, fields, operands, place, scratch, title, flops))
+        self.append(KernelCall(library, symbol, fields, operands, place, scratch, title, flops, self.origin))
 
 
 def _can_be_turned(view: View) -> bool:

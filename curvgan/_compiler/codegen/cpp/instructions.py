@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from curvgan._compiler.codegen.cpp.values import Sizes, Value, View, restrided, views_in
+from curvgan._compiler.timing import Source
 from curvgan._kernels.native import Library
+
+
+class Origin(NamedTuple):
+    """For a profile: the operator that an instruction was made for, with its source and then those fused into it."""
+
+    operator: str
+    sources: tuple[Source, ...]
 
 
 class Store(NamedTuple):
@@ -29,7 +37,7 @@ class Loop(NamedTuple):
     """One pass over a shape, the last axis innermost. An output may read what an earlier one stores at its place."""
 
     outputs: tuple[Store | Reduction, ...]
-    origins: tuple[str, ...]  # the operators that a profile names
+    origins: tuple[Origin, ...]
 
     @property
     def shape(self) -> Sizes:
@@ -80,7 +88,7 @@ class Routine(NamedTuple):
     code: str
     writes: Sequence[View]
     reads: Sequence[View]
-    origins: tuple[str, ...]
+    origins: tuple[Origin, ...]
     scratch: Sequence[View] = ()
     in_place: Sequence[View] = ()
 
@@ -96,6 +104,7 @@ class KernelCall(NamedTuple):
     scratch: View
     title: str
     flops: int
+    origin: Origin
 
     @property
     def reads(self) -> list[View]:
@@ -114,6 +123,7 @@ class OperatorCall(NamedTuple):
     results: Sequence[View | None]
     title: str
     flops: int
+    origin: Origin
 
     @property
     def writes(self) -> list[View]:

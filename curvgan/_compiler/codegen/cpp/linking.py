@@ -21,9 +21,9 @@ from curvgan._compiler.codegen.cpp.lowering import Lowering
 from curvgan._compiler.codegen.cpp.memory import Memory
 from curvgan._compiler.codegen.cpp.ordering import postponed
 from curvgan._compiler.codegen.cpp.program import CLOCK, KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
-from curvgan._compiler.codegen.cpp.timing import Work
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
 from curvgan._compiler.phases import Phase
+from curvgan._compiler.timing import Work
 from curvgan._kernels.native import Library
 from curvgan._text import shape
 
@@ -139,9 +139,10 @@ def _work_of(instruction: Routine | KernelCall | OperatorCall) -> Work:
     views = [*instruction.reads, *instruction.writes]
     traffic = sum(view.footprint * view.dtype.itemsize for view in views)
     if isinstance(instruction, KernelCall):
-        return Work("kernel", instruction.title, instruction.flops, traffic)
+        return Work("kernel", instruction.title, instruction.flops, traffic, instruction.origin.sources[:1])
     if isinstance(instruction, OperatorCall):
-        return Work("pytorch", instruction.title, instruction.flops, traffic)
-    names = list(dict.fromkeys(instruction.origins))
+        return Work("pytorch", instruction.title, instruction.flops, traffic, instruction.origin.sources[:1])
+    names = list(dict.fromkeys(origin.operator for origin in instruction.origins))
+    sources = tuple(dict.fromkeys(source for origin in instruction.origins for source in origin.sources))
     listed = "+".join(names[:_MOST_NAMES]) + "+..." * (len(names) > _MOST_NAMES)
-    return Work("loop", f"{listed} {shape(max(views, key=lambda view: view.footprint).shape)}", 0, traffic)
+    return Work("loop", f"{listed} {shape(max(views, key=lambda view: view.footprint).shape)}", 0, traffic, sources)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._compiler.codegen.cpp.builder import Builder, Declined, natural_form
-from curvgan._compiler.codegen.cpp.instructions import OperatorCall, arguments_in
+from curvgan._compiler.codegen.cpp.instructions import OperatorCall, Origin, arguments_in
 from curvgan._compiler.codegen.cpp.operators import FUSING, RULES
 from curvgan._compiler.codegen.cpp.recomputing import with_formulas, worth_recomputing
 from curvgan._compiler.codegen.cpp.values import (
@@ -26,6 +26,8 @@ from curvgan._compiler.codegen.cpp.values import (
 )
 from curvgan._compiler.graph import without_repeats
 from curvgan._compiler.phases import Phase, earliest_phases
+from curvgan._compiler.sources import source_of
+from curvgan._compiler.timing import Source
 from curvgan._evaluation.program import family, is_alias
 from curvgan._text import shape
 from curvgan._torch_internals import arguments_of, tree_leaves
@@ -89,6 +91,7 @@ class Lowering:
         self._values: dict[fx.Node, Any] = {}
         self._taken: set[Buffer] = set()
         self._formulas: dict[View, Formula] = {}  # of what this phase has stored
+        self._fused: dict[fx.Node, tuple[Source, ...]] = {}  # the sources of each value that is still a formula
         times = _times(module.graph, phases, repeats)
         for number, phase in enumerate(phases):
             given = {node: _given(Form.of(t)) for node, t in {**phase.inputs, **({} if number else fixed)}.items()}
@@ -96,13 +99,20 @@ class Lowering:
             self._taken.update(view.buffer for view in given.values())
             for node in module.graph.nodes:
                 if node.op == "call_function" and times[node] == number:
-                    self.instructions.origin = family(node.target) if _name(node) else self.instructions.origin
-                    self._values[node] = self._settled(node, self._lowered(node))
-            self.instructions.origin = "result"
+                    self._lower(node)
             self.instructions.end(list(given.values()), [self._result(node) for node in phase.results])
             self._taken.update(view.buffer for instruction in self.instructions for view in arguments_in(instruction))
             if not repeats:
                 self._recompute([n for n in self._values if any(times.get(user, 0) > number for user in n.users)])
+
+    def _lower(self, node: fx.Node) -> None:
+        fused = (source for operand in node.all_input_nodes for source in self._fused.get(operand, ()))
+        sources = tuple(dict.fromkeys([source_of(node), *fused]))
+        operator = family(node.target) if _name(node) else self.instructions.origin.operator
+        self.instructions.origin = Origin(operator, sources)
+        self._values[node] = self._settled(node, self._lowered(node))
+        if not isinstance(self._values[node], View):
+            self._fused[node] = sources
 
     def _settled(self, node: fx.Node, value: Any) -> Any:
         if not (isinstance(value, Formula) and _is_worth_storing(node, value)):
@@ -163,7 +173,9 @@ class Lowering:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), view_of)
         reads = list(views.values())
         title = title or f"{family(node.target)} {', '.join(shape(view.shape) for view in reads[:2])}"
-        self.instructions.append(OperatorCall(node.target, args, kwargs, reads, results, title, flops))
+        self.instructions.append(
+            OperatorCall(node.target, args, kwargs, reads, results, title, flops, self.instructions.origin)
+        )
         return results[0] if is_one else results
 
     def _result(self, node: fx.Node) -> View:
@@ -174,6 +186,7 @@ class Lowering:
             self._taken.add(value.buffer)
             value.buffer.form = value.buffer.form or form
             return value._replace(strides=form.strides)
+        self.instructions.origin = Origin("result", self._fused.get(node, (source_of(node),)))
         result, distinct = _given(form), without_repeats(form.strides)
         target, source = (viewed(side, lambda tensor: tensor[distinct]) for side in (result, value))
         self.instructions.write(target, source)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from curvgan._compiler.codegen.cpp.timing import Laps, Work, current_laps
 from curvgan._compiler.codegen.cpp.values import Form
 from curvgan._compiler.graph import without_repeats
 from curvgan._compiler.phases import Rereads
+from curvgan._compiler.timing import STOPWATCH, Stopwatch, Work
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
 from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
@@ -133,12 +133,12 @@ class ProgramCall:
         for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
             slots[slot] = tensor = _conformed(tensor, form)
             table[slot] = tensor.data_ptr()
-        scratch, laps = self._program.pool.take(phase.scratch), current_laps.get()
+        scratch, stopwatch = self._program.pool.take(phase.scratch), STOPWATCH.get()
         try:
             slots[SCRATCH], table[SCRATCH] = scratch.memory, scratch.memory.data_ptr()
             for part in phase.parts:
-                if laps is not None:
-                    self._run_timed(part, laps)
+                if stopwatch is not None:
+                    self._run_timed(part, stopwatch)
                 elif isinstance(part, Segment):
                     self._run_segment(part)
                 else:
@@ -155,11 +155,11 @@ class ProgramCall:
             self._release()
         return results
 
-    def _run_timed(self, part: Segment | Operation, laps: Laps) -> None:
+    def _run_timed(self, part: Segment | Operation, stopwatch: Stopwatch) -> None:
         if isinstance(part, Operation):
             start = time.perf_counter_ns()
             self._run_operation(part)
-            laps[part.work].append(time.perf_counter_ns() - start)
+            stopwatch.on_lap(part.work, (time.perf_counter_ns() - start) / 1e6)
             return
         clock = array("q", [0] * (len(part.work) + 1))
         self._table[CLOCK] = clock.buffer_info()[0]
@@ -168,7 +168,7 @@ class ProgramCall:
         finally:
             self._table[CLOCK] = 0
         for work, (before, after) in zip(part.work, itertools.pairwise(clock), strict=True):
-            laps[work].append(after - before)
+            stopwatch.on_lap(work, (after - before) / 1e6)
 
     def _run_segment(self, segment: Segment) -> None:
         for slot, form in segment.fresh:

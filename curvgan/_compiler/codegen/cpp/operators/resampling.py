@@ -12,7 +12,7 @@ from torch import Tensor
 
 from curvgan._compiler.codegen.cpp import loops
 from curvgan._compiler.codegen.cpp.builder import Builder, Declined, require
-from curvgan._compiler.codegen.cpp.instructions import Routine
+from curvgan._compiler.codegen.cpp.instructions import Origin, Routine
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule, finished, step
 from curvgan._compiler.codegen.cpp.operators.taps import Taps, taps_of
 from curvgan._compiler.codegen.cpp.values import (
@@ -104,7 +104,7 @@ def _by_taps(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Value:
     return x
 
 
-def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: str) -> Routine:
+def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: Origin) -> Routine:
     """The indices ``o`` run over the result, and ``i`` over the source."""
     kind, axes = C_TYPES[working_type(target.dtype)], range(len(target.shape))
     body = loops.Body(views := [target, *views_in(source)])

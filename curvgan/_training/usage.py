@@ -1,4 +1,4 @@
-"""Checks of flags, made before any work."""
+"""Checks of settings, made before any work. Messages name a setting as its flag."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +23,8 @@ def flag(name: str) -> str:
 
 
 def require_count(name: str, value: int | None) -> None:
+    if value is not None and not isinstance(value, int):
+        raise UsageError(f"{flag(name)} must be an int, not {value!r}.")
     if value is not None and value < 1:
         raise UsageError(f"{flag(name)} must be at least 1, not {value}.")
     if value is not None and value > LIMITS.get(name, value):

@@ -1,23 +1,25 @@
-"""From what was typed, and from an earlier run, to the settings of this one."""
+"""From what was asked for, and from an earlier run, to the settings of this one."""
 
 import dataclasses
 import importlib.util
 import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
-from curvgan._cli import extra_flags
-from curvgan._cli.usage import flag, require_backends, require_count
 from curvgan._errors import UsageError
 from curvgan._training import user_files
-from curvgan._training.building import function_of, is_builtin
+from curvgan._training.asked import FIELDS, Asked
+from curvgan._training.building import function_of, is_builtin, own_defaults
 from curvgan._training.builtin import refuse_unused
+from curvgan._training.folder import RunFolder
+from curvgan._training.live import Live
 from curvgan._training.optimizers import OWN_SETTINGS, keyword_options, kind_of
+from curvgan._training.reading import read_start
 from curvgan._training.recipes import recipe_for
-from curvgan._training.settings import ADJUSTABLE, MODEL_FLAGS, PATHS, Settings, absolute
+from curvgan._training.settings import ADJUSTABLE, FOUND, MODEL_FLAGS, PATHS, DTypeName, Settings, absolute
+from curvgan._training.stored import read_checkpoint, read_settings
+from curvgan._training.usage import blamed_on_flags, flag, require_backends, require_count
 
-_FIELDS = [field.name for field in dataclasses.fields(Settings)]
 # A run that starts from another takes these over, unless it names another model.
 _INHERITED = (
     "model",
@@ -34,16 +36,47 @@ _INHERITED = (
 _OF_THE_DATA = "pixel_range", "alpha_channel", "labels_from"
 
 
-def typed_names(words: Sequence[str]) -> set[str]:
-    names = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    return names | {name.removeprefix("no_") for name in names}
+class Resolved(NamedTuple):
+    """``function`` is the model's, if it had to be loaded."""
+
+    settings: Settings
+    function: Any
 
 
-def resolved(
-    given: Settings, typed: set[str], unknown: Sequence[str], parent: Settings | None, *, new: bool
-) -> tuple[Settings, Any]:
-    """With absolute paths and the model's and the method's own flags. Also the model's function, if it was loaded."""
-    settings = Settings(**{name: getattr(given, name) for name in _FIELDS})
+def new_settings(asked: Asked) -> Resolved:
+    settings, parent = Settings(**asked.settings), None
+    with blamed_on_flags():
+        if settings.init_from is not None:
+            settings.init_from = str(path := Path(settings.init_from).expanduser().resolve())
+            is_run, stored = read_start(path)
+            parent = stored["settings"] if is_run else None
+        return _resolved(settings, asked, parent, new=True)
+
+
+def resumed_settings(asked: Asked, folder: RunFolder) -> Resolved:
+    if not folder.config.is_file():
+        raise UsageError(f"There is no run in {folder.path} to resume. Check --out, or leave out --resume.")
+    if not folder.checkpoint.exists():
+        raise UsageError(
+            f"The run in {folder.path} has no checkpoint.pt, so it cannot resume. Restore that file, start another "
+            "run with --init-from one of its snapshots, or start again with --overwrite."
+        )
+    state = read_checkpoint(folder.checkpoint)
+    with blamed_on_flags():
+        stored = read_settings(folder.config, state["settings"])
+        # config.json may be edited to follow files that have moved, and in nothing else that shapes the run.
+        require_same(stored, state["settings"], *PATHS, *FOUND)
+        settings = dataclasses.replace(stored, **asked.settings)
+        if asked.settings.get("init_from"):
+            settings.init_from = str(Path(asked.settings["init_from"]).expanduser().resolve())
+        resolved = _resolved(settings, asked, None, new=False)
+    require_same(resolved.settings, stored, *(("data", "data_b", "labels_from") if state["data"] else ()))
+    return resolved
+
+
+def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new: bool) -> Resolved:
+    """With absolute paths, and with the model's and the method's own options."""
+    typed = asked.names()
     for key in PATHS:
         setattr(settings, key, absolute(key, getattr(settings, key)))
     inherited: list[str] = []
@@ -54,16 +87,16 @@ def resolved(
             setattr(settings, name, getattr(parent, name))
         typed = typed | {name for name in inherited if getattr(parent, name) != getattr(Settings, name)}
     for name, value in (recipe_for(settings, typed.union(inherited)) if new else {}).items():
-        setattr(
-            settings, *((name, value) if name in _FIELDS else ("options", (settings.options or {}) | {name: value}))
-        )
+        setattr(settings, *((name, value) if name in FIELDS else ("options", (settings.options or {}) | {name: value})))
     declared = keyword_options(kind_of(settings.optimizer))
-    of_method = [parameter for parameter in declared if parameter.name not in _FIELDS]
-    function = None if is_builtin(settings.model) else function_of(str(settings.model), settings.seed)
+    of_method = [parameter for parameter in declared if parameter.name not in FIELDS]
+    function = None if is_builtin(settings.model) else function_of(settings.model or "", settings.seed)
+    if function and new:
+        function = _keep_own_defaults(function, settings, typed.union(inherited), asked)
     of_model = _model_parameters(function, settings, typed, new) if function else []
-    shared = {p.name: getattr(settings, p.name) for p in (*declared, *of_model) if p.name in typed & set(_FIELDS)}
-    extra = [*of_method, *(p for p in of_model if p.name not in _FIELDS)]
-    values = extra_flags.parse(unknown, extra, (settings.options or {}) | (settings.model_options or {})) | shared
+    shared = {p.name: getattr(settings, p.name) for p in (*declared, *of_model) if p.name in typed & FIELDS}
+    extra = [*of_method, *(p for p in of_model if p.name not in FIELDS)]
+    values = asked.values_of(extra, (settings.options or {}) | (settings.model_options or {})) | shared
     settings.options = {
         p.name: values[p.name] for p in declared if p.name in values and p.name not in OWN_SETTINGS
     } or None
@@ -73,7 +106,25 @@ def resolved(
         }
         for name in {p.name for p in of_model}.intersection(OWN_SETTINGS).difference(p.name for p in declared):
             setattr(settings, name, None)  # it was meant for the model
-    return settings, function
+    return Resolved(settings, function)
+
+
+def _keep_own_defaults(function: Any, settings: Settings, decided: set[str], asked: Asked) -> Any:
+    """Returns the model's function, loaded anew if its own seed is another."""
+    seed = settings.seed
+    for name, default in own_defaults(function).items():
+        if name == "dtype" and name not in decided and default not in get_args(DTypeName):
+            settings.withheld_flags += (name,)
+        elif name not in decided:
+            setattr(settings, name, default)
+    offered = dict.fromkeys(("batch_size", "device", "dtype"))
+    for name in sorted(offered.keys() - user_files.accepted(function, offered)):
+        if isinstance(settings.model, Live) and name in asked.settings:
+            raise UsageError(
+                f"{settings.model} does not take {name}, so that would change nothing. Leave {flag(name)} out, or give "
+                "as the model a function with that parameter."
+            )
+    return function if seed == settings.seed else function_of(settings.model or "", settings.seed)
 
 
 def _model_parameters(function: Any, settings: Settings, typed: set[str], new: bool) -> list[Any]:
@@ -91,8 +142,8 @@ def _model_parameters(function: Any, settings: Settings, typed: set[str], new: b
 def require_same(settings: Settings, stored: Settings, *free: str) -> None:
     now, then = (vars(s) | (s.options or {}) | (s.model_options or {}) for s in (settings, stored))
     for key, value in then.items():
-        found = now.get(key)
-        same = list(found) == list(value) if isinstance(found, tuple | list) and value else found == value
+        found: Any = now.get(key)
+        same = list(found) == list(value) if {type(found), type(value)} <= {tuple, list} else found == value
         if not same and key not in (*ADJUSTABLE, *free, "options", "model_options"):
             raise UsageError(
                 f"The run has {flag(key)} {value}, not {found}. Leave that as it was to resume, or start another run "

@@ -1,0 +1,108 @@
+"""``curvgan.compare``."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from curvgan._comparison.grid import Method, as_flags, as_words
+from curvgan._errors import UsageError
+from curvgan._scores.features import FeatureChoice, name_of
+from curvgan._training.asked import Asked, optimizer_of
+from curvgan._training.calls import as_a_python_call, fresh_folder
+from curvgan._training.entry import Model
+from curvgan._training.live import Live
+from curvgan._training.scores import Ranking
+
+if TYPE_CHECKING:
+    from curvgan._comparison.report import Comparison
+
+MethodChoice = str | Callable[..., Any] | Mapping[str, Any]
+
+
+def compare(
+    model: Model | None = None,
+    methods: Sequence[MethodChoice] | Mapping[str, MethodChoice] = ("adam", "acgd"),
+    *,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    rates: Iterable[float] = (),
+    seeds: int | Iterable[int] = 3,
+    seconds: float | None = None,
+    steps: int | None = None,
+    jobs: int = 1,
+    evaluations: int = 5,
+    features: FeatureChoice = "random",
+    count: int = 1000,
+    rank_by: Ranking = "kid",
+    threshold: float | None = None,
+    redo: bool = False,
+    out: str | Path | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> "Comparison":
+    """Train methods over a grid and seeds at equal cost, and return them side by side.
+
+    Args:
+        model: As in ``train``. A function is called for each run. A ``Setup`` starts each from its present weights,
+            and has those again afterwards.
+        methods: A list, or a dict by your own names. Each is an ``optimizer`` of ``train``, or a dict of keywords such
+            as ``{"optimizer": "sga", "lam": 0.1}``, which may have a ``"grid"`` of its own.
+        grid: Values to try of any options, such as ``{"lr": [1e-3, 3e-3], "gamma": [0.1, 1]}``. A method skips the
+            options that it does not have. ``rates`` is short for ``lr``.
+        seeds: How many, from 0, or the seeds themselves.
+        seconds: Training time for each run, by default 60. ``steps`` takes its place.
+        jobs: Runs at a time, each in a process of its own.
+        evaluations: Scores along each run, each of ``count`` samples with the ``features`` of ``score``.
+        rank_by: ``"kid"`` or ``"frechet"``. A ``Setup``'s own ``score`` comes before both.
+        threshold: The highest score with which a run survives.
+        redo: Make the runs in ``out`` again whose code or data has changed.
+        out: By default a new folder, such as ``runs/comparison-1``. The same one goes on where it was stopped.
+        settings: Keywords of ``train``, for all methods.
+
+    Example:
+        ``curvgan.compare(build, {"Adam": "adam", "Ours": Mine}, grid={"lr": [1e-3, 3e-3]}, steps=500)``
+    """
+    from curvgan._comparison.study import Study  # here, since it loads Matplotlib
+
+    with as_a_python_call():
+        settings.pop("resume", None)  # a comparison always does
+        shared = Asked().having({"model": model, **settings} if model is not None else settings)
+        return Study(
+            methods=[_method_of(name, choice, shared) for name, choice in _named(methods)],
+            grid=grid or {},
+            rates=rates,
+            seeds=seeds,
+            seconds=seconds,
+            steps=steps,
+            jobs=jobs,
+            evaluations=evaluations,
+            features=Live.of(features, name_of(features)) if callable(features) else str(features),
+            count=count,
+            rank_by=rank_by,
+            threshold=threshold,
+            redo=redo,
+            out=fresh_folder("comparison") if out is None else Path(out),
+            quiet=quiet,
+        ).run()
+
+
+def _named(methods: object) -> list[tuple[str | None, MethodChoice]]:
+    if isinstance(methods, Mapping):
+        return [(str(name), choice) for name, choice in methods.items()]
+    is_one = isinstance(methods, str) or not isinstance(methods, Iterable)
+    choices: Any = [methods] if is_one else methods
+    return [(None, choice) for choice in choices]
+
+
+def _method_of(name: str | None, choice: MethodChoice, shared: Asked) -> Method:
+    own: dict[str, Any] = dict(choice) if isinstance(choice, Mapping) else {"optimizer": choice}
+    grid = own.pop("grid", {})
+    optimizer, bound = optimizer_of(own.pop("optimizer", "adam"))
+    if " --" in optimizer:
+        raise UsageError(f"{optimizer.split()[0]} has flags. Give a dict, as in {{'optimizer': 'sga', 'lam': 0.1}}.")
+    asked = shared.having(own := bound | own)
+    values = {key: value for key, value in {**asked.settings, **asked.options}.items() if key in own}
+    # Two objects may have one name, as classes from one factory do, so the user's name then tells them apart.
+    has_objects = any(isinstance(part, Live) for part in (optimizer, *values.values()))
+    words = (f"<{name}>" if name and has_objects else optimizer) + as_flags(values)
+    shown = ", ".join([optimizer.strip("<>"), *(f"{key} {as_words(value)}" for key, value in values.items())])
+    return Method(shown if name is None else name, words, optimizer, asked, frozenset(own), grid)

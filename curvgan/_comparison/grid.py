@@ -1,0 +1,122 @@
+"""A comparison's methods, and the places in its grid at which each is run."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from curvgan import optim
+from curvgan._errors import UsageError
+from curvgan._training import user_files
+from curvgan._training.asked import FIELDS, Asked
+from curvgan._training.building import function_of, is_builtin
+from curvgan._training.optimizers import BASES, OWN_SETTINGS, keyword_options, kind_of, takes_a_base
+from curvgan._training.usage import flag
+
+Axes = dict[str, list[Any]]
+Place = dict[str, Any]
+RATES = "lr", "lr_g", "lr_d", "player_lr"
+_NOT_PASSED_ON = {
+    "optimizer": "Name it in --methods.",
+    "seed": "Use --seeds.",
+    **dict.fromkeys(("steps", "out"), "Give it once, for all methods."),
+    **dict.fromkeys(("overwrite", "new_data", "new_code"), "Use --redo, or choose another --out."),
+    **dict.fromkeys(("tensorboard", "checkpoint_every", "sample_every", "snapshot_every"), "Leave it out."),
+}
+
+
+class Method(NamedTuple):
+    """``name`` is what tables show, and ``words`` tell it from other methods in the comparison's folder.
+
+    Attributes:
+        asked: Its own options, and those of all methods.
+        own_names: Those of its own options. They win over the comparison's grid.
+        grid: Its own, which adds to the comparison's and wins over it.
+    """
+
+    name: str
+    words: str
+    optimizer: str
+    asked: Asked
+    own_names: frozenset[str]
+    grid: Mapping[str, Iterable[Any]] = {}
+
+    def asked_at(self, place: Mapping[str, Any]) -> Asked:
+        return self.asked.having({"optimizer": self.optimizer, **place})
+
+    def words_at(self, place: Mapping[str, Any]) -> str:
+        return self.words + as_flags(place)
+
+
+def as_flags(options: Mapping[str, Any]) -> str:
+    return "".join(f" {flag(name)} {as_words(value)}" for name, value in sorted(options.items()))
+
+
+def as_words(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+def axes_of(methods: Sequence[Method], grid: Mapping[str, Iterable[Any]]) -> list[Axes]:
+    """For each method, the values of the options that it has."""
+    shared, found = _checked(grid), []
+    for method in methods:
+        own = {name: values for name, values in shared.items() if name not in method.own_names and _has(method, name)}
+        own |= _checked(method.grid)
+        if "lr" in shared or "lr" in own:
+            for name in sorted(method.asked.names().intersection(RATES)):
+                raise UsageError(f"{flag(name)} does not apply to one run of a comparison. --rates sets all rates.")
+        for name in sorted(own.keys() & method.asked.names()):
+            raise UsageError(f"{flag(name)} has one value, and is also in --grid. Leave one of those out.")
+        for name in sorted({*own, *method.asked.names()}.intersection(_NOT_PASSED_ON)):
+            raise UsageError(f"{flag(name)} does not apply to one run of a comparison. {_NOT_PASSED_ON[name]}")
+        found.append(own)
+    for name in (name for name in shared if not any(name in own for own in found)):
+        raise UsageError(f"--grid has {name!r}, which no method and no model here leaves open. Check its spelling.")
+    return found
+
+
+def count_of(axes: Axes) -> int:
+    return math.prod(map(len, axes.values()))
+
+
+def places_in(axes: Axes) -> Iterator[Place]:
+    """Without the rate."""
+    others = {name: values for name, values in axes.items() if name != "lr"}
+    return (dict(zip(others, values, strict=True)) for values in itertools.product(*others.values()))
+
+
+def _checked(grid: Mapping[str, Iterable[Any]]) -> Axes:
+    """The values as settings hold them, each once."""
+    axes: Axes = {}
+    for name, values in grid.items():
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise UsageError(f"--grid has {name!r}: {values!r}. Give a list of values, or leave it out of the grid.")
+        by_words: dict[str, Any] = {}
+        for value in values:
+            asked = Asked().having({name: value})
+            plain = {**asked.settings, **asked.options}[name]
+            known = by_words.setdefault(as_words(plain), plain)
+            if getattr(known, "target", None) is not getattr(plain, "target", None):
+                raise UsageError(f"--grid has two of {name!r} that are called {plain}. Make them methods with names.")
+        if not by_words:
+            raise UsageError(f"--grid has no value for {name!r}. Give some, or leave it out.")
+        axes[name] = list(by_words.values())
+    for rate in (rate for rate in axes.get("lr", ()) if not 0 < rate < math.inf):
+        raise UsageError(f"--rates must be a finite number above zero, not {rate}.")
+    return axes
+
+
+def _has(method: Method, name: str) -> bool:
+    """Whether this option changes the method's runs."""
+    if name in FIELDS and name not in OWN_SETTINGS:
+        return True
+    kind, settings = kind_of(method.optimizer), method.asked.settings
+    names = {parameter.name for parameter in keyword_options(kind)}
+    if takes_a_base(kind):
+        base = method.optimizer if method.optimizer in BASES else settings.get("base", "adam")
+        names |= {"betas"} if base == "adam" else set()
+        names |= set() if method.optimizer in BASES else {"base"}
+    names |= {"critic_steps"} if kind is optim.Alternating else set()
+    if name not in names and not is_builtin(settings.get("model")):
+        names |= {parameter.name for parameter in user_files.options_of(function_of(settings["model"], 0))}
+    return name in names

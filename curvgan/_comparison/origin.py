@@ -1,0 +1,67 @@
+"""What a trial rests on, besides its settings."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from curvgan._scores.features import is_a_file
+from curvgan._torch_internals import tensors_in
+from curvgan._training.folder import RunFolder
+from curvgan._training.live import Live
+from curvgan._training.settings import Settings
+from curvgan._training.trainer import Trainer
+from curvgan._training.user_files import Code, edits_since, live_code_of
+from curvgan._training.weights import weights_of
+from curvgan.data._listing import digest
+
+_LIVE_FEATURES = "live features"
+
+
+class Origin(NamedTuple):
+    """Digests of the data, the starting weights, the user's code for the model and the method, and a features' file.
+
+    Attributes:
+        start: ``None`` where the weights follow from the seed.
+    """
+
+    data: str | None
+    start: str | None
+    code: Code
+    features: str | None
+
+    @classmethod
+    def of(cls, trainer: Trainer, features: str) -> "Origin":
+        """The trainer must be as it was built."""
+        files = [Path(name).expanduser() for name in (features, features.rpartition(":")[0]) if is_a_file(name)]
+        return cls(trainer.data, _digest_of_start(trainer), trainer.code, digest(files) if files else None)
+
+    def with_live_code(self, settings: Settings, features: str) -> "Origin":
+        """To be stored. Objects cannot be edited while a comparison runs, so only a later one needs this."""
+        own = {_LIVE_FEATURES: features.steady_digests()} if isinstance(features, Live) else {}
+        return self._replace(code=self.code | live_code_of(settings) | own)
+
+    def changes_since(self, earlier: "Origin", settings: Settings, features: str) -> list[str]:
+        changes = [] if earlier.data == self.data else ["the data"]
+        changes += [] if earlier.start == self.start else [settings.init_from or "the networks' starting weights"]
+        changes += [] if earlier.features == self.features else [features]
+        if isinstance(features, Live):
+            changes += features.changes_since(earlier.code.get(_LIVE_FEATURES, {}))
+        return changes + edits_since(earlier.code, settings)
+
+
+def shares_its_players(trainer: Trainer) -> bool:
+    return isinstance(model := trainer.settings.model, Live) and model.holds(trainer.game)
+
+
+def _digest_of_start(trainer: Trainer) -> str | None:
+    if trainer.settings.init_from is not None:
+        path = Path(trainer.settings.init_from)
+        return digest([RunFolder(path).current().checkpoint if path.is_dir() else path])
+    if not shares_its_players(trainer):
+        return None
+    found = hashlib.sha256()
+    for tensor in tensors_in(weights_of(trainer.game)):
+        found.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return found.hexdigest()[:32]

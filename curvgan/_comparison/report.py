@@ -1,0 +1,109 @@
+"""What ``curvgan.compare`` returns."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from curvgan._comparison import figures
+from curvgan._comparison.grid import as_words
+from curvgan._comparison.summary import FAILURES, best_cells, blocks_of, runs_of, varied_options
+from curvgan._errors import CurvganError
+from curvgan._files import write_atomically
+from curvgan._plots import Plot
+from curvgan._text import Block, Record, TableReport, as_csv
+from curvgan._training.live import Live
+from curvgan._training.loading import open_run, remember_model
+from curvgan._training.run import Run
+from curvgan._training.settings import Settings
+
+FIGURES = "curves", "rates", "sensitivity", "samples"
+
+
+class Comparison(TableReport):
+    """Methods side by side. A notebook shows its table and its curves.
+
+    Attributes:
+        path: The folder with the table and every run.
+        table: A dict for each method and place in the grid, with the ``median``, ``least`` and ``most`` of the scores.
+        runs: A dict for each run, with its ``seed``, ``score``, ``status``, ``curve`` and ``folder``.
+    """
+
+    def __init__(self, path: Path, summary: dict[str, Any], settings: Mapping[Path, Settings]) -> None:
+        self.path, self._summary, self._settings = path, summary, settings
+        self.table: list[dict[str, Any]] = copy.deepcopy(summary["table"])
+        self.runs: list[dict[str, Any]] = copy.deepcopy(summary["runs"])
+        for folder, own in settings.items():
+            remember_model(folder, own.model)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``compare.json`` holds."""
+        return copy.deepcopy(self._summary)
+
+    def best(self, method: str | None = None, *, seed: int | None = None) -> Run:
+        """The winner, or one method at its best. Of its seeds this is the middle one, which is not its luckiest."""
+        cells = [cell for cell in best_cells(self._summary) if method in (None, cell["method"])]
+        if not cells:
+            names = ", ".join(repr(cell["method"]) for cell in best_cells(self._summary)) or "none"
+            raise CurvganError(f"{method or 'This comparison'} has no best run. The methods that have one: {names}.")
+        runs = [run for run in runs_of(self._summary, cells[0]) if run["status"] not in FAILURES]
+        if not (chosen := [run for run in runs if seed in (None, run["seed"])]):
+            raise CurvganError(f"No run of seed {seed} ended well. Choose among {sorted(run['seed'] for run in runs)}.")
+        middle = min(cells[0]["runs"] // 2, len(chosen) - 1)
+        settings = self._settings[folder := Path(chosen[middle]["folder"])]
+        model = settings.model.target if isinstance(settings.model, Live) else None
+        return open_run(folder, None, None, device=settings.device, model=model)
+
+    def figure(self, kind: Literal["curves", "rates", "sensitivity", "samples"] = "curves") -> Plot:
+        """A Matplotlib figure, whose ``savefig`` also writes PDF and SVG.
+
+        Args:
+            kind: The score over training; a map of which rates survive; the last score against each option of the
+                grid; or each method's samples.
+        """
+        if kind not in FIGURES:
+            raise CurvganError(f"A comparison has no figure {kind!r}. Choose among {', '.join(map(repr, FIGURES))}.")
+        if (plot := getattr(figures, kind)(self._summary)) is None:
+            need = "a grid" if kind == "sensitivity" else "a Setup whose sample gives images or points in the plane"
+            raise CurvganError(f"There is no figure {kind!r}. It needs {need}, and a run that ended well.")
+        return plot
+
+    def save_figures(self, folder: str | Path, format: str = "pdf") -> list[Path]:
+        """Save each figure that this comparison has, as ``"pdf"``, ``"svg"`` or ``"png"``."""
+        if format not in ("pdf", "svg", "png"):
+            raise CurvganError(f"format must be 'pdf', 'svg' or 'png', not {format!r}.")
+        plots = {
+            Path(folder, f"{kind}.{format}").expanduser(): getattr(figures, kind)(self._summary) for kind in FIGURES
+        }
+        plots = {path: plot for path, plot in plots.items() if plot is not None}
+        for path, plot in plots.items():
+            write_atomically(path, partial(plot.savefig, format=format, dpi=150))
+        return list(plots)
+
+    def curves_to_csv(self, path: str | Path | None = None) -> str:
+        """Every score of every run, for plots of your own."""
+        records = (
+            {**self._labels_of(run), "seed": run["seed"], **point}
+            for run in self._summary["runs"]
+            for point in run["curve"]
+        )
+        return as_csv(records, path)
+
+    def _labels_of(self, entry: Mapping[str, Any]) -> dict[str, object]:
+        """An option gets a prefix, since it may be called ``seconds`` or ``best`` too."""
+        values = {f"option_{name}": entry["options"].get(name) for name in varied_options(self._summary)}
+        options = {name: as_words(own) if isinstance(own, list) else own for name, own in values.items()}
+        return {"method": entry["method"], **options, "lr": entry["lr"]}
+
+    def _records(self) -> Iterator[Record]:
+        for cell in self._summary["table"]:
+            numbers = {key: cell[key] for key in ("median", "least", "most", "steps", "runs", "survived", "best")}
+            failures = ", ".join(f"{count} {status}" for status, count in cell["failures"].items())
+            yield {**self._labels_of(cell), "measure": self._summary["measure"], **numbers, "failures": failures}
+
+    def _blocks(self, full: bool) -> Iterable[Block]:
+        return blocks_of(self._summary)
+
+    def _plots(self) -> Iterable[Plot]:
+        return [self.figure("curves")]

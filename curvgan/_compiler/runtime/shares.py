@@ -1,0 +1,77 @@
+"""Divides a phase's time among its operators, where the phase runs as one piece, as on a GPU.
+
+The operators are timed one by one. Fusion makes the small ones cheaper than that, so they get somewhat too much.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from curvgan._compiler.graph import Ref, map_arguments
+from curvgan._compiler.passes.convolutions import flops_of
+from curvgan._compiler.sources import source_of
+from curvgan._compiler.timing import Share, Source, Work
+from curvgan._evaluation.program import family, is_alias
+from curvgan._torch_internals import flop_formula
+from curvgan.measure import timed
+
+
+class _Operation(NamedTuple):
+    """``arguments`` are the positional and the named ones, with a ``Ref`` for each earlier value."""
+
+    operator: Callable[..., Any]
+    arguments: Any
+    source: Source
+    freed: Sequence[int]
+
+
+class OneByOne:
+    """A phase's operators as plain data, which a stored plan can hold. Values are numbered as the nodes are."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+        last_use = {operand: node for node in module.graph.nodes for operand in node.all_input_nodes}
+        self._inputs = [numbers[node] for node in numbers if node.op == "placeholder"]
+        self._constants = {numbers[n]: attrgetter(str(n.target))(module) for n in numbers if n.op == "get_attr"}
+        self._operations = {
+            numbers[node]: _Operation(
+                # Eager kernels do not always choose the strides that the trace foresaw.
+                torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else node.target,
+                _with_references((node.args, node.kwargs), numbers),
+                source_of(node),
+                [numbers[operand] for operand in node.all_input_nodes if last_use[operand] is node],
+            )
+            for node in numbers
+            if callable(node.target)
+        }
+
+    def shares(self, inputs: Sequence[Tensor], device: torch.device) -> list[Share]:
+        self._laps(inputs, device)  # a kernel's first call may tune it
+        laps = self._laps(inputs, device)
+        total = sum(ms for _, ms in laps)
+        return [Share(work, ms / total) for work, ms in laps]
+
+    def _laps(self, inputs: Sequence[Tensor], device: torch.device) -> list[tuple[Work, float]]:
+        values, laps = self._constants | dict(zip(self._inputs, inputs, strict=True)), []
+        for number, (operator, arguments, source, freed) in self._operations.items():
+            args, kwargs = map_arguments(lambda own: values[own.number] if type(own) is Ref else own, arguments)
+            values[number], ms = timed(partial(operator, *args, **kwargs), device)
+            if hasattr(operator, "tags") and not is_alias(operator):
+                count = flop_formula(operator)
+                flops = count(*args, **kwargs, out_val=values[number]) if count else flops_of(operator, args)
+                laps.append((Work("pytorch", family(operator), flops, 0, (source,)), ms))
+            for operand in freed:
+                del values[operand]
+        return laps
+
+
+def _with_references(value: Any, numbers: dict[fx.Node, int]) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_references(entry, numbers) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_references(entry, numbers) for entry in value]
+    return Ref(numbers[value]) if isinstance(value, fx.Node) else value

@@ -1,0 +1,78 @@
+"""Marks each operator of a trace with the call that it stands for, and keeps those marks through the passes."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from curvgan._compiler.timing import OUR_OWN, Source, Stage
+from curvgan._torch_internals import next_node_number, node_number, on_each_traced_node, running_autograd_node
+
+_KEY = "curvgan_source"
+
+
+def source_of(node: fx.Node) -> Source:
+    return node.meta.get(_KEY, OUR_OWN)
+
+
+def copy_source(origin: fx.Node, target: fx.Node) -> None:
+    target.meta[_KEY] = source_of(origin)
+
+
+class _Maker(NamedTuple):
+    """Of some autograd nodes. ``backward`` is the backward pass that made them, or ``None`` for a forward call."""
+
+    call: int | None
+    backward: int | None
+
+
+class Marker:
+    """An operator in a backward pass belongs to the call that made the running autograd node, directly or not."""
+
+    def __init__(self, current_call: Callable[[], int | None]) -> None:
+        self._current_call = current_call
+        self._outer_node = running_autograd_node()  # a plan may be traced during the user's own backward pass
+        self._ends = [next_node_number()]  # the autograd nodes below each number have the maker at the same position
+        self._makers = [_Maker(None, None)]
+        self._section = 0
+        self._second_passes: set[int] = set()
+        self._marked: dict[fx.Node, _Maker] = {}
+
+    def mark(self, node: fx.Node) -> None:
+        self._marked[node] = self._claim_new_nodes()
+
+    def end_section(self) -> None:
+        """After each call and each request. What one of those differentiates counts as one backward pass."""
+        self._claim_new_nodes()
+        self._section += 1
+
+    def finish(self) -> None:
+        """Only now is it known of each backward pass whether it was a second one."""
+        for node, maker in self._marked.items():
+            stage = Stage.SECOND_BACKWARD if maker.backward in self._second_passes else Stage.FIRST_BACKWARD
+            node.meta[_KEY] = Source(maker.call, Stage.FORWARD if maker.backward is None else stage)
+
+    def _claim_new_nodes(self) -> _Maker:
+        running, maker = running_autograd_node(), _Maker(self._current_call(), None)
+        if running is not None and running is not self._outer_node:
+            place = bisect_right(self._ends, node_number(running))
+            earlier = self._makers[place] if place < len(self._makers) else maker
+            if earlier.backward not in (None, self._section):
+                self._second_passes.add(self._section)
+            maker = _Maker(earlier.call, self._section)
+        self._ends.append(next_node_number())
+        self._makers.append(maker)
+        return maker
+
+
+class KeepingSources(fx.Interpreter):
+    """For a pass that traces the graph again. Each new operator gets the mark of the one that it replaces."""
+
+    def run(self, *args: Any, **options: Any) -> Any:
+        with on_each_traced_node(lambda new: copy_source(self._running, new)):
+            return super().run(*args, **options)
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._running = n
+        return super().run_node(n)

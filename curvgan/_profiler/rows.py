@@ -1,0 +1,74 @@
+"""From timelines and kernels to one row for each layer."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from curvgan._compiler.timing import Stage
+from curvgan._evaluation.layers import Layer
+from curvgan._profiler.attribution import UNATTRIBUTED, Span
+from curvgan._profiler.findings import Subject
+from curvgan._profiler.kernels import TimedOperator
+from curvgan._profiler.records import Measurement, Row
+
+DIVIDED = (
+    "This code cannot be timed kernel by kernel. Each phase's measured time is divided among the layers in proportion "
+    "to their operators' times when those run one by one."
+)
+
+
+def fill_rows(
+    run: Measurement,
+    subject: Subject,
+    timelines: Sequence[Sequence[Span]],
+    launched: Sequence[TimedOperator],
+    calls: Mapping[Layer, int],
+    *,
+    setup: Sequence[Span] = (),
+    kept: Mapping[Layer, int] | None = None,
+) -> None:
+    """``timelines`` are those of the repeats, whose medians are taken. ``setup`` ran once, before them."""
+    repeats, before = [_by_layer(spans) for spans in timelines], _by_layer(setup)
+    launched_by = defaultdict(list)
+    for kernel in launched:
+        launched_by[kernel.layer].append(kernel)
+    for layer in dict.fromkeys([*before, *(layer for spans in repeats for layer in spans)]):
+        own = [spans[layer] for spans in repeats]
+        row = Row(layer.name, layer.type, calls.get(layer, 0))
+        row.forward_ms, row.backward_ms, row.hvp_ms = (
+            _ms(before[layer], stage) + statistics.median(_ms(spans, stage) for spans in own) for stage in Stage
+        )
+        row.kept_bytes = kept.get(layer, 0) if kept else 0
+        row.compiled_ms = statistics.median(sum(span.ms for span in spans if span.work) for spans in own)
+        for span in own[-1]:
+            if span.work and span.work.sources:
+                _count(row, span.stage, span.work.flops)
+        for kernel in launched_by[layer]:
+            _count(row, kernel.stage, kernel.flops)
+            row.wasted_flops += kernel.wasted_flops
+            row.convolutions += [convolution for *_, convolution in kernel.parts if convolution]
+        if kernel_ms := sum(kernel.ms for kernel in launched_by[layer]):
+            row.wasted_ms = subject.ms_of(row) * sum(kernel.wasted_ms for kernel in launched_by[layer]) / kernel_ms
+        run.layers.append(row)
+    run.layers.sort(key=lambda row: -subject.ms_of(row))
+    run.instrumented_ms = sum(map(subject.ms_of, run.layers))
+    timed = launched or timelines[-1]
+    unattributed = sum(own.ms for own in timed if own.layer == UNATTRIBUTED)
+    run.attributed_fraction = 1 - unattributed / (sum(own.ms for own in timed) or 1)
+
+
+def _count(row: Row, stage: Stage, flops: int) -> None:
+    row.kernels += 1
+    row.flops += flops
+    row.hvp_flops += flops if stage is Stage.SECOND_BACKWARD else 0
+
+
+def _by_layer(spans: Sequence[Span]) -> dict[Layer, list[Span]]:
+    found = defaultdict(list)
+    for span in spans:
+        found[span.layer].append(span)
+    return found
+
+
+def _ms(spans: Sequence[Span], stage: Stage) -> float:
+    return sum(span.ms for span in spans if span.stage is stage)

@@ -1,0 +1,225 @@
+"""The profile of a plain function, such as a critic's step with a gradient penalty."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from curvgan._compiler.entry import CompiledFunction, compiler_of
+from curvgan._compiler.modules import compile_in_place
+from curvgan._compiler.timing import Shares, switched_off
+from curvgan._errors import CurvganError, first_line
+from curvgan._profiler import kernels
+from curvgan._profiler.attribution import STEP, Attribution, Clock, Span
+from curvgan._profiler.findings import WHOLE_STEP, diagnose
+from curvgan._profiler.machine import measure_machine
+from curvgan._profiler.records import Machine, Measurement
+from curvgan._profiler.report import AS_WRITTEN, StepProfile
+from curvgan._profiler.rows import DIVIDED, fill_rows
+from curvgan._profiler.surroundings import Surroundings
+from curvgan._profiler.trace import Trace
+from curvgan._profiler.warming import warm_up
+from curvgan._rules import fast_double_backward
+from curvgan._rules.routing import uncompiled
+from curvgan._torch_internals import around_each_backward, in_backward, tensors_in, tree_map_only
+from curvgan.measure import timed
+
+if TYPE_CHECKING:
+    from curvgan._compiler.runtime.invocation import Compiler
+
+WAYS = AS_WRITTEN, "autograd", "fast", "compiled"
+
+
+@dataclass
+class _Way:
+    """One way to run the step.
+
+    Attributes:
+        shares: Set where compiled code may run.
+        compilers: Those that were made for this profile.
+    """
+
+    run: Measurement
+    call: Callable[[], object]
+    shares: Shares | None = None
+    compilers: Sequence["Compiler"] = ()
+
+
+def profile_step(
+    step: Callable[..., Any], batch: Sequence[Any], ways: Sequence[Any] | None, repeats: int
+) -> StepProfile:
+    for way in ways or ():
+        if way not in WAYS:
+            raise CurvganError(f"A step has no backend {way!r}. Choose among {', '.join(map(repr, WAYS))}.")
+    return _Session(step, batch).profile(ways, repeats)
+
+
+class _Session:
+    """Every call of the step starts from the same state, so all of them do the same work."""
+
+    def __init__(self, step: Callable[..., Any], batch: Sequence[Any]) -> None:
+        self._batch = batch
+        self._surroundings = Surroundings(step, batch)
+        self._step = partial(_with_a_penalty, step) if isinstance(step, nn.Module) else step
+        self._subject = "One step"
+        if isinstance(step, nn.Module):
+            self._subject = f"One step of {type(step).__name__} with a penalty on its gradient"
+        self._adds_backward = False
+        self._advice = ""  # how the step was compiled for this profile
+        self._has_compiled_parts = self._watch_first_call()
+        tensors = [own for own in (*self._surroundings.parameters, *tensors_in(batch)) if own.is_floating_point()]
+        self._like = max(tensors, key=lambda own: not own.is_cpu, default=torch.zeros(()))
+
+    def _watch_first_call(self) -> bool:
+        """Returns whether parts of the step are compiled."""
+        has_finished = False
+
+        def note(run: Callable[[], Any], _outputs: Any, _seeds: Any, creates_graph: bool) -> Any:
+            nonlocal has_finished
+            has_finished |= not (creates_graph or in_backward())
+            return run()
+
+        watching = self._surroundings.watching()
+        with self._one_call(), switched_off() as asked, uncompiled(), watching, around_each_backward(note):
+            loss = _loss_in(self._step(*self._batch))
+            if loss is not None and not has_finished:
+                loss.backward()
+                self._adds_backward = True
+                self._subject = "One call, and the backward pass of the loss that it returns"
+        return bool(asked)
+
+    @contextmanager
+    def _one_call(self) -> Iterator[None]:
+        try:
+            # A GPU's own backward thread would hide its work from the instruments.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            self._surroundings.restore()
+
+    def profile(self, wanted: Sequence[str] | None, repeats: int) -> StepProfile:
+        names = wanted or (AS_WRITTEN, "autograd" if self._has_compiled_parts else "compiled")
+        ways = []
+        for name in dict.fromkeys(names):
+            try:
+                ways.append(self._warmed(self._way(name)))
+            except Exception as error:
+                if wanted or not ways or isinstance(error, Warning):
+                    raise
+                ways[0].run.notes.append(f"The step could not be run with backend={name!r}: {first_line(error)}")
+        times = [[self._timed(way.call) for way in ways] for _ in range(repeats)]  # in turns, so a drift hits all alike
+        machine, trace = measure_machine(self._like.device, self._like.dtype), Trace()
+        for way, own in zip(ways, zip(*times, strict=True), strict=True):
+            way.run.total_ms = statistics.median(own)
+            self._attribute(way, repeats, machine, trace)
+        return StepProfile(self._subject, self._advice, machine, [way.run for way in ways], trace)
+
+    def _way(self, name: str) -> _Way:
+        run = Measurement(name, total_ms=0, setup_ms=0, totals_only=False)
+        if name == AS_WRITTEN:
+            return _Way(run, partial(self._call, self._step), {} if self._has_compiled_parts else None)
+        if name != "compiled":
+            rules = fast_double_backward if name == "fast" else nullcontext
+            return _Way(run, partial(self._call_uncompiled, rules))
+        return self._compiled_way(run)
+
+    def _compiled_way(self, run: Measurement) -> _Way:
+        """As the manual advises: a game's optimizers, or else the networks, or else the function itself."""
+        methods = self._surroundings.methods
+        networks = {name: own for name, own in self._surroundings.roots().items() if list(own.parameters())}
+        if not methods and not networks:
+            compiled = CompiledFunction(self._step, generate=True, strict=False)
+            self._advice = "curvgan.compile on the step"
+            return _Way(run, partial(self._call, compiled), {}, [compiled.compiler])
+        self._advice = "optimizer.compile()" if methods else f"curvgan.compile on {', '.join(networks)}"
+        owners: list[object] = [*methods] or [part for network in networks.values() for part in network.modules()]
+        with self._one_call():
+            for method in methods:
+                method.compile()
+            for network in () if methods else networks.values():
+                compile_in_place(network, generate=True, strict=False)
+            compiled_attributes = [dict(vars(owner)) for owner in owners]
+            compilers = [compiler_of(own) for own in methods or networks.values()]
+
+        def with_compiled_parts(*batch: Any) -> Any:
+            """What compiling has set is taken back after each call, like all else."""
+            for owner, attributes in zip(owners, compiled_attributes, strict=True):
+                vars(owner).update(attributes)
+            return self._step(*batch)
+
+        return _Way(run, partial(self._call, with_compiled_parts), {}, compilers)
+
+    def _call(self, step: Callable[..., Any]) -> object:
+        result = step(*self._batch)
+        if self._adds_backward and (loss := _loss_in(result)) is not None:
+            loss.backward()
+        # A graph would keep the step's own leaves alive, and their unread gradients would then count as used.
+        return tree_map_only(Tensor, Tensor.detach, result)
+
+    def _call_uncompiled(self, rules: Callable[[], AbstractContextManager[object]]) -> object:
+        with switched_off(), rules():
+            return self._call(self._step)
+
+    def _timed(self, call: Callable[[], object]) -> float:
+        with self._one_call():
+            return timed(call, self._like.device)[1]
+
+    def _warmed(self, way: _Way) -> _Way:
+        def call() -> None:
+            way.run.setup_ms += self._timed(way.call)
+
+        if way.shares is None:
+            call()
+        elif not warm_up(call, way.shares):
+            way.run.notes.append("No compiled code ran. curvgan.explain tells why.")
+        way.run.notes += [DIVIDED] if way.shares else []
+        way.run.notes += [str(own) for compiler in way.compilers for own in compiler.ledger.explanation().obstacles]
+        return way
+
+    def _attribute(self, way: _Way, repeats: int, machine: Machine, trace: Trace) -> None:
+        clock, run = Clock(self._like.device), way.run
+        attribution = Attribution(self._surroundings.module_names(), clock, STEP, way.shares)
+
+        def watched(spans: list[Span]) -> object:
+            attribution.calls.clear()
+            with uncompiled(), attribution.naming_optimizers():
+                return attribution.forward(way.call, spans)
+
+        timelines = [list[Span]() for _ in range(repeats)]
+        for spans in timelines:
+            with self._one_call():
+                watched(spans)
+        launched: list[kernels.TimedOperator] = []
+        if way.shares is None:
+            with self._one_call():
+                launched, _ = kernels.record(partial(watched, []), attribution, clock, (), is_step=True)
+        trace.add(run.backend, {"step": timelines[-1]}, launched)
+        fill_rows(run, WHOLE_STEP, timelines, launched, attribution.calls)
+        run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=run.total_ms, subject=WHOLE_STEP)
+
+
+def _loss_in(result: object) -> Tensor | None:
+    """The scalar with a graph that a function returns, alone or first."""
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    return first if isinstance(first, Tensor) and first.numel() == 1 and first.grad_fn is not None else None
+
+
+def _with_a_penalty(module: nn.Module, *batch: Any) -> None:
+    """A step with R1. A network without real-valued inputs gets the penalty on its weights' gradient."""
+    given = [
+        own.detach().requires_grad_() if torch.is_tensor(own) and own.is_floating_point() else own for own in batch
+    ]
+    outputs = [own.sum() for own in tensors_in(module(*given)) if own.requires_grad]
+    sources = [own for own in tensors_in(given) if own.requires_grad]
+    sources = sources or [own for own in module.parameters() if own.requires_grad]
+    if not outputs or not sources:
+        raise CurvganError(
+            f"{type(module).__name__} returned nothing that can be differentiated. Pass a function that takes the step."
+        )
+    slopes = torch.autograd.grad(outputs, sources, create_graph=True, materialize_grads=True)
+    torch.stack([*outputs, *(slope.square().sum() for slope in slopes)]).sum().backward()

@@ -1,0 +1,75 @@
+"""``curvgan.score``."""
+
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from curvgan._errors import CurvganError
+from curvgan._scores.features import FeatureChoice
+from curvgan._scores.reference import Reference, Scores
+from curvgan._scores.statistics import CHUNK
+from curvgan._state.snapshot import Snapshot
+from curvgan._torch_internals import tensors_in
+
+Samples = Tensor | np.ndarray | Dataset[Any] | Iterable[Any]
+_MOST_CHANNELS = 4
+
+
+def score(samples: Samples, real: Samples, *, features: FeatureChoice = "random") -> Scores:
+    """The Fréchet distance, KID, precision and recall of any samples. Both sides are streamed to their ends.
+
+    Args:
+        samples: Images with their channels first, in [-1, 1] or as uint8, or points. Give them as one tensor or array,
+            as a ``Dataset``, or as an iterable of batches, such as a ``DataLoader``, whose labels are passed over.
+        real: Likewise. Their statistics are cached, unless this is an iterator, which can be read only once.
+        features: ``"random"``, ``"pixels"``, ``"inception"`` for FID, a Hugging Face model's name, a TorchScript file,
+            or a function from a batch of samples to their features.
+
+    Example:
+        ``print(curvgan.score((G(torch.randn(100, 64)) for _ in range(500)), loader, features="inception"))``
+    """
+    with torch.no_grad():
+        with Snapshot(device=torch.device("cpu")):  # a hit in the cache must not change which samples are drawn
+            reference = Reference(lambda: _batches(real), features, is_cached=not isinstance(real, Iterator))
+        return reference.compare(_batches(samples))
+
+
+def _batches(source: Samples) -> Iterator[Tensor]:
+    if isinstance(source, Tensor | np.ndarray):
+        source = _slices(source)
+    elif isinstance(source, Dataset) and isinstance(source, Sized):
+        source = DataLoader(source, CHUNK)
+    elif isinstance(source, str) or not isinstance(source, Iterable):
+        raise CurvganError(
+            f"score takes a tensor, a Dataset or an iterable of batches, not a {type(source).__name__}. For a run, "
+            "call run.score()."
+        )
+    shape = None
+    for batch in source:
+        rows = _first_tensor(batch)
+        if shape is None and (rows.dim() == 1 or (rows.dim() == 3 and len(rows) in (1, 3))):
+            raise CurvganError(
+                f"A batch has the shape {tuple(rows.shape)}, which looks like one sample. Join the samples with "
+                "torch.stack, and give single numbers the shape (count, 1)."
+            )
+        if (shape := shape or rows.shape[1:]) != rows.shape[1:]:
+            raise CurvganError(f"The samples have the shapes {tuple(shape)} and {tuple(rows.shape[1:])}. Use one size.")
+        yield rows
+
+
+def _slices(rows: Tensor | np.ndarray) -> Iterator[Tensor | np.ndarray]:
+    return (rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK))
+
+
+def _first_tensor(batch: object) -> Tensor:
+    found = [torch.from_numpy(np.array(batch))] if isinstance(batch, np.ndarray) else tensors_in(batch)
+    rows = max(found, key=Tensor.dim, default=None)  # labels may come first, as in a dict
+    if rows is None or not rows.dim():
+        raise CurvganError(f"A batch is a {type(batch).__name__} without a tensor of samples. Give tensors or arrays.")
+    if rows.dim() == 4 and rows.shape[3] <= _MOST_CHANNELS < rows.shape[1]:
+        raise CurvganError(f"A batch has the shape {tuple(rows.shape)}. Put the channels first: x.permute(0, 3, 1, 2).")
+    return rows

@@ -1,0 +1,166 @@
+"""All that scores need of a stream of samples, in memory that does not grow with their count."""
+
+import hashlib
+import heapq
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curvgan import _cache
+from curvgan._errors import NotFiniteError
+from curvgan._precision import widened
+from curvgan._scores.features import FeatureNetwork
+
+MOST_KEPT = 10_000  # samples for the scores that look at every pair
+MOST_FEATURES = 8192  # for a covariance, which then takes 512 MiB
+CHUNK = 100
+_LINES = 256
+_PROBES = 16
+
+
+class Statistics(NamedTuple):
+    """``mean`` and ``root`` are those of all samples' features, as in ``Gaussian``.
+
+    Attributes:
+        root: ``None`` where there are too many features for a covariance.
+        kept: The features of all samples, or of a uniform choice of ``MOST_KEPT``, so that their order is no matter.
+        projections: The same samples' raw values, along fixed random lines.
+    """
+
+    size: int
+    mean: Tensor
+    root: Tensor | None
+    kept: Tensor
+    projections: Tensor
+
+
+def in_chunks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The same rows, ``CHUNK`` at a time."""
+    waiting: list[Tensor] = []
+    for piece in (piece for batch in batches for piece in batch.split(CHUNK)):
+        waiting.append(piece)
+        if sum(map(len, waiting)) >= CHUNK:
+            joined = torch.cat(waiting)
+            yield joined[:CHUNK]
+            waiting = [joined[CHUNK:]]
+    if sum(map(len, waiting)):
+        yield torch.cat(waiting)
+
+
+@torch.no_grad()
+def statistics_of(chunks: Iterable[Tensor], network: FeatureNetwork) -> Statistics:
+    moments, choice, lines = _Moments(), _UniformChoice(), None
+    for chunk in chunks:
+        if lines is None:
+            lines = torch.randn(chunk[0].numel(), _LINES, generator=torch.Generator().manual_seed(0))
+            lines = F.normalize(lines, dim=0).to(chunk)
+        features = network.extract(chunk).to(chunk)
+        if not features.isfinite().all():
+            raise NotFiniteError(f"The {network.name} features are not finite. Check that function's output.")
+        moments.add(widened(features))
+        choice.add(torch.cat([chunk.flatten(1) @ lines, features], 1))
+    rows = choice.rows()
+    projections, kept = rows[:, :_LINES], rows[:, _LINES:]
+    if moments.size <= min(kept.shape):  # the samples themselves are then the smaller root
+        root: Tensor | None = (widened(kept) - moments.mean) / max(moments.size - 1, 1) ** 0.5
+    else:
+        root = moments.root()
+    return Statistics(moments.size, moments.mean, root, kept, projections)
+
+
+class _Moments:
+    """Each chunk is centred by itself (Chan et al. 1979), so a large mean costs the covariance no digits."""
+
+    def __init__(self) -> None:
+        self.size, self.mean = 0, torch.zeros(())
+        self._scatter: Tensor | None = None
+
+    def add(self, rows: Tensor) -> None:
+        own_mean, size = rows.mean(0), self.size + len(rows)
+        self.mean = self.mean if self.size else own_mean
+        shift = own_mean - self.mean
+        if rows.shape[1] <= MOST_FEATURES:
+            spread = torch.cat([rows - own_mean, shift[None] * (self.size * len(rows) / size) ** 0.5])
+            self._scatter = spread.T @ spread if self._scatter is None else self._scatter.addmm_(spread.T, spread)
+        self.size, self.mean = size, self.mean + shift * len(rows) / size
+
+    def root(self) -> Tensor | None:
+        if self._scatter is None:
+            return None
+        variances, directions = torch.linalg.eigh(self._scatter / (self.size - 1))
+        return (directions * variances.clamp(min=0).sqrt()).T
+
+
+class _UniformChoice:
+    """Reservoir sampling (Vitter 1985), with a generator of its own."""
+
+    def __init__(self) -> None:
+        self._first: list[Tensor] = []
+        self._seen, self._generator = 0, torch.Generator().manual_seed(0)
+
+    def add(self, rows: Tensor) -> None:
+        room = max(MOST_KEPT - self._seen, 0)
+        self._first += [rows[:room]] if room else []
+        counts = torch.arange(self._seen + 1, self._seen + len(rows) + 1)[room:]
+        places = (torch.rand(len(counts), generator=self._generator, dtype=torch.float64) * counts).long().tolist()
+        for row, place in zip(rows[room:], places, strict=True):
+            if place < MOST_KEPT:
+                self.rows()[place] = row
+        self._seen += len(rows)
+
+    def rows(self) -> Tensor:
+        if len(self._first) > 1:
+            self._first = [torch.cat(self._first)]
+        return self._first[0]
+
+
+def remembered_statistics(read: Callable[[], Iterable[Tensor]], network: FeatureNetwork) -> Statistics:
+    """From the cache, if these samples have met this network before. Neither is known by its name alone."""
+    contents = _Contents()
+    for chunk in read():
+        contents.note(chunk)
+    with torch.no_grad():
+        answers = network.extract(probes := contents.probes()).float()
+    key = network.name, contents.digest, probes.shape, digest_of(answers), MOST_KEPT
+    if (stored := _cache.read("statistics", key)) is not None:
+        size, *tensors = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+        place = widened(probes).device
+        mean, root = (None if own is None else own.to(place) for own in tensors[:2])
+        assert mean is not None
+        return Statistics(size, mean, root, *(own.to(probes.device) for own in tensors[2:]))
+    again = _Contents()
+    found = statistics_of(map(again.note, read()), network)
+    if again.digest == contents.digest:  # data that is augmented at random would never be asked for again
+        torch.save(tuple(found), file := io.BytesIO())
+        _cache.write("statistics", key, file.getvalue())
+    return found
+
+
+def digest_of(values: Tensor) -> int:
+    return int.from_bytes(hashlib.sha256(values.detach().cpu().contiguous().numpy().data).digest()[:16])
+
+
+class _Contents:
+    """Which samples a stream has, in whatever order."""
+
+    def __init__(self) -> None:
+        self.digest, self._peak = 0, 0.0
+        self._lowest: list[tuple[int, Tensor]] = []
+
+    def note(self, chunk: Tensor) -> Tensor:
+        digests = list(map(digest_of, chunk.cpu()))
+        self.digest += sum(digests)
+        self._peak = max(self._peak, float(chunk.abs().max()))
+        lowest = heapq.nsmallest(_PROBES, [*self._lowest, *zip(digests, chunk, strict=True)], key=lambda own: own[0])
+        self._lowest = [(digest, row.clone()) for digest, row in lowest]
+        return chunk
+
+    def probes(self) -> Tensor:
+        """Some of the samples, and noise over all their range. Two networks that agree on these are taken as one."""
+        rows = torch.stack([row for _, row in self._lowest])
+        noise = torch.rand(2, *rows.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows)
+        return torch.cat([rows, (2 * noise - 1) * self._peak])

@@ -1,0 +1,36 @@
+"""The points at which a run's curvature is measured."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from curvgan._backends import BackendChoice
+from curvgan._errors import CurvganError
+from curvgan._game.batches import Microbatches
+from curvgan._game.game import Game
+from curvgan._game.linearization import Linearization
+from curvgan._training.setup import seed_everything
+from curvgan._training.usage import require_count
+
+Batch = tuple[Any, ...]
+
+
+def drawn(draw: Callable[[], Batch], count: int) -> list[Batch]:
+    """The arguments for each point. Points weigh the same, so batches of several sizes become one."""
+    require_count("batches", count)
+    batches = [draw() for _ in range(count)]
+    try:
+        joined = Microbatches(batches)
+    except CurvganError:  # as for sequences of several lengths, whose batches have no one size
+        return batches
+    return batches if len(set(joined.weights)) == 1 else [(joined,)]
+
+
+@contextmanager
+def points_at(
+    game: Game, batches: Sequence[Batch], backend: BackendChoice | None, seed: int
+) -> Iterator[list[Linearization]]:
+    """The loss's own noise follows from the seed, so it is the same at every step of a run."""
+    with game.preserved(), ExitStack() as stack:
+        seed_everything(seed, -5)
+        yield [stack.enter_context(game.linearize(*batch, backend=backend)) for batch in batches]

@@ -1,0 +1,39 @@
+"""Walks between noise vectors, for any sample function that draws them with ``torch.randn``."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._intercept import OnEachCall
+
+
+def walking(draw: Callable[[], Tensor], frames: int) -> Tensor:
+    """What ``draw`` gives when each ``frames`` rows of its noise are a walk."""
+    lengths: list[int] = []
+
+    def walk(func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func in (torch.randn, torch.randn_like) and result.dim() > 1 and len(result) >= frames:
+            lengths.append(len(result))
+            return _walks(result, frames)
+        return result
+
+    with OnEachCall(walk):
+        samples = draw()
+    if len(samples) not in lengths:
+        raise CurvganError(
+            f"This model cannot be interpolated: its sample function must draw torch.randn with one row for each "
+            f"sample, and give at least {frames}."
+        )
+    return samples[: len(samples) // frames * frames]
+
+
+def _walks(noise: Tensor, frames: int) -> Tensor:
+    """Independent Gaussian vectors are nearly orthogonal, so a quarter circle keeps the distribution."""
+    whole, angles = len(noise) // frames * frames, torch.linspace(0, math.pi / 2, frames).to(noise)
+    rows, angles = noise[:whole].unflatten(0, (-1, frames)), angles.view(-1, *[1] * (noise.dim() - 1))
+    return torch.cat([(rows[:, :1] * angles.cos() + rows[:, -1:] * angles.sin()).flatten(0, 1), noise[whole:]])

@@ -1,0 +1,154 @@
+"""Starts or resumes a run in its folder. Every slip is refused before a file is touched."""
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from curvgan._errors import UsageError
+from curvgan._ranks import Ranks
+from curvgan._training import user_files
+from curvgan._training.asked import Asked
+from curvgan._training.building import device_named, digest_of, setup_for
+from curvgan._training.builtin import BuiltinSetup
+from curvgan._training.folder import RunFolder
+from curvgan._training.loop import train
+from curvgan._training.optimizers import OWN_SETTINGS
+from curvgan._training.progress import counting
+from curvgan._training.recipes import expect_loose_solves
+from curvgan._training.resolving import Resolved, new_settings, resumed_settings, validate
+from curvgan._training.run import Run
+from curvgan._training.settings import Settings
+from curvgan._training.setup import Setup
+from curvgan._training.stored import read_checkpoint
+from curvgan._training.trainer import Trainer
+from curvgan._training.usage import blamed_on_flags
+from curvgan._training.user_files import edits_since
+
+
+@dataclass(kw_only=True)
+class Launch:
+    """The fields are those of ``curvgan.train``."""
+
+    asked: Asked
+    out: Path
+    resume: bool
+    overwrite: bool
+    new_data: bool
+    new_code: bool
+    quiet: bool = False
+
+    def run(self) -> Run:
+        """A run that was interrupted has not reached the step in its settings."""
+        if self.resume and self.overwrite:
+            raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
+        folder = RunFolder(self.out.expanduser())
+        with ExitStack() as stack:
+            # Every rank must learn the stored device before it can join the others.
+            resolved = resumed_settings(self.asked, folder.current()) if self.resume else new_settings(self.asked)
+            ranks = stack.enter_context(_joined(device_named(resolved.settings.device)))
+            self.quiet |= ranks.rank > 0
+            trainer = self._trainer(resolved, folder, ranks)
+            with ranks.together():  # only now, so that a wrong flag touches no file
+                if ranks.rank == 0:
+                    stack.enter_context(folder.locked())
+                self._require_room(folder, ranks)
+                if self.resume:  # read again, since another process may have gone on until the lock was free
+                    trainer.load(self._fitting(read_checkpoint(folder.current().checkpoint), trainer))
+            self._say(_described(trainer.settings, resolved.function))
+            expect_loose_solves(trainer.settings)
+            with counting(trainer.settings.steps, trainer.step, shown=not self.quiet) as report:
+                finished = train(trainer, folder, lambda own: report(own["step"], _losses(own)), is_new=not self.resume)
+        self._say(f"{'Finished' if finished else 'Stopped'} at step {trainer.step}. The run is saved in {folder.path}.")
+        run = Run.of(trainer, folder)
+        if trainer.setup.score is not None and not self.quiet:
+            self._say(f"Its score is {run.own_score():.3g}.")
+        return run
+
+    def _say(self, text: str | None) -> None:
+        if text and not self.quiet:
+            print(text, flush=True)
+
+    def _trainer(self, resolved: Resolved, folder: RunFolder, ranks: Ranks) -> Trainer:
+        with ranks.together():
+            validate(resolved.settings, ranks.size, folder.path)
+            self._require_room(folder, ranks)
+            with blamed_on_flags():
+                setup = setup_for(resolved.settings, ranks, resolved.function)
+                settings = self._with_what_was_read(setup, resolved.settings)
+                data = digest_of(setup, settings)
+        with blamed_on_flags():
+            trainer = Trainer(setup, settings)
+            with ranks.together():
+                self._say(None if self.resume else trainer.start_from_stored())
+        trainer.data = data
+        return trainer
+
+    def _with_what_was_read(self, setup: Setup, settings: Settings) -> Settings:
+        if not isinstance(setup, BuiltinSetup):
+            return settings
+        for dataset in () if self.quiet else setup.datasets:
+            self._say(dataset.describe())
+        return setup.with_what_was_read()
+
+    def _fitting(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        if state["step"] > trainer.settings.steps:
+            raise UsageError(f"The run is already at step {state['step']}. Give a larger --steps.")
+        if state["data"] not in (None, trainer.data) and not self.new_data:
+            raise UsageError(
+                f"The data in {trainer.settings.data} is not what this run trained on: files or labels were added, "
+                "removed or changed, or an earlier curvgan read them otherwise, as its changelog tells. Put it back, "
+                "or add --new-data to go on with it."
+            )
+        if (edited := edits_since(state["code"], trainer.settings)) and not self.new_code:
+            raise UsageError(
+                f"This run trained on other code: {', '.join(edited)} changed since. Undo that, or add --new-code to "
+                "go on with it."
+            )
+        if state["code"] is None and trainer.code:
+            self._say("The checkpoint has no record of your code, so it is taken to be unchanged.")
+        return state
+
+    def _require_room(self, folder: RunFolder, ranks: Ranks) -> None:
+        if ranks.rank == 0 and not self.resume and folder.own_files() and not self.overwrite:
+            raise UsageError(
+                f"{folder.path} already holds a run. Add --resume or --overwrite, or choose another --out."
+            )
+
+
+def _losses(record: Mapping[str, Any]) -> str:
+    return "  ".join(f"{player} {loss:.3f}" for player, loss in record["losses"].items())
+
+
+def _described(settings: Settings, function: Any) -> str:
+    names = "model", "width", "loss", "r1", "r2", "lr", *OWN_SETTINGS, "batch_size", "ema", "steps"
+    values = {name: getattr(settings, name) for name in names} | (settings.options or {})
+    if function is not None and not user_files.accepted(function, {"batch_size": None}):
+        del values["batch_size"]
+    used = (f"{name} {value}" for name, value in values.items() if value is not None and (value or name not in names))
+    return f"Training with {settings.optimizer}: {', '.join(used)}."
+
+
+def has_several_ranks() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def _joined(device: torch.device) -> Iterator[Ranks]:
+    """The process group that ``torchrun`` describes, if any."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if has_several_ranks() and not dist.is_initialized():
+            # Any optimizer imports this module. Imported later, its default arguments would keep the group's threads
+            # alive until the interpreter shuts down, and one that is still at work then aborts the process.
+            importlib.import_module("torch.distributed.nn")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+        yield Ranks(device)

@@ -1,0 +1,148 @@
+"""A model or an optimizer that was given as a Python object, as in a notebook, and whether it has changed."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from curvgan import losses
+from curvgan._errors import UsageError, first_line
+from curvgan._game.game import Game
+from curvgan._origins import is_users_module
+from curvgan._state.reachable import Reachable, Route
+from curvgan._training.setup import Setup
+from curvgan._training.user_code import Digests
+
+_MOST_ENTRIES = 1 << 20
+# Python adds these to a class as it goes, or they tell only where the class was written.
+_BOOKKEEPING = frozenset(
+    {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "__static_attributes__"}
+    | {"__abstractmethods__", "_abc_impl", "__dict__", "__weakref__", "__dataclass_fields__", "__dataclass_params__"}
+)
+
+
+class Live(str):
+    """It stands in the settings where a file's path would. It is stored as its text alone, such as ``<build>``.
+
+    Attributes:
+        digests: Of the code and the values that the object led to when it was given, by variable.
+    """
+
+    target: Any
+    digests: Digests
+    _in_this_process: Digests
+    _pickled = b""
+
+    @classmethod
+    def of(cls, target: object, name: str) -> "Live":
+        live = cls(name)
+        live.target = target
+        live.digests = live._in_this_process = live._present_digests()
+        return live
+
+    def steady_digests(self) -> Digests:
+        """Without what has changed since, such as a log that the model writes to. That is no edit of the user's."""
+        now = self._present_digests()
+        return {name: own for name, own in self.digests.items() if now.get(name) == self._in_this_process.get(name)}
+
+    def changes_since(self, stored: Mapping[str, str]) -> list[str]:
+        changed = [name for name, digest in stored.items() if self.digests.get(name) != digest]
+        return [name for name in changed if name in self.digests] or changed
+
+    def holds(self, game: Game) -> bool:
+        """Whether the game's players exist outside the model's function, so that every call gives the same ones."""
+        reachable = self._reachable()
+        found = {*map(id, reachable.values.values()), *(id(own) for _, own in reachable.objects)}
+        return not found.isdisjoint(map(id, [*game.members.values(), *game.parameters()]))
+
+    def _reachable(self) -> Reachable:
+        return Reachable({self.strip("<>"): self.target}, contents=_contents)
+
+    def _present_digests(self) -> Digests:
+        reachable, hashes = self._reachable(), defaultdict[str, Any](hashlib.sha256)
+        for route, value in (*reachable.values.items(), *reachable.objects):
+            if not any(step[1:] in _BOOKKEEPING for step in route.steps):
+                hashes[_variable_of(route)].update(route.label.encode() + _bytes_of(value))
+        return {name: own.hexdigest()[:16] for name, own in hashes.items()}
+
+    def pickled(self) -> bytes:
+        """For another process. Code of a notebook or of a script travels by value."""
+        import cloudpickle  # type: ignore[import-untyped]
+
+        try:
+            self._pickled = self._pickled or cloudpickle.dumps(self.target)
+        except Exception as error:
+            raise UsageError(
+                f"{self} cannot be sent to other processes ({first_line(error)}). Leave out --jobs."
+            ) from error
+        return self._pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (str(self), self.pickled(), self.digests)
+
+    def __deepcopy__(self, _: object) -> str:
+        """This is how ``dataclasses.asdict`` gets the plain text for a checkpoint."""
+        return str(self)
+
+
+def _received(name: str, pickled: bytes, digests: Digests) -> Live:
+    import cloudpickle
+
+    live = Live.of(cloudpickle.loads(pickled), name)
+    live.digests = digests
+    return live
+
+
+def _contents(found: object) -> Mapping[str, object]:
+    """What shapes a run inside the libraries' objects."""
+    if isinstance(found, Game):
+        return {**found.members, "loss": found.loss, "maximize": found.maximize}
+    if isinstance(found, DataLoader):
+        return {name: getattr(found, name) for name in ("dataset", "batch_size", "drop_last", "sampler", "collate_fn")}
+    if isinstance(found, Setup | Dataset) or type(found).__module__ == losses.__name__:
+        return vars(found)
+    if type(found).__module__ == "functools":  # a cached function, or a method with bound options
+        return {name: getattr(found, name) for name in ("__wrapped__", "keywords") if hasattr(found, name)}
+    return {}
+
+
+def _variable_of(route: Route) -> str:
+    """Such as ``DATA``, ``config.width`` or ``Mine.direction``."""
+    return ".".join(route.label.partition("[")[0].split(".")[:2])
+
+
+def _bytes_of(value: object) -> bytes:
+    """The same in every process. What a container or an object holds has routes of its own."""
+    if isinstance(value, Tensor):
+        entries = value.detach().cpu().resolve_conj().resolve_neg().contiguous().flatten()
+        return repr((value.shape, value.dtype)).encode() + entries.view(torch.uint8).numpy().tobytes()
+    if isinstance(value, np.ndarray):
+        spread = value.flat[:: value.size // _MOST_ENTRIES + 1]
+        return repr(value.shape).encode() + (b"" if value.dtype.hasobject else spread.tobytes())
+    return _text_of(value).encode(errors="backslashreplace")
+
+
+def _text_of(value: object) -> str:
+    if isinstance(value, CodeType):
+        return repr((value.co_code, value.co_names, _text_of(value.co_consts)))
+    if isinstance(value, FunctionType) and is_users_module(value.__module__ or ""):
+        return _text_of(value.__code__)
+    if isinstance(value, type) and is_users_module(value.__module__):
+        return repr(sorted(vars(value).keys() - _BOOKKEEPING))
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        return value.__qualname__
+    if isinstance(value, tuple | frozenset):
+        parts = list(map(_text_of, value))
+        return repr(parts if isinstance(value, tuple) else sorted(parts))
+    plain = int, float, complex, str, bytes, range, np.generic, PurePath, Enum, torch.dtype, torch.device
+    if isinstance(value, plain):
+        return repr(value)
+    return type(value).__name__ + (str(len(value)) if isinstance(value, list | dict | set) else "")

@@ -1,0 +1,84 @@
+"""``curvgan.load_run``."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from curvgan._errors import CurvganError, warn
+from curvgan._ranks import Ranks
+from curvgan._state.snapshot import Snapshot
+from curvgan._training.asked import Asked
+from curvgan._training.average import with_fitting_vectors
+from curvgan._training.building import device_named, setup_for
+from curvgan._training.live import Live
+from curvgan._training.reading import folder_of, read_run
+from curvgan._training.run import Run
+from curvgan._training.settings import names_an_object
+from curvgan._training.setup import Setup
+from curvgan._training.standing import Standing, left_as_found
+from curvgan._training.user_files import edits_since
+from curvgan._training.weights import load_weights
+
+# The objects that this process has trained as models, by the runs' folders, for as long as the user keeps them.
+_models: WeakValueDictionary[tuple[Path, str], object] = WeakValueDictionary()
+
+
+def remember_model(folder: Path, model: str | None) -> None:
+    if isinstance(model, Live) and not isinstance(model.target, tuple):
+        _models[folder.resolve(), str(model)] = model.target
+
+
+def load_run(
+    path: str | Path,
+    step: int | None = None,
+    *,
+    average: bool | None = None,
+    device: str | torch.device = "cpu",
+    model: str | Setup | Callable[..., Any] | None = None,
+) -> Run:
+    """Open a stored run. For a model of the user's own, this runs that model's file or function.
+
+    Args:
+        path: The run's folder, its ``checkpoint.pt``, or one of its snapshots.
+        step: One that ``--snapshot-every`` kept. By default the last.
+        average: ``True`` puts the moving average into the generator, and ``False`` leaves it unused. By default the
+            modules have the raw weights, and samples come from the average if there is one.
+        model: The run's model, if another process gave that to ``train`` as an object. Networks that exist outside
+            its function get the run's weights.
+    """
+    run = open_run(Path(path), step, average, device=str(device), model=model)
+    return run if model is None else run.restore()
+
+
+def open_run(path: Path, step: int | None, average: bool | None, **changes: Any) -> Run:
+    """``changes`` are settings to build the model with, where they are not ``None``."""
+    state, steps = read_run(path, step)
+    if average and not state["averaged_players"]:
+        raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")
+    settings, folder = state["settings"], folder_of(path.expanduser())
+    model = changes.pop("model", None) or _models.get((folder.path.resolve(), settings.model))
+    if model is not None and not isinstance(model, str):
+        model = Asked().having({"model": model}).settings["model"]
+    if isinstance(model, Live) or (model and names_an_object(settings.model)):
+        settings = dataclasses.replace(settings, model=model)
+    changes = {key: value for key, value in (changes | {"model": model}).items() if value is not None}
+    built = dataclasses.replace(settings, **changes)
+    place = device_named(built.device)
+    with Snapshot(device=place):
+        setup = setup_for(built, Ranks(place, enabled=False))
+    is_shared = isinstance(model, Live) and model.holds(setup.game)
+    with left_as_found(setup) if is_shared else nullcontext():
+        Standing(state["players"], state["state"]).put_into(setup)
+        averaged = {} if average is False else with_fitting_vectors(setup.game, state["averaged_players"])
+        if average:
+            load_weights(setup.game, averaged, whole=False)
+        run = Run(setup, settings, state | {"averaged_players": {} if average else averaged}, folder)
+    run.steps, run.edited_files = steps, edits_since(state["code"], built, ["model"])
+    if isinstance(model, Live) and run.edited_files and not is_shared:
+        warn(f"{', '.join(run.edited_files)} changed since this run trained, and its model is built as they are now.")
+    return run

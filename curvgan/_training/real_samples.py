@@ -1,0 +1,53 @@
+"""The real side of a run's score."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._errors import CurvganError
+from curvgan._scores.statistics import CHUNK, MOST_KEPT, digest_of
+from curvgan._torch_internals import tensors_in
+from curvgan._training.builtin import BuiltinSetup
+from curvgan._training.setup import Setup
+
+_PATIENCE = 200  # repeated rows in a row, beyond the number of distinct ones, after which the data counts as used up
+
+
+def shaped_like(samples: Tensor, batch: Any) -> Tensor | None:
+    """The first tensor of a batch whose rows have the samples' shape."""
+    rows = (t for t in tensors_in(batch) if t.is_floating_point() and t.dim() > 1 and len(t))
+    return next((t for t in rows if t[0].squeeze().shape == samples[0].squeeze().shape), None)
+
+
+def real_samples(setup: Setup, draw: Callable[[], Any], like: Tensor, count: int) -> Iterator[Tensor]:
+    """Up to ``count`` distinct ones, since a repeated image would be its own nearest neighbour."""
+    dataset = setup.datasets[0] if isinstance(setup, BuiltinSetup) and like.dim() == 4 else None
+    # Random batches would take many passes to meet a data set's last images.
+    is_whole = dataset is not None and (count >= len(dataset) or count > MOST_KEPT)
+    batches = dataset.shuffled(CHUNK) if dataset is not None and is_whole else _drawn(draw, like)
+    return (rows.view(-1, *like.shape[1:]).to(like.device) for rows in _distinct(batches, count))
+
+
+def _drawn(draw: Callable[[], Any], like: Tensor) -> Iterator[Tensor]:
+    while (rows := shaped_like(like, draw())) is not None:
+        yield rows
+    raise CurvganError(
+        f"No tensor of a batch is shaped like the samples, {tuple(like.shape[1:])}. Put the real ones in."
+    )
+
+
+def _distinct(batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
+    seen, repeats = set[int](), 0
+    for batch in batches:
+        new = []
+        for row in batch.detach().float().cpu():
+            repeats = repeats + 1 if (digest := digest_of(row)) in seen else 0
+            if not repeats and len(seen) < count:
+                seen.add(digest)
+                new.append(row)
+        if new:
+            yield torch.stack(new)
+        if len(seen) == count or repeats >= _PATIENCE + len(seen):
+            return

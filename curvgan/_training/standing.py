@@ -1,0 +1,51 @@
+"""Where a setup stands in its training: its players' weights and its state."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._state.snapshot import Snapshot
+from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._training.setup import Setup
+from curvgan._training.weights import load_weights, weights_of
+
+
+class Standing(NamedTuple):
+    players: Mapping[str, Any]
+    state: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Standing":
+        """A copy, which later steps leave alone."""
+        return cls(tree_map_only(Tensor, Tensor.clone, weights_of(setup.game)), setup.kept_state().stored())
+
+    def put_into(self, setup: Setup) -> None:
+        """In the dtype that the game has now."""
+        trained, built = tensors_in(self.players)[0].dtype, tensors_in(weights_of(setup.game))[0].dtype
+        state = self.state
+        if trained != built:
+            state = tree_map_only(Tensor, lambda tensor: tensor.to(built) if tensor.dtype == trained else tensor, state)
+        load_weights(setup.game, self.players)
+        setup.kept_state().resume(state)
+
+    def has_the_parameters_of(self, setup: Setup) -> bool:
+        """Buffers do not count, since any forward pass may change them."""
+        parameters = {own.data_ptr() for own in setup.game.parameters()}
+        pairs = zip(tensors_in(weights_of(setup.game)), tensors_in(self.players), strict=True)
+        return all(torch.equal(now, own.to(now)) for now, own in pairs if now.data_ptr() in parameters)
+
+
+@contextmanager
+def left_as_found(setup: Setup) -> Iterator[None]:
+    """For work on players that the user holds too."""
+    before = Standing.of(setup)
+    with Snapshot() as attributes:
+        attributes.keep_attribute([setup.game], "backend")
+        attributes.keep_attribute(setup.game.parameters(), "grad")
+        try:
+            yield
+        finally:
+            before.put_into(setup)
