@@ -65,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags.add_argument("--features", nargs="+", default=["random", WIDE], help="as in curvgan score")
     settings = flags.parse_args(arguments)
     del settings.rounds
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+    # A spawned process would start with this one's peak.
+    with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as pool:
         rows = [
             pool.submit(measured, name, count, settings.device).result()
             for name in settings.features

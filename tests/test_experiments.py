@@ -1,5 +1,6 @@
 import importlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -20,3 +21,26 @@ def test_quick_mode_writes_a_comparison(name, folder, tmp_path):
     assert {run["status"] for run in json.loads((tmp_path / folder / "compare.json").read_text())["runs"]} == {
         "finished"
     }
+
+
+def test_the_notebook_goes_the_whole_way(tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    text = (Path(__file__).parent.parent / "experiments/paper.ipynb").read_text(encoding="utf-8")
+    notebook = nbformat.reads(text.replace("QUICK = False", "QUICK = True"), as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    shown = [output.data for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
+    assert sum("image/png" in own or "<img" in own.get("text/html", "") for own in shown) == 6
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert ("18/18" in printed, "Warning" in printed, "\x1b" in printed) == (True, False, False)
+    out = tmp_path / "out/paper"
+    assert {path.stem for path in out.glob("*.pdf")} == {
+        "profile",
+        "curves",
+        "rates",
+        "sensitivity",
+        "samples",
+        "density",
+    }
+    runs = json.loads((out / "comparison/compare.json").read_text())["runs"]
+    assert [run["status"] for run in runs] == ["finished"] * 2 * (3 + 3 * 2)

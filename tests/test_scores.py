@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import curvgan
-from curvgan._scores import statistics
+from curvgan._scores import reference, statistics
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +74,8 @@ def test_data_that_is_sorted_by_class_scores_as_if_it_were_shuffled(monkeypatch)
 def test_what_is_held_does_not_grow_with_the_count(monkeypatch):
     monkeypatch.setattr(statistics, "MOST_KEPT", 200)
     alive, held, pairs = weakref.WeakSet(), [], []
-    monkeypatch.setattr(torch, "cdist", lambda a, b, cdist=torch.cdist: pairs.append(len(a) * len(b)) or cdist(a, b))
+    plain = reference.pair_scores
+    monkeypatch.setattr(reference, "pair_scores", lambda a, b: pairs.append(len(a) * len(b)) or plain(a, b))
 
     def stream():
         for _ in range(50):

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
 from curvgan._comparison.grid import as_words
@@ -55,7 +55,11 @@ def _floor(summary: Summary) -> float | None:
 def _finish(axes: Axes, summary: Summary, values: Sequence[float]) -> None:
     """Scores that span less than a factor of ten are easier to read on a linear scale."""
     is_wide = _floor(summary) is not None and bool(values) and max(values) > 10 * min(values)
-    axes.set(ylabel=plain(summary["measure"]), yscale="log" if is_wide else "linear")
+    axes.set(ylabel=plain(textwrap.fill(summary["measure"], 36, break_on_hyphens=False)), yscale="log" if is_wide else "linear")
+    if is_wide and max(values) < 100 * min(values):  # powers of ten alone would be too few
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -139,8 +143,8 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
         axes.plot(places, median, **style)
         axes.vlines(places, least, np.where(np.isnan(most), median, most), color=style["color"], linewidth=1)
         # A cross at the top marks a value at which a seed failed.
-        failed, on_top = places[np.isnan(most)], axes.get_xaxis_transform()
-        axes.plot(failed, [1] * len(failed), "x", color=style["color"], transform=on_top, clip_on=False)
+        for place in places[np.isnan(most)]:
+            axes.plot(place, 0.98, "x", color=style["color"], transform=axes.get_xaxis_transform())
         drawn += [score for score in (*least, *most) if not math.isnan(score)]
     ticks = [plain(value) if isinstance(value, str) else f"{value:g}" for value in values]
     axes.set_xticks(range(len(values)), ticks, rotation=30 if len("  ".join(ticks)) > 36 else 0)
@@ -165,7 +169,7 @@ def rates(summary: Summary) -> Plot:
         shade = 0.65 - 0.5 * float(scale(max(cell["median"] or 0, low)))
         colours[row, column] = colormaps["Blues"](shade) if survives else colormaps["Oranges"](0.3)
         verdict = max(cell["failures"], key=cell["failures"].get, default="") if not survives else ""
-        text = f"{number(cell['median'], '.2g')}\n{verdict or '{survived} of {runs}'.format(**cell)}"
+        text = f"{number(cell['median'], '.3g')}\n{verdict or '{survived} of {runs}'.format(**cell)}"
         axes.text(column, row, text, ha="center", va="center", fontsize="small")
     axes.imshow(colours, aspect="auto", interpolation="none")
     axes.set_xticks(range(len(columns)), [f"{rate:g}" for rate in columns])
@@ -183,7 +187,7 @@ def samples(summary: Summary) -> Plot | None:
     for cell in best_cells(summary):
         run = runs_of(summary, cell)[cell["runs"] // 2]
         if (path := RunFolder(Path(run["folder"])).sample_at(run["steps"])).exists():
-            shown.append((f"{_name(cell['method'])}\n{_setting(cell)}\nscore {run['score']:.2g}", path))
+            shown.append((f"{_name(cell['method'])}\n{_setting(cell)}\nscore {run['score']:.3g}", path))
     if not shown:
         return None
     rows = math.ceil(len(shown) / _PANELS_IN_A_ROW)

@@ -1,6 +1,7 @@
 """Distances between two clouds of features."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from statistics import stdev
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 NEIGHBOURS = 3
 _CHUNK = 500
+_PARTS = 5
 
 
 class Gaussian(NamedTuple):
@@ -28,30 +30,64 @@ def frechet_distance(first: Gaussian, second: Gaussian) -> float:
     return max(float((first.mean - second.mean).square().sum() + spreads - 2 * overlap), 0.0)
 
 
-def kid(x: Tensor, y: Tensor, parts: int = 5) -> tuple[float, float]:
-    """The unbiased squared MMD under the kernel ``(a.b / d + 1)^3``, and a standard error from disjoint parts."""
-
-    def mean_kernel(a: Tensor, b: Tensor) -> float:
-        total = sum(float((rows @ b.T / a.shape[1] + 1).pow(3).sum()) for rows in a.split(_CHUNK))
-        if a is b:
-            return (total - float((a.square().mean(1) + 1).pow(3).sum())) / (len(a) * (len(a) - 1))
-        return total / (len(a) * len(b))
-
-    def mmd(a: Tensor, b: Tensor) -> float:
-        return mean_kernel(a, a) + mean_kernel(b, b) - 2 * mean_kernel(a, b)
-
-    estimates = torch.tensor([mmd(a, b) for a, b in zip(x.tensor_split(parts), y.tensor_split(parts), strict=True)])
-    return mmd(x, y), float(estimates.std()) / parts**0.5
+class PairScores(NamedTuple):
+    kid: float
+    kid_error: float
+    precision: float
+    recall: float
 
 
-def share_within(points: Tensor, cloud: Tensor) -> float:
-    """Of the points, those that are nearer to some member of the cloud than its third neighbour is."""
+def pair_scores(real: Tensor, fake: Tensor) -> PairScores:
+    """KID's error comes from disjoint parts. A point lies among a cloud if it is within some member's radius."""
+    of_real, of_fake = _within(real), _within(fake)
+    across, among_real, among_fake = 0.0, torch.zeros_like(of_fake.radii, dtype=torch.bool), []
+    for block, radii in zip(_blocks(real, fake), of_real.radii.split(_CHUNK), strict=True):
+        across += block.kernel_sum / (len(real) * len(fake))
+        among_real |= (block.squared_distances <= radii[:, None]).any(0)
+        among_fake.append((block.squared_distances <= of_fake.radii).any(1))
+    parts = [_kid(*pair) for pair in zip(real.tensor_split(_PARTS), fake.tensor_split(_PARTS), strict=True)]
+    return PairScores(
+        kid=of_real.mean_kernel + of_fake.mean_kernel - 2 * across,
+        kid_error=stdev(parts) / _PARTS**0.5,
+        precision=int(among_real.sum()) / len(fake),
+        recall=int(torch.cat(among_fake).sum()) / len(real),
+    )
 
-    def distances(of: Tensor) -> Iterable[Tensor]:
-        return (torch.cdist(rows, cloud) for rows in of.split(_CHUNK))
 
-    radii = torch.cat([part.kthvalue(NEIGHBOURS + 1, 1).values for part in distances(cloud)])
-    return float(torch.cat([(part <= radii).any(1) for part in distances(points)]).double().mean())
+class _Block(NamedTuple):
+    """Some rows of one cloud against all of another. The kernel is ``(a.b / d + 1)^3``."""
+
+    kernel_sum: float
+    squared_distances: Tensor
+
+
+def _blocks(first: Tensor, second: Tensor) -> Iterator[_Block]:
+    """One matrix product serves both the kernel and the distances."""
+    lengths = second.square().sum(1)
+    for rows in first.split(_CHUNK):
+        products = rows @ second.T
+        kernel_sum = float((products / first.shape[1]).add_(1).pow_(3).sum())
+        yield _Block(kernel_sum, products.mul_(-2).add_(lengths).add_(rows.square().sum(1, keepdim=True)))
+
+
+class _Within(NamedTuple):
+    """The kernel's mean over pairs of different points, and each point's squared distance to its third neighbour."""
+
+    mean_kernel: float
+    radii: Tensor
+
+
+def _within(cloud: Tensor) -> _Within:
+    total, radii = -float((cloud.square().mean(1) + 1).pow(3).sum()), []
+    for block in _blocks(cloud, cloud):
+        total += block.kernel_sum
+        radii.append(block.squared_distances.topk(min(NEIGHBOURS + 1, len(cloud)), largest=False).values[:, -1])
+    return _Within(total / (len(cloud) * (len(cloud) - 1)), torch.cat(radii))
+
+
+def _kid(real: Tensor, fake: Tensor) -> float:
+    across = sum(block.kernel_sum for block in _blocks(real, fake)) / (len(real) * len(fake))
+    return _within(real).mean_kernel + _within(fake).mean_kernel - 2 * across
 
 
 def sliced_distance(first: Tensor, second: Tensor) -> float:

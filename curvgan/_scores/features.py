@@ -125,6 +125,7 @@ def _random_features(device: torch.device) -> Features:
 
     def features(images: Tensor) -> Tensor:
         x, found = F.interpolate(images, min(max(images.shape[-1], 16), 64), mode="bilinear", antialias=True), []
+        x = x.contiguous(memory_format=torch.channels_last)  # in which a CPU pools several times as fast
         for kernel in kernels:
             x = F.conv2d(x, (kernel - kernel.mean((1, 2, 3), True) * 0.9).to(device), padding=1).relu()
             found.append(F.adaptive_avg_pool2d(x, 2).flatten(1))

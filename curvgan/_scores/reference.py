@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError, NotFiniteError, warn
 from curvgan._precision import widened
-from curvgan._scores.distances import NEIGHBOURS, Gaussian, frechet_distance, kid, share_within, sliced_distance
+from curvgan._scores.distances import NEIGHBOURS, Gaussian, frechet_distance, pair_scores, sliced_distance
 from curvgan._scores.features import INCEPTION, FeatureChoice, feature_network
 from curvgan._scores.statistics import MOST_KEPT, Statistics, in_chunks, remembered_statistics, statistics_of
 from curvgan._text import Block, Record, Table, TableReport, number
@@ -104,16 +104,12 @@ class Reference:
         first, second = gaussian(real), gaussian(fake)
         distance = frechet_distance(first, second) if first and second else None
         x, y = ((widened(side.kept) - centre).div_(scale) for side in (real, fake))
-        value, error = kid(x, y)
         return Scores(
             features=self._network.name,
             real_count=real.size,
             fake_count=fake.size,
             frechet_distance=distance,
-            kid=value,
-            kid_error=error,
-            precision=share_within(y, x),
-            recall=share_within(x, y),
+            **pair_scores(x, y)._asdict(),
             sliced_distance=sliced_distance(real.projections, fake.projections),
         )
 

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import io
+import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -100,15 +101,13 @@ class _UniformChoice:
 
     def __init__(self) -> None:
         self._first: list[Tensor] = []
-        self._seen, self._generator = 0, torch.Generator().manual_seed(0)
+        self._seen, self._generator = 0, random.Random(0)
 
     def add(self, rows: Tensor) -> None:
         room = max(MOST_KEPT - self._seen, 0)
         self._first += [rows[:room]] if room else []
-        counts = torch.arange(self._seen + 1, self._seen + len(rows) + 1)[room:]
-        places = (torch.rand(len(counts), generator=self._generator, dtype=torch.float64) * counts).long().tolist()
-        for row, place in zip(rows[room:], places, strict=True):
-            if place < MOST_KEPT:
+        for count, row in enumerate(rows[room:], self._seen + room + 1):
+            if (place := self._generator.randrange(count)) < MOST_KEPT:
                 self.rows()[place] = row
         self._seen += len(rows)
 
