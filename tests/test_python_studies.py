@@ -1,8 +1,11 @@
 """``curvgan.train`` and ``curvgan.compare``, with models and methods that no file holds."""
 
+import argparse
+import collections
 import csv
 import io
 import json
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -97,6 +100,46 @@ def test_an_edited_cell_is_never_mixed_with_what_ran_before(old, new, name):
     assert medians(curvgan.compare(edited["bowl"], [edited["Scaled"]], redo=True, **options)) != [0.5**4]
 
 
+def test_an_edit_shows_beside_an_entry_that_training_changes():
+    config = {"start": 1, "builds": 0}
+
+    def build():
+        config["builds"] += 1
+        return notebook()["bowl"](config["start"])
+
+    curvgan.train(build, steps=1, out="run")
+    curvgan.train(build, steps=2, out="run", resume=True)
+    config["start"] = 2
+    with pytest.raises(curvgan.CurvganError, match=r"other code: config\['start'\] changed"):
+        curvgan.train(build, steps=3, out="run", resume=True)
+    with pytest.warns(curvgan.CurvganWarning, match="changed since this run trained"):
+        curvgan.load_run("run")
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, collections.UserDict])
+def test_an_edit_shows_inside_a_librarys_configuration(kind):
+    def train(**options):
+        config = kind(**options)
+        curvgan.train(lambda: points(config.size if kind is argparse.Namespace else config["size"]), **place)
+
+    place = {"out": "run", "steps": 1}
+    train(size=4)
+    place["resume"] = True
+    train(size=4)
+    with pytest.raises(curvgan.CurvganError, match=r"config\.size changed"):
+        train(size=5)
+
+
+def test_an_interrupt_saves_the_run_and_is_passed_on():
+    def build():
+        setup = points()
+        return curvgan.Setup(setup.game, lambda: signal.raise_signal(signal.SIGINT) or setup.batches())
+
+    with pytest.raises(KeyboardInterrupt):
+        curvgan.train(build, steps=5, out="run")
+    assert curvgan.load_run("run").step == 1
+
+
 def test_a_functions_own_defaults_are_kept_unless_they_are_overridden():
     def seen(run):
         batch = run.batches()()[0]
@@ -146,6 +189,12 @@ def test_a_grid_has_the_closed_form_and_a_method_skips_what_it_lacks():
         assert cell["median"] == pytest.approx((1 - cell["lr"] * factor * cell["options"]["curvature"]) ** 4)
     assert (comparison.best().own_score(), comparison.best("plain").own_score()) == (0.25**4, 0.5**4)
     assert comparison.best("ours").settings.options["factor"] == 1.5
+
+
+def test_betas_go_to_those_methods_whose_base_is_adam():
+    methods = ["adam", "consensus", {"optimizer": "sga", "base": "adam"}, "cgd"]
+    table = curvgan.compare(notebook()["bowl"], methods, grid={"betas": [(0, 0.9)]}, seeds=1, **BRIEF).table
+    assert [cell["options"] for cell in table] == [{"betas": [0, 0.9]}, {}] * 2
 
 
 def test_a_setup_starts_every_run_from_its_own_weights_and_gets_them_back():
@@ -247,6 +296,7 @@ def test_fixed_noise_is_scored_once_and_not_as_many_samples():
         (lambda: curvgan.compare(points, grid={"ema": [0.9]}, ema=0.5), "also in `grid`"),
         (lambda: curvgan.compare(points, grid={"lr": range(1, 5000)}), "29,994 runs"),
         (lambda: curvgan.compare(points, [notebook()["Scaled"], notebook()["Scaled"]]), "a name of its own"),
+        (lambda: curvgan.compare(points, grid={"lam": range(10**12)}), "more values of 'lam' than the limit"),
         (lambda: curvgan.compare(points, ["sga --lam 1"]), "Give a dict"),
         (lambda: curvgan.compare(points(), jobs=2, count=20), "leave out `jobs`"),
     ],

@@ -115,6 +115,17 @@ def test_the_real_side_is_cached_by_its_contents_and_by_what_the_network_does():
     assert rows_seen(real) > 400
 
 
+@pytest.mark.usefixtures("undrawn")
+def test_a_run_is_scored_against_all_its_data_and_by_a_function_in_a_file():
+    pixels = np.random.default_rng(0).integers(256, size=(150, 16, 16), dtype=np.uint8)
+    np.save("images.npy", pixels)
+    Path("own.py").write_text("def corner(images):\n    return images[:, 0, 0, :3]")
+    run = curvgan.train(data="images.npy", width=2, image_size=16, steps=1)
+    found = run.score("own.py:corner", 130, real_count=1000)
+    expected = frechet_by_scipy(run.sample(130)[:, 0, 0, :3], torch.tensor(pixels[:, 0, :3] / 127.5 - 1))
+    assert (found.real_count, found.frechet_distance) == (150, pytest.approx(expected, rel=1e-5))
+
+
 def test_images_score_the_same_however_they_are_given():
     pixels = torch.randint(256, (2, 20, 1, 16, 16), dtype=torch.uint8)
     expected = curvgan.score(*(pixels / 127.5 - 1)).to_dict()

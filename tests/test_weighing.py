@@ -54,6 +54,15 @@ def test_a_module_that_loses_runs_plainly_at_those_shapes_and_is_weighed_again(p
     assert train(D, calls=10).compiled_calls > report.compiled_calls + 2
 
 
+def test_a_profile_times_no_call_that_is_being_weighed(plain_takes, monkeypatch):
+    plain_takes(1.0)
+    D, weighed = curvgan.compile(nn.Sequential(nn.Linear(3, 2), nn.Tanh())), []
+    monkeypatch.setattr(weighing.Verdict, "next_call", lambda verdict: weighed.append(verdict))
+    curvgan.profile(lambda x: D(x).sum().backward(), torch.randn(4, 3), backend="as written")
+    assert weighed == []
+    assert train(D, calls=1).compiled_calls > len(weighed) == 1
+
+
 def test_strict_and_deterministic_runs_are_never_weighed(plain_takes):
     plain_takes(0.0)
     assert train(curvgan.compile(nn.Linear(3, 2), strict=True)).compiled_calls == CALLS - 1

@@ -103,7 +103,7 @@ class Sample(_OnARun):
 class Score(_OnARun):
     """Compare a run's samples with its data: the Fréchet distance, KID, precision and recall.
 
-    A model with a score of its own gives that, unless --features is given."""
+    A model with a score of its own gives that, and the others only with --features."""
 
     features: str | None = None
     """random (the default: fixed random convolutions), pixels, inception for FID, a Hugging Face model such as
@@ -121,13 +121,15 @@ class Score(_OnARun):
         require_writable("--json", self.json)
         require_writable("--csv", self.csv)
         run = self.load()
+        result: dict[str, object] = {}
         with blamed_on_flags():
-            if self.features is None and (own := run.own_score()) is not None:
-                text, result = f"{self.folder} at step {run.step} has the score {own:.4g}.", {"score": own}
-            else:
+            if (own := run.own_score()) is not None:
+                print(f"{self.folder} at step {run.step} has the score {own:.4g}.")
+                result["score"] = own
+            if own is None or (self.features and run.has_samples):
                 scores = run.score(self.features or "random", self.count, real_count=self.real_count, seed=self.seed)
-                text, result = f"{self.folder} at step {run.step}: {scores.text(width=None)}", scores.to_dict()
-        print(text)
+                print(f"{self.folder} at step {run.step}: {scores.text(width=None)}")
+                result |= scores.to_dict()
         record = {"run": str(self.folder), "step": run.step, "seed": self.seed, **result}
         write_json(self.json, {"format_version": 1, **record})
         as_csv([record], self.csv)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from curvgan._comparison.grid import Method, as_flags, as_words
 from curvgan._errors import UsageError
 from curvgan._scores.features import FeatureChoice, name_of
-from curvgan._training.asked import Asked, optimizer_of
+from curvgan._training.asked import Asked, as_plain, optimizer_of
 from curvgan._training.calls import as_a_python_call, fresh_folder
 from curvgan._training.entry import Model
 from curvgan._training.live import Live
@@ -71,14 +71,14 @@ def compare(
             grid=grid or {},
             rates=rates,
             seeds=seeds,
-            seconds=seconds,
-            steps=steps,
-            jobs=jobs,
-            evaluations=evaluations,
+            seconds=as_plain(seconds),
+            steps=as_plain(steps),
+            jobs=as_plain(jobs),
+            evaluations=as_plain(evaluations),
             features=Live.of(features, name_of(features)) if callable(features) else str(features),
-            count=count,
+            count=as_plain(count),
             rank_by=rank_by,
-            threshold=threshold,
+            threshold=as_plain(threshold),
             redo=redo,
             out=fresh_folder("comparison") if out is None else Path(out),
             quiet=quiet,

@@ -55,7 +55,10 @@ def _floor(summary: Summary) -> float | None:
 def _finish(axes: Axes, summary: Summary, values: Sequence[float]) -> None:
     """Scores that span less than a factor of ten are easier to read on a linear scale."""
     is_wide = _floor(summary) is not None and bool(values) and max(values) > 10 * min(values)
-    axes.set(ylabel=plain(textwrap.fill(summary["measure"], 36, break_on_hyphens=False)), yscale="log" if is_wide else "linear")
+    axes.set(
+        ylabel=plain(textwrap.fill(summary["measure"], 36, break_on_hyphens=False)),
+        yscale="log" if is_wide else "linear",
+    )
     if is_wide and max(values) < 100 * min(values):  # powers of ten alone would be too few
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")

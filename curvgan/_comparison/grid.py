@@ -10,11 +10,14 @@ from curvgan._errors import UsageError
 from curvgan._training import user_files
 from curvgan._training.asked import FIELDS, Asked
 from curvgan._training.building import function_of, is_builtin
-from curvgan._training.optimizers import BASES, OWN_SETTINGS, keyword_options, kind_of, takes_a_base
+from curvgan._training.optimizers import BASES, OWN_SETTINGS, default_base, keyword_options, kind_of, takes_a_base
+from curvgan._training.recipes import recipe_for
+from curvgan._training.settings import Settings
 from curvgan._training.usage import flag
 
 Axes = dict[str, list[Any]]
 Place = dict[str, Any]
+MAX_RUNS = 10_000
 RATES = "lr", "lr_g", "lr_d", "player_lr"
 _NOT_PASSED_ON = {
     "optimizer": "Name it in --methods.",
@@ -92,7 +95,9 @@ def _checked(grid: Mapping[str, Iterable[Any]]) -> Axes:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise UsageError(f"--grid has {name!r}: {values!r}. Give a list of values, or leave it out of the grid.")
         by_words: dict[str, Any] = {}
-        for value in values:
+        for count, value in enumerate(values):
+            if count == MAX_RUNS:
+                raise UsageError(f"--grid has more values of {name!r} than the limit of {MAX_RUNS:,} runs. Give fewer.")
             asked = Asked().having({name: value})
             plain = {**asked.settings, **asked.options}[name]
             known = by_words.setdefault(as_words(plain), plain)
@@ -113,7 +118,8 @@ def _has(method: Method, name: str) -> bool:
     kind, settings = kind_of(method.optimizer), method.asked.settings
     names = {parameter.name for parameter in keyword_options(kind)}
     if takes_a_base(kind):
-        base = method.optimizer if method.optimizer in BASES else settings.get("base", "adam")
+        recipe = recipe_for(Settings(**{**settings, "optimizer": method.optimizer}), set(settings))
+        base = settings.get("base") or recipe.get("base") or default_base(method.optimizer)
         names |= {"betas"} if base == "adam" else set()
         names |= set() if method.optimizer in BASES else {"base"}
     names |= {"critic_steps"} if kind is optim.Alternating else set()

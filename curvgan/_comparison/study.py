@@ -8,13 +8,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from curvgan._comparison.grid import Method, Place, axes_of, count_of, places_in
+from curvgan._comparison.grid import MAX_RUNS, Method, Place, axes_of, count_of, places_in
 from curvgan._comparison.jobs import run_jobs
 from curvgan._comparison.origin import Origin, shares_its_players
 from curvgan._comparison.report import FIGURES, Comparison
@@ -31,7 +32,6 @@ from curvgan._training.settings import MODEL_FLAGS, Settings
 from curvgan._training.usage import blamed_on_flags, require_count, require_writable
 from curvgan.measure import environment
 
-MAX_RUNS = 10_000
 FORMAT_VERSION = 2
 _REPORTS = "compare.json", "table.txt", "table.csv", *(f"{n}.{end}" for n in FIGURES for end in ("png", "pdf", "svg"))
 Record = dict[str, Any]
@@ -68,6 +68,7 @@ class Study:
     quiet: bool = False
     _measures: dict[str, tuple[str, str]] = field(default_factory=dict)  # by model: a method, and its score's name
     _shares_players: bool = False
+    _device: torch.device = field(init=False)
 
     def run(self) -> Comparison:
         self.out = self.out.expanduser()
@@ -81,7 +82,7 @@ class Study:
             records[place] = record
         summary = {
             "format_version": FORMAT_VERSION,
-            "environment": environment(torch.device(trials[0].settings.device)) | {"threads": threads},
+            "environment": environment(self._device) | {"threads": threads},
             "same_start": self._shares_players,
             **summarise(trials, [record for record in records if record], self.threshold),
         }
@@ -153,7 +154,7 @@ class Study:
     def _whole_grid(self) -> Mapping[str, Iterable[Any]]:
         if not isinstance(self.grid, Mapping):
             raise UsageError("--grid must be a dict of lists, such as {'lr': [1e-3, 3e-3]}.")
-        rates = list(self.rates) if isinstance(self.rates, Iterable) else [self.rates]
+        rates = list(islice(self.rates, MAX_RUNS + 1)) if isinstance(self.rates, Iterable) else [self.rates]
         if rates and "lr" in self.grid:
             raise UsageError("--rates is the same as lr in --grid. Give one of them.")
         return {**self.grid, "lr": rates} if rates else self.grid
@@ -161,7 +162,7 @@ class Study:
     def _seeds(self) -> Sequence[int]:
         if isinstance(self.seeds, Integral):
             return range(self.seeds)
-        seeds: list[Any] = list(self.seeds) if isinstance(self.seeds, Iterable) else [None]
+        seeds: list[Any] = list(islice(self.seeds, MAX_RUNS + 1)) if isinstance(self.seeds, Iterable) else [None]
         if not all(isinstance(seed, Integral) for seed in seeds):
             raise UsageError(f"--seeds must be a count or a list of integers, not {self.seeds!r}.")
         return list(dict.fromkeys(map(int, seeds)))
@@ -188,6 +189,7 @@ class Study:
             with trainer_for(settings) as trainer:
                 origin = Origin.of(trainer, rules.features)
                 self._shares_players |= shares_its_players(trainer)
+                self._device = trainer.game.members.device()
                 trainer.start_from_stored()
                 if model not in self._measures:
                     point = rules.scorer()(Run.of(trainer, RunFolder(self.out)), trainer.setup)

@@ -11,7 +11,7 @@ import torch
 
 from curvgan import _rules
 from curvgan._compiler import obstacles
-from curvgan._compiler.timing import STOPWATCH, is_switched_off
+from curvgan._compiler.timing import is_profiled, is_switched_off
 from curvgan._errors import warn
 from curvgan._intercept import OnEachCall, Welcoming
 from curvgan._rules.penalties import NO_GRAPH
@@ -63,7 +63,7 @@ class Compilation:
         if compiler.options.is_weighed and not (is_checkpointing() or torch.are_deterministic_algorithms_enabled()):
             verdict = compiler.scales.verdict_for(args, kwargs)
             was_plain = verdict.is_plain
-            cost = None if STOPWATCH.get() else verdict.next_call()  # a profile's instruments would tip the scales
+            cost = None if is_profiled() else verdict.next_call()
             if verdict.is_plain:
                 if not was_plain:
                     compiler.ledger.note(obstacles.NO_GAIN, obstacles.users_place())

@@ -154,7 +154,8 @@ class Attribution(LayerTracker):
 
     def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "call").strip("_")
-        if self.current is not None or name in ("get", "grad", "backward") or in_custom_forward() or in_backward():
+        has_no_row = name in ("get", "grad", "backward") or name.startswith("record_function")
+        if self.current is not None or has_no_row or in_custom_forward() or in_backward():
             return func(*args, **kwargs)
         with self.inside(self._function(name)):
             return func(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import dis
 import random
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -191,7 +192,9 @@ class Reachable:
         if isinstance(owner, nn.Module):
             kinds = "parameters", "buffers", "modules", "forward_hooks", "forward_pre_hooks"
             tables += [table for kind in kinds for table in registries([owner], kind) if isinstance(table, dict)]
-        elif not isinstance(owner, SimpleNamespace | FunctionType) and not is_users_module(type(owner).__module__):
+        elif not isinstance(owner, SimpleNamespace | Namespace | FunctionType) and not is_users_module(
+            type(owner).__module__
+        ):
             is_ours = type(owner).__module__.startswith("curvgan.")
             for name, value in list(tables[0].items()):
                 if isinstance(value, Tensor | nn.Module) or (is_ours and name in ("__wrapped__", "functions")):

@@ -67,7 +67,7 @@ class Asked(NamedTuple):
             raise UsageError(
                 f"{name} is filled in by the run. Give each option as a keyword of its own, as in lam=0.1."
             )
-        settings = _validated({name: _plain(value) for name, value in given.items() if name in FIELDS})
+        settings = _validated({name: as_plain(value) for name, value in given.items() if name in FIELDS})
         options = {name: _storable(name, value) for name, value in given.items() if name not in FIELDS}
         return Asked({**self.settings, **settings}, {**self.options, **options}, self.flags)
 
@@ -111,7 +111,7 @@ def optimizer_of(given: object) -> tuple[str, dict[str, Any]]:
             f"The optimizer is a {type(given).__name__}. Give a name, or a subclass of optim.DirectionOptimizer "
             "itself, since each run builds its own. Options can be keywords, or be bound by functools.partial."
         )
-    objects = {name: value for name, value in bound.items() if name not in FIELDS and not _is_storable(_plain(value))}
+    objects = {name: value for name, value in bound.items() if name not in FIELDS and not _is_storable(as_plain(value))}
     stored = {name: value for name, value in bound.items() if name not in objects}
     if objects:
         members = {"__init__": partialmethod(kind.__init__, **objects), "__module__": "__main__"}
@@ -125,14 +125,15 @@ def _is_a_method(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
+    """As JSON can hold it, where it is a path, a device, a dtype, or a number of NumPy or PyTorch."""
     if isinstance(value, PurePath | torch.device):
         return str(value)
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, np.generic) or (isinstance(value, torch.Tensor) and not value.dim()):
         return value.item()
-    return tuple(map(_plain, value)) if isinstance(value, tuple | list) else value
+    return tuple(map(as_plain, value)) if isinstance(value, tuple | list) else value
 
 
 def _is_storable(value: object) -> bool:
@@ -140,12 +141,12 @@ def _is_storable(value: object) -> bool:
 
 
 def _storable(name: str, value: object) -> object:
-    if isinstance(value, torch.dtype | torch.device) or not _is_storable(_plain(value)):
+    if isinstance(value, torch.dtype | torch.device) or not _is_storable(as_plain(value)):
         raise UsageError(
             f"{name} is a {type(value).__name__}, which a run's config.json cannot hold. Bind it to the model's "
             f"function or to the method with functools.partial(..., {name}=...)."
         )
-    return _plain(value)
+    return as_plain(value)
 
 
 def _validated(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A model or an optimizer that was given as a Python object, as in a notebook, and whether it has changed."""
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import Enum
+from itertools import islice
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
@@ -22,6 +24,7 @@ from curvgan._training.setup import Setup
 from curvgan._training.user_code import Digests
 
 _MOST_ENTRIES = 1 << 20
+_MOST_KEYS = 1000
 # Python adds these to a class as it goes, or they tell only where the class was written.
 _BOOKKEEPING = frozenset(
     {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__", "__static_attributes__"}
@@ -109,14 +112,17 @@ def _contents(found: object) -> Mapping[str, object]:
         return {name: getattr(found, name) for name in ("dataset", "batch_size", "drop_last", "sampler", "collate_fn")}
     if isinstance(found, Setup | Dataset) or type(found).__module__ == losses.__name__:
         return vars(found)
+    if isinstance(found, Mapping) and not isinstance(found, dict):  # such as a library's configuration
+        return {str(key): found[key] for key in islice(found, _MOST_KEYS)}
     if type(found).__module__ == "functools":  # a cached function, or a method with bound options
         return {name: getattr(found, name) for name in ("__wrapped__", "keywords") if hasattr(found, name)}
     return {}
 
 
 def _variable_of(route: Route) -> str:
-    """Such as ``DATA``, ``config.width`` or ``Mine.direction``."""
-    return ".".join(route.label.partition("[")[0].split(".")[:2])
+    """Such as ``DATA``, ``config['width']`` or ``Mine.direction``."""
+    found = re.match(r"[^.\[]*(\.[^.\[]+|\['[^']*'\])?", route.label)
+    return found[0] if found else route.label
 
 
 def _bytes_of(value: object) -> bytes:

@@ -212,7 +212,7 @@ class SpectrumHistory(TableReport):
 
 
 def _with_error(found: Trace) -> str:
-    return f"{found.value:.3g} ± {found.error:.2g}"
+    return f"{found.value:,.0f} ± {found.error:,.0f}" if found.error >= 10 else f"{found.value:.4g} ± {found.error:.2g}"
 
 
 def _shown(value: complex) -> str:
