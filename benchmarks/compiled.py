@@ -17,7 +17,8 @@ from curvgan.measure import interleaved, peak_bytes, relative_error
 def dcgan_game(settings: argparse.Namespace, batch_size: int, backend: Any) -> curvgan.Game:
     torch.manual_seed(0)
     G, D = curvgan.models.dcgan(width=settings.width)
-    G, D = G.to(settings.device), D.to(settings.device)
+    G = G.to(settings.device)
+    D = D.to(settings.device)
     noise = torch.randn(batch_size, *G.latent_shape, device=settings.device)
     return curvgan.Game({"G": G, "D": D}, lambda: F.softplus(D(G(noise))).mean(), maximize="G", backend=backend)
 
@@ -57,7 +58,8 @@ def precision(settings: argparse.Namespace, vector: Tensor) -> list[Record]:
     ms = interleaved(
         {name: partial(b.__matmul__, vector) for name, b in blocks.items()}, settings.device, rounds=settings.rounds
     )
-    steps, iterations = {}, {}
+    steps = {}
+    iterations = {}
     for name, game in games.items() if settings.solve else ():
         before = curvgan.analysis.weights(game)
         iterations[name] = curvgan.optim.ACGD(game, lr=1e-4, rtol=1e-2).step().iterations

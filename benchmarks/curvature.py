@@ -69,14 +69,16 @@ def _eig(matrix: Tensor, eigenvectors: bool) -> tuple[Tensor, Tensor]:
 
 def rows_for(problem: Problem, settings: Any) -> dict[str, Record]:
     """Each timed call starts from the network and the batch, so it includes the forward pass and the gradient."""
-    device, products = settings.device, settings.products
+    device = settings.device
+    products = settings.products
     torch.manual_seed(0)
     network = problem.network(settings.width).to(device)
     images, labels = (t.to(device) for t in curvgan.data.fashion_mnist(settings.batch_size, size=32, channels=3))
     for _ in range(30):  # for the running statistics, since PyHessian works in eval mode
         network(images)
     network.eval()
-    twin, largest = copy.deepcopy(network), dict[str, float]()
+    twin = copy.deepcopy(network)
+    largest: dict[str, float] = {}
 
     def theirs(task: str) -> None:
         twin.zero_grad()

@@ -62,7 +62,8 @@ def logged() -> Trainer:
     D = DomainCritic()
 
     def step() -> dict[str, float]:
-        real, domains = torch.randn(16, 3, 32, 32, requires_grad=True), torch.randint(10, (16,))
+        real = torch.randn(16, 3, 32, 32, requires_grad=True)
+        domains = torch.randint(10, (16,))
         scores = D(real, domains)
         real_loss = F.softplus(-scores).mean()
         real_loss.backward(retain_graph=True)
@@ -94,8 +95,10 @@ class ScaledConvolution(nn.Module):
 
     def __init__(self, width: int, new_width: int, *, halves: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.randn(new_width, width, 3, 3)), nn.Parameter(torch.zeros(new_width))
-        self.scale, taps = np.sqrt(1 / (width * 9)), torch.tensor([1, 3, 3, 1]) / 8
+        self.weight = nn.Parameter(torch.randn(new_width, width, 3, 3))
+        self.bias = nn.Parameter(torch.zeros(new_width))
+        self.scale = np.sqrt(1 / (width * 9))
+        taps = torch.tensor([1, 3, 3, 1]) / 8
         self.blur = nn.Buffer((taps[:, None] * taps).repeat(width, 1, 1, 1)) if halves else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -155,7 +158,8 @@ def numpy_noise() -> Trainer:
     D = nn.Sequential(*layers, nn.Conv2d(384, 1, 4))
 
     def step() -> float:
-        real, fake = torch.randn(24, 3, 64, 64), torch.randn(24, 3, 64, 64)
+        real = torch.randn(24, 3, 64, 64)
+        fake = torch.randn(24, 3, 64, 64)
         weights = torch.from_numpy(np.random.uniform(size=(24, 1, 1, 1))).to(real)
         mixed = torch.lerp(fake, real, weights).requires_grad_()
         penalty = ((slope_norms(D(mixed), mixed).sqrt() - 1) ** 2).mean()
@@ -174,7 +178,8 @@ class PeriodCritic(nn.Module):
         strided = [nn.Conv2d(*widths, (5, 1), (3, 1), (2, 0)) for widths in pairwise((1, 32, 128, 256, 256))]
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             normed = map(nn.utils.weight_norm, [*strided, nn.Conv2d(256, 1, (3, 1), 1, (1, 0))])
-            self.period, self.convolutions = period, nn.ModuleList(normed)
+            self.period = period
+            self.convolutions = nn.ModuleList(normed)
 
     def forward(self, sound: Tensor) -> tuple[Tensor, list[Tensor]]:
         rows = math.ceil(sound.size(-1) / self.period)
@@ -189,9 +194,13 @@ def periods() -> Trainer:
     critics = [PeriodCritic(period) for period in (2, 3, 5, 7)]
 
     def step() -> list[float]:
-        real, fake, terms, log = torch.randn(2, 1, 4096, requires_grad=True), torch.randn(2, 1, 4096), [], []
+        real = torch.randn(2, 1, 4096, requires_grad=True)
+        fake = torch.randn(2, 1, 4096)
+        terms = []
+        log = []
         for D in critics:
-            (on_real, _), (on_fake, _) = D(real), D(fake)
+            (on_real, _) = D(real)
+            (on_fake, _) = D(fake)
             terms.append(((on_real - 1) ** 2).mean() + (on_fake**2).mean() + slope_norms(on_real, real).mean())
             log.append(terms[-1].item())
         torch.stack(terms).sum().backward()
@@ -206,7 +215,8 @@ def mixed_product() -> Trainer:
     vector = [torch.randn_like(parameter) for parameter in D.parameters()]
 
     def step() -> Sequence[Tensor]:
-        real, noise = torch.randn(32, 3, 64, 64), torch.randn(32, 100, 1, 1)
+        real = torch.randn(32, 3, 64, 64)
+        noise = torch.randn(32, 100, 1, 1)
         loss = F.softplus(-D(real)).mean() + F.softplus(D(G(noise))).mean()
         return grad(grad(loss, list(D.parameters()), create_graph=True), list(G.parameters()), vector)
 
@@ -223,7 +233,8 @@ def physics() -> Trainer:
     field = _tanh_network(2, width=64, depth=4)
 
     def step() -> None:
-        x, t = torch.rand(2048, 1, requires_grad=True), torch.rand(2048, 1, requires_grad=True)
+        x = torch.rand(2048, 1, requires_grad=True)
+        t = torch.rand(2048, 1, requires_grad=True)
         u = field(torch.cat([x, t], dim=1))
         u_t, u_x = (grad(u.sum(), variable, create_graph=True)[0] for variable in (t, x))
         u_xx = grad(u_x.sum(), x, create_graph=True)[0]

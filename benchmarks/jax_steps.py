@@ -26,10 +26,12 @@ def consensus(name: str, family: Family, rate: float, gamma: float) -> Callable[
 
     def loss(weights: Any, first: Any, second: Any) -> Any:
         if name == "ring":
-            real, fake = run(weights, 1, first), run(weights, 1, run(weights, 0, second))
+            real = run(weights, 1, first)
+            fake = run(weights, 1, run(weights, 0, second))
             return jax.nn.softplus(-real).mean() + jax.nn.softplus(fake).mean()
         bends = jax.vmap(lambda x: jax.hessian(lambda point: run(weights, 0, point)[0])(x).trace())(first)
-        inside, edge = run(weights, 1, first)[:, 0], run(weights, 1, second)[:, 1]
+        inside = run(weights, 1, first)[:, 0]
+        edge = run(weights, 1, second)[:, 1]
         return (inside * (bends + 1)).mean() + (edge * run(weights, 0, second)[:, 0]).mean()
 
     @jax.jit

@@ -18,7 +18,8 @@ from benchmarks.harness import Record, parser, publish
 from curvgan import optim
 from curvgan.measure import interleaved, peak_bytes, timed
 
-RTOL, WARM_UP = 1e-2, 3
+RTOL = 1e-2
+WARM_UP = 3
 WHOLE = "compile"  # stands for optimizer.compile() among the backends
 # The rate and the relative residual of a short solve, and of a long one.
 SOLVES = (1e-5, RTOL), (2e-4, 1e-5)
@@ -89,7 +90,8 @@ def multiples_of_adam(pair: Pair, batch: Batch, settings: argparse.Namespace) ->
     optimizers: dict[str, Any] = {}
     for method in optim.METHODS.values():
         kind: Any = method.kind
-        game, declared = game_of(pair), inspect.signature(kind).parameters
+        game = game_of(pair)
+        declared = inspect.signature(kind).parameters
         given = {
             "base": torch.optim.Adam(game.parameters(), 1e-5),
             "lr": 1e-5,

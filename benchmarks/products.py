@@ -79,7 +79,8 @@ def floor(G: nn.Module, D: nn.Module, noise: Tensor, column: str) -> Work:
 def penalty_step(D: nn.Module, real: Tensor, fake: Tensor, scope: Callable[[], AbstractContextManager[Any]]) -> None:
     mixed = torch.lerp(real, fake, torch.rand(len(real), 1, 1, 1, device=real.device, requires_grad=True))
     with scope():
-        distance, scores = D(fake).mean() - D(real).mean(), D(mixed)
+        distance = D(fake).mean() - D(real).mean()
+        scores = D(mixed)
     (slope,) = torch.autograd.grad(scores.sum(), mixed, create_graph=True)
     (distance + 10 * (slope.flatten(1).norm(dim=1) - 1).square().mean()).backward()
     D.zero_grad()
@@ -154,9 +155,11 @@ def main(args: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     G, D = curvgan.models.dcgan(width=settings.width)
-    G, D = G.to(settings.device), D.to(settings.device)
+    G = G.to(settings.device)
+    D = D.to(settings.device)
     noise = torch.randn(settings.batch_size, *G.latent_shape, device=settings.device)
-    networks, tables = nn.Sequential(OrderedDict(G=G, D=D)), {}
+    networks = nn.Sequential(OrderedDict(G=G, D=D))
+    tables = {}
     for title, row, column in (("Vector on D", "G", "D"), ("Vector on G", "D", "G"), ("Whole Jacobian", None, None)):
         problem = Problem(networks, noise, row, column, torch.empty(0))
         gradient = torch.autograd.grad(problem.loss(), list(problem.parameters(column).values()))

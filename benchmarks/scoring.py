@@ -29,7 +29,8 @@ class NoisyImages:
     device: torch.device
 
     def __iter__(self) -> Iterator[Tensor]:
-        images, generator = curvgan.data.fashion_mnist(size=32, channels=3)[0], torch.Generator().manual_seed(0)
+        images = curvgan.data.fashion_mnist(size=32, channels=3)[0]
+        generator = torch.Generator().manual_seed(0)
         for _ in range(self.count // 100):
             chosen = images[torch.randint(len(images), (100,), generator=generator)]
             yield (chosen + self.noise * torch.randn(chosen.shape, generator=generator)).clamp(-1, 1).to(self.device)
@@ -43,7 +44,8 @@ def measured(name: str, count: int, device: torch.device) -> Record:
     """It runs in a process of its own, since a process knows only the peak of its whole life."""
     torch.manual_seed(0)
     features = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 2048)).to(device) if name == WIDE else name
-    samples, real = NoisyImages(count, 0.2, device), NoisyImages(count, 0.1, device)
+    samples = NoisyImages(count, 0.2, device)
+    real = NoisyImages(count, 0.1, device)
     before = peak_mib()
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
         (scores, first_ms), (_, cached_ms) = (

@@ -17,8 +17,10 @@ from benchmarks.families import FAMILIES, Family, minimax, wagered_residual
 from benchmarks.harness import Record, parser, publish
 from curvgan.measure import interleaved, peak_bytes, timed
 
-RATE, GAMMA = 1e-5, 0.1
-BY_HAND, FIRST_ORDER = "by hand", "first order"
+RATE = 1e-5
+GAMMA = 0.1
+BY_HAND = "by hand"
+FIRST_ORDER = "first order"
 SMALL = "ring", "pinn", "tabular"  # whose steps are so short that they get ten times the rounds
 Step = Callable[[], object]
 Loss = Callable[..., Tensor]
@@ -27,7 +29,8 @@ Maker = Callable[[Loss, Family], Step]
 
 def consensus_by_hand(loss: Loss, family: Family, wrap: Callable[[Any], Any] = lambda work: work) -> Step:
     G, D, real, noise = family
-    parameters, count = [*G.parameters(), *D.parameters()], len(list(G.parameters()))
+    parameters = [*G.parameters(), *D.parameters()]
+    count = len(list(G.parameters()))
     base = torch.optim.RMSprop(parameters, RATE)
 
     @wrap
@@ -83,7 +86,9 @@ def unpenalised(D: Any, real: Tensor, fake: Tensor) -> Tensor:
 
 def critic_step(wrap: Callable[[Any], Any], _game: Loss, family: Family, critic_loss: Loss = penalised) -> Step:
     G, D, real, noise = family
-    loss, fake, base = wrap(partial(critic_loss, D)), G(noise).detach(), torch.optim.Adam(D.parameters(), RATE)
+    loss = wrap(partial(critic_loss, D))
+    fake = G(noise).detach()
+    base = torch.optim.Adam(D.parameters(), RATE)
 
     def step() -> None:
         loss(real, fake).backward()

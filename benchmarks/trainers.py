@@ -36,7 +36,8 @@ def prepared(habit: str, way: str, device: torch.device) -> Step:
     torch.manual_seed(0)
     with device:
         trainer = HABITS[habit]()
-    step, coins = WAYS[way](trainer), random.Random(0)
+    step = WAYS[way](trainer)
+    coins = random.Random(0)
 
     def run() -> None:
         random.seed(coins.random())

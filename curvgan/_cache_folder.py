@@ -54,7 +54,8 @@ def replace_an_impossible_folder() -> None:
 @contextmanager
 def inductor_in_a_safe_folder() -> Iterator[None]:
     """Inductor loads code from its folder too. Outside Windows it also splits commands at a path's spaces."""
-    folder, before = pytorchs_folder(), os.environ.get(_VARIABLE)
+    folder = pytorchs_folder()
+    before = os.environ.get(_VARIABLE)
     if _fault_of(folder) is None and _survives_splitting(folder):
         yield
         return
@@ -121,7 +122,8 @@ def _is_this_users_alone(group_number: int) -> bool:
     import pwd
 
     with suppress(KeyError):
-        group, user = grp.getgrgid(group_number), pwd.getpwuid(os.geteuid()).pw_name
+        group = grp.getgrgid(group_number)
+        user = pwd.getpwuid(os.geteuid()).pw_name
         return group.gr_name == user and set(group.gr_mem) <= {user}
     return False
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from curvgan._torch_internals import copy_each
+from curvgan._torch_internals.tensors import copy_each
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

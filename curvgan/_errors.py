@@ -55,9 +55,11 @@ def first_line(error: BaseException) -> str:
 
 def warn(message: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
     """Warn at the caller's line outside this package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, kind, stacklevel=level)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from curvgan._torch_internals import dispatch_mode, without_function_modes
+from curvgan._torch_internals.modes import dispatch_mode, without_function_modes
 
 # Takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
 Handler = Callable[[Any, Any, Any], Any]
@@ -65,14 +65,16 @@ def on_each_module(enter: Callable[[nn.Module, Any], None], leave: Callable[[], 
     # Installed once: any change to the filters makes Python repeat the warnings that it has already shown.
     if not any(message and message.pattern == _EXTRA_HOOK_CALL for _, message, *_ in warnings.filters):
         warnings.filterwarnings("ignore", _EXTRA_HOOK_CALL)
-    before, after = _InThisThread(enter), _InThisThread(lambda *_: leave())
+    before = _InThisThread(enter)
+    after = _InThisThread(lambda *_: leave())
     with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
         yield
 
 
 class _InThisThread:
     def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook, self.thread = hook, threading.get_ident()
+        self._hook = hook
+        self.thread = threading.get_ident()
 
     def __call__(self, *call: Any) -> None:
         if threading.get_ident() == self.thread:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from curvgan._torch_internals import flattened
+from curvgan._torch_internals.tensors import flattened
 
 # One tensor per parameter index. A missing index is a zero that is known without computing it.
 Pieces = dict[int, Tensor]

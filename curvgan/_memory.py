@@ -41,7 +41,8 @@ class Pool:
 
     def take(self, size: int) -> Lease:
         with self._lock:
-            leases, start = sorted(self._leases.copy(), key=lambda lease: lease.start), 0
+            leases = sorted(self._leases.copy(), key=lambda lease: lease.start)
+            start = 0
             for lease in leases:
                 if start + size <= lease.start:
                     break
@@ -54,7 +55,8 @@ class Pool:
             if self._block is not None and end <= len(self._block):
                 lease = Lease(start, end, self._block[start:end])
             else:
-                lease, self._misses = Lease(start, end, _bytes(size)), self._misses + 1
+                lease = Lease(start, end, _bytes(size))
+                self._misses = self._misses + 1
             self._leases.add(lease)
             return lease
 
@@ -64,12 +66,14 @@ class Pool:
     def clear(self) -> None:
         """Frees the block, and forgets how long it was."""
         with self._lock:
-            self._block, self._reaches = None, deque([0], maxlen=_REMEMBERED)
+            self._block = None
+            self._reaches = deque([0], maxlen=_REMEMBERED)
 
     def _fit_block(self) -> None:
         """Between busy spells, or the new block would lie beside the leases that it is to replace."""
         self._misses = 0
-        wanted, size = max(self._reaches), 0 if self._block is None else len(self._block)
+        wanted = max(self._reaches)
+        size = 0 if self._block is None else len(self._block)
         if not wanted <= size <= 2 * wanted:
             self._block = None
             self._block = _bytes(wanted)
@@ -95,7 +99,8 @@ def is_in_memory(tensor: Tensor) -> bool:
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """Advises the system, as NumPy does."""
     if tensor.nbytes > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        first, last = -(-tensor.data_ptr() // _HUGE_PAGE), (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE
+        first = -(-tensor.data_ptr() // _HUGE_PAGE)
+        last = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE
         _advise()(first * _HUGE_PAGE, (last - first) * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return tensor
 

@@ -64,7 +64,8 @@ class TableReport(Report):
 
 def as_csv(records: Iterable[Record], path: str | Path | None = None) -> str:
     """Text is quoted, and gets an apostrophe in front where a spreadsheet would take it for a formula."""
-    rows, buffer = list(records), io.StringIO()
+    rows = list(records)
+    buffer = io.StringIO()
     columns = list(dict.fromkeys(key for row in rows for key in row))
     writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(map(_csv_cell, columns))

@@ -51,7 +51,8 @@ class Compiler(NamedTuple):
 
     def build(self, sources: Sequence[str], flags: Sequence[str], folder: Path) -> bytes:
         """The shared library. No shell reads the command, so a path may hold any character."""
-        library, files = folder / "code.so", [folder / f"code{number}.cpp" for number in range(len(sources))]
+        library = folder / "code.so"
+        files = [folder / f"code{number}.cpp" for number in range(len(sources))]
         for file, source in zip(files, sources, strict=True):
             file.write_text(source, encoding="utf-8")
         result = _run([self.program, *self.options, *flags, *map(str, files), "-o", str(library)])

@@ -70,10 +70,12 @@ class Wager:
     """
 
     def __init__(self, residual: nn.Module, bet: nn.Module) -> None:
-        self.residual, self.bet = residual, bet
+        self.residual = residual
+        self.bet = bet
 
     def __call__(self, *batch: Tensor) -> Tensor:
-        residuals, bets = self.residual(*batch), self.bet(*batch)
+        residuals = self.residual(*batch)
+        bets = self.bet(*batch)
         if not residuals.numel() == bets.numel() == len(batch[0]):
             raise CurvganError(
                 f"A Wager on {len(batch[0])} rows got residuals of shape {tuple(residuals.shape)} and bets of shape "

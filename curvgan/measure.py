@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from curvgan._memory import pool
-from curvgan._torch_internals import profiler_events
+from curvgan._torch_internals.profiler import profiler_events
 
 __all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import curvgan
 
-CLASSES, NOISE = 10, 64
+CLASSES = 10
+NOISE = 64
 
 
 class Generator(nn.Module):
@@ -43,7 +44,8 @@ class Discriminator(nn.Module):
 
 def build(batch_size: int, device: torch.device, dtype: torch.dtype) -> curvgan.Setup:
     images, classes = curvgan.data.fashion_mnist()
-    G, D = Generator().to(device, dtype), Discriminator().to(device, dtype)
+    G = Generator().to(device, dtype)
+    D = Discriminator().to(device, dtype)
 
     def loss(real: Tensor, labels: Tensor, noise: Tensor) -> dict[str, Tensor]:
         # No detach: the game gives each player its own gradient.

@@ -64,12 +64,16 @@ def run(job: tuple[str, float, float, int, int]) -> dict[str, Any]:
     torch.manual_seed(seed)
     networks: Any = curvgan.models.poisson()
     G, D = (network.double() for network in networks)
-    step, used, steps, curve = METHODS[method](G, D, G.collocation(points), setting), 0.0, 0, []
+    step = METHODS[method](G, D, G.collocation(points), setting)
+    used = 0.0
+    steps = 0
+    curve = []
     for stage in range(1, 41):
         while used < seconds * stage / 40:
             start = time.perf_counter()
             step(used / seconds)
-            used, steps = used + time.perf_counter() - start, steps + 1
+            used = used + time.perf_counter() - start
+            steps = steps + 1
         curve.append((used, G.error()))
     return {"method": method, "setting": setting, "steps": steps, "error": curve[-1][1], "curve": curve}
 

@@ -20,7 +20,8 @@ PAIRS = {"small": curvgan.models.small, "dcgan-plain": curvgan.models.dcgan_plai
 
 def measure(name: str, batch_size: int, device: torch.device, rounds: int, backends: Sequence[str]) -> dict[str, float]:
     G, D = PAIRS[name]()
-    G, D = G.to(device), D.to(device)
+    G = G.to(device)
+    D = D.to(device)
     noise = torch.randn(batch_size, *G.latent_shape, device=device)
     zeros = torch.zeros(batch_size, device=device)
     game = curvgan.Game({"G": G, "D": D}, lambda: F.binary_cross_entropy_with_logits(D(G(noise)), zeros), maximize="G")

@@ -60,8 +60,10 @@ def covariance(job: tuple[float, str, int]) -> float | None:
     """The last residual over the first, or ``None`` if the method diverged."""
     rate, method, steps = job
     torch.manual_seed(0)
-    U, (R, noise) = torch.randn(20, 20).double(), torch.rand(2, 20, 20).double() - 0.5
-    W, V = (R @ R.T).requires_grad_(), (U + noise).requires_grad_()
+    U = torch.randn(20, 20).double()
+    (R, noise) = torch.rand(2, 20, 20).double() - 0.5
+    W = (R @ R.T).requires_grad_()
+    V = (U + noise).requires_grad_()
     game = curvgan.Game({"W": W, "V": V}, lambda: (W * (V @ V.T - U @ U.T)).sum(), maximize="V")
     residuals = descend(
         game, method, rate, steps, lambda: ((W + W.T).norm() / 2 + (V @ V.T - U @ U.T).norm()).detach()[None]
@@ -71,17 +73,16 @@ def covariance(job: tuple[float, str, int]) -> float | None:
 
 def main(quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None:
     """Draw the trajectories, and tabulate the distance left after 200 steps and the residual after 1,000."""
-    toys, rated = (
-        list(product(GAMES, METHODS, [3 if quick else 200])),
-        list(product(RATES, METHODS, [1 if quick else 1000])),
-    )
+    toys = list(product(GAMES, METHODS, [3 if quick else 200]))
+    rated = list(product(RATES, METHODS, [1 if quick else 1000]))
     paths = {job[:2]: path for job, path in zip(toys, run_jobs(trajectory, toys, workers), strict=True)}
     ratios = {job[:2]: ratio for job, ratio in zip(rated, run_jobs(covariance, rated, workers), strict=True)}
 
     figure, panels = studies.figure(len(GAMES), len(METHODS), size=(14, 5.6), sharex="row", sharey="row")
     distances = {}
     for axes, ((name, method), path) in zip(panels.flat, paths.items(), strict=True):
-        reach, end = 2.2 * max(GAMES[name][1]), float(torch.tensor(path[-1]).norm())
+        reach = 2.2 * max(GAMES[name][1])
+        end = float(torch.tensor(path[-1]).norm())
         distances[name, method] = end if len(path) > toys[0][2] else None
         axes.plot(*zip(*path, strict=True), linewidth=0.6, color="C0" if end < 0.1 * reach else "C3")
         axes.plot(0, 0, "k+", *path[0], "k.")

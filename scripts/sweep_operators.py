@@ -73,7 +73,8 @@ def difference(read: Callable[[], Tensor], parameters: list[Tensor], vector: Ten
         torch.nn.utils.vector_to_parameters(distance * vector, parameters)
         values.append(read().detach())
     torch.nn.utils.vector_to_parameters(0 * vector, parameters)
-    fine, coarse = (values[0] - values[1]) / (2 * STEP), (values[2] - values[3]) / (14 * STEP)
+    fine = (values[0] - values[1]) / (2 * STEP)
+    coarse = (values[2] - values[3]) / (14 * STEP)
     return fine if relative_error(coarse, fine) < TOLERANCE / 100 and fine.norm() > 1e-6 else None
 
 
@@ -111,7 +112,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     ops = [op for op in op_db if op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")]
     ops = [op for op in ops if (not settings.names or op.name in settings.names) and op.name not in DISCONTINUOUS]
-    failed, tried = 0, Counter[str]()
+    failed = 0
+    tried = Counter[str]()
     for op in ops:
         samples = list(islice(op.sample_inputs("cpu", torch.float64, requires_grad=True), 60))
         found = {

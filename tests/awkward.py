@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import curvgan
 from curvgan import losses
-from curvgan._torch_internals import is_apply_native
+from curvgan._torch_internals.custom_functions import is_apply_native
 from curvgan._training.objectives import translation_losses
 from tests import oracles
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.capture import draws
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 _ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 _WIDE = torch.float64, torch.complex128

@@ -7,8 +7,8 @@ from torch.autograd import Function
 
 import curvgan
 from curvgan._rules.functions import applying, verdicts
-from curvgan._settings import replaced_entries
-from curvgan._torch_internals import is_apply_native
+from curvgan._switches.shared import replaced_entries
+from curvgan._torch_internals.custom_functions import is_apply_native
 from tests.awkward import Apply, Cube
 from tests.test_true_derivatives import BACKENDS, assert_product_of, game_with
 

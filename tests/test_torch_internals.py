@@ -16,6 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from curvgan import _torch_internals as internals
 
+SOURCES = {
+    module.name: inspect.getsource(pkgutil.resolve_name(f"{internals.__name__}.{module.name}"))
+    for module in pkgutil.iter_modules(internals.__path__)
+}
+
 
 def test_the_engine_tells_which_gradients_it_needs():
     seen = []
@@ -23,35 +28,40 @@ def test_the_engine_tells_which_gradients_it_needs():
     class Probe(torch.autograd.Function):
         @staticmethod
         def forward(ctx, a, b):
-            seen.append((internals.in_custom_forward(), internals.in_backward()))
+            seen.append((internals.custom_functions.in_custom_forward(), internals.engine.in_backward()))
             return a + b
 
         @staticmethod
         def backward(ctx, grad):
-            seen.append(([internals.engine_needs(node) for node, _ in ctx.next_functions], internals.in_backward()))
+            seen.append(
+                (
+                    [internals.engine.engine_needs(node) for node, _ in ctx.next_functions],
+                    internals.engine.in_backward(),
+                )
+            )
             return grad, grad
 
     a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
     y = Probe.apply(a * 1, b * 1)
     torch.autograd.grad(y, b)
-    assert internals.function_of(y.grad_fn) is Probe
+    assert internals.custom_functions.function_of(y.grad_fn) is Probe
     assert seen == [(True, False), ([False, True], True)]
     with torch.no_grad():
-        assert not internals.in_custom_forward()
+        assert not internals.custom_functions.in_custom_forward()
 
 
 def test_transforms_are_detected():
-    seen = [internals.in_transform()]
-    torch.func.vmap(lambda x: seen.append(internals.in_transform()) or x)(torch.ones(2))
+    seen = [internals.transforms.in_transform()]
+    torch.func.vmap(lambda x: seen.append(internals.transforms.in_transform()) or x)(torch.ones(2))
     with torch.autograd.forward_ad.dual_level():
-        seen.append(internals.in_transform())
+        seen.append(internals.transforms.in_transform())
     assert seen == [False, True, True]
 
 
 def test_batched_gradients_are_detected():
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 2
-    y.register_hook(lambda grad: seen.append(internals.is_batched(grad)))
+    y.register_hook(lambda grad: seen.append(internals.transforms.is_batched(grad)))
     torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
     assert seen == [False, True]
@@ -67,64 +77,66 @@ print(curvgan.linalg.cg(2 * torch.eye(2), torch.ones(2)).converged)"""
 
 
 def test_a_trace_is_detected():
-    seen = [internals.in_trace()]
-    internals.make_fx(lambda x: seen.append(internals.in_trace()) or x + 1)(torch.ones(1))
+    seen = [internals.modes.in_trace()]
+    internals.compilers.make_fx(lambda x: seen.append(internals.modes.in_trace()) or x + 1)(torch.ones(1))
     assert seen == [False, True]
 
 
 def test_nodes_are_numbered_and_changes_counted():
-    number = internals.next_node_number()
+    number = internals.engine.next_node_number()
     y = torch.ones(2, requires_grad=True) * 2
-    assert internals.node_number(y.grad_fn) == number
-    assert [internals.version(y), internals.version(y.add_(1))] == [0, 1]
+    assert internals.engine.node_number(y.grad_fn) == number
+    assert [internals.tensors.version(y), internals.tensors.version(y.add_(1))] == [0, 1]
 
 
 def test_a_convolution_node_shows_its_weight():
     x, weight = torch.ones(1, 1, 3, requires_grad=True), torch.ones(2, 1, 2, requires_grad=True)
     (slope,) = torch.autograd.grad(torch.conv1d(x, weight).sum(), x, create_graph=True)
     assert slope.grad_fn.name() == "ConvolutionBackwardBackward0"
-    assert internals.saved_weight(slope.grad_fn).shape == weight.shape
+    assert internals.engine.saved_weight(slope.grad_fn).shape == weight.shape
 
 
 def test_saved_tensor_hooks_can_be_swapped():
     first, second = (lambda t: t, lambda t: t), (lambda t: t, lambda t: t)
     with saved_tensors_hooks(*first):
-        assert internals.saved_tensor_hooks() == first
-        internals.replace_saved_tensor_hooks(second)
-        assert internals.saved_tensor_hooks() == second
-    assert internals.saved_tensor_hooks() is None
+        assert internals.hooks.saved_tensor_hooks() == first
+        internals.hooks.replace_saved_tensor_hooks(second)
+        assert internals.hooks.saved_tensor_hooks() == second
+    assert internals.hooks.saved_tensor_hooks() is None
 
 
 def test_schemas_tell_what_is_written():
     a, b = torch.ones(1), torch.ones(1)
-    assert [t is a for t in internals.written_tensors(torch.ops.aten.add_.Tensor, (a, b), {})] == [True]
+    assert [t is a for t in internals.operators.written_tensors(torch.ops.aten.add_.Tensor, (a, b), {})] == [True]
 
 
 def test_backward_passes_and_their_nodes_can_be_watched():
     x, seen = torch.ones(1, requires_grad=True), []
     y = x.sin()
-    y.grad_fn.register_prehook(lambda _: seen.append(internals.running_autograd_node()))
-    with internals.around_each_backward(lambda run, outputs, _, creates: seen.append((outputs[0], creates)) or run()):
+    y.grad_fn.register_prehook(lambda _: seen.append(internals.engine.running_autograd_node()))
+    with internals.engine.around_each_backward(
+        lambda run, outputs, _, creates: seen.append((outputs[0], creates)) or run()
+    ):
         (slope,) = torch.autograd.grad(y, x, create_graph=True)
         slope.backward()
     x.sum().backward()
     assert seen == [(y, True), y.grad_fn, (slope, False)]
-    assert internals.running_autograd_node() is None
+    assert internals.engine.running_autograd_node() is None
 
 
 def test_a_trace_tells_of_each_new_node():
     def function(x):
-        with internals.on_each_traced_node(noted.append):
+        with internals.compilers.on_each_traced_node(noted.append):
             x = x.sin()
         return x.cos()
 
     noted = []
-    internals.make_fx(function)(torch.ones(1))
+    internals.compilers.make_fx(function)(torch.ones(1))
     assert [node.target for node in noted] == [torch.ops.aten.sin.default]
 
 
 def test_the_profiler_gives_raw_events_in_silence(capfd):
-    with internals.profiler_events(profile_memory=True) as events:
+    with internals.profiler.profiler_events(profile_memory=True) as events:
         torch.ones(1000)
     assert 4000 in [event.nbytes() for event in events if event.name() == "[memory]"]
     assert capfd.readouterr().err == ""
@@ -132,26 +144,26 @@ def test_the_profiler_gives_raw_events_in_silence(capfd):
 
 def test_a_module_shows_its_own_tables():
     module = torch.nn.Sequential(torch.nn.Linear(1, 1))
-    children, parameters = internals.families_of([module])
+    children, parameters = internals.modules.families_of([module])
     module.append(torch.nn.ReLU()).register_parameter("gain", torch.nn.Parameter(torch.ones(1)))
     assert (list(children), list(parameters)) == (["0", "1"], ["gain"])
-    assert internals.registries([module], "parameters")[0] is parameters
+    assert internals.modules.registries([module], "parameters")[0] is parameters
 
 
 def test_tensors_are_flattened_by_rows():
-    assert internals.flattened([torch.arange(4).view(2, 2).T, torch.tensor(9)]).tolist() == [0, 2, 1, 3, 9]
+    assert internals.tensors.flattened([torch.arange(4).view(2, 2).T, torch.tensor(9)]).tolist() == [0, 2, 1, 3, 9]
 
 
 def test_watchers_of_operators_are_detected():
     with FlopCounterMode(display=False):
-        assert internals.has_operator_modes()
-    assert not internals.has_operator_modes()
+        assert internals.modes.has_operator_modes()
+    assert not internals.modes.has_operator_modes()
 
 
 def test_hooks_on_a_step_are_detected_and_a_scheduler_is_none():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    seen = [internals.has_step_hooks(optimizer)]  # the scheduler warns unless it sees the first step
+    seen = [internals.hooks.has_step_hooks(optimizer)]  # the scheduler warns unless it sees the first step
     optimizer.step()
     for register in (
         optimizer.register_step_pre_hook,
@@ -159,25 +171,25 @@ def test_hooks_on_a_step_are_detected_and_a_scheduler_is_none():
         register_optimizer_step_pre_hook,
     ):
         with register(print):
-            seen.append(internals.has_step_hooks(optimizer))
-    assert [*seen, internals.has_step_hooks(optimizer)] == [True, True, True, True, False]
+            seen.append(internals.hooks.has_step_hooks(optimizer))
+    assert [*seen, internals.hooks.has_step_hooks(optimizer)] == [True, True, True, True, False]
 
 
 def test_an_operators_arguments_come_in_order_with_their_defaults():
-    assert internals.arguments_of(torch.ops.aten.add.Scalar, ("x",), {"other": 2}) == ["x", 2, 1]
+    assert internals.operators.arguments_of(torch.ops.aten.add.Scalar, ("x",), {"other": 2}) == ["x", 2, 1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_inductors_code_survives_as_bytes():
     x = torch.arange(3.0)
-    code = internals.compile_graph(internals.make_fx(lambda x: [x * 2 + 1])(x), [x])
-    assert internals.code_from_bytes(internals.code_as_bytes(code))(x)[0].tolist() == [1, 3, 5]
+    code = internals.compilers.compile_graph(internals.compilers.make_fx(lambda x: [x * 2 + 1])(x), [x])
+    assert internals.compilers.code_from_bytes(internals.compilers.code_as_bytes(code))(x)[0].tolist() == [1, 3, 5]
 
 
 def test_lists_of_tensors_are_written_in_one_call():
     targets = [torch.zeros(2, 2).T, torch.zeros(())]
-    internals.copy_each(targets, internals.unflattened(torch.arange(5.0), targets))
-    internals.add_to_each(targets, 1)
+    internals.tensors.copy_each(targets, internals.tensors.unflattened(torch.arange(5.0), targets))
+    internals.tensors.add_to_each(targets, 1)
     assert [target.tolist() for target in targets] == [[[1, 2], [3, 4]], 5]
 
 
@@ -185,11 +197,11 @@ def test_a_tensor_without_memory_can_become_another():
     class Blank(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
-    blank = internals.blank_subclass(Blank, (2, 3), (1, 2), torch.float32, torch.device("cpu"), True)
+    blank = internals.tensors.blank_subclass(Blank, (2, 3), (1, 2), torch.float32, torch.device("cpu"), True)
     with pytest.raises(RuntimeError, match="data pointer"):
         blank.data_ptr()
     x = torch.ones(2, requires_grad=True)
-    internals.exchange(blank, y := x.exp())
+    internals.tensors.exchange(blank, y := x.exp())
     assert (type(blank), type(y), y.stride()) == (torch.Tensor, Blank, (1, 2))
     assert torch.equal(torch.autograd.grad(blank.sum(), x)[0], blank)
 
@@ -199,13 +211,13 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
         forward = backward = staticmethod(lambda ctx, x: x.clone())
 
     apply, seen, x = Same.apply, set(), torch.ones(2, requires_grad=True)
-    (owner, name), others = internals.custom_function_entry(), internals.unannounced_entries()[0]
-    announced = classmethod(lambda *args: seen.add(name) or internals.apply_custom_function(*args))
+    (owner, name), others = internals.custom_functions.custom_function_entry(), internals.modes.unannounced_entries()[0]
+    announced = classmethod(lambda *args: seen.add(name) or internals.custom_functions.apply_custom_function(*args))
     monkeypatch.setattr(owner, name, announced, raising=False)
     for module, entry in others:
         plain = getattr(module, entry)
         monkeypatch.setattr(module, entry, lambda *args, entry=entry, plain=plain: seen.add(entry) or plain(*args))
-    assert (Same.apply if internals.is_apply_native() else apply)(x).grad_fn.name() == "SameBackward"
+    assert (Same.apply if internals.custom_functions.is_apply_native() else apply)(x).grad_fn.name() == "SameBackward"
     torch.vmap(torch.func.grad(torch.sin))(x), torch.func.jvp(torch.sin, (x,), (x,)), torch.func.functionalize(abs)(x)
     assert len(seen) == 1 + len(others)
 
@@ -214,7 +226,7 @@ def test_a_native_apply_asks_its_class_before_it_reads_its_arguments():
     class Asking(type(torch.autograd.Function)):
         def __getattribute__(cls, name):
             asked.append(name)
-            if name == internals.ASKED_BEFORE_THE_ARGUMENTS:
+            if name == internals.custom_functions.ASKED_BEFORE_THE_ARGUMENTS:
                 x.requires_grad_()
             return super().__getattribute__(name)
 
@@ -223,27 +235,35 @@ def test_a_native_apply_asks_its_class_before_it_reads_its_arguments():
     apply = Same.apply
     asked.clear()
     assert apply(x).requires_grad
-    if internals.is_apply_native():
-        wanted = [internals.ASKED_BEFORE_THE_ARGUMENTS, internals.ASKED_FOR_THE_NODE, "forward"]
+    if internals.custom_functions.is_apply_native():
+        wanted = [
+            internals.custom_functions.ASKED_BEFORE_THE_ARGUMENTS,
+            internals.custom_functions.ASKED_FOR_THE_NODE,
+            "forward",
+        ]
         assert [name for name in asked if name in wanted] == wanted
 
 
 def test_a_nodes_hooks_are_found_with_their_module():
     layer, x = torch.nn.Tanh(), torch.ones(2, requires_grad=True)
     layer.register_full_backward_pre_hook(lambda *_: None)
-    before, after = internals.hooks_on((y := layer(x)).grad_fn)
-    assert (before, [internals.module_of_hook(hook) for hook in after.values()]) == ({}, [layer])
-    assert internals.base_of(x[:1]) is x
-    assert not any(internals.hooks_on(layer(y).grad_fn)[:1])  # a node that may be gone
-    assert [internals.is_module_plumbing(name) for name in ("_buffers", "training", "_mine")] == [True, False, False]
+    before, after = internals.hooks.hooks_on((y := layer(x)).grad_fn)
+    assert (before, [internals.hooks.module_of_hook(hook) for hook in after.values()]) == ({}, [layer])
+    assert internals.tensors.base_of(x[:1]) is x
+    assert not any(internals.hooks.hooks_on(layer(y).grad_fn)[:1])  # a node that may be gone
+    assert [internals.modules.is_module_plumbing(name) for name in ("_buffers", "training", "_mine")] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_backward_pass_tells_its_kind_and_its_end():
     x, seen = torch.ones((), requires_grad=True), []
 
     def hook(_):
-        seen.append((internals.backward_pass_number(), internals.reaches_every_leaf()))
-        internals.after_backward_pass(lambda: seen.append("end"))
+        seen.append((internals.engine.backward_pass_number(), internals.engine.reaches_every_leaf()))
+        internals.engine.after_backward_pass(lambda: seen.append("end"))
 
     (y := x * 2).register_hook(hook)
     torch.autograd.grad(y, x, retain_graph=True)
@@ -257,11 +277,11 @@ def test_the_threads_state_and_a_tensors_keys_tell_every_setting_apart():
     states = set()
     for block in (*blocks, *casts, torch.autograd.forward_ad.dual_level):
         with block():
-            states.add(internals.thread_state())
+            states.add(internals.threads.thread_state())
     assert len(states) == 7
     z = torch.ones(2, dtype=torch.complex64)
     tensors = z, z.conj(), z.conj().imag, torch.inference_mode()(torch.ones)(2)
-    assert len(set(map(internals.dispatch_keys, tensors))) == 4
+    assert len(set(map(internals.tensors.dispatch_keys, tensors))) == 4
 
 
 def test_the_engine_follows_a_nodes_new_number():
@@ -269,20 +289,20 @@ def test_the_engine_follows_a_nodes_new_number():
     early, late = x * 2, x * 3
     early.register_hook(lambda _: order.append("early"))
     late.register_hook(lambda _: order.append("late"))
-    internals.set_node_number(early.grad_fn, internals.node_number(late.grad_fn) + 1)
+    internals.engine.set_node_number(early.grad_fn, internals.engine.node_number(late.grad_fn) + 1)
     (early + late).backward()
     assert order == ["early", "late"]
 
 
 def test_a_node_shows_the_forms_of_its_outputs():
     parts = torch.ones(5, dtype=torch.float64, requires_grad=True).split(3)
-    forms = internals.node_output_forms(parts[0].grad_fn)
+    forms = internals.engine.node_output_forms(parts[0].grad_fn)
     assert [(list(form.shape), form.dtype) for form in forms] == [([3], torch.float64), ([2], torch.float64)]
 
 
 def test_later_hooks_go_into_the_dict_that_was_made_for_them():
     x = torch.ones((), requires_grad=True)
-    hooks = internals.future_hooks_of(y := x * 2)
+    hooks = internals.hooks.future_hooks_of(y := x * 2)
     assert not hooks
     y.register_hook(lambda gradient: 5 * gradient)
     y.backward()
@@ -291,35 +311,35 @@ def test_later_hooks_go_into_the_dict_that_was_made_for_them():
 
 def test_a_modules_call_can_be_replaced_and_still_finds_its_module():
     def call(x):
-        return 3 * internals.plain_module_call(internals.calling_module(call))(x)
+        return 3 * internals.modules.plain_module_call(internals.modules.calling_module(call))(x)
 
     module = torch.nn.Identity()
     module.register_forward_hook(lambda module, args, result: result + 1)
     module.compile(backend="eager")
-    internals.replace_module_call(module, call)
-    assert (module(1), internals.module_call_of(module)) == (6, call)
+    internals.modules.replace_module_call(module, call)
+    assert (module(1), internals.modules.module_call_of(module)) == (6, call)
 
 
 def test_the_innermost_mode_can_step_aside():
     with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
-        with internals.without_innermost_mode():
-            assert list(internals.function_modes()) == [outer]
-        assert list(internals.function_modes()) == [outer, inner]
+        with internals.modes.without_innermost_mode():
+            assert list(internals.modes.function_modes()) == [outer]
+        assert list(internals.modes.function_modes()) == [outer, inner]
 
 
 def test_the_entries_of_distributed_data_parallel_surround_its_module():
     source = inspect.getsource(torch.nn.parallel.DistributedDataParallel.forward)
-    assert [f"self.{name}(" in source for _, name in internals.unannounced_entries()[1]] == [True, True]
+    assert [f"self.{name}(" in source for _, name in internals.modes.unannounced_entries()[1]] == [True, True]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_a_backend_can_leave_a_frame_to_python_and_is_noticed():
-    seen = [internals.in_torch_compile()]
-    note = internals.hidden_from_dynamo(lambda: seen.append(internals.in_torch_compile()))
+    seen = [internals.compilers.in_torch_compile()]
+    note = internals.compilers.hidden_from_dynamo(lambda: seen.append(internals.compilers.in_torch_compile()))
 
     def backend(graph, _):
-        seen.append(internals.holds_subgraphs(graph.graph))
-        internals.leave_frame_to_python("as a test")
+        seen.append(internals.compilers.holds_subgraphs(graph.graph))
+        internals.compilers.leave_frame_to_python("as a test")
 
     @torch.compile(backend=backend)
     def function(x):
@@ -334,8 +354,8 @@ def test_a_backend_can_leave_a_frame_to_python_and_is_noticed():
 def test_the_kernels_of_weight_norm_agree_with_its_formula():
     v, g = (torch.randn(3, size, dtype=torch.float64, requires_grad=True) for size in (4, 1))
     expected, seed = g * v / v.norm(dim=1, keepdim=True), torch.randn_like(v)
-    weight, norms = internals.weight_norm_with_norms(v, g)
-    found = internals.weight_norm_gradients(seed, v, g, norms)
+    weight, norms = internals.operators.weight_norm_with_norms(v, g)
+    found = internals.operators.weight_norm_gradients(seed, v, g, norms)
     torch.testing.assert_close((weight, found), (expected, torch.autograd.grad(expected, (v, g), seed)))
 
 
@@ -343,7 +363,7 @@ def private_names():
     """Each dotted name in the module that starts at PyTorch and has a private part."""
     roots = {"torch": "torch", "C": "torch._C", "Tensor": "torch.Tensor", "_inductor": "torch._inductor"}
     roots |= {"frames": "torch._dynamo.eval_frame", "shared": "torch.optim.optimizer"}
-    for node in ast.walk(ast.parse(inspect.getsource(internals))):
+    for node in ast.walk(ast.parse("\n".join(SOURCES.values()))):
         if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", name := ast.unparse(node)):
             root, _, rest = name.partition(".")
             if root in roots and "._" in (whole := f"{roots[root]}.{rest}"):
@@ -362,25 +382,45 @@ def test_every_private_name_exists():
     assert missing <= (set() if torch.backends.cuda.is_built() else {"torch._C._cuda_endAllocateToPool"})
 
 
-def test_every_function_of_the_module_is_pinned_here():
+def test_no_other_module_imports_a_private_name_of_pytorch():
+    """Ruff's SLF001 finds private attributes, but it does not look at imports."""
+    package = Path(internals.__file__).parent.parent
+    imported = {
+        f"{getattr(node, 'module', None) or ''}.{alias.name}".lstrip(".")
+        for path in package.rglob("*.py")
+        if path.parent.name != "_torch_internals"
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    assert "torch.Tensor" in imported
+    assert {name for name in imported if name.startswith("torch.") and "._" in name} == set()
+
+
+def test_every_function_of_the_package_is_pinned_here():
     """A name that is reached through an object, such as a tensor's, is found missing only by running its function."""
-    body, here = ast.parse(inspect.getsource(internals)).body, Path(__file__).read_text()
-    functions = {node.name for node in body if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")}
-    in_the_triton_tests = {"stop_allocating_to_pool"}
+    here = Path(__file__).read_text()
+    functions = {
+        f"{module}.{node.name}"
+        for module, source in SOURCES.items()
+        for node in ast.parse(source).body
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
+    }
+    in_the_triton_tests = {"compilers.stop_allocating_to_pool"}
     assert {name for name in functions if f"internals.{name}" not in here} == in_the_triton_tests
 
 
 def test_batch_norms_kernels_give_its_statistics():
     x = torch.randn(6, 3)
-    _, mean, scale = internals.batch_norm_with_statistics(x, None, None, None, None, momentum=0.1, eps=1e-12)
+    _, mean, scale = internals.operators.batch_norm_with_statistics(x, None, None, None, None, momentum=0.1, eps=1e-12)
     torch.testing.assert_close((mean, scale), (x.mean(0), 1 / x.std(0, correction=0)))
-    assert {torch.native_batch_norm, torch.ops.aten._native_batch_norm_legit} <= set(internals.native_norms())
+    assert {torch.native_batch_norm, torch.ops.aten._native_batch_norm_legit} <= set(internals.operators.native_norms())
 
 
 def test_batch_norms_counter_is_known_unless_it_is_read():
     class Noting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen.extend([internals.is_batch_norms_counter(args[0])] if func is torch.Tensor.add_ else [])
+            seen.extend([internals.modules.is_batch_norms_counter(args[0])] if func is torch.Tensor.add_ else [])
             return func(*args, **(kwargs or {}))
 
     seen, layers = [], [torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2, momentum=None)]
@@ -391,7 +431,7 @@ def test_batch_norms_counter_is_known_unless_it_is_read():
 
 
 def test_operators_are_known_by_what_they_do():
-    class Noting(internals.dispatch_mode()):
+    class Noting(internals.modes.dispatch_mode()):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append(op)
             return op(*args, **(kwargs or {}))
@@ -399,102 +439,115 @@ def test_operators_are_known_by_what_they_do():
     seen, x = [], torch.ones(1, 1)
     with Noting():
         x.item(), x.double(), x.view(1), x @ x
-    kinds = internals.reads_a_number, internals.is_a_cast, internals.is_view_operator, internals.flop_formula
+    kinds = (
+        internals.operators.reads_a_number,
+        internals.operators.is_a_cast,
+        internals.operators.is_view_operator,
+        internals.operators.flop_formula,
+    )
     assert [[bool(kind(op)) for op in seen] for kind in kinds] == torch.eye(4).bool().tolist()
-    assert internals.schema_names(seen[-1]) == ["self", "mat2"]
+    assert internals.operators.schema_names(seen[-1]) == ["self", "mat2"]
 
 
 def test_function_modes_can_be_switched_and_replaced():
     with torch.device("cpu"):
-        modes = internals.function_modes()
-        assert list(map(internals.is_device_context, modes)) == [True]
-        internals.replace_function_modes([])
-        assert not internals.function_modes()
-        internals.replace_function_modes(modes)
-    with internals.without_function_modes():
-        assert internals.are_function_modes_off()
-        with internals.with_function_modes():
-            assert not internals.are_function_modes_off()
+        modes = internals.modes.function_modes()
+        assert list(map(internals.modes.is_device_context, modes)) == [True]
+        internals.modes.replace_function_modes([])
+        assert not internals.modes.function_modes()
+        internals.modes.replace_function_modes(modes)
+    with internals.modes.without_function_modes():
+        assert internals.modes.are_function_modes_off()
+        with internals.modes.with_function_modes():
+            assert not internals.modes.are_function_modes_off()
 
 
 def test_a_subclass_overrides_until_it_is_told_not_to():
     own = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {}))
-    assert internals.overriding_subclass(own)
-    with internals.without_subclass_overrides():
-        assert not internals.overriding_subclass(own)
+    assert internals.modes.overriding_subclass(own)
+    with internals.modes.without_subclass_overrides():
+        assert not internals.modes.overriding_subclass(own)
 
 
 def test_trees_are_walked():
     x = torch.ones(1)
-    assert internals.tree_leaves({"a": [1, (x,)]}) == [1, x]
-    assert internals.tensors_in({"a": [1, (x,)]}) == [x]
-    assert internals.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
+    assert internals.trees.tree_leaves({"a": [1, (x,)]}) == [1, x]
+    assert internals.trees.tensors_in({"a": [1, (x,)]}) == [x]
+    assert internals.trees.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
 
 
 def test_hooks_are_found():
     first, second = (torch.ones(1, requires_grad=True) for _ in range(2))
-    assert not internals.has_any_hook(first)
+    assert not internals.hooks.has_any_hook(first)
     first.register_hook(abs), second.register_post_accumulate_grad_hook(abs)
-    assert (list(internals.hooks_of(first).values()), internals.has_any_hook(second)) == ([abs], True)
+    assert (list(internals.hooks.hooks_of(first).values()), internals.hooks.has_any_hook(second)) == ([abs], True)
     (optimizer := torch.optim.SGD([first])).register_state_dict_pre_hook(abs)
-    assert internals.optimizer_hooks(optimizer, "state_dict_pre") == [abs]
+    assert internals.hooks.optimizer_hooks(optimizer, "state_dict_pre") == [abs]
 
 
 def test_a_decomposition_holds_its_spectrum():
     x = torch.diag(torch.tensor([2.0, 2])).requires_grad_()
     for values in (torch.linalg.svd(x).S, torch.linalg.eigh(x).eigenvalues, torch.linalg.eig(x).eigenvalues):
-        assert internals.saved_spectrum(values.grad_fn).tolist() == [2, 2]
+        assert internals.engine.saved_spectrum(values.grad_fn).tolist() == [2, 2]
 
 
 def test_a_backward_pass_tells_whether_it_keeps_its_graph():
     seen, y = [], torch.ones((), requires_grad=True) * 2
-    y.register_hook(lambda _: seen.append(internals.keeps_graph()))
+    y.register_hook(lambda _: seen.append(internals.engine.keeps_graph()))
     y.backward(retain_graph=True), y.backward()
     assert seen == [True, False]
 
 
 def test_a_write_into_a_view_can_be_followed_by_its_operators():
-    with internals.views_by_their_operators():
+    with internals.tensors.views_by_their_operators():
         base = torch.ones(2, requires_grad=True) * 2
         view = base[:1]
         base.mul_(2)
         assert view.grad_fn.name() == "SliceBackward0"
-    assert (internals.is_autograd_view(view), internals.is_autograd_view(base)) == (True, False)
+    assert (internals.tensors.is_autograd_view(view), internals.tensors.is_autograd_view(base)) == (True, False)
 
 
 def test_a_threads_settings_are_read_and_put_back():
-    restore = internals.thread_settings()
+    restore = internals.threads.thread_settings()
     for block in (torch.no_grad(), torch.autocast("cpu"), saved_tensors_hooks(abs, abs)):
         block.__enter__()
-    assert internals.current_casts() == (("cpu", torch.bfloat16),)
-    resume = internals.suspend_saved_tensor_hooks()
-    assert internals.saved_tensor_hooks() is None
+    assert internals.threads.current_casts() == (("cpu", torch.bfloat16),)
+    resume = internals.hooks.suspend_saved_tensor_hooks()
+    assert internals.hooks.saved_tensor_hooks() is None
     resume()
-    assert internals.saved_tensor_hooks() == (abs, abs)
+    assert internals.hooks.saved_tensor_hooks() == (abs, abs)
     restore()
-    assert (torch.is_grad_enabled(), internals.current_casts(), internals.saved_tensor_hooks()) == (True, (), None)
+    assert (torch.is_grad_enabled(), internals.threads.current_casts(), internals.hooks.saved_tensor_hooks()) == (
+        True,
+        (),
+        None,
+    )
     with torch.autograd.forward_ad.dual_level():
-        assert internals.in_forward_mode()
+        assert internals.transforms.in_forward_mode()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_the_compilers_stance_is_read_and_set():
     with torch.compiler.set_stance("force_eager"):
-        eager = internals.compiler_stance()
-        internals.set_compiler_stance("default")
-        assert (eager.stance, internals.compiler_stance().stance) == ("force_eager", "default")
+        eager = internals.compilers.compiler_stance()
+        internals.compilers.set_compiler_stance("default")
+        assert (eager.stance, internals.compilers.compiler_stance().stance) == ("force_eager", "default")
 
 
 def test_our_own_forward_mode_does_not_count_as_the_users():
     seen, x = [], torch.ones(())
-    assert internals.jvp(lambda x: seen.append(internals.in_forward_mode()) or 3 * x, (x,), (x,)) == (3, 3)
+    assert internals.transforms.jvp(
+        lambda x: seen.append(internals.transforms.in_forward_mode()) or 3 * x, (x,), (x,)
+    ) == (3, 3)
     assert seen == [False]
 
 
 def test_a_checkpoint_applies_no_custom_function_but_the_one_that_saves_its_inputs(monkeypatch):
     seen = []
-    announced = classmethod(lambda *args: seen.append(args[0]) or internals.apply_custom_function(*args))
-    monkeypatch.setattr(*internals.custom_function_entry(), announced, raising=False)
+    announced = classmethod(
+        lambda *args: seen.append(args[0]) or internals.custom_functions.apply_custom_function(*args)
+    )
+    monkeypatch.setattr(*internals.custom_functions.custom_function_entry(), announced, raising=False)
     torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
-    assert all(map(internals.only_saves_checkpoint_inputs, seen))
-    assert not internals.only_saves_checkpoint_inputs(torch.utils.checkpoint.CheckpointFunction)
+    assert all(map(internals.custom_functions.only_saves_checkpoint_inputs, seen))
+    assert not internals.custom_functions.only_saves_checkpoint_inputs(torch.utils.checkpoint.CheckpointFunction)

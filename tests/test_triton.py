@@ -11,7 +11,7 @@ from curvgan._backends.compiled import shared_compiler
 from curvgan._compiler.codegen import inductor
 from curvgan._doctor.networks import Networks
 from curvgan._doctor.tasks import tasks
-from curvgan._torch_internals import stop_allocating_to_pool
+from curvgan._torch_internals.compilers import stop_allocating_to_pool
 from tests import compiling, stand_ins
 from tests.oracles import error
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import curvgan
 from curvgan._compiler.runtime import compiled_graph, costs, weighing
-from curvgan._torch_internals import function_modes
+from curvgan._torch_internals.modes import function_modes
 from tests import compiling
 
 CALLS = weighing.WEIGHED_CALLS + 6

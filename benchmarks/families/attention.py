@@ -14,8 +14,10 @@ class PixelAttention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.query, self.key = nn.Conv2d(width, width // 8, 1), nn.Conv2d(width, width // 8, 1)
-        self.value, self.back = nn.Conv2d(width, width // 2, 1), nn.Conv2d(width // 2, width, 1)
+        self.query = nn.Conv2d(width, width // 8, 1)
+        self.key = nn.Conv2d(width, width // 8, 1)
+        self.value = nn.Conv2d(width, width // 2, 1)
+        self.back = nn.Conv2d(width // 2, width, 1)
         self.gain = nn.Parameter(torch.tensor(0.5))
 
     def forward(self, x: Tensor) -> Tensor:

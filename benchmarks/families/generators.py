@@ -52,7 +52,8 @@ class Modulated(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.kernel, self.style = nn.Parameter(torch.randn(width, width, 3, 3)), nn.Linear(width, width)
+        self.kernel = nn.Parameter(torch.randn(width, width, 3, 3))
+        self.style = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         kernels = self.kernel * (1 + self.style(x.mean((2, 3))))[:, None, :, None, None]

@@ -18,7 +18,8 @@ def pinn() -> Family:
         hidden = [m for width in (2, 48, 48) for m in (nn.Linear(width, 48), activation())]
         return nn.Sequential(*hidden, nn.Linear(48, outputs))
 
-    inside, edge = torch.rand(1024, 2) * 2 - 1, torch.randn(256, 2)
+    inside = torch.rand(1024, 2) * 2 - 1
+    edge = torch.randn(256, 2)
     return Family(stack(nn.Tanh, 1), stack(nn.ReLU, 2), inside, edge / edge.abs().amax(1, keepdim=True))
 
 

@@ -89,13 +89,17 @@ class _OneGraph(Fusing):
     """Until the graph has a plan, ``eager`` does the work, and the compiler only notes what is asked."""
 
     def __init__(self, whole: WholeLoss, evaluation: Evaluation, eager: Eager | None) -> None:
-        self._execution, self._eager, self._evaluation = whole.execution, eager, evaluation
+        self._execution = whole.execution
+        self._eager = eager
+        self._evaluation = evaluation
         self._wiring = wiring_of(whole, evaluation.parameters)
         if eager is None:
-            evaluation.reach, evaluation.dtypes = self._wiring.reach, set(whole.execution.compiled.contract.dtypes)
+            evaluation.reach = self._wiring.reach
+            evaluation.dtypes = set(whole.execution.compiled.contract.dtypes)
 
     def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
-        execution, wiring = self._execution, self._wiring
+        execution = self._execution
+        wiring = self._wiring
         key = work.key, wiring.key
         if (noted := execution.compiled.requests.get(key)) is not None:
             request = noted.request
@@ -106,6 +110,7 @@ class _OneGraph(Fusing):
                 found = work(self._eager, tensors)
                 execution.note(request, tensors)
                 return found
-            self._eager, self._evaluation.losses = None, ()  # which frees autograd's graph
+            self._eager = None
+            self._evaluation.losses = ()  # which frees autograd's graph
             execution.require_unchanged(wiring.saved)
             return execution.derivative(request, tensors)

@@ -37,7 +37,9 @@ class Eager:
 
     def __init__(self, evaluation: Evaluation, *, way_out: str = "finite-difference", twice: bool = True) -> None:
         """Of an evaluation whose closure has been called."""
-        self._evaluation, self._way_out, self._twice = evaluation, way_out, twice
+        self._evaluation = evaluation
+        self._way_out = way_out
+        self._twice = twice
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
         self.custom = custom_nodes(evaluation.inspect())
         self.is_vetted = evaluation.vet_graphs(twice=twice)
@@ -65,7 +67,8 @@ class Eager:
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
         if not self._twice:
-            output, reached = self._evaluation.losses[loss], sorted(self._evaluation.reach[loss].intersection(wrt))
+            output = self._evaluation.losses[loss]
+            reached = sorted(self._evaluation.reach[loss].intersection(wrt))
             # With one loss there is one pass, which may free the graph as it goes.
             several = len(self._evaluation.losses) > 1
             return self.backward([output], [torch.ones_like(output)], reached, False, several) if reached else {}
@@ -80,7 +83,8 @@ class Eager:
             raise CurvganError(
                 "This method sets second_order = False, so its points have no products. Remove that line."
             )
-        outputs, seeds = [], []
+        outputs = []
+        seeds = []
         for loss, vector in vectors.items():
             gradient = self.kept_gradient(loss, vector)
             for index, piece in vector.items():

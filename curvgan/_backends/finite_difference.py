@@ -16,7 +16,7 @@ from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Program
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
-from curvgan._settings import FULL_PRECISION
+from curvgan._switches.precision import FULL_PRECISION
 
 _LADDER_RATIO = 6.0
 _LADDER_RUNGS = 10
@@ -121,7 +121,8 @@ class Differences:
         return {index: (piece * length * peak).to(own) for index, piece in slope.items()}
 
     def _with_chosen_step(self, unit: Pieces) -> Pieces:
-        eps, step = torch.finfo(self.dtype).eps, self._good_steps.get(tuple(unit))
+        eps = torch.finfo(self.dtype).eps
+        step = self._good_steps.get(tuple(unit))
         if step is None:
             # Long enough to survive being added to the weights that it moves.
             weights = _norm(self.parameters[index] * (piece != 0) for index, piece in unit.items())
@@ -147,7 +148,8 @@ def _search(estimate: Callable[[float], _Estimate], step: float, target: float) 
     if best.is_within(target) or not math.isfinite(best.rounding):  # the latter: the gradient itself is not finite
         return best
     too_short = best.rounding >= best.size * min(best.truncation, 0.1)
-    least, zero = math.inf, None
+    least = math.inf
+    zero = None
     for rung in range(_LADDER_RUNGS):
         step *= _LADDER_RATIO if too_short else 1 / _LADDER_RATIO
         current = estimate(step)
@@ -159,7 +161,8 @@ def _search(estimate: Callable[[float], _Estimate], step: float, target: float) 
         longer, shorter = (current, previous) if too_short else (previous, current)
         error = max(gap, longer.rounding) / longer.size if longer.size else math.inf
         if error < least:
-            best, least = (longer if gap < 10 * shorter.rounding else shorter), error
+            best = longer if gap < 10 * shorter.rounding else shorter
+            least = error
         if least <= target or (least < target**0.25 and error > least):
             break
         previous = current

@@ -17,7 +17,8 @@ from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Executor, Operation, Program, execute, family
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
-from curvgan._torch_internals import jvp, tensors_in, tree_map_only
+from curvgan._torch_internals.transforms import jvp
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 _WRONG_FORWARD_FORMULA = frozenset({"triangular_solve"})
 
@@ -78,7 +79,8 @@ class _ByReverse(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         operation, call, *tensors = inputs
-        ctx.function, ctx.discrete = on_operands(operation, call, execute), [is_discrete(result) for result in output]
+        ctx.function = on_operands(operation, call, execute)
+        ctx.discrete = [is_discrete(result) for result in output]
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from curvgan._backends.forward_mode import execute_with_tangents, is_discrete, on_operands, operands
 from curvgan._evaluation.program import Operation, execute, family
-from curvgan._torch_internals import jvp, tensors_in
+from curvgan._torch_internals.transforms import jvp
+from curvgan._torch_internals.trees import tensors_in
 
 _KINKED = frozenset(
     """
@@ -72,6 +73,7 @@ def _along_tangent(operation: Operation, args: Any, kwargs: Any, origin: list[Te
 
     shifts = tuple(now - then for now, then in zip(operands(args, kwargs), origin, strict=True))
     derivative: Any = jvp(function, tuple(origin), shifts, has_aux=True)
-    changes, results = iter(derivative[1]), derivative[2]
+    changes = iter(derivative[1])
+    results = derivative[2]
     moved = [tensor if is_discrete(tensor) else tensor + next(changes) for tensor in results]
     return args[0].copy_(moved[0]) if operation.changes else moved

@@ -23,7 +23,8 @@ class Replayed:
     def __init__(
         self, evaluation: Evaluation, rules: Rules, slope_of: Callable[[Program], Slope], *, create_graph: bool = False
     ) -> None:
-        self._evaluation, self._slope_of = evaluation, cache(slope_of)
+        self._evaluation = evaluation
+        self._slope_of = cache(slope_of)
         self._tape = Tape(evaluation)
         self._recorded: dict[tuple[int, tuple[int, ...]], tuple[Pieces, Program]] = {}
         evaluation.run(rules, self._tape.recording())

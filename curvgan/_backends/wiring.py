@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 
 def wiring_of(whole: WholeLoss, parameters: Sequence[Tensor]) -> Wiring:
-    contract, indices = whole.execution.compiled.contract, dict(zip(map(id, parameters), count()))
+    contract = whole.execution.compiled.contract
+    indices = dict(zip(map(id, parameters), count()))
     trained = tuple((n, indices[id(t)]) for n, t in whole.inputs.items() if id(t) in indices)
     return _wiring(trained, whole.losses, tuple(map(contract.histories.get, whole.losses)))  # type: ignore[arg-type]
 
@@ -35,7 +36,9 @@ class Wiring:
     def __init__(
         self, trained: Sequence[tuple[int, int]], losses: Sequence[int | None], histories: Sequence[History | None]
     ) -> None:
-        self.key, self.losses, self.index = repr((trained, losses)), losses, dict(trained)
+        self.key = repr((trained, losses))
+        self.losses = losses
+        self.index = dict(trained)
         self.number = {index: number for number, index in trained}
         sources = [() if own is None else tuple(n for n in own.sources if n in self.index) for own in histories]
         self.reach = [{self.index[number] for number in numbers} for numbers in sources]
@@ -53,10 +56,12 @@ class _Wired:
     """A replay's derivatives, as a backend offers them."""
 
     def __init__(self, replay: Replay, wiring: Wiring) -> None:
-        self._replay, self._wiring = replay, wiring
+        self._replay = replay
+        self._wiring = wiring
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
-        numbers, output = self._numbers([loss], wrt), self._wiring.losses[loss]
+        numbers = self._numbers([loss], wrt)
+        output = self._wiring.losses[loss]
         return self._by_index(self._replay.gradient(output, numbers)) if numbers and output is not None else {}
 
     def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
@@ -66,7 +71,8 @@ class _Wired:
         seeds: dict[Any, Pieces] = {}
         for loss, vector in vectors.items():
             for number in self._numbers([loss], vector):
-                own, piece = seeds.setdefault(self._wiring.losses[loss], {}), vector[self._wiring.index[number]]
+                own = seeds.setdefault(self._wiring.losses[loss], {})
+                piece = vector[self._wiring.index[number]]
                 own[number] = own[number] + piece if number in own else piece  # two players may share one loss
         rows = self._numbers(vectors, wrt)
         return self._by_index(self._replay.hessian_product(seeds, rows)) if seeds and rows else {}

@@ -13,10 +13,10 @@ from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import describe
 from curvgan._evaluation.program import family
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point
+from curvgan._game.point import Point
 from curvgan._intercept import on_each_module, on_each_operator
 from curvgan._profiler.attribution import Attribution, Clock
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 
 def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:

@@ -16,7 +16,7 @@ from curvgan._check.oracles import Recorded, Rerun, Values, oracle, plain_call
 from curvgan._check.report import BlockCheck, Trial
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point
+from curvgan._game.point import Point
 from curvgan._rules.marks import Kind
 
 # By the coarsest dtype in the loss.
@@ -36,9 +36,12 @@ class _Slope(NamedTuple):
 
 class Comparison:
     def __init__(self, game: Game, loss: Callable[[], Any], way: type[Recorded | Rerun]) -> None:
-        self._game, self._loss, self._way = game, loss, way
+        self._game = game
+        self._loss = loss
+        self._way = way
         self.oracle = oracle(way, {}).name
-        self._layout, generator = game.members.layout(), torch.Generator().manual_seed(0)
+        self._layout = game.members.layout()
+        generator = torch.Generator().manual_seed(0)
         self._probes = {
             name: [
                 _unit(torch.randn(self._layout.size([name]), generator=generator)).to(game.parameters()[0])
@@ -67,7 +70,8 @@ class Comparison:
 
     def _expectation(self, player: str, cured: dict[Kind, str]) -> Values:
         """The plain values. Where a cure may rightly differ from them, the loss's differences alone are the judge."""
-        (loss, gradient), ours = self._plain[player], self._ours[player]
+        (loss, gradient) = self._plain[player]
+        ours = self._ours[player]
         if not loss.isfinite() or Kind.SATURATED in cured:
             cause = cured.get(Kind.SATURATED) or cured.get(Kind.ZERO_ROOT) or "an operator that curvgan cures"
             self.notes.append(f"A plain call loses part of the loss at {cause}, so the references run the cures.")
@@ -101,7 +105,8 @@ class Comparison:
         slopes: dict[str, list[_Slope]] = {}
         for player, (loss, gradient) in self._ours.items():
             assert gradient is not None
-            plain, noise = self._plain[player].gradient, self._probes[player][0]
+            plain = self._plain[player].gradient
+            noise = self._probes[player][0]
             lines = [(gradient, 1.0), (noise, math.sqrt(len(noise)) / 3)]
             lines += [] if plain is None or self._expected[player].gradient is plain else [(plain - gradient, 1.0)]
             slopes[player] = []
@@ -114,7 +119,8 @@ class Comparison:
 
     def _slope(self, point: Point, player: str, direction: Tensor, step: float) -> float:
         differences: Any = point.derivatives
-        scalar, sign = 0 if point.zero_sum else point.players.index(player), -1 if player == self._game.maximize else 1
+        scalar = 0 if point.zero_sum else point.players.index(player)
+        sign = -1 if player == self._game.maximize else 1
         ahead, behind = (
             differences.loss_at(scalar, self._layout.split(h * direction, [player])) for h in (step, -step)
         )
@@ -168,9 +174,12 @@ class Comparison:
 
     def _second_order(self, point: Point, block: BlockCheck) -> tuple[float, float]:
         """Those of the product and of its transpose."""
-        row, column = block.row, block.column
-        reference, result = self._references[row, column].double(), self._product(point, row, column).double()
-        v, noise = self._probes[column][0], self._probes[row][1]
+        row = block.row
+        column = block.column
+        reference = self._references[row, column].double()
+        result = self._product(point, row, column).double()
+        v = self._probes[column][0]
+        noise = self._probes[row][1]
         u = _unit(noise + _unit(result).to(noise.dtype))  # leans toward the product, so that the inner product is large
         transposed = (point.block(row, column).T @ u).double()
         size = max(float(reference.norm()), self._floor(row)) or 1.0

@@ -14,7 +14,8 @@ from curvgan._intercept import OnEachCall
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.routing import uncompiled
 from curvgan._state.snapshot import storage_of
-from curvgan._torch_internals import in_transform, tensors_in
+from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch_internals.trees import tensors_in
 
 # These take no values from the tensors after their first.
 _SHAPED_AS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
@@ -28,7 +29,8 @@ class _Flow:
         self.cuts: list[tuple[Node, str]] = []
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
         if in_transform() or name.endswith("_like") or name.startswith("new"):
             return result
         inputs = tensors_in(args[:1] if name in _SHAPED_AS else (args, kwargs))
@@ -55,11 +57,13 @@ class _Flow:
 
 
 def cut_terms(game: Game, loss: Callable[[], Any]) -> Iterator[str]:
-    flow, layers = _Flow(game), LayerTracker(game.members.module_names())
+    flow = _Flow(game)
+    layers = LayerTracker(game.members.module_names())
     with game.preserved(), torch.enable_grad(), uncompiled(), layers.tracking(lambda _: None), OnEachCall(flow):
         scalars, _ = outputs.read(loss(), game.players, game.maximize)
     for scalar, owner in zip(scalars, [None] if game.maximize else game.players, strict=True):
-        nodes, first = set(nodes_behind([scalar])), dict[str, Node]()
+        nodes = set(nodes_behind([scalar]))
+        first: dict[str, Node] = {}
         for node, player in flow.cuts:
             if node in nodes and player in flow.reach(scalar):
                 first.setdefault(player, node)

@@ -19,7 +19,7 @@ from curvgan._intercept import OnEachCall
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules, uncompiled
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 
 class Values(NamedTuple):
@@ -31,14 +31,16 @@ class Values(NamedTuple):
 
 def plain_call(game: Game, loss: Callable[[], Any]) -> dict[str, Values]:
     """What the user's own code and ``autograd.grad`` give, with none of our rules."""
-    layout, results = game.members.layout(), {}
+    layout = game.members.layout()
+    results = {}
     with game.preserved(), torch.enable_grad(), uncompiled():
         scalars, _ = outputs.read(loss(), game.players, game.maximize)
         for parameter in layout.parameters:  # the loss may have left some frozen
             parameter.requires_grad_(True)
         for number, player in enumerate(game.players):
             scalar = scalars[number % len(scalars)] * (-1 if player == game.maximize else 1)
-            indices, gradient = layout.indices([player]), None
+            indices = layout.indices([player])
+            gradient = None
             with suppress(RuntimeError), torch.autocast(layout.device.type, enabled=False):
                 own = [layout.parameters[index] for index in indices]
                 found = torch.autograd.grad(scalar, own, retain_graph=True, materialize_grads=True)
@@ -62,10 +64,12 @@ class Rerun:
     """Nothing is frozen here, so only a step that crosses no kink gives differences that settle."""
 
     def __init__(self, evaluation: Evaluation, rules: Rules) -> None:
-        self._evaluation, self._rules = evaluation, rules
+        self._evaluation = evaluation
+        self._rules = rules
         self._randomness = Snapshot(device=evaluation.parameters[0].device)
         eager = Eager.run(evaluation, rules, twice=False)
-        self.gradient, self.prepare = cache(eager.gradient), eager.prepare
+        self.gradient = cache(eager.gradient)
+        self.prepare = eager.prepare
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         ((loss, vector),) = vectors.items()
@@ -87,7 +91,8 @@ class Rerun:
         return self._at(lambda _, evaluation: float(evaluation.losses[loss].detach()), displacement)
 
     def _at(self, read: Callable[[Eager, Evaluation], Any], displacement: Pieces) -> Any:
-        moved, again = [self._evaluation.parameters[index] for index in displacement], self._evaluation.again()
+        moved = [self._evaluation.parameters[index] for index in displacement]
+        again = self._evaluation.again()
         self._randomness.restore()
         self._evaluation.snapshot.restore()
         with Snapshot().substitute(moved, [p.data + d for p, d in zip(moved, displacement.values(), strict=True)]):

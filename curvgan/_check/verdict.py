@@ -20,8 +20,9 @@ from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall, plainly
 from curvgan._profiler.backends import Reporter
 from curvgan._rules.penalties import NO_GRAPH
-from curvgan._settings import FULL_PRECISION, interruptible
 from curvgan._state.snapshot import Snapshot
+from curvgan._switches.interrupts import interruptible
+from curvgan._switches.precision import FULL_PRECISION
 
 _UNFIT = "wrong", "not finite"
 
@@ -44,7 +45,8 @@ def run_check(
 ) -> CheckReport:
     named = [resolve(choice) for choice in ([backends] if isinstance(backends, BackendChoice) else backends or ())]
     chosen = {backend.name: backend for backend in named or map(resolve, (*EAGER_BACKENDS, game.backend))}
-    game, report = game.replace(distributed=False), CheckReport()
+    game = game.replace(distributed=False)
+    report = CheckReport()
     with warnings.catch_warnings(record=True) as caught, FULL_PRECISION.held():
         warnings.simplefilter("always", CurvganWarning)
         try:
@@ -77,7 +79,9 @@ def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: 
             tensors = [tensor for tensor in game.members.tensors() if tensor.is_floating_point()]
             widths.substitute(tensors, [t.data.to(torch.float64, copy=True) for t in tensors])
             comparison = Comparison(game, partial(_rewinding, game.replace(loss=promoted(game.loss)), batch), Rerun)
-        report.oracle, report.blocks, report.notes = comparison.oracle, comparison.blocks, comparison.notes
+        report.oracle = comparison.oracle
+        report.blocks = comparison.blocks
+        report.notes = comparison.notes
         comparison.test_reproducibility()
         for number, backend in enumerate(backends, 1):
             tell(resolve(backend).name, number / (len(backends) + 1))
@@ -86,7 +90,8 @@ def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: 
 
 def _judge(game: Game, batch: Sequence[Any], report: CheckReport, named: set[str] | None) -> None:
     """Only the backends that were named, or else ``auto`` and the game's own, can fail a game."""
-    problems, decisive = report.problems, named or {AUTO, resolve(game.backend).name}
+    problems = report.problems
+    decisive = named or {AUTO, resolve(game.backend).name}
     trials = [trial for block in report.blocks for trial in block.backends]
     failing = [trial for trial in trials if trial.backend in decisive and trial.status != "ok"]
     for player in game.players:

@@ -44,10 +44,12 @@ def main(args: Sequence[str] | None = None) -> int:
         tyro.extras.subcommand_cli_from_dict(
             COMMANDS, prog="curvgan", description="Second derivatives of GANs and other games.", args=args
         )
-    kind, prog = COMMANDS[args[0]], f"curvgan {args[0]}"
+    kind = COMMANDS[args[0]]
+    prog = f"curvgan {args[0]}"
     if hasattr(kind, "unknown"):  # a model or an optimizer may declare further flags
         command, unknown = tyro.cli(kind, prog=prog, args=args[1:], return_unknown_args=True)
-        command.typed, command.unknown = args[1:], unknown
+        command.typed = args[1:]
+        command.unknown = unknown
     else:
         command = tyro.cli(kind, prog=prog, args=args[1:])
     if kind is not Train and int(os.environ.get("RANK", 0)) > 0:  # under torchrun the others need one process

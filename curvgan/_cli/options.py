@@ -71,7 +71,8 @@ class GameOptions:
         offered = basics(self.batch_size or defaults["batch_size"], device, self.dtype or defaults["dtype"])
         own = user_files.options_of(function)
         given = extra_flags.parse(self.unknown, [p for p in own if p.name != "seed"], {}) | {"seed": self.seed}
-        self._label, self._batch_size_used = self.model, user_files.accepted(function, offered).get("batch_size")
+        self._label = self.model
+        self._batch_size_used = user_files.accepted(function, offered).get("batch_size")
         setup = user_files.build(function, offered, given, self.model)
         return setup.game, BatchStream(setup, self.seed, Ranks(device, enabled=False))
 

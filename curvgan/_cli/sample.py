@@ -42,7 +42,8 @@ class _OnARun:
 
     def load(self) -> Run:
         with blamed_on_flags():
-            average, model = False if self.raw else None, absolute("model", self.model)
+            average = False if self.raw else None
+            model = absolute("model", self.model)
             run = load_run(self.folder, self.step, average=average, device=self.device, model=model)
         if run.edited_files:
             print(f"warning: {', '.join(run.edited_files)} changed since this run trained.", file=sys.stderr)

@@ -51,7 +51,8 @@ class Train(Settings):
     @classmethod
     def parsed(cls, words: Sequence[str]) -> "Train":
         command, unknown = tyro.cli(cls, prog="curvgan train", args=words, return_unknown_args=True)
-        command.typed, command.unknown = words, unknown
+        command.typed = words
+        command.unknown = unknown
         return command
 
     def asked(self) -> Asked:

@@ -73,13 +73,17 @@ def _spread(summary: Summary) -> str:
 
 def curves(summary: Summary) -> Plot:
     """Each method at its best place in the grid."""
-    best, floor, drawn = best_cells(summary), _floor(summary), list[float]()
+    best = best_cells(summary)
+    floor = _floor(summary)
+    drawn: list[float] = []
     along = "seconds" if summary["seconds"] else "step"
     plot, axes = figure(size=(7.5, max(3.4, 0.8 + 0.4 * len(best))))
     for cell in best:
         ended = [run["curve"] for run in runs_of(summary, cell) if run["score"] is not None]
         places, scores = (np.array([[point[key] for point in own] for own in ended]) for key in (along, "score"))
-        places, scores, style = np.median(places, 0), scores.clip(floor or -math.inf), _style(summary, cell["method"])
+        places = np.median(places, 0)
+        scores = scores.clip(floor or -math.inf)
+        style = _style(summary, cell["method"])
         # A seed that failed counts as the worst here too, so the curve ends at the table's median.
         failed = np.full((cell["runs"] - len(ended), len(places)), math.inf)
         label = f"{_name(cell['method'])}\n{_setting(cell)}" + (f"; {len(failed)} failed" if len(failed) else "")
@@ -135,9 +139,11 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
     """The values stand at equal distances. Returns the scores that were drawn."""
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
     values = values if any(isinstance(value, str) for value in values) else sorted(values)
-    floor, drawn = _floor(summary) or -math.inf, list[float]()
+    floor = _floor(summary) or -math.inf
+    drawn: list[float] = []
     for order, (method, line) in enumerate(lines.items()):
-        cells, style = [line[value] for value in values if value in line], _style(summary, method)
+        cells = [line[value] for value in values if value in line]
+        style = _style(summary, method)
         shift = 0.2 * (order - (len(lines) - 1) / 2) / len(lines)  # so that the bars do not hide each other
         places = np.array([place + shift for place, value in enumerate(values) if value in line])
         least, median, most = (
@@ -158,16 +164,20 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
 
 
 def rates(summary: Summary) -> Plot:
-    cells, floor = summary["table"], _floor(summary)
+    cells = summary["table"]
+    floor = _floor(summary)
     row_of = [(cell["method"], *_options(cell)) for cell in cells]
-    rows, columns = list(dict.fromkeys(row_of)), sorted({cell["lr"] for cell in cells})
+    rows = list(dict.fromkeys(row_of))
+    columns = sorted({cell["lr"] for cell in cells})
     plot, axes = figure(size=(3.5 + 0.9 * max(len(columns), 4), min(1.2 + 0.5 * len(rows), 200)))
     alive = [max(c["median"], floor or -math.inf) for c in cells if c["survived"] and c["median"] is not None] or [1.0]
-    low, high = min(alive), max(alive)
+    low = min(alive)
+    high = max(alive)
     scale = LogNorm(low, max(high, 2 * low), clip=True) if floor else Normalize(low, high, clip=True)
     colours = np.ones((len(rows), len(columns), 4))
     for cell, own_row in zip(cells, row_of, strict=True):
-        row, column = rows.index(own_row), columns.index(cell["lr"])
+        row = rows.index(own_row)
+        column = columns.index(cell["lr"])
         survives = 2 * cell["survived"] > cell["runs"]
         shade = 0.65 - 0.5 * float(scale(max(cell["median"] or 0, low)))
         colours[row, column] = colormaps["Blues"](shade) if survives else colormaps["Oranges"](0.3)

@@ -61,7 +61,8 @@ def as_words(value: object) -> str:
 
 def axes_of(methods: Sequence[Method], grid: Mapping[str, Iterable[Any]]) -> list[Axes]:
     """For each method, the values of the options that it has."""
-    shared, found = _checked(grid), []
+    shared = _checked(grid)
+    found = []
     for method in methods:
         own = {name: values for name, values in shared.items() if name not in method.own_names and _has(method, name)}
         own |= _checked(method.grid)
@@ -115,7 +116,8 @@ def _has(method: Method, name: str) -> bool:
     """Whether this option changes the method's runs."""
     if name in FIELDS and name not in OWN_SETTINGS:
         return True
-    kind, settings = kind_of(method.optimizer), method.asked.settings
+    kind = kind_of(method.optimizer)
+    settings = method.asked.settings
     names = {parameter.name for parameter in keyword_options(kind)}
     if takes_a_base(kind):
         recipe = recipe_for(Settings(**{**settings, "optimizer": method.optimizer}), set(settings))

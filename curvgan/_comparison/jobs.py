@@ -63,7 +63,8 @@ def run_jobs(
 @contextmanager
 def _script_hidden() -> Iterator[None]:
     """A script without a ``__main__`` guard would otherwise start its whole comparison again in every worker."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from curvgan._scores.features import is_a_file
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 from curvgan._training.folder import RunFolder
 from curvgan._training.live import Live
 from curvgan._training.settings import Settings

@@ -31,7 +31,9 @@ class Comparison(TableReport):
     """
 
     def __init__(self, path: Path, summary: dict[str, Any], settings: Mapping[Path, Settings]) -> None:
-        self.path, self._summary, self._settings = path, summary, settings
+        self.path = path
+        self._summary = summary
+        self._settings = settings
         self.table: list[dict[str, Any]] = copy.deepcopy(summary["table"])
         self.runs: list[dict[str, Any]] = copy.deepcopy(summary["runs"])
         for folder, own in settings.items():

@@ -72,7 +72,8 @@ class Study:
 
     def run(self) -> Comparison:
         self.out = self.out.expanduser()
-        trials, threads = self._trials(), max(torch.get_num_threads() // max(self.jobs, 1), 1)
+        trials = self._trials()
+        threads = max(torch.get_num_threads() // max(self.jobs, 1), 1)
         records = self._usable_records(trials)
         left = [place for place, record in enumerate(records) if not record or record["status"] in (None, "error")]
         self._say(f"{len(trials) - len(left)} of {len(trials)} runs are done already.")
@@ -122,7 +123,8 @@ class Study:
 
     def _trials(self) -> list[Trial]:
         """Seed by seed, so that a drift in the machine's speed hits all methods alike. Every slip is refused here."""
-        rules, seeds = self._rules(), self._seeds()
+        rules = self._rules()
+        seeds = self._seeds()
         for kind in ("name", "words"):
             for text, count in Counter(getattr(method, kind) for method in self.methods).items():
                 if count > 1:

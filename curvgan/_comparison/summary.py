@@ -13,7 +13,8 @@ from curvgan._text import Block, Table, number
 FAILURES = "diverged", "error"
 _FACTOR = 10
 # Both are shares of the untrained score.
-_CONVERGED, _LEAST_GAIN = 1e-5, 1e-4
+_CONVERGED = 1e-5
+_LEAST_GAIN = 1e-4
 Record = dict[str, Any]
 
 
@@ -66,7 +67,8 @@ def worst_last(score: float | None) -> float:
 
 
 def _run(trial: Trial, record: Mapping[str, Any]) -> Record:
-    last, settings = record["curve"][-1] if record["curve"] else {"step": 0, "seconds": 0.0}, trial.settings
+    last = record["curve"][-1] if record["curve"] else {"step": 0, "seconds": 0.0}
+    settings = trial.settings
     return {
         "method": trial.name,
         "options": dict(trial.options),

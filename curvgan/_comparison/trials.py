@@ -84,7 +84,8 @@ class Trial(NamedTuple):
             return None
         try:
             record = json.loads(self.file.read_bytes())
-            version, plan = record["format_version"], {"rank_by": "kid", **record["plan"]}
+            version = record["format_version"]
+            plan = {"rank_by": "kid", **record["plan"]}
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.file} is damaged. Delete its folder, and that run is made again.") from error
         if version not in range(1, FORMAT_VERSION + 1):
@@ -160,14 +161,16 @@ def run_trial(trial: Trial) -> dict[str, Any]:
 
 
 def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Callable[[], None]) -> str:
-    folder, rules = RunFolder(trial.path), trial.rules
+    folder = RunFolder(trial.path)
+    rules = trial.rules
     if changes := Origin.of(trainer, rules.features).changes_since(trial.origin, trial.settings, rules.features):
         raise CurvganError(f"{', '.join(changes)} changed while the comparison ran. Run it again.")
     if folder.checkpoint.exists():
         trainer.load(read_checkpoint(folder.checkpoint))
     else:
         trainer.start_from_stored()
-    health, scorer = Health(trainer), rules.scorer()
+    health = Health(trainer)
+    scorer = rules.scorer()
     for record in folder.cut(trainer.step):
         health.note(record)
     curve[:] = [point for point in curve if point["step"] <= trainer.step]

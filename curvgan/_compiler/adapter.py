@@ -7,7 +7,7 @@ from torch import fx
 
 from curvgan._compiler.entry import CompiledFunction
 from curvgan._errors import CurvganError
-from curvgan._torch_internals import holds_subgraphs, leave_frame_to_python
+from curvgan._torch_internals.compilers import holds_subgraphs, leave_frame_to_python
 
 
 def backend(module: fx.GraphModule, _examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:

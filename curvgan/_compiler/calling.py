@@ -17,8 +17,9 @@ from curvgan._intercept import OnEachCall, Welcoming
 from curvgan._rules.penalties import NO_GRAPH
 from curvgan._rules.routing import uncompiled
 from curvgan._rules.saving import is_checkpointing
-from curvgan._settings import interruptible
-from curvgan._torch_internals import function_modes, in_backward, replace_function_modes
+from curvgan._switches.interrupts import interruptible
+from curvgan._torch_internals.engine import in_backward
+from curvgan._torch_internals.modes import function_modes, replace_function_modes
 
 if TYPE_CHECKING:
     from curvgan._compiler.runtime.costs import Cost
@@ -44,7 +45,8 @@ class Compilation:
             return function(*args, **kwargs)
         if is_switched_off():
             return _run_plainly(function, args, kwargs, needs_cures=True)
-        modes, ledger = function_modes(), self.compiler.ledger
+        modes = function_modes()
+        ledger = self.compiler.ledger
         for mode in modes:
             if hasattr(type(mode), "take_guest"):  # a compiled caller collects this work with the rest
                 mode.take_guest(ledger)
@@ -58,7 +60,8 @@ class Compilation:
         return self._run_where_it_gains(function, args, kwargs)
 
     def _run_where_it_gains(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        compiler, cost = self.compiler, None
+        compiler = self.compiler
+        cost = None
         # A checkpoint must repeat a call in the same way, and a choice by the clock would not repeat bit for bit.
         if compiler.options.is_weighed and not (is_checkpointing() or torch.are_deterministic_algorithms_enabled()):
             verdict = compiler.scales.verdict_for(args, kwargs)

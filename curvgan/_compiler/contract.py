@@ -14,7 +14,8 @@ from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._rules.cures.saturation import remembers_logits
 from curvgan._rules.graph import nodes_behind
 from curvgan._state.snapshot import storage_of
-from curvgan._torch_internals import node_number, version
+from curvgan._torch_internals.engine import node_number
+from curvgan._torch_internals.tensors import version
 
 Groups = Mapping[int, Sequence[tuple[int, ...]]]
 
@@ -119,7 +120,9 @@ class Contract:
 
 def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
     """Read off the rehearsal's memory and its autograd graph."""
-    values, inputs, forms = rehearsal.values, graph.inputs, graph.forms
+    values = rehearsal.values
+    inputs = graph.inputs
+    forms = graph.forms
     views = _views_behind(graph)
     written = graph.written
     needed = dict.fromkeys([*graph.outputs, *(number for call in views.values() for number in call.operands)])
@@ -176,7 +179,8 @@ def groups_behind(histories: Mapping[int, History]) -> Groups:
 
 def _views_behind(graph: Graph) -> dict[int, Call]:
     """The outputs that are views, and the views that those are made from."""
-    needed, views = set(graph.outputs), dict[int, Call]()
+    needed = set(graph.outputs)
+    views: dict[int, Call] = {}
     for call in reversed(graph.calls):
         if call.is_view and not needed.isdisjoint(call.made):
             views |= {number: call for number in call.made if number in needed}

@@ -11,8 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from curvgan._settings import SharedSetting
-from curvgan._torch_internals import stop_allocating_to_pool
+from curvgan._switches.shared import SharedSetting
+from curvgan._torch_internals.compilers import stop_allocating_to_pool
 
 MOST_BYTES = 128 << 20  # of one tensor. Kernels on larger ones hide their launches, and a graph keeps its memory.
 

@@ -15,7 +15,8 @@ class CustomFunction:
 
     def __init__(self, function: type[Function]) -> None:
         reading = Reading(function)
-        self.kind, self.bindings = function, reading.bindings
+        self.kind = function
+        self.bindings = reading.bindings
         self.__name__ = function.__name__
         # This is what the cache of plans knows a function by.
         self.__qualname__ = hashlib.sha256(repr(reading.facts).encode()).hexdigest()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from curvgan._copies import copy_all
-from curvgan._torch_internals import current_casts
+from curvgan._torch_internals.threads import current_casts
 
 if TYPE_CHECKING:
     from torch.types import Number
@@ -41,7 +41,8 @@ class TensorForm(NamedTuple):
 
     def filled(self, values: Tensor | Number) -> Tensor:
         """A new tensor with these very strides, on which compiled code and the user's ``view`` both rely."""
-        tensor, distinct = self.blank(), without_repeats(self.strides)
+        tensor = self.blank()
+        distinct = without_repeats(self.strides)
         if isinstance(values, Tensor):
             (tensor[distinct] if distinct else tensor).copy_(values[distinct] if distinct else values)
         else:
@@ -74,10 +75,12 @@ def all_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def overwrite(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Of an expanded target, only the entries that differ are written."""
-    targets, sources = list(targets), list(sources)
+    targets = list(targets)
+    sources = list(sources)
     for place, target in enumerate(targets):
         if distinct := without_repeats(target.stride()):
-            targets[place], sources[place] = target[distinct], sources[place][distinct]
+            targets[place] = target[distinct]
+            sources[place] = sources[place][distinct]
     copy_all(targets, sources)
 
 

@@ -5,13 +5,8 @@ from typing import Any
 from torch import nn
 
 from curvgan._compiler.calling import Compilation
-from curvgan._torch_internals import (
-    calling_module,
-    hidden_from_dynamo,
-    module_call_of,
-    plain_module_call,
-    replace_module_call,
-)
+from curvgan._torch_internals.compilers import hidden_from_dynamo
+from curvgan._torch_internals.modules import calling_module, module_call_of, plain_module_call, replace_module_call
 
 _WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
 
@@ -33,7 +28,8 @@ class ModuleCall(Compilation):
 def compile_in_place(module: nn.Module, generate: bool, strict: bool) -> None:
     """Its parts get the same call, for code that uses them alone, as StyleGAN's uses ``G.synthesis``."""
     module = _unwrapped(module)
-    before, call = module_call_of(module), ModuleCall(generate, strict)
+    before = module_call_of(module)
+    call = ModuleCall(generate, strict)
     if before is not None and before.compiler.options == call.compiler.options:
         return
     for part in (module, *_parts_of(module)):

@@ -116,7 +116,8 @@ class Reading:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         instructions = [own for own in dis.get_instructions(code) if own.opname != "EXTENDED_ARG"]
         for place, instruction in enumerate(instructions):
-            operation, name = instruction.opname, instruction.argval
+            operation = instruction.opname
+            name = instruction.argval
             is_free = operation.endswith("_DEREF") and name in cells and name in code.co_freevars
             changes = operation in _CHANGING or (is_free and operation != "LOAD_DEREF")
             escapes = operation in _ATTRIBUTES and name.startswith("__")

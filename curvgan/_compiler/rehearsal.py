@@ -19,7 +19,8 @@ from curvgan._compiler.replay import Replay, with_history_of
 from curvgan._rules.routing import Routing
 from curvgan._rules.saving import Box
 from curvgan._state.snapshot import storage_of
-from curvgan._torch_internals import is_autograd_view, next_node_number, version
+from curvgan._torch_internals.engine import next_node_number
+from curvgan._torch_internals.tensors import is_autograd_view, version
 
 Storage = StorageWeakRef | None
 BASE = -1  # the name of the graph itself, beside those of its extensions

@@ -11,7 +11,7 @@ from curvgan._compiler.graph import Call, Function, Ref, map_arguments
 from curvgan._evaluation.program import family
 from curvgan._intercept import Handler, OnEachCall, on_each_operator
 from curvgan._layout import Pieces
-from curvgan._torch_internals import arguments_of
+from curvgan._torch_internals.operators import arguments_of
 
 aten = torch.ops.aten
 
@@ -102,7 +102,8 @@ class Replay:
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         """The rows ``wrt`` of the sum of each scalar output's Hessian times its vector."""
-        heads, seeds = [], []
+        heads = []
+        seeds = []
         for output, vector in vectors.items():
             gradient = self._kept_gradient(output, vector)
             heads += [gradient[number] for number in vector if number in gradient]
@@ -113,7 +114,8 @@ class Replay:
         covered, gradient = self._gradients.get(output, (set(), {}))
         if not covered.issuperset(wrt):
             # One graph for all that was asked: with a graph for each player, a product would cross shared layers twice.
-            numbers, head = sorted(covered.union(wrt)), self.values[output]
+            numbers = sorted(covered.union(wrt))
+            head = self.values[output]
             sources = [self.source(number) for number in numbers]
             with torch.set_grad_enabled(self.differentiates_twice):
                 gradient = _present(numbers, pull_back([head], [torch.ones_like(head)], sources))

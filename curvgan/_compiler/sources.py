@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from curvgan._compiler.timing import OUR_OWN, Source, Stage
-from curvgan._torch_internals import next_node_number, node_number, on_each_traced_node, running_autograd_node
+from curvgan._torch_internals.compilers import on_each_traced_node
+from curvgan._torch_internals.engine import next_node_number, node_number, running_autograd_node
 
 _KEY = "curvgan_source"
 
@@ -54,7 +55,8 @@ class Marker:
             node.meta[_KEY] = Source(maker.call, Stage.FORWARD if maker.backward is None else stage)
 
     def _claim_new_nodes(self) -> _Maker:
-        running, maker = running_autograd_node(), _Maker(self._current_call(), None)
+        running = running_autograd_node()
+        maker = _Maker(self._current_call(), None)
         if running is not None and running is not self._outer_node:
             place = bisect_right(self._ends, node_number(running))
             earlier = self._makers[place] if place < len(self._makers) else maker

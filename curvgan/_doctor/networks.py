@@ -28,7 +28,8 @@ class Networks:
         self.G = nn.Sequential(*up, nn.SiLU(), nn.ConvTranspose2d(32, 3, 4, 2, 1), nn.Tanh()).to(device, dtype)
         self.D = nn.Sequential(*down, nn.Flatten(), nn.Linear(64 * 64, 1)).to(device, dtype)
         self.game = Game({"G": self.G, "D": self.D}, self.loss, maximize="G", distributed=False)
-        self.device, self._dtype = device, dtype
+        self.device = device
+        self._dtype = dtype
 
     def renew(self, turn: int) -> None:
         """New weights, a new batch and new vectors, which are the same on every device and in every dtype."""
@@ -44,7 +45,8 @@ class Networks:
                     spread = (3 * parameter[0].numel()) ** -0.5 if parameter.dim() > 1 else 0.1
                     is_gain = name == "weight" and isinstance(layer, nn.BatchNorm2d)
                     parameter.copy_(is_gain + spread * normal(*parameter.shape))
-        self.real, self.noise = normal(32, 3, 16, 16), normal(32, 16, 1, 1)
+        self.real = normal(32, 3, 16, 16)
+        self.noise = normal(32, 16, 1, 1)
         self.vectors = normal(2, sum(parameter.numel() for parameter in self.D.parameters()))
         torch.default_generator.manual_seed(turn)
         if self.device.type != "cpu":

@@ -13,9 +13,14 @@ from curvgan._compiler.entry import compile as compiled
 from curvgan._doctor.networks import Networks, flat
 from curvgan._rules import fast_double_backward
 
-_RATE, _GAMMA = 0.1, 0.01
-_SOLVE_RATE, _SOLVE_RTOL, _MOST_ITERATIONS = 0.05, 1e-4, 50
-_EXACT, _DIFFERENCED, _HALVED = 2e-3, 2e-2, 0.2  # the errors that are always allowed
+_RATE = 0.1
+_GAMMA = 0.01
+_SOLVE_RATE = 0.05
+_SOLVE_RTOL = 1e-4
+_MOST_ITERATIONS = 50
+_EXACT = 2e-3
+_DIFFERENCED = 2e-2
+_HALVED = 0.2  # the errors that are always allowed
 
 Call = Callable[[], Sequence[Tensor]]  # it works on the networks as they are then
 Work = Callable[[Networks], Call]
@@ -36,7 +41,8 @@ class Task(NamedTuple):
 
 def _plain_products(networks: Networks) -> Call:
     def call() -> list[Tensor]:
-        G, D = list(networks.G.parameters()), list(networks.D.parameters())
+        G = list(networks.G.parameters())
+        D = list(networks.D.parameters())
         gradient = flat(torch.autograd.grad(networks.loss(networks.real, networks.noise), D, create_graph=True))
         return [-flat(torch.autograd.grad(gradient, G, vector, retain_graph=True)) for vector in networks.vectors]
 
@@ -65,7 +71,8 @@ def _moving(networks: Networks, step: Callable[[Tensor, Tensor], object]) -> Cal
 
 
 def _plain_consensus(base: Base, networks: Networks) -> Call:
-    parameters, optimizer = networks.game.parameters(), base(networks.game.parameters())
+    parameters = networks.game.parameters()
+    optimizer = base(networks.game.parameters())
     signs = [-1 for _ in networks.G.parameters()] + [1 for _ in networks.D.parameters()]
 
     def step(real: Tensor, noise: Tensor) -> None:
@@ -87,11 +94,13 @@ def _consensus(base: Base, networks: Networks, *, is_compiled: bool = True) -> C
 
 def _plain_competitive(networks: Networks) -> Call:
     """Each player's move is its best answer to the other's. G's is found by conjugate gradients."""
-    G, D = list(networks.G.parameters()), list(networks.D.parameters())
+    G = list(networks.G.parameters())
+    D = list(networks.D.parameters())
 
     def step(real: Tensor, noise: Tensor) -> None:
         gradients = torch.autograd.grad(_SOLVE_RATE * networks.loss(real, noise), G + D, create_graph=True)
-        of_G, of_D = flat(gradients[: len(G)]), flat(gradients[len(G) :])
+        of_G = flat(gradients[: len(G)])
+        of_D = flat(gradients[len(G) :])
 
         def to_G(vector: Tensor) -> Tensor:
             return flat(torch.autograd.grad(of_D, G, vector, retain_graph=True))
@@ -109,13 +118,17 @@ def _plain_competitive(networks: Networks) -> Call:
 
 
 def _solution(apply: Callable[[Tensor], Tensor], right_side: Tensor) -> Tensor:
-    found, residual, direction = torch.zeros_like(right_side), right_side, right_side
+    found = torch.zeros_like(right_side)
+    residual = right_side
+    direction = right_side
     for _ in range(_MOST_ITERATIONS):
         if residual.norm() <= _SOLVE_RTOL * right_side.norm():
             break
-        image, square = apply(direction), residual @ residual
+        image = apply(direction)
+        square = residual @ residual
         length = square / (direction @ image)
-        found, residual = found + length * direction, residual - length * image
+        found = found + length * direction
+        residual = residual - length * image
         direction = residual + (residual @ residual) / square * direction
     return found
 
@@ -146,7 +159,8 @@ def _penalty_of_a_compiled_module(networks: Networks) -> Call:
 
 
 def tasks() -> dict[str, Task]:
-    step, plain_step = partial(_consensus, _SGD), partial(_plain_consensus, _SGD)
+    step = partial(_consensus, _SGD)
+    plain_step = partial(_plain_consensus, _SGD)
     products = {
         f"products, {backend}": Task(
             partial(_products, backend),

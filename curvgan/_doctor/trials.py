@@ -20,7 +20,7 @@ from curvgan._errors import DisagreementWarning, NoMachineCodeWarning, Unsupport
 from curvgan._kernels.building import described_compiler
 from curvgan._profiler.entry import profile
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 from curvgan._training.building import device_named
 from curvgan._training.builtin import builtin_trainer
 from curvgan._training.folder import RunFolder
@@ -42,25 +42,31 @@ def _compared(task: Task, device: torch.device, finding: Finding) -> None:
     reference = Networks(torch.device("cpu"), torch.float64, drops=task.drops)
     stock, own = (Networks(device, torch.float32, drops=task.drops) for _ in range(2))
     reference.take_masks_from(stock)
-    exactly, plainly, ours = task.plain(reference), task.plain(stock), task.ours(own)
-    errors, stock_errors = [], []
+    exactly = task.plain(reference)
+    plainly = task.plain(stock)
+    ours = task.ours(own)
+    errors = []
+    stock_errors = []
     for turn in range(_COMPILED_TURNS if task.is_compiled else _EAGER_TURNS):
         stock.renew(turn)
         plain = plainly()
         reference.renew(turn)
         expected = exactly()
         own.renew(turn)
-        start, replays = time.perf_counter(), cuda_graphs.Captured.replays
+        start = time.perf_counter()
+        replays = cuda_graphs.Captured.replays
         errors.append(_largest_error(ours(), expected))
         stock_errors.append(_largest_error(plain, expected))
         finding.first_call_s = finding.first_call_s or time.perf_counter() - start
         if task.is_compiled and cuda_graphs.has_graphs(device):
             finding.replays = cuda_graphs.Captured.replays - replays
     # TF32 alone can move a result by several per cent, so plain PyTorch's own error sets the scale.
-    finding.error, finding.allowed = max(errors), max(task.least_allowed, min(5 * max(stock_errors), _MOST_ALLOWED))
+    finding.error = max(errors)
+    finding.allowed = max(task.least_allowed, min(5 * max(stock_errors), _MOST_ALLOWED))
     if finding.error <= finding.allowed:
         ms = interleaved({"ours": ours, "plain": plainly}, device, rounds=_TIMED_ROUNDS, warmup=0)
-        finding.ms, finding.speedup = ms["ours"], ms["plain"] / ms["ours"]
+        finding.ms = ms["ours"]
+        finding.speedup = ms["plain"] / ms["ours"]
 
 
 def _largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -71,12 +77,15 @@ def _largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float
 def _profiled(device: torch.device, finding: Finding) -> None:
     (networks := Networks(device, torch.float32)).renew(0)
     report = profile(networks.game, networks.real, networks.noise, backend="fast", repeats=1).to_dict()
-    finding.error, finding.allowed, finding.ms = 1 - report["attributed_fraction"], 0.1, report["total_ms"]
+    finding.error = 1 - report["attributed_fraction"]
+    finding.allowed = 0.1
+    finding.ms = report["total_ms"]
 
 
 def _resumed(device: torch.device, finding: Finding) -> None:
     settings = Settings(data="ring", optimizer="acgd", ema=0.9, device=str(device))
-    whole, second = builtin_trainer(settings), builtin_trainer(settings)
+    whole = builtin_trainer(settings)
+    second = builtin_trainer(settings)
     start = copy.deepcopy(weights_of(whole.game))
     with tempfile.TemporaryDirectory() as path:
         whole.advance()
@@ -85,7 +94,8 @@ def _resumed(device: torch.device, finding: Finding) -> None:
     for trainer in (whole, second):
         trainer.advance()
     moves = [flat(tensors_in(weights_of(trainer.game))) - flat(tensors_in(start)) for trainer in (second, whole)]
-    finding.error, finding.allowed = relative_error(*moves), 1e-3
+    finding.error = relative_error(*moves)
+    finding.allowed = 1e-3
 
 
 def trials(compile: bool) -> dict[str, Trial]:
@@ -129,7 +139,8 @@ def doctor(
         compile: Also try the compiled parts, which take most of the few minutes.
     """
     place = device_named(str(device or torch.accelerator.current_accelerator(check_available=True) or "cpu"))
-    due, findings = trials(compile), list[Finding]()
+    due = trials(compile)
+    findings: list[Finding] = []
     for name, trial in due.items():
         tell(name, len(findings) / len(due))
         findings.append(_finding_of(name, trial, place))

@@ -11,7 +11,9 @@ from torch.autograd.graph import Node
 from curvgan._errors import CurvganError
 from curvgan._evaluation.hooks import GradientHooks
 from curvgan._intercept import Handler
-from curvgan._torch_internals import DATA, GRAD_FN, REQUIRES_GRAD, in_custom_forward, tensors_in, version
+from curvgan._torch_internals.custom_functions import in_custom_forward
+from curvgan._torch_internals.tensors import DATA, GRAD_FN, REQUIRES_GRAD, version
+from curvgan._torch_internals.trees import tensors_in
 
 _SWITCHES = Tensor.requires_grad_, REQUIRES_GRAD.__set__
 _WATCHED = frozenset(
@@ -38,7 +40,9 @@ class Audit:
     def __init__(
         self, inner: Handler, parameters: Sequence[Tensor], place: Callable[[str], str], hooks: GradientHooks
     ) -> None:
-        self._inner, self._parameters, self._place = inner, parameters, place
+        self._inner = inner
+        self._parameters = parameters
+        self._place = place
         self._frozen: set[int] = set()
         self._frozen_use: str | None = None
         self._aliases: list[tuple[Node, Tensor | None, str]] = []  # None where .data was replaced
@@ -66,7 +70,8 @@ class Audit:
                 "The loss takes a gradient through parameters that it froze. Remove requires_grad_(False): curvgan "
                 "separates the players itself."
             )
-        result, tensor = self._inner(func, args, kwargs), args[0]
+        result = self._inner(func, args, kwargs)
+        tensor = args[0]
         if func in _SWITCHES:
             if tensor.requires_grad:
                 self._frozen.discard(id(tensor))

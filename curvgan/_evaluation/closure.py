@@ -26,7 +26,8 @@ from curvgan._rules.penalties import NO_GRAPH, Penalties, custom_nodes, function
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.saving import KEEP
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import function_of, next_node_number, node_number
+from curvgan._torch_internals.custom_functions import function_of
+from curvgan._torch_internals.engine import next_node_number, node_number
 
 
 class Vettable(Protocol):
@@ -59,7 +60,8 @@ class Evaluation:
         snapshot: Snapshot,
         names: Mapping[int, str],
     ) -> None:
-        self._closure, self._names = closure, names
+        self._closure = closure
+        self._names = names
         self.parameters = parameters
         self.layers = LayerTracker(names)
         self.snapshot = snapshot
@@ -113,7 +115,8 @@ class Evaluation:
         torch.clear_autocast_cache()
         self.snapshot.guard(self.parameters)
         routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, KEEP)
-        self._penalties, self.dtypes = Penalties(routing, self.layers.name_of), routing.dtypes
+        self._penalties = Penalties(routing, self.layers.name_of)
+        self.dtypes = routing.dtypes
         self.gradient_hooks = GradientHooks(self.layers)
         self._audit = Audit(self._penalties, self.parameters, self.layers.place, self.gradient_hooks)
         self._first_node = next_node_number()

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 
 from curvgan._errors import CurvganError, UnsupportedError
 from curvgan._evaluation.layers import Layer, describe
-from curvgan._torch_internals import in_custom_forward
+from curvgan._torch_internals.custom_functions import in_custom_forward
 
 # The second derivatives of these take the saved statistics as constants, so a third derivative is wrong.
 _STOCK_NORM_GRADIENT = re.compile(r"(Batch|Layer)Norm\w*BackwardBackward")

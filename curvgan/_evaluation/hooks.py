@@ -11,7 +11,9 @@ from torch.autograd.graph import Node
 
 from curvgan._evaluation.layers import LayerTracker, describe
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import hooks_of, hooks_on, module_of_hook, tensors_in, version
+from curvgan._torch_internals.hooks import hooks_of, hooks_on, module_of_hook
+from curvgan._torch_internals.tensors import version
+from curvgan._torch_internals.trees import tensors_in
 
 Hook = Callable[..., Any]
 
@@ -65,13 +67,15 @@ class _Watched:
     """Each kind of hook may replace its first argument, which is a gradient or a tuple of them."""
 
     def __init__(self, hook: Hook, on_change: Callable[[], None]) -> None:
-        self._hook, self._on_change = hook, on_change
+        self._hook = hook
+        self._on_change = on_change
 
     def __call__(self, gradients: Any, *others: Any) -> Any:
         if gradients is None:
             return None
         seen = tensors_in((gradients, others))
-        versions, result = list(map(version, seen)), self._hook(gradients, *others)
+        versions = list(map(version, seen))
+        result = self._hook(gradients, *others)
         if versions != list(map(version, seen)) or not (result is None or _are_equal(result, gradients)):
             self._on_change()
         return result

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from curvgan._intercept import on_each_module
 from curvgan._rules.penalties import function_name
-from curvgan._torch_internals import next_node_number, node_number
+from curvgan._torch_internals.engine import next_node_number, node_number
 
 
 class Layer(NamedTuple):
@@ -27,7 +27,8 @@ class LayerTracker:
     """``names`` maps a module's ``id`` to its path. A module that no player owns is named after its class."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
-        self._names, self._thread = dict(names), threading.get_ident()
+        self._names = dict(names)
+        self._thread = threading.get_ident()
         self._stack: list[Layer | None] = [None]
         self._starts: list[int] = []
         self._makers: list[Layer | None] = [None]

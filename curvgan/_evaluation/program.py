@@ -13,7 +13,7 @@ from torch import Tensor
 
 from curvgan._evaluation.layers import Layer, describe
 from curvgan._layout import Pieces
-from curvgan._torch_internals import tensors_in, tree_leaves, tree_map_only
+from curvgan._torch_internals.trees import tensors_in, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ class Program:
 
     def affected(self, parameters: Iterable[int]) -> list[int]:
         """The outputs that depend on any of these parameters."""
-        displaced, moved = set(parameters), set[int]()
+        displaced = set(parameters)
+        moved: set[int] = set()
         for operation, _ in self._plan:
             if operation.parameter in displaced or operation.reads & moved:
                 moved |= operation.writes

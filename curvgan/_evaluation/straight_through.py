@@ -13,7 +13,7 @@ from torch.autograd import Function
 from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules.functions.applying import apply_with_verdict, verdict_for_call
 from curvgan._rules.functions.trial import Verdict
-from curvgan._torch_internals import in_backward
+from curvgan._torch_internals.engine import in_backward
 
 
 class GoingRound(OnEachCall):
@@ -42,7 +42,8 @@ class GoingRound(OnEachCall):
         own_results = list(found) if isinstance(found, tuple) else [found]
         results = list(own_results)
         for argument, place in verdict.passages:
-            x, y = args[argument], own_results[place]
+            x = args[argument]
+            y = own_results[place]
             (passed,) = torch.autograd.grad(y, leaves[argument], torch.ones_like(y), retain_graph=True)
             results[place] = results[place] + (passed.detach() * (x - x.detach())).to(y.dtype)
             if y is stand_ins[argument]:  # the Function works in place

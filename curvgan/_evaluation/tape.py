@@ -22,17 +22,12 @@ from curvgan._intercept import on_each_operator
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.saving import KEEP
 from curvgan._state.snapshot import storage_of
-from curvgan._torch_internals import (
-    in_backward,
-    in_custom_forward,
-    in_transform,
-    reads_a_number,
-    replace_saved_tensor_hooks,
-    saved_tensor_hooks,
-    tensors_in,
-    tree_map_only,
-    written_tensors,
-)
+from curvgan._torch_internals.custom_functions import in_custom_forward
+from curvgan._torch_internals.engine import in_backward
+from curvgan._torch_internals.hooks import replace_saved_tensor_hooks, saved_tensor_hooks
+from curvgan._torch_internals.operators import reads_a_number, written_tensors
+from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 aten = torch.ops.aten
 
@@ -187,9 +182,11 @@ class Tape:
         # Fused random operators become a product with what they drew.
         if family(op) == "native_dropout":
             scale = 1.0 if args[2] is False else 0.0 if args[1] == 1 else 1 / (1 - args[1])
-            op, stored_args = aten.native_dropout_backward.default, (stored_args[0], outputs.pop().clone(), scale)
+            op = aten.native_dropout_backward.default
+            stored_args = (stored_args[0], outputs.pop().clone(), scale)
         elif family(op) == "rrelu_with_noise" and len(args) > 4 and args[4]:
-            op, stored_kwargs = aten.mul_.Tensor if written else aten.mul.Tensor, {}
+            op = aten.mul_.Tensor if written else aten.mul.Tensor
+            stored_kwargs = {}
             stored_args = stored_args[0], args[1].clone()
         elif torch.Tag.nondeterministic_seeded in op.tags and "attention" not in family(op):
             self._refuse(f"the random operator {op}")

@@ -1,20 +1,16 @@
 """A game's loss with its arguments: one batch or several, and one function or one for each player."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from curvgan._errors import CurvganError
-
-if TYPE_CHECKING:
-    from curvgan._game.game import Game
+from curvgan._game.definition import GameDefinition
 
 
 class Microbatches:
@@ -108,7 +104,7 @@ class Loss(NamedTuple):
 
 
 def bind(
-    game: Game,
+    game: GameDefinition,
     batch: Sequence[Any],
     keywords: Mapping[str, Any],
     player: str | None = None,
@@ -116,7 +112,8 @@ def bind(
     device: torch.device | None = None,
 ) -> Loss:
     """With a ``player``, only that one's loss is needed. ``like`` lends its autocast setting."""
-    function, several = game.loss, any(isinstance(argument, Microbatches) for argument in batch)
+    function = game.loss
+    several = any(isinstance(argument, Microbatches) for argument in batch)
     if several and len(batch) > 1:
         raise CurvganError("Microbatches holds all of the loss's arguments. Pass it alone, and shared ones by keyword.")
     if player is not None and isinstance(function, SeparateLosses):
@@ -124,7 +121,8 @@ def bind(
     kind = (device or game.members.device()).type
     cast = like.autocast if like else torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     parts, weights = (batch[0].batches, batch[0].weights) if several else ([batch], [1.0])
-    calls, heaviest = [partial(function, *part, **keywords) for part in parts], max(weights)
+    calls = [partial(function, *part, **keywords) for part in parts]
+    heaviest = max(weights)
     return Loss(calls, several, cast, [weight / heaviest for weight in weights])
 
 

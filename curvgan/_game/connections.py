@@ -16,7 +16,8 @@ class Connections:
     """``reach`` holds, for each player, the parameters that its loss depends on."""
 
     def __init__(self, layout: Layout, reach: Mapping[str, set[int]]) -> None:
-        self._layout, self._reach = layout, reach
+        self._layout = layout
+        self._reach = reach
         self._warned = False
         self.used = set[int]().union(*reach.values())
         self.empty_blocks: set[tuple[str, str]] = set()
@@ -51,7 +52,8 @@ class Connections:
 
     def note_empty(self, rows: Collection[int], columns: Collection[int]) -> None:
         """A product between these parameters has no term at all."""
-        row_players, column_players = self._layout.owners(rows), self._layout.owners(columns)
+        row_players = self._layout.owners(rows)
+        column_players = self._layout.owners(columns)
         self.empty_blocks.update(product(row_players, column_players))
         if row_players.isdisjoint(column_players) and len(self._layout.players) == 2:
             self._warn("No term of the loss joins {!r} with {!r}".format(*self._layout.players))

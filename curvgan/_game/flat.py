@@ -9,12 +9,14 @@ from torch import Tensor
 
 from curvgan._backends.protocol import Derivatives
 from curvgan._layout import Layout, Pieces
-from curvgan._torch_internals import in_trace
+from curvgan._torch_internals.modes import in_trace
 from curvgan.linalg._solvers import length
 
 Names = tuple[str, ...]
 # For each row player, the column players whose blocks are present.
 Pattern = Mapping[str, Sequence[str]]
+# A formula takes a Flat, then settings, and then tensors.
+Formula = Callable[..., Tensor | Sequence[Tensor]]
 
 
 class Flat:
@@ -26,10 +28,14 @@ class Flat:
     """
 
     def __init__(self, derivatives: Derivatives, layout: Layout, maximize: str | None, is_half: bool) -> None:
-        self._derivatives, self._layout, self._maximize, self._is_half = derivatives, layout, maximize, is_half
+        self._derivatives = derivatives
+        self._layout = layout
+        self._maximize = maximize
+        self._is_half = is_half
         # Each player's loss is one of the scalars, or for the maximiser its negative.
         self._scalar = {name: number if maximize is None else 0 for number, name in enumerate(layout.players)}
-        self.products, self.empty = 0, list[tuple[Sequence[int], set[int]]]()
+        self.products = 0
+        self.empty: list[tuple[Sequence[int], set[int]]] = []
 
     def split(self, vector: Tensor, players: Names = ()) -> dict[str, Tensor]:
         return self._layout.parts(vector, players)
@@ -111,7 +117,7 @@ class Flat:
 class Task(NamedTuple):
     """``formula(flat, *settings, *tensors)``, which reads nothing else and writes nothing, so it may be compiled."""
 
-    formula: Callable[..., Any]  # gives a tensor or a tuple of them
+    formula: Formula
     settings: tuple[Any, ...]
     layout: Layout
     maximize: str | None

@@ -11,8 +11,8 @@ from curvgan._game.batches import SeparateLosses, bind
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player, Players
 from curvgan._intercept import on_each_module
-from curvgan._settings import interruptible
 from curvgan._state.snapshot import Snapshot
+from curvgan._switches.interrupts import interruptible
 
 
 class Game:

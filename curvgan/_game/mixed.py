@@ -58,7 +58,8 @@ def mixed_hvp(
 
 
 def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: list[Tensor]) -> Tensor:
-    indices, size = layout.indices(["D"]), layout.size(["D"])
+    indices = layout.indices(["D"])
+    size = layout.size(["D"])
     if isinstance(vector, Tensor) or not isinstance(vector, Iterable) or hasattr(vector, "__array__"):
         require_like(vector, "The vector", layout.dtype, layout.device)
         assert isinstance(vector, Tensor)
@@ -78,7 +79,8 @@ def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: li
         )
     pieces = {index: part for index, part in zip(indices, parts, strict=True) if part is not None}
     for index, part in pieces.items():
-        what, shape = f"Tensor {index - indices[0]} of the vector", layout.parameters[index].shape
+        what = f"Tensor {index - indices[0]} of the vector"
+        shape = layout.parameters[index].shape
         require_like(part, what, layout.dtype, layout.device)
         if part.shape != shape:
             raise CurvganError(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curvgan._compiler.capture.placeholders import Placeholder
 from curvgan._errors import CurvganError
-from curvgan._torch_internals import tree_leaves, tree_map_only
+from curvgan._torch_internals.trees import tree_leaves, tree_map_only
 
 
 def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip: bool = False) -> tuple[list[Any], Any]:

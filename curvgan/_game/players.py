@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from curvgan._errors import CurvganError
 from curvgan._layout import Layout
 from curvgan._ranks import Ranks
-from curvgan._torch_internals import families_of
+from curvgan._torch_internals.modules import families_of
 
 Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
@@ -79,8 +79,10 @@ class Players(Mapping[str, nn.Module | Tensor]):
         roster = self._roster
         if roster and roster.is_current():
             return roster
-        layout, modules = self._new_layout(), [module for root in self.modules for module in root.modules()]
-        family, paths = _Family(modules), self.paths()
+        layout = self._new_layout()
+        modules = [module for root in self.modules for module in root.modules()]
+        family = _Family(modules)
+        paths = self.paths()
         tensors = [member for member in (*self.values(), *family.members) if isinstance(member, Tensor)]
         traits = list(map(_TRAITS, tensors)) if {*map(type, tensors)} <= {Tensor, nn.Parameter} else None
         named = [paths[parameter] for parameter in layout.parameters]

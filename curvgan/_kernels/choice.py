@@ -59,7 +59,8 @@ def blank(like: Tensor, shape: Any, *, is_weight: bool) -> Tensor:
 
 def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     """Beside a 1x1 map the memory format is ambiguous, so the very strides are set."""
-    result, (_, channels, height, width) = stock.solve(p, first, second), p.result
+    result = stock.solve(p, first, second)
+    (_, channels, height, width) = p.result
     if p.direction == "to_weight" and first.is_cpu:
         return result.contiguous().as_strided(p.result, (channels * height * width, height * width, width, 1))
     return result.contiguous(memory_format=LAST).as_strided(
@@ -68,7 +69,8 @@ def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
 
 
 def solver_from(library: native.Library, p: Problem, first: Tensor, second: Tensor) -> Solver:
-    place, is_weight = p.place, p.direction == "to_weight"
+    place = p.place
+    is_weight = p.direction == "to_weight"
 
     def with_result(*operands: Tensor) -> tuple[Tensor, ...]:
         return *operands[:place], blank(operands[0], p.result, is_weight=is_weight), *operands[place:]

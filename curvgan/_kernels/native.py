@@ -86,7 +86,8 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
     pixels = max(math.prod((shape[0], *shape[2:])) for shape in (problem.large, problem.small))
     if pixels > _MOST_PIXELS or (direct := Library("direct", dtype)).load() is None:
         return {}
-    found, lanes = dict[str, Library](), direct.load().lanes()
+    found: dict[str, Library] = {}
+    lanes = direct.load().lanes()
     if problem.group_channels == (1, 1) and problem.groups > 1:
         return {"depthwise": Library("depthwise", dtype)}
     if not any(channels % lanes for channels in problem.group_channels):
@@ -135,7 +136,8 @@ def built(libraries: Mapping[str, Library]) -> dict[str, Library]:
 def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:
     """For operands with these strides, at the present count of threads."""
     fields = problem.fields([operand.stride() for operand in operands], torch.get_num_threads())
-    described, function = (ctypes.c_int64 * len(fields))(*fields), library.function(problem.direction)
+    described = (ctypes.c_int64 * len(fields))(*fields)
+    function = library.function(problem.direction)
     size = library.scratch_for(problem.direction, fields)
 
     def kernel(large: Tensor, small: Tensor, weight: Tensor) -> None:
@@ -153,7 +155,9 @@ def laid_out(image: Tensor, layout: torch.memory_format) -> Tensor:
     """As ``image.contiguous(memory_format=layout)``, which moves one entry at a time."""
     if image.is_contiguous(memory_format=layout):
         return image
-    count, channels, pixels = len(image), image.shape[1], math.prod(image.shape[2:])
+    count = len(image)
+    channels = image.shape[1]
+    pixels = math.prod(image.shape[2:])
     is_dense = image.is_contiguous() or image.is_contiguous(memory_format=torch.channels_last)
     library = Library("layout", image.dtype)
     if not is_dense or min(channels, pixels) < _LEAST_SIDE or library.load() is None:

@@ -15,7 +15,8 @@ STOCK = "pytorch"
 # How far behind the best a kernel may be and still get each further turn. The first turn pays for fresh memory.
 _ALLOWED_LAGS = math.inf, math.inf, 2.5, 1.7, 1.4, 1.25, 1.15
 _HOUR = 3600
-_QUIET_LIFE, _BUSY_LIFE = 30 * 24 * _HOUR, _HOUR
+_QUIET_LIFE = 30 * 24 * _HOUR
+_BUSY_LIFE = _HOUR
 _LEAST_SHARE = 0.9  # of the time that passes, which this thread gets on a quiet machine
 _MOST_SPREAD = 1.5  # between the winner's two best turns
 _INCUMBENT = 0.9  # a change of kernel changes the rounding, so it must gain more than the noise
@@ -71,8 +72,10 @@ def _judged(times: Times, before: _Verdict | None, stock_margin: float) -> _Verd
 
 def timed(contestants: Mapping[str, Callable[[], object]]) -> Times:
     """The least of a few turns each. Those that lag behind drop out one by one."""
-    turns, _held = {name: [math.inf] for name in contestants}, native.workspace()
-    wall, own = time.perf_counter(), time.thread_time()
+    turns = {name: [math.inf] for name in contestants}
+    _held = native.workspace()
+    wall = time.perf_counter()
+    own = time.thread_time()
     for lag in _ALLOWED_LAGS:
         for name, work in contestants.items():
             if min(turns[name]) <= lag * min(map(min, turns.values())):

@@ -13,7 +13,9 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     """From the two operands that the problem gives, in the order large, small, weight."""
     if first.is_cpu and (product := _as_product(p, first, second)) is not None:
         return product
-    first, second, geometry = _unambiguous(first), _unambiguous(second), (p.stride, p.padding, p.dilation)
+    first = _unambiguous(first)
+    second = _unambiguous(second)
+    geometry = (p.stride, p.padding, p.dilation)
     if p.direction == "to_small":
         return torch.convolution(first, second, None, *geometry, False, (0, 0), p.groups)
     if p.direction == "to_weight":
@@ -45,7 +47,8 @@ def _as_product(p: Problem, first: Tensor, second: Tensor) -> Tensor | None:
     """Where the kernel covers the whole large image."""
     if p.large[2:] != p.weight[2:] or any(p.padding) or p.groups > 1 or p.dilation != (1, 1):
         return None
-    a, b = first.flatten(1), second.flatten(1)
+    a = first.flatten(1)
+    b = second.flatten(1)
     return (a @ b.T if p.direction == "to_small" else a @ b if p.direction == "to_large" else b.T @ a).view(p.result)
 
 

@@ -51,7 +51,8 @@ def kernels(problem: Problem, scheme: Scheme) -> list[str]:
 def _weight_share(problem: Problem, scheme: Scheme) -> float:
     """The size of the weight's spectrum over that of both images' together. The wide kernel takes no groups."""
     tiles = problem.small[0] * math.prod(-(-size // m) for size, (m, _) in zip(problem.small[2:], scheme, strict=True))
-    depth, filters = problem.large[1] * math.prod(problem.stride), problem.small[1]
+    depth = problem.large[1] * math.prod(problem.stride)
+    filters = problem.small[1]
     return depth * filters / (tiles * (depth + filters)) if problem.groups == 1 else 0
 
 

@@ -21,15 +21,10 @@ from curvgan._compiler.timing import Shares, Stage, Stopwatch, Work
 from curvgan._evaluation.layers import Layer, LayerTracker
 from curvgan._intercept import OnEachCall
 from curvgan._rules.graph import nodes_behind
-from curvgan._torch_internals import (
-    around_each_backward,
-    in_backward,
-    in_custom_forward,
-    in_trace,
-    next_node_number,
-    node_number,
-    tensors_in,
-)
+from curvgan._torch_internals.custom_functions import in_custom_forward
+from curvgan._torch_internals.engine import around_each_backward, in_backward, next_node_number, node_number
+from curvgan._torch_internals.modes import in_trace
+from curvgan._torch_internals.trees import tensors_in
 
 LOSS = Layer("(loss)", "Python")
 STEP = Layer("(step)", "Python")
@@ -96,7 +91,8 @@ class Attribution(LayerTracker):
         self.calls: Counter[Layer] = Counter()
         self.stage = Stage.FORWARD
         self.after_node: Callable[[Node, list[Tensor], list[Tensor]], None] | None = None
-        self._clock, self._outside = clock, outside
+        self._clock = clock
+        self._outside = outside
         self._key = object()
         self._made_in_backward = object()
         self._first_node = next_node_number()

@@ -15,9 +15,10 @@ from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._errors import UnsupportedError
 from curvgan._game import outputs
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization, Point
-from curvgan._settings import interruptible
+from curvgan._game.linearization import Linearization
+from curvgan._game.point import Point
 from curvgan._state.snapshot import Snapshot
+from curvgan._switches.interrupts import interruptible
 from curvgan.measure import interleaved, peak_bytes, relative_error, timed
 
 # Receives what is being done, and the fraction of all work that is finished.
@@ -77,14 +78,18 @@ def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
 
 class _Block:
     def __init__(self, game: Game, batch: Sequence[Any], row: str, column: str) -> None:
-        self._game, self._batch, self._row, self._column = game, batch, row, column
+        self._game = game
+        self._batch = batch
+        self._row = row
+        self._column = column
         with game.preserved(), game.linearize(*batch, backend="auto") as point:
             gradient = point.grad(column)
         self._vector = gradient if gradient.any() else torch.ones_like(gradient)
 
     @interruptible
     def compare(self, backends: Sequence[str], rounds: int, tick: Callable[..., None]) -> BlockComparison:
-        device, label = self._vector.device, f"block ({self._row}, {self._column})"
+        device = self._vector.device
+        label = f"block ({self._row}, {self._column})"
         tick(f"{label}: float64 reference", 0)
         reference_name, reference = self._reference()
         tick(label)
@@ -101,7 +106,9 @@ class _Block:
                     product = partial(self._product, points.enter_context(point))
                     result = product()
                 except UnsupportedError as error:
-                    row.refusal, row.peak_bytes, row.setup_ms = str(error), None, None
+                    row.refusal = str(error)
+                    row.peak_bytes = None
+                    row.setup_ms = None
                 else:
                     row.relative_error = None if reference is None else relative_error(result, reference)
                     products[row.backend] = product

@@ -17,7 +17,8 @@ _PASSES = {"forward_ms": "forward", "backward_ms": "first backward", "hvp_ms": "
 def product_chart(runs: Sequence[Measurement], title: str) -> Plot:
     rows = [row for row in runs[0].layers if row.hvp_ms >= 0.005 * runs[0].total_ms][:_ROWS]
     plot, axes = figure(size=(8, 1.6 + 0.11 * len(rows) * (len(runs) + 0.6)))
-    height, legend = 0.8 / len(runs), []
+    height = 0.8 / len(runs)
+    legend = []
     for number, run in enumerate(runs):
         by_name = {row.name: row for row in run.layers}
         present = [(place, by_name[row.name]) for place, row in enumerate(rows) if row.name in by_name]

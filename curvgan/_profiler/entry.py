@@ -9,7 +9,7 @@ from curvgan._game.game import Game
 from curvgan._profiler.products import USUAL_BLOCK, profile_product
 from curvgan._profiler.report import Profile
 from curvgan._profiler.steps import profile_step
-from curvgan._settings import interruptible
+from curvgan._switches.interrupts import interruptible
 
 
 @interruptible

@@ -17,12 +17,9 @@ from curvgan._evaluation.program import family, is_alias
 from curvgan._intercept import on_each_operator
 from curvgan._profiler.attribution import Attribution, Clock
 from curvgan._profiler.records import SWAPPED, Convolution
-from curvgan._torch_internals import (
-    flop_formula,
-    saved_weight,
-    tensors_in,
-    written_tensors,
-)
+from curvgan._torch_internals.engine import saved_weight
+from curvgan._torch_internals.operators import flop_formula, written_tensors
+from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 Storages = set[StorageWeakRef]
@@ -78,7 +75,8 @@ def _share_out(kernel: TimedOperator, used: bool, needed: Storages) -> None:
         wasted = not storages & needed
         kernel.wasted_flops += flops * wasted
         if convolution is not None:
-            convolution.ms, convolution.wasted = kernel.ms * flops / max(kernel.flops, 1), wasted
+            convolution.ms = kernel.ms * flops / max(kernel.flops, 1)
+            convolution.wasted = wasted
             convolution.flops_per_second = flops / max(convolution.ms, 1e-6) * 1e3
     kernel.wasted_ms = kernel.ms * (kernel.wasted_flops / max(kernel.flops, 1) if used else 1)
 
@@ -91,8 +89,11 @@ class _Recorder:
     def __init__(self, attribution: Attribution, clock: Clock, given: Storages) -> None:
         self.kernels: list[TimedOperator] = []
         self.kept: Counter[Layer] = Counter()
-        self._attribution, self._clock, self._known = attribution, clock, given
-        self._node_start, self._imported = 0, False
+        self._attribution = attribution
+        self._clock = clock
+        self._known = given
+        self._node_start = 0
+        self._imported = False
 
     def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         start = self._clock.stamp()
@@ -106,7 +107,8 @@ class _Recorder:
         return result
 
     def _note(self, op: Any, args: Any, kwargs: Any, result: Any, stamps: tuple[Any, Any]) -> None:
-        layer, inputs = self._attribution.owner(self._attribution.current), tensors_in((args, kwargs))
+        layer = self._attribution.owner(self._attribution.current)
+        inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             if not _storages([tensor]) <= self._known:
                 self._known |= _storages([tensor])
@@ -118,8 +120,10 @@ class _Recorder:
         self.kernels.append(TimedOperator(family(op), layer, reads, writes, self._attribution.stage, stamps, parts))
 
     def after_node(self, node: Node, results: list[Tensor], received: list[Tensor]) -> None:
-        own, imported = self.kernels[self._node_start :], self._imported
-        self._node_start, self._imported = len(self.kernels), False
+        own = self.kernels[self._node_start :]
+        imported = self._imported
+        self._node_start = len(self.kernels)
+        self._imported = False
         if node.name() == "ConvolutionBackwardBackward0":
             weight = list(saved_weight(node).shape)
             for *_, convolution in (part for kernel in own for part in kernel.parts):
@@ -128,7 +132,8 @@ class _Recorder:
         elif isinstance(node, BackwardCFunction) and results and (imported or not _storages(results) <= self._known):
             # A custom backward that brings values in from outside PyTorch may have used anything that it saw.
             seen = _storages(received).union(*(kernel.writes for kernel in own))
-            layer, stage = self._attribution.owner(None), self._attribution.stage
+            layer = self._attribution.owner(None)
+            stage = self._attribution.stage
             self.kernels.append(TimedOperator("link", layer, seen, _storages(results), stage))
 
 

@@ -31,9 +31,11 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
 
 def measure_peaks() -> Peaks:
     """The product is also tried as a convolution, since PyTorch's library for either may be slow on this processor."""
-    cpu, side = torch.device("cpu"), 1024
+    cpu = torch.device("cpu")
+    side = 1024
     a, b, result = torch.ones(3, side, side, dtype=torch.float32, device=cpu)
-    image, kernel = a.view(1, 32, 32, side).permute(0, 3, 1, 2), b.view(side, side, 1, 1)
+    image = a.view(1, 32, 32, side).permute(0, 3, 1, 2)
+    kernel = b.view(side, side, 1, 1)
     with torch.autocast("cpu", enabled=False):
         products = {"matrix": lambda: torch.mm(a, b, out=result), "convolution": lambda: F.conv2d(image, kernel)}
         product_ms = min(interleaved(products, cpu, rounds=5).values())

@@ -14,7 +14,7 @@ from curvgan._errors import CurvganError
 from curvgan._evaluation.layers import Layer
 from curvgan._game.flat import Pattern
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point
+from curvgan._game.point import Point
 from curvgan._profiler import kernels
 from curvgan._profiler.attribution import Attribution, Clock, Span
 from curvgan._profiler.findings import PRODUCT, diagnose
@@ -40,7 +40,8 @@ def profile_product(
         raise CurvganError(f"block must be a pair (row, column) of players, or None for all. It is {block!r}.")
     pair = None if block is None else (game.members.require(block[0]), game.members.require(block[1]))
 
-    layout, trace = game.members.layout(), Trace()
+    layout = game.members.layout()
+    trace = Trace()
     machine = measure_machine(layout.device, layout.dtype)
     runs = [
         _Session(game.replace(distributed=False), batch, pair, choice).measure(repeats, machine, trace)
@@ -51,7 +52,9 @@ def profile_product(
 
 class _Session:
     def __init__(self, game: Game, batch: Sequence[Any], block: tuple[str, str] | None, backend: BackendChoice) -> None:
-        self._game, self._backend, self._loss = game, backend, partial(game.loss, *batch)
+        self._game = game
+        self._backend = backend
+        self._loss = partial(game.loss, *batch)
         self._block = block
         self._columns = [block[1]] if block else game.players
         self._pattern: Pattern = {block[0]: self._columns} if block else dict.fromkeys(game.players, game.players)
@@ -61,7 +64,8 @@ class _Session:
         self._vector = self._layout.parameters[0].new_full((size,), size**-0.5)
 
     def measure(self, repeats: int, machine: Machine, trace: Trace) -> Measurement:
-        device, name = self._layout.device, resolve(self._backend).name
+        device = self._layout.device
+        name = resolve(self._backend).name
         shares: Shares | None = {} if name == "compiled" else None
         self._once()
         if shares is not None:
@@ -96,7 +100,8 @@ class _Session:
     def _attribute(self, run: Measurement, repeats: int, trace: Trace, shares: Shares | None) -> None:
         clock = Clock(self._layout.device)
         attribution = Attribution(self._game.members.module_names(), clock, shares=shares)
-        forward, backward = list[Span](), list[Span]()
+        forward: list[Span] = []
+        backward: list[Span] = []
         if shares is None:
             point = self._linearize(partial(attribution.forward, self._loss, forward))
         else:  # compiled code runs only once the loss has returned
@@ -109,7 +114,8 @@ class _Session:
             for spans in products:
                 product(spans)
             # Watching each operator costs more than watching each node, so the rows are timed apart from it.
-            launched, kept = list[kernels.TimedOperator](), Counter[Layer]()
+            launched: list[kernels.TimedOperator] = []
+            kept = Counter[Layer]()
             if shares is None:
                 given = [self._vector, *self._layout.parameters]
                 launched, kept = kernels.record(partial(product, []), attribution, clock, given, is_step=False)

@@ -30,7 +30,10 @@ class Profile(TableReport):
     _block: tuple[str, str] | None = None
 
     def __init__(self, title: str, machine: Machine, runs: Sequence[Measurement], trace: Trace) -> None:
-        self._title, self._machine, self._runs, self._trace = title, machine, runs, trace
+        self._title = title
+        self._machine = machine
+        self._runs = runs
+        self._trace = trace
         self._detailed = [run for run in runs if not run.totals_only]
 
     def to_dict(self) -> dict[str, Any]:
@@ -76,7 +79,8 @@ class Profile(TableReport):
         yield from (f"{run.backend.capitalize()}: {note}" for run in self._runs for note in run.notes)
         if not self._detailed:
             return
-        first, shown = self._detailed[0], None if full else _SHOWN_ROWS
+        first = self._detailed[0]
+        shown = None if full else _SHOWN_ROWS
         yield f"Layers {_under(first)}, most costly first"
         yield self._layers(_folded(first.layers, shown))
         if _ran_compiled(first):

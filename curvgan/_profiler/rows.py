@@ -28,7 +28,8 @@ def fill_rows(
     kept: Mapping[Layer, int] | None = None,
 ) -> None:
     """``timelines`` are those of the repeats, whose medians are taken. ``setup`` ran once, before them."""
-    repeats, before = [_by_layer(spans) for spans in timelines], _by_layer(setup)
+    repeats = [_by_layer(spans) for spans in timelines]
+    before = _by_layer(setup)
     launched_by = defaultdict(list)
     for kernel in launched:
         launched_by[kernel.layer].append(kernel)

@@ -26,7 +26,8 @@ from curvgan._profiler.trace import Trace
 from curvgan._profiler.warming import warm_up
 from curvgan._rules import fast_double_backward
 from curvgan._rules.routing import uncompiled
-from curvgan._torch_internals import around_each_backward, in_backward, tensors_in, tree_map_only
+from curvgan._torch_internals.engine import around_each_backward, in_backward
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan.measure import timed
 
 if TYPE_CHECKING:
@@ -113,7 +114,8 @@ class _Session:
                     raise
                 ways[0].run.notes.append(f"The step could not be run with backend={name!r}: {first_line(error)}")
         times = [[self._timed(way.call) for way in ways] for _ in range(repeats)]  # in turns, so a drift hits all alike
-        machine, trace = measure_machine(self._like.device, self._like.dtype), Trace()
+        machine = measure_machine(self._like.device, self._like.dtype)
+        trace = Trace()
         for way, own in zip(ways, zip(*times, strict=True), strict=True):
             way.run.total_ms = statistics.median(own)
             self._attribute(way, repeats, machine, trace)
@@ -182,7 +184,8 @@ class _Session:
         return way
 
     def _attribute(self, way: _Way, repeats: int, machine: Machine, trace: Trace) -> None:
-        clock, run = Clock(self._like.device), way.run
+        clock = Clock(self._like.device)
+        run = way.run
         attribution = Attribution(self._surroundings.module_names(), clock, STEP, way.shares)
 
         def watched(spans: list[Span]) -> object:

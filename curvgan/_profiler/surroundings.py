@@ -15,7 +15,10 @@ from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall, on_each_module, on_each_operator
 from curvgan._state.reachable import Reachable
 from curvgan._state.snapshot import Snapshot, rewinder_of, storage_of
-from curvgan._torch_internals import in_transform, tensors_in, without_function_modes, written_tensors
+from curvgan._torch_internals.modes import without_function_modes
+from curvgan._torch_internals.operators import written_tensors
+from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch_internals.trees import tensors_in
 from curvgan.optim import DirectionOptimizer
 
 
@@ -62,7 +65,8 @@ class Surroundings:
         known = [*self._called, *(own for own in self._seen.values() if isinstance(own, nn.Module))]
         used = [module for module in dict.fromkeys(known) if not self._called.keys().isdisjoint(module.modules())]
         inner = {id(child) for module in used for child in module.children()}
-        roots, taken = dict[str, nn.Module](), Counter[str]()
+        roots: dict[str, nn.Module] = {}
+        taken = Counter[str]()
         for module in (module for module in used if id(module) not in inner):
             name = self._variables.get(id(module), type(module).__name__).removeprefix("self.")
             taken[name] += 1

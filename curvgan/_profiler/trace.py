@@ -33,6 +33,7 @@ class Trace:
 
     def _slice(self, track: int, name: str, start_ms: float, end_ms: float, **details: Any) -> None:
         # Whole microseconds, since a viewer drops slices that overlap by a rounding error.
-        start, end = round(start_ms * 1e3), round(end_ms * 1e3)
+        start = round(start_ms * 1e3)
+        end = round(end_ms * 1e3)
         place = {"pid": self._process, "tid": track, "ts": start, "dur": end - start}
         self.events.append({"ph": "X", "name": name, **place, "args": details})

@@ -13,7 +13,8 @@ def warm_up(step: Callable[[], object], shares: Shares | None = None) -> bool:
 
     Returns whether any compiled code ran. ``shares`` is filled as by a ``Stopwatch``.
     """
-    before, counts = Counter[Work](), Counter[Work]()
+    before = Counter[Work]()
+    counts = Counter[Work]()
     for _ in range(MOST_WARMUPS):
         counts.clear()
         with Stopwatch(lambda work, _: counts.update([work]), shares=shares).running():

@@ -15,7 +15,7 @@ from curvgan._rules.functions.applying import watching_functions
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
-from curvgan._torch_internals import saved_tensor_hooks
+from curvgan._torch_internals.hooks import saved_tensor_hooks
 
 
 def _joined(*tables: Rules) -> Rules:

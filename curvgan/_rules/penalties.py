@@ -16,7 +16,10 @@ from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import Finding, finding_on, why_stale
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.marks import broken
-from curvgan._torch_internals import function_of, in_transform, is_batched, next_node_number, node_number, tensors_in
+from curvgan._torch_internals.custom_functions import function_of
+from curvgan._torch_internals.engine import next_node_number, node_number
+from curvgan._torch_internals.transforms import in_transform, is_batched
+from curvgan._torch_internals.trees import tensors_in
 
 NO_GRAPH = (
     "The loss adds a penalty on a gradient that was taken without create_graph=True, so the penalty is a constant and "
@@ -55,7 +58,9 @@ def watch_backward(node: Any, name: str) -> None:
     """
     if node.metadata.setdefault(__name__, token := object()) is not token:
         return
-    message, once, alive = why_not_twice(node, name), is_once_differentiable(node), weakref.ref(node)
+    message = why_not_twice(node, name)
+    once = is_once_differentiable(node)
+    alive = weakref.ref(node)
     finding = finding_on(node) or Finding(name, Verdict())
     is_stale = finding.verdict.is_stale and not once
 
@@ -90,7 +95,9 @@ class Penalties:
     """A handler in front of ``inner``. With ``ahead``, nodes are watched as they come, for later gradients."""
 
     def __init__(self, inner: Handler, name: Callable[[Node], str] = function_name, *, ahead: bool = False) -> None:
-        self._inner, self._name, self._ahead = inner, name, ahead
+        self._inner = inner
+        self._name = name
+        self._ahead = ahead
         # What was computed from a gradient that has no graph, with that gradient's size.
         self._constants: Any = None
         self.adds_a_constant = False
@@ -111,7 +118,8 @@ class Penalties:
         self._watch(operand.grad_fn for operand in operands if isinstance(operand, Tensor))
         if func not in matrices.DECOMPOSING:
             return self._inner(func, args, kwargs)
-        first, result = next_node_number(), self._inner(func, args, kwargs)
+        first = next_node_number()
+        result = self._inner(func, args, kwargs)
         for node in nodes_behind(tensors_in(result), lambda node: node_number(node) >= first):
             if matrices.is_tied(node):
                 matrices.refuse_second_derivative(node)

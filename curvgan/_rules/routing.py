@@ -12,8 +12,11 @@ from torch import Tensor, nn
 
 from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules.saving import keep_saved_tensors, recompute_within
-from curvgan._settings import SharedSetting
-from curvgan._torch_internals import Hooks, compiler_stance, in_transform, overriding_subclass, set_compiler_stance
+from curvgan._switches.shared import SharedSetting
+from curvgan._torch_internals.compilers import compiler_stance, set_compiler_stance
+from curvgan._torch_internals.hooks import Hooks
+from curvgan._torch_internals.modes import overriding_subclass
+from curvgan._torch_internals.transforms import in_transform
 
 
 class Direct(NamedTuple):
@@ -34,7 +37,9 @@ class Routing:
     """Handles differentiable calls on dense tensors. Checkpointed regions save through ``keep``, or else are rerun."""
 
     def __init__(self, rules: Rules, under_transforms: Rules, keep: Hooks | None) -> None:
-        self._rules, self._under_transforms, self._keep = rules, under_transforms, keep
+        self._rules = rules
+        self._under_transforms = under_transforms
+        self._keep = keep
         self.dtypes: set[torch.dtype] = set()
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -10,13 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from curvgan._torch_internals import (
-    Hooks,
-    replace_saved_tensor_hooks,
-    saved_tensor_hooks,
-    version,
-    without_function_modes,
-)
+from curvgan._torch_internals.hooks import Hooks, replace_saved_tensor_hooks, saved_tensor_hooks
+from curvgan._torch_internals.modes import without_function_modes
+from curvgan._torch_internals.tensors import version
 
 
 def recompute_within(scope: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -66,7 +62,8 @@ class Box:
     def __init__(self, tensor: Tensor) -> None:
         with without_function_modes():
             # An output that held its own node would never be freed.
-            self.tensor, self.version = tensor.detach() if tensor.requires_grad else tensor, version(tensor)
+            self.tensor = tensor.detach() if tensor.requires_grad else tensor
+            self.version = version(tensor)
 
     def open(self) -> Tensor:
         if version(self.tensor) != self.version:

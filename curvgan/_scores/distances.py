@@ -39,8 +39,11 @@ class PairScores(NamedTuple):
 
 def pair_scores(real: Tensor, fake: Tensor) -> PairScores:
     """KID's error comes from disjoint parts. A point lies among a cloud if it is within some member's radius."""
-    of_real, of_fake = _within(real), _within(fake)
-    across, among_real, among_fake = 0.0, torch.zeros_like(of_fake.radii, dtype=torch.bool), []
+    of_real = _within(real)
+    of_fake = _within(fake)
+    across = 0.0
+    among_real = torch.zeros_like(of_fake.radii, dtype=torch.bool)
+    among_fake = []
     for block, radii in zip(_blocks(real, fake), of_real.radii.split(_CHUNK), strict=True):
         across += block.kernel_sum / (len(real) * len(fake))
         among_real |= (block.squared_distances <= radii[:, None]).any(0)
@@ -78,7 +81,8 @@ class _Within(NamedTuple):
 
 
 def _within(cloud: Tensor) -> _Within:
-    total, radii = -float((cloud.square().mean(1) + 1).pow(3).sum()), []
+    total = -float((cloud.square().mean(1) + 1).pow(3).sum())
+    radii = []
     for block in _blocks(cloud, cloud):
         total += block.kernel_sum
         radii.append(block.squared_distances.topk(min(NEIGHBOURS + 1, len(cloud)), largest=False).values[:, -1])

@@ -13,7 +13,7 @@ from curvgan._scores.features import FeatureChoice
 from curvgan._scores.reference import Reference, Scores
 from curvgan._scores.statistics import CHUNK
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 
 Samples = Tensor | np.ndarray | Dataset[Any] | Iterable[Any]
 _MOST_CHANNELS = 4

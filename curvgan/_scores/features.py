@@ -124,7 +124,8 @@ def _random_features(device: torch.device) -> Features:
     ]
 
     def features(images: Tensor) -> Tensor:
-        x, found = F.interpolate(images, min(max(images.shape[-1], 16), 64), mode="bilinear", antialias=True), []
+        x = F.interpolate(images, min(max(images.shape[-1], 16), 64), mode="bilinear", antialias=True)
+        found = []
         x = x.contiguous(memory_format=torch.channels_last)  # in which a CPU pools several times as fast
         for kernel in kernels:
             x = F.conv2d(x, (kernel - kernel.mean((1, 2, 3), True) * 0.9).to(device), padding=1).relu()

@@ -96,12 +96,14 @@ class Reference:
 
     def compare(self, samples: Iterable[Tensor]) -> Scores:
         fake = statistics_of(map(self._as_real, _checked(samples, "samples")), self._network)
-        real, (centre, scale) = self._real, self._units()
+        real = self._real
+        (centre, scale) = self._units()
 
         def gaussian(side: Statistics) -> Gaussian | None:
             return None if side.root is None else Gaussian((side.mean - centre) / scale, side.root / scale)
 
-        first, second = gaussian(real), gaussian(fake)
+        first = gaussian(real)
+        second = gaussian(fake)
         distance = frechet_distance(first, second) if first and second else None
         x, y = ((widened(side.kept) - centre).div_(scale) for side in (real, fake))
         return Scores(

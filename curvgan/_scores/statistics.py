@@ -54,7 +54,9 @@ def in_chunks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def statistics_of(chunks: Iterable[Tensor], network: FeatureNetwork) -> Statistics:
-    moments, choice, lines = _Moments(), _UniformChoice(), None
+    moments = _Moments()
+    choice = _UniformChoice()
+    lines = None
     for chunk in chunks:
         if lines is None:
             lines = torch.randn(chunk[0].numel(), _LINES, generator=torch.Generator().manual_seed(0))
@@ -65,7 +67,8 @@ def statistics_of(chunks: Iterable[Tensor], network: FeatureNetwork) -> Statisti
         moments.add(widened(features))
         choice.add(torch.cat([chunk.flatten(1) @ lines, features], 1))
     rows = choice.rows()
-    projections, kept = rows[:, :_LINES], rows[:, _LINES:]
+    projections = rows[:, :_LINES]
+    kept = rows[:, _LINES:]
     if moments.size <= min(kept.shape):  # the samples themselves are then the smaller root
         root: Tensor | None = (widened(kept) - moments.mean) / max(moments.size - 1, 1) ** 0.5
     else:
@@ -77,17 +80,20 @@ class _Moments:
     """Each chunk is centred by itself (Chan et al. 1979), so a large mean costs the covariance no digits."""
 
     def __init__(self) -> None:
-        self.size, self.mean = 0, torch.zeros(())
+        self.size = 0
+        self.mean = torch.zeros(())
         self._scatter: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
-        own_mean, size = rows.mean(0), self.size + len(rows)
+        own_mean = rows.mean(0)
+        size = self.size + len(rows)
         self.mean = self.mean if self.size else own_mean
         shift = own_mean - self.mean
         if rows.shape[1] <= MOST_FEATURES:
             spread = torch.cat([rows - own_mean, shift[None] * (self.size * len(rows) / size) ** 0.5])
             self._scatter = spread.T @ spread if self._scatter is None else self._scatter.addmm_(spread.T, spread)
-        self.size, self.mean = size, self.mean + shift * len(rows) / size
+        self.size = size
+        self.mean = self.mean + shift * len(rows) / size
 
     def root(self) -> Tensor | None:
         if self._scatter is None:
@@ -101,7 +107,8 @@ class _UniformChoice:
 
     def __init__(self) -> None:
         self._first: list[Tensor] = []
-        self._seen, self._generator = 0, random.Random(0)
+        self._seen = 0
+        self._generator = random.Random(0)
 
     def add(self, rows: Tensor) -> None:
         room = max(MOST_KEPT - self._seen, 0)
@@ -147,7 +154,8 @@ class _Contents:
     """Which samples a stream has, in whatever order."""
 
     def __init__(self) -> None:
-        self.digest, self._peak = 0, 0.0
+        self.digest = 0
+        self._peak = 0.0
         self._lowest: list[tuple[int, Tensor]] = []
 
     def note(self, chunk: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from curvgan._origins import is_users_module
 from curvgan._state.snapshot import Snapshot, rewinder_of
-from curvgan._torch_internals import is_module_plumbing, registries
+from curvgan._torch_internals.modules import is_module_plumbing, registries
 
 # A loss may close over a whole data set. Only so many items of a container are followed, and only so many entries of
 # a tensor, evenly spread, are kept.
@@ -226,7 +226,8 @@ def set_generator_state(generator: OtherGenerator, state: Any) -> None:
 
 @lru_cache(4096)
 def _names_in(code: CodeType) -> Names:
-    variables, attributes = [], []
+    variables = []
+    attributes = []
     for own in (own for own in dis.get_instructions(code) if own.opcode in dis.hasname):
         if own.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
             variables.append(own.argval)

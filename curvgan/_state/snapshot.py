@@ -15,7 +15,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from curvgan._copies import clones
 from curvgan._intercept import Handler
-from curvgan._torch_internals import DATA, in_transform, registries, tensors_in, version, without_function_modes
+from curvgan._torch_internals.modes import without_function_modes
+from curvgan._torch_internals.modules import registries
+from curvgan._torch_internals.tensors import DATA, version
+from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch_internals.trees import tensors_in
 
 _HOST = torch.device("cpu")
 _AUGMENTING = {
@@ -35,7 +39,8 @@ class Snapshot:
         self, roots: Iterable[nn.Module] = (), device: torch.device | None = None, whole: bool = False
     ) -> None:
         self._undo: dict[Hashable, Callable[[], object]] = {}
-        self._whole, self._tables = whole, set[int]()
+        self._whole = whole
+        self._tables: set[int] = set()
         self._unsorted: list[Tensor] = []
         self._guarded: dict[StorageWeakRef | None, list[Tensor]] = {}
         if device is not None:
@@ -69,7 +74,8 @@ class Snapshot:
         # These loops run in C, since a small network's whole step takes little longer than they would in Python.
         if any(issubclass(kind, LazyModuleMixin) for kind in set(map(type, modules))):
             modules = [m for m in modules if not (isinstance(m, LazyModuleMixin) and m.has_uninitialized_params())]
-        tables, listed = [*map(vars, modules), *registries(modules, "parameters")], registries(modules, "buffers")
+        tables = [*map(vars, modules), *registries(modules, "parameters")]
+        listed = registries(modules, "buffers")
         self.keep_entries(*tables, *listed)
         others, buffers = map(_tensors_among, (tables, listed)) if values else ([], [])
         if not others and not buffers:

@@ -17,7 +17,9 @@ class Average:
     """Of the parameters and running statistics. Spectral norm gets vectors to fit; other buffers stay live."""
 
     def __init__(self, game: Game, decay: float | None) -> None:
-        self._game, self._decay, generator = game, decay or 0.0, roles(game)[0]
+        self._game = game
+        self._decay = decay or 0.0
+        generator = roles(game)[0]
         self._members = [] if decay is None else game.members.paths_of(generator)
         self._modules = {path: own for path in self._members if isinstance(own := game.members[path], nn.Module)}
         paths = game.members.paths()
@@ -29,7 +31,8 @@ class Average:
 
     def update(self, step: int) -> None:
         # It spans the last tenth of the steps until that is longer than the decay's reach.
-        weight, self._vectors = max(1 - self._decay, 10 / (9 + step)), None
+        weight = max(1 - self._decay, 10 / (9 + step))
+        self._vectors = None
         for average, tensor in zip(self.values.values(), self._live.values(), strict=True):
             average.lerp_(tensor.detach(), weight)
 

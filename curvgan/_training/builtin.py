@@ -22,7 +22,8 @@ from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.trainer import Trainer
 from curvgan.models._networks import SIZES
 
-SNEAKER, ANKLE_BOOT = 7, 9
+SNEAKER = 7
+ANKLE_BOOT = 9
 MAX_WEIGHTS = 500_000_000
 MAX_MAP_ENTRIES = 2**31  # the batch size, times an image's pixels, times the width
 _ROWS_OF_CLASSES = 16
@@ -35,7 +36,8 @@ class Model(NamedTuple):
 
 
 _IMAGES = {"data": "sample", "image_size": 32, "channels": None, "pixel_range": None, "alpha_channel": False}
-_LOSS, _MINIMAX = {"loss": None, "r1": 0.0, "r2": 0.0, "penalty_every": 1}, {"loss": "minimax"}
+_LOSS = {"loss": None, "r1": 0.0, "r2": 0.0, "penalty_every": 1}
+_MINIMAX = {"loss": "minimax"}
 _SCALABLE = {**_IMAGES, **_LOSS, "labels": False, "labels_from": None, "width": 32}
 
 
@@ -74,7 +76,8 @@ class BuiltinSetup(Setup):
 
     def with_what_was_read(self) -> Settings:
         """The settings that a run stores. This reads the data."""
-        dataset, found = self.datasets[0], dict[str, Any]()
+        dataset = self.datasets[0]
+        found: dict[str, Any] = {}
         if len(self.datasets) == 1 and dataset.is_own:
             found["pixel_range"] = dataset.images.range or self.settings.pixel_range
         if self.settings.labels:
@@ -106,7 +109,9 @@ def builtin_game(model: str, batch_size: int, device: torch.device, dtype: torch
 
 def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: Pick = at_random) -> BuiltinSetup:
     settings = _with_model_defaults(settings)
-    translates, count, rows = settings.model == "cyclegan", settings.batch_size, ranks.share(settings.batch_size)
+    translates = settings.model == "cyclegan"
+    count = settings.batch_size
+    rows = ranks.share(settings.batch_size)
     datasets = _domains(settings, pick) if translates else [Dataset(str(settings.data), settings, pick)]
     if settings.model != "mlp":
         settings.channels = cast(Channels, datasets[0].channels)
@@ -150,7 +155,8 @@ def _with_model_defaults(settings: Settings) -> Settings:
     settings.labels = settings.labels or settings.labels_from is not None
     if "loss" in model.defaults and settings.loss is None:
         settings.loss = "non-saturating" if takes_a_base(kind_of(settings.optimizer)) else "minimax"
-    size, own_size = settings.image_size or 1, model.defaults.get("image_size")
+    size = settings.image_size or 1
+    own_size = model.defaults.get("image_size")
     if "width" not in model.defaults and (size, settings.channels) != (own_size, 3):
         raise CurvganError(f"{name} is for colour images of side {own_size}. Use --model dcgan for others.")
     if settings.penalty_every > 1 and not (settings.r1 or settings.r2):

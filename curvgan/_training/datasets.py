@@ -37,8 +37,12 @@ class Dataset:
     """``label`` keeps one class of the shipped sample."""
 
     def __init__(self, name: str, settings: Settings, pick: Pick, label: int | None = None) -> None:
-        self._name, self._settings, self._pick, self._label = name, settings, pick, label
-        self._size, self.is_own = settings.image_size or 0, name not in ("sample", *MIXTURES)
+        self._name = name
+        self._settings = settings
+        self._pick = pick
+        self._label = label
+        self._size = settings.image_size or 0
+        self.is_own = name not in ("sample", *MIXTURES)
 
     @cached_property
     def images(self) -> "Images":

@@ -28,8 +28,11 @@ class RunFolder:
         self.config, self.metrics, self.checkpoint, self.curves, self.data_picture = (
             path / name for name in ("config.json", "metrics.jsonl", "checkpoint.pt", "losses.png", "data.png")
         )
-        self.samples, self.snapshots, self.tensorboard = path / "samples", path / "snapshots", path / "tensorboard"
-        self._successor, self._scratch = path / _SUCCESSOR, path / f".{_SUCCESSOR}.partial"
+        self.samples = path / "samples"
+        self.snapshots = path / "snapshots"
+        self.tensorboard = path / "tensorboard"
+        self._successor = path / _SUCCESSOR
+        self._scratch = path / f".{_SUCCESSOR}.partial"
 
     def sample_at(self, step: int) -> Path:
         return self.samples / f"step_{step:07d}.png"
@@ -45,7 +48,8 @@ class RunFolder:
         """Those of the run in this folder. A file that has one of our names and is not ours is refused."""
         run = self.current()
         files = run.named_files()
-        config, checkpoint = stored.owner_of(run.config), stored.owner_of(run.checkpoint)
+        config = stored.owner_of(run.config)
+        checkpoint = stored.owner_of(run.checkpoint)
         foreign = [path for path, ours in ((run.config, config), (run.checkpoint, checkpoint)) if ours is False]
         if foreign := foreign or ([] if config or checkpoint else files):
             raise UsageError(

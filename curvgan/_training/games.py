@@ -39,7 +39,8 @@ def prisoners(device: torch.device, dtype: torch.dtype, discount: float = 0.96) 
     years = x.new_tensor([[1, 3, 0, 2], [1, 0, 3, 2]])  # when both cooperate, x alone, y alone, or neither
 
     def loss() -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        p, q = x.sigmoid(), y[[0, 1, 3, 2, 4]].sigmoid()
+        p = x.sigmoid()
+        q = y[[0, 1, 3, 2, 4]].sigmoid()
         chances = torch.stack([p * q, p * (1 - q), (1 - p) * q, (1 - p) * (1 - q)], 1)
         visits = torch.linalg.solve(torch.eye(4).to(x) - discount * chances[1:].T, chances[0])
         totals = years @ visits

@@ -21,9 +21,12 @@ _COMPARED = 64
 
 class Health:
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._losses = trainer, deque[float](maxlen=WINDOW)
-        self._was_collapsed, self._told = False, set[str]()
-        settings, players = trainer.settings, set(trainer.game.players)
+        self._trainer = trainer
+        self._losses = deque[float](maxlen=WINDOW)
+        self._was_collapsed = False
+        self._told: set[str] = set()
+        settings = trainer.settings
+        players = set(trainer.game.players)
         is_gan = settings.model not in GAMES and (trainer.setup.sample is not None or players == {"G", "D"})
         self._can_saturate = is_gan and settings.loss not in ("wasserstein", "wgan-gp")
 
@@ -35,7 +38,8 @@ class Health:
         """After each step. Gives each fault once, and a collapse only when it has lasted a window."""
         if self._trainer.step % WINDOW:
             return []
-        faults, was_collapsed = self.faults(), self._was_collapsed
+        faults = self.faults()
+        was_collapsed = self._was_collapsed
         self._was_collapsed = "collapsed" in faults
         new = {name for name in faults if was_collapsed or name != "collapsed"} - self._told
         self._told |= new
@@ -43,7 +47,8 @@ class Health:
 
     def faults(self) -> dict[str, str]:
         """Those that hold now, each with its message."""
-        step, found = self._trainer.step, {}
+        step = self._trainer.step
+        found = {}
         is_telling = self._can_saturate and len(self._losses) == WINDOW and min(self._losses) >= 0
         if is_telling and (loss := statistics.median(self._losses)) < SATURATED_LOSS:
             found["saturated"] = (

@@ -34,6 +34,8 @@ def walking(draw: Callable[[], Tensor], frames: int) -> Tensor:
 
 def _walks(noise: Tensor, frames: int) -> Tensor:
     """Independent Gaussian vectors are nearly orthogonal, so a quarter circle keeps the distribution."""
-    whole, angles = len(noise) // frames * frames, torch.linspace(0, math.pi / 2, frames).to(noise)
-    rows, angles = noise[:whole].unflatten(0, (-1, frames)), angles.view(-1, *[1] * (noise.dim() - 1))
+    whole = len(noise) // frames * frames
+    angles = torch.linspace(0, math.pi / 2, frames).to(noise)
+    rows = noise[:whole].unflatten(0, (-1, frames))
+    angles = angles.view(-1, *[1] * (noise.dim() - 1))
     return torch.cat([(rows[:, :1] * angles.cos() + rows[:, -1:] * angles.sin()).flatten(0, 1), noise[whole:]])

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from curvgan._errors import CurvganError, warn
 from curvgan._origins import is_users_module
 from curvgan._state.reachable import OtherGenerator, generator_state, set_generator_state
-from curvgan._torch_internals import is_module_plumbing, tree_map_only
+from curvgan._torch_internals.modules import is_module_plumbing
+from curvgan._torch_internals.trees import tree_map_only
 
 # Tensors, plain values, dicts, lists and tuples are stored as they are. Anything else is a dict with this key.
 _KIND = "curvgan kind"
@@ -28,7 +29,9 @@ class KeptState:
     """``players`` are stored anyway, so an object's references to them are passed over."""
 
     def __init__(self, live: dict[str, Any], players: Collection[object], device: torch.device) -> None:
-        self._live, self._players, self._device = live, set(map(id, players)), device
+        self._live = live
+        self._players = set(map(id, players))
+        self._device = device
 
     def stored(self) -> dict[str, Any]:
         """A copy that later steps leave alone."""

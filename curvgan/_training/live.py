@@ -70,7 +70,8 @@ class Live(str):
         return Reachable({self.strip("<>"): self.target}, contents=_contents)
 
     def _present_digests(self) -> Digests:
-        reachable, hashes = self._reachable(), defaultdict[str, Any](hashlib.sha256)
+        reachable = self._reachable()
+        hashes = defaultdict[str, Any](hashlib.sha256)
         for route, value in (*reachable.values.items(), *reachable.objects):
             if not any(step[1:] in _BOOKKEEPING for step in route.steps):
                 hashes[_variable_of(route)].update(route.label.encode() + _bytes_of(value))

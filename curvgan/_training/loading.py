@@ -60,7 +60,8 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
     state, steps = read_run(path, step)
     if average and not state["averaged_players"]:
         raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")
-    settings, folder = state["settings"], folder_of(path.expanduser())
+    settings = state["settings"]
+    folder = folder_of(path.expanduser())
     model = changes.pop("model", None) or _models.get((folder.path.resolve(), settings.model))
     if model is not None and not isinstance(model, str):
         model = Asked().having({"model": model}).settings["model"]
@@ -78,7 +79,8 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
         if average:
             load_weights(setup.game, averaged, whole=False)
         run = Run(setup, settings, state | {"averaged_players": {} if average else averaged}, folder)
-    run.steps, run.edited_files = steps, edits_since(state["code"], built, ["model"])
+    run.steps = steps
+    run.edited_files = edits_since(state["code"], built, ["model"])
     if isinstance(model, Live) and run.edited_files and not is_shared:
         warn(f"{', '.join(run.edited_files)} changed since this run trained, and its model is built as they are now.")
     return run

@@ -13,7 +13,7 @@ from torch import Tensor
 from curvgan import _plots
 from curvgan._errors import CurvganError, warn
 from curvgan._files import write_atomically
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.folder import EVENTS_SUFFIX, RunFolder
 from curvgan._training.health import Health
@@ -27,11 +27,13 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
 
     A new run writes nothing, and so replaces no other, until it has taken a step and drawn its samples.
     """
-    settings, ranks = trainer.settings, trainer.ranks
+    settings = trainer.settings
+    ranks = trainer.ranks
     with ExitStack() as stack:
         stop = stack.enter_context(_deferred_interrupts())
         start = _copied(trainer.weights()) if is_new and settings.snapshot_every else None
-        first, writer = trainer.advance() if is_new else None, None
+        first = trainer.advance() if is_new else None
+        writer = None
         trainer.require_nothing_lost()
         with ranks.together():
             if ranks.rank == 0:
@@ -83,7 +85,8 @@ def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, Any] | None,
 
 class _Writer:
     def __init__(self, trainer: Trainer, folder: RunFolder, is_new: bool) -> None:
-        self._trainer, self._folder = trainer, folder
+        self._trainer = trainer
+        self._folder = folder
         self._board: Any = None
         self._health = Health(trainer)
         self._drawn_at: int | None = None
@@ -114,7 +117,8 @@ class _Writer:
             self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
 
     def keep(self, record: Mapping[str, Any]) -> None:
-        step, settings = self._trainer.step, self._trainer.settings
+        step = self._trainer.step
+        settings = self._trainer.settings
         self._folder.add_metrics(record)
         self._remember(record)
         if settings.snapshot_every and step % settings.snapshot_every == 0:
@@ -123,7 +127,8 @@ class _Writer:
             self.save()
 
     def show(self, record: Mapping[str, Any]) -> None:
-        step, settings = self._trainer.step, self._trainer.settings
+        step = self._trainer.step
+        settings = self._trainer.settings
         for key, value in record.items() if self._board else ():
             for name, number in value.items() if isinstance(value, dict) else [("", value)]:
                 if number is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._state.reachable import Reachable, Route
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 
 _MOST_NAMED = 4
 Values = Mapping[Route, object]
@@ -39,7 +39,8 @@ class LostState:
     def require_none(self, load_stored: Callable[[], None], call_loss: Callable[[], Any]) -> None:
         """Everything is left as it is now."""
         present = self._reachable()
-        now, undos = _copied(present), [self._as_built.keep(), present.keep()]
+        now = _copied(present)
+        undos = [self._as_built.keep(), present.keep()]
 
         def come_back() -> None:
             for undo in undos:
@@ -51,7 +52,8 @@ class LostState:
             resumed = _copied(self._reachable())
             if not (lost := [route for route in {**now, **resumed} if _distance(now.get(route), resumed.get(route))]):
                 return
-            after_resuming, going_on = self._outcome(call_loss), []
+            after_resuming = self._outcome(call_loss)
+            going_on = []
             for _ in range(2):  # twice, to learn how much a GPU's results differ by themselves
                 come_back()
                 going_on.append(self._outcome(call_loss))

@@ -58,7 +58,8 @@ def _from_format_2(values: Mapping[str, Any]) -> dict[str, Any]:
 def _from_format_1(values: Mapping[str, Any], channels: int | None) -> dict[str, Any]:
     """With each null as release 0.1 read it."""
     given = {key: value for key, value in values.items() if value is not None}
-    name, lr = str(given.get("optimizer")), given.get("lr")
+    name = str(given.get("optimizer"))
+    lr = given.get("lr")
     model = str(given.get("model") or ("mlp" if given.get("data") in ("ring", "grid") else "dcgan"))
     defaults = {"model": model, "conventions": 1, "lr_g": lr, "lr_d": lr, **_OPTIMIZERS_1.get(name, {})}
     if given.get("base", defaults.get("base", name)) == "adam":
@@ -79,7 +80,8 @@ def _channels_in(players: Mapping[str, Any]) -> int | None:
 
 def _averaged_in(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Format 1 averaged parameters alone, by path. The buffers are then the present ones."""
-    average, result = stored.get("average", {}), dict[str, Any]()
+    average = stored.get("average", {})
+    result: dict[str, Any] = {}
     for path, own in stored["players"].items():
         if not isinstance(own, Mapping):
             result |= {path: average[path]} if path in average else {}

@@ -18,7 +18,8 @@ _ZERO_SUM = "minimax", "wasserstein", "wgan-gp"
 
 def adversarial_game(G: nn.Module, D: nn.Module, settings: Settings) -> Game:
     """With R2 no game is zero-sum, since G would otherwise be paid to raise the penalty."""
-    objective, players = _Objective(G, D, settings), {"G": G, "D": D}
+    objective = _Objective(G, D, settings)
+    players = {"G": G, "D": D}
     if settings.loss in _ZERO_SUM and not settings.r2:
         return Game(players, objective.of_critic, maximize="G")
     takes_turns = kind_of(settings.optimizer) is optim.Alternating
@@ -29,11 +30,15 @@ class _Objective:
     """``penalty`` multiplies R1 and R2. At zero they are not computed."""
 
     def __init__(self, G: nn.Module, D: nn.Module, settings: Settings) -> None:
-        self._G, self._D, self._name, self._weights = G, D, str(settings.loss), (settings.r1, settings.r2)
+        self._G = G
+        self._D = D
+        self._name = str(settings.loss)
+        self._weights = (settings.r1, settings.r2)
         self._terms = getattr(losses, "wasserstein" if self._name == "wgan-gp" else self._name.replace("-", "_"))
 
     def of_both(self, real: Tensor, noise: Tensor, *labels: Tensor, penalty: float = 1.0) -> dict[str, Tensor]:
-        weights, sides = [penalty * weight for weight in self._weights], [real, self._G(noise, *labels)]
+        weights = [penalty * weight for weight in self._weights]
+        sides = [real, self._G(noise, *labels)]
         sides = [
             x.detach().requires_grad_() if w and not x.requires_grad else x for x, w in zip(sides, weights, strict=True)
         ]
@@ -72,8 +77,10 @@ def translation_losses(G: nn.ModuleDict, D: nn.ModuleDict, a: Tensor, b: Tensor)
     """CycleGAN's least-squares, cycle and identity terms, with the paper's weights."""
     terms = []
     for source, target, there, back in ((a, b, "ab", "ba"), (b, a, "ba", "ab")):
-        fake, critic = G[there](source), D[there[1]]
+        fake = G[there](source)
+        critic = D[there[1]]
         term = losses.least_squares(critic(target), critic(fake))
-        cycle, identity = F.l1_loss(G[back](fake), source), F.l1_loss(G[there](target), target)
+        cycle = F.l1_loss(G[back](fake), source)
+        identity = F.l1_loss(G[there](target), target)
         terms.append({"G": 2 * term["G"] + 10 * cycle + 5 * identity, "D": term["D"]})
     return {player: terms[0][player] + terms[1][player] for player in "GD"}

@@ -72,7 +72,8 @@ def default_base(name: str) -> str:
 
 def with_optimizer_defaults(settings: Settings) -> Settings:
     """With the value that is used in place of each null that applies."""
-    name, kind = settings.optimizer, kind_of(settings.optimizer)
+    name = settings.optimizer
+    kind = kind_of(settings.optimizer)
     defaults = {p.name: p.default for p in keyword_options(kind) if p.name in OWN_SETTINGS and p.default is not p.empty}
     defaults |= {"lr_g": settings.lr, "lr_d": settings.lr} | ({"critic_steps": 1} if kind is optim.Alternating else {})
     if takes_a_base(kind):
@@ -85,7 +86,9 @@ def make_optimizer(
     game: Game, settings: Settings, next_batch: Callable[[], Any] | None = None
 ) -> optim.DirectionOptimizer:
     """The optimizer that ``curvgan train`` builds from these settings."""
-    name, kind, (generator, critic) = settings.optimizer, kind_of(settings.optimizer), roles(game)
+    name = settings.optimizer
+    kind = kind_of(settings.optimizer)
+    (generator, critic) = roles(game)
     given = {key: getattr(settings, key) for key in OWN_SETTINGS if getattr(settings, key) is not None}
     rates = dict.fromkeys(game.players, settings.lr)
     for player, rate in ((generator, settings.lr_g), (critic, settings.lr_d), *(settings.player_lr or {}).items()):

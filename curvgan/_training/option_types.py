@@ -19,7 +19,8 @@ def with_paths_as_text(parameter: inspect.Parameter) -> inspect.Parameter:
 
 def flag_type(parameter: inspect.Parameter) -> Any:
     """The annotation's simple part, or else the default's type."""
-    annotation, default = parameter.annotation, parameter.default
+    annotation = parameter.annotation
+    default = parameter.default
     parts = (annotation,) if get_origin(annotation) in (None, Literal, tuple) else get_args(annotation)
     simple = [part for part in parts if part in _SIMPLE or get_origin(part) in (Literal, tuple)]
     if not simple and (annotation is parameter.empty or isinstance(annotation, str)):

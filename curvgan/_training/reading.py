@@ -26,8 +26,10 @@ def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[
     """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
     path = path.expanduser()
     folder = folder_of(path)
-    is_latest, folder = path in (folder.path, folder.checkpoint), folder.current()
-    state, kept = stored.read_checkpoint(folder.checkpoint if is_latest else path), folder.kept()
+    is_latest = path in (folder.path, folder.checkpoint)
+    folder = folder.current()
+    state = stored.read_checkpoint(folder.checkpoint if is_latest else path)
+    kept = folder.kept()
     steps = sorted({*kept, state["step"]})
     if step not in (None, state["step"]):
         if step not in kept:
@@ -38,7 +40,8 @@ def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[
             )
         state = stored.read_checkpoint(kept[step])
     if stored.owner_of(folder.config) is not False and folder.config.exists():
-        edited, trained = stored.read_settings(folder.config, state["settings"]), state["settings"]
+        edited = stored.read_settings(folder.config, state["settings"])
+        trained = state["settings"]
         if all(getattr(edited, key) == getattr(trained, key) for key in ("seed", "lr", "width", "batch_size")):
             state["settings"] = dataclasses.replace(trained, **{key: getattr(edited, key) for key in PATHS})
     return state, steps

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan._scores.statistics import CHUNK, MOST_KEPT, digest_of
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.setup import Setup
 
@@ -39,7 +39,8 @@ def _drawn(draw: Callable[[], Any], like: Tensor) -> Iterator[Tensor]:
 
 
 def _distinct(batches: Iterable[Tensor], count: int) -> Iterator[Tensor]:
-    seen, repeats = set[int](), 0
+    seen: set[int] = set()
+    repeats = 0
     for batch in batches:
         new = []
         for row in batch.detach().float().cpu():

@@ -9,7 +9,8 @@ from curvgan._training.settings import MIXTURES, Settings
 
 Recipe = dict[str, Any]
 
-DEFAULT_MODEL, WIDTH = "dcgan-lean", 16
+DEFAULT_MODEL = "dcgan-lean"
+WIDTH = 16
 _IMAGES: Recipe = {"width": WIDTH, "batch_size": 32, "ema": 0.99, "steps": 2000}
 # A short memory of squared gradients matters most: it makes the first few hundred steps several times as useful.
 _ADAM: Recipe = {"lr": 2e-3, "betas": (0.0, 0.9)}
@@ -67,7 +68,8 @@ def expect_loose_solves(settings: Settings) -> None:
 
 def recipe_for(settings: Settings, given: set[str]) -> Recipe:
     """Values for the settings and options that are not ``given``. Other models keep the classes' defaults."""
-    name, kind = settings.optimizer, kind_of(settings.optimizer)
+    name = settings.optimizer
+    kind = kind_of(settings.optimizer)
     model = settings.model or (None if settings.data in MIXTURES else DEFAULT_MODEL)
     if model in _GAMES:
         recipe = _GAMES[model][0] | _GAMES[model][1].get(name, {})

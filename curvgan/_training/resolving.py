@@ -44,7 +44,8 @@ class Resolved(NamedTuple):
 
 
 def new_settings(asked: Asked) -> Resolved:
-    settings, parent = Settings(**asked.settings), None
+    settings = Settings(**asked.settings)
+    parent = None
     with blamed_on_flags():
         if settings.init_from is not None:
             settings.init_from = str(path := Path(settings.init_from).expanduser().resolve())

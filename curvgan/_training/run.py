@@ -50,11 +50,14 @@ class Run(TableReport):
     """
 
     def __init__(self, setup: Setup, settings: Settings, stored: Mapping[str, Any], folder: RunFolder) -> None:
-        self.path, self.settings, self.step = folder.path, settings, int(stored["step"])
+        self.path = folder.path
+        self.settings = settings
+        self.step = int(stored["step"])
         self.steps = sorted({*folder.kept(), self.step})
-        self.edited_files = list[str]()
+        self.edited_files: list[str] = []
         self.has_samples = setup.sample is not None
-        self._setup, self._averaged = setup, stored["averaged_players"]
+        self._setup = setup
+        self._averaged = stored["averaged_players"]
         # Players that the user holds too may go on to other weights, so the run then keeps its own aside.
         is_shared = isinstance(settings.model, Live) and settings.model.holds(setup.game)
         self._own = Standing.of(setup) if is_shared else None
@@ -163,7 +166,8 @@ class Run(TableReport):
         """The same at every kept step, on the same batches, but for the verdicts. ``on_step`` is told each step."""
         if len(self.steps) < 2:
             raise UsageError(f"The run in {self.path} has kept one step only. Train with --snapshot-every.")
-        arguments, surveys = drawn(self.batches(seed), batches), {}
+        arguments = drawn(self.batches(seed), batches)
+        surveys = {}
         with left_as_found(self._setup):
             for step in self.steps:
                 on_step(step)

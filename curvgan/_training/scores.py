@@ -32,13 +32,16 @@ class Scorer:
     def __init__(
         self, features: FeatureChoice, count: int, seed: int = 0, *, real_count: int | None = None, by: Ranking = "kid"
     ) -> None:
-        self._count, self._real_count = count, count if real_count is None else real_count
+        self._count = count
+        self._real_count = count if real_count is None else real_count
         for name, value in (("count", self._count), ("real_count", self._real_count)):
             if not isinstance(value, int) or not LEAST_COUNT <= value <= MAX_COUNT:
                 raise CurvganError(f"{flag(name)} must be from {LEAST_COUNT} to {MAX_COUNT:,}, not {value!r}.")
         if by not in get_args(Ranking):
             raise CurvganError(f"--rank-by must be 'kid' or 'frechet', not {by!r}.")
-        self._features, self._seed, self._by = features, seed, by
+        self._features = features
+        self._seed = seed
+        self._by = by
         self._real: Reference | None = None
 
     def __call__(self, run: Run, setup: Setup) -> dict[str, Any]:

@@ -173,7 +173,9 @@ def absolute(key: str, value: str | None, beside: Path | None = None) -> str | N
     if key in ("model", "optimizer") and (not file or names_an_object(value)):
         return value
     if key not in ("model", "optimizer") and not file.lower().endswith((".npz", ".csv", ".tsv")):
-        file, colon, name = value, "", ""
+        file = value
+        colon = ""
+        name = ""
     path = Path(file).expanduser()
     path = beside / path if beside and not path.exists() and (beside / path).exists() else path
     return f"{path.resolve()}{colon}{name}"

@@ -12,7 +12,7 @@ from torch import Tensor
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._ranks import Ranks
-from curvgan._torch_internals import tree_map_only
+from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.kept_state import KeptState
 
 _END = object()
@@ -81,7 +81,9 @@ class BatchStream:
     """Each draw seeds the global generators from its number, so two counters are all that a checkpoint needs."""
 
     def __init__(self, setup: Setup, seed: int, ranks: Ranks) -> None:
-        self._setup, self._seed, self._ranks = setup, seed, ranks
+        self._setup = setup
+        self._seed = seed
+        self._ranks = ranks
         self._device = setup.game.parameters()[0].device
         self._iterator: Iterator[Any] = iter(())
         self._draws = self._pass_start = 0
@@ -111,7 +113,8 @@ class BatchStream:
             self._pass_start = self._draws
             batch = iter(source) if isinstance(source, Iterable) else source()
             if isinstance(batch, Iterator):
-                self._iterator, batch = batch, next(batch, _END)
+                self._iterator = batch
+                batch = next(batch, _END)
         if batch is _END:
             raise CurvganError("The batches have run out. Give Setup a function, or a collection that can start again.")
         self._draws += 1

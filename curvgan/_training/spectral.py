@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from curvgan._torch_internals import registries
+from curvgan._torch_internals.modules import registries
 
 # PyTorch's two versions, and those that people write, name them weight_u, _u, u or u0, and v likewise.
 _VECTOR = re.compile(r"(?P<prefix>.*_)?u(?P<suffix>0?)")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan._training.setup import Setup
 from curvgan._training.weights import load_weights, weights_of
 
@@ -24,7 +24,8 @@ class Standing(NamedTuple):
 
     def put_into(self, setup: Setup) -> None:
         """In the dtype that the game has now."""
-        trained, built = tensors_in(self.players)[0].dtype, tensors_in(weights_of(setup.game))[0].dtype
+        trained = tensors_in(self.players)[0].dtype
+        built = tensors_in(weights_of(setup.game))[0].dtype
         state = self.state
         if trained != built:
             state = tree_map_only(Tensor, lambda tensor: tensor.to(built) if tensor.dtype == trained else tensor, state)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from curvgan._backends import resolve
 from curvgan._errors import CurvganError, NotFiniteError, warn
-from curvgan._torch_internals import tree_map_only
+from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.average import Average
 from curvgan._training.live import Live
 from curvgan._training.lost_state import LostState
@@ -31,8 +31,10 @@ class Trainer:
     """``settings`` holds what is used, with every default filled in."""
 
     def __init__(self, setup: Setup, settings: Settings) -> None:
-        self.setup, self.game = setup, setup.game
-        self.ranks, self._device = self.game.members.ranks(self.game.distributed), self.game.members.device()
+        self.setup = setup
+        self.game = setup.game
+        self.ranks = self.game.members.ranks(self.game.distributed)
+        self._device = self.game.members.device()
         backend = self.game.backend = settings.backend or self.game.backend
         named = resolve(backend).name if isinstance(backend, str) else None
         self.settings = settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
@@ -49,19 +51,19 @@ class Trainer:
         self._steps_taken = self._steps_checked = 0  # by this process
         self.code = code_of(settings)
         self._position = self.stream.position  # after the last whole step
-        self.step, self.seconds = 0, 0.0
+        self.step = 0
+        self.seconds = 0.0
         self.data: str | None = None  # a digest of the files that it trains on
 
     def advance(self, *, counts_time: bool = True) -> dict[str, Any]:
         """Take one step, passing over batches that are not finite. Returns the step's line of metrics."""
         (info, skipped), ms = timed(self._first_finite_step, self._device)
-        self.step, self.seconds, self._position = (
-            self.step + 1,
-            self.seconds + counts_time * ms / 1e3,
-            self.stream.position,
-        )
+        self.step = self.step + 1
+        self.seconds = self.seconds + counts_time * ms / 1e3
+        self._position = self.stream.position
         self._average.update(self.step)
-        self._kept_values, self._steps_taken = self._kept.stored(), self._steps_taken + 1
+        self._kept_values = self._kept.stored()
+        self._steps_taken = self._steps_taken + 1
         aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
         return {
             "step": self.step,
@@ -76,7 +78,8 @@ class Trainer:
 
     def _first_finite_step(self) -> tuple[Any, int]:
         for skipped in range(MAX_SKIPS):
-            batch, before = self.stream(), self._kept.stored()
+            batch = self.stream()
+            before = self._kept.stored()
             try:
                 with self._autocast():
                     return self._optimizer.step(*batch, **self.setup.keywords_at(self.step)), skipped
@@ -99,7 +102,8 @@ class Trainer:
         is_due = always or self._steps_taken.bit_count() == 1
         if self._lost is None or not is_due or self._steps_checked == self._steps_taken:
             return
-        self._steps_checked, weights = self._steps_taken, tree_map_only(Tensor, Tensor.clone, weights_of(self.game))
+        self._steps_checked = self._steps_taken
+        weights = tree_map_only(Tensor, Tensor.clone, weights_of(self.game))
 
         def load_stored() -> None:
             load_weights(self.game, weights)
@@ -156,7 +160,9 @@ class Trainer:
         load_weights(self.game, state["players"])
         self._optimizer.load_state_dict(state["optimizer"])
         self._average.load(state["average"])
-        self.step, self.seconds, self._position = state["step"], state["seconds"], state["position"]
+        self.step = state["step"]
+        self.seconds = state["seconds"]
+        self._position = state["position"]
         self.stream.seek(*self._position)
         self._kept.resume(state["state"])  # last, since drawing the batches again may have changed it
         self._kept_values = self._kept.stored()

@@ -67,7 +67,8 @@ def _users_modules() -> Iterator[tuple[str, str]]:
 
 def _files_of(entry: Path) -> dict[str, Path]:
     """The text is searched, so that an import inside a function counts before it has run."""
-    files, waiting = {ENTRY: entry}, [*_imported_by.get(entry, ()), *_imports_in(_text(entry), "")]
+    files = {ENTRY: entry}
+    waiting = [*_imported_by.get(entry, ()), *_imports_in(_text(entry), "")]
     while waiting:
         name = waiting.pop()
         waiting += [name.rpartition(".")[0]] if "." in name else []  # a package's own file runs first

@@ -42,7 +42,8 @@ def load(path: Path, name: str) -> Callable[..., Any]:
     """Runs the file anew, as a script would be."""
     user_code.forget_stale_modules(path)
     module = ModuleType(f"curvgan_user_file_{next(_numbers)}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
     with user_code.importing_for(path):
         exec(compile(path.read_bytes(), path, "exec"), vars(module))

@@ -26,7 +26,8 @@ def _shapes(entry: Any, prefix: str = "") -> dict[str, Any]:
 
 def load_weights(game: Game, stored: Mapping[str, Any], *, whole: bool = True) -> None:
     own = {path: weights for path, weights in weights_of(game).items() if whole or path in stored}
-    theirs, ours = _shapes(stored), _shapes(own)
+    theirs = _shapes(stored)
+    ours = _shapes(own)
     for key in (key for key in ours | theirs if ours.get(key) != theirs.get(key)):
         raise CurvganError(
             f"The checkpoint is of another model than the one built now: {key} is {theirs.get(key, 'missing')} there "
@@ -53,7 +54,8 @@ def substituted(game: Game, stored: Mapping[str, Any]) -> Snapshot:
 
 def load_plain(game: Game, stored: Any, path: Path) -> list[str]:
     """From a ``state_dict`` of one player or of all, or a dict that holds some. Returns the members that it set."""
-    own, found = weights_of(game), dict[Any, list[tuple[Any, Any]]]()
+    own = weights_of(game)
+    found: dict[Any, list[tuple[Any, Any]]] = {}
     tables = {None: stored, **stored} if isinstance(stored, Mapping) else {}
     for name, table in ((name, _unwrapped(table)) for name, table in tables.items() if isinstance(table, Mapping)):
         fitting = [member for member in own if _shapes(table) == _shapes(own[member])]

@@ -52,7 +52,8 @@ class Density(TableReport):
             width = 0.01 * (float(np.ptp(self.nodes)) or float(abs(self.nodes[0])) or 1)
         if not 0 < width < math.inf:
             raise CurvganError(f"width must be a finite number above zero, not {width!r}.")
-        low, high = self.nodes[0] - 5 * width, self.nodes[-1] + 5 * width
+        low = self.nodes[0] - 5 * width
+        high = self.nodes[-1] + 5 * width
         places = np.linspace(low, high, int(np.clip(8 * (high - low) / width, 200, 20_000)))
         heights = np.zeros_like(places)
         for node, weight in zip(self.nodes, self.weights, strict=True):
@@ -145,7 +146,8 @@ def game_density(jacobian: Operator, probes: int = 8, steps: int = 64, *, seed: 
         ``game_density(game.linearize(*batch).jacobian()).rotation.nodes.max()``
     """
     side_of(jacobian)
-    symmetric, rotation = (jacobian + jacobian.T) / 2, (jacobian - jacobian.T) / 2
+    symmetric = (jacobian + jacobian.T) / 2
+    rotation = (jacobian - jacobian.T) / 2
     symmetric.is_symmetric = True
     return GameDensity(
         _quadrature(symmetric, probes, steps, seed, is_skew=False),
@@ -155,7 +157,9 @@ def game_density(jacobian: Operator, probes: int = 8, steps: int = 64, *, seed: 
 
 def _quadrature(operator: Operator, probes: int, steps: int, seed: int, *, is_skew: bool) -> Density:
     require_whole("steps", steps, 1, MOST_STEPS)
-    side, nodes, weights = operator.shape[0], [], []
+    side = operator.shape[0]
+    nodes = []
+    weights = []
     for probe in random_signs(operator, probes, seed):
         values, vectors = np.linalg.eigh(_tridiagonal(operator, probe, min(steps, side), is_skew=is_skew))
         nodes.append(values)
@@ -168,8 +172,11 @@ def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool
     """Lanczos's matrix. A skew operator has the same recurrence with a zero diagonal, which gives that of ``i A``."""
     keeps_all = steps * len(probe) <= _BASIS_ENTRIES
     current = at_least_float32(probe) / math.sqrt(len(probe))
-    previous, basis = torch.zeros_like(current), current.new_empty(steps * keeps_all, len(probe))
-    diagonal, beside, scale = [], [0.0], 0.0
+    previous = torch.zeros_like(current)
+    basis = current.new_empty(steps * keeps_all, len(probe))
+    diagonal = []
+    beside = [0.0]
+    scale = 0.0
     for step in range(steps):
         image = at_least_float32(operator @ current.to(operator.dtype))
         with torch.autocast(probe.device.type, enabled=False):
@@ -192,7 +199,8 @@ def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool
         if beta <= 10 * torch.finfo(rest.dtype).eps * scale:  # the probe has no part in any further eigenvector
             break
         beside.append(beta)
-        previous, current = current, rest.div_(beta)
+        previous = current
+        current = rest.div_(beta)
     couplings = beside[1 : len(diagonal)]
     return np.diag(diagonal) + np.diag(couplings, 1) + np.diag(couplings, -1)
 

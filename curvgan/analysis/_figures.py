@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from curvgan.analysis._survey import Survey
     from curvgan.analysis._trace import LayerTrace
 
-SYMMETRIC, ROTATION = "eigenvalue of the symmetric part", "rate of rotation"
+SYMMETRIC = "eigenvalue of the symmetric part"
+ROTATION = "rate of rotation"
 _MOST_BARS = 40
 _OVER_TRAINING = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))  # its last tenth is too pale on white
 
@@ -99,7 +100,8 @@ def _draw_edges(axes: Axes, spectra: Mapping[int, np.ndarray]) -> None:
 def _draw_traces(axes: Axes, surveys: Mapping[int, Survey]) -> None:
     for player in next(iter(surveys.values())).traces:
         traces = [survey.traces[player] for survey in surveys.values()]
-        values, errors = [own.value for own in traces], [own.error for own in traces]
+        values = [own.value for own in traces]
+        errors = [own.error for own in traces]
         axes.errorbar(list(surveys), values, errors, fmt=".-", capsize=2, label=plain(player))
     _finish_over_steps(axes, "trace of the player's Hessian")
 

@@ -45,12 +45,14 @@ def path_angle(
         positions: Where to look. By default 25 places from 0 to 1.2.
     """
     layout = game.members.layout()
-    origin, target = _flat(start, "start", layout), _flat(end, "end", layout)
+    origin = _flat(start, "start", layout)
+    target = _flat(end, "end", layout)
     length = norm(target - origin)
     if not 0 < length < np.inf:
         raise CurvganError("start and end are equal or not finite. Take copies, as analysis.weights(game) does.")
     places = np.linspace(0, 1.2, 25) if positions is None else np.array(list(positions), dtype=float)
-    cosines, norms = np.zeros_like(places), np.zeros_like(places)
+    cosines = np.zeros_like(places)
+    norms = np.zeros_like(places)
     for number, place in enumerate(places):
         pieces = layout.split(torch.lerp(origin, target, place), layout.players).values()
         values = [laid_out_as(p, piece) for p, piece in zip(layout.parameters, pieces, strict=True)]
@@ -69,7 +71,8 @@ def _flat(given: Tensor | Iterable[Tensor], name: str, layout: Layout) -> Tensor
     parts = [given] if isinstance(given, Tensor) else list(given)
     for part in parts:
         require_like(part, name, layout.dtype, layout.device)
-    count, needed = sum(part.numel() for part in parts), layout.size(layout.players)
+    count = sum(part.numel() for part in parts)
+    needed = layout.size(layout.players)
     if count != needed:
         raise CurvganError(f"{name} has {count:,} numbers, but the game trains {needed:,}. Use analysis.weights(game).")
     return torch.cat([part.detach().reshape(-1) for part in parts])

@@ -22,7 +22,8 @@ def random_signs(operator: Operator, probes: int, seed: int) -> Iterator[Tensor]
     """Vectors of 1 and -1. They are the same on every device, and take nothing from the global random state."""
     require_whole("probes", probes, 1, MOST_PROBES)
     require_whole("seed", seed, 0, 2**63 - 1)
-    generator, size = np.random.default_rng(seed), operator.shape[1]
+    generator = np.random.default_rng(seed)
+    size = operator.shape[1]
 
     def draw() -> Tensor:
         bits = np.unpackbits(np.frombuffer(generator.bytes(-(-size // 8)), np.uint8), count=size)

@@ -24,7 +24,8 @@ _ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "LI": lambda values: -abs(values.imag),
     "SI": lambda values: abs(values.imag),
 }
-_EDGE_RTOL, _EDGE_RESTARTS = 1e-3, 15
+_EDGE_RTOL = 1e-3
+_EDGE_RESTARTS = 15
 _FOR_LANCZOS = {"LM": "LM", "SM": "SM", "LR": "LA", "SR": "SA"}
 
 

@@ -110,7 +110,8 @@ class Spectrum(TableReport):
         return {"Jacobian": self.jacobian.leading} | {f"Hessian of {name}": own for name, own in self.hessians.items()}
 
     def _blocks(self, full: bool) -> Iterator[Block]:
-        own, columns = self.jacobian, self._by_operator()
+        own = self.jacobian
+        columns = self._by_operator()
         yield f"Eigenvalues of {_MEANINGS[own.which]}"
         rows = [
             [str(place + 1), *(_shown(values[place]) if place < len(values) else "" for values in columns.values())]

@@ -104,7 +104,8 @@ def _definite(operator: Operator, name: str, scale: float = 0.0) -> Verdict:
     try:
         if operator.shape[0] <= DENSE_SIDE:
             values = torch.linalg.eigvalsh(operator.to_dense().cpu().double())
-            least, largest = float(values[0]), float(values.abs().max())
+            least = float(values[0])
+            largest = float(values.abs().max())
         else:
             # A Krylov method started in the operator's range would miss a null space, so the spectrum is shifted.
             largest = _size(operator)

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError, NotFiniteError, warn
-from curvgan._game.linearization import Linearization, all_finite
+from curvgan._game.finite import all_finite
+from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import linearize
 from curvgan._game.players import Player, Players
 from curvgan._state.snapshot import Snapshot
@@ -62,14 +63,16 @@ class _Competitive:
         rates = point.join({side: state[f"lr_{side}"] for side in self._sides})
         if "beta" not in state:
             return rates
-        beta, keys = state["beta"], {side: f"sq_exp_avg_{side}" for side in self._sides}
+        beta = state["beta"]
+        keys = {side: f"sq_exp_avg_{side}" for side in self._sides}
         before = point.join({side: state[key].to(xi) for side, key in keys.items() if state.get(key) is not None})
         squares = beta * before + (1 - beta) * xi.square()
         state |= {keys[side]: part for side, part in point.split(squares).items()}
         return rates * math.sqrt(1 - beta ** state["step"]) / (squares.sqrt() + state["eps"])
 
     def _take(self, point: Linearization, rtol: float, max_iter: int | None) -> None:
-        state, start = self.state | {"step": self.state["step"] + 1}, time.perf_counter()
+        state = self.state | {"step": self.state["step"] + 1}
+        start = time.perf_counter()
         with point, torch.no_grad(), torch.autocast(point.field().device.type, enabled=False):
             xi = point.field()
             rates = self._rates(point, xi, state)
@@ -84,7 +87,8 @@ class _Competitive:
                 )
             if not solution.converged and solution.residual > 1e-4 and max_iter is None:
                 warn("A solve stopped short of tol. Lower the rates, or raise tol.")
-            parameters, undo = [p for own in self._players.values() for p in own if p.requires_grad], Snapshot()
+            parameters = [p for own in self._players.values() for p in own if p.requires_grad]
+            undo = Snapshot()
             undo.keep(parameters)
             try:
                 for parameter, piece in zip(parameters, point.unflatten(step).values(), strict=True):
@@ -118,7 +122,8 @@ class _ZeroSum(_Competitive):
     def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
         if not self.collect_info:
             return {}
-        mixed, adaptive = point.jacobian(off_diagonal=True), "beta" in self.state
+        mixed = point.jacobian(off_diagonal=True)
+        adaptive = "beta" in self.state
         vectors = {"grad": xi, "hvp": mixed @ (rates * xi if adaptive else xi)}
         vectors["cg"] = solution.value if adaptive else (solution.value / rates).nan_to_num()
         return {
@@ -203,7 +208,8 @@ class GACGD(_Competitive):
         track_cond: Callable[[Tensor, int], bool] | None = None,
     ) -> None:
         super().__init__(x_params, y_params, lr_x=lr_x, lr_y=lr_y, eps=eps, beta=beta, tol=tol, atol=atol)
-        self.max_iter, self.track_cond = max_iter, track_cond
+        self.max_iter = max_iter
+        self.track_cond = track_cond
         self.info |= {"ada_lr_x": None, "ada_lr_y": None, "errors": 0}
 
     def set_lr(self, lr_x: float, lr_y: float) -> None:

@@ -72,7 +72,8 @@ def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | No
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
     """Of the arrays in an ``.npz`` file, from their headers alone."""
-    shapes, formats = {}, np.lib.format
+    shapes = {}
+    formats = np.lib.format
     with zipfile.ZipFile(path) as archive:
         for name in (name for name in archive.namelist() if name.endswith(".npy")):
             with archive.open(name) as file:
@@ -109,7 +110,8 @@ def _from_idx(path: Path, *, zipped: bool) -> np.ndarray:
         *zeros, code, rank = file.read(4)
         if any(zeros) or code not in _IDX_TYPES:
             raise CurvganError(f"{path} is not an IDX file. If it is an archive, unpack it first.")
-        dtype, shape = np.dtype(_IDX_TYPES[code]), tuple(map(int, np.frombuffer(file.read(4 * rank), ">u4")))
+        dtype = np.dtype(_IDX_TYPES[code])
+        shape = tuple(map(int, np.frombuffer(file.read(4 * rank), ">u4")))
         if not zipped:
             return np.memmap(path, dtype, "r", 4 + 4 * rank, shape)
         require_fitting(path, math.prod(shape) * dtype.itemsize)
@@ -134,7 +136,8 @@ def from_array(
         raise CurvganError(f"The images in {name} have more than {MAX_PIXELS:,} pixels. Scale them down.")
     # Bytes that are plainly no mask need no scan.
     seen = array[:1024] if array.dtype == np.uint8 and array[:1024].max() >= DIM else array
-    low, high = float(seen.min()), float(seen.max())
+    low = float(seen.min())
+    high = float(seen.max())
     limits = range_of(low, high, array.dtype, name, rule)
 
     count = array.shape[3]
@@ -150,6 +153,8 @@ def from_array(
         return pixels if keeps_all else Image.fromarray(pixels[..., 0] if count == 1 else pixels)
 
     images = Images(len(array), read, size, count if keeps_all else channels or (3 if count >= 3 else 1))
-    images.brightest, images.reading = high, "channels" * keeps_all
-    images.found, images.range = f"{array.dtype} of shape {shape}, with values from {low:g} to {high:g}", limits
+    images.brightest = high
+    images.reading = "channels" * keeps_all
+    images.found = f"{array.dtype} of shape {shape}, with values from {low:g} to {high:g}"
+    images.range = limits
     return images

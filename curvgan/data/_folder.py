@@ -45,14 +45,16 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
         ranges = dict.fromkeys(by_depth, of_bytes)
 
     def read(index: int) -> Image.Image:
-        page, picture = pages[index], decode(pages[index])
+        page = pages[index]
+        picture = decode(pages[index])
         limits = ranges.get(page.depth, BYTES)
         if picture.mode[0] in "IF":  # Pillow would clip these, not scale them
             return Image.fromarray(to_bytes(_finite_values(picture, page), limits))
         return picture if limits == BYTES else _stretched(picture, limits)
 
     images = Images(len(pages), read, size, channels or (3 if any(page.is_colour for page in pages) else 1))
-    images.found, images.brightest = _described(pages), brightest
+    images.found = _described(pages)
+    images.brightest = brightest
     images.read_labels = partial(labels_of_files, [page.entry.path for page in pages], files, root)
     shown = [limits for depth, limits in ranges.items() if depth in "IF"] or [ranges[pages[0].depth]]
     images.range = shown[0] if len(shown) == 1 else None
@@ -65,8 +67,10 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
 
 
 def _described(pages: Sequence[Page]) -> str:
-    shapes, file_count = Counter(page.size for page in pages), len({page.entry.path for page in pages})
-    (width, height), others = shapes.most_common(1)[0][0], len(shapes) - 1
+    shapes = Counter(page.size for page in pages)
+    file_count = len({page.entry.path for page in pages})
+    (width, height) = shapes.most_common(1)[0][0]
+    others = len(shapes) - 1
     what = "files" if file_count == len(pages) else f"the pages of {file_count:,} file{'s' * (file_count > 1)},"
     return f"{what} of {width}x{height}" + (f" and {others} other sizes" if others else "")
 
@@ -95,10 +99,13 @@ def _finite_values(picture: Image.Image, page: Page) -> np.ndarray:
 
 def _deep_range(pages: Sequence[Page], decode: Decode, root: PurePath, rule: Range | Guess) -> Range:
     """One for the whole set, or a dark picture would be stretched."""
-    low, high, is_colour = np.inf, -np.inf, pages[0].depth == "high"
+    low = np.inf
+    high = -np.inf
+    is_colour = pages[0].depth == "high"
     for page in spread(pages, _SCANNED):
         values = _finite_values(decode(page).convert("RGB") if is_colour else decode(page), page)
-        low, high = min(low, float(values.min())), max(high, float(values.max()))
+        low = min(low, float(values.min()))
+        high = max(high, float(values.max()))
     if is_colour and high < 64:
         raise CurvganError(
             f"Colour images such as {pages[0].entry.path} have 16 bits and use few, so they would be nearly black. "

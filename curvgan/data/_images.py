@@ -28,7 +28,10 @@ class Images:
 
     def __init__(self, count: int, read: Callable[[int], Image.Image | np.ndarray], size: int, channels: int) -> None:
         """``read`` gives a picture, or bytes whose channels, which come last, are no colours."""
-        self.size, self.channels, self._count, self._read = size, channels, count, read
+        self.size = size
+        self.channels = channels
+        self._count = count
+        self._read = read
         self.is_cached = count * size * size * channels <= CACHE_BYTES
         self._cache: dict[int, np.ndarray] = {}
         # What the reader found, for the user to see.

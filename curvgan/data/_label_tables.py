@@ -36,19 +36,22 @@ class LabelTable:
     """
 
     def __init__(self, path: PurePath, content: bytes, names: ImageNames) -> None:
-        self.path, self._names = path, names
+        self.path = path
+        self._names = names
         self._unreadable: Exception | None = None
         try:
             text = content.decode("utf-8-sig")
             readings = [_rows(text, delimiter) for delimiter in _DELIMITERS if delimiter in text]
         except (UnicodeDecodeError, csv.Error) as error:
-            self._unreadable, readings = error, []
+            self._unreadable = error
+            readings = []
         counted = [(self._listed_by_column(rows), rows) for rows in readings]
         counts, rows = max(counted, key=lambda own: (max(own[0], default=0), len(own[0])), default=([], []))
         self.listed = max(counts, default=0)
         self._naming = [column for column, count in enumerate(counts) if count == self.listed > 0]
         start = next((n for n, row in enumerate(rows) if any(names.find(row[c]) for c in self._naming)), 0)
-        self._header, self._rows = _header_among(rows[:start], len(counts)), rows[start:]
+        self._header = _header_among(rows[:start], len(counts))
+        self._rows = rows[start:]
         # A file that cannot be read may well be the one that is meant.
         self.is_named_as_labels = "label" in path.stem.lower() or self._unreadable is not None
         self.is_meant_as_labels = self.is_named_as_labels or any(map(_LABEL.search, self._header))

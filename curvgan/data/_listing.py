@@ -42,7 +42,8 @@ def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
 
 def list_files(folder: Path) -> list[Path]:
     """Without hidden ones and runs of our own, whose samples are no data. The order is the same on every system."""
-    found, seen = list[Path](), set[str]()
+    found: list[Path] = []
+    seen: set[str] = set()
 
     def refuse(error: OSError) -> None:
         raise CurvganError(f"Cannot list {error.filename}: {error.strerror}. Fix its permissions, or move it away.")

@@ -16,7 +16,8 @@ from curvgan.data._images import MAX_PIXELS
 from curvgan.data._listing import Entry
 
 _MOST_OPEN = 32
-_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # a tag of TIFF's, and its bits that mark a page as no picture
+_SUBFILE_TYPE = 254
+_THUMBNAIL_OR_MASK = 0b101  # a tag of TIFF's, and its bits that mark a page as no picture
 
 
 class Page(NamedTuple):

@@ -44,7 +44,8 @@ def open_images(
         images = _folder.from_files(entries, files[0], size, channels, rule)
     elif pictures := [file for file in files if file.suffix.lower() in _folder.SUFFIXES]:
         root = path if path.is_dir() else path.parent
-        images, files = _folder.from_files(_listing.on_disk(files), root, size, channels, rule), pictures
+        images = _folder.from_files(_listing.on_disk(files), root, size, channels, rule)
+        files = pictures
     else:
         arrays, keys = zip(*(_arrays.read_array(file, key) for file in files), strict=True)
         source += f", key {keys[0]!r}" if keys[0] else ""
@@ -54,7 +55,8 @@ def open_images(
         images.read_labels = partial(_labels.from_packed, files, keys[0], len(images), source)
     if images.channels in (2, 4) and "channels" not in images.reading:
         raise CurvganError(f"--channels {channels} is for an array with as many, and {source} is none. Use 1 or 3.")
-    images.source, images.files = source, files
+    images.source = source
+    images.files = files
     return images
 
 

@@ -31,8 +31,10 @@ def lanczos(A: Map, x0: Tensor | None = None, *, max_iter: int = 30) -> Ritz:
     require_vector(x0, "x0")
     if not isinstance(max_iter, int) or max_iter < 1 or not 0 < norm(x0) < np.inf:
         raise CurvganError("lanczos needs a positive integer for max_iter, and a finite x0 that is not zero.")
-    apply, steps = as_product(A, x0, "A"), min(max_iter, len(x0))
-    basis, projected = x0.new_empty(steps + 1, len(x0)), np.zeros((steps + 1, steps))
+    apply = as_product(A, x0, "A")
+    steps = min(max_iter, len(x0))
+    basis = x0.new_empty(steps + 1, len(x0))
+    projected = np.zeros((steps + 1, steps))
     basis[0] = x0.detach() / norm(x0)
     with torch.autocast(x0.device.type, enabled=False):
         for used in range(1, steps + 1):

@@ -62,7 +62,8 @@ class Operator:
 
     def __add__(self, other: Operator) -> Operator:
         self._require_fitting(other, "added to", getattr(other, "shape", None) == self.shape)
-        mine, theirs = self.T, other.T
+        mine = self.T
+        theirs = other.T
         is_symmetric = self.is_symmetric and other.is_symmetric
         total = self._like(lambda v: self(v) + other(v), lambda u: mine(u) + theirs(u), self.shape, is_symmetric)
         total.parameters = self.parameters or other.parameters
@@ -80,7 +81,8 @@ class Operator:
                 "An operator is scaled by one number. Use @ for a product, and linalg.diagonal(vector) @ operator for "
                 "one number a row."
             )
-        transposed, scale = self.T, factor.detach() if isinstance(factor, Tensor) else float(factor)
+        transposed = self.T
+        scale = factor.detach() if isinstance(factor, Tensor) else float(factor)
         return self._like(lambda v: scale * self(v), lambda u: scale * transposed(u), self.shape, self.is_symmetric)
 
     __rmul__ = __mul__
@@ -126,7 +128,8 @@ class Operator:
         if not isinstance(other, Operator):
             return self(other)
         self._require_fitting(other, "composed with", other.shape[0] == self.shape[1])
-        mine, theirs = self.T, other.T
+        mine = self.T
+        theirs = other.T
         return self._like(lambda v: self(other(v)), lambda u: theirs(mine(u)), (self.shape[0], other.shape[1]), False)
 
     def __call__(self, vector: Tensor) -> Tensor:
@@ -181,7 +184,8 @@ Map = Operator | Tensor | Product
 def diagonal(vector: Tensor) -> Operator:
     """The operator that multiplies entry by entry."""
     require_vector(vector, "A diagonal")
-    entries, size = vector.detach(), len(vector)
+    entries = vector.detach()
+    size = len(vector)
     return Operator(
         entries.mul, entries.mul, shape=(size, size), dtype=vector.dtype, device=vector.device, is_symmetric=True
     )

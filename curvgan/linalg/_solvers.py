@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError
-from curvgan._torch_internals import in_trace
+from curvgan._torch_internals.modes import in_trace
 from curvgan.linalg._operator import Map, Product, as_product, require_like, require_vector
 
 _BASIS_ENTRIES = 1 << 26
@@ -93,10 +93,13 @@ def _confirmed(method: Callable[..., Solution], A: Map, b: Tensor, x0: Any, M: A
         if not 0 < size < math.inf:
             return _trivial(b, size)
         x, r = (torch.zeros_like(b), b) if x0 is None else (x0.detach().clone(), b - apply(x0.detach()))
-        residual, iterations = 1.0 if x0 is None else norm(r) / size, 0
+        residual = 1.0 if x0 is None else norm(r) / size
+        iterations = 0
         while residual > rtol and iterations < limit:
             part = method(apply, r, rtol=rtol / residual, max_iter=limit - iterations, **options)
-            x, iterations, before = x + part.value, iterations + part.iterations, residual
+            x = x + part.value
+            iterations = iterations + part.iterations
+            before = residual
             residual = norm(r := b - apply(x)) / size
             if not residual < 0.9 * before:
                 break
@@ -134,7 +137,8 @@ class Conjugate(NamedTuple):
         p = torch.addcmul(z, self.p, torch.where(self.rho == 0, 0, rho / self.rho))
         image = apply(p)
         alpha = torch.where((curvature := p @ image) == 0, 0, rho / curvature)
-        r, step = torch.addcmul(self.r, image, alpha, value=-1), alpha * self.size
+        r = torch.addcmul(self.r, image, alpha, value=-1)
+        step = alpha * self.size
         signed = torch.where(alpha == 0, -(squared := r @ r), squared)
         return Conjugate(torch.addcmul(self.x, p, step), r, p, rho, self.size), step, signed
 
@@ -156,9 +160,12 @@ def conjugate_gradients(
 
 def iterate(advance: Callable[[], Tensor], *, rtol: float, max_iter: int, patience: int = 4) -> tuple[float, bool, int]:
     """The rest of a ``Solution``. It waits for the signed ``|r|^2`` at least every ``patience`` iterations."""
-    residual, iterations, due = 1.0, 0, 1
+    residual = 1.0
+    iterations = 0
+    due = 1
     while iterations < max_iter:
-        signed, iterations = advance(), iterations + 1
+        signed = advance()
+        iterations = iterations + 1
         if iterations in (due, max_iter):
             residual = math.sqrt(abs(value := float(signed)))
             if not (value > 0 and residual > rtol):
@@ -177,31 +184,51 @@ def _minimal_residuals(
     apply: Product, b: Tensor, *, rtol: float, max_iter: int, precondition: Product = lambda v: v
 ) -> Solution:
     """Lanczos vectors ``v``, with their tridiagonal matrix turned triangular by one rotation ``(c, s)`` a step."""
-    size, eps = norm(b), torch.finfo(b.dtype).eps
-    x, r, q = torch.zeros_like(b), b / size, b / size
+    size = norm(b)
+    eps = torch.finfo(b.dtype).eps
+    x = torch.zeros_like(b)
+    r = b / size
+    q = b / size
     z = precondition(q)
     beta = left = math.sqrt(max(float(q @ z), 0.0))
     earlier = w = older = torch.zeros_like(b)
-    c, s, c_before, s_before, coupling, largest, residual, iterations = 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 0
+    c = 1.0
+    s = 0.0
+    c_before = 1.0
+    s_before = 0.0
+    coupling = 0.0
+    largest = 0.0
+    residual = 1.0
+    iterations = 0
     while residual > rtol and iterations < max_iter and beta > eps * largest:
-        v, q = z / beta, q / beta
+        v = z / beta
+        q = q / beta
         image = apply(v) - coupling * earlier
         diagonal = v @ image
-        earlier, q = q, image - diagonal * q
+        earlier = q
+        q = image - diagonal * q
         z = precondition(q)
         alpha, squared, rr, rq, qq = torch.stack([diagonal, q @ z, r @ r, r @ q, q @ q]).tolist()
-        beta, iterations = math.sqrt(max(squared, 0.0)), iterations + 1
-        far, near = s_before * coupling, c * c_before * coupling + s * alpha
+        beta = math.sqrt(max(squared, 0.0))
+        iterations = iterations + 1
+        far = s_before * coupling
+        near = c * c_before * coupling + s * alpha
         pivot = c * alpha - s * c_before * coupling
-        gamma, largest = math.hypot(pivot, beta), max(largest, abs(alpha), beta)
+        gamma = math.hypot(pivot, beta)
+        largest = max(largest, abs(alpha), beta)
         if not math.isfinite(gamma):
             return Solution(x.fill_(math.nan), math.nan, False, iterations)
         if gamma <= 10 * eps * largest:  # A is singular, and the rest of b lies outside its range
             break
-        c_before, s_before, c, s, coupling = c, s, pivot / gamma, beta / gamma, beta
+        c_before = c
+        s_before = s
+        c = pivot / gamma
+        s = beta / gamma
+        coupling = beta
         older, w = w, (v - near * w - far * older) / gamma
         x.add_(w, alpha=c * left)
-        along, left = -c * left / gamma, -s * left
+        along = -c * left / gamma
+        left = -s * left
         r = r.mul_(s * s).add_(q, alpha=along)
         residual = math.sqrt(max(s**4 * rr + 2 * s * s * along * rq + along**2 * qq, 0.0))
     return Solution(x.mul_(size), residual, residual <= rtol, iterations)
@@ -214,14 +241,19 @@ def restarted_gmres(
     size = norm(b)
     if not 0 < size < math.inf:
         return _trivial(b, size)
-    x, restart = torch.zeros_like(b), restart or min(max(_BASIS_ENTRIES // len(b), 20), 200)
+    x = torch.zeros_like(b)
+    restart = restart or min(max(_BASIS_ENTRIES // len(b), 20), 200)
     # On a CPU, rows that are never written are never backed by memory.
     basis = b.new_empty(min(restart, max_iter, len(b)) + 1, len(b))
-    r, residual, iterations, exhausted = b / size, 1.0, 0, False
+    r = b / size
+    residual = 1.0
+    iterations = 0
+    exhausted = False
     while residual > rtol and iterations < max_iter and not exhausted:
         start = residual
         torch.div(r, start, out=basis[0])
-        hessenberg, target = np.zeros((len(basis), len(basis) - 1)), np.eye(len(basis))[0] * start
+        hessenberg = np.zeros((len(basis), len(basis) - 1))
+        target = np.eye(len(basis))[0] * start
         for used in range(1, min(len(basis), max_iter - iterations + 1)):
             column = extend(basis, used, apply(precondition(basis[used - 1])))
             iterations += 1
@@ -243,7 +275,8 @@ def restarted_gmres(
 
 def extend(basis: Tensor, used: int, vector: Tensor) -> np.ndarray:
     """Add the part of ``vector`` that the basis lacks, and return its coordinates."""
-    known, coordinates = basis[:used], vector.new_zeros(used)
+    known = basis[:used]
+    coordinates = vector.new_zeros(used)
     for _ in range(2):  # classical Gram-Schmidt needs no host, and twice is as stable as the modified kind
         overlap = known @ vector
         vector = torch.addmv(vector, known.T, overlap, alpha=-1)

@@ -43,7 +43,8 @@ class Generator(nn.Module):
     def __init__(self, layers: Iterable[nn.Module], latent_shape: tuple[int, ...], classes: int | None = None) -> None:
         super().__init__()
         self.main = nn.Sequential(*layers)
-        self.latent_shape, self.classes = latent_shape, classes
+        self.latent_shape = latent_shape
+        self.classes = classes
         if classes:
             self.embedding = nn.Embedding(classes, _LABEL_WIDTH)
 
@@ -61,7 +62,8 @@ class Discriminator(nn.Module):
 
     def __init__(self, layers: Iterable[nn.Module], classes: int | None = None) -> None:
         super().__init__()
-        self.main, self.classes = nn.Sequential(*layers), classes
+        self.main = nn.Sequential(*layers)
+        self.classes = classes
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
         _require_labels(labels, self.classes)

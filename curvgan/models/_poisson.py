@@ -34,7 +34,8 @@ class Residual(nn.Module):
         """A batch in float64. A quarter of the points lie evenly on the edge, and the others are scrambled Sobol."""
         rim = count // 4
         inside = torch.quasirandom.SobolEngine(2, scramble=True).draw(count - rim, dtype=torch.float64) * 2 - 1
-        side, along = (turns := torch.arange(rim).double() * 4 / rim).floor(), turns.frac() * 2 - 1
+        side = (turns := torch.arange(rim).double() * 4 / rim).floor()
+        along = turns.frac() * 2 - 1
         edge = torch.complex(torch.ones_like(along), along) * 1j**side
         return REACH * torch.cat([inside, torch.view_as_real(edge)]), torch.arange(count) >= count - rim
 
@@ -42,13 +43,16 @@ class Residual(nn.Module):
         """The relative L2 distance from the solution, on a grid of 64 by 64."""
         line = torch.linspace(-REACH, REACH, 64).to(next(self.parameters()))
         with torch.no_grad():
-            u, truth = self._with_laplacian(grid := torch.cartesian_prod(line, line))[0], exact(grid)
+            u = self._with_laplacian(grid := torch.cartesian_prod(line, line))[0]
+            truth = exact(grid)
         return float((u - truth).norm() / truth.norm())
 
     def _with_laplacian(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The derivatives are carried forward with the values, which is cheaper than autograd's three passes."""
         first, *later = (layer for layer in self.layers if isinstance(layer, nn.Linear))
-        z, (z_x, z_y), bend = first(points), first.weight.T, points.new_zeros(())
+        z = first(points)
+        (z_x, z_y) = first.weight.T
+        bend = points.new_zeros(())
         for layer in later:
             h = z.tanh()
             slope = 1 - h * h

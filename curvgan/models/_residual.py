@@ -13,7 +13,8 @@ _GROUP = 16
 class Residual(nn.Module):
     def __init__(self, body: list[nn.Module], shortcut: list[nn.Module]) -> None:
         super().__init__()
-        self.body, self.shortcut = nn.Sequential(*body), nn.Sequential(*shortcut)
+        self.body = nn.Sequential(*body)
+        self.shortcut = nn.Sequential(*shortcut)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.shortcut(x) + self.body(x)
@@ -24,7 +25,8 @@ def resnet(
 ) -> tuple[Generator, Discriminator]:
     """A ResNet with BatchNorm in the generator and spectral norm in the discriminator (Miyato et al. 2018)."""
     levels = doublings("resnet", size, classes, channels=channels, width=width, latent=latent)
-    (inputs, outputs), wide = ends(latent, classes), 2 * width
+    (inputs, outputs) = ends(latent, classes)
+    wide = 2 * width
 
     def convolution(before: int, after: int, kernel: int = 3) -> nn.Conv2d:
         layer = nn.Conv2d(before, after, kernel, padding=kernel // 2)
@@ -59,7 +61,8 @@ def r3gan(
     Each block starts as the identity. Train it with ``losses.relativistic`` and both gradient penalties.
     """
     levels = doublings("r3gan", size, classes, channels=channels, width=width, latent=latent)
-    (inputs, outputs), wide = ends(latent, classes), 2 * width
+    (inputs, outputs) = ends(latent, classes)
+    wide = 2 * width
 
     def started(layer: nn.Conv2d | nn.Linear, gain: float = 1) -> nn.Module:
         nn.init.normal_(layer.weight, 0, gain / layer.weight[0].numel() ** 0.5)

@@ -11,8 +11,8 @@ from torch import Tensor
 from curvgan._evaluation.audit import FrozenError
 from curvgan._game.batches import Loss, Microbatches, bind
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point
-from curvgan._torch_internals import tree_map_only
+from curvgan._game.point import Point
+from curvgan._torch_internals.trees import tree_map_only
 from curvgan.optim._base import CLIPPING, DirectionOptimizer
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import COUNT, SWITCH

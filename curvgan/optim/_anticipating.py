@@ -27,7 +27,8 @@ class _Anticipating(DirectionOptimizer):
         """``eta chi``, or ``sum_j J[j,i]^T eta_j grad_j loss_i``: how each player's move changes the others' steps."""
         if point.zero_sum and response is not None:
             return response
-        eta, chi = point.split(self._expected_rates(point)), dict[str, Any]()
+        eta = point.split(self._expected_rates(point))
+        chi: dict[str, Any] = {}
         for i in point.players:
             chi[i] = sum(point.block(j, i).T @ (eta[j] * point.grad(i, wrt=j)) for j in point.players if j != i)
         return point.join(chi)
@@ -98,7 +99,8 @@ class SOS(_Anticipating):
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
         response = self._response(point, xi)
-        xi_0, shaping = xi - response, self._shaping(point, response)
+        xi_0 = xi - response
+        shaping = self._shaping(point, response)
         opposition = shaping @ xi_0
         p_1 = torch.where(opposition > 0, self.a * (xi_0 @ xi_0) / opposition, 1).clamp_max(1)
         p_2 = torch.where(xi @ xi < self.b**2, xi @ xi, 1)

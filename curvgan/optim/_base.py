@@ -15,10 +15,12 @@ from curvgan import linalg
 from curvgan._compiler.calling import new_compiler
 from curvgan._errors import CurvganError, warn
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization, Point
+from curvgan._game.linearization import Linearization
+from curvgan._game.point import Point
 from curvgan._layout import Layout, laid_out_as
-from curvgan._settings import PlainState, interruptible
-from curvgan._torch_internals import tensors_in, tree_map_only
+from curvgan._switches.blocks import PlainState
+from curvgan._switches.interrupts import interruptible
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
@@ -92,7 +94,8 @@ class DirectionOptimizer(StoredOptimizer):
     def learning_rates(self) -> Tensor:
         """A flat vector with each entry's current learning rate."""
         layout = self.game.members.layout() if self._now is None else self._now.layout
-        rates, start = layout.empty(layout.players), 0
+        rates = layout.empty(layout.players)
+        start = 0
         pairs = zip(self._groups_of(layout), map(Tensor.numel, layout.parameters), strict=True)
         for _, run in groupby(pairs, lambda pair: id(pair[0])):
             (group, *_), sizes = zip(*run, strict=True)
@@ -109,7 +112,8 @@ class DirectionOptimizer(StoredOptimizer):
         info = (step := self._under_way()).info
         if not math.isfinite(solution.residual):
             raise step.not_finite("step")
-        info.iterations, info.residual = info.iterations + solution.iterations, max(info.residual, solution.residual)
+        info.iterations = info.iterations + solution.iterations
+        info.residual = max(info.residual, solution.residual)
         info.converged = info.converged and bool(solution.converged)
         return solution.value
 
@@ -172,7 +176,8 @@ class DirectionOptimizer(StoredOptimizer):
     def _run(self, method: DirectionOptimizer, step: Step) -> None:
         """Let this optimizer, or one that it wraps, take the step."""
         step.snapshot.keep_entries(vars(method), method.state)
-        method.memory, method._now = tree_map_only(Tensor, Tensor.clone, method.memory) if method.memory else {}, step
+        method.memory = tree_map_only(Tensor, Tensor.clone, method.memory) if method.memory else {}
+        method._now = step
         method._advance(step)
         method._now = None
 
@@ -193,7 +198,9 @@ class DirectionOptimizer(StoredOptimizer):
         self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = (), *, is_last: bool = False
     ) -> None:
         """Take one step of the base optimizer. After the last, this method neither reads nor moves the weights."""
-        layout, players, given = point.layout, tuple(players or point.players), direction
+        layout = point.layout
+        players = tuple(players or point.players)
+        given = direction
         if self.max_grad_norm is not None:
             direction = direction * (self.max_grad_norm / length(direction)).clamp_max(1)
         # As in PyTorch, a parameter that no loss uses is skipped, weight decay and all. Ranks may differ in their use.

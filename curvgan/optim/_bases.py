@@ -89,7 +89,9 @@ class Subtract(Optimizer):
     def __init__(self, game: Game, lr: Strength, special: Groups) -> None:
         """One group for each player, frozen parameters included, followed by the special ones."""
         lr = per_player(NOT_NEGATIVE)("lr", lr, game.players)
-        unclaimed, extra, groups = set(game.members.paths()), [], []
+        unclaimed = set(game.members.paths())
+        extra = []
+        groups = []
         for group in special:
             if not isinstance(group, Mapping) or set(group) != {"params", "lr"}:
                 raise CurvganError("Each of groups= is a dict with the keys 'params' and 'lr', and no others.")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization, fused
+from curvgan._game.linearization import Linearization
+from curvgan._game.point import fused
 from curvgan.linalg import Solution, diagonal, identity
 from curvgan.linalg._solvers import Conjugate, iterate, restarted_gmres
 from curvgan.optim._base import SOLVING, Solver, StepOptimizer
@@ -30,7 +31,8 @@ def competitive(
     """Solves ``(I + E J_o) d = E xi``. The system is scaled by ``S = sqrt(E)`` on both sides."""
     if point.zero_sum:
         return _zero_sum(point, xi, rates, solver, limits)
-    S, solve = diagonal(rates.sqrt()), solver or partial(restarted_gmres, restart=restart)
+    S = diagonal(rates.sqrt())
+    solve = solver or partial(restarted_gmres, restart=restart)
     solution = solve(identity(S) + S @ point.jacobian(off_diagonal=True) @ S, S @ xi, **limits)
     return solution._replace(value=S @ solution.value)
 
@@ -41,7 +43,8 @@ def _zero_sum(
     """Eliminating y leaves ``(I + S B E_y B^T S) u = S (g_x - B E_y g_y)``, which is positive definite."""
     g = point.split(xi)
     x, y = sorted(point.players, key=lambda player: len(g[player]))
-    B, C = point.block(x, y), point.block(y, x)
+    B = point.block(x, y)
+    C = point.block(y, x)
     if solver is not None:
         s, rate, d_y, b = _reduced(point, x, y, xi, rates)
         solution = solver(identity(s) - diagonal(s) @ B @ diagonal(rate) @ C @ diagonal(s), b, **limits)
@@ -59,8 +62,10 @@ def _zero_sum(
 
 def _reduced(point: Linearization, x: str, y: str, xi: Tensor, rates: Tensor) -> tuple[Tensor, ...]:
     """``S``, ``E_y``, ``E_y g_y`` and the right-hand side."""
-    g, rate = point.split(xi), point.split(rates)
-    s, d_y = rate[x].sqrt(), rate[y] * g[y]
+    g = point.split(xi)
+    rate = point.split(rates)
+    s = rate[x].sqrt()
+    d_y = rate[y] * g[y]
     return s, rate[y], d_y, s * (g[x] - point.block(x, y)(d_y))
 
 
@@ -129,11 +134,13 @@ class CGD(_Competitive):
         super().__init__(game, lr=lr, groups=groups, solver=solver, **settings)
 
     def direction(self, point: Linearization) -> Tensor:
-        xi, rates = point.field(), self.learning_rates()
+        xi = point.field()
+        rates = self.learning_rates()
         if self.alpha == 0:
             return rates * xi
         if self.alpha is not None:
-            xi, rates = rates * xi / self.alpha, point.join(self.alpha)
+            xi = rates * xi / self.alpha
+            rates = point.join(self.alpha)
         return self._solved(point, xi, rates, is_field=self.alpha is None)
 
 
@@ -164,7 +171,8 @@ class ACGD(_Competitive):
         super().__init__(game, lr=lr, groups=groups, solver=solver, **settings)
 
     def direction(self, point: Linearization) -> Tensor:
-        xi, rates = point.field(), self.learning_rates()
+        xi = point.field()
+        rates = self.learning_rates()
         layout = (step := self._under_way()).layout
         states = [self.state.get(parameter) or {"step": 0} for parameter in layout.parameters]
         old = {index: state["square_avg"] for index, state in enumerate(states) if "square_avg" in state}

@@ -81,7 +81,8 @@ class Optimistic(DirectionOptimizer):
         parameters = self.game.parameters()
         step.snapshot.keep(parameters)
         with step.point(second_order=False) as point:
-            xi, before = point.field(), [parameter.clone() for parameter in parameters]
+            xi = point.field()
+            before = [parameter.clone() for parameter in parameters]
         self._descend(step, point, xi)
         updates = [parameter - start for parameter, start in zip(parameters, before, strict=True)]
         for parameter, update, last in zip(parameters, updates, self._exchange(updates), strict=True):
@@ -92,5 +93,6 @@ class Optimistic(DirectionOptimizer):
         """Remember these and return the last ones. They go by position in the groups, which freezing leaves alone."""
         positions = {parameter: position for position, parameter in enumerate(self._listed())}
         self._groups_of(self._under_way().layout)
-        last, self.memory = self.memory, {positions[p]: x for p, x in zip(self.game.parameters(), pieces, strict=True)}
+        last = self.memory
+        self.memory = {positions[p]: x for p, x in zip(self.game.parameters(), pieces, strict=True)}
         return [last.get(position) for position in self.memory]

@@ -22,7 +22,8 @@ class LEAD(StepOptimizer):
         super().__init__(game, lr=lr, groups=groups, alpha=alpha, momentum=momentum)
 
     def direction(self, point: Linearization) -> Tensor:
-        move, last = -self.learning_rates() * point.field(), self.memory.get("move")
+        move = -self.learning_rates() * point.field()
+        last = self.memory.get("move")
         if last is not None and last.shape == move.shape:  # freezing a parameter starts afresh
             move += point.scaled(self.momentum, last) - point.scaled(
                 self.alpha, point.jacobian(off_diagonal=True) @ last

@@ -44,7 +44,9 @@ class ODEGAN(DirectionOptimizer):
         super().__init__(game, base, scheme=scheme, lam=lam, generator=generator, max_grad_norm=max_grad_norm)
 
     def direction(self, point: Linearization) -> Tensor:
-        (weight, stages), slope, G = _SCHEMES[self.scheme], point.field(), self.generator
+        (weight, stages) = _SCHEMES[self.scheme]
+        slope = point.field()
+        G = self.generator
         others = [player for player in point.players if player != G and self.lam]
         total = weight * slope + 2 * self.lam * point.join({D: point.block(G, D).T @ point.grad(G) for D in others})
         point.close()  # the later stages need the memory more

@@ -31,7 +31,8 @@ def factors_of(game: Game, batch: Sequence[Any]) -> dict[str, nn.Module] | None:
     }
     if len(factors) != 2 or not all(isinstance(part, Tensor) and part.dim() for part in batch):
         return None
-    rows, sizes = len(batch[0]), [sum(p.numel() for p in game.parameters(player)) for player in factors]
+    rows = len(batch[0])
+    sizes = [sum(p.numel() for p in game.parameters(player)) for player in factors]
     return factors if rows * max(rows, *sizes) <= MAX_ENTRIES else None
 
 
@@ -42,15 +43,20 @@ def exact_step(
 
     Then x descends ``E_x J_r^T u``, and y ascends ``E_y J_d^T (r - K_x u)``.
     """
-    (x,), roots, xi = set(factors) - {y}, point.split(rates.sqrt()), point.split(point.field())
+    (x,) = set(factors) - {y}
+    roots = point.split(rates.sqrt())
+    xi = point.split(point.field())
     (r, J_r), (d, J_d) = (_with_jacobian(factors[player], batch) for player in (x, y))
     weight = 1 / len(r)
     for found, gradient, size in ((d @ J_r, xi[x], d.norm() * J_r.norm()), (r @ J_d, -xi[y], r.norm() * J_d.norm())):
         if (weight * found - gradient).norm() > torch.finfo(r.dtype).eps ** 0.5 * weight * size:
             raise CurvganError(_NOT_BY_ROWS.format("its gradient is not the sum of its rows' gradients"))
-    J_r, J_d = J_r.mul_(roots[x]), J_d.mul_(weight * roots[y])
-    K_x, K_y = _gram(J_r), _gram(J_d)
-    system, b = K_y @ K_x, weight * d + K_y @ r
+    J_r = J_r.mul_(roots[x])
+    J_d = J_d.mul_(weight * roots[y])
+    K_x = _gram(J_r)
+    K_y = _gram(J_d)
+    system = K_y @ K_x
+    b = weight * d + K_y @ r
     system.diagonal().add_(1)
     u = torch.linalg.solve_ex(system, b).result
     step = point.join({x: roots[x] * (u @ J_r), y: roots[y] * ((K_x @ u - r) @ J_d)})
@@ -80,5 +86,6 @@ def _gram(J: Tensor) -> Tensor:
     K = J.new_empty(len(J), len(J))
     for start in range(0, len(J), _BLOCK):
         strip = J[start : start + _BLOCK] @ J[start:].T
-        K[start : start + _BLOCK, start:], K[start:, start : start + _BLOCK] = strip, strip.T
+        K[start : start + _BLOCK, start:] = strip
+        K[start:, start : start + _BLOCK] = strip.T
     return K

@@ -29,7 +29,8 @@ class SGA(DirectionOptimizer):
         super().__init__(game, base, lam=lam, align=align, max_grad_norm=max_grad_norm)
 
     def direction(self, point: Linearization) -> Tensor:
-        xi, J = point.field(), point.jacobian(off_diagonal=not self.align)  # the diagonal cancels, except in h
+        xi = point.field()
+        J = point.jacobian(off_diagonal=not self.align)  # the diagonal cancels, except in h
         h = J.T @ xi
         adjustment = h if point.zero_sum and not self.align else (h - J @ xi) / 2
         if self.align:

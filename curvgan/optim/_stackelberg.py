@@ -46,8 +46,10 @@ class Stackelberg(DirectionOptimizer):
         super().__init__(game, base, solver=solver, leader=leader, **settings)
 
     def direction(self, point: Linearization) -> Tensor:
-        xi, (x, y) = point.field(), leader_and_follower(self.game, "Stackelberg", leader=self.leader)
-        Q, C = damped(point.block(y, y), self.damping), point.block(y, x)
+        xi = point.field()
+        (x, y) = leader_and_follower(self.game, "Stackelberg", leader=self.leader)
+        Q = damped(point.block(y, y), self.damping)
+        C = point.block(y, x)
         return xi - point.join({x: C.T @ self.solve(Q, point.grad(x, wrt=y), minres)})
 
 
@@ -81,8 +83,10 @@ class FollowTheRidge(StepOptimizer):
         super().__init__(game, lr=lr, groups=groups, solver=solver, **settings)
 
     def direction(self, point: Linearization) -> Tensor:
-        xi, (x, y) = point.field(), leader_and_follower(self.game, "Follow-the-Ridge", follower=self.follower)
-        Q, C = damped(point.block(y, y), self.damping), point.block(y, x)
+        xi = point.field()
+        (x, y) = leader_and_follower(self.game, "Follow-the-Ridge", follower=self.follower)
+        Q = damped(point.block(y, y), self.damping)
+        C = point.block(y, x)
         solve = partial(self.solve, Q, solver=partial(restarted_gmres, restart=self.restart))
         if not point.zero_sum:
             xi -= point.join({x: C.T @ solve(point.grad(x, wrt=y))})

@@ -12,10 +12,11 @@ from torch import Tensor
 from curvgan._backends import FIRST_ORDER, REPLAYING, resolve
 from curvgan._errors import NotFiniteError
 from curvgan._game.batches import Loss, bind
+from curvgan._game.finite import extremes_of
 from curvgan._game.game import Game
-from curvgan._game.linearization import Point, extremes_of
+from curvgan._game.point import Point
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import flattened
+from curvgan._torch_internals.tensors import flattened
 from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._updates import Update
 
@@ -53,9 +54,14 @@ class Step:
         compiled: CompiledSteps | None,
     ) -> None:
         self.owner = owner  # the optimizer whose step was called
-        self.game, self.batch, self.keywords = game, batch, keywords
-        self.snapshot, self.info, self._roster = Snapshot(), StepInfo(), game.members.roster()
-        self.layout, self.loss = self._roster.layout, bind(game, batch, keywords, device=self._roster.layout.device)
+        self.game = game
+        self.batch = batch
+        self.keywords = keywords
+        self.snapshot = Snapshot()
+        self.info = StepInfo()
+        self._roster = game.members.roster()
+        self.layout = self._roster.layout
+        self.loss = bind(game, batch, keywords, device=self._roster.layout.device)
         self._pending: list[tuple[str, Tensor, str | None]] = []
         self._last: Point | None = None
         self._compiled = compiled
@@ -71,15 +77,18 @@ class Step:
     def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
         """``wanted`` names the players whose turn it is, if not all."""
         self.settle()  # or the user's code might run on weights that are not finite
-        snapshot, roster = self.snapshot.nested(), self._roster if self._last is None else self.game.members.roster()
-        loss, backend = loss or self.loss, resolve(self.game.backend if second_order else FIRST_ORDER)
+        snapshot = self.snapshot.nested()
+        roster = self._roster if self._last is None else self.game.members.roster()
+        loss = loss or self.loss
+        backend = resolve(self.game.backend if second_order else FIRST_ORDER)
         snapshot.keep_generators(roster.layout.device)
         # A capture keeps each tensor when it is about to be written.
         snapshot.keep_modules(roster.modules, values=self._compiled is None or backend.name in REPLAYING)
         if self._compiled is not None:
             backend = self._compiled.backend(backend, tuple(wanted))
         with Point(self.game, loss, backend, wanted, snapshot, roster) as point:
-            self._last, self.layout = point, point.layout
+            self._last = point
+            self.layout = point.layout
             self.info.aux = point.aux if self.info.aux is None else self.info.aux
             for player, value in point.losses.items():
                 self.info.losses.setdefault(player, value)
@@ -103,7 +112,8 @@ class Step:
             self._pending.append((what, torch.stack(extremes).abs().amax(), None))
 
     def settle(self) -> None:
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         values = torch.stack([value for _, value, _ in pending]).tolist() if pending else []
         for (what, _, player), value in zip(pending, values, strict=True):
             if not math.isfinite(value):

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
-from curvgan._torch_internals import optimizer_hooks, tree_map_only
+from curvgan._torch_internals.hooks import optimizer_hooks
+from curvgan._torch_internals.trees import tree_map_only
 from curvgan.optim._bases import Subtract, name_of
 from curvgan.optim._settings import Check, storable
 
@@ -25,7 +26,8 @@ class StoredOptimizer(Optimizer):
     implied: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, game: Game, base: Optimizer, settings: Mapping[str, Any]) -> None:
-        self.game, self.base = game, base
+        self.game = game
+        self.base = base
         self.memory: dict[Any, Any] = {}
         super().__init__(base.param_groups, base.defaults)
         self._share(base)
@@ -37,7 +39,8 @@ class StoredOptimizer(Optimizer):
         vars(self).update(self._checked(settings))
 
     def _share(self, base: Optimizer) -> None:
-        self.param_groups, self.state = base.param_groups, base.state
+        self.param_groups = base.param_groups
+        self.state = base.state
 
     def _checked(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -75,7 +78,8 @@ class StoredOptimizer(Optimizer):
         for hook in optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, given := dict(state_dict)) or given
         self._require_fitting(state_dict)
-        stored, like = copy.deepcopy(dict(state_dict)), self._listed()[0]
+        stored = copy.deepcopy(dict(state_dict))
+        like = self._listed()[0]
         found = {**self.implied, **stored["settings"]}
         settings = self._checked({name: found[name] for name in self._setting_names})
         memory = tree_map_only(Tensor, lambda t: t.to(like if t.is_floating_point() else like.device), stored["memory"])

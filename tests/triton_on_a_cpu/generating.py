@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _triton
 
-from curvgan._torch_internals import compile_graph
+from curvgan._torch_internals.compilers import compile_graph
 
 GPU = torch.device("cuda", 0)
 H100 = SimpleNamespace(

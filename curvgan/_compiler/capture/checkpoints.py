@@ -27,7 +27,8 @@ class Checkpoints:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.region: object = None
-        self.are_tried, self.are_compiled = tree.checkpoints_write is None, tree.checkpoints_write is False
+        self.are_tried = tree.checkpoints_write is None
+        self.are_compiled = tree.checkpoints_write is False
         self._made: set[int] = set()  # the addresses of the storages that the region has made
 
     def has_moved(self) -> bool:
@@ -35,7 +36,8 @@ class Checkpoints:
         return checkpoint_now() is not self.region
 
     def move(self) -> None:
-        self.region, self._made = checkpoint_now(), set()
+        self.region = checkpoint_now()
+        self._made = set()
         if self.region is not None and self._tree.checkpoints_write is None:
             self._tree.checkpoints_write = False
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.cuda_graphs import Captured
 from curvgan._compiler.graph import Call, Draw, TensorForm, overwrite
-from curvgan._settings import PlainState
+from curvgan._switches.blocks import PlainState
 
 _FEWEST_REPLAYED = 3  # a replay sets the generator, runs the graph and copies its results
 
@@ -54,7 +54,8 @@ class Draws:
         form = call.inputs[draw.number]
         if not _can_be_booked(draw, form):
             return draw.make()
-        generator, advances = global_generator(form.device), _advances.setdefault(call, {})
+        generator = global_generator(form.device)
+        advances = _advances.setdefault(call, {})
         start = generator.get_offset()
         if draw.number not in advances:
             numbers = draw.make()
@@ -71,7 +72,8 @@ class Draws:
         """Fills the blank tensors, and leaves each generator as it is."""
         while self._series:
             series = self._series[0]
-            generator, state = series[0].generator, series[0].generator.get_state()
+            generator = series[0].generator
+            state = series[0].generator.get_state()
             try:
                 with PlainState(series[0].blank.device):
                     overwrite([booking.blank for booking in series], _numbers_of(series))
@@ -93,12 +95,14 @@ def _can_be_booked(draw: Draw, form: TensorForm) -> bool:
 
 
 def _numbers_of(series: Sequence[_Booking]) -> Sequence[Tensor]:
-    first, last = series[0], series[-1]
+    first = series[0]
+    last = series[-1]
 
     def made() -> list[Tensor]:
         return [booking.draw.make() for booking in series]
 
-    graphs, key = _graphs.setdefault(last.call, {}), (last.draw.number, len(series))
+    graphs = _graphs.setdefault(last.call, {})
+    key = (last.draw.number, len(series))
     first.rewind()
     if (graph := graphs.get(key)) is not None:
         return graph.replay()

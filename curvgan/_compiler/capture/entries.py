@@ -11,8 +11,8 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 from curvgan._rules.functions.applying import watching_functions
-from curvgan._settings import SharedSetting, replaced_entries
-from curvgan._torch_internals import function_modes, unannounced_entries
+from curvgan._switches.shared import SharedSetting, replaced_entries
+from curvgan._torch_internals.modes import function_modes, unannounced_entries
 
 
 class Listener(Protocol):
@@ -36,7 +36,8 @@ def _announced(entry: Callable[..., Any]) -> Callable[..., Any]:
 
 def _between_graphs(entry: Callable[..., Any]) -> Callable[..., Any]:
     def enter(*args: Any, **kwargs: Any) -> Any:
-        listener, work = _listener(), partial(entry, *args, **kwargs)
+        listener = _listener()
+        work = partial(entry, *args, **kwargs)
         return work() if listener is None else listener.between_graphs(work)
 
     return enter

@@ -12,7 +12,9 @@ from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Function, name_of
 from curvgan._compiler.obstacles import Reason
 from curvgan._evaluation.program import family
-from curvgan._torch_internals import REQUIRES_GRAD, SET_GRAD_MODE, tensors_in
+from curvgan._torch_internals.modes import SET_GRAD_MODE
+from curvgan._torch_internals.tensors import REQUIRES_GRAD
+from curvgan._torch_internals.trees import tensors_in
 
 _FORM_PROPERTIES = """
     shape ndim dtype device layout requires_grad itemsize nbytes is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested
@@ -99,7 +101,8 @@ def _is_pytorchs(function: Function) -> bool:
 
 
 def _traits_by_name(function: Function) -> Traits:
-    name, access = name_of(function).partition(".")[0], function.__name__
+    name = name_of(function).partition(".")[0]
+    access = function.__name__
     if function in SWITCHES:
         return Traits(None)
     if name in _EXPOSING:

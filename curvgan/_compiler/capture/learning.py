@@ -17,7 +17,8 @@ from curvgan._compiler.replay import is_draw
 from curvgan._evaluation.program import family, is_alias
 from curvgan._intercept import on_each_operator
 from curvgan._state.snapshot import rewinder_of, storage_of
-from curvgan._torch_internals import arguments_of, tensors_in, written_tensors
+from curvgan._torch_internals.operators import arguments_of, written_tensors
+from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 
@@ -47,7 +48,8 @@ def learn(
         probe(function, *rehearsal.resolved((args, kwargs)))
     before = {number: _State(tensor) for number, tensor in operands.items()}
     flags = {number: value.requires_grad for number, value in rehearsal.values.items()}
-    watcher, modes = _Watcher(rehearsal, function, first_free), Modes.current()
+    watcher = _Watcher(rehearsal, function, first_free)
+    modes = Modes.current()
     try:
         with on_each_operator(watcher), modes.entered():  # which leaves autocast's cache of weights out
             found = rehearsal.invoke(function, args, kwargs)
@@ -55,7 +57,8 @@ def learn(
         watcher.rewind_generators()
 
     results = list(found) if isinstance(found, tuple | list) else [found]
-    numbers, made = {id(tensor): number for number, tensor in operands.items()}, dict[int, Tensor]()
+    numbers = {id(tensor): number for number, tensor in operands.items()}
+    made: dict[int, Tensor] = {}
     for result in results:
         if result is not None and id(result) not in numbers:
             _require(type(result) is Tensor, obstacles.READS_VALUES)
@@ -95,7 +98,8 @@ def _require(condition: bool, reason: Reason = obstacles.UNSUPPORTED_CALL) -> No
 
 class _State:
     def __init__(self, tensor: Tensor) -> None:
-        self._window, self.node = (tensor.shape, tensor.stride(), storage_of(tensor)), tensor.grad_fn
+        self._window = (tensor.shape, tensor.stride(), storage_of(tensor))
+        self.node = tensor.grad_fn
 
     def has_window_of(self, tensor: Tensor) -> bool:
         return self._window == (tensor.shape, tensor.stride(), storage_of(tensor))
@@ -107,7 +111,8 @@ def _is_view(
     """It also refuses a call that shares memory in another way, or that reads an operand behind the operators' back."""
     if function is torch.autograd.grad or function in SWITCHES:
         return False
-    given, returned = set(map(storage_of, operands)), {storage_of(result) for result in results if result is not None}
+    given = set(map(storage_of, operands))
+    returned = {storage_of(result) for result in results if result is not None}
     name = name_of(function)
     takes_a_form = name.endswith("_as") or name == "to"
     read = operands[:1] if takes_a_form else operands[1:] if name in ("new", "new_tensor") else operands
@@ -123,7 +128,9 @@ class _Watcher:
     """Stops before an operator that cannot be deferred has run."""
 
     def __init__(self, rehearsal: Rehearsal, function: Function, first_free: int) -> None:
-        self._rehearsal, self._function, self._first_free = rehearsal, function, first_free
+        self._rehearsal = rehearsal
+        self._function = function
+        self._first_free = first_free
         self._rewinds: list[Callable[[], object]] = []
         self.draws: list[Draw] = []
         self.drawn: dict[int, TensorForm] = {}
@@ -138,7 +145,8 @@ class _Watcher:
         _require(not is_shaped_by_values(operator, args, kwargs), obstacles.SHAPED_BY_VALUES)
         _require(not name.startswith(_CHECKING), obstacles.CHECKS_VALUES)
         if not is_alias(operator):
-            self.works, self.is_heavy = True, self.is_heavy or name in _HEAVY or "attention" in name
+            self.works = True
+            self.is_heavy = self.is_heavy or name in _HEAVY or "attention" in name
             self.read.update(map(storage_of, tensors_in((args, kwargs))))
         for target in (*written_tensors(operator, args, kwargs), *self._statistics(operator, args, kwargs)):
             self._note_write(target)
@@ -161,7 +169,8 @@ class _Watcher:
             self.written[number] = None
 
     def _draw(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        drops, name = operator is aten.native_dropout.default, operator.overloadpacket.__name__
+        drops = operator is aten.native_dropout.default
+        name = operator.overloadpacket.__name__
         tensors = tensors_in((args, kwargs))
         takes_a_form = drops or name.endswith(("_", "_like"))
         _require(not tensors or (len(tensors) == 1 and takes_a_form), obstacles.DRAWS_BY_VALUES)

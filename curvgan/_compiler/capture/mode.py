@@ -35,22 +35,20 @@ from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
 from curvgan._rules.functions.applying import apply_with_verdict
 from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
-from curvgan._settings import OutsideModes
-from curvgan._torch_internals import (
-    DATA,
-    REQUIRES_GRAD,
-    apply_custom_function,
+from curvgan._switches.blocks import OutsideModes
+from curvgan._torch_internals.custom_functions import apply_custom_function, only_saves_checkpoint_inputs
+from curvgan._torch_internals.hooks import saved_tensor_hooks
+from curvgan._torch_internals.modes import (
     function_modes,
-    in_transform,
-    is_batch_norms_counter,
-    only_saves_checkpoint_inputs,
-    saved_tensor_hooks,
-    tensors_in,
-    thread_state,
     without_function_modes,
     without_innermost_mode,
     without_subclass_overrides,
 )
+from curvgan._torch_internals.modules import is_batch_norms_counter
+from curvgan._torch_internals.tensors import DATA, REQUIRES_GRAD
+from curvgan._torch_internals.threads import thread_state
+from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch_internals.trees import tensors_in
 
 MOST_VARIANTS = 4  # of one call, that differ only in Python numbers which cannot become inputs
 _REGIONS = obstacles.TRANSFORM, obstacles.SAVED_TENSOR_HOOKS, obstacles.INFERENCE_MODE
@@ -85,14 +83,16 @@ class Capture(TorchFunctionMode):
 
     def __init__(self, tree: Tree, host: Host) -> None:
         super().__init__()
-        self._tree, self._host = tree, host
+        self._tree = tree
+        self._host = host
         self._lock = threading.RLock()  # another thread may ask a placeholder for its values
         self._may_learn = self._is_eager = False
         self._region: Reason | None = None  # why the last call that ran eagerly did
         self._new_leaves: list[int] = []  # the ids of the real tensors that this call made require a gradient
         # What came out of a graph in this call. Reading it is an obstacle even when nothing else is pending.
         self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._volatile, self._checkpoints = Volatile(tree.volatile), Checkpoints(tree)
+        self._volatile = Volatile(tree.volatile)
+        self._checkpoints = Checkpoints(tree)
         # Held weakly, or every input would wait for the garbage collector.
         self._end_for_unseen_use = partial(type(self).before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._end_for_unseen_use)
@@ -113,8 +113,10 @@ class Capture(TorchFunctionMode):
     def ending(self) -> Iterator[tuple[Pending, dict[int, Tensor]]]:
         """Starts a new graph. The block gets the last one, and must give its placeholders their tensors."""
         with self._lock:
-            pending, self._pending = self._pending, Pending(self._tree.root, self._end_for_unseen_use)
-            blanks, pending.is_checkpointed = pending.alive(), self._checkpoints.region is not None
+            pending = self._pending
+            self._pending = Pending(self._tree.root, self._end_for_unseen_use)
+            blanks = pending.alive()
+            pending.is_checkpointed = self._checkpoints.region is not None
             try:
                 pending.draws.settle()
                 pending.require_unchanged()
@@ -311,7 +313,8 @@ class Capture(TorchFunctionMode):
 
     def _switch(self, func: Any, args: Any, kwargs: Any, *, is_written: bool) -> Any:
         """``requires_grad_`` on one of the user's own tensors takes effect at once."""
-        tensor, flag = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        tensor = args[0]
+        flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
         if flag and not tensor.requires_grad:
             self._new_leaves.append(id(tensor))
         if is_written:
@@ -329,7 +332,8 @@ class Capture(TorchFunctionMode):
 
     def _eagerly(self, func: Any, args: Any, kwargs: Any, operands: Operands, reason: Reason | None) -> Any:
         """With no ``reason``, the call is one that may run ahead. The graph ends only if the call needs that."""
-        pending, traits = self._pending, traits_of(func)
+        pending = self._pending
+        traits = traits_of(func)
         targets = write_targets(traits, args, kwargs)
         touched = operands.real if traits.exposes else targets
         overwrites = not operands.waits and any(address_of(tensor) in pending.users for tensor in touched)
@@ -376,7 +380,8 @@ class Capture(TorchFunctionMode):
         return self._handle(func, args, kwargs)
 
     def _defer_unknown(self, func: Any, args: Any, kwargs: Any, operands: Operands, key: tuple[Any, ...]) -> Any:
-        parent, tree = self._pending.branch, self._tree
+        parent = self._pending.branch
+        tree = self._tree
         if (reason := tree.barred.get((parent.serial, key))) is not None:
             return self._eagerly(func, args, kwargs, operands, reason)
         site = tuple(token[0] if _is_number(token) else token for token in key)

@@ -70,8 +70,10 @@ class RollLift:
         return tuple(shifts) if isinstance(shifts, tuple | list) else (shifts,)
 
     def lifted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiftedCall | None:
-        named, shifts = self._named(args, kwargs), self.numbers_in(args, kwargs)
-        input, dims = named["input"], named.get("dims")
+        named = self._named(args, kwargs)
+        shifts = self.numbers_in(args, kwargs)
+        input = named["input"]
+        dims = named.get("dims")
         dims = tuple(dims) if isinstance(dims, tuple | list) else () if dims is None else (dims,)
         are_whole = all(isinstance(shift, int | np.integer) for shift in shifts)
         if len(dims) != len(shifts) or not are_whole or not input.is_contiguous() or not input.numel():
@@ -126,7 +128,8 @@ def _batch_norm(
     """With ``momentum=None`` a BatchNorm layer passes another number at every call."""
     if running_mean is None or running_var is None:
         return F.batch_norm(input, running_mean, running_var, **options)
-    mean, variance = torch.zeros_like(running_mean), torch.ones_like(running_var)
+    mean = torch.zeros_like(running_mean)
+    variance = torch.ones_like(running_var)
     result = F.batch_norm(input, mean, variance, momentum=1.0, **options)
     running_mean.data.lerp_(mean, momentum)
     running_var.data.lerp_(variance, momentum)

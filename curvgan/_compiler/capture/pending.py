@@ -19,7 +19,9 @@ from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.timing import STOPWATCH
 from curvgan._errors import CurvganError
 from curvgan._rules.graph import nodes_behind
-from curvgan._torch_internals import dispatch_keys, has_any_hook, hooks_of, version, without_subclass_overrides
+from curvgan._torch_internals.hooks import has_any_hook, hooks_of
+from curvgan._torch_internals.modes import without_subclass_overrides
+from curvgan._torch_internals.tensors import dispatch_keys, version
 
 _CONSTANT_TYPES = frozenset(
     {
@@ -86,7 +88,8 @@ class Pending:
     """
 
     def __init__(self, root: Branch, end_graph: Callable[[], None]) -> None:
-        self.branch, self.end_graph = root, end_graph
+        self.branch = root
+        self.end_graph = end_graph
         self.path: list[Branch] = []
         self.inputs: dict[int, Tensor] = {}
         self.users: dict[int, list[int]] = {}
@@ -203,7 +206,9 @@ class Pending:
                 return number
         operands.fresh[number := self._count + len(operands.fresh)] = tensor
         try:
-            storage, shape, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
+            storage = tensor.untyped_storage()
+            shape = tensor.shape
+            strides = tensor.stride()
             address = storage.data_ptr()
         except RuntimeError:  # it is sparse or nested, or a transform's wrapper
             operands.is_unusual = True
@@ -225,7 +230,8 @@ class Pending:
                 return Ref(value.__dict__[LINK].number)
             return Ref(numbers[id(value)]) if isinstance(value, Tensor) else value
 
-        rehearsal, self.rehearsal = self.rehearsed(), None  # until it has got through the call
+        rehearsal = self.rehearsed()
+        self.rehearsal = None  # until it has got through the call
         forms = {number: TensorForm.of(tensor) for number, tensor in operands.fresh.items()}
         for number, tensor in operands.fresh.items():
             rehearsal.stand_in(number, tensor, forms[number])
@@ -237,7 +243,8 @@ class Pending:
     def rehearsed(self) -> Rehearsal:
         """The rehearsal, brought up to the last call."""
         self.draws.settle()
-        rehearsal, self.rehearsal = self.rehearsal or Rehearsal(), None
+        rehearsal = self.rehearsal or Rehearsal()
+        self.rehearsal = None
         if rehearsal.done < len(self.path):
             for branch in self.path[rehearsal.done :]:
                 for number, form in branch.call.inputs.items():
@@ -261,7 +268,8 @@ class Pending:
         call: Call = branch.call
         if call.inputs:
             for (number, tensor), address in zip(operands.fresh.items(), operands.addresses, strict=True):
-                self.inputs[number], self._numbers[id(tensor)] = tensor, number
+                self.inputs[number] = tensor
+                self._numbers[id(tensor)] = number
                 self.users.setdefault(address, []).append(number)
                 self._versions[number] = version(tensor)
             for draw in call.draws:

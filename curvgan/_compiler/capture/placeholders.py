@@ -13,15 +13,10 @@ from torch import Tensor
 from curvgan._compiler.capture.functions import FACTS
 from curvgan._compiler.graph import TensorForm
 from curvgan._errors import CurvganError
-from curvgan._torch_internals import (
-    blank_subclass,
-    exchange,
-    tensors_in,
-    tree_map_only,
-    without_function_modes,
-    without_subclass_overrides,
-    written_tensors,
-)
+from curvgan._torch_internals.modes import without_function_modes, without_subclass_overrides
+from curvgan._torch_internals.operators import written_tensors
+from curvgan._torch_internals.tensors import blank_subclass, exchange
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 LINK = "_curvgan_link"
 _NEVER_COMPUTED = "This tensor has no values, since the compiled call that was to compute it raised an error."
@@ -92,7 +87,8 @@ def become(blank: Tensor, tensor: Tensor) -> Tensor:
     """Returns ``blank``, which is now ``tensor``. Whoever else holds that object gets an alias at its next use."""
     link = blank.__dict__.pop(LINK)
     exchange(blank, tensor)
-    link.remains, tensor.__dict__[LINK] = tensor, Link(None, link.number, real=blank)
+    link.remains = tensor
+    tensor.__dict__[LINK] = Link(None, link.number, real=blank)
     return blank
 
 

@@ -17,14 +17,10 @@ from curvgan._rules.functions.applying import verdict_for_call
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.penalties import custom_nodes
 from curvgan._state.snapshot import storage_of
-from curvgan._torch_internals import (
-    SET_HOOKS,
-    next_node_number,
-    node_number,
-    node_output_forms,
-    tensors_in,
-    written_tensors,
-)
+from curvgan._torch_internals.engine import next_node_number, node_number, node_output_forms
+from curvgan._torch_internals.hooks import SET_HOOKS
+from curvgan._torch_internals.operators import written_tensors
+from curvgan._torch_internals.trees import tensors_in
 
 _ORDERS = 3  # of the derivatives that are tried
 _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new
@@ -44,7 +40,8 @@ def probe(function: CustomFunction, args: Any, kwargs: Any) -> None:
         watcher.guarded = set(map(storage_of, tensors_in((args, kwargs, results))))
         for _ in range(_ORDERS):
             nodes = custom_nodes(nodes_behind(results, lambda node: node_number(node) >= first))  # noqa: B023
-            nodes, first = [node for node in nodes if node_number(node) >= first], next_node_number()
+            nodes = [node for node in nodes if node_number(node) >= first]
+            first = next_node_number()
             results = [gradient for node in nodes for gradient in _backward_of(node, watcher)]
     except (Warning, torch.OutOfMemoryError):
         raise

@@ -50,7 +50,9 @@ class _Rewriter:
     """A recursive closure would be a cycle, which keeps placeholders alive, and so makes outputs of them."""
 
     def __init__(self, is_known: Callable[[Tensor], bool], args: tuple[Any, ...]) -> None:
-        self._is_known, self._args, self.has_changed = is_known, args, False
+        self._is_known = is_known
+        self._args = args
+        self.has_changed = False
 
     def usual(self, value: Any, *, is_index: bool) -> Any:
         if type(value) is slice:

@@ -36,7 +36,9 @@ class Branch:
     __slots__ = "call", "children", "endings", "key", "serial", "site"
 
     def __init__(self, key: Hashable = None, site: Hashable = None, call: Call | None = None) -> None:
-        self.key, self.site, self.serial = key, site, next(_serials)
+        self.key = key
+        self.site = site
+        self.serial = next(_serials)
         self.call: Any = call
         self.children: dict[Hashable, Branch] = {}
         self.endings: dict[Hashable, Any] = {}  # what the runtime keeps for each graph that ends here
@@ -69,8 +71,10 @@ class Tree:
     """
 
     def __init__(self, *, is_rationed: bool) -> None:
-        self.root, self._is_rationed = Branch(), is_rationed
-        self.barred, self.numbers = Notes[Reason](), Notes[tuple[float, ...] | None]()
+        self.root = Branch()
+        self._is_rationed = is_rationed
+        self.barred = Notes[Reason]()
+        self.numbers = Notes[tuple[float, ...] | None]()
         self.volatile: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.checkpoints_write: bool | None = None
         self.learning_calls = 0

@@ -13,14 +13,15 @@ from torch import Tensor
 from curvgan._compiler.capture.functions import traits_of, write_targets
 from curvgan._compiler.capture.pending import address_of
 from curvgan._compiler.capture.placeholders import Placeholder
-from curvgan._torch_internals import DATA
+from curvgan._torch_internals.tensors import DATA
 
 
 class Volatile:
     """For one call of the function. ``known`` holds such tensors by id, from call to call."""
 
     def __init__(self, known: WeakValueDictionary[int, Tensor]) -> None:
-        self._known, self.exist = known, bool(known)
+        self._known = known
+        self.exist = bool(known)
         # By the address of their memory, the tensors whose .data has been taken.
         self._owners: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 

@@ -12,7 +12,7 @@ from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.splitting import part
 from curvgan._compiler.graph import alike
 from curvgan._evaluation.program import is_alias
-from curvgan._torch_internals import code_as_bytes, code_from_bytes, compile_graph
+from curvgan._torch_internals.compilers import code_as_bytes, code_from_bytes, compile_graph
 
 
 class PhaseFunction:
@@ -23,7 +23,8 @@ class PhaseFunction:
     """
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor], *, generate: bool) -> None:
-        arguments, returned = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+        arguments = module.graph.find_nodes(op="placeholder")
+        returned = module.graph.output_node()
         computed = [node for node in returned.all_input_nodes if node.op != "placeholder"]
         places = {node: place for place, node in enumerate([*arguments, *computed])}
         self._order = [places[node] for node in returned.args[0]]  # type: ignore[union-attr]

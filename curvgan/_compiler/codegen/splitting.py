@@ -8,7 +8,7 @@ from torch import fx
 
 from curvgan._compiler.phases import Phase, earliest_phases
 from curvgan._evaluation.program import family, is_alias
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 
 _LARGE = 4096  # entries
 
@@ -30,7 +30,8 @@ class SplitPhase(NamedTuple):
 def split(whole: fx.GraphModule, phases: Sequence[Phase]) -> list[SplitPhase]:
     """Each phase returns its own results, and then what later ones read."""
     times = earliest_phases(whole.graph, phases)
-    returned, parts = [list(phase.results) for phase in phases], []
+    returned = [list(phase.results) for phase in phases]
+    parts = []
     for number in reversed(range(len(phases))):
         read = sorted(_handed_over(whole, times, number, returned[number]), key=times.__getitem__)
         handed = []
@@ -47,7 +48,8 @@ def _handed_over(
     whole: fx.GraphModule, times: Mapping[fx.Node, int], phase: int, results: Sequence[fx.Node]
 ) -> list[fx.Node]:
     """What a phase reads from the work that earlier ones can do."""
-    needed, handed = set(results), []
+    needed = set(results)
+    handed = []
     for node in reversed(whole.graph.nodes):
         if node in needed:
             if times[node] == phase or _is_cheaper_to_redo(node):
@@ -81,7 +83,8 @@ def part(
     waiting: dict[fx.Node, int] = {}  # each with its position in the whole
 
     def copy_waiting(needed: Sequence[fx.Node]) -> None:
-        due, unseen = {}, list(needed)
+        due = {}
+        unseen = list(needed)
         while unseen:
             if (node := unseen.pop()) in waiting:
                 due[waiting.pop(node)] = node

@@ -14,7 +14,7 @@ from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import family
 from curvgan._kernels.choice import LAST
 from curvgan._kernels.problem import as_image, in_the_plane, result_shape
-from curvgan._torch_internals import is_view_operator
+from curvgan._torch_internals.operators import is_view_operator
 
 aten = torch.ops.aten
 _LARGE_PRODUCT = 4_000_000  # multiplications, from which a call through Python may pay
@@ -67,7 +67,9 @@ def _is_large_product(a: Tensor, b: Tensor) -> bool:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """As a 1x1 convolution, so that its kernel is measured too. MKL is slow on processors other than Intel's."""
-    (rows, _), columns, plain = a.shape, b.shape[1], ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    (rows, _) = a.shape
+    columns = b.shape[1]
+    plain = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
     if a.T.is_contiguous() and not a.is_contiguous():
         return weight_gradient(b[..., None, None], [rows, columns, 1, 1], a.T[..., None, None], *plain).flatten(1)
     return convolution(a[..., None, None], [rows, columns, 1, 1], b.T[..., None, None], *plain).flatten(1)
@@ -160,8 +162,11 @@ class _Rewriter(KeepingSources):
             return y.reshape(len(x), -1, *(weight.shape[2:] if is_transposed else [1] * (x.dim() - 2)))
         if x.dim() == 5:
             return volumes.convolution(x, weight, geometry) if volumes.fits(x, geometry) else None
-        image, filters, plane = as_image(x), as_image(weight), in_the_plane(geometry)
-        shape, layout = result_shape(image.shape, filters.shape, plane), None if weight.is_cpu else LAST
+        image = as_image(x)
+        filters = as_image(weight)
+        plane = in_the_plane(geometry)
+        shape = result_shape(image.shape, filters.shape, plane)
+        layout = None if weight.is_cpu else LAST
         y = convolution(self._operand(image), shape, self._operand(filters, layout), *plane).to(x.dtype)
         return y.squeeze(2) if x.dim() == 3 else y
 

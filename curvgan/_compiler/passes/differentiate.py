@@ -15,11 +15,14 @@ from curvgan._compiler.sources import Marker
 from curvgan._rules.routing import Routing, call_rule
 from curvgan._rules.speculation import speculating
 from curvgan._rules.speed.normalization import STATISTICS_RULES
-from curvgan._torch_internals import make_fx, on_each_traced_node, tensors_in, views_by_their_operators
+from curvgan._torch_internals.compilers import make_fx, on_each_traced_node
+from curvgan._torch_internals.tensors import views_by_their_operators
+from curvgan._torch_internals.trees import tensors_in
 
 
 def differentiate(job: Job) -> Trace:
-    graph, contract = job.graph, job.contract
+    graph = job.graph
+    contract = job.contract
     inputs = [alike(job.inputs[number]) for number in contract.inputs]  # distinct, or two would be taken for one
     vectors = [vector for example in job.examples for vector in example.vectors]
     assumptions: list[Tensor] = []
@@ -66,7 +69,8 @@ def differentiate(job: Job) -> Trace:
 
 def _signature(job: Job, *, assumes: bool) -> Signature:
     answers: dict[Hashable, Answer] = {}
-    in_first_phase, phases = len(job.contract.results) + assumes, 1
+    in_first_phase = len(job.contract.results) + assumes
+    phases = 1
     for request, vectors, answer in job.examples:
         form = [... if isinstance(value, Tensor) else value for value in answer]
         count = sum(isinstance(value, Tensor) for value in answer)

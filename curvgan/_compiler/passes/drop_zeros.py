@@ -63,7 +63,8 @@ def _only_term(node: fx.Node) -> fx.Node | None:
     other = node.args[1] if is_zeros(node.args[0]) else node.args[0]
     if not isinstance(other, fx.Node):
         return None
-    term, total = other.meta["val"], node.meta["val"]
+    term = other.meta["val"]
+    total = node.meta["val"]
     return other if (term.shape, term.dtype) == (total.shape, total.dtype) else None
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from curvgan._compiler.passes.trace import Trace
 from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import is_alias
-from curvgan._torch_internals import make_fx, tensors_in
+from curvgan._torch_internals.compilers import make_fx
+from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 

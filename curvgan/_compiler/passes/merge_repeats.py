@@ -16,7 +16,8 @@ _ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 
 def merge_repeats(trace: Trace) -> Trace:
     """Work that no vector enters is left alone. It is cheap to repeat, and would take memory to keep."""
-    graph, phases = trace.module.graph, partition(trace).phases
+    graph = trace.module.graph
+    phases = partition(trace).phases
     if not any(phase.after for phase in phases):
         return trace
     needed = phases_that_need(graph, phases)

@@ -8,7 +8,8 @@ from curvgan._compiler.phases import Phase
 
 
 def partition(trace: Trace) -> Trace:
-    graph, signature = trace.module.graph, trace.signature
+    graph = trace.module.graph
+    signature = trace.signature
     inputs = zip(graph.find_nodes(op="placeholder"), trace.examples, strict=True)
     returned: Any = graph.output_node().args[0]
     results = iter(returned)

@@ -83,9 +83,11 @@ def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
         numbers[node] = number(node.target, node.args, node.kwargs) if is_call else number(node.name)
         if not (places := _linear_places(node, found)):
             continue
-        args, seeds = list(node.args), set()
+        args = list(node.args)
+        seeds = set()
         for place in places:
-            given, value = args[place], _value(args[place])
+            given = args[place]
+            value = _value(args[place])
             args[place] = "unit", found[given].unit if given in found else (value.shape, value.dtype)
             seeds.add(found[given].seed if given in found else given)
         if len(seeds) == 1:
@@ -96,7 +98,8 @@ def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
 
 def _linear_places(node: Any, found: dict[fx.Node, _Multiple]) -> tuple[int, ...]:
     """The arguments whose factor for each sample is also the result's."""
-    result, name = _value(node), family(node.target) if hasattr(node.target, "tags") else None
+    result = _value(node)
+    name = family(node.target) if hasattr(node.target, "tags") else None
     if result is None or result.dtype not in (torch.float32, torch.float64) or not result.dim() or _is_seed(result):
         return ()
 
@@ -166,7 +169,8 @@ def _merge_weight_gradients(graph: fx.Graph, factors: dict[fx.Node, tuple[fx.Nod
     firsts: dict[Hashable, tuple[fx.Node, int]] = {}
     calls: Any = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
     for call in calls:
-        is_transposed, term = call.args[7], next(iter(call.users))
+        is_transposed = call.args[7]
+        term = next(iter(call.users))
         small, large = (1, 0) if is_transposed else (0, 1)
         if list(call.args[-1]) != _WEIGHT_ALONE or call.args[small] not in factors or len(call.users) > 1:
             continue
@@ -202,7 +206,8 @@ def _sums_over(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _hoist(node: fx.Node, before: fx.Node, positions: dict[fx.Node, int]) -> None:
-    late, pending = set(), [node]
+    late = set()
+    pending = [node]
     while pending:
         if (own := pending.pop()) not in late and positions[own] > positions[before]:
             late.add(own)

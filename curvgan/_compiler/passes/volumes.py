@@ -24,7 +24,8 @@ def convolution(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> Tensor:
     if transposed:
         return _transposed(x, weight, shape, geometry)
     images = _stacked(x, weight.shape[2], stride[0], padding[0], shape[2])
-    filters, plane = weight.transpose(1, 2).flatten(1, 2), _in_a_slice(geometry)
+    filters = weight.transpose(1, 2).flatten(1, 2)
+    plane = _in_a_slice(geometry)
     result = convolutions.convolution(images, [len(images), shape[1], *shape[3:]], filters.contiguous(), *plane)
     return result.unflatten(0, (len(x), -1)).transpose(1, 2)
 
@@ -41,8 +42,11 @@ def weight_gradient(x: Tensor, grad: Tensor, shape: Sequence[int], geometry: Seq
 
 def _transposed(x: Tensor, weight: Tensor, shape: Sequence[int], geometry: Sequence[Any]) -> Tensor:
     """In depth it is a convolution of stride 1, with a set of output channels for each phase of the stride."""
-    phases, padding, depth = geometry[0][0], geometry[1][0], shape[2]
-    taps, first = -(-weight.shape[2] // phases), padding // phases
+    phases = geometry[0][0]
+    padding = geometry[1][0]
+    depth = shape[2]
+    taps = -(-weight.shape[2] // phases)
+    first = padding // phases
     positions = (depth - 1 + padding) // phases - first + 1
     images = _stacked(x, taps, 1, taps - 1 - first, positions)
     kernel = F.pad(weight, (0, 0, 0, 0, 0, taps * phases - weight.shape[2])).unflatten(2, (taps, phases))

@@ -20,16 +20,16 @@ from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.nodes import Part, Source, Wiring
 from curvgan._compiler.runtime.pullbacks import Pullback, Question
 from curvgan._compiler.runtime.steps import Step, with_all_before
-from curvgan._settings import OutsideModes
-from curvgan._torch_internals import (
+from curvgan._switches.blocks import OutsideModes
+from curvgan._torch_internals.engine import (
     after_backward_pass,
     backward_pass_number,
-    future_hooks_of,
-    is_batched,
     keeps_graph,
     next_node_number,
     reaches_every_leaf,
 )
+from curvgan._torch_internals.hooks import future_hooks_of
+from curvgan._torch_internals.transforms import is_batched
 
 MOST_EXTENSIONS = 20  # that are differentiated in one sweep
 _MOST_SHARED = 1 << 18  # entries of an extension's seeds and results
@@ -87,7 +87,9 @@ class Backward:
 
     def __init__(self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int]) -> None:
         self.execution: Execution | None = execution
-        self._compiled, self._orphans, self._cost = execution.compiled, orphans, execution.cost
+        self._compiled = execution.compiled
+        self._orphans = orphans
+        self._cost = execution.cost
         contract = execution.compiled.contract
         self.base = Part(BASE, contract.histories, {})
         self.base.sources |= {n: Source(inputs[n]) for n in contract.sources if n in contract.inputs}
@@ -102,7 +104,8 @@ class Backward:
         self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]
     ) -> list[Tensor | None]:
         """At a port. Returns the gradient for each of its feeders."""
-        history, sweep = part.histories[number], self._sweep()
+        history = part.histories[number]
+        sweep = self._sweep()
         if self.execution is None:
             raise RuntimeError(_FREED)
         self.execution.require_unchanged(history.saved)
@@ -162,7 +165,8 @@ class Backward:
     ) -> Sequence[Tensor | None]:
         assert self.execution is not None
         steps = [step for seed in seeds.values() for step in (seed.part.step, seed.step) if step is not None]
-        after, self._compiled.first_backward = with_all_before(steps), None
+        after = with_all_before(steps)
+        self._compiled.first_backward = None
         question = Question(tuple(seeds), tuple(seed.number for seed in seeds.values()), wrt, stops)
         pullback = self._pullback(question, seeds, after, sweep)
         # A request without vectors would be answered with the forward pass, so there is always one.
@@ -174,7 +178,8 @@ class Backward:
             return gradients
         step = Step(pullback.request, vectors, after)
         for seed, number in zip(seeds.values(), pullback.seeds, strict=True):
-            seed.step, seed.number = seed.step or step, number
+            seed.step = seed.step or step
+            seed.number = number
         return [None if found is None else found.clone() for found in self.execution.take(step)]
 
     def _extension(
@@ -182,7 +187,8 @@ class Backward:
     ) -> Sequence[Tensor | None]:
         """A pullback whose results have ports of their own."""
         assert self.execution is not None
-        vectors, before = [seed.vector for seed in seeds.values()], _parts_behind(seeds)
+        vectors = [seed.vector for seed in seeds.values()]
+        before = _parts_behind(seeds)
         if is_batched(*vectors):
             return batched_pullback(self.execution, before, dict(zip(seeds, vectors, strict=True)), wrt, stops)
         if len(self._extensions) >= MOST_EXTENSIONS and len(self._extensions) >= len(before):
@@ -193,14 +199,16 @@ class Backward:
         after = with_all_before(own.step for own in before if own.step is not None)
         pullback = self._pullback(question, seeds, after, sweep)
         if part is not None and part.results is not None:
-            part.is_shared, found = True, part.results
+            part.is_shared = True
+            found = part.results
         else:
             step = Step(pullback.request, [alike(vector) for vector in vectors], after)
             found = self.execution.take(step)
             part = self._extensions[question] = self._new_part(pullback, step, vectors, before)
             part.results = found if len(before) == 1 and _is_worth_sharing(part, vectors, found) else None
 
-        wiring, results = Wiring(self, part, pullback.groups), list[Tensor | None]()
+        wiring = Wiring(self, part, pullback.groups)
+        results: list[Tensor | None] = []
         for number, values in zip(pullback.results, found, strict=True):
             result = None if values is None else pullback.forms[number].filled(values)
             if result is not None and number in part.histories:
@@ -213,7 +221,8 @@ class Backward:
         if not pullback.is_known:
             rehearsal = self.execution.rehearsal_in_this_thread([*step.after, step])
             pullback.forms, pullback.histories = extension_of(self._compiled.contract, rehearsal, pullback.results)
-            pullback.groups, pullback.is_known = groups_behind(pullback.histories), True
+            pullback.groups = groups_behind(pullback.histories)
+            pullback.is_known = True
         sources = {n: Source(seed) for n, seed in zip(pullback.seeds, seeds, strict=True) if n in pullback.sources}
         # A GPU's backward thread counts its nodes apart, and perhaps from a lower number.
         rank = max(next_node_number(), *(part.rank + 2 for part in before))

@@ -16,7 +16,8 @@ def batched_pullback(
     execution: Execution, parts: Sequence[Part], seeds: Mapping[int, Tensor], wrt: Sequence[int], stops: Sequence[int]
 ) -> list[Tensor | None]:
     """``seeds`` are by head, and ``parts`` are all that the heads build on."""
-    graph, inputs = execution.compiled.graph, execution.unchanged_inputs()
+    graph = execution.compiled.graph
+    inputs = execution.unchanged_inputs()
     replay = _ConnectedReplay({number: source.edge for part in parts for number, source in part.sources.items()})
     for number, form in graph.inputs.items():
         replay.take_seed(number, alike(inputs[number]), is_source=form.requires_grad)

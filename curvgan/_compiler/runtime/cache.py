@@ -14,7 +14,7 @@ from curvgan._compiler.graph import name_of
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
 from curvgan._kernels.races import noting_expiries
-from curvgan._settings import kernel_choices
+from curvgan._switches.precision import kernel_choices
 
 
 def plan_for(job: Job, target: Target) -> Plan:
@@ -37,7 +37,8 @@ def plan_for(job: Job, target: Target) -> Plan:
 
 def _key(job: Job, target: Target) -> object:
     """All that a plan follows from. A graph holds PyTorch's own functions only, so their names tell what they do."""
-    graph, device = job.graph, job.graph.device
+    graph = job.graph
+    device = job.graph.device
     return (
         [(getattr(call.function, "__module__", ""), _full_name(call.function), call.modes) for call in graph.calls],
         (str(graph), graph.forms),

@@ -22,7 +22,7 @@ from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
 from curvgan._errors import DisagreementWarning, warn
-from curvgan._settings import kernel_choices
+from curvgan._switches.precision import kernel_choices
 
 MOST_REQUESTS = 48
 _MOST_PLANS = 8
@@ -70,12 +70,17 @@ class CompiledGraph:
     """
 
     def __init__(self, graph: Graph, contract: Contract, options: Options, ledger: Ledger, place: Place) -> None:
-        self.graph, self.contract, self.options, self.ledger, self.place = graph, contract, options, ledger, place
+        self.graph = graph
+        self.contract = contract
+        self.options = options
+        self.ledger = ledger
+        self.place = place
         self.device = graph.device
         self.functions = {call.function for call in graph.calls if type(call.function) is CustomFunction}
         self.requests: dict[Hashable, NotedRequest] = {}
         self.failure: Reason | None = None
-        self.repeats, self.is_vetted = options.on_demand, False
+        self.repeats = options.on_demand
+        self.is_vetted = False
         self.pullbacks = Pullbacks(first_free=max(graph.forms) + 1)
         self.blank_vector = torch.zeros(1, device=self.device)
         self.last_asked: Collection[Hashable] = ()
@@ -86,8 +91,11 @@ class CompiledGraph:
         self.first_backward: weakref.ref[object] | None = None
         self._kept: list[_Kept] = []  # the latest first
         self.plans_made = 0
-        self._visits, self._last_visit, self._postponements = 0, -1, 0
-        self._is_cautious, self._can_be_cautious = False, True
+        self._visits = 0
+        self._last_visit = -1
+        self._postponements = 0
+        self._is_cautious = False
+        self._can_be_cautious = True
 
     def visit(self) -> bool:
         """Counts a use, and tells whether it is time for a plan. The first shows which derivatives are wanted."""
@@ -198,6 +206,7 @@ class CompiledGraph:
         return Trial(self.graph, self.contract, inputs, [own for key, own in self.requests.items() if key in keys])
 
     def _give_up(self, reason: Reason) -> Plan | None:
-        self.failure, self._kept = reason, []
+        self.failure = reason
+        self._kept = []
         self.ledger.note(reason, self.place)
         return None

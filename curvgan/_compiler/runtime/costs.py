@@ -18,7 +18,8 @@ from curvgan._intercept import Handler, OnEachCall, plainly
 Result = TypeVar("Result")
 
 FORWARD = None  # its key, beside those of the requests
-_MOST_TURNS, _ENOUGH_SECONDS = 5, 0.5
+_MOST_TURNS = 5
+_ENOUGH_SECONDS = 0.5
 
 clock = time.perf_counter
 
@@ -51,7 +52,8 @@ class Cost:
             self.ours += clock() - start
 
     def weigh(self, call: Callable[..., Result], /, *args: Any) -> Result:
-        start, result = clock(), self.add(call, *args)
+        start = clock()
+        result = self.add(call, *args)
         self.whole = clock() - start
         return result
 
@@ -99,7 +101,8 @@ class _PlainReplay(Replay):
 
     def __init__(self, handler: Handler | None) -> None:
         super().__init__(handler or plainly)
-        self._has_cures, self.seconds = handler is not None, 0.0
+        self._has_cures = handler is not None
+        self.seconds = 0.0
 
     def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
         args, kwargs = self.resolved((args, kwargs))

@@ -17,8 +17,9 @@ from curvgan._compiler.runtime.costs import FORWARD, Cost
 from curvgan._compiler.runtime.plan import Plan, PlanCall
 from curvgan._compiler.runtime.steps import Step, StepsInEffect
 from curvgan._compiler.timing import STOPWATCH
-from curvgan._settings import OutsideModes, PlainState
-from curvgan._torch_internals import in_transform, is_batched, version
+from curvgan._switches.blocks import OutsideModes, PlainState
+from curvgan._torch_internals.tensors import version
+from curvgan._torch_internals.transforms import in_transform, is_batched
 
 _SMALL = 1 << 18  # entries of an input that is copied in case an eager run needs it again
 _CHANGED = (
@@ -45,7 +46,9 @@ class Execution:
         layers: Sequence[Hashable] = (),
     ) -> None:
         self._layers = layers
-        self.compiled, contract, self.cost = compiled, compiled.contract, cost
+        self.compiled = compiled
+        contract = compiled.contract
+        self.cost = cost
         self._aliases = {number: inputs[number].detach() for number in contract.inputs}
         self._inputs = dict(self._aliases)  # with a copy in the place of each that may change
         self._versions: dict[int, int] = {}
@@ -74,7 +77,8 @@ class Execution:
         compiled = self.compiled
         keys = (self._asked or compiled.last_asked) if compiled.options.on_demand else compiled.requests
         with PlainState(compiled.device):
-            plans_made, plan = compiled.plans_made, compiled.plan(self._inputs, tuple(keys))
+            plans_made = compiled.plans_made
+            plan = compiled.plan(self._inputs, tuple(keys))
             self._count(FORWARD, is_usual=plans_made == compiled.plans_made)
             call = None if plan is None else self._started(plan)
         if call is None:
@@ -82,7 +86,10 @@ class Execution:
         if not call.holds:
             del call
             return compiled.become_cautious() and self.run_plan()
-        self._plan, self._call, self._rehearsal, self._in_call = plan, call, None, StepsInEffect()
+        self._plan = plan
+        self._call = call
+        self._rehearsal = None
+        self._in_call = StepsInEffect()
         self.results = dict(zip(compiled.contract.results, call.results, strict=True))
         compiled.ledger.count_compiled_call()
         return True
@@ -96,7 +103,9 @@ class Execution:
 
     def output(self, number: int) -> Tensor:
         """A result in memory that the user's code may have."""
-        form, found, plan = self.compiled.contract.results[number], self.results[number], self._plan
+        form = self.compiled.contract.results[number]
+        found = self.results[number]
+        plan = self._plan
         is_free = plan is not None and number not in plan.copied
         if is_free and found.stride() == form.strides:
             return found.detach()
@@ -134,7 +143,9 @@ class Execution:
 
     def take(self, step: Step) -> Sequence[Any]:
         """Its results may lie in memory that the steps which build on it read."""
-        compiled, request, vectors = self.compiled, step.request, step.vectors
+        compiled = self.compiled
+        request = step.request
+        vectors = step.vectors
         is_plain = not in_transform() and not is_batched(*vectors) and all(type(v) is Tensor for v in vectors)
         is_plain = is_plain and all(key in compiled.requests for key in request.after)
         if not are_current(compiled.functions):
@@ -210,11 +221,13 @@ class Execution:
     def _planned_answer(self, step: Step) -> Sequence[Any]:
         assert self._plan is not None
         self._tell_layers()
-        call, due = self._call, self._in_call.missing(step.after)
+        call = self._call
+        due = self._in_call.missing(step.after)
         if call is None or any(call.is_spent_for(own.request.key) for own in (*due, step)):
             self.compiled.repeats |= call is not None  # so the next plan keeps its memory
             call = self._call = self._plan.start(list(self.unchanged_inputs().values()))
-            self._in_call, due = StepsInEffect(), list(step.after)
+            self._in_call = StepsInEffect()
+            due = list(step.after)
         due.sort(key=lambda own: call.plan.signature.answers[own.request.key].phase)
         for own in (*due, step):
             self._ask(own.request.key)

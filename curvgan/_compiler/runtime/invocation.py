@@ -32,8 +32,10 @@ from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import GameHooks
 from curvgan._intercept import Handler
 from curvgan._rules.cures.saturation import has_saturated
-from curvgan._settings import OutsideModes
-from curvgan._torch_internals import function_modes, hooks_of, in_trace, in_transform, is_device_context
+from curvgan._switches.blocks import OutsideModes
+from curvgan._torch_internals.hooks import hooks_of
+from curvgan._torch_internals.modes import function_modes, in_trace, is_device_context
+from curvgan._torch_internals.transforms import in_transform
 
 _RAW_MEMORY = (
     "An extension read the raw memory of a tensor that the compiled function had not computed yet. Call the extension "
@@ -47,7 +49,8 @@ class Compiler:
     """All that one compiled function or optimizer keeps. It holds no tensor of the user's, and a copy starts afresh."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.ledger = options, Ledger(strict=options.strict)
+        self.options = options
+        self.ledger = Ledger(strict=options.strict)
         self.tree = Tree(is_rationed=not options.on_demand)
         self.scales = Scales()
 
@@ -96,7 +99,10 @@ class Invocation:
     def __init__(
         self, compiler: Compiler, eager: Handler, game: GameHooks | None, is_guest: bool, cost: Cost | None
     ) -> None:
-        self._compiler, self._game, self._is_guest, self._cost = compiler, game, is_guest, cost
+        self._compiler = compiler
+        self._game = game
+        self._is_guest = is_guest
+        self._cost = cost
         self.eager: Handler = eager if cost is None else partial(cost.leave_out, eager)
         self.is_game = game is not None
         self.has_obstacles = False
@@ -176,7 +182,8 @@ class Invocation:
         def planned() -> Execution | None:
             nonlocal execution
             compiled = self._compiled(pending, blanks, is_whole=True)
-            execution, pending.rehearsal = Execution(compiled, pending.inputs, layers=pending.layers), None
+            execution = Execution(compiled, pending.inputs, layers=pending.layers)
+            pending.rehearsal = None
             if not compiled.is_vetted and self._game is not None:
                 self._game.unvetted.append(compiled)
             return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
@@ -201,14 +208,17 @@ class Invocation:
         """Unless ``execute`` runs the graph, its calls are made eagerly, and raise whatever a plain run would."""
         self.before_write([pending.inputs[number] for branch in pending.path for number in branch.call.written])
         try:
-            execution, has_failed = execute(), False
+            execution = execute()
+            has_failed = False
         except BaseException as error:
             if not isinstance(error, Exception) or isinstance(error, CurvganError | Warning | torch.OutOfMemoryError):
                 self._run_directly(pending, blanks)
                 raise
             _log.info("curvgan: a graph failed, and runs eagerly.", exc_info=True)
-            execution, has_failed = None, True
-        guests, self._guests = self._guests, []
+            execution = None
+            has_failed = True
+        guests = self._guests
+        self._guests = []
         if execution is None:
             self._run_directly(pending, blanks)
         elif execution.is_planned:
@@ -219,7 +229,8 @@ class Invocation:
         return execution
 
     def _compiled(self, pending: Pending, blanks: Mapping[int, Tensor], *, is_whole: bool) -> CompiledGraph:
-        compiler, endings = self._compiler, pending.branch.endings
+        compiler = self._compiler
+        endings = pending.branch.endings
         ending = tuple(blanks), self._game and self._game.purpose, is_whole, torch.get_default_dtype()
         if ending not in endings:
             graph = Graph(pending.calls, tuple(blanks))
@@ -258,7 +269,8 @@ class Invocation:
     def _run_directly(self, pending: Pending, blanks: Mapping[int, Tensor]) -> None:
         if not pending.branch.endings:  # so that its branch is dropped in time like any other
             self._compiler.tree.use(pending.path, None)
-        pending.rehearsal, replay = None, Replay(self.eager)
+        pending.rehearsal = None
+        replay = Replay(self.eager)
         for call in pending.calls:
             for number, form in call.inputs.items():
                 tensor = pending.inputs[number]

@@ -22,7 +22,8 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from curvgan._compiler.contract import Groups, History
 from curvgan._compiler.replay import with_history_of
 from curvgan._compiler.runtime.steps import Step
-from curvgan._torch_internals import apply_custom_function, engine_needs, next_node_number, set_node_number
+from curvgan._torch_internals.custom_functions import apply_custom_function
+from curvgan._torch_internals.engine import engine_needs, next_node_number, set_node_number
 
 
 class Source:
@@ -81,7 +82,9 @@ class Wiring:
     """Makes the ports of one part, and each sink when the first port needs it."""
 
     def __init__(self, receiver: Receiver, part: Part, groups: Groups) -> None:
-        self._receiver, self._part, self._groups = receiver, part, groups
+        self._receiver = receiver
+        self._part = part
+        self._groups = groups
         self._tokens: dict[tuple[int, ...], list[Tensor]] = {}
 
     def port(self, number: int, memory: Tensor, feeders: Sequence[Tensor]) -> Tensor:

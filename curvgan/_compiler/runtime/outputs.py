@@ -21,7 +21,8 @@ def deliver(
     contract = execution.compiled.contract
     outputs = _Outputs(execution, inputs, blanks, backward)
     with torch.set_grad_enabled(True):
-        targets, values = [], []
+        targets = []
+        values = []
         for number, is_counted in contract.writes:
             if backward is not None and number in contract.histories:
                 outputs.tracked(number)
@@ -44,7 +45,9 @@ class _Outputs:
         blanks: Mapping[int, Tensor],
         backward: Backward | None,
     ) -> None:
-        self._execution, self._inputs, self._blanks = execution, inputs, blanks
+        self._execution = execution
+        self._inputs = inputs
+        self._blanks = blanks
         self._contract = contract = execution.compiled.contract
         self._histories = {} if backward is None else contract.histories
         self._backward = backward
@@ -96,7 +99,8 @@ class _Outputs:
     def _port(self, number: int, memory: Tensor) -> Tensor:
         assert self._backward is not None
         assert self._wiring is not None
-        history, sources = self._histories[number], self._backward.base.sources
+        history = self._histories[number]
+        sources = self._backward.base.sources
         for leaf in history.sources if self._contract.leaves else ():
             if leaf not in sources:
                 sources[leaf] = Source(self.tracked(leaf))

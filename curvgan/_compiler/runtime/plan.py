@@ -54,7 +54,8 @@ class PlanCall:
     """One call of a plan, whose first phase has run."""
 
     def __init__(self, plan: Plan, call: ProgramCall | SplitCall) -> None:
-        self.plan, self._call = plan, call
+        self.plan = plan
+        self._call = call
         self.results = call.first[: plan.signature.results]
         self.holds = not plan.signature.assumes or bool(call.first[plan.signature.results])
 
@@ -94,7 +95,8 @@ def build_plan(job: Job, target: Target) -> Plan:
 
 
 def _unguarded_rereads(job: Job, code: Program | SplitCode, signature: Signature) -> frozenset[int]:
-    contract, found = job.contract, set[int]()
+    contract = job.contract
+    found: set[int] = set()
     for request, vectors, _ in job.examples:
         if vectors:
             rereads = code.rereads(signature.answers[request.key].phase)

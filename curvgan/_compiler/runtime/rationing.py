@@ -6,7 +6,8 @@ from typing import NamedTuple
 from curvgan._compiler.capture.tree import Notes
 
 _FREE_COMPILATIONS = 8
-_FIRST_PRICE, _HIGHEST_PRICE = 8, 64  # in visits. It doubles with each further compilation.
+_FIRST_PRICE = 8
+_HIGHEST_PRICE = 64  # in visits. It doubles with each further compilation.
 
 
 class _Spent(NamedTuple):

@@ -27,7 +27,8 @@ def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
         op: Any = node.target
         if node.op != "call_function" or not hasattr(op, "tags"):
             continue
-        name, operands = family(op), (source.meta.get("val") for source in node.all_input_nodes)
+        name = family(op)
+        operands = (source.meta.get("val") for source in node.all_input_nodes)
         masks = name in _MASKED and any(getattr(value, "dtype", None) == torch.bool for value in operands)
         shaped_by_values = torch.Tag.dynamic_output_shape in op.tags and name not in _MASKED
         checks_errors = "linalg" in name and "norm" not in name
@@ -66,7 +67,8 @@ class Replayed:
     """A phase's graph. Its inputs are copied in, and it reads what is ``handed`` to it where that lay at first."""
 
     def __init__(self, captured: Captured, handed: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        self._captured, self._inputs = captured, inputs
+        self._captured = captured
+        self._inputs = inputs
         self._handed = handed  # held, so that the memory which the graph reads is not freed
 
     def __call__(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -95,5 +97,6 @@ def first_run(
 
 def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     """Kernels that add atomically differ in their rounding from run to run."""
-    gaps, sizes = distances(found, expected), lengths(expected)
+    gaps = distances(found, expected)
+    sizes = lengths(expected)
     return not len(gaps) or bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())

@@ -29,7 +29,9 @@ class Explanation(Report):
     """
 
     def __init__(self, calls: int, compiled_calls: int, obstacles: Sequence[Obstacle]) -> None:
-        self.calls, self.compiled_calls, self.obstacles = calls, compiled_calls, list(obstacles)
+        self.calls = calls
+        self.compiled_calls = compiled_calls
+        self.obstacles = list(obstacles)
 
     def to_dict(self) -> dict[str, Any]:
         """The same, as plain data."""
@@ -48,7 +50,8 @@ class Ledger:
     """The running record of one compiled function or optimizer."""
 
     def __init__(self, *, strict: bool) -> None:
-        self._strict, self.rations = strict, Rations()
+        self._strict = strict
+        self.rations = Rations()
         self.calls = self._compiled_calls = 0
         self._last_compiled_call = -1
         self._obstacles: dict[Obstacle, None] = {}

@@ -16,7 +16,7 @@ from curvgan._compiler.passes.convolutions import flops_of
 from curvgan._compiler.sources import source_of
 from curvgan._compiler.timing import Share, Source, Work
 from curvgan._evaluation.program import family, is_alias
-from curvgan._torch_internals import flop_formula
+from curvgan._torch_internals.operators import flop_formula
 from curvgan.measure import timed
 
 
@@ -56,7 +56,8 @@ class OneByOne:
         return [Share(work, ms / total) for work, ms in laps]
 
     def _laps(self, inputs: Sequence[Tensor], device: torch.device) -> list[tuple[Work, float]]:
-        values, laps = self._constants | dict(zip(self._inputs, inputs, strict=True)), []
+        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        laps = []
         for number, (operator, arguments, source, freed) in self._operations.items():
             args, kwargs = map_arguments(lambda own: values[own.number] if type(own) is Ref else own, arguments)
             values[number], ms = timed(partial(operator, *args, **kwargs), device)

@@ -16,7 +16,7 @@ from curvgan._compiler.runtime.replaying import Capturable, Replayed, first_run,
 from curvgan._compiler.runtime.shares import OneByOne
 from curvgan._compiler.timing import STOPWATCH, Stopwatch
 from curvgan._kernels.native import workspace
-from curvgan._torch_internals import tensors_in
+from curvgan._torch_internals.trees import tensors_in
 from curvgan.measure import timed
 
 _MOST_LANES = 3  # a critic may see real, fake and mixed samples before one backward pass
@@ -50,7 +50,8 @@ class SplitCode:
 
     def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool) -> None:
         parts = split(whole, phases)
-        self.is_generated, self.handed = generate, [part.handed for part in parts]
+        self.is_generated = generate
+        self.handed = [part.handed for part in parts]
         self.givers = {own.phase for part in parts for own in part.handed}
         self.phases: list[Capturable] = []
         self.operators = [OneByOne(part.module) for part in parts]
@@ -98,7 +99,8 @@ class SplitCall:
     """``first`` has the results of the first phase."""
 
     def __init__(self, code: SplitCode, inputs: Sequence[Tensor]) -> None:
-        self._code, self._workspace = code, workspace()
+        self._code = code
+        self._workspace = workspace()
         self._lane = code.lane_for(self)
         self._outputs: dict[int, Sequence[Tensor]] = {}
         self._in_lane: set[int] = set()  # the phases whose outputs lie where the lane's graphs read them
@@ -116,7 +118,8 @@ class SplitCall:
         return all_alike(outputs[: self._code.phases[number].results])
 
     def _timed(self, number: int, inputs: Sequence[Tensor], stopwatch: Stopwatch) -> tuple[Sequence[Tensor], bool]:
-        code, operators = self._code, self._code.operators[number]
+        code = self._code
+        operators = self._code.operators[number]
         if stopwatch.shares is None:
             return self._run(number, inputs)
         if operators not in stopwatch.shares:
@@ -129,7 +132,10 @@ class SplitCall:
 
     def _run(self, number: int, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
         """The phase's outputs, and whether they are its graph's."""
-        code, lane, phase, handed = self._code, self._lane, self._code.phases[number], self._code.handed[number]
+        code = self._code
+        lane = self._lane
+        phase = self._code.phases[number]
+        handed = self._code.handed[number]
         needed = {0, *(own.phase for own in handed)} - {number}
         if lane is not None and needed <= self._in_lane and cuda_graphs.can_replay_now(code.device):
             if number in lane.graphs:

@@ -17,8 +17,8 @@ from curvgan._compiler.passes.trace import Example
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.runtime.distances import distances, lengths
 from curvgan._compiler.runtime.plan import PlanCall
-from curvgan._settings import kernel_choices
-from curvgan._torch_internals import tensors_in
+from curvgan._switches.precision import kernel_choices
+from curvgan._torch_internals.trees import tensors_in
 
 _TF32_EPS = 2.0**-10
 _NUDGE = 256  # roundings. In float32 that is about the error of Winograd's kernel.
@@ -61,7 +61,9 @@ class Trial:
     def __init__(
         self, graph: Graph, contract: Contract, inputs: Mapping[int, Tensor], requests: Sequence[NotedRequest]
     ) -> None:
-        self._graph, self._contract, self._inputs = graph, contract, inputs
+        self._graph = graph
+        self._contract = contract
+        self._inputs = inputs
         self._generator = torch.Generator().manual_seed(0)
         self.examples = [
             Example(request, [kind.random(self._generator) for kind in kinds], ()) for request, kinds in requests
@@ -77,7 +79,9 @@ class Trial:
         expected = tensors_in([self._results, [answers[key].answer for key in keys]])
         if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
             return False
-        eps, gaps, sizes = self._eps(product_dtype), distances(found, expected), lengths(expected)
+        eps = self._eps(product_dtype)
+        gaps = distances(found, expected)
+        sizes = lengths(expected)
         allowed = eps**0.6 * sizes + (10 * eps * sizes.max() if expected else 0)
         for nudged in self._nudged_inputs(eps) if (gaps > allowed).any() else ():
             with suppress(RuntimeError, ValueError):  # the nudge may have left a function's domain

@@ -16,7 +16,7 @@ from curvgan._compiler.capture.mode import Capture, Host
 from curvgan._compiler.capture.tree import Notes, Tree
 from curvgan._compiler.runtime.costs import Cost
 from curvgan._rules.cures.matrices import DECOMPOSING
-from curvgan._torch_internals import in_torch_compile
+from curvgan._torch_internals.compilers import in_torch_compile
 
 WEIGHED_CALLS = 12
 _LASTS = 4096  # calls, for which a verdict holds. A network may grow meanwhile.
@@ -50,7 +50,9 @@ class Verdict:
         return None
 
     def _decide(self) -> None:
-        costs, self._costs, self._calls_left = self._costs, [], _LASTS
+        costs = self._costs
+        self._costs = []
+        self._calls_left = _LASTS
         loses = median(cost.ours - cost.plain - _TOLERATED * cost.whole for cost in costs) > 0
         self.is_plain = loses and not any(cost.needs_watching for cost in costs)
         self.needs_cures = any(cost.needs_cures for cost in costs)

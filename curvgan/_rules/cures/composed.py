@@ -10,7 +10,8 @@ from torch import Tensor
 from curvgan._rules.cures.grafting import cure, grafted
 from curvgan._rules.cures.roots import vector_norm
 from curvgan._rules.speculation import usually
-from curvgan._torch_internals import fused_weight_norm, in_transform
+from curvgan._torch_internals.operators import fused_weight_norm
+from curvgan._torch_internals.transforms import in_transform
 
 _LEAST_SQUARES = 1e-8  # of a filter, whose third derivatives then neither overflow nor vanish in float32
 
@@ -38,10 +39,12 @@ def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | N
 
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Running totals in a logarithmic number of steps."""
-    length, reach = x.size(dim), 1
+    length = x.size(dim)
+    reach = 1
     while reach < length:
         combined = combine(x.narrow(dim, reach, length - reach), x.narrow(dim, 0, length - reach))
-        x, reach = torch.cat([x.narrow(dim, 0, reach), combined], dim), 2 * reach
+        x = torch.cat([x.narrow(dim, 0, reach), combined], dim)
+        reach = 2 * reach
     return x if length > 1 else x.clone()
 
 

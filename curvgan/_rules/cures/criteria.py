@@ -18,13 +18,15 @@ def reduced(losses: Tensor, size_average: bool | None, reduce: bool | None, redu
 
 
 def _multi_margin(input: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, **how: Any) -> Tensor:
-    scores, classes = torch.atleast_2d(input), target.view(-1, 1)
+    scores = torch.atleast_2d(input)
+    classes = target.view(-1, 1)
     hinges = (margin - scores.gather(1, classes) + scores).relu().pow(p).scatter(1, classes, 0.0).mean(1)
     return reduced((hinges if weight is None else hinges * weight[classes[:, 0]]).view(target.shape), **how)
 
 
 def _multilabel_margin(input: Tensor, target: Tensor, **how: Any) -> Tensor:
-    scores, labels = torch.atleast_2d(input), torch.atleast_2d(target)
+    scores = torch.atleast_2d(input)
+    labels = torch.atleast_2d(target)
     listed = (labels < 0).cumsum(1) == 0
     labels = labels * listed
     is_other = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from curvgan._rules.routing import Direct, call_rule
 from curvgan._rules.speculation import is_speculating
-from curvgan._torch_internals import in_transform, tensors_in, tree_map_only
+from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 # From the stock result and the call's arguments, whether the stock derivatives are right this time.
 IsSound = Callable[[Any, Any, Any], bool]

@@ -20,10 +20,13 @@ def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options
 
 
 def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Any:
-    indices, padding, scales = input.flatten(), options["padding_idx"], options["per_sample_weights"]
+    indices = input.flatten()
+    padding = options["padding_idx"]
+    scales = options["per_sample_weights"]
     positions = torch.arange(len(indices), device=input.device)
     if input.dim() == 2:
-        bags, count = positions // input.shape[1], len(input)
+        bags = positions // input.shape[1]
+        count = len(input)
     else:
         bags = torch.bucketize(positions, options["offsets"].contiguous(), right=True) - 1
         count = len(options["offsets"]) - options["include_last_offset"]
@@ -38,7 +41,8 @@ def _segment_reduce(
     data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, **options: Any
 ) -> Tensor:
     stock = torch.segment_reduce(data.detach(), reduce, lengths=lengths, offsets=offsets, axis=axis, **options)
-    axis, initial = axis % data.dim(), options.get("initial")
+    axis = axis % data.dim()
+    initial = options.get("initial")
     edges = F.pad(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets
     positions = torch.arange(data.shape[axis], device=data.device).expand(*edges.shape[:-1], -1)
     segments = (torch.searchsorted(edges.contiguous(), positions.contiguous(), right=True) - 1) % edges.shape[-1]

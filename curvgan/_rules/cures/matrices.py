@@ -10,7 +10,8 @@ from torch.autograd.graph import Node
 from curvgan._rules.cures.grafting import cure
 from curvgan._rules.marks import broken
 from curvgan._rules.routing import Direct
-from curvgan._torch_internals import in_forward_mode, saved_spectrum
+from curvgan._torch_internals.engine import saved_spectrum
+from curvgan._torch_internals.transforms import in_forward_mode
 
 TIED = (
     "has singular values or eigenvalues that are equal to within rounding, as an orthogonal or a rank-deficient matrix "
@@ -29,7 +30,8 @@ def is_tied(node: Node) -> bool:
     values = saved_spectrum(node)
     if values is None or values.shape[-1] < 2:
         return False
-    count, eps = values.shape[-1], torch.finfo(values.dtype).eps
+    count = values.shape[-1]
+    eps = torch.finfo(values.dtype).eps
     if values.is_complex():
         gaps = (values.unsqueeze(-1) - values.unsqueeze(-2)).abs().flatten(-2).sort().values[..., count:]
     else:
@@ -73,7 +75,8 @@ def _tensorsolve(A: Tensor, B: Tensor, dims: Any = None) -> Tensor:
 
 def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
     identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
-    result, reflectors = identity.expand_as(input), input.tril(-1) + identity
+    result = identity.expand_as(input)
+    reflectors = input.tril(-1) + identity
     for number in reversed(range(tau.shape[-1])):
         v = reflectors[..., number, None]
         result = result - tau[..., number, None, None] * v @ (v.mH @ result)

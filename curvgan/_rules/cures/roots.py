@@ -17,7 +17,8 @@ from curvgan._rules.cures.grafting import cure, in_place
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.routing import Direct
 from curvgan._rules.speculation import usually
-from curvgan._torch_internals import in_transform, is_batched, tensors_in
+from curvgan._torch_internals.transforms import in_transform, is_batched
+from curvgan._torch_internals.trees import tensors_in
 
 _LARGEST_DIRECT_DISTANCES = 2**26
 _probing: set[int] = set()  # threads
@@ -163,7 +164,8 @@ def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
-    x1, x2 = _widened(x1), _widened(x2)
+    x1 = _widened(x1)
+    x2 = _widened(x2)
     if p == 2 and x1.numel() * x2.shape[-2] > _LARGEST_DIRECT_DISTANCES and not compute_mode.startswith("donot"):
         lengths = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2)
         with torch.autocast(x1.device.type, enabled=False):
@@ -206,7 +208,8 @@ def _avoids_origin(_: Tensor, args: Any, kwargs: Any) -> bool:
 
 
 _SQRT = cure(_sqrt, _has_no_zero)
-_unary, _binary = partial(_is_plain_norm, 1), partial(_is_plain_norm, 2)
+_unary = partial(_is_plain_norm, 1)
+_binary = partial(_is_plain_norm, 2)
 _ABS = torch.abs, Tensor.abs, Tensor.__abs__, torch.absolute, Tensor.absolute
 
 RULES: dict[Any, Any] = {

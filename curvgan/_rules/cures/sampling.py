@@ -16,10 +16,12 @@ _CUBIC = -0.75
 def _grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Any:
-    sizes, corners = input.shape[2:], bool(align_corners)
+    sizes = input.shape[2:]
+    corners = bool(align_corners)
     coordinates = grid.to(torch.promote_types(input.dtype, torch.float32)).flatten(1, -2).unbind(-1)[::-1]
     axes = [_taps(x, size, mode, padding_mode, corners) for x, size in zip(coordinates, sizes, strict=True)]
-    pixels, total = input.flatten(2), 0
+    pixels = input.flatten(2)
+    total = 0
     for taps in product(*axes):
         index: Any = sum(position * math.prod(sizes[axis + 1 :]) for axis, (position, _) in enumerate(taps))
         weight: Any = math.prod(weight for _, weight in taps)

@@ -21,7 +21,10 @@ from curvgan._rules.cures.criteria import reduced
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.speculation import usually
-from curvgan._torch_internals import hooks_of, is_batched, tensors_in, tree_map_only, version
+from curvgan._torch_internals.hooks import hooks_of
+from curvgan._torch_internals.tensors import version
+from curvgan._torch_internals.transforms import is_batched
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 _MOVES = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t contiguous clone expand
@@ -101,7 +104,8 @@ def _moved(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     is_list = bool(args) and isinstance(args[0], list | tuple)
     if not args or _note_on(next(iter(args[0]), None) if is_list else args[0]) is None:
         return NotImplemented
-    notes, rest = [_note_on(tensor) for tensor in tensors_in(args[0])], tree_map_only(Tensor, Tensor.detach, args[1:])
+    notes = [_note_on(tensor) for tensor in tensors_in(args[0])]
+    rest = tree_map_only(Tensor, Tensor.detach, args[1:])
 
     def replay(position: int) -> Tensor | None:
         logits = [note and note.logits() for note in notes]

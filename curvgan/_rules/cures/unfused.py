@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from curvgan._rules.cures.grafting import all_grafted, cure, plain_value
 from curvgan._rules.routing import Direct
-from curvgan._settings import SharedSetting
+from curvgan._switches.shared import SharedSetting
 
 _cuda: Any = torch.backends.cuda
 _KERNELS = "flash", "mem_efficient", "cudnn", "math"

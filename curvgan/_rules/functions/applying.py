@@ -16,19 +16,12 @@ from curvgan._errors import CurvganError
 from curvgan._rules.functions import bound
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import Finding, is_trusted, note, verdict_on
-from curvgan._settings import replaced_entries
-from curvgan._torch_internals import (
-    apply_custom_function,
-    base_of,
-    custom_function_entry,
-    function_modes,
-    in_backward,
-    in_trace,
-    in_transform,
-    is_apply_native,
-    is_autograd_view,
-    without_function_modes,
-)
+from curvgan._switches.shared import replaced_entries
+from curvgan._torch_internals.custom_functions import apply_custom_function, custom_function_entry, is_apply_native
+from curvgan._torch_internals.engine import in_backward
+from curvgan._torch_internals.modes import function_modes, in_trace, without_function_modes
+from curvgan._torch_internals.tensors import base_of, is_autograd_view
+from curvgan._torch_internals.transforms import in_transform
 
 _IS_WATCHING = ContextVar("is_watching", default=False)
 

@@ -17,15 +17,13 @@ from torch.autograd import Function
 from curvgan._errors import UnsupportedError
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import Finding, note
-from curvgan._torch_internals import (
+from curvgan._torch_internals.custom_functions import (
     ASKED_BEFORE_THE_ARGUMENTS,
     ASKED_FOR_THE_NODE,
     apply_custom_function,
-    function_modes,
-    is_autograd_view,
-    version,
-    without_function_modes,
 )
+from curvgan._torch_internals.modes import function_modes, without_function_modes
+from curvgan._torch_internals.tensors import is_autograd_view, version
 
 Judge = Callable[[type[Function], Any, Any], Verdict | None]
 

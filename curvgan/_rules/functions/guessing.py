@@ -11,12 +11,15 @@ from torch.autograd.graph import get_gradient_edge
 
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import verdict_on
-from curvgan._torch_internals import function_of, node_output_forms, tensors_in
+from curvgan._torch_internals.custom_functions import function_of
+from curvgan._torch_internals.engine import node_output_forms
+from curvgan._torch_internals.trees import tensors_in
 
 
 def guessed_verdict(node: Any) -> Verdict:
     """Any call that the Function accepts will do for its trial, so one is put together from what the node holds."""
-    function, held = function_of(node), tensors_in((node.saved_tensors, vars(node)))
+    function = function_of(node)
+    held = tensors_in((node.saved_tensors, vars(node)))
     constants = [tensor for tensor in held if not tensor.requires_grad]
     arguments = _arguments(node, function, held, constants)
     if arguments is not None and (verdict := verdict_on(function, arguments, {})).is_judged:
@@ -31,7 +34,8 @@ def _arguments(node: Any, function: type[Function], held: list[Tensor], constant
     declared = list(inspect.signature(function.forward).parameters.values())[takes_a_context:]
     sources = [edge for edge in node.next_functions if edge[0] is not None]
     unnamed_tensors = constants[: len(node.next_functions) - len(sources)]
-    attributes, names = vars(node), {parameter.name for parameter in declared}
+    attributes = vars(node)
+    names = {parameter.name for parameter in declared}
     unnamed_numbers = [value for name, value in attributes.items() if name not in names and isinstance(value, Real)]
     arguments: list[Any] = []
     for position, is_differentiable in enumerate(node.needs_input_grad):

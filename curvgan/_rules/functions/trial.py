@@ -11,10 +11,11 @@ from torch import Tensor
 
 from curvgan._intercept import on_each_operator
 from curvgan._precision import widened
-from curvgan._settings import FULL_PRECISION
 from curvgan._state.reachable import Reachable
 from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals import is_a_cast, tensors_in, tree_map_only, written_tensors
+from curvgan._switches.precision import FULL_PRECISION
+from curvgan._torch_internals.operators import is_a_cast, written_tensors
+from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 _MOST_TRIED = 8  # of a Function's differentiable arguments, and of its results
 # A backward must be linear, and clipping or a test of the sign shows only at some of these.
@@ -93,8 +94,12 @@ class _Trial:
         device: torch.device,
         restore: Callable[[], object],
     ) -> None:
-        self._apply, self._dtype, self._device, self._restore = apply, dtype, device, restore
-        self._generator, self._dtypes = torch.Generator().manual_seed(0), {dtype}
+        self._apply = apply
+        self._dtype = dtype
+        self._device = device
+        self._restore = restore
+        self._generator = torch.Generator().manual_seed(0)
+        self._dtypes = {dtype}
         self._arguments = tree_map_only(Tensor, partial(_cast, dtype=dtype), list(arguments))
         self._point = {
             position: self._generic(_real(self._arguments[position]))
@@ -147,7 +152,8 @@ class _Trial:
     def _pulled_back(self, pair: Passage, scale: float) -> Tensor:
         with self._traceless():
             leaves = self._leaves()
-            result, seed = self._results(leaves)[pair.result], scale * self._seeds[pair.result]
+            result = self._results(leaves)[pair.result]
+            seed = scale * self._seeds[pair.result]
             return torch.autograd.grad(result, leaves[pair.argument], seed, materialize_grads=True)[0].clone()
 
     def _result_at(self, pair: Passage, value: Tensor) -> list[Tensor]:
@@ -163,7 +169,8 @@ class _Trial:
         """Without those that have no history at all, which ``watch_backward`` refuses in its own words."""
         results = self._results(leaves)
         given = [(seed if seed.requires_grad else seed.detach().requires_grad_()).clone() for seed in seeds.values()]
-        outputs, inputs = [results[place] for place in seeds], list(leaves.values())
+        outputs = [results[place] for place in seeds]
+        inputs = list(leaves.values())
         found = torch.autograd.grad(outputs, inputs, given, create_graph=True, allow_unused=True)
         return [gradient for gradient in found if gradient is not None and gradient.requires_grad]
 
@@ -181,11 +188,13 @@ class _Trial:
 
     def _agrees(self, curve: Curve, start: Tensor) -> bool:
         """Whether autograd's slope of the curve is that of its values, at one of the steps."""
-        centre, again = self._values(curve, start), self._values(curve, start)
+        centre = self._values(curve, start)
+        again = self._values(curve, start)
         coarsest = max(self._dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         if not centre or coarsest not in _PRECISIONS:  # differences in half precision show nothing
             return True
-        direction, (steps, tolerance) = start * _scrambled(start, 37), _PRECISIONS[coarsest]
+        direction = start * _scrambled(start, 37)
+        (steps, tolerance) = _PRECISIONS[coarsest]
         for step in steps:
             above, below = (self._values(curve, start + sign * step * direction) for sign in (1, -1))
             rounding = 4 * torch.finfo(coarsest).eps
@@ -259,7 +268,8 @@ class _Slope(NamedTuple):
 def _slope(
     below: Tensor, centre: Tensor, again: Tensor, above: Tensor, step: float, rounding: float, cancelled: float
 ) -> _Slope:
-    value, noise = (above - below) / (2 * step), rounding * (centre.abs() + _size(centre) + cancelled) / step
+    value = (above - below) / (2 * step)
+    noise = rounding * (centre.abs() + _size(centre) + cancelled) / step
     bend = ((above + below - 2 * centre).abs() + 100 * (again - centre).abs()) / step
     is_smooth = bend <= 0.02 * value.abs() + noise
     return _Slope(value.where(is_smooth, 0), (noise + bend / 2).where(is_smooth, 0), is_smooth)

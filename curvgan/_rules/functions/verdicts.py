@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from curvgan._rules.functions.trial import Verdict, judge
-from curvgan._torch_internals import apply_custom_function
+from curvgan._torch_internals.custom_functions import apply_custom_function
 
 # A strength may be harmless at first, as 0 or 1, and then be annealed. So a few values of the numbers are tried.
 _MOST_VARIANTS = 8
@@ -35,7 +35,8 @@ def is_trusted(function: type[Function]) -> bool:
 
 def verdict_on(function: type[Function], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
     """At least one argument must require a gradient."""
-    arguments, numbers = [*args, *kwargs.values()], list[Real]()
+    arguments = [*args, *kwargs.values()]
+    numbers: list[Real] = []
     # By code and not by identity, since a factory may make the same class anew for every call.
     kind = function.__qualname__, _described((function.forward, function.backward, *arguments), numbers, 4)
     variants = _verdicts.setdefault(kind, {})

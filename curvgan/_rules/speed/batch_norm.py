@@ -17,7 +17,9 @@ from torch import Tensor
 from curvgan._rules.cures.grafting import grafted, plain_value
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.speculation import is_speculating
-from curvgan._torch_internals import batch_norm_with_statistics, in_trace, in_transform, is_batched
+from curvgan._torch_internals.modes import in_trace
+from curvgan._torch_internals.operators import batch_norm_with_statistics
+from curvgan._torch_internals.transforms import in_transform, is_batched
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -47,14 +49,16 @@ def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running
 
 def _with_visible_updates(x: Tensor, gamma: Any, beta: Any, running: Any, eps: float) -> tuple[Tensor, ...]:
     """The kernels write the running statistics without declaring it, so a trace would lose that."""
-    (running_mean, running_var, momentum), dims = running, [0, *range(2, x.dim())]
+    (running_mean, running_var, momentum) = running
+    dims = [0, *range(2, x.dim())]
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = torch.var_mean(wide, dims, correction=0)
     if running_mean is not None:
         n = x.numel() // x.shape[1]
         running_mean.copy_(running_mean + momentum * (mean - running_mean))
         running_var.copy_(running_var + momentum * (variance * (n / (n - 1)) - running_var))
-    r, channel = (variance + eps).rsqrt(), (-1,) + (1,) * (x.dim() - 2)
+    r = (variance + eps).rsqrt()
+    channel = (-1,) + (1,) * (x.dim() - 2)
     y = (wide - mean.view(channel)) * (r if gamma is None else r * gamma).view(channel)
     return (y if beta is None else y + beta.view(channel)).to(x.dtype), mean, r
 
@@ -64,7 +68,8 @@ def _native_backward(
 ) -> tuple[Any, Tensor, Tensor]:
     """``gamma r P g`` if asked for, ``sum(g h)`` and ``sum(g)``, from one fused kernel."""
     if len(x) == 1:  # the kernel then mistakes a channels-last operand for a row-major one
-        g, x = g.contiguous(), x.contiguous()
+        g = g.contiguous()
+        x = x.contiguous()
     return torch.ops.aten.native_batch_norm_backward(g, x, gamma, None, None, mean, r, True, 0.0, (for_x, True, True))
 
 

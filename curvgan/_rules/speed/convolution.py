@@ -18,7 +18,9 @@ from curvgan._kernels.choice import Solver, solve_eagerly
 from curvgan._kernels.problem import as_image, in_the_plane, problem_of, result_shape
 from curvgan._memory import is_in_memory
 from curvgan._rules.pruning import apply, wanted
-from curvgan._torch_internals import has_operator_modes, in_backward, in_trace, in_transform, is_batched
+from curvgan._torch_internals.engine import in_backward
+from curvgan._torch_internals.modes import has_operator_modes, in_trace
+from curvgan._torch_internals.transforms import in_transform, is_batched
 
 Size = int | Sequence[int]
 _MANY = 1 << 14  # entries, from which a look at a gradient costs little beside its convolutions
@@ -85,13 +87,16 @@ def _measured(plain: Solver, x: Tensor, other: Tensor, geometry: Geometry, weigh
         return plain(x, other)
     if not (is_in_memory(x) and is_in_memory(other)):
         return plain(x, other)
-    swaps, is_signal = weight is not None and geometry.transposed, x.dim() == 3
+    swaps = weight is not None and geometry.transposed
+    is_signal = x.dim() == 3
 
     def on_images(*images: Tensor) -> Tensor:
         result = plain(*(image.squeeze(2) if is_signal else image for image in images[:: -1 if swaps else 1]))
         return as_image(result)
 
-    x, other, plane = as_image(x), as_image(other), in_the_plane(geometry)
+    x = as_image(x)
+    other = as_image(other)
+    plane = in_the_plane(geometry)
     if weight is None:
         problem = problem_of(x.shape, result_shape(x.shape, other.shape, plane), other.shape, plane, for_weight=False)
     else:
@@ -189,7 +194,8 @@ def _conv(
 ) -> Any:
     if not _is_ordinary(dims, input, weight):
         return NotImplemented
-    stride, dilation = _expand(stride, dims), _expand(dilation, dims)
+    stride = _expand(stride, dims)
+    dilation = _expand(dilation, dims)
     if padding == "same" and set(stride) == {1}:
         spans = [d * (kernel - 1) for d, kernel in zip(dilation, weight.shape[2:], strict=False)]
         padding = [span // 2 for span in spans]
@@ -234,14 +240,17 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> 
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         # Cast out here, so that the rule saves the operands that the kernel really gets.
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        x = x.to(dtype)
+        weight = weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
     if x.dim() < weight.dim():
         return convolve(x.unsqueeze(0), weight, bias, geometry).squeeze(0)
     return convolve(x, weight, bias, geometry)
 
 
 def rules(kind: type[Geometry]) -> dict[Any, Any]:
-    plain, transposed = (F.conv1d, F.conv2d, F.conv3d), (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+    plain = (F.conv1d, F.conv2d, F.conv3d)
+    transposed = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
     return {
         function: partial(rule, kind, dims)
         for rule, functions in ((_conv, plain), (_conv_transpose, transposed))
@@ -249,4 +258,5 @@ def rules(kind: type[Geometry]) -> dict[Any, Any]:
     }
 
 
-RULES, MEASURED_RULES = rules(Geometry), rules(Measured)
+RULES = rules(Geometry)
+MEASURED_RULES = rules(Measured)

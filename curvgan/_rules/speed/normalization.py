@@ -18,7 +18,8 @@ from curvgan._rules.cures.grafting import cure, grafted, plain_value
 from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
 from curvgan._rules.speed.sample_norms import Extent, standardised, standardised_channels
-from curvgan._torch_internals import in_forward_mode, native_norms
+from curvgan._torch_internals.operators import native_norms
+from curvgan._torch_internals.transforms import in_forward_mode
 
 
 def _batch_norm(

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._torch_internals import is_batched
+from curvgan._torch_internals.transforms import is_batched
 
 _FEW = 1 << 16  # entries of the larger image, below which this rule's Python costs more than it saves
 _TWO = 2, (2, 2), [2, 2]
@@ -25,8 +25,10 @@ def _halved(x: Tensor, divisor: int) -> Tensor:
 
 
 def _doubled(x: Tensor, divisor: int) -> Tensor:
-    share, (*leading, height, width) = x if divisor == 1 else x / divisor, x.shape
-    result, lines = x.new_empty(*leading, 2 * height, 2 * width), torch.stack([share, share], -1)
+    share = x if divisor == 1 else x / divisor
+    (*leading, height, width) = x.shape
+    result = x.new_empty(*leading, 2 * height, 2 * width)
+    lines = torch.stack([share, share], -1)
     result.view(*leading, height, 2, 2 * width).copy_(lines.view(*leading, height, 1, 2 * width))
     return result
 
@@ -35,7 +37,8 @@ class _Resampling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, halves: bool, divisor: int) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.halves, ctx.divisor = halves, divisor
+        ctx.halves = halves
+        ctx.divisor = divisor
         return (_halved if halves else _doubled)(x.contiguous(), divisor)
 
     @staticmethod

@@ -59,6 +59,7 @@ class _Standardised(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor, for_r: Tensor) -> tuple[Tensor, None, None]:
-        (h, r), extent = ctx.saved_tensors, ctx.extent
+        (h, r) = ctx.saved_tensors
+        extent = ctx.extent
         along_h = extent.mean(g * h) + extent.mean(for_r * r) / math.prod(h.shape[-extent.axes :])
         return r * (g - extent.mean(g) - h * along_h), None, None

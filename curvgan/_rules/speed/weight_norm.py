@@ -7,7 +7,8 @@ from torch import Tensor
 
 from curvgan._rules.cures import composed
 from curvgan._rules.routing import Direct
-from curvgan._torch_internals import fused_weight_norm, is_batched, weight_norm_gradients, weight_norm_with_norms
+from curvgan._torch_internals.operators import fused_weight_norm, weight_norm_gradients, weight_norm_with_norms
+from curvgan._torch_internals.transforms import is_batched
 
 
 class _WeightNorm(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curvgan._layout import Layout
-from curvgan._torch_internals import has_step_hooks
+from curvgan._torch_internals.hooks import has_step_hooks
 from curvgan.optim._bases import PerPlayer
 from curvgan.optim._updates import joined, native
 from curvgan.optim._updates.listing import Entry, Group, Table, Update, state_keys
@@ -33,7 +33,8 @@ class Updates:
         """``None`` where the base must step itself: another class, a hook, a first step, or unusual tensors."""
         parts = base.parts if isinstance(base, PerPlayer) else [base]
         groups = [Group(part, own, state_keys(part, own)) for part in parts for own in part.param_groups]
-        keys, lists = [group.keys for group in groups], [group.settings["params"] for group in groups]
+        keys = [group.keys for group in groups]
+        lists = [group.settings["params"] for group in groups]
         if None in keys or type(direction) is not Tensor or any(map(has_step_hooks, {base, *parts})):
             return None
         states = [base.state, *map(dict.values, base.state.values())] if any(keys) else []
@@ -53,7 +54,8 @@ def _table(
 ) -> Table | None:
     may_join = layout.device.type != "cpu" or layout.size(players) <= _MOST_JOINED
     numbers = {id(weight): number for number, group in enumerate(groups) for weight in group.settings["params"]}
-    entries, start = [], 0
+    entries = []
+    start = 0
     for index in layout.indices(players):
         if (number := numbers.get(id(weight := layout.parameters[index]))) is None:
             return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._torch_internals import add_to_each, copy_each, flattened, unflattened
+from curvgan._torch_internals.tensors import add_to_each, copy_each, flattened, unflattened
 from curvgan.optim._updates.listing import Entry, Group, Update
 
 
@@ -36,7 +36,8 @@ class _Joint:
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.tensors = {"": [entry.weight for entry in entries]}
         self.tensors |= {key: [entry.state[key] for entry in entries] for key in entries[0].state}
-        self.counts, self._stretches = self.tensors.pop("step", []), list[slice]()
+        self.counts = self.tensors.pop("step", [])
+        self._stretches: list[slice] = []
         for weight, start, *_ in entries:
             first = self._stretches.pop().start if self._stretches and self._stretches[-1].stop == start else start
             self._stretches.append(slice(first, start + weight.numel()))
@@ -47,10 +48,13 @@ class _Joint:
     def advanced(self, group: Group, direction: Tensor) -> list[Tensor]:
         """The new values of each list of ``tensors``."""
         state = {key: flattened(own) if len(own) > 1 else own[0].flatten().clone() for key, own in self.tensors.items()}
-        results, weight, twin = list(state.values()), state.pop(""), copy.copy(group.base)
+        results = list(state.values())
+        weight = state.pop("")
+        twin = copy.copy(group.base)
         weight.grad = torch.cat([direction[stretch] for stretch in self._stretches])
         state |= {"step": self.counts[0].clone()} if self.counts else {}
-        twin.param_groups, twin.state = [{**group.settings, "params": [weight]}], defaultdict(dict, {weight: state})
+        twin.param_groups = [{**group.settings, "params": [weight]}]
+        twin.state = defaultdict(dict, {weight: state})
         twin.step()
         weight.grad = None
         return results

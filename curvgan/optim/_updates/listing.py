@@ -31,7 +31,10 @@ class Update:
     """
 
     def __init__(self, direction: Tensor, calls: Sequence[tuple[Any, ...]], results: Sequence[Tensor] = ()) -> None:
-        self.direction, self.results, self._calls, self._returned = direction, results, calls, list[Any]()
+        self.direction = direction
+        self.results = results
+        self._calls = calls
+        self._returned: list[Any] = []
 
     @property
     def is_made(self) -> bool:

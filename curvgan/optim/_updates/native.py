@@ -30,7 +30,8 @@ class Native:
         self.weights = [entry.weight for entry in entries]
         self._tensors = [t for entry in entries for t in (entry.weight, *entry.state.values())]
         self._memory = [tensor.data for tensor in self._tensors]  # held, so that no address is reused
-        self._addresses, fields = list(map(Tensor.data_ptr, self._tensors)), array("q")
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        fields = array("q")
         for weight, start, group, state in entries:
             pointers = (next((state[key].data_ptr() for key in keys if key in state), 0) for keys in _POINTERS)
             fields.extend([weight.numel(), start, group, weight.data_ptr(), *pointers])
@@ -58,7 +59,8 @@ class _Versioned(Update):
 
 def _fields(group: Group) -> tuple[Any, ...]:
     """Those of ``struct Group``."""
-    kind, g = type(group.base), group.settings
+    kind = type(group.base)
+    g = group.settings
     if kind is Subtract:
         return _SGD, 1, *[0] * 7
     rates = g["lr"], g["weight_decay"]

@@ -28,14 +28,16 @@ from curvgan._kernels.native import Library
 from curvgan._text import shape as as_text
 
 _UNROLLED = 4  # terms of a sum, up to which it is a formula
-_LEAST_SIDE, _LEAST_TURNED = 16, 1 << 16  # entries of matrices that are worth a kernel of their own to transpose
+_LEAST_SIDE = 16
+_LEAST_TURNED = 1 << 16  # entries of matrices that are worth a kernel of their own to transpose
 
 
 class Declined(Exception):
     """A rule leaves this call to PyTorch. It may say what the call does, for a profile."""
 
     def __init__(self, title: str = "", flops: int = 0) -> None:
-        self.title, self.flops = title, flops
+        self.title = title
+        self.flops = flops
 
 
 def require(condition: object) -> None:
@@ -61,7 +63,8 @@ class Builder(list[Instruction]):
         if not math.prod(target.shape):
             return
         (store,) = Loop((Store(target, value),), ()).in_order_of(target).outputs
-        target, value = store.target, store.value
+        target = store.target
+        value = store.value
         if (
             isinstance(value, View)
             and target.form == Form.ordered(target.shape, target.dtype)

@@ -29,7 +29,8 @@ def _buffers(views: Iterable[View]) -> set[Buffer]:
 
 
 def _needed(instructions: Sequence[Instruction]) -> list[Instruction]:
-    kept, read = list[Instruction](), set[Buffer]()
+    kept: list[Instruction] = []
+    read: set[Buffer] = set()
     for instruction in reversed(instructions):
         if _has_an_effect(instruction) or not read.isdisjoint(_buffers(instruction.writes)):
             kept.append(_with_local_stores(instruction, read) if isinstance(instruction, Loop) else instruction)
@@ -56,10 +57,12 @@ def _with_local_stores(loop: Loop, read_later: set[Buffer]) -> Loop:
 def _join_an_earlier(done: list[Instruction], loop: Loop) -> bool:
     """The small loops that it waits for move up with it. A large store passes no kernel, which would cost memory."""
     takes_memory = any(isinstance(own, Store) and own.target.buffer.size > _SMALL for own in loop.outputs)
-    own_buffers, awaited = _buffers([*loop.reads, *loop.writes]), set[Buffer]()
+    own_buffers = _buffers([*loop.reads, *loop.writes])
+    awaited: set[Buffer] = set()
     moving: list[int] = []
     for place in reversed(range(max(len(done) - _FARTHEST, 0), len(done))):
-        earlier, written = done[place], _buffers(done[place].writes)
+        earlier = done[place]
+        written = _buffers(done[place].writes)
         if isinstance(earlier, Loop) and written.isdisjoint(awaited) and (both := _joined(earlier, loop)):
             staying = [done[other] for other in range(place + 1, len(done)) if other not in moving]
             done[place:] = [*(done[other] for other in reversed(moving)), both, *staying]
@@ -80,13 +83,16 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
         return None
     if _buffers(second.reads).isdisjoint(_buffers([*first.reads, *first.writes])):
         return None
-    first, second = _refined(first, shape), _refined(second, shape)
-    stored, written = {own.target for own in first.outputs if isinstance(own, Store)}, _buffers(first.writes)
+    first = _refined(first, shape)
+    second = _refined(second, shape)
+    stored = {own.target for own in first.outputs if isinstance(own, Store)}
+    written = _buffers(first.writes)
     if any(view.buffer in written and view not in stored for view in second.reads):
         return None
     if not written.isdisjoint(_buffers(second.writes)):
         return None
-    both, entries = Loop(first.outputs + second.outputs, first.origins + second.origins), math.prod(shape)
+    both = Loop(first.outputs + second.outputs, first.origins + second.origins)
+    entries = math.prod(shape)
     streams = [{view for view in (*own.reads, *own.writes) if view.footprint == entries} for own in (first, second)]
     fits = len(streams[0] | streams[1]) <= _MOST_STREAMS and len(both.outputs) <= _MOST_OUTPUTS
     return both if fits and streams[0] & streams[1] and _keeps_its_vectors(both, first, second) else None
@@ -122,7 +128,8 @@ def _common_shape(first: Sizes, second: Sizes) -> Sizes | None:
 def _refined(loop: Loop, shape: Sizes) -> Loop:
     if shape == loop.shape:
         return loop
-    ends, sources = list(itertools.accumulate(loop.shape, operator.mul)), []
+    ends = list(itertools.accumulate(loop.shape, operator.mul))
+    sources = []
     for count in itertools.accumulate(shape, operator.mul):
         axis = next(axis for axis, end in enumerate(ends) if end >= count)
         sources.append((axis, ends[axis] // count))

@@ -64,7 +64,8 @@ class Loop(NamedTuple):
 
     def in_order_of(self, leader: View) -> "Loop":
         """In that view's memory order. Neighbours that every view runs through evenly become one axis."""
-        views, runs = [*self.reads, *self.writes], list[list[int]]()
+        views = [*self.reads, *self.writes]
+        runs: list[list[int]] = []
         for axis in sorted(range(len(self.shape)), key=lambda axis: -(leader.strides[axis] or math.inf)):
             if (size := self.shape[axis]) == 1:
                 continue

@@ -50,16 +50,17 @@ class _Linker:
             view.buffer for instruction in instructions if isinstance(instruction, End) for view in instruction.given
         ]
         tensors = dict.fromkeys([*given, *(own for own in self._memory.lives if own.form)])
-        self._slots, self._made = {buffer: slot for slot, buffer in enumerate(tensors, CLOCK + 1)}, set(given)
+        self._slots = {buffer: slot for slot, buffer in enumerate(tensors, CLOCK + 1)}
+        self._made = set(given)
         self._loops: dict[str, str] = {}
         self._functions: list[str] = []
-        self.size, self.kernels, self.phases = (
-            len(tensors) + CLOCK + 1,
-            dict[tuple[Library, str], int](),
-            list[PhaseCode](),
-        )
+        self.size = len(tensors) + CLOCK + 1
+        self.kernels: dict[tuple[Library, str], int] = {}
+        self.phases: list[PhaseCode] = []
         self.kept = self._memory.kept
-        parts, pending, touched = list[Segment | Operation](), dict[int, Any](), set[int]()
+        parts: list[Segment | Operation] = []
+        pending: dict[int, Any] = {}
+        touched: set[int] = set()
         for number, instruction in enumerate(instructions):
             touched.update(self._place(view)[0] for view in arguments_in(instruction))
             if isinstance(instruction, Routine | KernelCall):
@@ -71,9 +72,11 @@ class _Linker:
                 parts.append(self._operation(number, instruction))
             elif isinstance(instruction, End):
                 inputs = [(self._slots[view.buffer], view.form) for view in instruction.given]
-                results, scratch = [*map(self._window, instruction.reads)], self._memory.scratch[len(self.phases)]
+                results = [*map(self._window, instruction.reads)]
+                scratch = self._memory.scratch[len(self.phases)]
                 self.phases.append(PhaseCode(inputs, parts, results, self._freed([number]), scratch, touched))
-                parts, touched = [], set()
+                parts = []
+                touched = set()
 
     def source(self) -> str:
         definitions = [f"static __attribute__((noinline)) void {name}{code}" for code, name in self._loops.items()]

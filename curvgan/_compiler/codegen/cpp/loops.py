@@ -163,8 +163,12 @@ def _scratch_for(reduction: Reduction, parts: int) -> View:
 
 def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: int) -> _Pieces:
     """Long sums are taken and divided in float64, and so rounded once."""
-    target, term, is_sum = reduction.target, body.name(reduction.value), reduction.kind == "sum"
-    start, row, totals = "0" if is_sum else "-__builtin_inf()", f"row{number}", f"totals{number}"
+    target = reduction.target
+    term = body.name(reduction.value)
+    is_sum = reduction.kind == "sum"
+    start = "0" if is_sum else "-__builtin_inf()"
+    row = f"row{number}"
+    totals = f"totals{number}"
 
     def taking(total: str, term: str) -> str:
         return f"{total} += {term};" if is_sum else f"{total} = {term} > {total} ? {term} : {total};"
@@ -185,14 +189,18 @@ def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: 
     dense = [
         step if own else 0 for step, own in zip(Form.ordered(kept, target.dtype).strides, target.strides, strict=True)
     ]
-    count, copies, place = target.footprint, _copies(reduction, parts), index(dense)
+    count = target.footprint
+    copies = _copies(reduction, parts)
+    place = index(dense)
     first, last = (f"{kept[0]} * {part} / {parts} * {dense[0]}" for part in ("part", "(part + 1)"))
     each_total = counting("i", first, last) if dense[0] else counting("i", 0, count)
     shared = f"({scratch} + part * {count if copies > 1 else 0})"
     if count <= _MOST_PRIVATE:  # side by side, the threads' totals would be fetched back and forth between cores
-        declaration, after_part = f"alignas(64) double {totals}[{count}];", f"{each_total} {shared}[i] = {totals}[i];"
+        declaration = f"alignas(64) double {totals}[{count}];"
+        after_part = f"{each_total} {shared}[i] = {totals}[i];"
     else:
-        declaration, after_part = f"double* __restrict {totals} = {shared};", ""
+        declaration = f"double* __restrict {totals} = {shared};"
+        after_part = ""
     others = " ".join(taking("total", f"{scratch}[{copy * count} + {place}]") for copy in range(1, copies))
     at_end = " ".join(counting(f"i{axis}", 0, size) for axis, size in enumerate(kept))
     at_end += f" {{ double total = {scratch}[{place}]; {others} {finishing('total')} }}"
@@ -206,7 +214,8 @@ def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: 
 
 def _unrolled(loop: Loop) -> Loop:
     """Without its innermost axis, and with each output once for every entry along that."""
-    shape, places = loop.shape[:-1], range(loop.shape[-1])
+    shape = loop.shape[:-1]
+    places = range(loop.shape[-1])
 
     def view_at(view: View, place: int) -> View:
         return view._replace(shape=shape, strides=view.strides[:-1], offset=view.offset + place * view.strides[-1])

@@ -30,7 +30,8 @@ from curvgan._compiler.sources import source_of
 from curvgan._compiler.timing import Source
 from curvgan._evaluation.program import family, is_alias
 from curvgan._text import shape
-from curvgan._torch_internals import arguments_of, tree_leaves
+from curvgan._torch_internals.operators import arguments_of
+from curvgan._torch_internals.trees import tree_leaves
 
 _MOST_TERMS = 64  # in one formula
 _RESHAPING = "aten::view", "aten::_unsafe_view", "aten::reshape"
@@ -87,7 +88,8 @@ class Lowering:
 
     def __init__(self, module: fx.GraphModule, phases: Sequence[Phase], repeats: bool) -> None:
         fixed: Any = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
-        self.instructions, self.constants = Builder(), list(fixed.values())
+        self.instructions = Builder()
+        self.constants = list(fixed.values())
         self._values: dict[fx.Node, Any] = {}
         self._taken: set[Buffer] = set()
         self._formulas: dict[View, Formula] = {}  # of what this phase has stored
@@ -180,14 +182,16 @@ class Lowering:
 
     def _result(self, node: fx.Node) -> View:
         """With the very strides of the trace, since a later phase is built for them."""
-        form, value = Form.of(node.meta["val"]), self._values[node]
+        form = Form.of(node.meta["val"])
+        value = self._values[node]
         is_free = isinstance(value, View) and value.is_whole and value.buffer not in self._taken
         if is_free and form.matches(value.strides):
             self._taken.add(value.buffer)
             value.buffer.form = value.buffer.form or form
             return value._replace(strides=form.strides)
         self.instructions.origin = Origin("result", self._fused.get(node, (source_of(node),)))
-        result, distinct = _given(form), without_repeats(form.strides)
+        result = _given(form)
+        distinct = without_repeats(form.strides)
         target, source = (viewed(side, lambda tensor: tensor[distinct]) for side in (result, value))
         self.instructions.write(target, source)
         return result
@@ -210,7 +214,8 @@ def _is_worth_storing(node: fx.Node, value: Formula) -> bool:
     """If it will be stored anyway, if several users would each pay much for it, or if that frees memory."""
     if _is_view(node):
         return False
-    users, size = _users(node), math.prod(value.shape)
+    users = _users(node)
+    size = math.prod(value.shape)
     reads = sum(view.footprint for view in views_in(value))
     if any(_name(user) not in FUSING for user in users) or len(list(terms_of(value))) > _MOST_TERMS:
         return True

@@ -75,9 +75,13 @@ def _packed(lives: dict[Buffer, tuple[int, int]], lasting: Set[Buffer]) -> tuple
 
     It also returns where the lasting ones end. No buffer lies across that point.
     """
-    offsets, taken, border = dict[Buffer, int](), list[tuple[int, int, int, int]](), 0
+    offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, int, int]] = []
+    border = 0
     for buffer in sorted(lives, key=lambda buffer: (buffer not in lasting, -buffer.size)):
-        (first, last), size, offset = lives[buffer], _aligned(buffer.size), 0
+        (first, last) = lives[buffer]
+        size = _aligned(buffer.size)
+        offset = 0
         busy = [(start, end) for start, end, born, dies in taken if born <= last and first <= dies]
         for start, end in sorted(busy if buffer in lasting else [*busy, (border, border)]):
             if offset + size <= start:

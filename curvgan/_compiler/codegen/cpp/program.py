@@ -18,7 +18,8 @@ from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
 from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
 
-KEPT, SCRATCH = 0, 1  # the slots of the arena's two parts
+KEPT = 0
+SCRATCH = 1  # the slots of the arena's two parts
 CLOCK = 2  # that of the place where a segment writes its times, if they are wanted
 
 Slots = list[Any]
@@ -35,7 +36,8 @@ class Window:
     def on(self, slots: Slots) -> Tensor:
         if self.form is None:
             return slots[self.slot]
-        base, (shape, strides, dtype) = slots[self.slot], self.form
+        base = slots[self.slot]
+        (shape, strides, dtype) = self.form
         base = base.view(dtype) if self.slot <= SCRATCH else base
         return base.as_strided(shape, strides, base.storage_offset() + self.offset)
 
@@ -97,7 +99,8 @@ class Program:
         return Program, tuple(getattr(self, field.name) for field in fields(self))
 
     def rereads(self, phase: int) -> Rereads:
-        first, touched = self.phases[0], self.phases[phase].touched
+        first = self.phases[0]
+        touched = self.phases[phase].touched
         inputs = {position for position, (slot, _) in enumerate(first.given) if slot in touched}
         return Rereads(inputs, {position for position, own in enumerate(first.results) if own.slot in touched})
 
@@ -111,7 +114,9 @@ class ProgramCall:
     _kept: Lease | None = None
 
     def __init__(self, program: Program, table: Any, inputs: Sequence[Tensor]) -> None:
-        self._program, self._table, self._done = program, table, 0
+        self._program = program
+        self._table = table
+        self._done = 0
         self._kept = program.pool.take(program.kept)
         self._slots: Slots = [self._kept.memory, *[None] * (program.slots - 1)]
         table[KEPT] = self._kept.memory.data_ptr()
@@ -121,7 +126,9 @@ class ProgramCall:
         self._release()
 
     def _release(self) -> None:
-        kept, self._kept, self._slots = self._kept, None, []
+        kept = self._kept
+        self._kept = None
+        self._slots = []
         if kept is not None:
             self._program.pool.give(kept)
 
@@ -129,13 +136,18 @@ class ProgramCall:
         return number <= self._done and not self._program.repeats
 
     def __call__(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        phase, slots, table, self._done = self._program.phases[number], self._slots, self._table, number
+        phase = self._program.phases[number]
+        slots = self._slots
+        table = self._table
+        self._done = number
         for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
             slots[slot] = tensor = _conformed(tensor, form)
             table[slot] = tensor.data_ptr()
-        scratch, stopwatch = self._program.pool.take(phase.scratch), STOPWATCH.get()
+        scratch = self._program.pool.take(phase.scratch)
+        stopwatch = STOPWATCH.get()
         try:
-            slots[SCRATCH], table[SCRATCH] = scratch.memory, scratch.memory.data_ptr()
+            slots[SCRATCH] = scratch.memory
+            table[SCRATCH] = scratch.memory.data_ptr()
             for part in phase.parts:
                 if stopwatch is not None:
                     self._run_timed(part, stopwatch)
@@ -198,7 +210,8 @@ def _conformed(tensor: Tensor, form: Form) -> Tensor:
         raise RuntimeError(f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} was traced as {form}.")
     if form.matches(tensor.stride()) and is_in_memory(tensor):
         return tensor.as_strided(form.shape, form.strides)
-    distinct, twin = without_repeats(form.strides), form.blank()
+    distinct = without_repeats(form.strides)
+    twin = form.blank()
     twin[distinct].copy_(tensor[distinct])
     return twin
 

@@ -45,9 +45,11 @@ class Form(NamedTuple):
     @classmethod
     def ordered(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] = ()) -> "Form":
         """Without gaps or repeats, and with the axes in the order of these strides. By default row-major."""
-        strides, step = [0] * len(shape), 1
+        strides = [0] * len(shape)
+        step = 1
         for axis in sorted(range(len(shape)), key=lambda axis: ((like[axis] or math.inf) if like else 0, -axis)):
-            strides[axis], step = step, step * max(shape[axis], 1)
+            strides[axis] = step
+            step = step * max(shape[axis], 1)
         return cls(tuple(shape), tuple(strides), dtype)
 
     @classmethod

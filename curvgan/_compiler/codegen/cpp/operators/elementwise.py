@@ -138,7 +138,8 @@ def _glu(out: Builder, form: Form, x: Value, axis: int) -> Value:
 
 
 def _glu_backward(out: Builder, form: Form, grad: Value, x: Value, axis: int) -> Value:
-    first, second = partial(_half, 0, axis), partial(_half, 1, axis)
+    first = partial(_half, 0, axis)
+    second = partial(_half, 1, axis)
     gate = step("sigmoid_of({0})", out, viewed(x, second))
     for_gate = step("{0} * {1} * (1 - {2}) * {2}", out, grad, viewed(x, first), gate)
     return out.assembled(form, [(first, step("{0} * {1}", out, grad, gate)), (second, for_gate)])

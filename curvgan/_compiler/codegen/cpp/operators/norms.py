@@ -31,7 +31,8 @@ def _batch_norm_backward(
     """The first derivative on batch statistics. ``speed/batch_norm.py`` has the formula."""
     require(is_training and gamma is not None and x.dtype in FLOATS and g.dtype == x.dtype)
     require(gamma.dtype == mean.dtype == working_type(x.dtype))
-    axes, count = [0, *range(2, len(x.shape))], math.prod(x.shape) // x.shape[1]
+    axes = [0, *range(2, len(x.shape))]
+    count = math.prod(x.shape) // x.shape[1]
     channels = Form.ordered((x.shape[1],) + (1,) * (len(axes) - 1), gamma.dtype)
     gamma, mean, r = (out.reshaped(value, channels) for value in (gamma, mean, r))
     sum_g = out.summed(cast(g, gamma.dtype), axes)

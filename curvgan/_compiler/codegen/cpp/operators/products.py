@@ -31,7 +31,8 @@ def _contraction(out: Builder, form: Form, a: Value, b: Value) -> Value:
 
 
 def _matrix_product(out: Builder, form: Form, a: Value, b: Value) -> Value:
-    (rows, depth), columns = a.shape, b.shape[1]
+    (rows, depth) = a.shape
+    columns = b.shape[1]
     if 1 in (rows, columns) or depth <= 2:
         return _contraction(out, form, a, b)
     require(rows * depth * columns < _LARGE_PRODUCT)
@@ -42,8 +43,10 @@ def _matrix_product(out: Builder, form: Form, a: Value, b: Value) -> Value:
 
 
 def _batch_of_products(out: Builder, form: Form, a: Value, b: Value) -> Value:
-    (count, rows, depth), columns = a.shape, b.shape[2]
-    library, work = Library("matrix", working_type(form.dtype)), rows * depth * columns
+    (count, rows, depth) = a.shape
+    columns = b.shape[2]
+    library = Library("matrix", working_type(form.dtype))
+    work = rows * depth * columns
     require(form.dtype in FLOATS and work < _LARGE_IN_A_BATCH and library.load())
     if count > 1 and not any(view.strides[0] for view in views_in(b)):  # as a linear layer on a transposed input gives
         all_rows = out.reshaped(a, Form.ordered((1, count * rows, depth), a.dtype))
@@ -55,8 +58,10 @@ def _batch_of_products(out: Builder, form: Form, a: Value, b: Value) -> Value:
         turned = [viewed(own, lambda tensor: tensor.mT) for own in (b, a)]
         result = _batch_of_products(out, Form.ordered((count, columns, rows), form.dtype), *turned)
         return viewed(result, lambda tensor: tensor.mT)
-    left, right = out.stored(_widened(a)), out.stored(_widened(b))
-    product, flops = Form.ordered(form.shape, library.dtype).new(), 2 * count * work
+    left = out.stored(_widened(a))
+    right = out.stored(_widened(b))
+    product = Form.ordered(form.shape, library.dtype).new()
+    flops = 2 * count * work
     fields = rows, depth, columns, choice.threads_for(flops), *left.strides[1:], *right.strides[1:]
     title = f"matrix {shape(a.shape[count == 1 :])} by {shape(b.shape[1:])}"
     out.run(
@@ -98,7 +103,8 @@ def _convolution(
 
 def _operand(out: Builder, problem: Problem, place: int, given: Sequence[Value], dtype: torch.dtype) -> View:
     """The large image, the small one or the weight. Those that are ``given`` get zeros for the channels they lack."""
-    sizes, is_weight = (problem.large, problem.small, problem.weight)[place], place == 2
+    sizes = (problem.large, problem.small, problem.weight)[place]
+    is_weight = place == 2
     form = (Form.ordered if is_weight else Form.channels_last)(sizes, working_type(dtype))
     if place == problem.place:
         return form.new()

@@ -12,7 +12,8 @@ from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Formula, Value, c
 
 Axes = Sequence[int] | None  # none stands for all
 
-_NO_REDUCTION, _MEAN = 0, 1  # as the losses' schemas number them
+_NO_REDUCTION = 0
+_MEAN = 1  # as the losses' schemas number them
 
 
 def axes_of(x: Value, axes: Axes) -> list[int]:
@@ -54,15 +55,18 @@ def moments(out: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     corner = tuple(slice(1 if axis in axes else None) for axis in range(len(x.shape)))
     first = cast(viewed(x, lambda tensor: tensor[corner]), torch.float64)
     distance = step("{0} - {1}", out, cast(x, torch.float64), first)
-    shift, power = mean_over(out, distance, axes), mean_over(out, step("{0} * {0}", out, distance), axes)
-    variance, mean = step("{0} - {1} * {1}", out, power, shift), step("{0} + {1}", out, first, shift)
+    shift = mean_over(out, distance, axes)
+    power = mean_over(out, step("{0} * {0}", out, distance), axes)
+    variance = step("{0} - {1} * {1}", out, power, shift)
+    mean = step("{0} + {1}", out, first, shift)
     return cast(variance, working_type(x.dtype)), cast(mean, working_type(x.dtype))
 
 
 def _variance_and_mean(
     out: Builder, forms: Sequence[Form], x: Value, axes: Axes, correction: float | None, _keepdim: bool
 ) -> list[Value]:
-    count, fewer = math.prod(x.shape) // math.prod(forms[0].shape), 1 if correction is None else correction
+    count = math.prod(x.shape) // math.prod(forms[0].shape)
+    fewer = 1 if correction is None else correction
     require(count > fewer)
     variance, mean = moments(out, x, axes_of(x, axes))
     variance = step("{0} * {1}", out, variance, count / (count - fewer)) if fewer else variance

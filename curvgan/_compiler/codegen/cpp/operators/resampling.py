@@ -26,7 +26,7 @@ from curvgan._compiler.codegen.cpp.values import (
     views_in,
     working_type,
 )
-from curvgan._torch_internals import schema_names
+from curvgan._torch_internals.operators import schema_names
 
 _MOST_TAPS = 6  # of one pass over several axes
 
@@ -34,7 +34,8 @@ _MOST_TAPS = 6  # of one pass over several axes
 def _resampled(name: str, axes: int, out: Builder, form: Form, x: Value, *options: Any) -> Value:
     """An image without a batch, or a signal, gets axes of size 1 in front."""
     require(form.dtype in FLOATS and x.dtype == form.dtype)
-    dtype, operator = working_type(form.dtype), getattr(torch.ops.aten, name).default
+    dtype = working_type(form.dtype)
+    operator = getattr(torch.ops.aten, name).default
 
     def on_images(images: Tensor) -> Tensor:
         """An adjoint is also told the forward operator's input, or the shape of that."""
@@ -106,9 +107,11 @@ def _by_taps(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Value:
 
 def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: Origin) -> Routine:
     """The indices ``o`` run over the result, and ``i`` over the source."""
-    kind, axes = C_TYPES[working_type(target.dtype)], range(len(target.shape))
+    kind = C_TYPES[working_type(target.dtype)]
+    axes = range(len(target.shape))
     body = loops.Body(views := [target, *views_in(source)])
-    entry, lines = body.name(source), []
+    entry = body.name(source)
+    lines = []
     for axis, own in taps.items():
         for name, entries, table in (("places", "int32_t", own.places), ("weights", kind, own.weights)):
             numbers = ", ".join(map(repr, table.flatten().tolist()))
@@ -139,10 +142,13 @@ def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: Origi
 def _max_pool_backward(out: Builder, form: Form, grad: Value, _x: Value, *options: Any) -> Value:
     """Each gradient is added at the pixel that its index names."""
     require(len(form.shape) == 4 and form.dtype in FLOATS)
-    dtype, indices = working_type(form.dtype), options[-1]
+    dtype = working_type(form.dtype)
+    indices = options[-1]
     result = Form.channels_last(form.shape, dtype).new()
     sources = [out.stored(own, Form.channels_last(own.shape, own.dtype)) for own in (cast(grad, dtype), indices)]
-    channels, pixels, windows = form.shape[1], math.prod(form.shape[2:]), math.prod(grad.shape[2:])
+    channels = form.shape[1]
+    pixels = math.prod(form.shape[2:])
+    windows = math.prod(grad.shape[2:])
     lines = [
         loops.in_parallel() * (result.footprint >= loops.PARALLEL),
         f"{loops.counting('image', 0, form.shape[0])} {{ auto* sums = p0 + image * {pixels * channels};",

@@ -25,7 +25,8 @@ class Taps(NamedTuple):
     def compacted(self) -> "Taps":
         """With no more columns than the fullest row needs."""
         order = (self.weights == 0).argsort(dim=1, stable=True)[:, : max(int(self.weights.count_nonzero(1).max()), 1)]
-        places, weights = self.places.gather(1, order), self.weights.gather(1, order)
+        places = self.places.gather(1, order)
+        weights = self.weights.gather(1, order)
         return Taps(torch.where(weights != 0, places, places[:, :1]), weights)
 
     def applied(self, x: Tensor, axis: int) -> Tensor:
@@ -35,7 +36,8 @@ class Taps(NamedTuple):
 def taps_of(operator: Callable[[Tensor], Tensor], sides: Sequence[int], dtype: torch.dtype) -> list[Taps]:
     """``operator`` takes a stack of images with these sides. It is declined unless the taps do what it does."""
     noise = torch.rand(1, *sides, dtype=dtype, device="cpu", generator=torch.Generator().manual_seed(0))
-    expected, flat = operator(noise)[0], operator(torch.ones_like(noise))[0]
+    expected = operator(noise)[0]
+    flat = operator(torch.ones_like(noise))[0]
     anchor = [int(place) for place in torch.unravel_index(flat.abs().argmax(), flat.shape)]
     require(flat[tuple(anchor)])
     for period in _PERIODS:
@@ -54,7 +56,8 @@ def taps_of(operator: Callable[[Tensor], Tensor], sides: Sequence[int], dtype: t
 def _along(operator: Callable[[Tensor], Tensor], like: Tensor, axis: int, anchor: Sequence[int], period: int) -> Taps:
     """If each result meets a comb at one tooth only, that gives its weight, and a comb of rising teeth its place."""
     side = like.shape[1 + axis]
-    places, offsets = torch.arange(side, device="cpu"), torch.arange(min(period, side), device="cpu")[:, None]
+    places = torch.arange(side, device="cpu")
+    offsets = torch.arange(min(period, side), device="cpu")[:, None]
     combs = (places % period == offsets).to(like.dtype)
     probes = torch.cat([combs, combs * (places // period)])
     images = probes.view(len(probes), *(side if own == axis else 1 for own in range(like.dim() - 1)))

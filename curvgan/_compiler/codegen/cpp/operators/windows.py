@@ -52,7 +52,8 @@ def _embedded(window: Any, out: Builder, form: Form, part: Value, _shape: object
 def padded(out: Builder, form: Form, x: Value, amounts: Sequence[int], number: float) -> Value:
     """A negative amount cuts entries off."""
     require(form.dtype in FLOATS)
-    kept, inside = [slice(None)] * len(x.shape), [slice(None)] * len(x.shape)
+    kept = [slice(None)] * len(x.shape)
+    inside = [slice(None)] * len(x.shape)
     borders = []
     for axis, before, after in zip(reversed(range(len(x.shape))), amounts[::2], amounts[1::2], strict=False):
         require(max(-before, 0) + max(-after, 0) < x.shape[axis])

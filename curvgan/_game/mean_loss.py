@@ -1,0 +1,268 @@
+"""Evaluates a game's loss at fixed weights, and averages its derivatives over microbatches and ranks."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from curvgan._backends import FIRST_ORDER, BackendChoice, resolve
+from curvgan._backends.protocol import Derivatives, Fusing
+from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._evaluation.closure import Evaluation
+from curvgan._game import outputs
+from curvgan._game.batches import Loss
+from curvgan._game.connections import Connections
+from curvgan._game.definition import GameDefinition
+from curvgan._game.flat import Flat, Formula, Names, Task
+from curvgan._game.players import Roster
+from curvgan._ranks import Ranks
+from curvgan._rules.marks import Kind, Mark
+from curvgan._state.snapshot import Fingerprint, Snapshot
+
+
+class _Evaluated(NamedTuple):
+    """What one call of the loss, on one microbatch, has given."""
+
+    evaluation: Evaluation
+    losses: dict[str, Tensor]  # A player whose loss was None is left out.
+    aux: object
+
+
+class MeanLoss:
+    """The mean of a game's losses over all microbatches and all ranks, at the weights that the players have now.
+
+    The constructor calls the loss. With one batch the graph is kept, and serves every later derivative. With several,
+    only one graph exists at a time, so each product calls the loss again on each microbatch.
+
+    Args:
+        turn: The players whose gradients will be asked for. If it is empty, those are all of them.
+        snapshot: The state to go back to if the evaluation fails.
+        roster: The players' trainable parameters, if the caller has listed them already.
+        is_checked: Whether to refuse a loss that is not finite, and to record the weights for a later comparison.
+    """
+
+    def __init__(
+        self,
+        game: GameDefinition,
+        loss: Loss,
+        backend: BackendChoice | None,
+        turn: Sequence[str],
+        snapshot: Snapshot | None,
+        roster: Roster | None,
+        is_checked: bool,
+    ) -> None:
+        self.players = game.players
+        self.members = game.members
+        self.maximize = game.maximize
+        self.roster = roster or game.members.roster()
+        self.layout = self.roster.layout
+        self._loss = loss
+        self._backend = resolve(game.backend if backend is None else backend)
+        self._turn = tuple(turn)
+        self._is_checked = is_checked
+        self.ranks = Ranks(self.layout.device, enabled=game.distributed)
+        self._start = snapshot or Snapshot(game.members.modules, self.layout.device if loss.several else None)
+        self.products = 0
+        self.dtypes = {self.layout.dtype}
+        self.marks: list[Mark] = []
+        # These are the derivatives of the microbatch that was evaluated last.
+        self.derivatives: Derivatives | Fusing | None = None
+        # A gradient is kept only if getting it again would take another pass or another exchange between ranks.
+        self._kept_gradients: dict[Names, Tensor] = {}
+        self._handed_on: dict[Names, Tensor] = {}
+        self._part_losses: list[dict[str, Tensor]] = []
+        self._is_open = True
+        try:
+            with self.ranks.together():
+                mean_gradient = self._evaluate_all()
+            self._join_ranks(mean_gradient)
+        except BaseException:
+            self.close()
+            self._start.restore()
+            raise
+
+    @property
+    def is_one_batch(self) -> bool:
+        return len(self._loss.parts) == 1
+
+    def close(self) -> None:
+        self._is_open = False
+        self.derivatives = None
+        self._kept_gradients = {}
+        self._handed_on = {}
+
+    def require_open(self) -> None:
+        if not self._is_open:
+            raise CurvganError(
+                "This point is closed and its graphs are freed. Use it and its operators inside the "
+                "`with game.linearize(...)` block, or linearize again."
+            )
+
+    def open_derivatives(self) -> Derivatives | Fusing:
+        self.require_open()
+        assert self.derivatives is not None
+        return self.derivatives
+
+    def gradient(self, players: Names) -> Tensor:
+        """Return these players' own gradients as one flat vector, which the caller may write into."""
+        self.require_open()
+        handed_on = self._handed_on
+        self._handed_on = {}
+        if players in handed_on:
+            return handed_on[players]
+        for known, flat in self._kept_gradients.items():
+            if set(players) <= set(known):
+                return torch.cat([self.layout.parts(flat, known)[player] for player in players])
+        gradient = self.mean(Flat.gradient, (players,))
+        if self.ranks.size > 1 or self._backend.name == FIRST_ORDER.name:
+            self._kept_gradients[players] = gradient.clone()
+        return gradient
+
+    def hand_on(self, players: Names, gradient: Tensor) -> None:
+        """Let the next call of ``gradient`` return this very tensor, if it asks for these players."""
+        self._handed_on = {players: gradient}
+
+    def mean(self, formula: Formula, settings: tuple[object, ...], *tensors: Tensor) -> Tensor:
+        """Average the tensor ``formula(flat, *settings, *tensors)`` over the microbatches and the ranks."""
+        self.require_open()
+        compute = partial(self._writable_result, formula, settings, *tensors)
+        return self.ranks.average(compute if self.is_one_batch else partial(self._mean_over_microbatches, compute))
+
+    def run(self, formula: Formula, settings: tuple[object, ...], *tensors: Tensor) -> list[Tensor]:
+        """Return ``formula(flat, *settings, *tensors)`` for this rank's current microbatch alone."""
+        derivatives = self.open_derivatives()
+        task = Task(formula, settings, self.layout, self.maximize, torch.float16 in self.dtypes)
+        found = derivatives.run(task, tensors) if isinstance(derivatives, Fusing) else task(derivatives, tensors)
+        *results, products, empty = found
+        self.products += products
+        for rows, columns in empty:
+            self.connections.note_empty(rows, columns)
+        return results
+
+    def require_finite_losses(self) -> None:
+        for player, loss in self.losses.items():
+            if not loss.isfinite():
+                raise NotFiniteError(
+                    f"The loss of {player!r} is not finite ({float(loss)}). Look for NaN or infinity in the batch "
+                    "and the weights, and for a log or a division at zero; compute losses from logits."
+                )
+
+    def why_not_finite(self) -> str | None:
+        """Explain a derivative that is not finite, if the evaluation has met a known cause."""
+        for mark in self.marks:
+            if mark.kind is Kind.SINGULAR and mark.when:
+                return (
+                    f"{mark.text} is taken of an exact zero, where its derivatives are infinite. Add a small number to "
+                    "its base, or mask the zeros before the power."
+                )
+        if self.layout.dtype == torch.float16:
+            return (
+                "The weights are float16, in which squared gradients and an optimizer's eps round to zero. Keep them "
+                "in float32, and run the loss under torch.autocast."
+            )
+        return None
+
+    def _writable_result(self, formula: Formula, settings: tuple[object, ...], *tensors: Tensor) -> Tensor:
+        (result,) = self.run(formula, settings, *tensors)
+        # Compiled code keeps a result that depends on no argument, and returns the same tensor each time.
+        return result.clone() if isinstance(self.derivatives, Fusing) and not tensors else result
+
+    def _evaluate(self, part: Callable[[], object]) -> _Evaluated:
+        """Call the loss on one microbatch, whose derivatives then replace those of the one before."""
+        returned: list[tuple[list[Tensor | None], object]] = []
+        dtype = self._loss.autocast
+        device = self.layout.device
+
+        def closure() -> list[Tensor]:
+            with torch.autocast(device.type, dtype) if dtype else nullcontext():
+                returned[:] = [outputs.read(part(), self.players, self.maximize, may_skip=bool(self._turn))]
+            scalars, _ = returned[0]
+            return [torch.zeros((), device=device) if scalar is None else scalar for scalar in scalars]
+
+        self.derivatives = None
+        evaluation = Evaluation(closure, self.layout.parameters, self._start, self.roster.names)
+        self.derivatives = self._backend.run(evaluation, self._backend.rules)
+        scalars, aux = returned.pop()
+        # A zero-sum game has one scalar, which serves both players.
+        present = ((p, scalar.detach()) for p, scalar in zip(self.players, cycle(scalars)) if scalar is not None)
+        losses = {player: -loss if player == self.maximize else loss.clone() for player, loss in present}
+        return _Evaluated(evaluation, losses, aux)
+
+    def _evaluate_all(self) -> Tensor | None:
+        """Call the loss on each microbatch. If there are several, return their mean gradient, as no graph is kept."""
+        reach: dict[str, set[int]] = {player: set() for player in self.players}
+        called: set[int] = set()
+        extras = []
+        total = None
+        for part, weight in zip(self._loss.parts, self._loss.weights, strict=True):
+            evaluation, losses, aux = self._evaluate(part)
+            if self._part_losses and losses.keys() != self._part_losses[0].keys():
+                raise CurvganError("A player's loss is None for some microbatches only. Skip a turn for all or none.")
+            self._part_losses.append(losses)
+            extras.append(aux)
+            called |= evaluation.called
+            self.dtypes |= evaluation.dtypes
+            self.marks += evaluation.marks
+            for player, reached in zip(self.players, cycle(evaluation.reach)):
+                reach[player] |= reached
+            del evaluation
+            self._wanted = tuple(player for player in self._turn or self.players if player in losses)
+            if not self.is_one_batch and self._wanted:
+                gradient = self._writable_result(Flat.gradient, (self._wanted,))
+                self.derivatives = None
+                total = gradient.mul_(weight) if total is None else total.add_(gradient, alpha=weight)
+        self.losses = losses if self.is_one_batch else {player: self._mean_value(player) for player in losses}
+        self.aux: Any = extras if self._loss.several and any(aux is not None for aux in extras) else extras[0]
+        if self._is_checked:
+            self.require_finite_losses()
+        self.members.require_current(self.roster)
+        self.connections = Connections(self.layout, reach)
+        self.connections.vet_calls(self.members, called, self._wanted)
+        return None if total is None else total.div_(sum(self._loss.weights))
+
+    def _mean_value(self, player: str) -> Tensor:
+        terms = [weight * own[player] for weight, own in zip(self._loss.weights, self._part_losses, strict=True)]
+        return torch.stack(terms).sum() / sum(self._loss.weights)
+
+    def _mean_over_microbatches(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Evaluate each microbatch again, from the same buffers and random state, and average what is computed."""
+        total: Tensor | int = 0
+        products_before = self.products
+        with Snapshot(self.members.modules, self.layout.device):
+            self._start.restore()
+            for part, weight, expected in zip(self._loss.parts, self._loss.weights, self._part_losses, strict=True):
+                self.products = products_before  # A product counts once, however many microbatches it takes.
+                for player, loss in self._evaluate(part).losses.items():
+                    if (loss - expected[player]).abs() > 1000 * torch.finfo(loss.dtype).eps * (1 + loss.abs()):
+                        raise CurvganError(
+                            "The loss of a microbatch changed when it was called again for a product. Draw from "
+                            "PyTorch's generators, keep state in buffers, and take data and counters from the batch."
+                        )
+                result = compute()
+                self.derivatives = None
+                total = result.mul_(weight).add_(total)
+        return result.div_(sum(self._loss.weights))
+
+    def _join_ranks(self, gradient: Tensor | None) -> None:
+        """Make sure that all ranks are at the same point, and average the losses and the gradient over them."""
+        if self._is_checked or self.ranks.size > 1:
+            self.fingerprint = Fingerprint(self.layout.parameters)
+        if self.ranks.size > 1:
+            present = torch.tensor([player in self.losses for player in self.players], device=self.layout.device)
+            if not self.ranks.agree(self.fingerprint.checksum):
+                raise CurvganError(
+                    "The ranks hold different weights, so their derivatives cannot be averaged. Build the models from "
+                    "one seed, or create the optimizer first, which copies rank 0's. For separate games pass "
+                    "distributed=False."
+                )
+            if self._turn and not self.ranks.agree(present.long()):
+                raise CurvganError("A player's loss is None on some ranks only. Skip a turn on all or none.")
+            if self.losses:
+                means = self.ranks.average(lambda: torch.stack(list(self.losses.values())))
+                self.losses = dict(zip(self.losses, means, strict=True))
+        if gradient is not None:
+            self._kept_gradients[self._wanted] = self.ranks.average(lambda: gradient)

@@ -1,0 +1,119 @@
+"""The kind of linearization that curvgan's own optimizers and tools use."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from curvgan._backends.eager import Eager
+from curvgan._backends.protocol import Derivatives, Fusing
+from curvgan._game.connections import Connections
+from curvgan._game.flat import Flat, Names, Pattern
+from curvgan._game.linearization import Linearization
+from curvgan._layout import Layout
+from curvgan._ranks import Ranks
+from curvgan._rules.marks import Mark
+from curvgan.linalg._solvers import length
+
+
+class Point(Linearization):
+    """A linearization that does not check its results, and that shows its inner state.
+
+    Each check waits for the device. An optimizer owns its point and checks the whole step once, so it can skip them.
+    """
+
+    _checking = False
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._mean_loss.ranks
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def connections(self) -> Connections:
+        return self._mean_loss.connections
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """The dtypes of the parameters, and of the results that are differentiated."""
+        return self._mean_loss.dtypes
+
+    @property
+    def derivatives(self) -> Derivatives:
+        derivatives = self._mean_loss.open_derivatives()
+        assert not isinstance(derivatives, Fusing)
+        return derivatives
+
+    @property
+    def marks(self) -> list[Mark]:
+        return self._mean_loss.marks
+
+    def require_finite_losses(self) -> None:
+        self._mean_loss.require_finite_losses()
+
+    def cause(self) -> str | None:
+        """Explain a derivative that is not finite, if the cause is known."""
+        return self._mean_loss.why_not_finite()
+
+    def gradients(self, players: Sequence[str]) -> Tensor:
+        return self._mean_loss.gradient(tuple(players))
+
+    def gradient_lengths(self, players: Names) -> Sequence[Tensor]:
+        """Return the norm of each player's gradient. The next request for that gradient gets it without a copy."""
+        if self._fuses:
+            gradient, *lengths = self._mean_loss.run(_measured_gradient, (players,))
+        else:
+            gradient = self._mean_loss.gradient(players)
+            lengths = [*map(length, self._layout.parts(gradient, players).values())]
+        self._mean_loss.hand_on(players, gradient)
+        return lengths
+
+    def fused(
+        self, formula: Callable[..., Sequence[Tensor]], settings: tuple[object, ...], *tensors: Tensor
+    ) -> Sequence[Tensor]:
+        return self._mean_loss.run(formula, settings, *tensors) if self._fuses else formula(self, *settings, *tensors)
+
+    @property
+    def _fuses(self) -> bool:
+        """Whether a formula can be compiled whole. It cannot if its products must be averaged along the way."""
+        mean_loss = self._mean_loss
+        return isinstance(mean_loss.derivatives, Fusing) and mean_loss.is_one_batch and mean_loss.ranks.size == 1
+
+    def expect_one_pass(self) -> None:
+        """Let the next product free the graph as it goes, which saves memory.
+
+        A microbatch keeps its graph, since the loss may store a part of it for the next microbatch.
+        """
+        derivatives = self._mean_loss.derivatives
+        if isinstance(derivatives, Eager) and self._mean_loss.is_one_batch:
+            derivatives.is_last_pass = True
+
+    def prepare(self, pattern: Pattern) -> None:
+        """Do now the work that the first product with these blocks would do for all later ones."""
+        mean_loss = self._mean_loss
+        if mean_loss.is_one_batch and not isinstance(mean_loss.derivatives, Fusing):
+            Flat(self.derivatives, self._layout, mean_loss.maximize, is_half=False).prepare(pattern)
+
+    def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:
+        return compute()
+
+
+def fused(
+    point: Linearization, formula: Callable[..., Sequence[Tensor]], settings: tuple[object, ...], *tensors: Tensor
+) -> Sequence[Tensor]:
+    """Return ``formula(point, *settings, *tensors)``. In a compiled step, the whole formula is one piece of code.
+
+    The formula must read nothing but its arguments, and write nothing. When it is compiled it gets a ``Flat`` in the
+    point's place, so it may use only what both offer: ``split``, and ``block``, whose result it must call.
+    """
+    if isinstance(point, Point):
+        return point.fused(formula, settings, *tensors)
+    return formula(point, *settings, *tensors)
+
+
+def _measured_gradient(flat: Flat, players: Names) -> list[Tensor]:
+    gradient = flat.gradient(players)
+    return [gradient, *map(length, flat.split(gradient, players).values())]

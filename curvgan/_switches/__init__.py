@@ -1,0 +1,1 @@
+"""Changes PyTorch's global switches for a while, and always puts them back."""

@@ -1,0 +1,47 @@
+"""Cleaning up after Ctrl-C, which can land in the middle of a context manager."""
+
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from curvgan._switches.shared import current_holds, release_holds_since
+from curvgan._torch_internals.threads import thread_settings
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Ctrl-C can land between a context's entry and its block, or in its exit. This then does what that left undone."""
+
+    @wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        restore = thread_settings()
+        held = current_holds()
+        earlier = sys.exception()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as last:
+            # A context that was cut short may raise an error of its own on exit, which then hides the interrupt.
+            errors = list(_chain(last, earlier))
+            if (interrupt := next((e for e in errors if isinstance(e, KeyboardInterrupt)), None)) is None:
+                errors.clear()  # or this frame and the error would keep each other, and the graphs, alive
+                raise
+            # The frames keep half-entered contexts alive, which would otherwise exit at some later time.
+            for error in errors:
+                traceback.clear_frames(error.__traceback__)
+            gc.collect()
+            restore()
+            release_holds_since(held)
+            raise interrupt from None
+
+    return guarded
+
+
+def _chain(error: BaseException | None, until: BaseException | None) -> Iterator[BaseException]:
+    while error is not None and error is not until:
+        yield error
+        error = error.__context__

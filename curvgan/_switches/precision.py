@@ -1,0 +1,50 @@
+"""The flags that decide how precise PyTorch's kernels are, and which kernels run."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from curvgan._switches.shared import SharedSetting
+
+
+def _precision_flags() -> list[Any]:
+    backends: Any = torch.backends
+    return [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
+
+
+def _read_precision() -> tuple[Any, list[str]]:
+    """PyTorch has an older and a newer set of flags, and reading the older raises once the two disagree."""
+    older = None
+    with suppress(RuntimeError):
+        older = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    return older, [flag.fp32_precision for flag in _precision_flags()]
+
+
+def _write_precision(state: tuple[Any, list[str]] | None) -> None:
+    """``None`` is full precision. The older flags are kept in agreement where they are, and else left alone."""
+    older, newer = state or (_read_precision()[0] and (False, "highest"), ["ieee"] * len(_precision_flags()))
+    if older is not None:
+        torch.backends.cudnn.allow_tf32 = older[0]
+        torch.set_float32_matmul_precision(older[1])
+    for flag, value in zip(_precision_flags(), newer, strict=True):
+        flag.fp32_precision = "none"  # so that a value which was inherited goes on being so
+        if flag.fp32_precision != value:
+            flag.fp32_precision = value
+
+
+# TF32 alone moves a product by several per cent, and turns a small difference into noise.
+FULL_PRECISION = SharedSetting(_read_precision, _write_precision, None)
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """The switches that compiled code and captured graphs take as constant."""
+    cudnn = torch.backends.cudnn
+    precisions = (flag.fp32_precision for flag in _precision_flags())
+    return (
+        *precisions,
+        torch.are_deterministic_algorithms_enabled(),
+        cudnn.deterministic,
+        cudnn.benchmark,
+        cudnn.enabled,
+    )

@@ -1,0 +1,100 @@
+"""The autograd engine: the backward pass that is running, and the nodes of its graph."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+_SPECTRA = {
+    "LinalgSvdBackward0": "_saved_S",
+    "LinalgEighBackward0": "_saved_eigenvalues",
+    "LinalgEigBackward0": "_saved_eigenvalues",
+}
+
+
+def engine_needs(node: Node) -> bool:
+    """Whether the running backward pass will use a gradient sent to this non-leaf node."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def in_backward() -> bool:
+    return backward_pass_number() != -1
+
+
+def saved_spectrum(node: Any) -> Tensor | None:
+    """The singular values or eigenvalues that a decomposition's node holds."""
+    name = _SPECTRA.get(node.name())
+    return None if name is None else getattr(node, name).detach()
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has ``retain_graph``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_pass_number() -> int:
+    """Tells the running backward pass from every other."""
+    return torch._C._current_graph_task_id()
+
+
+def reaches_every_leaf() -> bool:
+    """Whether the running backward pass is a plain ``backward()``, which names no inputs."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def node_output_forms(node: Any) -> Sequence[Any]:
+    """The ``shape``, ``dtype`` and ``device`` of each gradient that this node takes."""
+    return node._input_metadata
+
+
+def running_autograd_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+@contextmanager
+def around_each_backward(handler: Callable[[Callable[[], Any], Any, Any, bool], Any]) -> Iterator[None]:
+    """For this thread's ``backward`` and ``grad``, with no function mode, under which nothing would be compiled.
+
+    The handler gets a function that runs the pass, its outputs, their seeds, and whether it creates a graph.
+    """
+    owner: Any = torch.autograd
+    run = owner._engine_run_backward
+    thread = threading.get_ident()
+
+    def handled(outputs: Any, seeds: Any, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        work = partial(run, outputs, seeds, retain_graph, create_graph, *args, **kwargs)
+        return handler(work, outputs, seeds, create_graph) if threading.get_ident() == thread else work()
+
+    owner._engine_run_backward = handled
+    try:
+        yield
+    finally:
+        owner._engine_run_backward = run
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def set_node_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, the engine runs the one with the highest number first."""
+    node._set_sequence_nr(number)
+
+
+def saved_weight(node: Any) -> Tensor:
+    """The weight that a stock convolution's node holds."""
+    return node._saved_weight

@@ -1,0 +1,85 @@
+"""The stacks of function modes and dispatch modes, which intercept PyTorch's calls."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Entry = tuple[Any, str]  # a function's owner and its name there
+# What a function mode sees when a block such as ``no_grad`` begins or ends.
+SET_GRAD_MODE: Any = torch._C._set_grad_enabled
+
+
+def dispatch_mode() -> Any:
+    return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def are_function_modes_off() -> bool:
+    return torch._C._is_torch_function_all_disabled()
+
+
+def with_function_modes() -> Any:
+    """Undoes ``without_function_modes`` for a block."""
+    return torch._C._EnableTorchFunction()
+
+
+def in_trace() -> bool:
+    """Whether ``make_fx`` is recording."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def has_operator_modes() -> bool:
+    """Whether something watches each ATen operator, as a counter of operations does."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def overriding_subclass(tensor: Tensor) -> bool:
+    """Whether this tensor's own ``__torch_function__`` has yet to see the running call."""
+    overridden = type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
+    return overridden and torch._C._is_torch_function_enabled()
+
+
+def function_modes() -> list[Any]:
+    """This thread's, from the outermost. A mode is not among them while it handles a call."""
+    return [torch._C._get_function_stack_at(depth) for depth in range(torch._C._len_torch_function_stack())]
+
+
+def is_device_context(mode: object) -> bool:
+    """Whether this is the function mode behind ``with torch.device(...)`` and ``torch.set_default_device``."""
+    return type(mode).__module__ == "torch.utils._device"
+
+
+def replace_function_modes(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def without_subclass_overrides() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_innermost_mode() -> Any:
+    """As while that function mode handles a call."""
+    return torch.overrides._pop_mode_temporarily()
+
+
+def unannounced_entries() -> tuple[list[Entry], list[Entry]]:
+    """The functions through which a tensor gets into C++ without a function mode's notice.
+
+    They are those before a ``torch.func`` transform wraps its inputs, and those that ``DistributedDataParallel`` runs
+    around its module.
+    """
+    transforms, vmap = (importlib.import_module(f"torch._functorch.{name}") for name in ("eager_transforms", "vmap"))
+    nestings = [(transforms, f"{name}_increment_nesting") for name in ("grad", "jvp", "_func")]
+    return (
+        [*nestings, (vmap, "vmap_increment_nesting")],
+        [(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")],
+    )

@@ -1,0 +1,63 @@
+"""How an ``nn.Module`` is called, and where it keeps its members."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MODULE_PLUMBING = frozenset([*(name for name in vars(torch.nn.Module()) if name.startswith("_")), "_call_impl"])
+
+
+def replace_module_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Calling the module then calls this, with the same arguments. Copies and pickles of the module keep it."""
+    vars(module).pop("_compiled_call_impl", None)  # which Module.compile sets
+    vars(module)["_call_impl"] = call
+
+
+def module_call_of(module: torch.nn.Module) -> Any:
+    """What ``replace_module_call`` has put there, or ``None``."""
+    return vars(module).get("_call_impl")
+
+
+def calling_module(call: object) -> torch.nn.Module:
+    """The innermost running module that was given this ``call``. PyTorch passes only the arguments on."""
+    frame = sys._getframe(1)
+    while True:
+        if isinstance(module := frame.f_locals.get("self"), torch.nn.Module) and module_call_of(module) is call:
+            return module
+        frame = frame.f_back  # type: ignore[assignment]
+
+
+def is_batch_norms_counter(tensor: Tensor) -> bool:
+    """Whether the innermost running module counts its batches in this tensor, and does not read the count."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "forward":
+            module = frame.f_locals.get("self")
+            is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.momentum is not None
+            return is_norm and module.num_batches_tracked is tensor  # type: ignore[union-attr]
+    return False
+
+
+def plain_module_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its ``forward`` with all hooks."""
+    return type(module)._call_impl.__get__(module)
+
+
+def families_of(modules: Iterable[torch.nn.Module]) -> Iterator[dict[Any, Any]]:
+    """The very dicts in which modules hold their children and their parameters."""
+    return chain.from_iterable(map(attrgetter("_modules", "_parameters"), modules))
+
+
+def registries(modules: Iterable[torch.nn.Module], kind: str) -> list[dict[Any, Any]]:
+    """The very dicts in which modules hold their own "parameters", "buffers", "modules" or a kind of hooks."""
+    return list(map(attrgetter(f"_{kind}"), modules))
+
+
+def is_module_plumbing(name: object) -> bool:
+    """Whether every module has this private attribute, or a compiled one has it."""
+    return name in _MODULE_PLUMBING

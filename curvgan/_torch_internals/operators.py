@@ -1,0 +1,68 @@
+"""Private ATen operators, and what an operator's schema declares."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvgan._torch_internals.trees import tensors_in
+
+fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
+
+
+def native_norms() -> list[Any]:
+    names = "native_batch_norm", "native_layer_norm", "_native_batch_norm_legit", "_batch_norm_with_update"
+    return [getattr(owner, name) for owner in (torch, torch.ops.aten) for name in names if hasattr(owner, name)]
+
+
+def batch_norm_with_statistics(*args: Any, momentum: float, eps: float) -> tuple[Tensor, ...]:
+    """By the kernel that ``F.batch_norm`` would choose, such as cuDNN's: the result, mean and ``1 / deviation``."""
+    kernel: Any = torch._batch_norm_impl_index
+    return kernel(*args, True, momentum, eps, torch.backends.cudnn.enabled)[:3]
+
+
+def weight_norm_with_norms(v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """By the fused kernel, for filters along the first axis."""
+    return torch._weight_norm_interface(v, g, 0)
+
+
+def weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
+    """Of that kernel. They have no right derivative themselves."""
+    return torch.ops.aten._weight_norm_interface_backward(gradient.contiguous(), v, g, norms, 0)
+
+
+def reads_a_number(op: Any) -> bool:
+    """Whether this is the ATen operator behind ``.item()``."""
+    return op is torch.ops.aten._local_scalar_dense.default
+
+
+def is_a_cast(op: Any) -> bool:
+    """Whether this is the ATen operator behind ``.to()`` and ``.float()``."""
+    return op is torch.ops.aten._to_copy.default
+
+
+def is_view_operator(op: Any) -> bool:
+    return op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+def flop_formula(op: Any) -> Any:
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(op.overloadpacket)
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    """The arguments that an ATen operator's schema declares as changed in place."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield from tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
+
+
+def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All of an ATen operator's, in its schema's order and with the defaults."""
+    return [*args, *(kwargs.get(own.name, own.default_value) for own in op._schema.arguments[len(args) :])]
+
+
+def schema_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]

@@ -1,0 +1,70 @@
+"""A tensor's private state, and operations on whole lists of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# On lists of tensors, in one call and on a GPU in a few kernels.
+copy_each: Any = torch._foreach_copy_
+add_to_each: Any = torch._foreach_add_
+# Descriptors, whose __get__ and __set__ are the functions that a mode sees.
+DATA: Any = Tensor.data
+REQUIRES_GRAD: Any = Tensor.requires_grad
+GRAD_FN: Any = Tensor.grad_fn
+
+
+def blank_subclass(
+    kind: type[Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> Any:
+    """A tensor of this class that has no memory. Operators on it go to the class's ``__torch_dispatch__``."""
+    blank = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)
+    torch._C._set_throw_on_mutable_data_ptr(blank)
+    return blank
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Each Python object takes the other's class, memory and history. Their Python attributes stay where they are."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """Differs between tensors that differ in layout, in a noted sign or conjugate, or in being made for inference."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def views_by_their_operators() -> Any:
+    """In this block autograd follows a write into a view through the operators that made it, and not its strides."""
+    return torch.autograd.grad_mode._force_original_view_tracking(True)
+
+
+def is_autograd_view(tensor: Tensor) -> bool:
+    """Whether a change in place to this tensor enters the history of the one whose memory it shares."""
+    return tensor._is_view()
+
+
+def base_of(view: Any) -> Tensor:
+    """The tensor whose memory an autograd view shares."""
+    return view._base
+
+
+def version(tensor: Tensor) -> int:
+    """The count of in-place changes that autograd has seen."""
+    return tensor._version
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """Dense tensors, joined in one call. A single one gives a view."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflattened(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views in the shapes of these tensors, made in one call."""
+    return torch._utils._unflatten_dense_tensors(flat, like)

@@ -1,0 +1,38 @@
+"""The state of ``torch.func`` transforms and of forward-mode differentiation."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_jvp_lock = threading.Lock()
+_jvp_turn = 0  # odd while one runs
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform or a forward-mode level is active."""
+    return torch._C._are_functorch_transforms_active() or in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    """PyTorch keeps one level for the whole process, so one that ``jvp`` opened in any thread does not count."""
+    turn = _jvp_turn
+    return torch.autograd.forward_ad._current_level >= 0 and turn % 2 == 0 and turn == _jvp_turn
+
+
+def jvp(*args: Any, **kwargs: Any) -> Any:
+    """``torch.func.jvp``, which two threads must not run at once."""
+    global _jvp_turn
+    with _jvp_lock:
+        try:
+            _jvp_turn |= 1
+            return torch.func.jvp(*args, **kwargs)
+        finally:
+            _jvp_turn += _jvp_turn % 2
+
+
+def is_batched(*tensors: Tensor | None) -> bool:
+    """Whether a backward pass runs under either ``vmap``. Custom Functions lose their graph there."""
+    legacy = torch._C._functorch.is_legacy_batchedtensor
+    return torch._C._are_functorch_transforms_active() or any(t is not None and legacy(t) for t in tensors)
