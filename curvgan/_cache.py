@@ -1,4 +1,4 @@
-"""What one process has worked out and the next may reuse."""
+"""The cache on disk, which holds what one process has worked out so that the next can reuse it."""
 
 import hashlib
 import os
@@ -17,13 +17,14 @@ from curvgan._toolchain import Compiler, NoCompilerError, compiler
 _DIGEST = 16
 
 
-# The folder of this package whose code each kind of entry follows from. A library's key holds all its code.
+# Each kind of entry is invalid once the code in this folder of the package changes. A library needs no folder, since
+# its key holds all of its code.
 _DEPENDS_ON = {"library": None, "kernel": "_kernels", "statistics": "_scores"}
 
 
 @cache
 def _installation(kind: str, built_by: Compiler | None) -> bytes:
-    """Changes with PyTorch, the compiler, the processor's kind, and any line of the code that makes such entries."""
+    """Return a digest that changes with PyTorch, the compiler, the processor's kind, and the code that makes entries."""
     folder = _DEPENDS_ON.get(kind, ".")
     files = [] if folder is None else (Path(__file__).parent / folder).rglob("*")
     sources = sorted(path for path in files if path.suffix in (".py", ".cpp", ".h"))
@@ -45,7 +46,7 @@ def _place(kind: str, key: object) -> Path:
 
 
 def read(kind: str, key: object) -> bytes | None:
-    """An entry counts as missing if it is damaged, or if another user may have written it."""
+    """Return an entry, or ``None`` if it is missing or damaged, or if another user may have written it."""
     with suppress(OSError), _place(kind, key).open("rb") as file:
         stored = file.read()
         if is_private(os.fstat(file.fileno())) and stored[:_DIGEST] == _digest(stored[_DIGEST:]):
@@ -54,7 +55,7 @@ def read(kind: str, key: object) -> bytes | None:
 
 
 def write(kind: str, key: object, content: bytes) -> None:
-    """A cache that cannot be written costs time only."""
+    """Store an entry. A failure is ignored, since it only costs a later process some time."""
     with suppress(OSError):
         place = _place(kind, key)
         with tempfile.NamedTemporaryFile(dir=place.parent, delete=False) as file:
@@ -63,7 +64,7 @@ def write(kind: str, key: object, content: bytes) -> None:
 
 
 def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
-    """If another process finishes first, its answer holds."""
+    """Return an entry, and make it if it is missing. If another process finishes first, its answer is used."""
     if (content := read(kind, key)) is None:
         own = make()
         write(kind, key, content := read(kind, key) or own)

@@ -1,4 +1,4 @@
-"""Copies of many tensors at once. On a GPU each kind of tensor then takes one launch, and not each tensor."""
+"""Copies many tensors at once, so that on a GPU each dtype takes one launch and not each tensor."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ from curvgan._torch_internals.tensors import copy_each
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """No target may overlap a source. Pairs are sorted, since one odd pair puts a list on PyTorch's slow path."""
+    """Copy each source into its target.
+
+    No target may overlap a source. The pairs are grouped by kind, since one odd pair would put a whole list on
+    PyTorch's slow path.
+    """
     kinds: defaultdict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
         if _are_twins(target, source):
@@ -21,11 +25,12 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             target.copy_(source)
     for own_targets, own_sources in kinds.values():
         copy_each(own_targets, own_sources)
-        torch.autograd.graph.increment_version(own_targets)  # which that call leaves out under a dispatch mode
+        # Under a dispatch mode, the call above does not count these changes.
+        torch.autograd.graph.increment_version(own_targets)
 
 
 def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """As ``clone`` on each, for tensors without a history."""
+    """Do what ``clone`` does for each tensor. They must have no history."""
     copies = list(map(torch.empty_like, tensors))
     copy_all(copies, tensors)
     return copies

@@ -14,11 +14,24 @@ _BETWEEN = str(Path(__file__).parent), str(Path(torch.__file__).parent), context
 
 
 class CurvganError(Exception):
-    """Base of every error that curvgan raises on purpose. The message names the cause and the fix."""
+    """The base of every error that curvgan raises on purpose. Its message names the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     game.parameters("critic")
+        ... except curvgan.CurvganError as error:
+        ...     print(error)
+        Unknown player 'critic'. Name one of 'G', 'D'.
+    """
 
 
 class CurvganWarning(UserWarning):
-    """Base of every warning that curvgan gives."""
+    """The base of every warning that curvgan gives.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", curvgan.CurvganWarning)
+    """
 
 
 class DisagreementWarning(CurvganWarning):
@@ -26,7 +39,7 @@ class DisagreementWarning(CurvganWarning):
 
 
 class NoMachineCodeWarning(CurvganWarning):
-    """A trace runs operator by operator."""
+    """No machine code could be generated, so a trace runs operator by operator."""
 
 
 class UsageError(CurvganError):
@@ -42,7 +55,7 @@ class NotFiniteError(CurvganError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """As Python, the system or PyTorch says it."""
+    """Whether this error says that memory has run out, in Python's, the system's or PyTorch's way."""
     is_refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
     return (
         is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
@@ -65,5 +78,5 @@ def warn(message: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
 
 @cache
 def warn_once(message: str) -> None:
-    """Once in this process, from whichever line."""
+    """Warn only once in this process, from whichever line it is called."""
     warn(message)

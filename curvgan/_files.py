@@ -13,7 +13,7 @@ from curvgan._errors import CurvganError
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:  # the latter is how torch.save passes the former on
+    except (OSError, RuntimeError) as error:  # torch.save passes an OSError on as a RuntimeError.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise

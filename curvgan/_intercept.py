@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from curvgan._torch_internals.modes import dispatch_mode, without_function_modes
 
-# Takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
+# A handler takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
 Handler = Callable[[Any, Any, Any], Any]
 
 _EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
@@ -33,7 +33,7 @@ class OnEachCall(TorchFunctionMode):
 
 
 class Welcoming(OnEachCall):
-    """Compiled functions stay compiled under this mode, whose handler then gets only the calls that they make eagerly.
+    """A mode under which compiled functions stay compiled. Its handler then gets only the calls that they make eagerly.
 
     ``game`` has what a game needs of their captures.
     """
@@ -61,8 +61,8 @@ def _operator_mode() -> Any:
 
 @contextmanager
 def on_each_module(enter: Callable[[nn.Module, Any], None], leave: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """``enter`` gets each module that this thread calls, with its positional arguments."""
-    # Installed once: any change to the filters makes Python repeat the warnings that it has already shown.
+    """Call ``enter`` with each module that this thread calls, and with its positional arguments."""
+    # The filter is added only once, since any change to the filters makes Python repeat warnings that it has shown.
     if not any(message and message.pattern == _EXTRA_HOOK_CALL for _, message, *_ in warnings.filters):
         warnings.filterwarnings("ignore", _EXTRA_HOOK_CALL)
     before = _InThisThread(enter)

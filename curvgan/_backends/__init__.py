@@ -24,7 +24,7 @@ BACKENDS = tuple(_REGISTRY)
 EAGER_BACKENDS = tuple(name for name in BACKENDS if name != "compiled")
 REPLAYING = "func", "finite-difference"
 AUTO = "fast"
-# Gradients alone, with no graph kept, for the first-order methods.
+# The first-order methods use this. It gives gradients alone, and keeps no graph.
 FIRST_ORDER = Backend("first-order", _rules.STOCK, partial(Eager.run_with_compiled_parts, way_out="fast", twice=False))
 
 BackendChoice = str | FiniteDifference | Compiled | Backend

@@ -27,11 +27,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Compiled:
-    """The compiled backend with settings of your own: pass it as ``backend=``.
+    """The compiled backend with settings of your own. Pass it as ``backend=``.
 
     Args:
-        dtype: ``torch.bfloat16`` runs the convolutions and matrix products of a float32 model's Hessian products in
-            that precision. The loss, the gradient and any solver stay in float32.
+        dtype: With ``torch.bfloat16``, the convolutions and matrix products inside a float32 model's Hessian-vector
+            products run in that precision. The loss, the gradient and any solver stay in float32.
+
+    Example:
+        >>> fast_game = game.replace(backend=curvgan.Compiled(dtype=torch.bfloat16))
     """
 
     dtype: torch.dtype | None = None
@@ -50,7 +53,10 @@ class Compiled:
 
 @cache
 def shared_compiler(dtype: torch.dtype | None) -> Compiler:
-    """One for all games, since ``mixed_hvp`` makes a new one for every product. It holds none of their tensors."""
+    """Return the compiler that all games share.
+
+    It is shared because ``mixed_hvp`` makes a new game for every product. It holds none of their tensors.
+    """
     return new_compiler(on_demand=True, product_dtype=dtype)
 
 
@@ -63,10 +69,13 @@ def evaluate(
     twice: bool = True,
     names_layers: bool = True,
 ) -> Derivatives | Fusing:
-    """Calls the loss under a capture. If it is one graph, its derivatives are compiled together with the work on them.
+    """Call the loss while the compiler captures it, and return its derivatives.
 
-    Otherwise PyTorch's engine differentiates it, through the compiled graphs and the eager calls between them. Hooks on
-    every module cost a small network much, so without ``names_layers`` they start at the first obstacle.
+    If the loss is one graph, its derivatives are compiled together with the formulas that use them. Otherwise PyTorch's
+    engine differentiates it, through the compiled graphs and the eager calls between them.
+
+    Naming layers takes a hook on every module, which slows a small network down. So without ``names_layers``, those
+    hooks are only added at the first obstacle.
     """
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
@@ -86,7 +95,10 @@ def evaluate(
 
 
 class _OneGraph(Fusing):
-    """Until the graph has a plan, ``eager`` does the work, and the compiler only notes what is asked."""
+    """The derivatives of a loss that was captured as one graph.
+
+    Until that graph is compiled, ``eager`` does the work, and the compiler only notes what is asked for.
+    """
 
     def __init__(self, whole: WholeLoss, evaluation: Evaluation, eager: Eager | None) -> None:
         self._execution = whole.execution
@@ -111,6 +123,6 @@ class _OneGraph(Fusing):
                 execution.note(request, tensors)
                 return found
             self._eager = None
-            self._evaluation.losses = ()  # which frees autograd's graph
+            self._evaluation.losses = ()  # This frees autograd's graph, which compiled code does not need.
             execution.require_unchanged(wiring.saved)
             return execution.derivative(request, tensors)

@@ -22,7 +22,7 @@ _LAYER_BY_LAYER = ContextVar("layer_by_layer", default=False)
 
 @contextmanager
 def layer_by_layer() -> Iterator[None]:
-    """For a profile, which needs each layer's own calls. Compiled modules run eagerly in the games of this block."""
+    """Make compiled modules run eagerly in the games of this block, since a profile needs each layer's own calls."""
     token = _LAYER_BY_LAYER.set(True)
     try:
         yield
@@ -31,19 +31,22 @@ def layer_by_layer() -> Iterator[None]:
 
 
 class Eager:
-    """Keeps each gradient's graph if it is to differentiate ``twice``. A product is then one backward pass."""
+    """The derivatives of an evaluation whose closure has been called.
+
+    With ``twice``, each gradient keeps its graph, so that a Hessian-vector product is one more backward pass.
+    """
 
     is_last_pass = False
 
     def __init__(self, evaluation: Evaluation, *, way_out: str = "finite-difference", twice: bool = True) -> None:
-        """Of an evaluation whose closure has been called."""
+        """``way_out`` names the backend that an error suggests if PyTorch lacks a derivative."""
         self._evaluation = evaluation
         self._way_out = way_out
         self._twice = twice
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
         self.custom = custom_nodes(evaluation.inspect())
         self.is_vetted = evaluation.vet_graphs(twice=twice)
-        # Gradients are still right, so only a product raises this.
+        # This says why second derivatives would be wrong. Gradients are still right, so only a product raises it.
         self._refusal: str | None = None
         for node in self.custom if twice else ():
             watch_backward(node, evaluation.layers.name_of(node))
@@ -96,14 +99,16 @@ class Eager:
             raise UnsupportedError(self._refusal)
         keeps_graph = not (self.is_last_pass and self._evaluation.owns_its_graph)
         product = self.backward(outputs, seeds, wrt, create_graph=False, retain_graph=keeps_graph) if outputs else {}
-        self._evaluation.require_twice_differentiable(by_formulas=True)  # a hook that clips may act only in this pass
+        # This is checked again, since a hook that clips gradients may have acted only in this pass.
+        self._evaluation.require_twice_differentiable(by_formulas=True)
         return product
 
     def kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self.kept.get(loss, (set(), {}))
         needed = self._evaluation.reach[loss].intersection(wrt)
         if not needed <= covered:
-            # One graph for all that was asked: with a graph per player, a product would cross shared layers twice.
+            # One graph covers all the parameters that were asked for. With a graph for each player, a product would
+            # cross their shared layers twice.
             covered = covered | needed
             self.kept.pop(loss, None)
             del gradient

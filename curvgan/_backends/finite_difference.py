@@ -24,12 +24,16 @@ _LADDER_RUNGS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class FiniteDifference:
-    """The finite-difference backend with settings of your own: pass it as ``backend=``.
+    """The finite-difference backend with settings of your own. Pass it as ``backend=``.
 
     Args:
-        step: How far the parameters move along the unit vector. By default it is chosen for each product.
-        dtype: The least precision in which the gradient is replayed. ``torch.float64`` makes a reference for a
+        step: How far the parameters move along the normalised vector. By default a step is chosen for each product.
+        dtype: The lowest precision in which the gradient is recomputed. ``torch.float64`` gives a reference for a
             float32 model, with the same data and the same random draws.
+
+    Example:
+        >>> with game.linearize(real, z, backend=curvgan.FiniteDifference(dtype=torch.float64)) as exact:
+        ...     reference = exact.block("G", "D") @ exact.grad("D")
     """
 
     step: float | None = None
@@ -55,7 +59,7 @@ class FiniteDifference:
             with FULL_PRECISION.held():
                 try:
                     return differences(dtype)(direction)
-                except UnsupportedError:  # a kernel may round more coarsely than its dtype, whatever the flags say
+                except UnsupportedError:  # A kernel may round more coarsely than its dtype, whatever the flags say.
                     if dtype == torch.float64 or parameters[0].is_mps:
                         raise
                     return differences(torch.float64)(direction)
@@ -76,7 +80,11 @@ def differences_of(
     step: float | None = None,
     native_gates: bool = False,
 ) -> "Differences":
-    """With ``native_gates``, the gates stay as the model's own precision set them, so that none flips."""
+    """Prepare differences of a recorded gradient.
+
+    With ``native_gates``, each ReLU stays open or shut as it was in the model's own precision, so that widening the
+    dtype flips none.
+    """
     kinks = FrozenKinks()
     centre = program.run({}, None if native_gates else dtype, kinks.observe)
     run = partial(program.run, at_least=dtype, executor=kinks.replay)
@@ -90,8 +98,8 @@ class _Estimate(NamedTuple):
     step: float
     slope: Pieces
     size: float
-    truncation: float  # a guess at the relative error from too long a step
-    rounding: float  # the absolute error from too short a step
+    truncation: float  # This estimates the relative error that comes from too long a step.
+    rounding: float  # This is the absolute error that comes from too short a step.
 
     def is_within(self, target: float) -> bool:
         return self.truncation <= target and self.rounding <= target * self.size
@@ -99,11 +107,14 @@ class _Estimate(NamedTuple):
 
 @dataclass
 class Differences:
-    """The slope along a direction of a ``function`` of the parameters' displacement, which is ``centre`` at zero."""
+    """Computes directional derivatives of ``function``, whose argument is a displacement of the parameters.
+
+    ``centre`` is its value at no displacement.
+    """
 
     function: Callable[[Pieces], Pieces]
     centre: Pieces
-    affected: Callable[[Pieces], Iterable[int]]  # the results that a direction moves
+    affected: Callable[[Pieces], Iterable[int]]  # This lists the results that a direction moves.
     parameters: Sequence[Tensor]
     dtype: torch.dtype
     step: float | None = None
@@ -114,7 +125,8 @@ class Differences:
         own = self.parameters[0].dtype
         if peak == 0:
             return {index: torch.zeros_like(piece, dtype=own) for index, piece in self.centre.items()}
-        scaled = {index: piece.to(self.dtype) / peak for index, piece in direction.items()}  # no underflow in the norm
+        # Dividing by the largest entry first keeps the norm from underflowing.
+        scaled = {index: piece.to(self.dtype) / peak for index, piece in direction.items()}
         length = _norm(scaled.values())
         unit = {index: piece / length for index, piece in scaled.items()}
         slope = self._with_chosen_step(unit) if self.step is None else self._estimate(unit, self.step).slope
@@ -124,7 +136,7 @@ class Differences:
         eps = torch.finfo(self.dtype).eps
         step = self._good_steps.get(tuple(unit))
         if step is None:
-            # Long enough to survive being added to the weights that it moves.
+            # The step must be long enough not to be rounded away when it is added to the weights.
             weights = _norm(self.parameters[index] * (piece != 0) for index, piece in unit.items())
             step = eps ** (1 / 3) * max(1, weights / 25)
         found = _search(partial(self._estimate, unit), step, math.sqrt(eps))
@@ -143,9 +155,10 @@ class Differences:
 
 
 def _search(estimate: Callable[[float], _Estimate], step: float, target: float) -> _Estimate:
-    """Take the first step whose error looks small; else walk to where neighbouring steps agree best."""
+    """Take the first step size whose error looks small, or else search for where neighbouring sizes agree best."""
     best = previous = estimate(step)
-    if best.is_within(target) or not math.isfinite(best.rounding):  # the latter: the gradient itself is not finite
+    # If the rounding error is not finite, neither is the gradient, and no step size will help.
+    if best.is_within(target) or not math.isfinite(best.rounding):
         return best
     too_short = best.rounding >= best.size * min(best.truncation, 0.1)
     least = math.inf
@@ -156,7 +169,7 @@ def _search(estimate: Callable[[float], _Estimate], step: float, target: float) 
         if current.is_within(target):
             return current
         if too_short and rung >= 2 and current.size <= 10 * current.rounding:
-            zero = current  # far longer steps show no slope either
+            zero = current  # Far longer steps show no slope either, so the derivative may really be zero.
         gap = _norm(current.slope[index] - previous.slope[index] for index in current.slope)
         longer, shorter = (current, previous) if too_short else (previous, current)
         error = max(gap, longer.rounding) / longer.size if longer.size else math.inf
@@ -166,12 +179,13 @@ def _search(estimate: Callable[[float], _Estimate], step: float, target: float) 
         if least <= target or (least < target**0.25 and error > least):
             break
         previous = current
-    if least > target**0.5 and not best.size <= 10 * best.rounding:  # the latter is a zero, lost in rounding
+    # An estimate that is no larger than its rounding error is accepted as a zero.
+    if least > target**0.5 and not best.size <= 10 * best.rounding:
         if zero is not None:
             return zero
         raise UnsupportedError(
-            "Finite differences settle at no step size: the loss is too rough or too badly scaled at this point. "
-            "Use backend='fast'."
+            "Finite differences do not converge at any step size, because the loss is too rough or too badly scaled "
+            "at these weights. Use backend='fast'."
         )
     return best
 

@@ -41,7 +41,7 @@ def operands(args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def on_operands(operation: Operation, call: Any, executor: Executor) -> Callable[..., list[Tensor]]:
-    """The operation as a pure function of its ``operands``."""
+    """Return the operation as a pure function of its floating-point ``operands``."""
 
     def function(*tensors: Tensor) -> list[Tensor]:
         remaining = (tensor.clone() if operation.changes else tensor for tensor in tensors)
@@ -70,7 +70,11 @@ def _unsupported(operation: Operation) -> UnsupportedError:
 
 
 class _ByReverse(torch.autograd.Function):
-    """A vector-Jacobian product is linear in its vector, so its own transpose is the tangent."""
+    """Computes a forward-mode derivative from PyTorch's reverse-mode formula.
+
+    A vector-Jacobian product is linear in its vector, so differentiating it in that vector gives the Jacobian-vector
+    product.
+    """
 
     @staticmethod
     def forward(operation: Operation, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:

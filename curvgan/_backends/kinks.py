@@ -1,7 +1,7 @@
-"""Keeps a replay on the smooth piece of the function that holds the point.
+"""Keeps finite differences on the smooth piece of the function on which the weights lie.
 
-A operation across a ReLU's kink changes the gradient by an amount that does not shrink with the operation. So every
-operator with a kink is replaced by its tangent at the point, and every discrete result keeps its value there.
+A step across a ReLU's kink changes the gradient by an amount that does not shrink with the step. So every operator with
+a kink is replaced by its tangent at the present weights, and every discrete result keeps the value that it has there.
 """
 
 from typing import Any

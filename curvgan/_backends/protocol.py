@@ -15,13 +15,13 @@ class Derivatives(Protocol):
     """The derivatives of one evaluation. Results are detached, and may alias what the backend keeps."""
 
     def gradient(self, loss: int, wrt: Sequence[int]) -> Pieces:
-        """The gradient of one loss in the parameters ``wrt``."""
+        """Return the gradient of one loss in the parameters ``wrt``."""
 
     def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
         """Do now the work that the first product with this part of a Hessian would do for all later ones."""
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        """The rows ``wrt`` of ``sum(Hessian(loss) @ vector for loss, vector in vectors.items())``."""
+        """Return the rows ``wrt`` of ``sum(Hessian(loss) @ vector for loss, vector in vectors.items())``."""
 
 
 class Work(Protocol):
@@ -29,23 +29,27 @@ class Work(Protocol):
 
     @property
     def key(self) -> str:
-        """Equal for the same function, in any process."""
+        """A text that is the same for the same function, in any process."""
 
     def portable(self) -> "Work":
-        """The same function, holding no tensor, to be kept with compiled code."""
+        """Return a copy that holds no tensor, so that it can be kept with compiled code."""
 
     def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]: ...
 
 
 class Fusing(ABC):
-    """Derivatives that are reached only through work, which is compiled together with them."""
+    """Derivatives that cannot be asked for one by one.
+
+    The caller passes a ``Work``, which is compiled together with the derivatives that it takes.
+    """
 
     @abstractmethod
     def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
-        """The results of work that takes no tensors may be those of its last call."""
+        """Return the work's results. If it takes no tensors, they may be the very tensors that its last call gave."""
 
 
 class Backend(NamedTuple):
     name: str
     rules: Rules
-    run: Callable[[Evaluation, Rules], Derivatives | Fusing]  # runs the evaluation as its derivatives need
+    # This runs the evaluation in the way that the backend's derivatives need.
+    run: Callable[[Evaluation, Rules], Derivatives | Fusing]

@@ -1,4 +1,4 @@
-"""What the backends share that differentiate a recording of the gradient."""
+"""The shared part of the backends that differentiate a recording of the gradient."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -13,12 +13,15 @@ from curvgan._layout import Pieces
 from curvgan._rules.marks import Kind
 from curvgan._rules.routing import Rules
 
-# The derivative of a recorded function along a direction.
+# A slope takes a direction, and returns the derivative of a recorded function along it.
 Slope = Callable[[Pieces], Pieces]
 
 
 class Replayed:
-    """Some operators choose a differentiable backward formula only under ``create_graph``."""
+    """Derivatives that come from replaying a recording of the gradient.
+
+    ``create_graph`` applies while recording, since some operators choose a differentiable backward formula only then.
+    """
 
     def __init__(
         self, evaluation: Evaluation, rules: Rules, slope_of: Callable[[Program], Slope], *, create_graph: bool = False
@@ -54,7 +57,7 @@ class Replayed:
         return total
 
     def program_of(self, loss: int) -> Program:
-        """The code that recomputes the loss itself."""
+        """Return the recorded operations that compute the loss itself."""
         with torch.no_grad():
             return self._tape.program({0: self._evaluation.losses[loss]})
 
@@ -70,7 +73,8 @@ class Replayed:
     def _backward(self, loss: int, indices: Sequence[int]) -> Pieces:
         with self._evaluation.differentiating():
             output = self._evaluation.losses[loss]
-            # Given edges and no tensors, autograd.grad leaves the tape's function mode on for custom backwards.
+            # If autograd.grad is given edges in place of tensors, it leaves the tape's function mode on, so that the
+            # tape also sees custom backward functions.
             root, *leaves = map(get_gradient_edge, (output, *(self._evaluation.parameters[i] for i in indices)))
             seed = torch.ones_like(output)
             with self._tape.recording():

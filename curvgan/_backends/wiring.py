@@ -26,10 +26,11 @@ def wiring_of(whole: WholeLoss, parameters: Sequence[Tensor]) -> Wiring:
 
 
 class Wiring:
-    """
+    """Which of a compiled graph's numbered values are the game's losses and parameters.
+
     Attributes:
         reach: For each loss, the indices of the parameters that it depends on.
-        gradients: Each loss that has one, with the values that it is differentiated in.
+        gradients: Each loss that has a gradient, with the values that it is differentiated in.
         saved: The inputs that must not change before a derivative is taken.
     """
 
@@ -53,7 +54,7 @@ _wiring = lru_cache(64)(Wiring)
 
 
 class _Wired:
-    """A replay's derivatives, as a backend offers them."""
+    """Offers a replay's derivatives through the interface of a backend."""
 
     def __init__(self, replay: Replay, wiring: Wiring) -> None:
         self._replay = replay
@@ -73,7 +74,8 @@ class _Wired:
             for number in self._numbers([loss], vector):
                 own = seeds.setdefault(self._wiring.losses[loss], {})
                 piece = vector[self._wiring.index[number]]
-                own[number] = own[number] + piece if number in own else piece  # two players may share one loss
+                # Two players may share one loss, so their vectors add up.
+                own[number] = own[number] + piece if number in own else piece
         rows = self._numbers(vectors, wrt)
         return self._by_index(self._replay.hessian_product(seeds, rows)) if seeds and rows else {}
 

@@ -20,11 +20,11 @@ from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 
 def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:
-    """The first operator that makes infinity or NaN in the loss, the gradient or a product."""
+    """Name the first operator that makes infinity or NaN in the loss, the gradient or a product."""
     layout = game.members.layout()
     attribution = Attribution(game.members.module_names(), Clock(layout.device))
     loss = partial(attribution.forward, partial(game.loss, *batch), [])
-    first: dict[bool, str] = {}  # by whether it is NaN
+    first: dict[bool, str] = {}  # The key is True for the first NaN, and False for the first infinity.
 
     def watch(op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
@@ -40,7 +40,7 @@ def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:
 
 
 def faulty_functions(game: Game, batch: Sequence[Any], is_sound: Callable[[Game], bool]) -> list[str]:
-    """The custom Functions in the loss, less those whose layer passes the check when taken alone."""
+    """Name the custom Functions in the loss, except those whose layer passes the check when it is taken alone."""
     names = game.members.module_names()
     calls: dict[str | None, tuple[nn.Module, Any]] = {}
 
@@ -61,7 +61,7 @@ def faulty_functions(game: Game, batch: Sequence[Any], is_sound: Callable[[Game]
 
 
 def _alone(module: nn.Module, args: Sequence[Any]) -> Game:
-    """A game between two displacements of a layer's inputs; the second also holds its parameters."""
+    """Build a game of one layer, whose two players each displace its inputs. The second also owns its parameters."""
     moved = [position for position, arg in enumerate(args) if isinstance(arg, Tensor) and arg.is_floating_point()]
     first, second = (
         {position: torch.zeros_like(args[position], requires_grad=True) for position in moved} for _ in "ab"

@@ -1,4 +1,4 @@
-"""Every backend against references that run none of our rules, wherever plain PyTorch can supply them."""
+"""Compares each backend with references that use none of our rules, wherever plain PyTorch can supply them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,10 +19,10 @@ from curvgan._game.game import Game
 from curvgan._game.point import Point
 from curvgan._rules.marks import Kind
 
-# By the coarsest dtype in the loss.
+# The coarsest dtype in the loss chooses the tolerance.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _DIFFERENCES_SLACK = 10
-_STEPS = 1e-5, 2e-6  # for the loss's slope; their disagreement measures its error
+_STEPS = 1e-5, 2e-6  # The loss is differenced at both of these steps, and their disagreement estimates the error.
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ class _Slope(NamedTuple):
     direction: Tensor
     value: float
     doubt: float
-    weight: float  # turns an error along this direction into one of the whole gradient
+    weight: float  # This factor turns an error along the direction into an error of the whole gradient.
 
 
 class Comparison:
@@ -64,28 +64,36 @@ class Comparison:
 
     @contextmanager
     def _point(self, backend: BackendChoice) -> Iterator[Point]:
-        """Each point sees the same weights, buffers and random draws."""
+        """Linearize the game with the same weights, buffers and random draws as every other time."""
         with self._game.preserved(), Point(self._game, self._loss, backend) as point:
             yield point
 
     def _expectation(self, player: str, cured: dict[Kind, str]) -> Values:
-        """The plain values. Where a cure may rightly differ from them, the loss's differences alone are the judge."""
+        """Return the loss and the gradient that a backend should give.
+
+        They are plain PyTorch's, except where a cure rightly differs from those. There, only the finite differences of
+        the loss judge the gradient.
+        """
         (loss, gradient) = self._plain[player]
         ours = self._ours[player]
         if not loss.isfinite() or Kind.SATURATED in cured:
             cause = cured.get(Kind.SATURATED) or cured.get(Kind.ZERO_ROOT) or "an operator that curvgan cures"
-            self.notes.append(f"A plain call loses part of the loss at {cause}, so the references run the cures.")
+            self.notes.append(
+                f"A plain call loses part of the loss at {cause}, so the references use curvgan's corrected operators "
+                "there."
+            )
             loss = ours.loss
         assert ours.gradient is not None
         if gradient is None or not (gradient - ours.gradient).norm() <= self._tolerance * gradient.norm():
             self.notes.append(
-                f"Plain PyTorch gives another gradient of {player!r}, or none, so only the loss's differences judge it."
+                f"Plain PyTorch gives another gradient of {player!r}, or none, so that gradient is only checked "
+                "against finite differences of the loss."
             )
             gradient = ours.gradient
         return Values(loss, gradient)
 
     def _by_oracle(self, take: Callable[[Point], Result], *, uncured: bool) -> Result:
-        # Not every stock kernel can be replayed in float64.
+        # Not every one of PyTorch's kernels can be replayed in float64, so the cures are the second choice.
         with suppress(Exception):
             if uncured:
                 with self._point(oracle(self._way, _rules.UNCURED)) as point:
@@ -101,7 +109,7 @@ class Comparison:
         return [BlockCheck(*pair, pair not in empty, bool(self._references[pair].isfinite().all())) for pair in pairs]
 
     def _take_slopes(self, point: Point) -> dict[str, list[_Slope]]:
-        """Along the gradient, along its distance from the plain one, and at random."""
+        """Difference each loss along its gradient, along that gradient's gap to the plain one, and along a random line."""
         slopes: dict[str, list[_Slope]] = {}
         for player, (loss, gradient) in self._ours.items():
             assert gradient is not None
@@ -157,12 +165,15 @@ class Comparison:
         return Trial(name, status, *second, tolerance, None, *first)
 
     def _floor(self, row: str) -> float:
-        """What is zero in theory holds only the rounding errors of its neighbours."""
+        """Return the least norm by which errors in this row are divided.
+
+        A block that is zero in theory still holds the rounding errors of its neighbours.
+        """
         largest = max(float(self._references[row, other].double().norm()) for other in self._game.players)
         return largest * min(10 * self._tolerance, 0.1) if math.isfinite(largest) else 0.0
 
     def _first_order(self, player: str, found: Values) -> tuple[float, float]:
-        """The relative errors of the loss and of the gradient."""
+        """Return the relative errors of the loss and of the gradient."""
         loss, gradient = self._expected[player]
         assert gradient is not None
         assert found.gradient is not None
@@ -173,14 +184,15 @@ class Comparison:
         return abs(float(found.loss - loss)) / (max(abs(float(loss)), self._floor(player)) or 1.0), max(gaps) / size
 
     def _second_order(self, point: Point, block: BlockCheck) -> tuple[float, float]:
-        """Those of the product and of its transpose."""
+        """Return the relative errors of the product and of its transpose."""
         row = block.row
         column = block.column
         reference = self._references[row, column].double()
         result = self._product(point, row, column).double()
         v = self._probes[column][0]
         noise = self._probes[row][1]
-        u = _unit(noise + _unit(result).to(noise.dtype))  # leans toward the product, so that the inner product is large
+        # The vector leans toward the product, so that their inner product is large enough to compare.
+        u = _unit(noise + _unit(result).to(noise.dtype))
         transposed = (point.block(row, column).T @ u).double()
         size = max(float(reference.norm()), self._floor(row)) or 1.0
         return float((result - reference).norm()) / size, abs(

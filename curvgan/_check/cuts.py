@@ -17,7 +17,7 @@ from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
 
-# These take no values from the tensors after their first.
+# These functions take only a shape or a dtype from the tensors after their first.
 _SHAPED_AS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 
 

@@ -1,4 +1,4 @@
-"""The references: one plain call, and float64 differences of a recording or else of the game run again."""
+"""The references for a check: one plain call, and float64 differences of a recording or of the game run again."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -23,19 +23,19 @@ from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 
 class Values(NamedTuple):
-    """One player's. The gradient is ``None`` where PyTorch raises."""
+    """One player's loss and gradient. The gradient is ``None`` if PyTorch raises when it is asked for it."""
 
     loss: Tensor
     gradient: Tensor | None
 
 
 def plain_call(game: Game, loss: Callable[[], Any]) -> dict[str, Values]:
-    """What the user's own code and ``autograd.grad`` give, with none of our rules."""
+    """Return what the user's own code and ``autograd.grad`` give, with none of our rules."""
     layout = game.members.layout()
     results = {}
     with game.preserved(), torch.enable_grad(), uncompiled():
         scalars, _ = outputs.read(loss(), game.players, game.maximize)
-        for parameter in layout.parameters:  # the loss may have left some frozen
+        for parameter in layout.parameters:  # The loss may have left some of them frozen.
             parameter.requires_grad_(True)
         for number, player in enumerate(game.players):
             scalar = scalars[number % len(scalars)] * (-1 if player == game.maximize else 1)
@@ -61,7 +61,10 @@ class Recorded(Replayed):
 
 
 class Rerun:
-    """Nothing is frozen here, so only a step that crosses no kink gives differences that settle."""
+    """Takes differences by running the game again.
+
+    ReLUs are free to flip here, so the differences converge only with a step that crosses no kink.
+    """
 
     def __init__(self, evaluation: Evaluation, rules: Rules) -> None:
         self._evaluation = evaluation
@@ -117,7 +120,7 @@ def _widened(tree: Any) -> Any:
 
 
 def _promoting(func: Any, args: Any, kwargs: Any) -> Any:
-    """Widens whatever meets a float64 tensor, which reaches the data that a loss captured."""
+    """Cast to float64 whatever meets a float64 tensor. That also reaches the data that a loss has closed over."""
     in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
     if any(t.dtype == torch.float64 for t in tensors_in((args, kwargs))) and func is not torch.autograd.grad:
         wide, kwargs = _widened((args, kwargs))

@@ -9,15 +9,15 @@ from curvgan._text import Block, Report, Table, number
 
 @dataclass
 class Trial:
-    """One backend on one block."""
+    """How one backend did on one block of the Jacobian."""
 
     backend: str
-    status: str  # ok, wrong, not finite or refused
+    status: str  # This is "ok", "wrong", "not finite" or "refused".
     error: float | None = None
     transpose_error: float | None = None
     tolerance: float | None = None
     refusal: str | None = None
-    loss_error: float | None = None  # these two are the row player's
+    loss_error: float | None = None  # This error and the next are those of the row player.
     gradient_error: float | None = None
 
 
@@ -33,7 +33,18 @@ class BlockCheck:
 
 @dataclass(repr=False)
 class CheckReport(Report):
-    """The result of ``curvgan.check``. ``ok`` is false exactly when there are ``problems``."""
+    """The result of ``curvgan.check``. Print it for a table of each backend's errors.
+
+    Attributes:
+        problems: A sentence for each reason why the game fails.
+        notes: Remarks that do not make it fail, such as a backend's refusal.
+        blocks: The errors of each backend on each block of the Jacobian.
+        oracle: The kind of reference that the backends were compared with.
+
+    Example:
+        >>> curvgan.check(game, real, z, backends=["fast"]).problems
+        []
+    """
 
     oracle: str | None = None
     blocks: list[BlockCheck] = field(default_factory=list)
@@ -42,6 +53,7 @@ class CheckReport(Report):
 
     @property
     def ok(self) -> bool:
+        """Whether the game has passed, which means that there are no ``problems``."""
         return not self.problems
 
     def __bool__(self) -> bool:

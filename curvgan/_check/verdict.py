@@ -28,13 +28,22 @@ _UNFIT = "wrong", "not finite"
 
 
 def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = None) -> CheckReport:
-    """Compare the backends with a plain call and with float64 finite differences on this game, block by block.
+    """Test the backends on your game, against a plain call of the loss and against float64 finite differences.
 
-    Print the result, or read its ``ok``. Weights, buffers, ``.grad`` and the random state stay as they are.
+    Weights, buffers, ``.grad`` and the random state stay as they are.
 
     Args:
-        backends: Those to try, each of which must then pass. By default all that need no compiling are tried, and
-            ``auto`` and the game's own decide.
+        game: The game to test.
+        *batch: The arguments of its loss.
+        backends: The backends to try, each of which must then pass. By default all that need no compiling are tried,
+            and only ``"auto"`` and the game's own backend can make the game fail.
+
+    Returns:
+        A report to print. Its ``ok`` says whether the game has passed.
+
+    Example:
+        >>> curvgan.check(game, real, z).ok
+        True
     """
     return run_check(game, batch, backends, lambda *_: None)
 
@@ -89,7 +98,7 @@ def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: 
 
 
 def _judge(game: Game, batch: Sequence[Any], report: CheckReport, named: set[str] | None) -> None:
-    """Only the backends that were named, or else ``auto`` and the game's own, can fail a game."""
+    """Add the problems to the report. Only the named backends, or else ``auto`` and the game's own, can fail a game."""
     problems = report.problems
     decisive = named or {AUTO, resolve(game.backend).name}
     trials = [trial for block in report.blocks for trial in block.backends]

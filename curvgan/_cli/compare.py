@@ -53,7 +53,7 @@ class Compare:
     rank_by: Literal["kid", "frechet"] = "kid"
     """The score that counts. With --features inception, frechet is FID."""
     threshold: float | None = None
-    """The highest score with which a run survives. By default it follows from the untrained and the best scores."""
+    ("The highest score that counts as a successful run. By default it follows from the untrained and the best scores.")
     redo: tyro.conf.FlagCreatePairsOff[bool] = False
     """Delete the runs whose code or data has changed, and make them again. The others stay."""
     out: Path = Path("runs/comparison")
@@ -64,7 +64,7 @@ class Compare:
     """Also write compare.json here."""
     traceback: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show a failure's whole traceback."""
-    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags of train
+    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # These are the flags that go on to curvgan train.
 
     def run(self) -> int:
         return int(any(run["status"] == "error" for run in self.compared().runs))
@@ -112,7 +112,7 @@ class Compare:
 
 
 def _axis_of(word: str) -> tuple[str, list[object]]:
-    """A value with spaces is several numbers, as in ``"betas=0 0.9,0.5 0.999"``."""
+    """Read one word of ``--grid``. A value with spaces is several numbers, as in ``"betas=0 0.9,0.5 0.999"``."""
     name, _, values = word.partition("=")
     if not name or not values:
         raise UsageError(f"--grid takes words such as lam=0.03,0.1 with no space after a comma, not {word!r}.")

@@ -43,7 +43,10 @@ class Hvp(TableOptions):
                 report=report,
             )
         header = self.header(game)
-        footer = "Stock is the autograd backend, which has the cures. Errors are against a float64 reference."
+        footer = (
+            "Stock means the autograd backend: PyTorch's double backward, with its known faults corrected. Errors "
+            "are against a float64 reference."
+        )
         print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))
         write_json(self.json, {**header, "blocks": [asdict(block) for block in blocks]})
         as_csv(({"row": b.row, "column": b.column, **asdict(row)} for b in blocks for row in b.backends), self.csv)

@@ -40,21 +40,22 @@ _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, P
 def main(args: Sequence[str] | None = None) -> int:
     """Return 0, or 1 for a failed check or run, or 2 for bad usage."""
     args = list(sys.argv[1:] if args is None else args)
-    if not args or args[0] not in COMMANDS:  # it prints the help or the slip, and exits
+    if not args or args[0] not in COMMANDS:  # The call below then prints the help or names the mistake, and exits.
         tyro.extras.subcommand_cli_from_dict(
             COMMANDS, prog="curvgan", description="Second derivatives of GANs and other games.", args=args
         )
     kind = COMMANDS[args[0]]
     prog = f"curvgan {args[0]}"
-    if hasattr(kind, "unknown"):  # a model or an optimizer may declare further flags
+    if hasattr(kind, "unknown"):  # A model or an optimizer may declare further flags.
         command, unknown = tyro.cli(kind, prog=prog, args=args[1:], return_unknown_args=True)
         command.typed = args[1:]
         command.unknown = unknown
     else:
         command = tyro.cli(kind, prog=prog, args=args[1:])
-    if kind is not Train and int(os.environ.get("RANK", 0)) > 0:  # under torchrun the others need one process
+    # Under torchrun, every command but train runs on the first rank alone.
+    if kind is not Train and int(os.environ.get("RANK", 0)) > 0:
         return 0
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not end a run whose log is not in UTF-8
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name must not end a run whose log is not in UTF-8.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)

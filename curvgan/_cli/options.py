@@ -45,14 +45,14 @@ class GameOptions:
     """Also write the results to this file."""
     traceback: tyro.conf.FlagCreatePairsOff[bool] = False
     """Show a failure's whole traceback."""
-    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the model's function may declare
+    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # These are the flags that the model's function may declare.
 
     def build(self) -> tuple[Game, tuple[Any, ...]]:
         game, draw = self.open()
         return game, draw()
 
     def open(self) -> tuple[Game, Callable[[], tuple[Any, ...]]]:
-        """The game, and a function that draws its batches."""
+        """Return the game, and a function that draws its batches."""
         on_images = self.checkpoint is None and self.model in MODELS and self.model != "mlp"
         if on_images and (self.batch_size or 0) > SAMPLE_SIZE:
             raise UsageError(f"The built-in games have {SAMPLE_SIZE} images. Use a --batch-size of at most that.")
@@ -79,7 +79,8 @@ class GameOptions:
     def open_run(self, step: int | None) -> Run:
         assert self.checkpoint is not None
         extra_flags.parse(self.unknown, [], {})
-        model = None if self.model == GameOptions.model else self.model  # the run's file may have moved
+        # A --model beside --checkpoint says where the run's file has moved to.
+        model = None if self.model == GameOptions.model else self.model
         batch_size = self.batch_size or (None if self.keeps_a_runs_batch_size else self.default_batch_size)
         flags = {"model": model, "batch_size": batch_size, "device": self.device or "cpu", "dtype": self.dtype}
         with blamed_on_flags():
@@ -89,7 +90,7 @@ class GameOptions:
         return run
 
     def header(self, game: Game) -> dict[str, Any]:
-        """What was run, read from the game itself, since a user's function may ignore the flags."""
+        """Describe what was run. That is read from the game itself, since a user's function may ignore the flags."""
         parameter = game.parameters()[0]
         return {
             "format_version": 1,

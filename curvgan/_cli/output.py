@@ -14,7 +14,7 @@ from curvgan._files import writing
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
-    """A bar on standard error. It is drawn only when told, as a refresh thread would disturb the timings."""
+    """Show a bar on standard error. It is redrawn only on a report, since a refresh thread would disturb timings."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
         task = bar.add_task("starting", total=1.0)

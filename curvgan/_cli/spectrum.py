@@ -24,7 +24,7 @@ class Spectrum(TableOptions):
     batch_size: int | None = None
     """Samples in each batch. By default the run's or the model's own, or else 8."""
     default_batch_size = 8
-    keeps_a_runs_batch_size = True  # since BatchNorm makes the Jacobian depend on it
+    keeps_a_runs_batch_size = True  # BatchNorm makes the Jacobian depend on the batch size.
     k: int = 6
     """Eigenvalues to list for each operator."""
     which: Literal["LM", "SM", "LR", "SR", "LI", "SI"] = "LM"
@@ -38,7 +38,7 @@ class Spectrum(TableOptions):
     probes: int = 2
     """Random vectors for each spectral density, and eight times as many for each trace. 0 leaves both out."""
     gradient_tol: float = 1e-5
-    """The field's largest norm at a point that counts as stationary."""
+    "The largest norm of the players' gradients at which the weights count as stationary."
     history: tyro.conf.FlagCreatePairsOff[bool] = False
     """With --checkpoint, follow the Jacobian over all of the run's snapshots, on the same batches."""
     plot: Path = Path("spectrum.png")

@@ -46,7 +46,7 @@ class Train(Settings):
     class_counts: tyro.conf.Suppress[tuple[int, ...] | None] = None
     withheld_flags: tyro.conf.Suppress[tuple[str, ...]] = ()
     typed: tyro.conf.Suppress[Sequence[str]] = ()
-    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # the flags that the optimizer or the model may declare
+    unknown: tyro.conf.Suppress[Sequence[str]] = ()  # These are the flags that the optimizer or the model may declare.
 
     @classmethod
     def parsed(cls, words: Sequence[str]) -> "Train":

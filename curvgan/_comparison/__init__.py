@@ -1,1 +1,1 @@
-"""Methods by rates by seeds, at equal cost."""
+"""Trains several methods over a grid of options and seeds, at equal cost."""

@@ -39,32 +39,43 @@ def compare(
     quiet: bool = False,
     **settings: Any,
 ) -> "Comparison":
-    """Train methods over a grid and seeds at equal cost, and return them side by side.
+    """Train several methods over a grid of options and seeds, at equal cost, and compare their scores.
 
     Args:
-        model: As in ``train``. A function is called for each run. A ``Setup`` starts each from its present weights,
-            and has those again afterwards.
+        model: As in ``train``. A function is called anew for each run. With a ``Setup``, each run starts from its
+            present weights, which it has again afterwards.
         methods: A list, or a dict by your own names. Each is an ``optimizer`` of ``train``, or a dict of keywords such
             as ``{"optimizer": "sga", "lam": 0.1}``, which may have a ``"grid"`` of its own.
         grid: Values to try of any options, such as ``{"lr": [1e-3, 3e-3], "gamma": [0.1, 1]}``. A method skips the
-            options that it does not have. ``rates`` is short for ``lr``.
-        seeds: How many, from 0, or the seeds themselves.
-        seconds: Training time for each run, by default 60. ``steps`` takes its place.
-        jobs: Runs at a time, each in a process of its own.
-        evaluations: Scores along each run, each of ``count`` samples with the ``features`` of ``score``.
-        rank_by: ``"kid"`` or ``"frechet"``. A ``Setup``'s own ``score`` comes before both.
-        threshold: The highest score with which a run survives.
-        redo: Make the runs in ``out`` again whose code or data has changed.
-        out: By default a new folder, such as ``runs/comparison-1``. The same one goes on where it was stopped.
-        settings: Keywords of ``train``, for all methods.
+            options that it does not have.
+        rates: Learning rates to try. This is short for ``grid={"lr": ...}``.
+        seeds: How many seeds to run, counting from 0, or the seeds themselves.
+        seconds: The training time of each run. It is 60 if neither this nor ``steps`` is given.
+        steps: The number of steps of each run, in place of ``seconds``.
+        jobs: How many runs train at a time, each in a process of its own.
+        evaluations: How often each run is scored, besides once at its start.
+        features: The features of each score, as in ``curvgan.score``.
+        count: The number of samples in each score.
+        rank_by: ``"kid"`` or ``"frechet"``. If the ``Setup`` has a ``score`` of its own, that is used instead.
+        threshold: The highest score with which a run counts as successful.
+        redo: Train those runs in ``out`` again whose code or data has changed.
+        out: The comparison's folder. By default it is a new one, such as ``runs/comparison-1``. With the same folder, a
+            comparison goes on where it was stopped.
+        quiet: Print nothing.
+        **settings: Keywords of ``train``, for all methods.
+
+    Returns:
+        The table, the figures and the runs.
 
     Example:
-        ``curvgan.compare(build, {"Adam": "adam", "Ours": Mine}, grid={"lr": [1e-3, 3e-3]}, steps=500)``
+        >>> result = curvgan.compare("ipd", {"Plain": "simultaneous", "LOLA": "lola"}, steps=2, seeds=1, quiet=True)
+        >>> [row["method"] for row in result.table]
+        ['Plain', 'LOLA']
     """
-    from curvgan._comparison.study import Study  # here, since it loads Matplotlib
+    from curvgan._comparison.study import Study  # This is imported here, since it loads Matplotlib.
 
     with as_a_python_call():
-        settings.pop("resume", None)  # a comparison always does
+        settings.pop("resume", None)  # A comparison always resumes.
         shared = Asked().having({"model": model, **settings} if model is not None else settings)
         return Study(
             methods=[_method_of(name, choice, shared) for name, choice in _named(methods)],

@@ -20,12 +20,12 @@ from curvgan._text import number
 from curvgan._training.folder import RunFolder
 
 Summary = Mapping[str, Any]
-Cell = Mapping[str, Any]  # one of its table's
+Cell = Mapping[str, Any]  # A cell is one row of the summary's table.
 _PANELS_IN_A_ROW = 4
 
 
 def _name(method: str, width: int = 34) -> str:
-    """A file's folders are left out."""
+    """Return a method's name for a legend, without the folders of its file."""
     first, *flags = method.split(" --")
     short = Path(first).name if ".py:" in first else first
     return plain(textwrap.fill(" --".join([short, *flags]), width, break_on_hyphens=False))
@@ -40,26 +40,29 @@ def _setting(cell: Cell) -> str:
 
 
 def _style(summary: Summary, method: str) -> dict[str, Any]:
-    """A method looks the same in every figure, and also differs from its neighbours in print without colour."""
+    """Return a method's line style. It is the same in every figure, and also tells methods apart without colour."""
     place = list(dict.fromkeys(cell["method"] for cell in summary["table"])).index(method)
     line = ("-", "--", ":")[place // 10 % 3]
     return {"color": f"C{place % 10}", "marker": "os^Dv<>"[place % 7], "markersize": 4, "linestyle": line}
 
 
 def _floor(summary: Summary) -> float | None:
-    """For a logarithmic scale, since an unbiased estimate can fall below zero. ``None`` asks for a linear scale."""
+    """Return the lowest score that a logarithmic axis shows, or ``None`` if the axis must be linear.
+
+    The floor is needed because KID's unbiased estimate can fall below zero.
+    """
     scores = [point["score"] for run in summary["runs"] for point in run["curve"]]
     return None if is_signed(summary["measure"], scores) else min((s for s in scores if s > 0), default=1.0)
 
 
 def _finish(axes: Axes, summary: Summary, values: Sequence[float]) -> None:
-    """Scores that span less than a factor of ten are easier to read on a linear scale."""
+    """Label and scale the axis of scores. Scores that span less than a factor of ten get a linear scale."""
     is_wide = _floor(summary) is not None and bool(values) and max(values) > 10 * min(values)
     axes.set(
         ylabel=plain(textwrap.fill(summary["measure"], 36, break_on_hyphens=False)),
         yscale="log" if is_wide else "linear",
     )
-    if is_wide and max(values) < 100 * min(values):  # powers of ten alone would be too few
+    if is_wide and max(values) < 100 * min(values):  # Ticks at powers of ten alone would be too few.
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
@@ -72,7 +75,7 @@ def _spread(summary: Summary) -> str:
 
 
 def curves(summary: Summary) -> Plot:
-    """Each method at its best place in the grid."""
+    """Draw each method's score over training, with its best values of the grid."""
     best = best_cells(summary)
     floor = _floor(summary)
     drawn: list[float] = []
@@ -99,7 +102,7 @@ def curves(summary: Summary) -> Plot:
 
 
 def sensitivity(summary: Summary) -> Plot | None:
-    """A panel for each option of the grid. At each value a method has its best values of the other options."""
+    """Draw a panel for each option of the grid. At each value, a method has its best values of the other options."""
     methods = list(dict.fromkeys(cell["method"] for cell in summary["table"]))
     lines = {
         name: {method: _best_by_value(summary, method, name) for method in methods}
@@ -136,7 +139,7 @@ def _best_by_value(summary: Summary, method: str, name: str) -> dict[Any, Cell]:
 
 
 def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[Any, Cell]]) -> list[float]:
-    """The values stand at equal distances. Returns the scores that were drawn."""
+    """Draw one option's values at equal distances, and return the scores that were drawn."""
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
     values = values if any(isinstance(value, str) for value in values) else sorted(values)
     floor = _floor(summary) or -math.inf
@@ -144,7 +147,8 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
     for order, (method, line) in enumerate(lines.items()):
         cells = [line[value] for value in values if value in line]
         style = _style(summary, method)
-        shift = 0.2 * (order - (len(lines) - 1) / 2) / len(lines)  # so that the bars do not hide each other
+        # The methods are shifted sideways, so that their bars do not hide each other.
+        shift = 0.2 * (order - (len(lines) - 1) / 2) / len(lines)
         places = np.array([place + shift for place, value in enumerate(values) if value in line])
         least, median, most = (
             np.array([cell[key] for cell in cells], np.float64).clip(floor) for key in ("least", "median", "most")
@@ -195,7 +199,7 @@ def rates(summary: Summary) -> Plot:
 
 
 def samples(summary: Summary) -> Plot | None:
-    """Of each method's middle seed, so that none is shown at its luckiest."""
+    """Draw the samples of each method's median seed, so that no method is shown at its luckiest."""
     shown = []
     for cell in best_cells(summary):
         run = runs_of(summary, cell)[cell["runs"] // 2]

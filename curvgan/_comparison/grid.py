@@ -1,4 +1,4 @@
-"""A comparison's methods, and the places in its grid at which each is run."""
+"""A comparison's methods, and the *places* in its grid at which they run. A place is one value for each option."""
 
 import itertools
 import math
@@ -29,12 +29,14 @@ _NOT_PASSED_ON = {
 
 
 class Method(NamedTuple):
-    """``name`` is what tables show, and ``words`` tell it from other methods in the comparison's folder.
+    """One method of a comparison.
 
     Attributes:
-        asked: Its own options, and those of all methods.
-        own_names: Those of its own options. They win over the comparison's grid.
-        grid: Its own, which adds to the comparison's and wins over it.
+        name: What tables call it.
+        words: The command-line words that tell it from other methods in the comparison's folder.
+        asked: Its own options, together with those that all methods share.
+        own_names: The names of its own options, which take precedence over the comparison's grid.
+        grid: Its own grid, which adds to the comparison's and takes precedence over it.
     """
 
     name: str
@@ -60,7 +62,7 @@ def as_words(value: object) -> str:
 
 
 def axes_of(methods: Sequence[Method], grid: Mapping[str, Iterable[Any]]) -> list[Axes]:
-    """For each method, the values of the options that it has."""
+    """Return, for each method, the grid's values of those options that it has."""
     shared = _checked(grid)
     found = []
     for method in methods:
@@ -75,7 +77,10 @@ def axes_of(methods: Sequence[Method], grid: Mapping[str, Iterable[Any]]) -> lis
             raise UsageError(f"{flag(name)} does not apply to one run of a comparison. {_NOT_PASSED_ON[name]}")
         found.append(own)
     for name in (name for name in shared if not any(name in own for own in found)):
-        raise UsageError(f"--grid has {name!r}, which no method and no model here leaves open. Check its spelling.")
+        raise UsageError(
+            f"--grid has {name!r}, which no method and no model here leaves open: none has that option, or each sets "
+            "it itself. Check its spelling."
+        )
     return found
 
 
@@ -84,13 +89,13 @@ def count_of(axes: Axes) -> int:
 
 
 def places_in(axes: Axes) -> Iterator[Place]:
-    """Without the rate."""
+    """Yield each combination of the options' values, leaving the learning rate out."""
     others = {name: values for name, values in axes.items() if name != "lr"}
     return (dict(zip(others, values, strict=True)) for values in itertools.product(*others.values()))
 
 
 def _checked(grid: Mapping[str, Iterable[Any]]) -> Axes:
-    """The values as settings hold them, each once."""
+    """Return the grid's values in the form in which settings hold them, without repeats."""
     axes: Axes = {}
     for name, values in grid.items():
         if isinstance(values, str) or not isinstance(values, Iterable):

@@ -30,9 +30,10 @@ def run_jobs(
     quiet: bool = False,
     needs_the_script: bool = True,
 ) -> list[Result]:
-    """In order. Several workers are processes with so many threads each, which end with this one.
+    """Return ``work(job)`` for each job, in order.
 
-    Each worker first runs the calling script as a module, unless ``needs_the_script`` is false.
+    With several ``workers``, each is a process with that many ``threads``, and ends when this process does. A worker
+    first runs the calling script as a module, unless ``needs_the_script`` is false.
     """
     results: list[Result] = []
     with counting(len(jobs), shown=not quiet) as report:
@@ -62,7 +63,10 @@ def run_jobs(
 
 @contextmanager
 def _script_hidden() -> Iterator[None]:
-    """A script without a ``__main__`` guard would otherwise start its whole comparison again in every worker."""
+    """Keep new workers from importing the script.
+
+    One without a ``__main__`` guard would start its whole comparison again in every worker.
+    """
     script = sys.modules["__main__"]
     sys.modules["__main__"] = ModuleType("__main__")
     try:
@@ -73,7 +77,7 @@ def _script_hidden() -> Iterator[None]:
 
 def _start_worker(threads: int) -> None:
     torch.set_num_threads(threads)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and then ends the workers.
     threading.Thread(target=_end_with, args=(parent_process(),), daemon=True).start()
 
 

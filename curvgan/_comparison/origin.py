@@ -1,4 +1,4 @@
-"""What a trial rests on, besides its settings."""
+"""What a trial's result depends on, besides its settings."""
 
 import hashlib
 from pathlib import Path
@@ -20,10 +20,10 @@ _LIVE_FEATURES = "live features"
 
 
 class Origin(NamedTuple):
-    """Digests of the data, the starting weights, the user's code for the model and the method, and a features' file.
+    """Digests of the data, the starting weights, the user's code for the model and the method, and a file of features.
 
     Attributes:
-        start: ``None`` where the weights follow from the seed.
+        start: The digest of the starting weights, or ``None`` if they follow from the seed.
     """
 
     data: str | None
@@ -33,12 +33,15 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, trainer: Trainer, features: str) -> "Origin":
-        """The trainer must be as it was built."""
+        """Take the digests from a trainer that has not yet taken a step or loaded a checkpoint."""
         files = [Path(name).expanduser() for name in (features, features.rpartition(":")[0]) if is_a_file(name)]
         return cls(trainer.data, _digest_of_start(trainer), trainer.code, digest(files) if files else None)
 
     def with_live_code(self, settings: Settings, features: str) -> "Origin":
-        """To be stored. Objects cannot be edited while a comparison runs, so only a later one needs this."""
+        """Add the digests of models and methods that were given as objects, before the origin is stored.
+
+        Objects cannot be edited while a comparison runs, so only a later comparison needs those.
+        """
         own = {_LIVE_FEATURES: features.steady_digests()} if isinstance(features, Live) else {}
         return self._replace(code=self.code | live_code_of(settings) | own)
 

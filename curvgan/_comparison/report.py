@@ -22,12 +22,16 @@ FIGURES = "curves", "rates", "sensitivity", "samples"
 
 
 class Comparison(TableReport):
-    """Methods side by side. A notebook shows its table and its curves.
+    """The result of ``curvgan.compare``. A notebook shows its table and its curves.
 
     Attributes:
-        path: The folder with the table and every run.
-        table: A dict for each method and place in the grid, with the ``median``, ``least`` and ``most`` of the scores.
+        path: The folder that holds the table and every run.
+        table: A dict for each method and each combination of the grid's values, with the ``median``, ``least`` and
+            ``most`` of the seeds' scores.
         runs: A dict for each run, with its ``seed``, ``score``, ``status``, ``curve`` and ``folder``.
+
+    Example:
+        >>> winner = min(comparison.table, key=lambda row: row["median"])["method"]
     """
 
     def __init__(self, path: Path, summary: dict[str, Any], settings: Mapping[Path, Settings]) -> None:
@@ -40,11 +44,31 @@ class Comparison(TableReport):
             remember_model(folder, own.model)
 
     def to_dict(self) -> dict[str, Any]:
-        """What ``compare.json`` holds."""
+        """Return everything that ``compare.json`` holds.
+
+        Returns:
+            A copy of the table, the runs with their curves, and the environment.
+
+        Example:
+            >>> comparison.to_dict()["steps"]
+            2
+        """
         return copy.deepcopy(self._summary)
 
     def best(self, method: str | None = None, *, seed: int | None = None) -> Run:
-        """The winner, or one method at its best. Of its seeds this is the middle one, which is not its luckiest."""
+        """Open the run of the winning method, or of a method that you name, with its best values of the grid.
+
+        Args:
+            method: A method's name. By default it is the one with the lowest median score.
+            seed: By default the seed with the median score, so that the run is typical and not lucky.
+
+        Returns:
+            The run, at its last step.
+
+        Example:
+            >>> comparison.best("Adam").step
+            2
+        """
         cells = [cell for cell in best_cells(self._summary) if method in (None, cell["method"])]
         if not cells:
             names = ", ".join(repr(cell["method"]) for cell in best_cells(self._summary)) or "none"
@@ -58,11 +82,17 @@ class Comparison(TableReport):
         return open_run(folder, None, None, device=settings.device, model=model)
 
     def figure(self, kind: Literal["curves", "rates", "sensitivity", "samples"] = "curves") -> Plot:
-        """A Matplotlib figure, whose ``savefig`` also writes PDF and SVG.
+        """Draw one of the comparison's figures.
 
         Args:
-            kind: The score over training; a map of which rates survive; the last score against each option of the
-                grid; or each method's samples.
+            kind: ``"curves"`` for the score over training, ``"rates"`` for a map of the learning rates that succeed,
+                ``"sensitivity"`` for the last score against each option of the grid, or ``"samples"``.
+
+        Returns:
+            A Matplotlib figure.
+
+        Example:
+            >>> comparison.figure("curves").savefig("curves.pdf")
         """
         if kind not in FIGURES:
             raise CurvganError(f"A comparison has no figure {kind!r}. Choose among {', '.join(map(repr, FIGURES))}.")
@@ -72,7 +102,18 @@ class Comparison(TableReport):
         return plot
 
     def save_figures(self, folder: str | Path, format: str = "pdf") -> list[Path]:
-        """Save each figure that this comparison has, as ``"pdf"``, ``"svg"`` or ``"png"``."""
+        """Save every figure that this comparison has.
+
+        Args:
+            folder: Where to put the files.
+            format: ``"pdf"``, ``"svg"`` or ``"png"``.
+
+        Returns:
+            The paths of the files.
+
+        Example:
+            >>> paths = comparison.save_figures("figures", "svg")
+        """
         if format not in ("pdf", "svg", "png"):
             raise CurvganError(f"format must be 'pdf', 'svg' or 'png', not {format!r}.")
         plots = {
@@ -84,7 +125,17 @@ class Comparison(TableReport):
         return list(plots)
 
     def curves_to_csv(self, path: str | Path | None = None) -> str:
-        """Every score of every run, for plots of your own."""
+        """Write every score of every run as CSV, for plots of your own.
+
+        Args:
+            path: The file to write. Without one, the text is only returned.
+
+        Returns:
+            The text, with a row for each score.
+
+        Example:
+            >>> text = comparison.curves_to_csv("curves.csv")
+        """
         records = (
             {**self._labels_of(run), "seed": run["seed"], **point}
             for run in self._summary["runs"]
@@ -93,7 +144,7 @@ class Comparison(TableReport):
         return as_csv(records, path)
 
     def _labels_of(self, entry: Mapping[str, Any]) -> dict[str, object]:
-        """An option gets a prefix, since it may be called ``seconds`` or ``best`` too."""
+        """Return the columns that identify a run. An option gets a prefix, since it may be called ``seconds`` too."""
         values = {f"option_{name}": entry["options"].get(name) for name in varied_options(self._summary)}
         options = {name: as_words(own) if isinstance(own, list) else own for name, own in values.items()}
         return {"method": entry["method"], **options, "lr": entry["lr"]}

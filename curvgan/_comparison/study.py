@@ -38,7 +38,7 @@ Record = dict[str, Any]
 
 
 class _Vetted(NamedTuple):
-    """A method that can be run at one place in the grid, with the rates to run it at."""
+    """A method that is known to run at one place in the grid, with the learning rates to run it at."""
 
     method: Method
     place: Place
@@ -49,7 +49,7 @@ class _Vetted(NamedTuple):
 
 @dataclass(kw_only=True)
 class Study:
-    """The fields are those of ``curvgan.compare``."""
+    """One call of ``curvgan.compare``, whose arguments are the fields."""
 
     methods: Sequence[Method]
     grid: Mapping[str, Iterable[Any]]
@@ -66,7 +66,8 @@ class Study:
     redo: bool
     out: Path
     quiet: bool = False
-    _measures: dict[str, tuple[str, str]] = field(default_factory=dict)  # by model: a method, and its score's name
+    # For each model, this holds the name of a method that uses it, and the name of its score.
+    _measures: dict[str, tuple[str, str]] = field(default_factory=dict)
     _shares_players: bool = False
     _device: torch.device = field(init=False)
 
@@ -99,7 +100,10 @@ class Study:
             print(text, flush=True)
 
     def _usable_records(self, trials: Sequence[Trial]) -> list[Record | None]:
-        """``None`` for each trial that starts anew. A stale one that ended in an error does so without asking."""
+        """Return each trial's stored record, or ``None`` if it starts anew.
+
+        A trial whose code or data has changed needs ``redo`` for that, unless it had ended in an error.
+        """
         records = {trial.path: trial.stored() for trial in trials}
         changes = {trial.path: trial.changes_since(own) for trial in trials if (own := records[trial.path])}
         stale = [trial for trial in trials if changes.get(trial.path)]
@@ -122,7 +126,10 @@ class Study:
         return list(records.values())
 
     def _trials(self) -> list[Trial]:
-        """Seed by seed, so that a drift in the machine's speed hits all methods alike. Every slip is refused here."""
+        """Check all arguments, and list the trials.
+
+        They go seed by seed, so that a drift in the machine's speed affects all methods alike.
+        """
         rules = self._rules()
         seeds = self._seeds()
         for kind in ("name", "words"):
@@ -140,7 +147,10 @@ class Study:
         self._require_one_measure()
         trials = [self._trial(own, rate, seed, rules) for seed in seeds for own in vetted for rate in own.rates]
         if len({trial.path for trial in trials}) < len(trials):
-            raise UsageError("A place in --grid is also a method of its own, so two runs are the same. Leave one out.")
+            raise UsageError(
+                "One combination of values in --grid is also a method of its own, so two runs are the same. Leave "
+                "one out."
+            )
         if self.jobs > 1:
             self._require_portable(vetted)
         return trials
@@ -183,8 +193,8 @@ class Study:
         return Rules(seconds, self.steps, evaluations, self.features, self.count, self.rank_by)
 
     def _vetted(self, method: Method, place: Place, rates: Sequence[float], rules: Rules) -> _Vetted:
-        """It is built once, and each model is scored once, untrained."""
-        first_rate = {"lr": rates[0]} if rates else {}  # so that no recipe gives a player its own
+        """Build the trainer once, and score each model once while it is untrained, so that mistakes show early."""
+        first_rate = {"lr": rates[0]} if rates else {}  # With a rate given, no recipe gives a player a rate of its own.
         try:
             settings = validate(new_settings(method.asked_at(place | first_rate)).settings, 1, self.out)
             model = repr([getattr(settings, key) for key in ("model", "model_options", *MODEL_FLAGS)])
@@ -223,6 +233,9 @@ class Study:
     def _claim_folder(self) -> None:
         taken = [path for name in _REPORTS if (path := self.out / name).exists()]
         if taken and not any(self.out.glob("*/*/trial.json")):
-            raise UsageError(f"{taken[0]} is not of a comparison, so it is not replaced. Choose another --out.")
+            raise UsageError(
+                f"{taken[0]} is not of a comparison: another program wrote it. It is not replaced, so choose another "
+                "--out."
+            )
         with blamed_on_flags():
             require_writable("--out", self.out / _REPORTS[0])

@@ -1,4 +1,4 @@
-"""From the trials' records to one table."""
+"""Turns the trials' records into one table."""
 
 import math
 import statistics
@@ -12,14 +12,18 @@ from curvgan._text import Block, Table, number
 
 FAILURES = "diverged", "error"
 _FACTOR = 10
-# Both are shares of the untrained score.
+# These two are fractions of the untrained score.
 _CONVERGED = 1e-5
 _LEAST_GAIN = 1e-4
 Record = dict[str, Any]
 
 
 def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], threshold: float | None) -> Record:
-    """A run survives if it ends healthy and scores at most ``threshold``. Without one, it must also have improved."""
+    """Build the table.
+
+    A run survives if it ends healthy and scores at most ``threshold``. Without a given threshold, it must also have
+    improved on its own untrained score.
+    """
     runs = [_run(trial, record) for trial, record in zip(trials, records, strict=True)]
     starts = [run["curve"][0] for run in runs if run["curve"]]
     groups: dict[tuple[str, float], list[Record]] = {}
@@ -39,11 +43,12 @@ def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], thr
 
 
 def _default_threshold(starts: Sequence[Record], groups: Sequence[Sequence[Record]]) -> float:
-    """Near the best method's score, and far from the untrained one."""
+    """Choose a threshold that is near the best method's score, and far from the untrained one."""
     start = statistics.median(point["score"] for point in starts)
     ends = [[run["curve"][-1] for run in own if run["status"] == "finished"] for own in groups]
     best = min((statistics.median(point["score"] for point in own) for own in ends if own), default=start)
-    if is_signed(starts[0]["measure"], [start, best]):  # zero means nothing, so only differences count
+    # Zero means nothing for such a score, so only differences count.
+    if is_signed(starts[0]["measure"], [start, best]):
         return best + (start - best) / _FACTOR
     # A best score within KID's error of zero, or one that has converged to rounding, is no fair yardstick.
     is_kid = starts[0]["measure"].startswith("KID")
@@ -82,7 +87,7 @@ def _run(trial: Trial, record: Mapping[str, Any]) -> Record:
 
 
 def _cell(runs: Sequence[Record]) -> Record:
-    """A run that failed counts as the worst of all, so failures cannot improve a median."""
+    """Summarise the seeds of one setting. A failed run counts as the worst, so failures cannot improve a median."""
     scores = [worst_last(run["score"]) for run in runs]
     edges = {"median": statistics.median(scores), "least": min(scores), "most": max(scores)}
     return {
@@ -96,18 +101,18 @@ def _cell(runs: Sequence[Record]) -> Record:
 
 
 def varied_options(summary: Mapping[str, Any]) -> list[str]:
-    """The names in the grid, but for the rate."""
+    """Return the names of the grid's options, except the learning rate."""
     return list(dict.fromkeys(name for cell in summary["table"] for name in cell["options"]))
 
 
 def runs_of(summary: Mapping[str, Any], cell: Mapping[str, Any]) -> list[Record]:
-    """From best to worst."""
+    """Return the runs behind one row of the table, from best to worst."""
     own = [run for run in summary["runs"] if all(run[key] == cell[key] for key in ("method", "options", "lr"))]
     return sorted(own, key=lambda run: worst_last(run["score"]))
 
 
 def best_cells(summary: Mapping[str, Any]) -> list[Record]:
-    """Each method's best, from the winner down."""
+    """Return each method's best row, starting with the winner's."""
     return sorted((cell for cell in summary["table"] if cell["best"]), key=lambda cell: cell["median"])
 
 

@@ -1,4 +1,4 @@
-"""One run of a comparison. Its folder is an ordinary run's, with the scores in ``trial.json``."""
+"""A *trial* is one run of a comparison. Its folder is an ordinary run's, with the scores in ``trial.json``."""
 
 import dataclasses
 import hashlib
@@ -39,7 +39,7 @@ SAVE_SECONDS = 20
 
 
 class Rules(NamedTuple):
-    """What all trials share. One of ``seconds`` and ``steps`` is set."""
+    """The budget and the scoring that all trials share. Exactly one of ``seconds`` and ``steps`` is set."""
 
     seconds: float | None
     steps: int | None
@@ -53,11 +53,12 @@ class Rules(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """``method`` is the words that would ask for it in a command, with those of its place in the grid.
+    """One run of a comparison.
 
     Attributes:
+        method: The words that would ask for it in a command, with those of its place in the grid.
         name: What tables call the method. It is no part of the plan, so it may change.
-        options: Its place in the grid, but for the rate.
+        options: Its place in the grid, without the learning rate.
     """
 
     method: str
@@ -73,7 +74,7 @@ class Trial(NamedTuple):
         return self.path / "trial.json"
 
     def plan(self) -> dict[str, Any]:
-        """Trials with the same plan are the same trial."""
+        """Return what identifies this trial. Two trials with the same plan are the same trial."""
         plan = {"method": self.method, **dataclasses.asdict(self.settings), **self.rules._asdict()}
         return json.loads(json.dumps(plan))
 
@@ -96,14 +97,14 @@ class Trial(NamedTuple):
         return record
 
     def changes_since(self, record: Mapping[str, Any]) -> list[str]:
-        """What the stored trial rests on that is no longer the same."""
+        """List what has changed, of the things that the stored trial depended on."""
         if record["format_version"] == 1:
             return self._changes_since_format_1(record)
         earlier = Origin(record["data"], record["start"], record["code"], record.get("features"))
         return self.origin.changes_since(earlier, self.settings, self.rules.features)
 
     def _changes_since_format_1(self, record: Mapping[str, Any]) -> list[str]:
-        """It has one digest for the data and the files that the flags name, and none of what those import."""
+        """Format 1 has one digest for the data and the files that the flags name, and none for what those import."""
         files = [file for spec in (self.settings.model, self.settings.optimizer) if (file := file_of(spec))]
         joint = hashlib.blake2b(repr([self.origin.data, *map(Path.read_bytes, files)]).encode(), digest_size=16)
         changes = [] if record["plan"]["files"] == joint.hexdigest() else [" or ".join(["the data", *map(str, files)])]
@@ -111,13 +112,13 @@ class Trial(NamedTuple):
         return changes + [f"the way in which {self.rules.features} sees images"] * is_pretrained
 
     def write(self, record: Mapping[str, Any]) -> None:
-        """In today's format. Nothing that the record rests on may have changed."""
+        """Store the record in the current format. The caller must have checked that ``changes_since`` is empty."""
         origin = self.origin.with_live_code(self.settings, self.rules.features)._asdict()
         text = json.dumps({**record, "format_version": FORMAT_VERSION, "plan": self.plan(), **origin}, indent=1)
         write_atomically(self.file, lambda file: file.write(text.encode()))
 
     def discard(self) -> None:
-        """The record goes last, so that a kill leaves a trial that is still known to be stale."""
+        """Delete the trial's files. The record goes last, so that after a kill the trial is still known to be stale."""
         folder = RunFolder(self.path)
         with folder.locked():
             for file in (*folder.own_files(), self.file):
@@ -126,7 +127,11 @@ class Trial(NamedTuple):
 
 @contextmanager
 def trainer_for(settings: Settings) -> Iterator[Trainer]:
-    """A file is run anew for each trial. An object is not, so whatever it shares between trials is put back."""
+    """Build a trial's trainer.
+
+    A model from a file is built anew each time. A model that was given as an object may share its networks between
+    trials, so their state is put back afterwards.
+    """
     setup = setup_for(settings, Ranks(device_named(settings.device), enabled=False))
     with left_as_found(setup) if isinstance(settings.model, Live) else nullcontext():
         trainer = Trainer(setup, setup.with_what_was_read() if isinstance(setup, BuiltinSetup) else settings)
@@ -135,7 +140,7 @@ def trainer_for(settings: Settings) -> Iterator[Trainer]:
 
 
 def run_trial(trial: Trial) -> dict[str, Any]:
-    """Goes on from whatever is stored. A trial that has diverged is over; one that raised is tried again next time."""
+    """Run a trial, going on from whatever is stored. One that has diverged is over, and one that raised is retried."""
     folder = RunFolder(trial.path)
     with folder.locked(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", CurvganWarning)
@@ -174,13 +179,14 @@ def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Ca
     for record in folder.cut(trainer.step):
         health.note(record)
     curve[:] = [point for point in curve if point["step"] <= trainer.step]
-    # Code is traced and generated on a loss's first uses. That is paid once, whatever the length of a run.
+    # Code is traced and generated during a loss's first uses. That is paid once, whatever the length of a run, so those
+    # steps are not timed.
     compiles = trainer.settings.compile or trainer.settings.backend == "compiled"
     first_timed = trainer.step + (2 * trainer.settings.penalty_every + 1) * compiles
 
     def checkpoint() -> float:
         trainer.require_nothing_lost()
-        save()  # first, since scores from after a checkpoint are dropped
+        save()  # The scores are saved first, since a resume drops those that are newer than the checkpoint.
         trainer.settings.steps = rules.steps or max(trainer.step, 1)
         folder.write_state(folder.checkpoint, trainer.state())
         folder.write_settings(trainer.settings)

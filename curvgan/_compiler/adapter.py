@@ -16,6 +16,6 @@ def backend(module: fx.GraphModule, _examples: Sequence[Any], **settings: Any) -
     if settings or len(options) > 2:
         raise CurvganError('The curvgan backend takes no mode, and only the options "generate" and "strict".')
     if holds_subgraphs(module.graph):
-        # Dynamo's copy of a custom Function gives wrong second derivatives without a word.
+        # Dynamo's copy of a custom Function silently gives wrong second derivatives.
         leave_frame_to_python("curvgan does not take Dynamo's copies of custom Functions and checkpoints")
     return CompiledFunction(module.forward, options["generate"], options["strict"])

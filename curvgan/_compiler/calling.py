@@ -25,11 +25,12 @@ if TYPE_CHECKING:
     from curvgan._compiler.runtime.costs import Cost
     from curvgan._compiler.runtime.invocation import Compiler
 
-_RUNS_PLAINLY = ContextVar("runs_plainly", default=False)  # and so do the compiled parts of such a call
+# This is true inside a call that runs as plain PyTorch, so that its compiled parts do so too.
+_RUNS_PLAINLY = ContextVar("runs_plainly", default=False)
 
 
 def new_compiler(**options: Any) -> Compiler:
-    # Here, since these register operators and take a second to import.
+    # These are imported here, since they register operators and take a second to load.
     from curvgan._compiler.runtime.compiled_graph import Options
     from curvgan._compiler.runtime.invocation import Compiler
 
@@ -48,11 +49,12 @@ class Compilation:
         modes = function_modes()
         ledger = self.compiler.ledger
         for mode in modes:
-            if hasattr(type(mode), "take_guest"):  # a compiled caller collects this work with the rest
+            # A compiled caller is capturing, and collects this function's work with its own.
+            if hasattr(type(mode), "take_guest"):
                 mode.take_guest(ledger)
                 return function(*args, **kwargs)
         if modes and in_backward() and any(isinstance(mode, OnEachCall) for mode in modes):
-            # A checkpoint repeats an eager call, and counts on the same saved tensors.
+            # Activation checkpointing is repeating an eager call, and needs the same tensors to be saved again.
             return function(*args, **kwargs)
         ledger.count_call()
         if modes and isinstance(modes[-1], Welcoming):
@@ -62,7 +64,8 @@ class Compilation:
     def _run_where_it_gains(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         compiler = self.compiler
         cost = None
-        # A checkpoint must repeat a call in the same way, and a choice by the clock would not repeat bit for bit.
+        # Timing may switch between compiled and plain calls. That is ruled out where a checkpoint must repeat a call in
+        # the same way, and where results must repeat bit for bit.
         if compiler.options.is_weighed and not (is_checkpointing() or torch.are_deterministic_algorithms_enabled()):
             verdict = compiler.scales.verdict_for(args, kwargs)
             was_plain = verdict.is_plain
@@ -94,7 +97,7 @@ class Compilation:
     def _run_as_guest(
         self, modes: Sequence[Any], function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """Inside a game or ``fast_double_backward()``, whose handler then makes the calls that are not deferred."""
+        """Run inside a game or ``fast_double_backward()``. Its handler then makes the calls that are not deferred."""
         *outer, host = modes
         try:
             replace_function_modes(outer)

@@ -24,11 +24,14 @@ class Write(NamedTuple):
     """A change to an input's memory."""
 
     number: int
-    is_counted: bool  # by autograd, which does not see a write through .data or into running statistics
+    is_counted: bool  # Autograd does not count a write through .data, or one into running statistics.
 
 
 class Saver(NamedTuple):
-    """A node that holds a tensor, named alike in every rehearsal. The ``sources`` behind it are bits."""
+    """An autograd node that holds a tensor.
+
+    ``part`` and ``place`` name it alike in every rehearsal, and ``sources`` is a bit mask of the sources behind it.
+    """
 
     part: int
     place: int
@@ -51,7 +54,7 @@ class History:
         feeders: The other outputs through which its gradient passes on the way.
         saved: The inputs and outputs that plain autograd would read again, and so forbids changing.
         savers: The autograd nodes behind it that hold tensors. A backward pass frees them for every output.
-        nodes: The same as bits, for the graph and for each extension of it.
+        nodes: The savers as bit masks, with one mask for the graph and one for each extension of it.
     """
 
     sources: tuple[int, ...]
@@ -61,23 +64,24 @@ class History:
     nodes: Mapping[int, int]
 
     def nodes_towards(self, sources: Iterable[int]) -> dict[int, int]:
-        """Those of the ``nodes`` that lie on the way to these sources."""
+        """Return those of the ``nodes`` that lie on the way to these sources."""
         wanted = sum(1 << number for number in sources)
         return _as_bits(saver for saver in self.savers if saver.sources & wanted)
 
 
 @dataclass(frozen=True)
 class Contract:
-    """
+    """What a graph reads, writes and returns, and how its outputs are differentiated.
+
     Attributes:
         results: The values that a plan computes, in order. They end with the new values of the written inputs.
         views: The values that share another's memory, each with the user's call that makes it from there.
         leaves: The outputs on which the graph called ``requires_grad_()``.
-        histories: Of the outputs and written inputs that have one, and of the values that such views are made from.
-        feeding: Those of them whose gradient the user's code can watch.
+        histories: The history of each output and written input that has one, and of what such views are made from.
+        feeding: Those values with a history whose gradient the user's code can watch with a hook.
         guarded: The inputs that need no copy, since every history forbids changing them.
         probabilities: The results that come from a sigmoid.
-        dtypes: Of the values that are differentiated.
+        dtypes: The dtypes of the values that are differentiated.
     """
 
     inputs: Mapping[int, TensorForm]
@@ -119,7 +123,7 @@ class Contract:
 
 
 def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
-    """Read off the rehearsal's memory and its autograd graph."""
+    """Read a graph's contract off its rehearsal's memory and autograd graph."""
     values = rehearsal.values
     inputs = graph.inputs
     forms = graph.forms
@@ -133,7 +137,7 @@ def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
     rewritten = [number for number in written if _has_new_history(rehearsal, number)]
     owned = [n for n in (*graph.outputs, *rewritten) if values[n].grad_fn is not None]
     feeding = tuple(owned)
-    for number in owned:  # it grows, by whatever a view with a history is made from
+    for number in owned:  # The list grows during the loop, by whatever a view with a history is made from.
         parents = views[number].operands if number in views else ()
         owned += [n for n in parents if n not in inputs and n not in owned and values[n].grad_fn is not None]
 
@@ -156,7 +160,7 @@ def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
 def extension_of(
     contract: Contract, rehearsal: Rehearsal, results: Sequence[int]
 ) -> tuple[dict[int, TensorForm], dict[int, History]]:
-    """The forms and the histories of a pullback's results, which the rehearsal has just made."""
+    """Return the forms and the histories of a pullback's results, which the rehearsal has just made."""
     values = {number: rehearsal.values[number] for number in results if number in rehearsal.values}
     owned = [number for number, value in values.items() if value.requires_grad]
     histories = _histories(rehearsal, owned, contract.leaves, contract.results, contract.feeding)
@@ -166,7 +170,7 @@ def extension_of(
 
 
 def groups_behind(histories: Mapping[int, History]) -> Groups:
-    """For each history, its sources in groups. The same outputs reach all the sources of a group."""
+    """Divide each history's sources into groups, so that the same outputs reach all the sources of a group."""
     reached_by: dict[int, list[int]] = {}
     for number, history in histories.items():
         for source in history.sources:
@@ -178,7 +182,7 @@ def groups_behind(histories: Mapping[int, History]) -> Groups:
 
 
 def _views_behind(graph: Graph) -> dict[int, Call]:
-    """The outputs that are views, and the views that those are made from."""
+    """Return the outputs that are views, and the views that those are made from."""
     needed = set(graph.outputs)
     views: dict[int, Call] = {}
     for call in reversed(graph.calls):
@@ -222,7 +226,7 @@ def _histories(
 
 
 def _sources_behind(nodes: Sequence[Node], sources: Mapping[int, int]) -> dict[Node | None, int]:
-    """For each node, as bits. ``sources`` has the number of each by its id."""
+    """Return a bit mask of the sources behind each node. ``sources`` maps each source's id to its number."""
     behind: dict[Node | None, int] = {None: 0}
     pending = list(nodes)
     while pending:

@@ -1,4 +1,4 @@
-"""Captures CUDA graphs, around the faults that PyTorch's captures are known to have."""
+"""Captures CUDA graphs, and works around the faults that PyTorch's captures are known to have."""
 
 import gc
 import threading
@@ -14,12 +14,14 @@ from torch import Tensor
 from curvgan._switches.shared import SharedSetting
 from curvgan._torch_internals.compilers import stop_allocating_to_pool
 
-MOST_BYTES = 128 << 20  # of one tensor. Kernels on larger ones hide their launches, and a graph keeps its memory.
+# Code with a larger tensor is not captured. Its kernels run long enough to hide their launches, and a graph would keep
+# its memory.
+MOST_BYTES = 128 << 20
 
 Pool = tuple[int, int]
 
-_CAPTURING = threading.RLock()  # PyTorch allows one capture at a time
-# The collector might destroy another graph, which voids a capture that is under way.
+_CAPTURING = threading.RLock()  # PyTorch allows one capture at a time.
+# The garbage collector might destroy another graph, which would void a capture that is under way.
 _NO_COLLECTIONS = SharedSetting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False)
 
 
@@ -28,21 +30,25 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def can_replay_now(device: torch.device) -> bool:
-    """Not inside a capture of the user's own, which must see each kernel."""
+    """Whether a graph may be replayed. It may not inside the user's own capture, which must see each kernel."""
     return has_graphs(device) and not torch.cuda.is_current_stream_capturing()
 
 
 def new_pool() -> Pool:
-    """Graphs that share one overwrite each other's results, unless those were there before the other's capture."""
+    """Make a pool of memory for graphs.
+
+    Graphs that share one may overwrite each other's results, except those that existed before the other graph was
+    captured.
+    """
     return torch.cuda.graph_pool_handle()
 
 
 @dataclass
 class Captured:
-    """A replay reads the memory that the function read, and writes the ``outputs`` in place.
+    """A captured graph. A replay reads the memory that the function read, and writes the ``outputs`` in place.
 
     Attributes:
-        replays: Of all graphs in this process. ``doctor`` tells from it whether it has compared any.
+        replays: The number of replays in this process, from which ``doctor`` tells whether it has tested any.
     """
 
     graph: torch.cuda.CUDAGraph
@@ -56,8 +62,10 @@ class Captured:
 
 
 def capture(function: Callable[[], Sequence[Tensor]], device: torch.device, pool: Pool) -> Captured:
-    """The function must have run in this thread before, since libraries set themselves up in ways that a capture
-    forbids. It is not run here, so the outputs are unset until a replay. A failure raises a ``RuntimeError``.
+    """Capture a function's kernels without running them, so the outputs are unset until a replay.
+
+    The function must have run in this thread before, since libraries set themselves up in ways that a capture forbids.
+    A failure raises a ``RuntimeError``.
     """
     with _CAPTURING, _NO_COLLECTIONS.held(), torch.cuda.device(device):
         # Nothing can be freed during a capture (pytorch#159594), and a pool cannot use what the allocator has cached.
@@ -68,12 +76,14 @@ def capture(function: Callable[[], Sequence[Tensor]], device: torch.device, pool
                 return _captured(function, device, pool)
             finally:
                 _tidy_up(device)
-                torch.cuda.synchronize()  # a capture resets the generator's count on that stream, and a replay sets it
+                # A capture resets the generator's count on its own stream, and a replay must not set it before that is
+                # done.
+                torch.cuda.synchronize()
 
 
 @cache
 def _stream_of(device: torch.device) -> torch.cuda.Stream:
-    """One serves all captures, and nothing else ever runs on it."""
+    """Return the stream that serves all captures. Nothing else ever runs on it."""
     return torch.cuda.Stream(device)
 
 
@@ -82,10 +92,11 @@ def _captured(function: Callable[[], Sequence[Tensor]], device: torch.device, po
     # In the global mode, a DataLoader's pinning thread would void the capture.
     graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
-        torch.zeros(1, device=device)  # PyTorch warns of an empty graph, and a phase may only pass tensors on
+        # PyTorch warns of an empty graph, and a phase may do nothing but pass tensors on.
+        torch.zeros(1, device=device)
         outputs = function()
     except BaseException:
-        with suppress(RuntimeError):  # it would only say that there was an earlier error
+        with suppress(RuntimeError):  # This error would only say that there was an earlier one.
             _end(graph, device, pool)
         raise
     _end(graph, device, pool)
@@ -96,7 +107,7 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Pool) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
-        # Or the allocator would take the capture to be under way for good, and never free its cache again.
+        # Without this, the allocator would believe that the capture is still under way, and never free its cache again.
         with suppress(RuntimeError):
             stop_allocating_to_pool(device, pool)
         raise

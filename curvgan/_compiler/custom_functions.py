@@ -11,14 +11,17 @@ from curvgan._compiler.purity import Reading
 
 
 class CustomFunction:
-    """Two are equal if their code and their constants are. It raises ``ImpureError`` if those do not say it all."""
+    """A custom Function that is equal to another if their code and their constants are.
+
+    The constructor raises ``ImpureError`` if the Function depends on anything else.
+    """
 
     def __init__(self, function: type[Function]) -> None:
         reading = Reading(function)
         self.kind = function
         self.bindings = reading.bindings
         self.__name__ = function.__name__
-        # This is what the cache of plans knows a function by.
+        # The cache of plans identifies a function by this name.
         self.__qualname__ = hashlib.sha256(repr(reading.facts).encode()).hexdigest()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +48,10 @@ def are_current(functions: Iterable[CustomFunction]) -> bool:
 
 @contextmanager
 def as_recorded(functions: Iterable[CustomFunction]) -> Iterator[None]:
-    """For a forward pass that is made again after the user's code has bound one of their names anew."""
+    """Give the Functions' names their recorded values for a block.
+
+    This is for a forward pass that is made again after the user's code has bound one of them anew.
+    """
     with ExitStack() as stack:
         for binding in (own for function in functions if not function.is_current() for own in function.bindings):
             if (now := binding.read()) is not binding.value:

@@ -35,15 +35,24 @@ def compile(
 
 
 def compile(target: Any, /, *, generate: bool = True, strict: bool = False) -> Any:
-    """Compile a module in place and return it, or compile a function such as a loss or a whole training step.
+    """Compile a module in place, or compile a function such as a loss or a whole training step.
 
     Call it as before, and differentiate its results to any order. Its Python runs at every call, and its tensor work
     runs as compiled code from the second step on. It gives what the plain one gives. What cannot be compiled runs as
     under ``fast_double_backward()``, and ``explain`` names it.
 
     Args:
-        generate: ``False`` runs the traces without generating machine code, for a quick start.
-        strict: Raise a ``CurvganError`` at the first obstacle, where a part would run eagerly.
+        target: A module or a function.
+        generate: ``False`` runs the traced operators without generating machine code. That starts sooner and gains
+            less.
+        strict: Raise a ``CurvganError`` at the first part that would have to run eagerly.
+
+    Returns:
+        The same module, or a new function with the same arguments.
+
+    Example:
+        >>> D = curvgan.compile(D)
+        >>> curvgan.losses.r1_penalty(D, real).backward()
     """
     if isinstance(target, nn.Module):
         compile_in_place(target, generate, strict)
@@ -58,9 +67,20 @@ def compile(target: Any, /, *, generate: bool = True, strict: bool = False) -> A
 
 
 def explain(compiled: object, /) -> Explanation:
-    """What a compiled function, module or optimizer has run as compiled code so far, and what stood in the way.
+    """Report how often something has run as compiled code, and what in your code stood in the way.
 
-    The result prints, and has ``calls``, ``compiled_calls``, ``obstacles`` and ``to_dict()``.
+    Args:
+        compiled: A compiled function, module or optimizer, after it has been called.
+
+    Returns:
+        A report to print, with ``calls``, ``compiled_calls`` and ``obstacles``.
+
+    Example:
+        >>> critic = curvgan.compile(D, generate=False)
+        >>> for _ in range(3):
+        ...     critic(real).sum().backward()
+        >>> print(curvgan.explain(critic))
+        2 of 3 calls ran compiled code. No obstacles.
     """
     return compiler_of(compiled).ledger.explanation()
 
@@ -79,7 +99,7 @@ def compiler_of(compiled: object) -> Compiler:
 
 
 class CompiledFunction(Compilation):
-    """A copy, by ``deepcopy`` or ``pickle``, holds a copy of the function and compiles for itself."""
+    """What ``compile`` returns for a function. A deep copy or a pickle copies the function, and compiles for itself."""
 
     def __init__(self, function: Callable[..., Any], generate: bool, strict: bool) -> None:
         super().__init__(generate, strict)
@@ -90,11 +110,13 @@ class CompiledFunction(Compilation):
         return self.run(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """As a decorator of a method."""
+        """Bind to an instance, so that ``compile`` can decorate a method."""
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function has taken over the name under which ``pickle`` would look for the plain one."""
+        """Pickle a decorated function by name, since it has taken over the name under which the plain one would be
+        found.
+        """
         name = vars(self).get("__qualname__", "")
         with suppress(ImportError, AttributeError, ValueError):
             if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:

@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 
 
 class TensorForm(NamedTuple):
-    """All that a graph takes for granted about a tensor."""
+    """Everything that a graph assumes about a tensor, which is everything but its values."""
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -40,7 +40,7 @@ class TensorForm(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def filled(self, values: Tensor | Number) -> Tensor:
-        """A new tensor with these very strides, on which compiled code and the user's ``view`` both rely."""
+        """Return a new tensor with exactly these strides, on which compiled code and the user's ``view`` both rely."""
         tensor = self.blank()
         distinct = without_repeats(self.strides)
         if isinstance(values, Tensor):
@@ -55,26 +55,26 @@ class TensorForm(NamedTuple):
 
 
 def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
-    """An index that leaves out the repeats of an expanded tensor, which cannot be written to."""
+    """Return an index that leaves out the repeats of an expanded tensor, since those cannot be written to."""
     return tuple(slice(None) if stride else slice(1) for stride in strides) if 0 in strides else ()
 
 
 def alike(tensor: Tensor) -> Tensor:
-    """A detached copy with the very same strides."""
+    """Return a detached copy with the very same strides."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
     copy = tensor.clone()
     return copy if copy.stride() == tensor.stride() else TensorForm.of(tensor).filled(tensor)
 
 
 def all_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """As ``alike`` on each, in a few launches."""
+    """Do what ``alike`` does for each tensor, in a few kernel launches."""
     copies = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
     overwrite(copies, [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
     return copies
 
 
 def overwrite(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Of an expanded target, only the entries that differ are written."""
+    """Copy each source into its target. If a target is expanded, each of its entries is written only once."""
     targets = list(targets)
     sources = list(sources)
     for place, target in enumerate(targets):
@@ -86,7 +86,11 @@ def overwrite(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Ref:
-    """Stands for a value among a call's arguments. A *source* is a value as it was when its history began."""
+    """Stands for a value among a call's arguments.
+
+    With ``is_source``, it stands for the value as it was when its history began, which is the tensor to differentiate
+    in.
+    """
 
     number: int
     is_source: bool = False
@@ -96,7 +100,7 @@ class Ref:
 
 
 def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
-    """Applies ``function`` to all that nested arguments hold."""
+    """Apply ``function`` to everything that nested arguments hold."""
     kind = type(value)
     if kind is tuple or kind is list:
         return kind([map_arguments(function, entry) for entry in value])
@@ -109,7 +113,7 @@ class Modes(NamedTuple):
     """The switches of the calling thread that change what a call computes."""
 
     grad: bool
-    casts: tuple[tuple[str, torch.dtype], ...]  # for each kind of device on which autocast is on
+    casts: tuple[tuple[str, torch.dtype], ...]  # This has an entry for each kind of device on which autocast is on.
     default_dtype: torch.dtype
 
     @classmethod
@@ -134,7 +138,7 @@ class Draw(NamedTuple):
 
     number: int
     operator: Function
-    like: TensorForm | None  # of the operator's first argument, if that is a tensor
+    like: TensorForm | None  # This is the form of the operator's first argument, if that is a tensor.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -151,7 +155,7 @@ class Call:
     """One call of a PyTorch function by the user's code, and what it was seen to do.
 
     Attributes:
-        args: With a ``Ref`` for each tensor, as have ``kwargs``.
+        args: Its positional arguments, with a ``Ref`` for each tensor. The same goes for ``kwargs``.
         operands: The values that it reads.
         inputs: Those of the operands and draws that enter the graph here.
         results: What it returns, in order. A result may be ``None``, or an operand.
@@ -159,7 +163,7 @@ class Call:
         made: The results that are new.
         written: The graph's inputs whose memory it changes.
         switched: The earlier values whose ``requires_grad`` it changes, with the new setting.
-        is_view: Whether it only makes other windows on its operands' memory.
+        is_view: Whether it only makes views of its operands.
         is_heavy: Whether it holds a convolution or a matrix product.
     """
 
@@ -188,14 +192,14 @@ class Call:
 
 
 def name_of(function: Function) -> str:
-    """A property is named for itself, and not for its ``__get__``."""
+    """Return a function's name. For a property's ``__get__`` or ``__set__``, that is the property's name."""
     name = getattr(function, "__name__", type(function).__name__)
     return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A run of calls with no need for a value in between. Its ``outputs`` are what Python still holds at its end."""
+    """A sequence of calls between which Python needed no value. Its ``outputs`` are what Python holds at its end."""
 
     calls: tuple[Call, ...]
     outputs: tuple[int, ...]
@@ -206,7 +210,7 @@ class Graph:
 
     @property
     def forms(self) -> dict[int, TensorForm]:
-        """Of every value, as it was made."""
+        """The form of every value, as it was made."""
         return {number: form for call in self.calls for number, form in (*call.inputs.items(), *call.made.items())}
 
     @property
@@ -215,7 +219,7 @@ class Graph:
 
     @property
     def device(self) -> torch.device:
-        """Scalars may lie on the host beside the rest."""
+        """The device on which the graph runs. Scalars may lie on the host beside the rest."""
         devices = (form.device for form in self.forms.values())
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
@@ -228,8 +232,8 @@ class Request(NamedTuple):
     """A derivative that is asked of a graph.
 
     Attributes:
-        key: Equal for the same work, also as text in another process.
-        work: Takes the graph's ``Replay`` and the vectors. Results that are no tensors are the same at every call.
+        key: Identifies the work. Its ``repr`` must also be the same in another process, for the cache.
+        work: Takes the graph's ``Replay`` and the vectors. Results that are not tensors are the same at every call.
         twice: The gradients that it may differentiate, each as an output and its sources.
         after: The keys of the requests whose values it reads.
         guarded: The inputs and results that are checked to be unchanged whenever it is asked.

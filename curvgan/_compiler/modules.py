@@ -26,7 +26,10 @@ class ModuleCall(Compilation):
 
 
 def compile_in_place(module: nn.Module, generate: bool, strict: bool) -> None:
-    """Its parts get the same call, for code that uses them alone, as StyleGAN's uses ``G.synthesis``."""
+    """Compile a module's call.
+
+    Its parts get the same call, for code that uses them alone, such as StyleGAN's ``G.synthesis``.
+    """
     module = _unwrapped(module)
     before = module_call_of(module)
     call = ModuleCall(generate, strict)
@@ -42,12 +45,18 @@ def compilation_of(module: nn.Module) -> Compilation | None:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """A wrapper's own work is to move data, and to read the graph that its module has left."""
+    """Return the module inside any parallel wrappers.
+
+    A wrapper stays eager, since it only moves data and reads the autograd graph that its module has left.
+    """
     return _unwrapped(module.module) if isinstance(module, _WRAPPERS) else module
 
 
 def _parts_of(module: nn.Module) -> list[nn.Module]:
-    """A ``Sequential`` calls its parts in turn, and a single layer is not worth compiling alone."""
+    """List the children that user code may call alone.
+
+    A ``Sequential`` only calls its parts in turn, and a single layer is not worth compiling.
+    """
     if isinstance(module, nn.Sequential):
         return []
     is_container = isinstance(module, nn.ModuleDict | nn.ModuleList)

@@ -20,7 +20,7 @@ class Reason(NamedTuple):
     advice: str
 
     def about(self, name: str, **others: str) -> "Reason":
-        """With a function's name filled in."""
+        """Return this reason with a function's name filled in."""
         name = name.strip("_") if name.startswith("_") else name
         return self._replace(cause=self.cause.format(name=name, **others))
 
@@ -31,13 +31,19 @@ class Place(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    """Something that ended a graph or ran eagerly.
+    """Something in your code that had to run eagerly, or that divided the compiled code in two.
 
     Attributes:
         file: The file of your own code that led to it.
         line: The line in that file.
         cause: What happened there.
         advice: What to change.
+
+    Example:
+        >>> logged = curvgan.compile(lambda x: D(x).mean().item(), generate=False)
+        >>> value = logged(real)
+        >>> curvgan.explain(logged).obstacles[0].advice
+        'Return the tensor and read it after the call. For a branch, use torch.where.'
     """
 
     file: str
@@ -58,7 +64,7 @@ class NotDeferrableError(Exception):
 
 
 def users_place() -> Place:
-    """The innermost running line that is not PyTorch's, NumPy's, Python's or ours."""
+    """Return the innermost running line that is not PyTorch's, NumPy's, Python's or ours."""
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame is not None:
         if not _is_library(frame.f_code.co_filename):
@@ -85,7 +91,8 @@ VALIDATES = Reason(
     "Pass validate_args=False to it.",
 )
 CHANGED_UNSEEN = Reason(
-    "{name} uses a tensor that is changed through .data, which a plain backward pass reads as it is by then.",
+    "{name} uses a tensor that is changed through .data. A plain backward pass reads its new value, and compiled "
+    "code would read the old one.",
     "Update the tensor under torch.no_grad(), and use a clone() of it, as PyTorch's own spectral_norm does.",
 )
 SHAPED_BY_VALUES = Reason(
@@ -174,7 +181,7 @@ DISAGREED = Reason(
     "The results are right. Please report this as a bug in curvgan.",
 )
 SINGULAR_POINT = Reason(
-    "In the graph that ends here, a sigmoid has saturated under a logarithm, which needs an eager cure.",
+    "In the graph that ends here, a sigmoid has saturated under a logarithm. Only eager code can correct that.",
     "Compute the loss from logits, with binary_cross_entropy_with_logits or logsigmoid.",
 )
 NO_GAIN = Reason(

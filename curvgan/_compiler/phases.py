@@ -7,10 +7,11 @@ from torch import Tensor, fx
 
 
 class Phase(NamedTuple):
-    """The first runs once. Each later one may then run on inputs of its own.
+    """A part of a trace that runs in one go. The first phase runs once, and each later one may then run on its own
+    inputs.
 
     Attributes:
-        inputs: Each with an example.
+        inputs: Its input nodes, each with an example tensor.
         after: The later phases that have always run before this one, and whose values it may read.
     """
 
@@ -27,7 +28,7 @@ class Rereads(NamedTuple):
 
 
 def phases_that_need(graph: fx.Graph, phases: Sequence[Phase]) -> dict[fx.Node, set[int]]:
-    """For each node, the phases whose results depend on it."""
+    """Return, for each node, the phases whose results depend on it."""
     needed: dict[fx.Node, set[int]] = {node: set() for node in graph.nodes}
     for number, phase in enumerate(phases):
         for node in phase.results:
@@ -39,7 +40,7 @@ def phases_that_need(graph: fx.Graph, phases: Sequence[Phase]) -> dict[fx.Node, 
 
 
 def earliest_phases(graph: fx.Graph, phases: Sequence[Phase]) -> dict[fx.Node, int]:
-    """For each node, the first phase that has its operands and is sure to run before all that need it."""
+    """Return, for each node, the first phase that has its operands and is sure to run before all that need it."""
     sure = [{0, number, *phase.after} for number, phase in enumerate(phases)]
     needed = phases_that_need(graph, phases)
     times = {node: number for number, phase in enumerate(phases) for node in phase.inputs}

@@ -40,7 +40,7 @@ _ABSENT = object()
 
 
 class ImpureError(Exception):
-    """Its argument is the name through which the code may meet other state."""
+    """A Function's Python cannot be skipped. The argument is the name through which it may meet other state."""
 
 
 class Binding(NamedTuple):
@@ -63,7 +63,7 @@ class Binding(NamedTuple):
 
 
 class Reading:
-    """Of one Function and all that it calls.
+    """What one Function's code, and all the code that it calls, was found to use.
 
     Attributes:
         facts: Its code and its constants, which are equal for two Functions only if those do the same.
@@ -91,12 +91,16 @@ class Reading:
                 self._read_function(own, may_store=step in _STEPS[:2])
 
     def _read_function(self, function: Any, *, may_store: bool = False) -> None:
-        """Only a forward pass ``may_store`` attributes, which then belong to its own context."""
+        """Read one Python function.
+
+        Only a forward pass ``may_store`` attributes, which then belong to its own context.
+        """
         if not isinstance(function, FunctionType):
             raise ImpureError(getattr(function, "__name__", type(function).__name__))
         if not self._is_new(function):
             return
-        if function.__globals__.get("__name__") == "torch.amp.autocast_mode":  # custom_fwd and custom_bwd
+        # This is a wrapper made by custom_fwd or custom_bwd.
+        if function.__globals__.get("__name__") == "torch.amp.autocast_mode":
             options = inspect.getclosurevars(function).nonlocals.values()
             self.facts += [option for option in options if _is_constant(option)]
             self._read_function(function.__wrapped__, may_store=may_store)  # type: ignore[attr-defined]
@@ -138,7 +142,8 @@ class Reading:
         elif attributes and isinstance(value, ModuleType | type) and not _is_among(value, _HARMLESS):
             self._read_name(f"{name}.{attributes[0]}", Binding(value, attributes[0], None), attributes[1:])
         elif value is not None and not isinstance(value, bool) and _is_constant(value):
-            self.facts.append(value)  # a flag is not taken for a constant, since it is there to be switched
+            # Booleans do not get here, since a flag is there to be switched and so is no constant.
+            self.facts.append(value)
         elif _is_among(value, _HARMLESS) or _is_operator(value):
             self.facts.append((getattr(value, "__module__", None), value.__name__))
         elif isinstance(value, FunctionType) and not attributes:

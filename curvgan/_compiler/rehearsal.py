@@ -23,7 +23,7 @@ from curvgan._torch_internals.engine import next_node_number
 from curvgan._torch_internals.tensors import is_autograd_view, version
 
 Storage = StorageWeakRef | None
-BASE = -1  # the name of the graph itself, beside those of its extensions
+BASE = -1  # This number names the graph itself, where other numbers name its extensions.
 
 
 class Saved(NamedTuple):
@@ -34,13 +34,14 @@ class Saved(NamedTuple):
 
 
 class Rehearsal(Replay):
-    """
+    """An eager run of a graph that notes what autograd saves, and what each call writes.
+
     Attributes:
-        saved: For the graph and for each extension of it, in order.
-        thread: The one that made it. Each thread numbers its nodes apart.
+        saved: The tensors that autograd has saved, for the graph and for each extension of it, in order.
+        thread: The thread that made the rehearsal. Each thread has its own numbering of autograd nodes.
         owners: The input that each storage belongs to.
         versions: Autograd's count of changes to each input, from before the first call.
-        cut_off: The views whose history is apart from that of their memory's owner, as after ``detach``.
+        cut_off: The views whose history is separate from that of their memory's owner, as after ``detach``.
     """
 
     def __init__(self) -> None:
@@ -61,7 +62,7 @@ class Rehearsal(Replay):
         return rehearsal
 
     def stand_in(self, number: int, tensor: Tensor, form: TensorForm) -> None:
-        """Whatever a call may write into is copied. That is everything but a trainable leaf."""
+        """Take a stand-in for an input. Whatever a call may write into is copied, which is all but a trainable leaf."""
         if not form.requires_grad:
             self.take(number, alike(tensor))
         else:
@@ -85,7 +86,9 @@ class Rehearsal(Replay):
             self._saving = self.saved[BASE]
 
     def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
-        saved = self._saving  # or autograd's graph would hold this whole rehearsal, in a cycle that Python cannot see
+        # The hook must not refer to self. Autograd's graph would then hold this whole rehearsal, in a cycle that
+        # Python's collector cannot see.
+        saved = self._saving
 
         def pack(tensor: Tensor) -> Box:
             box = Box(tensor)

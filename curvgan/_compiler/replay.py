@@ -17,10 +17,10 @@ aten = torch.ops.aten
 
 
 class Replay:
-    """Each call goes through ``handler``, which applies the rules.
+    """Makes a graph's calls, each through ``handler``, which applies the rules.
 
     Attributes:
-        values: By number, those that are still needed.
+        values: The values that are still needed, by number.
         sources: For each input that requires a gradient, the tensor to differentiate in.
         done: How many calls have been made.
     """
@@ -50,7 +50,7 @@ class Replay:
         return nullcontext()
 
     def run(self, calls: Sequence[Call], keep: Collection[int]) -> None:
-        """Makes the calls that are not done yet. Values are dropped after their last use, but for those to ``keep``."""
+        """Make the calls that are not done yet. Values are dropped after their last use, except those to ``keep``."""
         last_use = {number: call for call in calls[self.done :] for number in (*call.made, *call.operands)}
         for call in calls[self.done :]:
             drawn = [self.values[draw.number] for draw in call.draws]
@@ -61,7 +61,7 @@ class Replay:
 
     def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
         args, kwargs = self.resolved((args, kwargs))
-        # A GPU's own backward thread numbers its nodes apart, and the contract goes by those numbers.
+        # A GPU's backward thread has its own numbering of autograd nodes, and the contract relies on those numbers.
         with torch.autograd.set_multithreading_enabled(False), OnEachCall(self._handler):
             return function(*args, **kwargs)
 
@@ -78,7 +78,10 @@ class Replay:
         self.done += 1
 
     def forget(self, numbers: Iterable[int]) -> None:
-        """Inputs stay, and so does whatever a view was taken from, since an output may have to be made from it."""
+        """Drop these values.
+
+        Inputs stay, and so does the base of a view, since an output may have to be made from it.
+        """
         for number in numbers:
             if number not in self._inputs and number not in self._viewed:
                 self.values.pop(number, None)
@@ -87,7 +90,7 @@ class Replay:
         return self.sources[number] if number in self.sources else self.values[number]
 
     def resolved(self, arguments: Any) -> Any:
-        """With its tensor in the place of each ``Ref``."""
+        """Return the arguments with a tensor in the place of each ``Ref``."""
         return map_arguments(self._resolve, arguments)
 
     def _resolve(self, argument: Any) -> Any:
@@ -96,12 +99,12 @@ class Replay:
         return self.source(argument.number) if argument.is_source else self.values[argument.number]
 
     def gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
-        """Of a scalar output. A derivative that is known to be zero is left out."""
+        """Return the gradient of a scalar output. A derivative that is known to be zero is left out."""
         gradient = self._kept_gradient(output, wrt := list(wrt))
         return {number: gradient[number].detach() for number in wrt if number in gradient}
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
-        """The rows ``wrt`` of the sum of each scalar output's Hessian times its vector."""
+        """Return the rows ``wrt`` of the sum of each scalar output's Hessian times its vector."""
         heads = []
         seeds = []
         for output, vector in vectors.items():
@@ -113,7 +116,8 @@ class Replay:
     def _kept_gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self._gradients.get(output, (set(), {}))
         if not covered.issuperset(wrt):
-            # One graph for all that was asked: with a graph for each player, a product would cross shared layers twice.
+            # One graph covers all that was asked for. With a graph for each player, a product would cross their shared
+            # layers twice.
             numbers = sorted(covered.union(wrt))
             head = self.values[output]
             sources = [self.source(number) for number in numbers]
@@ -126,7 +130,10 @@ class Replay:
 def pull_back(
     heads: Sequence[Tensor], seeds: Sequence[Tensor | None], wrt: Sequence[Tensor], stops: Sequence[Tensor] = ()
 ) -> list[Tensor | None]:
-    """The gradients in ``wrt`` and then in ``stops``, past which nothing flows. Grad mode gives them a graph."""
+    """Return the gradients in ``wrt`` and then in ``stops``, past which nothing flows.
+
+    In grad mode they get a graph.
+    """
     pairs = [(head, seed) for head, seed in zip(heads, seeds, strict=True) if head.requires_grad]
     targets = [target for target in (*wrt, *stops) if target.requires_grad]
     if not pairs or not targets:
@@ -142,7 +149,7 @@ def pull_back(
 
 
 def _blocking(stop: Any) -> AbstractContextManager[Any]:
-    """The engine hands out a gradient before it runs the hooks of the node that would pass it on."""
+    """Stop the gradient at this tensor. The engine hands it out before it runs the hooks of the node behind it."""
     place = stop.output_nr
     return stop.grad_fn.register_prehook(lambda given: (*given[:place], None, *given[place + 1 :]))
 
@@ -152,7 +159,7 @@ def _present(numbers: Sequence[int], gradients: Sequence[Tensor | None]) -> Piec
 
 
 def is_draw(operator: Any, args: Any, kwargs: Any) -> bool:
-    """Fused attention is tagged as random even where it drops nothing."""
+    """Whether an operator draws random numbers. Fused attention is tagged as random even where it drops nothing."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     if "attention" not in family(operator):
@@ -163,7 +170,7 @@ def is_draw(operator: Any, args: Any, kwargs: Any) -> bool:
 
 @contextmanager
 def _in_place_of_draws(drawn: Sequence[Tensor]) -> Iterator[None]:
-    """Each random operator in the block gives the next of these tensors, and leaves the generators alone."""
+    """Make each random operator in the block give the next of these tensors, and leave the generators alone."""
     remaining = iter(drawn)
 
     def handler(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -191,6 +198,9 @@ class _Graft(torch.autograd.Function):
 
 
 def with_history_of(source: Tensor, memory: Tensor) -> Tensor:
-    """A tensor on ``memory`` whose gradient goes to ``source``. It is no view, so later changes to that pass it by."""
+    """Return a tensor on ``memory`` whose gradient goes to ``source``.
+
+    It is no view, so its history is not affected by later changes to the source.
+    """
     with torch.enable_grad():
         return _Graft.apply(source, [memory])

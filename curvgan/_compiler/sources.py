@@ -22,19 +22,23 @@ def copy_source(origin: fx.Node, target: fx.Node) -> None:
 
 
 class _Maker(NamedTuple):
-    """Of some autograd nodes. ``backward`` is the backward pass that made them, or ``None`` for a forward call."""
+    """What made some autograd nodes. ``backward`` numbers the backward pass, and is ``None`` for a forward call."""
 
     call: int | None
     backward: int | None
 
 
 class Marker:
-    """An operator in a backward pass belongs to the call that made the running autograd node, directly or not."""
+    """Marks the operators of a trace as they are recorded.
+
+    One in a backward pass belongs to the call that made the running autograd node, directly or not.
+    """
 
     def __init__(self, current_call: Callable[[], int | None]) -> None:
         self._current_call = current_call
-        self._outer_node = running_autograd_node()  # a plan may be traced during the user's own backward pass
-        self._ends = [next_node_number()]  # the autograd nodes below each number have the maker at the same position
+        self._outer_node = running_autograd_node()  # A plan may be traced during the user's own backward pass.
+        # The autograd nodes whose numbers are below an entry of this list were made by the maker at the same position.
+        self._ends = [next_node_number()]
         self._makers = [_Maker(None, None)]
         self._section = 0
         self._second_passes: set[int] = set()
@@ -44,12 +48,12 @@ class Marker:
         self._marked[node] = self._claim_new_nodes()
 
     def end_section(self) -> None:
-        """After each call and each request. What one of those differentiates counts as one backward pass."""
+        """Call this after each call and each request. What one of those differentiates counts as one backward pass."""
         self._claim_new_nodes()
         self._section += 1
 
     def finish(self) -> None:
-        """Only now is it known of each backward pass whether it was a second one."""
+        """Write the marks. Only at the end is it known of each backward pass whether it was a second one."""
         for node, maker in self._marked.items():
             stage = Stage.SECOND_BACKWARD if maker.backward in self._second_passes else Stage.FIRST_BACKWARD
             node.meta[_KEY] = Source(maker.call, Stage.FORWARD if maker.backward is None else stage)
@@ -69,7 +73,7 @@ class Marker:
 
 
 class KeepingSources(fx.Interpreter):
-    """For a pass that traces the graph again. Each new operator gets the mark of the one that it replaces."""
+    """An interpreter for a pass that traces the graph again. Each new operator gets the mark of the one it replaces."""
 
     def run(self, *args: Any, **options: Any) -> Any:
         with on_each_traced_node(lambda new: copy_source(self._running, new)):

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 
 class Stage(IntEnum):
-    """A backward pass is a second one if it differentiates the results of an earlier one."""
+    """The pass that an operator belongs to. A backward pass is a second one if it differentiates an earlier one."""
 
     FORWARD = 0
     FIRST_BACKWARD = 1
@@ -30,9 +30,9 @@ class Work(NamedTuple):
     """What one statement of generated code does.
 
     Attributes:
-        flops: Those of a plain product or convolution, whichever algorithm runs.
+        flops: The FLOPs of a plain product or convolution, whichever algorithm runs.
         traffic: The bytes that it reads and writes.
-        sources: One for a kernel, and for a loop those of all the operators that were fused into it.
+        sources: One for a kernel. For a loop, those of all the operators that were fused into it.
     """
 
     kind: Literal["kernel", "loop", "pytorch"]
@@ -49,12 +49,13 @@ class Share(NamedTuple):
     fraction: float
 
 
-Shares = dict[object, Sequence[Share]]  # by phase
+Shares = dict[object, Sequence[Share]]  # The keys are phases.
 
 
 @dataclass
 class Stopwatch:
-    """
+    """What a profile gives compiled code to report to.
+
     Attributes:
         on_lap: Gets each piece of work with its milliseconds.
         current_layer: Is asked at each call that joins a graph.
@@ -91,13 +92,17 @@ def timed_from_outside() -> Iterator[None]:
 
 
 def is_profiled() -> bool:
-    """Such a call is not weighed. Instruments would tip the scales, and a weighed call is slower than later ones."""
+    """Whether a profile is timing this call.
+
+    It is then not weighed, since the instruments would distort the verdict, and since a weighed call is slower than
+    later ones.
+    """
     return _IS_TIMED.get() or STOPWATCH.get() is not None
 
 
 @contextmanager
 def switched_off() -> Iterator[Sized]:
-    """Nothing runs compiled in this block, and no obstacle is noted. It yields the calls that would have."""
+    """Run nothing compiled in this block, and note no obstacle. It yields a list as long as the calls that asked to."""
     asked: list[None] = []
     token = _ASKED_TO_COMPILE.set(asked)
     try:

@@ -17,7 +17,7 @@ def flat(tensors: Iterable[Tensor]) -> Tensor:
 
 
 class Networks:
-    """A DCGAN with smooth activations, so that no gate flips between two precisions."""
+    """A DCGAN with smooth activations, so that no ReLU can flip between two precisions."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, drops: bool = False) -> None:
         def activation() -> list[nn.Module]:
@@ -32,7 +32,7 @@ class Networks:
         self._dtype = dtype
 
     def renew(self, turn: int) -> None:
-        """New weights, a new batch and new vectors, which are the same on every device and in every dtype."""
+        """Draw new weights, a new batch and new vectors, which are the same on every device and in every dtype."""
         generator = torch.Generator().manual_seed(turn)
 
         def normal(*shape: int) -> Tensor:
@@ -54,7 +54,7 @@ class Networks:
             torch.get_device_module(self.device).set_rng_state(state, self.device)
 
     def take_masks_from(self, other: "Networks") -> None:
-        """Each call here then drops what the same call there has dropped, whose device draws other numbers."""
+        """Make each dropout here use the mask of the same call in ``other``, whose device draws other random numbers."""
         masks: list[Tensor] = []
         for own, theirs in zip(self.D, other.D, strict=True):
             if isinstance(own, nn.Dropout):
@@ -74,7 +74,7 @@ class Networks:
         return flat(self.game.parameters()).detach()
 
     def statistics(self) -> list[Tensor]:
-        """BatchNorm's running means, variances and counts."""
+        """Return BatchNorm's running means, variances and counts."""
         norms = [layer for layer in (*self.G, *self.D) if isinstance(layer, nn.BatchNorm2d)]
         names = "running_mean", "running_var", "num_batches_tracked"
         return [flat(getattr(norm, name) for norm in norms) for name in names]

@@ -14,21 +14,33 @@ class Finding:
     error: float | None = None
     allowed: float | None = None
     ms: float | None = None
-    speedup: float | None = None  # over plain PyTorch on the same device
+    speedup: float | None = None  # This is the gain over plain PyTorch on the same device.
     first_call_s: float | None = None
-    replays: int | None = None  # of CUDA graphs, in the last call that was compared
+    replays: int | None = None  # This counts the replays of CUDA graphs in the last call that was compared.
     messages: list[str] = field(default_factory=list)
 
 
 @dataclass(repr=False)
 class Diagnosis(Report):
-    """The result of ``curvgan.doctor``. A part that is unavailable, as for want of a compiler, leaves it ``ok``."""
+    """The result of ``curvgan.doctor``. Print it for a table.
+
+    Attributes:
+        environment: The hardware, and the versions of PyTorch, Python and the C++ compiler.
+        findings: A record for each trial, with its ``name``, ``status``, ``error`` and ``messages``.
+
+    Example:
+        >>> wrong = [finding.name for finding in diagnosis.findings if finding.status == "wrong"]
+    """
 
     environment: dict[str, Any]
     findings: list[Finding]
 
     @property
     def ok(self) -> bool:
+        """Whether no trial was wrong or failed.
+
+        A part that is unavailable, as without a C++ compiler, does not count.
+        """
         return all(finding.status in ("ok", "unavailable") for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:

@@ -20,9 +20,10 @@ _SOLVE_RTOL = 1e-4
 _MOST_ITERATIONS = 50
 _EXACT = 2e-3
 _DIFFERENCED = 2e-2
-_HALVED = 0.2  # the errors that are always allowed
+# These three relative errors are always allowed: for exact methods, finite differences and half precision.
+_HALVED = 0.2
 
-Call = Callable[[], Sequence[Tensor]]  # it works on the networks as they are then
+Call = Callable[[], Sequence[Tensor]]  # A call works on the networks with whatever weights they have at that time.
 Work = Callable[[Networks], Call]
 Base = Callable[[Sequence[Tensor]], torch.optim.Optimizer]
 
@@ -93,7 +94,7 @@ def _consensus(base: Base, networks: Networks, *, is_compiled: bool = True) -> C
 
 
 def _plain_competitive(networks: Networks) -> Call:
-    """Each player's move is its best answer to the other's. G's is found by conjugate gradients."""
+    """Take a step of competitive gradient descent in plain PyTorch. G's move is found by conjugate gradients."""
     G = list(networks.G.parameters())
     D = list(networks.D.parameters())
 

@@ -32,13 +32,13 @@ from curvgan.measure import environment, interleaved, relative_error
 Trial = Callable[[torch.device, Finding], None]
 
 _EAGER_TURNS = 2
-_COMPILED_TURNS = 6  # code is compiled in the second or third, and its random draws are captured one later
+_COMPILED_TURNS = 6  # Code is compiled in the second or third turn, and its random draws are captured one turn later.
 _TIMED_ROUNDS = 3
 _MOST_ALLOWED = 0.2
 
 
 def _compared(task: Task, device: torch.device, finding: Finding) -> None:
-    """Each turn has new weights and a new batch, so a replay that reads anything stale shows."""
+    """Compare a task with plain PyTorch. Each turn has new weights and a new batch, which exposes a stale replay."""
     reference = Networks(torch.device("cpu"), torch.float64, drops=task.drops)
     stock, own = (Networks(device, torch.float32, drops=task.drops) for _ in range(2))
     reference.take_masks_from(stock)
@@ -114,7 +114,7 @@ def _finding_of(name: str, trial: Trial, device: torch.device) -> Finding:
             finding.messages.append(f"{type(error).__name__}: {error}")
     finding.messages += dict.fromkeys(str(own.message) for own in caught if issubclass(own.category, UserWarning))
     kinds = {own.category for own in caught}
-    # Code that curvgan itself has caught out left the results right, but must be reported all the same.
+    # If curvgan itself has dropped wrong code, the results are right, but that must be reported all the same.
     if DisagreementWarning in kinds or not (finding.error or 0) <= (finding.allowed or 0):
         finding.status = "wrong"
     elif finding.status == "ok" and (NoMachineCodeWarning in kinds or finding.replays == 0):
@@ -132,11 +132,21 @@ def doctor(
     compile: bool = True,
     tell: Callable[[str, float], None] = lambda *_: None,
 ) -> Diagnosis:
-    """Try every backend, steps, a penalty, the profiler and a resume. The result prints, and has ``ok``.
+    """Try curvgan on this machine, against plain PyTorch in float64 on the CPU.
+
+    It runs every backend, optimizer steps, a gradient penalty, the profiler and a resumed run on small networks.
 
     Args:
-        device: By default the GPU, if there is one.
+        device: The device to try. By default it is the GPU, if there is one.
         compile: Also try the compiled parts, which take most of the few minutes.
+        tell: Gets each trial's name and the fraction that is done, for a progress bar.
+
+    Returns:
+        A report to print. Its ``ok`` says whether all results were right.
+
+    Example:
+        >>> curvgan.doctor("cpu", compile=False).ok
+        True
     """
     place = device_named(str(device or torch.accelerator.current_accelerator(check_available=True) or "cpu"))
     due = trials(compile)

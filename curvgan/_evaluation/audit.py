@@ -1,4 +1,4 @@
-"""Notices a loss that works behind autograd's back, so that its gradient is no longer the slope of anything."""
+"""Notices a loss that works behind autograd's back, so that its gradient is not the derivative of any function."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +35,10 @@ class FrozenError(CurvganError):
 
 
 class Audit:
-    """A handler in front of ``inner``. ``place`` adds the running layer to a description."""
+    """A handler that looks at each call before ``inner`` makes it.
+
+    ``place`` adds the running layer to a description.
+    """
 
     def __init__(
         self, inner: Handler, parameters: Sequence[Tensor], place: Callable[[str], str], hooks: GradientHooks
@@ -45,7 +48,8 @@ class Audit:
         self._place = place
         self._frozen: set[int] = set()
         self._frozen_use: str | None = None
-        self._aliases: list[tuple[Node, Tensor | None, str]] = []  # None where .data was replaced
+        # Each entry has a result's node, its .data and a description. The tensor is None where .data was replaced.
+        self._aliases: list[tuple[Node, Tensor | None, str]] = []
         self._hooks = hooks
         self._ids = {id(parameter) for parameter in parameters}
 
@@ -79,7 +83,7 @@ class Audit:
                 self._frozen.add(id(tensor))
         elif func is Tensor.register_hook:
             self._hooks.note_tensor(tensor, self._place("a result"))
-        elif func == GRAD_FN.__get__:  # as a module does, to put its backward hooks there
+        elif func == GRAD_FN.__get__:  # A module reads grad_fn in order to put its backward hooks on that node.
             self._hooks.note_node(result)
         elif func is not torch.autograd.grad and tensor.grad_fn is not None and not in_custom_forward():
             self._aliases.append((tensor.grad_fn, result, self._place("a result")))
@@ -87,7 +91,7 @@ class Audit:
 
     @contextmanager
     def thawing(self) -> Iterator[None]:
-        """Whatever the block freezes is trainable again after it."""
+        """Make every parameter that the block freezes trainable again after it."""
         try:
             yield
         finally:
@@ -97,7 +101,7 @@ class Audit:
                 self._hooks.note_tensor(parameter, "a parameter")
 
     def refusal(self, nodes: Collection[Node]) -> str | None:
-        """Why this graph has a gradient but no second derivative."""
+        """Say why this graph has a gradient but no true second derivative, if that is so."""
         if self._frozen_use is not None:
             return (
                 f"The loss freezes {self._frozen_use} with requires_grad_(False) while it uses it, which drops that "
@@ -107,8 +111,8 @@ class Audit:
         for node, alias, place in self._aliases:
             if (alias is None or version(alias)) and node in nodes:
                 return (
-                    f"The loss edits {place} through .data. Autograd does not see that, so the gradient is not the "
-                    "slope of any function and has no true Jacobian. Use the out-of-place operation, or for a "
-                    "straight-through estimator x + (edited - x).detach()."
+                    f"The loss edits {place} through .data. Autograd does not see that, so its gradient is not the "
+                    "derivative of any function, and second derivatives would be wrong. Use the out-of-place "
+                    "operation, or for a straight-through estimator x + (edited - x).detach()."
                 )
         return None

@@ -38,10 +38,11 @@ class GameHooks(NamedTuple):
     """What a game needs of a compiler's capture.
 
     Attributes:
-        purpose: Graphs are kept apart by it, so that no player's turn computes another's gradients.
+        purpose: Graphs with different purposes are compiled apart, so that no player's turn computes another's
+            gradients.
         snapshot: Keeps the user's tensors and generators that are about to change.
         on_obstacle: Is called before anything runs eagerly.
-        unvetted: Gets the graphs that run eagerly, under all the game's checks, since they have not passed those yet.
+        unvetted: Collects the graphs that have not yet passed the game's checks, and so run eagerly under them.
     """
 
     purpose: Hashable
@@ -66,15 +67,18 @@ class Evaluation:
         self.layers = LayerTracker(names)
         self.snapshot = snapshot
         self.losses: Sequence[Tensor] = ()
-        self.reach: list[set[int]] = []  # for each loss, the parameters that it depends on
-        self.called: set[int] = set()  # the ids of the modules that ran
-        self.dtypes: set[torch.dtype] = set()  # of the results that are differentiated
-        self.marks: list[Mark] = []  # those that rules left on the graph
-        self.owns_its_graph = False  # whether the closure made all of it, so that nobody else may need a part
+        self.reach: list[set[int]] = []  # For each loss, this has the indices of the parameters that it depends on.
+        self.called: set[int] = set()  # These are the ids of the modules that ran.
+        self.dtypes: set[torch.dtype] = set()  # These are the dtypes of the results that are differentiated.
+        self.marks: list[Mark] = []  # These are the marks that rules have left on the graph.
+        # This is true if the closure made the whole graph, so that nobody else may need a part of it.
+        self.owns_its_graph = False
         self._unvetted: list[Vettable] = []
-        self._refusal: str | None = None  # why no backend can take a second derivative
-        self._formula_refusal: str | None = None  # why none can that uses PyTorch's formulas for one
-        self._has_stale_functions = False  # their gradients are marked, and a product refuses those
+        self._refusal: str | None = None  # This says why no backend can take a second derivative.
+        # This says why a backend that uses PyTorch's own second-derivative formulas cannot.
+        self._formula_refusal: str | None = None
+        # The gradients of such Functions are marked, and a product refuses marked gradients.
+        self._has_stale_functions = False
 
     def again(self) -> "Evaluation":
         return Evaluation(self._closure, self.parameters, self.snapshot, {})
@@ -87,7 +91,10 @@ class Evaluation:
                 self.call()
 
     def run_with_compiled_parts(self, rules: Rules, *, twice: bool) -> None:
-        """As ``run``, but what the user has compiled stays so. It is vetted for this very game."""
+        """Do what ``run`` does, but let what the user has compiled stay compiled.
+
+        That code is checked for this game.
+        """
         purpose = twice, hash(tuple(map(id, self.parameters)))
         with self.watching(rules) as handler, ExitStack() as stack:
             self.watch_modules(stack)
@@ -98,7 +105,7 @@ class Evaluation:
         return GameHooks(purpose, self.snapshot, on_obstacle, self._unvetted)
 
     def vet_graphs(self, *, twice: bool) -> bool:
-        """After ``inspect``. Whether compiled code may stand in for the graphs that have run eagerly."""
+        """Tell whether compiled code may stand in for the graphs that have run eagerly. Call this after ``inspect``."""
         is_vetted = not twice or self.is_twice_differentiable
         while self._unvetted:
             self._unvetted.pop().is_vetted = is_vetted
@@ -110,7 +117,7 @@ class Evaluation:
 
     @contextmanager
     def watching(self, rules: Rules) -> Iterator[Handler]:
-        """The setting for the closure. Each PyTorch call that it makes eagerly must go through the handler."""
+        """Set up everything that the closure runs under. Each eager PyTorch call must go through the handler."""
         # A cast cached by an enclosing autocast block would be cut off from this run's graph.
         torch.clear_autocast_cache()
         self.snapshot.guard(self.parameters)
@@ -139,7 +146,8 @@ class Evaluation:
         self.reach = [reached(graph, self.parameters) for graph in graphs]
         nodes = dict.fromkeys(node for graph in graphs for node in graph)
         self._vet(nodes, self._penalties)
-        earlier = [node for node in nodes if node_number(node) < self._first_node]  # made before the closure ran
+        # These nodes were made before the closure ran.
+        earlier = [node for node in nodes if node_number(node) < self._first_node]
         self.owns_its_graph = not earlier
         for node in earlier:
             self.gradient_hooks.note_node(node)
@@ -151,7 +159,10 @@ class Evaluation:
         return self._refusal is None and self._formula_refusal is None and not self._has_stale_functions
 
     def require_twice_differentiable(self, *, by_formulas: bool) -> None:
-        """Gradients are still what a plain call gives, so only a product asks this, once it has its gradient."""
+        """Raise if a second derivative would be wrong.
+
+        Gradients are still what a plain call gives, so only a product calls this, once it has its gradient.
+        """
         if refusal := self._refusal or self.gradient_hooks.refusal:
             raise CurvganError(refusal)
         if by_formulas and self._formula_refusal:
@@ -176,7 +187,7 @@ class Evaluation:
             self._formula_refusal = f"{describe('A matrix', self.layers.maker(tied))} {TIED}"
 
     def _judge_functions(self, nodes: Collection[Node]) -> str | None:
-        """Why a custom Function leaves the graph without a second derivative."""
+        """Say why a custom Function leaves the graph without a right second derivative, if one does."""
         for node in custom_nodes(nodes):
             if finding_on(node) is None and not is_trusted(function_of(node)):
                 with guards.explaining_slips():
@@ -188,7 +199,8 @@ class Evaluation:
                 self._has_stale_functions |= finding.verdict.is_stale
                 if finding.verdict.is_false:
                     refusal = refusal or why_false(name)
-                elif finding.verdict.is_stale and not custom_nodes([node]):  # its gradients cannot be marked
+                # This node is not the Function's own, so its gradients cannot be marked.
+                elif finding.verdict.is_stale and not custom_nodes([node]):
                     self._formula_refusal = why_stale(name)
         return refusal
 
@@ -200,7 +212,7 @@ class Evaluation:
         self._replicas.notice(module)
 
     def gradients(self, outputs: Any, inputs: Any, seeds: Any, way_out: str, **options: bool) -> tuple[Any, ...]:
-        """``autograd.grad``, with its failures explained."""
+        """Call ``autograd.grad``, and explain its failures."""
         try:
             with self.differentiating(), self.gradient_hooks.watching():
                 return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
@@ -211,7 +223,7 @@ class Evaluation:
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
-        """The setting for any later pass: the caller's autocast and inference mode do not apply."""
+        """Set up a backward pass, to which the caller's autocast and inference mode must not apply."""
         device = self.parameters[0].device.type
         uncast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
         with guards.explaining_slips(), _in_this_thread(), uncast:
@@ -220,7 +232,10 @@ class Evaluation:
 
 @contextmanager
 def _in_this_thread() -> Iterator[None]:
-    """A GPU's own backward thread numbers its nodes apart, so the order of later passes would change between runs."""
-    # In this order, since leaving inference mode turns multithreading on.
+    """Keep backward passes in this thread.
+
+    A GPU's backward thread has its own numbering of nodes, so the order of later passes would change between runs.
+    """
+    # The order matters, since leaving inference mode turns multithreading on.
     with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
         yield

@@ -59,10 +59,10 @@ def refusal_of_third_derivative(nodes: Iterable[Node]) -> str | None:
     for node in nodes:
         if not isinstance(node, BackwardCFunction) and _STOCK_NORM_GRADIENT.search(node.name()):
             return (
-                f"The loss holds a gradient through a stock normalisation layer ({node.name()}), and PyTorch's third "
-                "derivative of it is wrong. Use backend='fast', with the layer called inside the loss and not "
-                "scripted, or else backend='finite-difference'. Compute a loss for curvgan.linearize or curvgan.compat "
-                "inside `with curvgan.fast_double_backward():`."
+                f"The loss holds a gradient through one of PyTorch's own normalisation layers ({node.name()}), and "
+                "PyTorch's third derivative of it is wrong. Use backend='fast', with the layer called inside the "
+                "loss and not scripted, or else backend='finite-difference'. Compute a loss for curvgan.linearize or "
+                "curvgan.compat inside `with curvgan.fast_double_backward():`."
             )
     return None
 
@@ -81,8 +81,8 @@ def explaining_slips() -> Iterator[None]:
             ) from error
         if missing := re.search(r"derivative for '?([\w:.]+)'?.* is not implemented", str(error)):
             raise UnsupportedError(
-                f"PyTorch has no derivative for {missing[1]}, which this loss needs. Write that operator in "
-                "primitives, or use backend='finite-difference', which needs only the gradient."
+                f"PyTorch has no derivative for {missing[1]}, which this loss needs. Write that operator in simpler "
+                "operations, or use backend='finite-difference', which needs only the gradient."
             ) from error
         raise
 

@@ -19,12 +19,14 @@ Hook = Callable[..., Any]
 
 
 class GradientHooks:
-    """A hook that only looks does no harm. ``refusal`` is set once one has done more."""
+    """Watches the user's backward hooks. One that only looks does no harm, and one that does more sets ``refusal``."""
 
     def __init__(self, layers: LayerTracker) -> None:
         self._layers = layers
-        self._tables: dict[int, tuple[dict[int, Hook], str]] = {}  # each with a description of its owner
-        self._nodes: dict[Node, None] = {}  # whose hooks are looked up later, since they may not have come yet
+        # Each dict of hooks is kept with a description of its owner.
+        self._tables: dict[int, tuple[dict[int, Hook], str]] = {}
+        # These nodes' hooks are looked up later, since they may not have been added yet.
+        self._nodes: dict[Node, None] = {}
         self.refusal: str | None = None
 
     def note_tensor(self, tensor: Tensor, place: str) -> None:
@@ -37,7 +39,7 @@ class GradientHooks:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For a backward pass."""
+        """Wrap the hooks for one backward pass, to see whether they change a gradient."""
         while self._nodes:
             node, _ = self._nodes.popitem()
             for table in filter(None, hooks_on(node)):
@@ -57,14 +59,14 @@ class GradientHooks:
         else:
             what = f"A hook changes the gradient of {place}"
         self.refusal = (
-            f"{what}. With hooks that change gradients, the gradient is not the slope of the loss, and double backward "
-            "would apply them twice. Remove the hook: weight the term in the loss, give each player its own loss, or "
-            "clip with max_grad_norm."
+            f"{what}. With hooks that change gradients, the gradient is not the derivative of the loss, and double "
+            "backward would apply them twice. Remove the hook: weight the term in the loss, give each player its own "
+            "loss, or clip with max_grad_norm."
         )
 
 
 class _Watched:
-    """Each kind of hook may replace its first argument, which is a gradient or a tuple of them."""
+    """A wrapped hook. Each kind of hook may replace its first argument, which is a gradient or a tuple of them."""
 
     def __init__(self, hook: Hook, on_change: Callable[[], None]) -> None:
         self._hook = hook

@@ -66,7 +66,7 @@ class LayerTracker:
         self._note_change()
 
     def _pop(self) -> None:
-        if len(self._stack) > 1:  # tracking may have begun inside this module
+        if len(self._stack) > 1:  # The stack may be empty, since tracking may have begun inside this module.
             self._stack.pop()
         self._note_change()
 
@@ -78,6 +78,6 @@ class LayerTracker:
         return Layer(self._names[id(module)], kind)
 
     def _note_change(self) -> None:
-        if threading.get_ident() == self._thread:  # each thread numbers its nodes apart
+        if threading.get_ident() == self._thread:  # Each thread has its own numbering of autograd nodes.
             self._starts.append(next_node_number())
             self._makers.append(self.current)

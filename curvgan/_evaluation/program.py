@@ -34,10 +34,12 @@ class Operation:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    creates: Sequence[View | None] = ()  # one entry per tensor returned; None where it is no new storage
+    # This has an entry for each returned tensor, which is None if the tensor has no new storage.
+    creates: Sequence[View | None] = ()
     changes: frozenset[int] = frozenset()
     layer: Layer | None = None
-    parameter: int | None = None  # set where the operation adds this parameter's displacement to its one argument
+    # If this is set, the operation adds this parameter's displacement to its one argument.
+    parameter: int | None = None
 
     def __post_init__(self) -> None:
         self.reads = {leaf.slot for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, View)}
@@ -47,7 +49,7 @@ class Operation:
         return describe(str(self.op), self.layer)
 
 
-# Carries out an operation on real arguments.
+# An executor carries out an operation on real arguments.
 Executor = Callable[[Operation, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -56,7 +58,7 @@ def execute(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def family(op: Any) -> str:
-    """An operator's name, without its overload or its in-place underscore."""
+    """Return an operator's name, without its overload or its in-place underscore."""
     return op.overloadpacket.__name__.removesuffix("_")
 
 
@@ -77,10 +79,10 @@ class Program:
             if operation.writes & needed:
                 plan.append((operation, (operation.reads | operation.writes) - needed))
                 needed |= operation.reads
-        self._plan = plan[::-1]  # each operation, with the slots that die after it
+        self._plan = plan[::-1]  # Each operation is kept with the slots that can be freed after it.
 
     def affected(self, parameters: Iterable[int]) -> list[int]:
-        """The outputs that depend on any of these parameters."""
+        """Return the outputs that depend on any of these parameters."""
         displaced = set(parameters)
         moved: set[int] = set()
         for operation, _ in self._plan:
@@ -117,8 +119,8 @@ def _widen(dtype: torch.dtype, at_least: torch.dtype | None) -> torch.dtype:
 
 
 def _laid_out(tensor: Tensor, view: View) -> Tensor:
-    """A kernel for another dtype may choose other strides than the recorded windows assume."""
-    if tensor.shape != view.size:  # a workspace, which only its own backward kernel reads
+    """Give a result the recorded strides, since a kernel for another dtype may have chosen others."""
+    if tensor.shape != view.size:  # This is a workspace, which only its own backward kernel reads.
         return tensor
     same = all(size == 1 or a == b for size, a, b in zip(view.size, view.stride, tensor.stride(), strict=True))
     if same and tensor.storage_offset() == view.offset:

@@ -1,7 +1,7 @@
-"""A straight-through Function in a recording.
+"""Records a straight-through Function, such as a rounding whose backward passes the gradient on unchanged.
 
-A replay differentiates what the forward pass computed, and would find no slope in its rounding. So the Function gets a
-detached argument, and the gradient goes round it, as in ``x + (q - x).detach()``.
+A replay differentiates what the forward pass computed, and rounding has a derivative of zero. So the Function gets a
+detached argument, and the gradient bypasses it, as in ``x + (q - x).detach()``.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from curvgan._torch_internals.engine import in_backward
 
 
 class GoingRound(OnEachCall):
-    """``refuse`` is told of a Function that cannot be recorded so."""
+    """A mode that leads gradients around such Functions. ``refuse`` is told of one that cannot be recorded so."""
 
     def __init__(self, handler: Handler, refuse: Callable[[str], None]) -> None:
         super().__init__(handler)
@@ -46,6 +46,6 @@ class GoingRound(OnEachCall):
             y = own_results[place]
             (passed,) = torch.autograd.grad(y, leaves[argument], torch.ones_like(y), retain_graph=True)
             results[place] = results[place] + (passed.detach() * (x - x.detach())).to(y.dtype)
-            if y is stand_ins[argument]:  # the Function works in place
+            if y is stand_ins[argument]:  # The Function works in place.
                 results[place] = x.copy_(results[place])
         return tuple(results) if isinstance(found, tuple) else results[0]

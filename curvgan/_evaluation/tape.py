@@ -31,7 +31,7 @@ from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
 aten = torch.ops.aten
 
-# Operators whose results have no derivative in their arguments: shapes, samplers and staircases.
+# The results of these operators have no derivative in their arguments: shapes, samplers and step functions.
 _CONSTANT = frozenset(
     "empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones new_full "  # noqa: SIM905
     "rand_like randn_like randint_like bernoulli normal uniform random multinomial poisson binomial exponential "
@@ -43,7 +43,7 @@ _LEAVES_PYTORCH = frozenset(
 
 
 def _opaque() -> bool:
-    """Inside a derivative formula or a custom forward, ``requires_grad`` says nothing about dependence."""
+    """Whether a derivative formula or a custom forward is running, where ``requires_grad`` does not show dependence."""
     return in_backward() or in_custom_forward()
 
 
@@ -53,12 +53,15 @@ class Tape:
         self._layers = evaluation.layers
         self._indices = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self._operations: list[Operation] = []
-        self._slots: dict[StorageWeakRef | None, int] = {}  # the storages that depend on the parameters
+        self._slots: dict[StorageWeakRef | None, int] = {}  # These are the storages that depend on the parameters.
         self._adopted: set[tuple[int, StorageWeakRef | None]] = set()
-        self._cut: dict[int, Tensor] = {}  # aliases of such storages that autograd treats as constants
-        self._resolved: dict[int, Tensor] = {}  # conjugates that the dispatcher wrote out, below autograd
-        self._constants: set[StorageWeakRef | None] = set()  # made here, and independent of the parameters
-        self._blank: set[StorageWeakRef | None] = set()  # allocated here, and not yet written to
+        self._cut: dict[int, Tensor] = {}  # These are aliases of such storages that autograd treats as constants.
+        # These are conjugates that the dispatcher has written out, below autograd.
+        self._resolved: dict[int, Tensor] = {}
+        # These storages were made here, and do not depend on the parameters.
+        self._constants: set[StorageWeakRef | None] = set()
+        # These storages were allocated here, and have not been written to yet.
+        self._blank: set[StorageWeakRef | None] = set()
         self._refusal: str | None = None
 
     @contextmanager
@@ -71,7 +74,7 @@ class Tape:
             yield
 
     def program(self, outputs: Mapping[int, Tensor]) -> Program:
-        """The code that recomputes ``outputs``. Those that depend on no parameter are left out."""
+        """Return the code that recomputes ``outputs``. Those that depend on no parameter are left out."""
         self.inspect(outputs.values())
         return Program(self._operations, {key: self._view(t) for key, t in outputs.items() if self._is_tracked(t)})
 
@@ -87,11 +90,11 @@ class Tape:
             )
 
     def _refuse(self, what: str) -> None:
-        # Raised later: an error from inside the dispatcher would abandon the user's loss half-way.
+        # The error is raised later, since one from inside the dispatcher would abandon the user's loss half-way.
         self._refusal = self._refusal or describe(what, self._layers.current)
 
     def on_function(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if saved_tensor_hooks() not in (None, KEEP):  # a packed copy would hide where a saved tensor came from
+        if saved_tensor_hooks() not in (None, KEEP):  # A packed copy would hide where a saved tensor came from.
             replace_saved_tensor_hooks(KEEP)
         if in_transform() or kwargs.get("is_grads_batched"):
             self._refuse("torch.func, forward mode or a batched gradient inside the loss")
@@ -100,7 +103,8 @@ class Tape:
             return result
         if not _opaque():
             results = tensors_in(result)
-            if not any(tensor.requires_grad for tensor in results):  # else they are saved for the backward pass
+            # If one result needs a gradient, the others are saved for the backward pass, and must stay connected.
+            if not any(tensor.requires_grad for tensor in results):
                 for tensor in results:
                     self._cut_off(tensor)
         elif func in _LEAVES_PYTORCH and args[0].is_floating_point() and self._is_tracked(args[0]):
@@ -116,7 +120,7 @@ class Tape:
                 self._refuse(f"{op} on a sparse tensor")
                 return op(*args, **kwargs)
             self._adopt(tensor)
-        if is_alias(op) and inputs:  # the conjugate of a Python number has none
+        if is_alias(op) and inputs:  # The conjugate of a Python number is an alias without an input tensor.
             return self._alias(op, args, kwargs)
         written = list(written_tensors(op, args, kwargs))
         self._blank.difference_update(map(storage_of, written))
@@ -162,7 +166,7 @@ class Tape:
 
     def _record(self, op: Any, args: Any, kwargs: Any, live: set[int], written: list[Tensor]) -> Any:
         if family(op) == "rrelu_with_noise":
-            written = [tensor for tensor in written if tensor is not args[1]]  # the noise is a constant
+            written = [tensor for tensor in written if tensor is not args[1]]  # The noise is a constant.
         for tensor in written:
             if id(tensor) in self._cut:
                 self._refuse(f"{op}, which writes into a detached tensor")

@@ -14,14 +14,20 @@ from curvgan._game.definition import GameDefinition
 
 
 class Microbatches:
-    """Several batches, each a tuple of the loss's arguments, to be taken as one whose loss is the mean of theirs.
+    """Several batches that are taken as one, whose loss is the mean of theirs. This is gradient accumulation.
 
-    Pass it alone to ``step`` or ``linearize``. Only one batch's graph exists at a time, so each product calls the loss
-    on all of them again, with the same random draws and buffers.
+    Pass it as the only positional argument of ``step``, ``linearize`` or ``hessian``. Only one batch's graph exists at
+    a time, so each Hessian-vector product calls the loss on all of them again, with the same random draws and buffers.
 
     Args:
-        weights: One for each batch, in any unit. By default each weighs as much as it has samples: the length of those
-            of its tensors, arrays and lists whose length differs between the batches.
+        batches: The batches, each a tuple of the loss's arguments.
+        weights: A weight for each batch, in any unit. By default a batch weighs as much as it has samples. That count
+            is the length of those of its tensors, arrays and lists whose length differs between the batches.
+
+    Example:
+        >>> halves = curvgan.Microbatches(zip(real.chunk(2), z.chunk(2)))
+        >>> curvgan.optim.ACGD(game).step(halves).converged
+        True
     """
 
     def __init__(self, batches: Iterable[Any], *, weights: Iterable[float] | None = None) -> None:
@@ -49,7 +55,10 @@ def _checked(weights: Iterable[float], count: int) -> list[float]:
 
 
 def _sizes_of(batches: Sequence[tuple[Any, ...]]) -> list[float]:
-    """A length that is the same in all batches tells nothing, since it may be that of something shared."""
+    """Count each batch's samples.
+
+    A length that is the same in all batches is ignored, since it may be that of something shared.
+    """
     lengths = [
         dict(pair for position, argument in enumerate(batch) for pair in _lengths(argument, f"argument {position}"))
         for batch in batches
@@ -83,7 +92,7 @@ def _lengths(value: Any, place: str) -> Iterator[tuple[str, int]]:
 
 
 class SeparateLosses:
-    """One function for each player, as one that returns a dict. Their ``aux`` comes back by player."""
+    """Joins one loss function for each player into one that returns a dict. Their ``aux`` comes back by player."""
 
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         self.functions = dict(functions)
@@ -98,9 +107,10 @@ class Loss(NamedTuple):
     """Calls without arguments, whose weighted mean is the loss."""
 
     parts: Sequence[Callable[[], Any]]
-    several: bool = False  # they are microbatches, even if there is one
-    autocast: torch.dtype | None = None  # as the caller had it; later calls come from elsewhere
-    weights: Sequence[float] = (1.0,)  # the largest is 1, so that equal ones round nothing
+    several: bool = False  # This is true for Microbatches, even if it holds only one.
+    # This records the caller's autocast, since later calls of the loss come from elsewhere.
+    autocast: torch.dtype | None = None
+    weights: Sequence[float] = (1.0,)  # The largest weight is 1, so that equal weights cause no rounding.
 
 
 def bind(
@@ -111,7 +121,11 @@ def bind(
     like: Loss | None = None,
     device: torch.device | None = None,
 ) -> Loss:
-    """With a ``player``, only that one's loss is needed. ``like`` lends its autocast setting."""
+    """Bind a game's loss to its arguments.
+
+    With a ``player``, only that one's loss is needed. The autocast setting is taken from ``like``, or else from the
+    caller.
+    """
     function = game.loss
     several = any(isinstance(argument, Microbatches) for argument in batch)
     if several and len(batch) > 1:

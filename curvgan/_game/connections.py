@@ -13,7 +13,7 @@ RECONNECT = (
 
 
 class Connections:
-    """``reach`` holds, for each player, the parameters that its loss depends on."""
+    """Knows which players interact. ``reach`` holds, for each player, the parameters that its loss depends on."""
 
     def __init__(self, layout: Layout, reach: Mapping[str, set[int]]) -> None:
         self._layout = layout
@@ -51,7 +51,7 @@ class Connections:
             self._warn(f"The loss of {player!r} does not depend on {' or '.join(map(repr, needed))}")
 
     def note_empty(self, rows: Collection[int], columns: Collection[int]) -> None:
-        """A product between these parameters has no term at all."""
+        """Note that a product between these parameters has no term at all."""
         row_players = self._layout.owners(rows)
         column_players = self._layout.owners(columns)
         self.empty_blocks.update(product(row_players, column_players))

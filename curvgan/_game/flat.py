@@ -13,18 +13,18 @@ from curvgan._torch_internals.modes import in_trace
 from curvgan.linalg._solvers import length
 
 Names = tuple[str, ...]
-# For each row player, the column players whose blocks are present.
+# A pattern lists, for each row player, the column players whose blocks are present.
 Pattern = Mapping[str, Sequence[str]]
 # A formula takes a Flat, then settings, and then tensors.
 Formula = Callable[..., Tensor | Sequence[Tensor]]
 
 
 class Flat:
-    """Of one microbatch on one rank.
+    """Gradients and products for one microbatch on one rank.
 
     Attributes:
-        products: The passes through second derivatives so far.
-        empty: The rows and the columns of those that had no term at all.
+        products: The number of passes through second derivatives so far.
+        empty: The rows and the columns of the passes that had no term at all.
     """
 
     def __init__(self, derivatives: Derivatives, layout: Layout, maximize: str | None, is_half: bool) -> None:
@@ -51,11 +51,11 @@ class Flat:
         return self._signed(pieces, players)
 
     def cross_gradient(self, player: str, wrt: str) -> Tensor:
-        """In a general-sum game."""
+        """Return the gradient of one player's loss in another's parameters, in a general-sum game."""
         return self._layout.join(self._derivatives.gradient(self._scalar[player], self._layout.indices([wrt])), [wrt])
 
     def product(self, pattern: Pattern, columns: Names, vector: Tensor) -> Tensor:
-        """Row i is ``grad_i <grad loss_i, v>``."""
+        """Multiply the pattern's blocks by a vector. Row i of the result is ``grad_i <grad loss_i, v>``."""
         v = self._layout.split(vector, columns)
         pieces: Pieces = {}
         for scalar, rows, present in self._passes(pattern):
@@ -63,7 +63,10 @@ class Flat:
         return self._signed(pieces, tuple(pattern))
 
     def transposed_product(self, pattern: Pattern, columns: Names, vector: Tensor) -> Tensor:
-        """Column j is ``grad_j sum_i <grad_i loss_i, u_i>``. Columns with the same rows share a pass."""
+        """Multiply by the transpose.
+
+        Part j of the result is ``grad_j sum_i <grad_i loss_i, u_i>``, and columns with the same rows share a pass.
+        """
         layout = self._layout
         parts = layout.parts(vector, tuple(pattern)).items()
         u = {row: layout.split(-part if row == self._maximize else part, [row]) for row, part in parts}
@@ -83,7 +86,10 @@ class Flat:
             self._derivatives.prepare(scalar, rows, columns)
 
     def _passes(self, pattern: Pattern) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
-        """The scalar, rows and columns of each pass. Rows with the same scalar and the same columns share one."""
+        """Return the scalar, rows and columns of each pass.
+
+        Rows with the same scalar and the same columns share one.
+        """
         groups: dict[tuple[int, tuple[int, ...]], list[str]] = {}
         for row, present in pattern.items():
             groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
@@ -91,7 +97,8 @@ class Flat:
 
     def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         self.products += 1
-        if self._is_half:  # too narrow a range for a very short or long vector
+        # Float16 has too narrow a range for a very short or long vector, so the vector is normalised.
+        if self._is_half:
             size = length(torch.stack([length(p) for vector in vectors.values() for p in vector.values() if p.numel()]))
             size = torch.where(size == 0, 1, size)
             unit = {loss: _scaled(vector, 1 / size) for loss, vector in vectors.items()}
@@ -103,10 +110,10 @@ class Flat:
         return result
 
     def _signed(self, pieces: Pieces, players: Names) -> Tensor:
-        """Joined, with the maximiser's part negated."""
+        """Join the pieces into one vector, with the maximiser's part negated."""
         if self._maximize is None or self._maximize not in players:
             return self._layout.join(pieces, players)
-        if in_trace():  # where the negations are fused into the copies
+        if in_trace():  # In compiled code the negations are fused into the copies.
             flipped = self._layout.indices([self._maximize])
             return self._layout.join({i: -piece if i in flipped else piece for i, piece in pieces.items()}, players)
         whole = self._layout.join(pieces, players)
@@ -115,7 +122,10 @@ class Flat:
 
 
 class Task(NamedTuple):
-    """``formula(flat, *settings, *tensors)``, which reads nothing else and writes nothing, so it may be compiled."""
+    """A call of ``formula(flat, *settings, *tensors)`` that may be compiled.
+
+    The formula must read nothing but those arguments, and write nothing.
+    """
 
     formula: Formula
     settings: tuple[Any, ...]
@@ -131,7 +141,9 @@ class Task(NamedTuple):
         return self._replace(layout=self.layout.without_parameters())
 
     def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]:
-        """The formula's tensors, and then what ``Flat`` has counted."""
+        """Return the formula's tensors, followed by the ``products`` and the ``empty`` passes that ``Flat`` has
+        counted.
+        """
         flat = Flat(derivatives, self.layout, self.maximize, self.is_half)
         found = self.formula(flat, *self.settings, *tensors)
         return [*([found] if isinstance(found, Tensor) else found), flat.products, flat.empty]

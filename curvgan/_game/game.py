@@ -16,15 +16,25 @@ from curvgan._switches.interrupts import interruptible
 
 
 class Game:
-    """A differentiable game, in which each player minimises its own loss.
+    """A differentiable game: several *players*, such as a generator and a critic, that each minimise their own loss.
 
     Args:
-        players: Two or more, by name. Each is a module, a parameter, or several of them.
-        loss: Takes a batch. Returns a scalar or ``{player: scalar}``, or the pair ``(that, aux)``. It may also be a
-            dict with one function for each player, of which ``Alternating`` calls only the one whose turn it is.
+        players: Two or more, by name. Each is a module, a parameter, or a list or dict of them.
+        loss: A function of the batch. It returns a scalar or a dict ``{player: scalar}``, or a pair of that and any
+            ``aux`` value. It may also be a dict with one function for each player, of which ``Alternating`` calls only
+            the one whose turn it is.
         maximize: For a scalar loss, the player who maximises it. This declares the game zero-sum.
-        backend: ``"auto"``, a name from ``curvgan.BACKENDS``, or a ``curvgan.FiniteDifference``.
+        backend: How second derivatives are computed: ``"auto"``, a name from ``curvgan.BACKENDS``, or a
+            ``curvgan.Compiled`` or ``curvgan.FiniteDifference`` object.
         distributed: While ``torch.distributed`` is initialised, average losses, gradients and products over its ranks.
+
+    Attributes:
+        members: The modules and bare parameters that were given, by path.
+
+    Example:
+        >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: D(G(z)).mean() - D(x).mean(), maximize="G")
+        >>> game.players
+        ('G', 'D')
     """
 
     _least_players = 2
@@ -84,20 +94,52 @@ class Game:
         return self.members.names
 
     def parameters(self, player: str | None = None) -> list[Any]:
-        """The trainable parameters of one player or of all, in the order of flat vectors."""
+        """List the trainable parameters, in the order in which flat vectors hold them.
+
+        Args:
+            player: One player's name. By default all players are included.
+
+        Returns:
+            The parameters themselves, without the frozen ones.
+
+        Example:
+            >>> base = torch.optim.Adam(game.parameters(), lr=2e-4)
+        """
         players = self.players if player is None else [self.members.require(player)]
         return [parameter for name in players for parameter in self.members.owned(name) if parameter.requires_grad]
 
     @interruptible
     def linearize(self, *batch: Any, backend: BackendChoice | None = None, **keywords: Any) -> Linearization:
-        """Call the loss once with these arguments. Use the result in a ``with`` block, which frees its graphs.
+        """Call the loss once, and return its derivatives at the present weights.
 
-        ``backend`` overrides the game's for this point.
+        Args:
+            *batch: The arguments of the loss, or one ``Microbatches``.
+            backend: Overrides the game's backend for this call.
+            **keywords: Further arguments of the loss.
+
+        Returns:
+            A *point*, which offers gradients and Hessian-vector products. Use it in a ``with`` block, which frees its
+            graphs.
+
+        Example:
+            >>> with game.linearize(real, z) as point:
+            ...     mixed_product = point.block("G", "D") @ point.grad("D")
         """
         return Linearization(self, bind(self, batch, keywords), backend)
 
     def replace(self, **changes: Any) -> "Game":
-        """The same players with another ``loss``, ``maximize``, ``backend`` or ``distributed``."""
+        """Make a game with the same players and other settings.
+
+        Args:
+            **changes: New values of ``loss``, ``maximize``, ``backend`` or ``distributed``.
+
+        Returns:
+            A new game. This one stays as it is.
+
+        Example:
+            >>> game.replace(backend="autograd").backend
+            'autograd'
+        """
         settings = {name: getattr(self, name) for name in ("loss", "maximize", "backend", "distributed")}
         for name in sorted(changes.keys() - settings.keys()):
             raise CurvganError(
@@ -109,7 +151,18 @@ class Game:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """A block that leaves no trace in the random state, or in the weights and buffers of modules that it calls."""
+        """Open a block that leaves no trace in the random state, or in the weights and buffers of the modules it calls.
+
+        Returns:
+            A context manager, which restores all of those at its end.
+
+        Example:
+            >>> before = curvgan.analysis.weights(game)
+            >>> with game.preserved():
+            ...     info = curvgan.optim.CGD(game).step(real, z)
+            >>> torch.equal(curvgan.analysis.weights(game), before)
+            True
+        """
         with (
             Snapshot(self.members.modules, self.members.layout().device, whole=True) as snapshot,
             on_each_module(lambda module, _: snapshot.keep_module(module)),

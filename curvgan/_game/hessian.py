@@ -15,17 +15,21 @@ from curvgan.linalg._operator import Operator
 
 
 class _Alone(Game):
-    """With one player, the Jacobian is the Hessian, and every check and backend of a game serves it."""
+    """A game of one player. Its Jacobian is the Hessian, so every check and backend of a game serves a Hessian too."""
 
     _least_players = 1
 
 
 class Hessian(Operator):
-    """What ``curvgan.hessian`` returns. It keeps the loss's graph until it is dropped or closed.
+    """The operator that ``curvgan.hessian`` returns. It keeps the loss's graph until it is dropped or closed.
 
     Attributes:
-        loss: Its value, detached.
+        loss: The value of the loss, detached.
         aux: What the function returned beside the loss, detached, or ``None``.
+
+    Example:
+        >>> with curvgan.hessian(loss, D, real, z) as H:
+        ...     curvature_along_gradient = H.gradient() @ (H @ H.gradient())
     """
 
     def __init__(self, point: Linearization) -> None:
@@ -46,11 +50,22 @@ class Hessian(Operator):
         self.aux = point.aux
 
     def gradient(self) -> Tensor:
-        """The loss's gradient, flat and detached."""
+        """Return the gradient of the loss.
+
+        Returns:
+            A flat, detached vector.
+
+        Example:
+            >>> norm = curvgan.hessian(loss, D, real, z).gradient().norm()
+        """
         return self._point.field()
 
     def close(self) -> None:
-        """Free the graph. Leaving a ``with`` block does this."""
+        """Free the graph. Leaving a ``with`` block does the same.
+
+        Example:
+            >>> curvgan.hessian(loss, D, real, z).close()
+        """
         self._point.close()
 
     def __enter__(self) -> Self:
@@ -67,19 +82,23 @@ def hessian(
     backend: BackendChoice = "auto",
     distributed: bool = True,
 ) -> Hessian:
-    """The Hessian of ``loss_fn(*batch)`` in the module's trainable parameters, as an operator on flat vectors.
+    """Return the Hessian of one loss in one network's trainable parameters, without forming the matrix.
 
     The module stays in its mode, and its ``.grad`` is left alone. Buffers advance as in one plain call of the loss.
 
     Args:
-        loss_fn: Returns a scalar, or the pair ``(scalar, aux)``.
+        loss_fn: A function of the batch that returns a scalar, or the pair ``(scalar, aux)``.
         module: A module, a parameter, or a list or dict of them.
-        batch: The loss's arguments, or one ``Microbatches``, for the Hessian of the mean loss over a data set.
+        *batch: The loss's arguments, or one ``Microbatches`` for the Hessian of the mean loss over a data set.
         backend: As for ``Game``. ``"compiled"`` is the fastest, once it has compiled.
         distributed: As for ``Game``.
 
+    Returns:
+        A symmetric operator on flat vectors.
+
     Example:
-        ``curvgan.analysis.trace(curvgan.hessian(lambda: F.cross_entropy(net(x), y), net))``
+        >>> H = curvgan.hessian(lambda: D(real).square().mean(), D)
+        >>> estimate = curvgan.analysis.trace(H, probes=8)
     """
     if not callable(loss_fn) or (callable(module) and not isinstance(module, nn.Module)):
         raise CurvganError("hessian takes a function first, and then the module: hessian(lambda: loss(net(x)), net).")

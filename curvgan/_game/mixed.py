@@ -22,18 +22,27 @@ def mixed_hvp(
     backend: BackendChoice = "auto",
     distributed: bool = True,
 ) -> tuple[Tensor, ...]:
-    """Return ``d2f/dG dD . v`` as one tensor per trainable parameter of ``G``, with no sign flipped.
+    """Compute the mixed Hessian-vector product ``d²f/dG dD · v``, with no sign flipped.
+
+    For several products at the same weights, ``Game.linearize`` is faster, since it keeps the graph.
 
     Args:
         loss_fn: Takes no argument and returns the scalar ``f``. It is called once.
-        G: The player whose parameters index the result. Swap the two for the other direction.
+        G: The player whose parameters index the result. Swap ``G`` and ``D`` for the other direction.
         D: The player whose parameters index the vector.
-        vector: Flat, or one tensor per parameter of ``D``, where ``None`` is zero. The default is ``df/dD``.
+        vector: A flat vector, or one tensor for each parameter of ``D``, where ``None`` is zero. The default is the
+            gradient ``df/dD``.
         backend: As for ``Game``.
         distributed: While ``torch.distributed`` is initialised, every rank must make this call, and gets the average.
             Pass ``False`` for a call on one rank alone.
 
-    For several products at one point, ``Game.linearize`` keeps the graph.
+    Returns:
+        One tensor for each trainable parameter of ``G``, as from ``torch.autograd.grad``.
+
+    Example:
+        >>> x, y = torch.tensor(2.0, requires_grad=True), torch.tensor(3.0, requires_grad=True)
+        >>> curvgan.mixed_hvp(lambda: x**2 * y, x, y, [torch.tensor(1.0)])
+        (tensor(4.),)
     """
 
     def scalar() -> Tensor:
@@ -97,9 +106,25 @@ def linearize(
     maximize: str | None = None,
     distributed: bool = True,
 ) -> Linearization:
-    """The point at which ``loss``, a scalar or ``{player: scalar}``, has already been computed.
+    """Return the derivatives of a loss that has already been computed.
 
-    Its graph is used as it is, so compute it inside ``fast_double_backward()`` to get the fast rules and the cures.
+    Its graph is used as it is. Compute it inside ``fast_double_backward()`` to get the faster derivative rules, and the
+    corrections of PyTorch's wrong derivatives.
+
+    Args:
+        loss: A scalar, or a dict with a scalar for each player.
+        players: As for ``Game``.
+        maximize: For a scalar loss, the player who maximises it.
+        distributed: As for ``Game``.
+
+    Returns:
+        A point, as from ``Game.linearize``.
+
+    Example:
+        >>> with curvgan.fast_double_backward():
+        ...     value = loss(real, z)
+        >>> with curvgan.linearize(value, {"G": G, "D": D}, maximize="G") as point:
+        ...     mixed_product = point.block("G", "D") @ point.grad("D")
     """
     if callable(loss):
         raise CurvganError("linearize takes a loss that is already computed. Call it first, or use Game.linearize.")

@@ -13,9 +13,9 @@ from curvgan._torch_internals.trees import tree_leaves, tree_map_only
 
 
 def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip: bool = False) -> tuple[list[Any], Any]:
-    """The scalars to differentiate, one in a zero-sum game and else one a player, and the detached ``aux``.
+    """Return the scalars to differentiate, and the detached ``aux``.
 
-    With ``may_skip``, a player's loss may be ``None``.
+    A zero-sum game has one scalar, and any other has one for each player. With ``may_skip``, those may be ``None``.
     """
     output, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     if isinstance(output, Mapping):

@@ -20,15 +20,16 @@ _TRAITS = attrgetter("requires_grad", "dtype", "device", "shape")
 
 
 class Roster(NamedTuple):
-    """The players as they were at one time."""
+    """The players' modules and parameters, as they were at one time."""
 
     layout: Layout
-    paths: list[str]  # of the layout's parameters
-    names: dict[int, str]  # as ``module_names`` gives them
+    paths: list[str]  # These are the paths of the layout's parameters.
+    names: dict[int, str]  # This is the result of module_names.
     modules: list[nn.Module]
-    tensors: list[Tensor]  # frozen ones too
+    tensors: list[Tensor]  # These include the frozen parameters.
     family: "_Family"
-    traits: list[Any] | None  # or None where a tensor, such as a lazy one, may change in ways that are not seen
+    # This is None if a tensor, such as a lazy one, may change in ways that these traits do not show.
+    traits: list[Any] | None
 
     def has_the_same_members(self) -> bool:
         return self.family.mark == _Family(self.modules).mark
@@ -38,11 +39,15 @@ class Roster(NamedTuple):
 
 
 class _Family:
-    """The children and parameters of some modules. These loops run in C, since every step compares them twice."""
+    """The children and parameters of some modules.
+
+    The loops are written to run in C, since every step runs them twice.
+    """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         tables = list(filter(None, families_of(modules)))
-        self.members = list(chain.from_iterable(map(methodcaller("values"), tables)))  # so their ids stay theirs
+        # The members are held, so that no other object can take over their ids.
+        self.members = list(chain.from_iterable(map(methodcaller("values"), tables)))
         # TorchScript's tables cannot be iterated over.
         self.mark = [*map(len, tables), *map(id, self.members), *chain.from_iterable(map(methodcaller("keys"), tables))]
 
@@ -75,7 +80,10 @@ class Players(Mapping[str, nn.Module | Tensor]):
         return require_player(self.names, player)
 
     def roster(self) -> "Roster":
-        """Listing parameters costs as much as a small network's forward pass, so it is done only after a change."""
+        """Return the current roster.
+
+        Listing parameters costs as much as a small network's forward pass, so it is done again only after a change.
+        """
         roster = self._roster
         if roster and roster.is_current():
             return roster
@@ -93,7 +101,7 @@ class Players(Mapping[str, nn.Module | Tensor]):
         return vars(self) | {"_roster": None}
 
     def owned(self, player: str) -> dict[Tensor, str]:
-        """A player's parameters, frozen ones too, each once and in order, with their paths."""
+        """Return a player's parameters with their paths, each once and in order. Frozen ones are included."""
         paths: dict[Tensor, str] = {}
         for prefix, member in self._members[player].items():
             named = member.named_parameters(prefix) if isinstance(member, nn.Module) else [(prefix, member)]
@@ -108,7 +116,7 @@ class Players(Mapping[str, nn.Module | Tensor]):
         return list(self._members[player])
 
     def tensors(self) -> list[Tensor]:
-        """Every parameter and buffer, once."""
+        """Return every parameter and buffer, once."""
         return list(dict.fromkeys([*self.paths(), *(buffer for module in self.modules for buffer in module.buffers())]))
 
     def ranks(self, enabled: bool) -> Ranks:
@@ -119,12 +127,12 @@ class Players(Mapping[str, nn.Module | Tensor]):
         return next((tensor.device for tensor in tensors if tensor.requires_grad), torch.device("cpu"))
 
     def named_members(self) -> Iterator[tuple[str, str, nn.Module]]:
-        """The player, the path and the module, for each module that was given."""
+        """Yield the player, the path and the module, for each module that was given."""
         for player, members in self._members.items():
             yield from ((player, path, member) for path, member in members.items() if isinstance(member, nn.Module))
 
     def module_names(self) -> dict[int, str]:
-        """The path of every module, by its ``id``."""
+        """Return the path of every module, by its ``id``."""
         names: dict[int, str] = {}
         for _, prefix, member in self.named_members():
             for path, module in member.named_modules(prefix=prefix):
@@ -132,7 +140,7 @@ class Players(Mapping[str, nn.Module | Tensor]):
         return names
 
     def layout(self) -> Layout:
-        """The parameters that are trainable now."""
+        """Return the layout of the parameters that are trainable now."""
         return self.roster().layout
 
     def _new_layout(self) -> Layout:

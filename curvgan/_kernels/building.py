@@ -1,4 +1,4 @@
-"""C++ text as a loaded library."""
+"""Builds C++ text, and loads it as a library."""
 
 import ctypes
 import sys
@@ -13,7 +13,7 @@ from curvgan import _cache
 from curvgan._cache_folder import cache_folder
 from curvgan._toolchain import BuildError, Compiler, NoCompilerError, compiler
 
-# It builds and loads only where OpenMP's runtime can be found.
+# This probe builds and loads only where OpenMP's runtime can be found.
 _USES_THREADS = """
 extern "C" void fill(int* entries, int count) {
 #pragma omp parallel for
@@ -33,7 +33,7 @@ ONE_THREAD = Threading(("-fopenmp-simd",))
 
 
 def load_cpp(source: str) -> ctypes.CDLL:
-    """It is built once for all processes. Whatever prevents that is raised as a ``BuildError``."""
+    """Build a source once for all processes, and load it. Whatever prevents that is raised as a ``BuildError``."""
     own = compiler()
     return _library(own, threading_of(own), source)
 
@@ -48,7 +48,11 @@ def described_compiler() -> str:
 
 
 def ways_to_thread(own: Compiler) -> list[Threading]:
-    """Clang links no runtime, and so uses PyTorch's. A second one would slow both down, or abort the process."""
+    """List the ways to build OpenMP's directives, best first.
+
+    With clang, no runtime is linked and PyTorch's is used, since a second one would slow both down or abort the
+    process.
+    """
     if not own.is_clang:
         return [Threading(("-fopenmp",))]
     unlinked = "-Xclang", "-fopenmp"
@@ -71,7 +75,7 @@ def _library(own: Compiler, threading: Threading, source: str) -> ctypes.CDLL:
     flags = [*own.flags(), *threading.flags]
     sources = [source, *(files(__package__).joinpath(name).read_text("utf-8") for name in threading.files)]
     try:
-        # In the cache's folder, since the system's temporary one may forbid running code.
+        # The library is loaded from the cache's folder, since the system's temporary one may forbid running code.
         with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
             code = _cache.remembered("library", (flags, sources), partial(own.build, sources, flags, Path(folder)))
             (path := Path(folder, "checked.so")).write_bytes(code)

@@ -13,19 +13,25 @@ from curvgan._kernels.races import STOCK, Times
 
 Solver = Callable[[Tensor, Tensor], Tensor]
 
-LEAST_FLOPS = 2_000_000  # below this no kernel is worth building
-LEAST_EAGER_FLOPS = 20_000_000  # for a caller who has not asked to wait for a compiler
-_UNMEASURED = "spread", "matrix", "direct", "depthwise"  # for less work than that
-_MARGIN = 0.95  # a kernel must beat PyTorch's by more than the noise
-_FRESH_PAGES = 1.5  # what PyTorch's call costs more inside a step, where its memory and its code are out of cache
-_WIDENING = 1.25  # what our kernels cost more if their operands must be converted
+LEAST_FLOPS = 2_000_000  # Below this many FLOPs, no kernel is worth building.
+LEAST_EAGER_FLOPS = 20_000_000  # The limit is higher for eager code, whose caller has not asked to wait for a compiler.
+# Below the first limit, generated code takes the first of these kernels that fits, without timing it.
+_UNMEASURED = "spread", "matrix", "direct", "depthwise"
+_MARGIN = 0.95  # A kernel must beat PyTorch's by more than the noise.
+# Inside a step, PyTorch's call costs this many times what it does when timed alone, since its memory and its code are
+# then out of the cache.
+_FRESH_PAGES = 1.5
+_WIDENING = 1.25  # Our kernels cost this many times more if their operands must be converted from bfloat16.
 LAST = torch.channels_last
 
-_solvers: dict[Any, Solver | None] = {}  # None where PyTorch's kernel wins
+_solvers: dict[Any, Solver | None] = {}  # An entry is None where PyTorch's kernel wins.
 
 
 def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
-    """From the two operands that the problem gives, in the order large, small, weight. The result is as ``blank``."""
+    """Solve a problem from its two operands, given in the order large image, small image, weight.
+
+    The result has the layout that ``blank`` gives.
+    """
     first = first.contiguous(memory_format=LAST)
     second = second.contiguous(memory_format=LAST) if p.direction == "to_weight" or not second.is_cpu else second
     if not first.is_cpu or p.flops < LEAST_FLOPS or torch.are_deterministic_algorithms_enabled():
@@ -34,8 +40,9 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
 
 
 def solve_eagerly(p: Problem, first: Tensor, second: Tensor, plain: Solver) -> Tensor:
-    """As ``plain`` does, in its layout. Our kernels must win with the changes of layout counted."""
-    idle_lanes = 16 if p.group_channels == (1, 1) else 1  # in PyTorch's row-major depthwise kernels
+    """Compute what ``plain`` does, in its layout. Our kernels are used only if they win with layout changes counted."""
+    # PyTorch's row-major depthwise kernels leave most lanes of a vector idle, so far less work is worth timing.
+    idle_lanes = 16 if p.group_channels == (1, 1) else 1
     if p.flops * idle_lanes < LEAST_EAGER_FLOPS or torch.are_deterministic_algorithms_enabled():
         return plain(first, second)
     return _chosen(p, first, second, plain, _converting)(first, second)
@@ -52,13 +59,20 @@ def _converting(library: native.Library, p: Problem, first: Tensor, second: Tens
 
 
 def blank(like: Tensor, shape: Any, *, is_weight: bool) -> Tensor:
-    """Images are channels-last. cuDNN wants weights so too; on a CPU they stay as flat vectors have them."""
+    """Allocate a result.
+
+    Images are channels-last, and on a GPU so are weights, for cuDNN. On a CPU weights stay row-major, as flat vectors
+    have them.
+    """
     layout = torch.contiguous_format if is_weight and like.is_cpu else LAST
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
 def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
-    """Beside a 1x1 map the memory format is ambiguous, so the very strides are set."""
+    """Solve by PyTorch's kernel.
+
+    The strides are set outright, since the memory format is ambiguous beside a 1x1 map.
+    """
     result = stock.solve(p, first, second)
     (_, channels, height, width) = p.result
     if p.direction == "to_weight" and first.is_cpu:
@@ -89,7 +103,7 @@ def threads_for(flops: int) -> int:
 
 
 def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]) -> native.Library | None:
-    """For generated code, in which our kernels write into memory that is in use already. ``None`` is PyTorch's.
+    """Choose a kernel for generated code, which gives it memory that is in use already. ``None`` means PyTorch's.
 
     In bfloat16, PyTorch's kernel competes with our float32 ones.
     """

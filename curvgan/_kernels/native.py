@@ -21,7 +21,7 @@ from curvgan._kernels.problem import Problem
 from curvgan._memory import with_huge_pages
 from curvgan._toolchain import BuildError, NoCompilerError
 
-# Takes the large image, the small one and the weight, and fills the one that the problem asks for.
+# A kernel takes the large image, the small one and the weight, and fills the one that the problem asks for.
 Kernel = Callable[[Tensor, Tensor, Tensor], object]
 
 _TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -30,9 +30,9 @@ _HEADERS = {
     "winograd": ["filters.h", "winograd.h"],
     "winograd_wide": ["filters.h", "winograd.h"],
 }
-_MOST_PIXELS = 2**30  # they are counted in 32 bits
-_MOST_PADDING = 1.45  # times the multiplications
-_LEAST_SIDE = 16  # of a matrix that is worth transposing by vectors
+_MOST_PIXELS = 2**30  # The kernels count pixels in 32 bits.
+_MOST_PADDING = 1.45  # Padding the channels may raise the number of multiplications by at most this factor.
+_LEAST_SIDE = 16  # A matrix with a shorter side is not worth transposing by vectors.
 
 
 class Workspace(list[Tensor]):
@@ -48,7 +48,7 @@ def workspace() -> Workspace:
 
 @cache
 def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> Any:
-    """``None`` if it cannot be built. PyTorch's own kernels then do the work."""
+    """Load a file of kernels, or return ``None`` if it cannot be built. PyTorch's own kernels then do the work."""
     if dtype not in _TYPES:
         return None
     names = "common.h", *_HEADERS.get(name, ()), f"{name}.cpp"
@@ -82,7 +82,7 @@ class Library(NamedTuple):
 
 
 def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
-    """Those that can solve this problem on channels-last images, the likeliest to win first."""
+    """Return the libraries that can solve this problem on channels-last images, with the likeliest winner first."""
     pixels = max(math.prod((shape[0], *shape[2:])) for shape in (problem.large, problem.small))
     if pixels > _MOST_PIXELS or (direct := Library("direct", dtype)).load() is None:
         return {}
@@ -106,7 +106,7 @@ def candidates(problem: Problem, dtype: torch.dtype) -> dict[str, Library]:
 
 
 def with_whole_vectors(problem: Problem, dtype: torch.dtype) -> Problem:
-    """With a few more channels, if Winograd's kernels can then take it."""
+    """Pad the problem's channels to whole vectors, if that costs little and lets Winograd's kernels take it."""
     direct = Library("direct", dtype).load()
     if direct is None or problem.groups > 1 or not winograd.schemes(problem):
         return problem
@@ -128,13 +128,13 @@ def _has_a_thin_result(problem: Problem, lanes: int) -> bool:
 
 
 def built(libraries: Mapping[str, Library]) -> dict[str, Library]:
-    """Those that load. The compilers run side by side."""
+    """Build the libraries side by side, and return those that load."""
     with ThreadPoolExecutor() as pool:
         return dict(compress(libraries.items(), pool.map(Library.load, libraries.values())))
 
 
 def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:
-    """For operands with these strides, at the present count of threads."""
+    """Prepare a kernel for operands with these strides, at the present number of threads."""
     fields = problem.fields([operand.stride() for operand in operands], torch.get_num_threads())
     described = (ctypes.c_int64 * len(fields))(*fields)
     function = library.function(problem.direction)
@@ -152,7 +152,7 @@ def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:
 
 
 def laid_out(image: Tensor, layout: torch.memory_format) -> Tensor:
-    """As ``image.contiguous(memory_format=layout)``, which moves one entry at a time."""
+    """Do what ``image.contiguous(memory_format=layout)`` does, but by vectors and not one entry at a time."""
     if image.is_contiguous(memory_format=layout):
         return image
     count = len(image)

@@ -17,11 +17,11 @@ from curvgan._rules.saving import KEEP, checkpoint_now
 
 
 class Checkpoints:
-    """For one call of the function.
+    """Follows the checkpointed regions during one call of a compiled function.
 
     Attributes:
-        region: Stands for the one in which the last call was made, if any.
-        are_tried: Whether this is the call that shows whether the regions write.
+        region: An object that stands for the region in which the last PyTorch call was made, or ``None``.
+        are_tried: Whether this is the first call, which shows whether the regions write into tensors.
     """
 
     def __init__(self, tree: Tree) -> None:
@@ -29,7 +29,7 @@ class Checkpoints:
         self.region: object = None
         self.are_tried = tree.checkpoints_write is None
         self.are_compiled = tree.checkpoints_write is False
-        self._made: set[int] = set()  # the addresses of the storages that the region has made
+        self._made: set[int] = set()  # These are the addresses of the storages that the region has made.
 
     def has_moved(self) -> bool:
         """Whether a region has begun or ended since the last call."""
@@ -47,5 +47,8 @@ class Checkpoints:
         self._made |= set(map(address_of, results)).difference(map(address_of, operands))
 
     def saving(self) -> AbstractContextManager[object]:
-        """For an eager call in a compiled region. PyTorch's second run of it would save other tensors."""
+        """Return the context for an eager call inside a compiled region, which keeps the call's saved tensors.
+
+        If PyTorch were left to run the region again, it would save other tensors than the first time.
+        """
         return saved_tensors_hooks(*KEEP) if self.are_compiled and checkpoint_now() is not None else nullcontext()

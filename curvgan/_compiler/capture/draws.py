@@ -17,14 +17,15 @@ from curvgan._compiler.cuda_graphs import Captured
 from curvgan._compiler.graph import Call, Draw, TensorForm, overwrite
 from curvgan._switches.blocks import PlainState
 
-_FEWEST_REPLAYED = 3  # a replay sets the generator, runs the graph and copies its results
+# A replay takes three launches itself: it sets the generator, runs the graph and copies the results.
+_FEWEST_REPLAYED = 3
 
 _log = logging.getLogger("curvgan")
 
-# How far each of a call's draws raises the count, as measured when it was first made.
+# This holds how far each of a call's draws raises the generator's count, as measured when it was first made.
 _advances: WeakKeyDictionary[Call, dict[int, int]] = WeakKeyDictionary()
-# A call has one way to it in the tree, so a series is known by its last draw and its length.
-# `None` marks one that could not be captured.
+# Only one path leads to a call in the tree, so a series of draws is identified by its last draw and its length. `None`
+# marks a series that could not be captured.
 _graphs: WeakKeyDictionary[Call, dict[tuple[int, int], Captured | None]] = WeakKeyDictionary()
 
 
@@ -50,7 +51,7 @@ class Draws:
         self._series: list[list[_Booking]] = []
 
     def take(self, call: Call, draw: Draw) -> Tensor:
-        """The tensor may be blank until ``settle``."""
+        """Return the tensor of a draw's random numbers. If the draw is only booked, ``settle`` fills it later."""
         form = call.inputs[draw.number]
         if not _can_be_booked(draw, form):
             return draw.make()
@@ -69,7 +70,7 @@ class Draws:
         return booking.blank
 
     def settle(self) -> None:
-        """Fills the blank tensors, and leaves each generator as it is."""
+        """Fill the tensors of all booked draws, and leave each generator's state as it is."""
         while self._series:
             series = self._series[0]
             generator = series[0].generator
@@ -113,7 +114,7 @@ def _numbers_of(series: Sequence[_Booking]) -> Sequence[Tensor]:
 
 
 def _graph_of(made: Callable[[], list[Tensor]], first: _Booking, expected: Sequence[Tensor]) -> Captured | None:
-    """Only if it gives the very same numbers."""
+    """Capture a series of draws as a CUDA graph. Return ``None`` unless its replay gives the very same numbers."""
     try:
         graph = cuda_graphs.capture(made, first.blank.device, cuda_graphs.new_pool())
         first.rewind()

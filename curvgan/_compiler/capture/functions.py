@@ -24,7 +24,7 @@ _FORM_METHODS = """
     size dim ndimension numel nelement stride element_size get_device is_contiguous is_floating_point is_complex
     is_signed is_same_size is_inference result_type __len__
 """
-# A placeholder answers these as its tensor will.
+# A placeholder can answer these questions without values, exactly as its tensor will.
 FACTS = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in _FORM_PROPERTIES.split()),
@@ -44,7 +44,7 @@ _READING = {
     *("__repr__", "__format__", "__deepcopy__"),
 }
 _OF_AUTOGRAD = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "detach_"}
-# These reach beyond their operand's own window on memory, or change that window.
+# These functions reach beyond the memory that their operand covers, or change which memory it covers.
 _RAW = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_", "record_stream", "storage_offset", "pin_memory"}
 _BARRIERS = {
     **dict.fromkeys(_READING, obstacles.READS_VALUES),
@@ -59,11 +59,12 @@ _OWN_KINDS = BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, Wrapp
 
 
 class Traits(NamedTuple):
-    """
+    """What the capture needs to know of a PyTorch function.
+
     Attributes:
-        barrier: Why the function is never deferred, if so.
+        barrier: The reason why the function is never deferred, or ``None`` if it may be.
         writes_first: Whether it changes its first argument.
-        writes_any: Whether it may change any of them.
+        writes_any: Whether it may change any of its arguments.
         is_norm: Whether it may advance running statistics, which PyTorch's kernels do without declaring it.
         is_heavy: Whether it is worth compiling even on tensors that nothing trains.
         exposes: Whether it hands memory to code that PyTorch does not see.
@@ -78,7 +79,9 @@ class Traits(NamedTuple):
 
 
 _FOREIGN = Traits(obstacles.FOREIGN_FUNCTION, writes_any=True)
-_CUSTOM = Traits(None, is_heavy=True)  # so that it never runs ahead, since only a rehearsal shows what it writes
+# A custom Function counts as heavy so that it never runs ahead of the graph, since only a rehearsal shows what it
+# writes.
+_CUSTOM = Traits(None, is_heavy=True)
 _known: dict[Function, Traits] = {}
 
 
@@ -87,7 +90,7 @@ def traits_of(function: Function) -> Traits:
         if type(function) is CustomFunction:
             return _CUSTOM
         if not _is_pytorchs(function):
-            return _FOREIGN  # and it is not remembered, since it may hold a whole model
+            return _FOREIGN  # Such a function is not remembered, since it may hold a whole model.
         traits = _known[function] = _traits_by_name(function)
     return traits
 
@@ -122,7 +125,7 @@ def _traits_by_name(function: Function) -> Traits:
 
 
 def write_targets(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    """The operands that a call may change."""
+    """Return the operands that a call may change in place."""
     if traits.writes_any or (kwargs and kwargs.get("max_norm") is not None):
         return tensors_in((args, kwargs))
     if traits.is_norm:
@@ -133,9 +136,10 @@ def write_targets(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
-    if family(operator) == "_pack_padded_sequence":  # which lacks the tag
+    if family(operator) == "_pack_padded_sequence":  # This operator lacks the tag for dynamic shapes.
         return True
-    if family(operator) == "index_put":  # whose gradient picks the masked entries out
+    # Its gradient picks the masked entries out, so that gradient's shape depends on the mask.
+    if family(operator) == "index_put":
         return args[2].requires_grad and _has_a_mask(args[1])
     if torch.Tag.dynamic_output_shape not in operator.tags or kwargs.get("output_size") is not None:
         return False

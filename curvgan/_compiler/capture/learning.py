@@ -23,10 +23,12 @@ from curvgan._torch_internals.trees import tensors_in
 aten = torch.ops.aten
 
 _HEAVY = {"convolution", "convolution_backward", "mm", "bmm", "addmm", "baddbmm", "_trilinear"}
-# The first two raise errors that the user's code may catch. The others' derivatives are refused where values tie.
+# These operators are never deferred. The first two raise errors that the user's code may catch, and the others'
+# derivatives must be refused where singular values or eigenvalues tie.
 _CHECKING = "_assert", "_linalg_check_errors", "_linalg_svd", "_linalg_eig", "linalg_eig"
 _ADVANCING_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
-_RULED_NORMS = {"batch_norm", "instance_norm", "_batch_norm"}  # whose rules declare those writes in a trace
+# Our rules for these functions declare their writes to running statistics in a trace.
+_RULED_NORMS = {"batch_norm", "instance_norm", "_batch_norm"}
 
 
 def learn(
@@ -37,9 +39,10 @@ def learn(
     inputs: Mapping[int, TensorForm],
     first_free: int,
 ) -> Call:
-    """The arguments hold a ``Ref`` for each tensor. ``inputs`` are new, and the rehearsal has taken them already.
+    """Make a new call in the rehearsal, and return a record of what it does.
 
-    The random generators are left as they were. After an error the rehearsal is of no further use.
+    The arguments hold a ``Ref`` in place of each tensor. ``inputs`` are the graph's new inputs, which the rehearsal has
+    taken already. The random generators are left as they were. After an error the rehearsal is of no further use.
     """
     refs: list[Any] = []
     map_arguments(refs.append, (args, kwargs))
@@ -51,7 +54,8 @@ def learn(
     watcher = _Watcher(rehearsal, function, first_free)
     modes = Modes.current()
     try:
-        with on_each_operator(watcher), modes.entered():  # which leaves autocast's cache of weights out
+        # Entering the modes anew turns autocast's cache of weights off.
+        with on_each_operator(watcher), modes.entered():
             found = rehearsal.invoke(function, args, kwargs)
     finally:
         watcher.rewind_generators()
@@ -108,7 +112,11 @@ class _State:
 def _is_view(
     function: Function, watcher: "_Watcher", operands: Sequence[Tensor], results: Sequence[Any], made: Sequence[Tensor]
 ) -> bool:
-    """It also refuses a call that shares memory in another way, or that reads an operand behind the operators' back."""
+    """Whether the call only makes views of its operands.
+
+    This also refuses a call that shares memory in another way, or that reads an operand without running an operator on
+    it.
+    """
     if function is torch.autograd.grad or function in SWITCHES:
         return False
     given = set(map(storage_of, operands))
@@ -125,7 +133,7 @@ def _is_view(
 
 
 class _Watcher:
-    """Stops before an operator that cannot be deferred has run."""
+    """Watches each operator of a call, and raises before one runs that cannot be deferred."""
 
     def __init__(self, rehearsal: Rehearsal, function: Function, first_free: int) -> None:
         self._rehearsal = rehearsal

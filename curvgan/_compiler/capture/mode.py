@@ -1,6 +1,7 @@
 """Decides for each PyTorch call whether it joins the pending graph, runs ahead of it, or ends it.
 
-Work on plain data, which nothing trains, runs ahead. So augmentation and its random choices never fork the tree.
+Work on plain data, which nothing trains, *runs ahead*: it is done at once, while the graph still waits. So augmentation
+and its random choices never add branches to the tree of known calls.
 """
 
 import threading
@@ -50,14 +51,15 @@ from curvgan._torch_internals.threads import thread_state
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
 
-MOST_VARIANTS = 4  # of one call, that differ only in Python numbers which cannot become inputs
+# A call gets at most this many branches that differ only in Python numbers which cannot become inputs.
+MOST_VARIANTS = 4
 _REGIONS = obstacles.TRANSFORM, obstacles.SAVED_TENSOR_HOOKS, obstacles.INFERENCE_MODE
 _GRAD = torch.autograd.grad
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
 class Host(Protocol):
-    """Whoever runs the graphs, and the calls between them."""
+    """The part of the runtime that runs the graphs, and the eager calls between them."""
 
     is_game: bool
     has_obstacles: bool
@@ -65,7 +67,7 @@ class Host(Protocol):
     def eager(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
-        """Gives every placeholder its tensor. ``directly`` asks for plain eager calls."""
+        """Give every placeholder its tensor. ``directly`` asks for plain eager calls in place of compiled code."""
 
     def before_write(self, tensors: Sequence[Tensor]) -> None: ...
 
@@ -79,21 +81,22 @@ class Host(Protocol):
 
 
 class Capture(TorchFunctionMode):
-    """For one call of the user's function."""
+    """The function mode that intercepts PyTorch's calls during one call of the user's function."""
 
     def __init__(self, tree: Tree, host: Host) -> None:
         super().__init__()
         self._tree = tree
         self._host = host
-        self._lock = threading.RLock()  # another thread may ask a placeholder for its values
+        self._lock = threading.RLock()  # Another thread may ask a placeholder for its values.
         self._may_learn = self._is_eager = False
-        self._region: Reason | None = None  # why the last call that ran eagerly did
-        self._new_leaves: list[int] = []  # the ids of the real tensors that this call made require a gradient
-        # What came out of a graph in this call. Reading it is an obstacle even when nothing else is pending.
+        self._region: Reason | None = None  # This is the reason why the last call that ran eagerly did so.
+        # These are the ids of the real tensors on which this call has switched requires_grad on.
+        self._new_leaves: list[int] = []
+        # These tensors came out of a graph in this call. Reading one is an obstacle even when nothing else is pending.
         self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._volatile = Volatile(tree.volatile)
         self._checkpoints = Checkpoints(tree)
-        # Held weakly, or every input would wait for the garbage collector.
+        # The capture is held weakly. Otherwise a cycle would keep every input alive until the garbage collector runs.
         self._end_for_unseen_use = partial(type(self).before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._end_for_unseen_use)
 
@@ -111,7 +114,7 @@ class Capture(TorchFunctionMode):
 
     @contextmanager
     def ending(self) -> Iterator[tuple[Pending, dict[int, Tensor]]]:
-        """Starts a new graph. The block gets the last one, and must give its placeholders their tensors."""
+        """Start a new graph. The block gets the one that has ended, and must give its placeholders their tensors."""
         with self._lock:
             pending = self._pending
             self._pending = Pending(self._tree.root, self._end_for_unseen_use)
@@ -137,7 +140,7 @@ class Capture(TorchFunctionMode):
             settle_shells()
 
     def take_guest(self, ledger: object) -> None:
-        """Of another compiled function, which this one calls."""
+        """Note that this function calls another compiled function, whose report is kept in ``ledger``."""
         self._host.take_guest(ledger)
 
     def before_transform(self) -> None:
@@ -145,7 +148,7 @@ class Capture(TorchFunctionMode):
         self._break(obstacles.TRANSFORM)
 
     def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
-        """It is handled as any other call is. If that finds that it must run eagerly, its own calls are watched."""
+        """Handle a custom Function as any other call. If it must run eagerly, the calls inside it are watched."""
         if self._is_eager:
             return apply_with_verdict(function, args, kwargs)
         if only_saves_checkpoint_inputs(function):
@@ -158,7 +161,7 @@ class Capture(TorchFunctionMode):
                 if (result := self._handle(known, args, kwargs)) is not NotImplemented:
                     return result
         result = self.between_graphs(partial(apply_with_verdict, function, args, kwargs))
-        if not self._host.is_game:  # which watches them itself, and knows their layers
+        if not self._host.is_game:  # A game watches these nodes itself, since it knows their layers.
             with without_function_modes():
                 for node in custom_nodes(tensor.grad_fn for tensor in tensors_in(result)):
                     watch_backward(node, function.__name__)
@@ -177,7 +180,8 @@ class Capture(TorchFunctionMode):
 
     def _save_checkpoint_inputs(self, function: type, args: Any) -> Any:
         if self._host.is_game:
-            return args[0]  # it has no history, so the region keeps its tensors, as a game would make it do
+            # This tensor has no history, so the region keeps its saved tensors, as it would under any game.
+            return args[0]
         return self.between_graphs(partial(apply_custom_function, function, *args))
 
     def between_graphs(self, work: Callable[[], Any]) -> Any:
@@ -220,7 +224,10 @@ class Capture(TorchFunctionMode):
         return result
 
     def _follow_checkpoints(self) -> None:
-        """A game keeps what a checkpoint would compute again, so there a region needs no graph of its own."""
+        """End the graph where a checkpointed region begins or ends.
+
+        A game needs no such break, since it keeps the tensors that a checkpoint would compute again.
+        """
         if not self._host.is_game and self._checkpoints.has_moved():
             self.end_graph()
             self._checkpoints.move()
@@ -237,7 +244,7 @@ class Capture(TorchFunctionMode):
         if operands.overlaps_a_write:
             self._break(obstacles.SHARED_MEMORY.about(name_of(func)))
             return self._handle(func, args, kwargs)
-        # The key holds all that the decisions below rest on, so a call that is found in the tree skips them.
+        # The key holds everything that the decisions below depend on, so a call that is found in the tree skips them.
         key = func, state, operands.forms, *operands.tokens
         branch = pending.branch.children.get(key)
         is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
@@ -264,7 +271,8 @@ class Capture(TorchFunctionMode):
         if (generator := kwargs.get("generator")) is not None:
             self._host.before_draw(generator)
         for tensor in operands.exposed:
-            if not traits.is_norm or (args and tensor is args[0]):  # running statistics stay where they are
+            # Running statistics must not be copied, since the call writes into them.
+            if not traits.is_norm or (args and tensor is args[0]):
                 return self._defer_with_copy(func, args, kwargs, operands, tensor)
         if branch is None:
             return self._defer_unknown(func, args, kwargs, operands, key)
@@ -272,11 +280,15 @@ class Capture(TorchFunctionMode):
 
     def _note_eager_region(self, func: Any) -> None:
         if not self._checkpoints.are_tried and self._region is not obstacles.SAVED_TENSOR_HOOKS:
-            self._region = obstacles.SAVED_TENSOR_HOOKS  # one report serves for the whole block
+            self._region = obstacles.SAVED_TENSOR_HOOKS  # One report serves for the whole block.
             self._host.note(obstacles.SAVED_TENSOR_HOOKS.about(name_of(func)))
 
     def _runs_ahead(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> bool:
-        """A write into an input joins the graph, and so does an alias through which one is likely to follow."""
+        """Whether a call on real tensors is made at once.
+
+        A write into one of the graph's inputs joins the graph instead, and so does an alias through which such a write
+        is likely to follow.
+        """
         if func == DATA.__get__:
             return True
         if func in (Tensor.detach, torch.detach):
@@ -285,7 +297,9 @@ class Capture(TorchFunctionMode):
         if any(target.requires_grad and target.is_leaf for target in targets):
             return not torch.is_grad_enabled()
         if func is Tensor.add_ and cuda_graphs.has_graphs(args[0].device) and is_batch_norms_counter(args[0]):
-            return False  # ahead of the graph, each layer's would take a launch, and another to be kept
+            # Ahead of a CUDA graph, each layer's counter would take one launch, and another to be copied for the
+            # rollback.
+            return False
         return not (operands.trains or traits.is_heavy or any(map(self._pending.holds, targets)))
 
     def _barrier_here(self, func: Any, args: Any, kwargs: Any, operands: Operands) -> Reason | None:
@@ -312,7 +326,7 @@ class Capture(TorchFunctionMode):
         return None
 
     def _switch(self, func: Any, args: Any, kwargs: Any, *, is_written: bool) -> Any:
-        """``requires_grad_`` on one of the user's own tensors takes effect at once."""
+        """Handle ``requires_grad_`` on one of the user's own tensors, which takes effect at once."""
         tensor = args[0]
         flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
         if flag and not tensor.requires_grad:
@@ -331,7 +345,10 @@ class Capture(TorchFunctionMode):
         return self._host.eager(func, args, kwargs)
 
     def _eagerly(self, func: Any, args: Any, kwargs: Any, operands: Operands, reason: Reason | None) -> Any:
-        """With no ``reason``, the call is one that may run ahead. The graph ends only if the call needs that."""
+        """Make a call now.
+
+        With no ``reason``, it is one that may run ahead, so the graph ends only if the call needs it to.
+        """
         pending = self._pending
         traits = traits_of(func)
         targets = write_targets(traits, args, kwargs)
@@ -342,7 +359,7 @@ class Capture(TorchFunctionMode):
         ends = bool(pending.path) and (operands.waits or overwrites or differentiates)
         is_produced = bool(self._produced) and any(id(tensor) in self._produced for tensor in operands.real)
         if reason in _REGIONS and reason is self._region and not pending.path:
-            reason = None  # one report serves for the whole block
+            reason = None  # One report serves for the whole block.
         self._region = reason or self._region
         is_noted = ends or (reason is not None and is_produced)
         if reason is None and ends:
@@ -361,7 +378,10 @@ class Capture(TorchFunctionMode):
         return result
 
     def _defer_with_copy(self, func: Any, args: Any, kwargs: Any, operands: Operands, shared: Tensor) -> Any:
-        """Memory that PyTorch cannot resize may be a NumPy array's, which Python can change before the graph runs."""
+        """Defer a call on a copy of ``shared``.
+
+        Memory that PyTorch cannot resize may be a NumPy array's, which Python could change before the graph runs.
+        """
         if any(target is shared for target in write_targets(traits_of(func), args, kwargs)):
             return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
         copy = alike(shared)
@@ -387,7 +407,8 @@ class Capture(TorchFunctionMode):
         site = tuple(token[0] if _is_number(token) else token for token in key)
         variants = [branch for branch in list(parent.children.values()) if branch.site == site]
         if (lifted := self._lifted(func, args, kwargs)) is not None:
-            for variant in variants:  # or each line that varies would double the number of graphs
+            # The variants are dropped, since each line that varies would otherwise double the number of graphs.
+            for variant in variants:
                 parent.children.pop(variant.key, None)
             return self._handle(*lifted)
         if len(variants) >= MOST_VARIANTS:
@@ -404,7 +425,8 @@ class Capture(TorchFunctionMode):
         except NotDeferrableError as error:
             tree.barred.note((parent.serial, key), reason := error.reason)
         except Exception:
-            reason = None  # the call is made again outside this handler, so that its error has no context of ours
+            # The call is made again outside this handler, so that the user's error is not chained to one of ours.
+            reason = None
         else:
             return self._append(parent.children.setdefault(key, Branch(key, site, call)), func, args, kwargs, operands)
         if reason is not None:
@@ -415,7 +437,7 @@ class Capture(TorchFunctionMode):
         return result
 
     def _lifted(self, func: Function, args: Any, kwargs: Any) -> numbers.LiftedCall | None:
-        """The call with tensors for its numbers, once this line has been seen with other numbers."""
+        """Return the call with tensors in place of its numbers, if this line has been seen with other numbers."""
         lift = numbers.LIFTS.get(func)
         if lift is None or not (given := lift.numbers_in(args, kwargs)):
             return None

@@ -20,13 +20,16 @@ class LiftedCall(NamedTuple):
 
 
 class Lift(NamedTuple):
-    """``function`` makes the same call with a tensor for each number, or only for the one named ``keyword``."""
+    """How to *lift* a call, which is to replace its Python numbers by tensors.
+
+    ``function`` makes the same call with a tensor for each number, or only for the one named ``keyword``.
+    """
 
     function: Function
     keyword: str | None = None
 
     def numbers_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[float, ...]:
-        if kwargs.get("training") is False:  # a momentum is not used then
+        if kwargs.get("training") is False:  # In eval mode the momentum is not used.
             return ()
         values: list[Any] = [kwargs.get(self.keyword)] if self.keyword else [*args, *kwargs.values()]
         return tuple(value for value in values if type(value) in NUMBER_TYPES)
@@ -46,7 +49,10 @@ class Lift(NamedTuple):
         return LiftedCall(self.function, tuple(as_tensor("", value) for value in args), new_kwargs)
 
     def _dtype_beside(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> torch.dtype | None:
-        """``None`` where a tensor in a number's place would change the result's dtype, or its rounding by much."""
+        """Choose the dtype of a lifted number.
+
+        Return ``None`` if any tensor in its place would change the result's dtype, or change its rounding by much.
+        """
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         promotes = self.function in _PROMOTING or self.keyword is not None
         if not tensors or any(tensor.is_complex() for tensor in tensors):
@@ -63,7 +69,10 @@ class Lift(NamedTuple):
 
 
 class RollLift:
-    """A random shift is a common augmentation. With tensors for its shifts, a roll is a look-up."""
+    """Lifts the shifts of ``torch.roll``, since a random shift is a common augmentation.
+
+    With tensors for its shifts, a roll becomes an indexing operation.
+    """
 
     def numbers_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[float, ...]:
         shifts = self._named(args, kwargs).get("shifts", ())
@@ -125,7 +134,10 @@ def _full_like(input: Tensor, fill_value: Tensor, **options: Any) -> Tensor:
 def _batch_norm(
     input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, *, momentum: Tensor, **options: Any
 ) -> Tensor:
-    """With ``momentum=None`` a BatchNorm layer passes another number at every call."""
+    """Run batch norm with a tensor as its momentum.
+
+    A layer with ``momentum=None`` passes a new number at every call.
+    """
     if running_mean is None or running_var is None:
         return F.batch_norm(input, running_mean, running_var, **options)
     mean = torch.zeros_like(running_mean)

@@ -32,18 +32,18 @@ _CONSTANT_TYPES = frozenset(
 
 
 class Operands:
-    """One call's arguments, as read against the pending graph.
+    """One call's arguments, described in terms of the pending graph.
 
     Attributes:
-        tokens: Its part of the key in the tree: a number for each tensor, and a pair for anything else.
+        tokens: The arguments' part of the key in the tree: a number for each tensor, and a pair for anything else.
         real: The tensors that have values.
-        fresh: By the number that each would get, those of them that are no inputs yet.
-        forms: The rest of the key: all that a graph would take for granted about those.
-        addresses: Of their storages.
-        exposed: Those of them whose memory may be a NumPy array's, and which nothing trains.
-        waits: Whether there is a placeholder among them, or an input that the graph has written into.
-        overlaps_a_write: Whether another tensor among them lies in such an input's memory.
-        is_unusual: Whether there is something that a graph cannot hold.
+        fresh: Those real tensors that are not yet inputs of the graph, by the number that each would get.
+        forms: The rest of the key, which is everything that a graph would assume about the fresh tensors.
+        addresses: The addresses of the fresh tensors' storages.
+        exposed: The fresh tensors whose memory may be a NumPy array's, and which nothing trains.
+        waits: Whether one argument is a placeholder, or an input that the graph has written into.
+        overlaps_a_write: Whether another argument shares memory with such a written input.
+        is_unusual: Whether there is an argument that a graph cannot hold.
     """
 
     forms: tuple[Hashable, ...] = ()
@@ -63,10 +63,10 @@ class Operands:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Of its whole storage, or zero if it has none of its own."""
+    """Return the address of the tensor's whole storage, or zero if it has none of its own."""
     try:
         return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, ValueError):  # the latter from a lazy module's parameter
+    except (RuntimeError, ValueError):  # A lazy module's parameter raises the ValueError.
         return 0
 
 
@@ -75,16 +75,17 @@ def _is_bare_leaf(tensor: Tensor) -> bool:
 
 
 class Pending:
-    """
+    """The calls that have been deferred since the last graph ended.
+
     Attributes:
         inputs: The user's own tensors, by number.
         users: For each storage's address, the inputs that lie in it.
         promoted: The ids of the inputs that will require a gradient once the graph has written into them.
         orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
-        functions: The custom ones among its calls.
-        draws: They must be settled before the inputs are read.
+        functions: The custom Functions among the calls.
+        draws: The graph's random numbers, which must be settled before the inputs are read.
         layers: While a profile is taken, the layer that made each call.
-        rehearsal: It exists from the first call that the tree does not know.
+        rehearsal: The eager run of the calls. It exists from the first call that the tree does not know.
     """
 
     def __init__(self, root: Branch, end_graph: Callable[[], None]) -> None:
@@ -101,10 +102,10 @@ class Pending:
         self.rehearsal: Rehearsal | None = None
         self.layers: list[Hashable] = []
         self._stopwatch = STOPWATCH.get()
-        self._numbers: dict[int, int] = {}  # of the inputs, by id
+        self._numbers: dict[int, int] = {}  # This maps each input's id to its number.
         self._placeholders: dict[int, weakref.ref[Tensor]] = {}
         self._written_inputs: set[int] = set()
-        self._written: set[int] = set()  # their storages' addresses
+        self._written: set[int] = set()  # These are the addresses of the written inputs' storages.
         self._versions: dict[int, int] = {}
         self._count = 0
 
@@ -113,11 +114,14 @@ class Pending:
         return tuple(branch.call for branch in self.path)
 
     def alive(self) -> dict[int, Tensor]:
-        """The placeholders that Python still holds."""
+        """Return the placeholders that Python still holds."""
         return {number: blank for number, ref in self._placeholders.items() if (blank := ref()) is not None}
 
     def drop_orphans(self, candidates: Collection[int]) -> None:
-        """Finds the leaves, among those with these ids, that nothing else holds. Nobody can read their ``.grad``."""
+        """Find the leaves, among those with these ids, that nothing else holds.
+
+        Nobody can read their ``.grad``, so it need not be computed.
+        """
         for number in {self._numbers[key] for key in candidates if key in self._numbers}:
             if _is_bare_leaf(self.inputs[number]):
                 original = weakref.ref(self.inputs[number])
@@ -128,7 +132,10 @@ class Pending:
                     self.inputs[number] = held
 
     def require_unchanged(self) -> None:
-        """Every write that the capture sees ends the graph first, so this is about those that it cannot see."""
+        """Raise if an input has changed.
+
+        A write that the capture sees ends the graph first, so this catches the rest.
+        """
         if any(version(self.inputs[number]) != seen for number, seen in self._versions.items()):
             raise CurvganError(
                 "TorchScript, an extension or another thread changed a tensor in place that a compiled function had "
@@ -145,7 +152,7 @@ class Pending:
         return self._numbers.get(id(tensor)) not in self._written_inputs
 
     def release(self, tensor: Tensor) -> None:
-        """Its next use makes it another input."""
+        """Forget that this tensor is an input, so that its next use makes it a new one."""
         del self._numbers[id(tensor)]
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operands:
@@ -177,7 +184,8 @@ class Pending:
                 tokens.append(number)
                 operands.real.append(value)
             elif kind in NUMBER_TYPES:
-                # As text where equality would join the two zeros, or keep NaN apart from itself.
+                # The number is keyed as text where equality would mislead: 0.0 equals -0.0, and NaN differs from
+                # itself.
                 tokens.append((kind, value if value and value == value else str(value)))
             elif kind in _CONSTANT_TYPES:
                 tokens.append((kind, value))
@@ -210,7 +218,7 @@ class Pending:
             shape = tensor.shape
             strides = tensor.stride()
             address = storage.data_ptr()
-        except RuntimeError:  # it is sparse or nested, or a transform's wrapper
+        except RuntimeError:  # The tensor is sparse or nested, or it is a transform's wrapper.
             operands.is_unusual = True
             return number
         trains = tensor.requires_grad
@@ -231,7 +239,8 @@ class Pending:
             return Ref(numbers[id(value)]) if isinstance(value, Tensor) else value
 
         rehearsal = self.rehearsed()
-        self.rehearsal = None  # until it has got through the call
+        # If the call fails, the rehearsal is spoiled. So it is only put back once the call has succeeded.
+        self.rehearsal = None
         forms = {number: TensorForm.of(tensor) for number, tensor in operands.fresh.items()}
         for number, tensor in operands.fresh.items():
             rehearsal.stand_in(number, tensor, forms[number])
@@ -241,7 +250,7 @@ class Pending:
         return call
 
     def rehearsed(self) -> Rehearsal:
-        """The rehearsal, brought up to the last call."""
+        """Return the rehearsal, brought up to the last call."""
         self.draws.settle()
         rehearsal = self.rehearsal or Rehearsal()
         self.rehearsal = None
@@ -256,7 +265,10 @@ class Pending:
         return rehearsal
 
     def would_write_shared_memory(self, call: Call, operands: Operands) -> bool:
-        """A graph takes its inputs as separate tensors, which is wrong for two that overlap if it writes into one."""
+        """Whether the call writes into an input that overlaps another.
+
+        A graph treats its inputs as separate tensors, so the other input would miss that write.
+        """
         for number in call.written:
             address = address_of(operands.fresh[number] if number in operands.fresh else self.inputs[number])
             if address and len(self.users.get(address, ())) + operands.addresses.count(address) > 1:
@@ -264,7 +276,7 @@ class Pending:
         return False
 
     def append(self, branch: Branch, operands: Operands) -> Any:
-        """Adds the branch's call, and returns what the user's code gets from it."""
+        """Add the branch's call, and return what the user's code gets from it."""
         call: Call = branch.call
         if call.inputs:
             for (number, tensor), address in zip(operands.fresh.items(), operands.addresses, strict=True):
@@ -276,7 +288,8 @@ class Pending:
                 self.inputs[draw.number] = self.draws.take(call, draw)
         for number in call.written:
             self._written_inputs.add(number)
-            self._written.add(address_of(self.inputs[number]) or -1)  # an empty storage overlaps nothing
+            # An empty storage has the address zero, and overlaps nothing.
+            self._written.add(address_of(self.inputs[number]) or -1)
         for number, flag in call.switched:
             self._switch(number, flag)
         if type(call.function) is CustomFunction:

@@ -32,8 +32,8 @@ class Link:
 
     Attributes:
         end_graph: Runs the graph that it waits for. It is the same object for all placeholders of one capture.
-        real: Its tensor, if that exists and it has yet to become it.
-        remains: After that, the object that took over its empty shell.
+        real: Its tensor, if that has been computed but the placeholder has not been turned into it yet.
+        remains: After that exchange, the object that was left with the placeholder's empty shell.
     """
 
     end_graph: Callable[[], None] | None
@@ -43,7 +43,10 @@ class Link:
 
 
 class Placeholder(Tensor):
-    """The capture sees nearly every use of one first. The methods here serve the uses that it does not see."""
+    """A tensor with a shape and no values.
+
+    The capture sees nearly every use of one first, and the methods here serve the uses that it does not see.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +63,7 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """C++ has called an operator, and autograd has already linked its result to the empty shell."""
+        """Handle an operator that C++ has called. Autograd has already linked its result to the empty shell."""
         kwargs = kwargs or {}
         with torch.overrides.enable_reentrant_dispatch(), without_function_modes():
             args, kwargs = tree_map_only(Placeholder, _real_behind, (args, kwargs))
@@ -68,7 +71,8 @@ class Placeholder(Tensor):
             if is_tracked and func is not torch.ops.aten.detach.default:
                 if any(True for _ in written_tensors(func, args, kwargs)):
                     raise CurvganError(_UNSEEN)
-                # So the right result waits behind another shell, and takes its place when Python next sees it.
+                # That link is wrong. So the right result waits behind another shell, and takes its place when Python
+                # next sees it.
                 return tree_map_only(Tensor, _shell_of, func(*args, **kwargs))
         with without_function_modes():
             return func(*args, **kwargs)
@@ -84,7 +88,10 @@ def placeholder(form: TensorForm, link: Link) -> Tensor:
 
 
 def become(blank: Tensor, tensor: Tensor) -> Tensor:
-    """Returns ``blank``, which is now ``tensor``. Whoever else holds that object gets an alias at its next use."""
+    """Turn the object ``blank`` into ``tensor``, and return it.
+
+    Whoever else holds the object ``tensor`` gets an alias at its next use.
+    """
     link = blank.__dict__.pop(LINK)
     exchange(blank, tensor)
     link.remains = tensor
@@ -93,7 +100,7 @@ def become(blank: Tensor, tensor: Tensor) -> Tensor:
 
 
 def settle(tensor: Tensor) -> None:
-    """Makes it an ordinary tensor, if it is none."""
+    """Turn a placeholder into an ordinary tensor, which may end its graph. Any other tensor is left alone."""
     if type(tensor) is Placeholder:
         real = _real_behind(tensor)
         if real is not tensor:
@@ -102,7 +109,7 @@ def settle(tensor: Tensor) -> None:
 
 
 def abandon(blank: Tensor) -> None:
-    """Its graph has ended. Should that fail to give it values, any use of it raises an error."""
+    """Note that a placeholder's graph has ended. If that gave it no values, any use of it now raises an error."""
     if type(blank) is Placeholder:
         blank.__dict__[LINK].end_graph = None
 

@@ -22,15 +22,16 @@ from curvgan._torch_internals.hooks import SET_HOOKS
 from curvgan._torch_internals.operators import written_tensors
 from curvgan._torch_internals.trees import tensors_in
 
-_ORDERS = 3  # of the derivatives that are tried
+_ORDERS = 3  # Derivatives are tried up to this order.
 _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new
 
 
 def probe(function: CustomFunction, args: Any, kwargs: Any) -> None:
-    """Raises ``NotDeferrableError`` unless all of it is PyTorch's operators, and its backward can be differentiated."""
+    """Raise ``NotDeferrableError`` unless the Function is all PyTorch operators, and its backward is differentiable."""
     args, kwargs = map_arguments(_copy, (args, kwargs))
     verdict = verdict_for_call(function.kind, args, kwargs)
-    if verdict is not None and verdict.is_stale:  # it runs eagerly, so that a second derivative can be refused
+    # Such a Function runs eagerly, where a second derivative through it can be refused.
+    if verdict is not None and verdict.is_stale:
         raise NotDeferrableError(obstacles.STALE_FUNCTION)
     watcher = _Watcher()
     try:
@@ -56,7 +57,7 @@ def _copy(value: Any) -> Any:
 
 
 def _backward_of(node: Any, watcher: "_Watcher") -> Sequence[Tensor]:
-    """It is called directly, since the engine would hide its calls from a function mode."""
+    """Call a node's backward directly, since the engine would hide its calls from a function mode."""
     seeds = [_seed(form) for form in node_output_forms(node)]
     with torch.enable_grad(), on_each_operator(watcher), OnEachCall(_vetted_call):
         gradients = tensors_in(node.apply(*seeds))
@@ -82,7 +83,7 @@ def _vetted_call(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class _Watcher:
-    """``guarded`` has the storages that must not be written."""
+    """Refuses the operators that a trace cannot follow, and writes into the storages in ``guarded``."""
 
     def __init__(self) -> None:
         self.guarded: set[Any] = set()

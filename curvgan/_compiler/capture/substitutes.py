@@ -12,7 +12,7 @@ from curvgan._compiler.graph import Function
 
 
 def _one_hot(input: Tensor, num_classes: int) -> Tensor:
-    """``scatter_`` refuses a class that is out of range, as ``F.one_hot`` does."""
+    """Compute ``F.one_hot`` without reading values. ``scatter_`` still refuses a class that is out of range."""
     zeros = torch.zeros((*input.shape, num_classes), dtype=input.dtype, device=input.device)
     return zeros.scatter_(-1, input.unsqueeze(-1), 1)
 
@@ -22,7 +22,7 @@ def _for_one_hot(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
     return _one_hot if args and args[0].dtype == torch.int64 and classes > 0 else F.one_hot
 
 
-# Each chooses the function to defer, from a call's arguments.
+# Each entry chooses the function to defer, from a call's arguments.
 SUBSTITUTES: dict[Function, Callable[[Sequence[Any], Mapping[str, Any]], Function]] = {F.one_hot: _for_one_hot}
 
 
@@ -33,7 +33,7 @@ SIZE_TAKING = frozenset(getattr(owner, name) for name in _NAMES for owner in (Te
 def with_usual_sizes(
     function: Function, args: tuple[Any, ...], is_known: Callable[[Tensor], bool]
 ) -> tuple[Any, ...] | None:
-    """The same arguments as a graph takes them, or ``None`` if they are so already.
+    """Return the arguments in the form in which a graph takes them, or ``None`` if they have it already.
 
     A size that is a tensor of known value becomes an integer. An index that is a list or a NumPy array becomes a
     tensor, so that its entries may change from call to call.
@@ -47,7 +47,11 @@ def with_usual_sizes(
 
 
 class _Rewriter:
-    """A recursive closure would be a cycle, which keeps placeholders alive, and so makes outputs of them."""
+    """Rewrites nested arguments.
+
+    It is a class because a recursive closure would form a reference cycle, which would keep placeholders alive and so
+    make them outputs of the graph.
+    """
 
     def __init__(self, is_known: Callable[[Tensor], bool], args: tuple[Any, ...]) -> None:
         self._is_known = is_known
@@ -79,12 +83,15 @@ def _is_list_of_positions(value: object) -> bool:
 
 
 def one_from_each_row(input: Tensor, columns: Tensor) -> Tensor:
-    """With the rows in the graph, a pass can see that this keeps the samples apart."""
+    """Pick one entry from each row.
+
+    Since the rows are made inside the graph, a pass can see that samples stay apart.
+    """
     return input[torch.arange(len(input), device=input.device), columns]
 
 
 def columns_if_one_from_each_row(args: tuple[Any, ...], is_known: Callable[[Tensor], bool]) -> Tensor | None:
-    """For ``input[rows, columns]``, as a conditional critic picks each sample's logit."""
+    """Return the columns if the call is ``input[arange(n), columns]``, as when a critic picks each class's logit."""
     input, index = args
     if type(index) is not tuple or len(index) != 2 or not all(isinstance(part, Tensor) for part in index):
         return None

@@ -21,7 +21,8 @@ from curvgan._compiler.obstacles import STATEFUL_FUNCTION, Reason
 from curvgan._compiler.purity import ImpureError
 
 MOST_GRAPHS = 512
-FREELY_LEARNED_CALLS = 16  # calls of the function that may add to the tree, before new work must show that it recurs
+# This many calls of the function may add to the tree. After that, new work must first show that it recurs.
+FREELY_LEARNED_CALLS = 16
 SIGHTINGS_TO_LEARN = 3
 _MOST_CHANGES = 3
 _MOST_NOTES = 4096
@@ -31,7 +32,7 @@ _serials = count()
 
 
 class Branch:
-    """The state after some calls. ``site`` is the last one's key without its Python numbers."""
+    """The state after a sequence of calls. ``site`` is the last call's key without its Python numbers."""
 
     __slots__ = "call", "children", "endings", "key", "serial", "site"
 
@@ -41,11 +42,11 @@ class Branch:
         self.serial = next(_serials)
         self.call: Any = call
         self.children: dict[Hashable, Branch] = {}
-        self.endings: dict[Hashable, Any] = {}  # what the runtime keeps for each graph that ends here
+        self.endings: dict[Hashable, Any] = {}  # This holds what the runtime keeps for each graph that ends here.
 
 
 class Notes(dict[Hashable, Value]):
-    """Hints, which can be found again. A full table starts afresh."""
+    """A bounded table of facts that can be found out again. When it is full, it starts afresh."""
 
     def note(self, key: Hashable, value: Value) -> None:
         if len(self) >= _MOST_NOTES:
@@ -54,14 +55,15 @@ class Notes(dict[Hashable, Value]):
 
 
 class _Version(NamedTuple):
-    """Of a custom Function, with how often a name that it uses has changed."""
+    """The latest reading of a custom Function, and how often a name that it uses has changed its value."""
 
     function: CustomFunction | Reason | None
     changes: int
 
 
 class Tree:
-    """
+    """The known sequences of calls of one compiled function.
+
     Attributes:
         barred: By branch and key, the calls that turned out not to be deferrable.
         numbers: By line of the user's code, the Python numbers first seen there, or ``None`` once they have changed.
@@ -84,7 +86,7 @@ class Tree:
         self._lock = threading.RLock()
 
     def custom_function(self, function: type[Function]) -> CustomFunction | Reason:
-        """As a graph can hold it, or else why it cannot."""
+        """Return the Function in the form in which a graph can hold it, or else the reason why no graph can."""
         known, changes = self._functions.get(function, _Version(None, -1))
         if isinstance(known, Reason) or (known is not None and known.is_current()):
             return known
@@ -98,7 +100,10 @@ class Tree:
         return known
 
     def admits(self, branch: Branch, key: Hashable) -> bool:
-        """Learning costs more than an eager run, so among ever new shapes it is kept for those that come back."""
+        """Whether a new call may be learned.
+
+        Learning costs more than an eager run, so if shapes keep changing, only those that come back are learned.
+        """
         if self._is_rationed and self.learning_calls >= FREELY_LEARNED_CALLS:
             sighting = branch.serial, key
             self._sightings.note(sighting, self._sightings.get(sighting, 0) + 1)
@@ -108,7 +113,7 @@ class Tree:
         return True
 
     def use(self, path: Sequence[Branch], ending: Hashable) -> None:
-        """Marks a graph as the latest used, and drops the one that has gone unused for longest."""
+        """Mark a graph as just used. If there are too many, drop the one that has gone unused for longest."""
         with self._lock:
             self._recent[path[-1].serial, ending] = path
             self._recent.move_to_end((path[-1].serial, ending))

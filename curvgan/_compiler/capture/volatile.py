@@ -17,19 +17,19 @@ from curvgan._torch_internals.tensors import DATA
 
 
 class Volatile:
-    """For one call of the function. ``known`` holds such tensors by id, from call to call."""
+    """Watches one call of a compiled function. ``known`` holds such tensors by id, from call to call."""
 
     def __init__(self, known: WeakValueDictionary[int, Tensor]) -> None:
         self._known = known
         self.exist = bool(known)
-        # By the address of their memory, the tensors whose .data has been taken.
+        # These are the tensors whose .data has been taken, by the address of their memory.
         self._owners: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return self.exist and id(tensor) in self._known
 
     def found_in(self, func: Any, args: Any, kwargs: Any) -> Sequence[Tensor]:
-        """Those that this PyTorch call is the first to change."""
+        """Return the tensors that this PyTorch call is the first to change through ``.data``."""
         if func == DATA.__get__ and type(args[0]) is not Placeholder:
             self._owners[address_of(args[0])] = args[0]
         found = [t for t in self._changed_by(func, args, kwargs) if not t.requires_grad and t not in self]
@@ -40,7 +40,8 @@ class Volatile:
 
     def _changed_by(self, func: Any, args: Any, kwargs: Any) -> Sequence[Tensor]:
         if func == DATA.__set__:
-            # A lazy module's first call sets its .data too, and so does a move to the device where it is.
+            # Setting .data is no change if the tensor had no memory, as in a lazy module's first call, or keeps the
+            # same memory, as in a move to the device where it already is.
             return [args[0]] if _address_if_real(args[0]) not in (0, _address_if_real(args[1])) else []
         targets = write_targets(traits_of(func), args, kwargs) if self._owners else []
         pairs = [(target, self._owners.get(_address_if_real(target))) for target in targets]

@@ -16,10 +16,10 @@ from curvgan._torch_internals.compilers import code_as_bytes, code_from_bytes, c
 
 
 class PhaseFunction:
-    """It is compiled for the strides of the given inputs. Results that are mere inputs are passed through.
+    """One phase, compiled for the strides of the given inputs.
 
     Attributes:
-        passed_through: The positions of those inputs.
+        passed_through: The positions of the inputs that are returned as they are.
     """
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Tensor], *, generate: bool) -> None:
@@ -42,7 +42,7 @@ class PhaseFunction:
     def __getstate__(self) -> dict[str, Any]:
         try:
             return vars(self) | {"_function": code_as_bytes(self._function)}
-        except Exception as error:  # it is interpreted, or PyTorch's caches are off
+        except Exception as error:  # The function is interpreted and has no code to store, or PyTorch's caches are off.
             raise pickle.PicklingError from error
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -59,7 +59,7 @@ def _does_work(node: fx.Node) -> bool:
 
 
 def _interpreted(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
-    """Eager kernels do not always choose the strides that the trace foresaw."""
+    """Return the trace as Python. Views become reshapes, since eager kernels may not give the traced strides."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.reshape.default
     module.recompile()
@@ -67,7 +67,10 @@ def _interpreted(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
 
 
 def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
-    """Eager kernels take a scalar from the host, but a CUDA graph would keep its first value."""
+    """Move scalars from the host to the GPU.
+
+    Eager kernels accept them, but a CUDA graph would keep their first value.
+    """
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     if device is None or not cuda_graphs.has_graphs(device):
         return tensors
@@ -76,5 +79,8 @@ def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _for_kernels(tensors: list[Tensor]) -> list[Tensor]:
-    """Generated code reads raw memory, which lacks the sign of a view such as ``z.conj().imag``."""
+    """Prepare the inputs of generated code.
+
+    It reads raw memory, which lacks the sign of a view like ``z.conj().imag``.
+    """
     return on_one_device([alike(tensor) if tensor.is_neg() or tensor.is_conj() else tensor for tensor in tensors])

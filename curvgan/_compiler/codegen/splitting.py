@@ -10,7 +10,7 @@ from curvgan._compiler.phases import Phase, earliest_phases
 from curvgan._evaluation.program import family, is_alias
 from curvgan._torch_internals.trees import tensors_in
 
-_LARGE = 4096  # entries
+_LARGE = 4096  # A tensor with more entries than this is recomputed and not kept, if that is cheap.
 
 
 class Handed(NamedTuple):
@@ -21,14 +21,14 @@ class Handed(NamedTuple):
 
 
 class SplitPhase(NamedTuple):
-    """Its module takes what is ``handed`` to it, in the order of the phases, and then its own inputs."""
+    """One phase as a module, which takes what is ``handed`` to it in the order of the phases, and then its own inputs."""
 
     module: fx.GraphModule
     handed: Sequence[Handed]
 
 
 def split(whole: fx.GraphModule, phases: Sequence[Phase]) -> list[SplitPhase]:
-    """Each phase returns its own results, and then what later ones read."""
+    """Split a trace by its phases. Each returns its own results, and then the values that later ones read."""
     times = earliest_phases(whole.graph, phases)
     returned = [list(phase.results) for phase in phases]
     parts = []
@@ -47,7 +47,7 @@ def split(whole: fx.GraphModule, phases: Sequence[Phase]) -> list[SplitPhase]:
 def _handed_over(
     whole: fx.GraphModule, times: Mapping[fx.Node, int], phase: int, results: Sequence[fx.Node]
 ) -> list[fx.Node]:
-    """What a phase reads from the work that earlier ones can do."""
+    """Return the nodes that a phase reads from the work of earlier ones."""
     needed = set(results)
     handed = []
     for node in reversed(whole.graph.nodes):
@@ -60,7 +60,10 @@ def _handed_over(
 
 
 def _is_cheaper_to_redo(node: fx.Node) -> bool:
-    """Fused into its user, elementwise work costs no more time than reading its result, and no memory."""
+    """Whether a later phase should compute this again.
+
+    Fused into its user, elementwise work takes no more time than reading its result, and no memory.
+    """
     if node.op != "call_function" or not hasattr(node.target, "tags"):
         return node.op == "get_attr"
     operator: Any = node.target
@@ -75,12 +78,15 @@ def _is_cheaper_to_redo(node: fx.Node) -> bool:
 def part(
     whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any, late: Set[fx.Node] = frozenset()
 ) -> fx.GraphModule:
-    """Each of the ``late`` nodes runs just before its first user, so that they do not all hold memory at once."""
+    """Cut a part out of a trace.
+
+    Each ``late`` node runs just before its first user, so that they do not all hold memory at once.
+    """
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node, copy in copies.items():
         copy.meta["val"] = node.meta.get("val")
-    waiting: dict[fx.Node, int] = {}  # each with its position in the whole
+    waiting: dict[fx.Node, int] = {}  # Each node is kept with its position in the whole trace.
 
     def copy_waiting(needed: Sequence[fx.Node]) -> None:
         due = {}

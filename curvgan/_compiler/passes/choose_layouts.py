@@ -17,10 +17,11 @@ from curvgan._kernels.problem import as_image, in_the_plane, result_shape
 from curvgan._torch_internals.operators import is_view_operator
 
 aten = torch.ops.aten
-_LARGE_PRODUCT = 4_000_000  # multiplications, from which a call through Python may pay
+# From this many multiplications on, a matrix product may gain more from our kernels than the call costs.
+_LARGE_PRODUCT = 4_000_000
 _WEIGHT_ALONE = [False, True, False]
 _RESAMPLING = tuple(f"{name}_backward" for name in ("avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"))
-# Each with its forward operator and its count of axes.
+# Each backward operator has its forward operator and its number of axes.
 _AVERAGING = {
     aten.avg_pool2d_backward.default: (aten.avg_pool2d, 2),
     aten.avg_pool3d_backward.default: (aten.avg_pool3d, 3),
@@ -35,7 +36,7 @@ _ANY_LAYOUT = (
 
 
 def choose_layouts(trace: Trace) -> Trace:
-    """Each derivative gets the strides that the eager one has."""
+    """Rewrite a trace's convolutions and layouts. Each derivative keeps the strides that the eager one has."""
 
     def rewritten(*tensors: Tensor) -> list[Tensor]:
         results = _Rewriter(trace).run(*tensors)
@@ -47,7 +48,10 @@ def choose_layouts(trace: Trace) -> Trace:
 
 
 def _assumes_layout(op: Any, args: Any) -> bool:
-    """PyTorch's public operators take any strides. Its inner ones may count on those that their usual caller makes."""
+    """Whether an operator needs the traced strides.
+
+    PyTorch's public operators take any strides, but its inner ones may count on those that their usual caller makes.
+    """
     if not hasattr(op, "tags") or torch.Tag.pointwise in op.tags:
         return False
     if family(op) == "native_batch_norm_backward":
@@ -66,7 +70,10 @@ def _is_large_product(a: Tensor, b: Tensor) -> bool:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """As a 1x1 convolution, so that its kernel is measured too. MKL is slow on processors other than Intel's."""
+    """Compute a matrix product as a 1x1 convolution, so that its kernel is chosen by timing too.
+
+    PyTorch's MKL is slow on processors other than Intel's.
+    """
     (rows, _) = a.shape
     columns = b.shape[1]
     plain = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
@@ -80,14 +87,20 @@ def _any_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _is_a_product(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> bool:
-    """Whether a convolution's kernel is as large as its image, as at either end of a DCGAN."""
+    """Whether a convolution is a plain matrix product, because its kernel is as large as its image.
+
+    That is so at either end of a DCGAN.
+    """
     _, padding, dilation, is_transposed, output_padding, groups = geometry
     covers = set(x.shape[2:]) == {1} if is_transposed else x.shape[2:] == weight.shape[2:]
     return x.is_cpu and covers and groups == 1 and set(dilation) == {1} and not any((*padding, *output_padding))
 
 
 def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any, *geometry: Any) -> Tensor:
-    """With ``ceil_mode``, Inductor's own formula divides by a whole window where only a part of one is left."""
+    """Compute average pooling's gradient under ``ceil_mode``.
+
+    Inductor's own formula divides by a whole window where only a part of one is left.
+    """
     forward, axes = _AVERAGING[backward]
     ones = x.new_ones(1, *x.shape[-axes:])
     mean, total = (forward(ones, kernel, *geometry[:-1], divisor) for divisor in (None, 1))
@@ -100,19 +113,24 @@ class _Rewriter(KeepingSources):
         self._product_dtype = trace.product_dtype
         self._dtype: torch.dtype | None = None
         self._after_vectors = set(trace.module.graph.find_nodes(op="placeholder")[trace.signature.inputs :])
-        # Each entry holds its key's tensor, so that the id stays that tensor's.
+        # Each entry holds its key's tensor, so that no other tensor can take over that id.
         self._operands: dict[tuple[int, torch.dtype | None, torch.memory_format | None], tuple[Tensor, Tensor]] = {}
         self._gated: dict[int, tuple[Tensor, Tensor]] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        """Only the work that a vector enters is reduced in precision, so the loss and its gradient keep theirs."""
+        """Run one node. Only work that depends on a vector is reduced in precision, so the loss and its gradient keep
+        theirs.
+        """
         if not self._after_vectors.isdisjoint(n.all_input_nodes):
             self._after_vectors.add(n)
         self._dtype = self._product_dtype if n in self._after_vectors else None
         return super().run_node(n)
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[Any, Any]:
-        """A ``contiguous()`` that did nothing leaves no trace, though the kernel after it may rely on it."""
+        """Restore the traced strides for an operator that needs them.
+
+        A ``contiguous()`` that did nothing leaves no node in the trace, though the kernel after it may rely on it.
+        """
         args, kwargs = super().fetch_args_kwargs_from_env(n)
         if n.op == "call_function" and _assumes_layout(n.target, args):
             traced = (given.meta.get("val") if isinstance(given, fx.Node) else None for given in n.args)
@@ -122,16 +140,17 @@ class _Rewriter(KeepingSources):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in (aten.detach.default, aten.alias.default):
             return args[0]
-        if target is aten.new_empty_strided.default and all(args[2]):  # in operators that any code generator knows
+        # This is rewritten in operators that any code generator knows.
+        if target is aten.new_empty_strided.default and all(args[2]):
             return in_order_of(args[0].new_zeros(args[1], **kwargs), args[2])
-        if is_view_operator(target):  # the traced strides no longer hold
+        if is_view_operator(target):  # The traced strides no longer hold, so a view may have to copy.
             return args[0].reshape(args[1])
         if target is aten.convolution.default and (y := self._convolution(args[0], args[1], args[3:])) is not None:
             return y if args[2] is None else y + args[2].view(-1, *[1] * (y.dim() - 2))
         is_for_weight = target is aten.convolution_backward.default and list(args[-1]) == _WEIGHT_ALONE
         if is_for_weight and (result := self._weight_gradient(args[0], args[1], args[2], args[4:-1])) is not None:
             return None, result, None
-        # A gate's result has its argument's signs and is kept anyway.
+        # A leaky ReLU's result has its argument's signs and is kept anyway, so the backward can read it instead.
         if target is aten.leaky_relu.default and min(args[1:], default=0) >= 0:
             self._gated[id(args[0])] = args[0], (result := target(*args))
             return result
@@ -139,7 +158,8 @@ class _Rewriter(KeepingSources):
             return target(args[0], self._gated[id(args[1])][1], *args[2:])
         if target in _AVERAGING and args[5] and args[6] and args[7] is None:
             return _ragged_average_backward(target, *args)
-        # These take only a shape from the input, and their result's layout, which Inductor would be free to change.
+        # These take only a shape and their result's layout from the input, and Inductor would be free to change that
+        # layout.
         if target in (aten.avg_pool2d_backward.default, aten.replication_pad2d_backward.default) and args[1].dim() == 4:
             layout = LAST if target is aten.avg_pool2d_backward.default else torch.contiguous_format
             shaped = torch.empty(args[1].shape, dtype=args[1].dtype, device=args[1].device, memory_format=layout)
@@ -153,7 +173,7 @@ class _Rewriter(KeepingSources):
         return target(*args, **kwargs)
 
     def _convolution(self, x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> Tensor | None:
-        """``None`` leaves it to PyTorch."""
+        """Return the convolution by our own operator, or ``None`` to leave it to PyTorch."""
         if not x.is_floating_point():
             return None
         is_transposed = geometry[3]
@@ -181,7 +201,7 @@ class _Rewriter(KeepingSources):
         return result.squeeze(2) if x.dim() == 3 else result
 
     def _operand(self, tensor: Tensor, layout: torch.memory_format | None = LAST) -> Tensor:
-        """Converted once, however many products use it."""
+        """Convert an operand to the product's dtype and layout, only once however many products use it."""
         if (key := (id(tensor), self._dtype, layout)) not in self._operands:
             converted = tensor.to(self._dtype) if self._dtype and tensor.dtype == torch.float32 else tensor
             self._operands[key] = (

@@ -1,7 +1,7 @@
 """Two-dimensional convolutions as operators of our own, which take and give channels-last tensors.
 
-Beside a 1x1 map the memory format is ambiguous, and the compiler's guess at a library's choice can be wrong.
-These pin it.
+Beside a 1x1 map the memory format is ambiguous, and Inductor can guess wrongly which one a library's kernel returns.
+These operators fix the format.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ weight_gradient = torch.ops.curvgan.weight_gradient.default
 
 
 def flops_of(operator: object, args: Sequence[Any]) -> int:
-    """Of a call of one of these two operators. For any other it is 0."""
+    """Return the FLOPs of a call of one of these two operators, or 0 for any other."""
     if operator is convolution:
         return problem_of(args[0].shape, args[1], args[2].shape, args[3:], for_weight=False).flops
     if operator is weight_gradient:

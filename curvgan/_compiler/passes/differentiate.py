@@ -23,7 +23,8 @@ from curvgan._torch_internals.trees import tensors_in
 def differentiate(job: Job) -> Trace:
     graph = job.graph
     contract = job.contract
-    inputs = [alike(job.inputs[number]) for number in contract.inputs]  # distinct, or two would be taken for one
+    # The inputs are copied, since the tracer would take two identical tensors for one input.
+    inputs = [alike(job.inputs[number]) for number in contract.inputs]
     vectors = [vector for example in job.examples for vector in example.vectors]
     assumptions: list[Tensor] = []
     written = graph.written
@@ -38,7 +39,7 @@ def differentiate(job: Job) -> Trace:
     def replayed(replay: _TracedReplay, given: Iterator[Tensor]) -> list[Tensor]:
         for number, form in contract.inputs.items():
             source = next(given).detach().requires_grad_(form.requires_grad)
-            with torch.enable_grad():  # a write goes into a copy, which is then a result like any other
+            with torch.enable_grad():  # A write goes into a copy, which is then a result like any other.
                 replay.take(number, source.clone() if number in written else source, source)
         with speculating(is_cautious=job.is_cautious) as assumed:
             replay.run(graph.calls, keep=graph.outputs)
@@ -47,7 +48,8 @@ def differentiate(job: Job) -> Trace:
         results += [torch.cat([condition.view(1) for condition in assumed]).all()] if assumed else []
         twice = dict.fromkeys(pair for example in job.examples for pair in example.request.twice)
         replay.differentiates_twice = bool(twice)
-        for output, sources in twice:  # one graph of each gradient then serves every request
+        # These gradients are taken first, so that one graph of each serves every request.
+        for output, sources in twice:
             replay.gradient(output, sources)
             replay.marker.end_section()
         for example in job.examples:
@@ -57,7 +59,7 @@ def differentiate(job: Job) -> Trace:
             results += [_or_zeros(own, eager) for own, eager in pairs if isinstance(eager, Tensor)]
         return results
 
-    with views_by_their_operators():  # strides will not hold once the layouts are chosen
+    with views_by_their_operators():  # The traced strides will not hold once the layouts are chosen.
         module = make_fx(work)(*inputs, *vectors)
     signature = _signature(job, assumes=bool(assumptions))
     answers = [value for example in job.examples for value in example.answer if isinstance(value, Tensor)]
@@ -85,7 +87,7 @@ def _signature(job: Job, *, assumes: bool) -> Signature:
 
 
 def _or_zeros(found: Tensor | None, like: Any) -> Tensor:
-    """The gates' rule leaves out a gradient that is zero, where a plain call gives a tensor."""
+    """Replace a missing gradient by zeros. Our rule for ReLUs leaves it out, where a plain call gives a tensor."""
     return torch.zeros(like.shape, dtype=like.dtype, device=like.device) if found is None else found
 
 
@@ -96,7 +98,7 @@ class _TracedReplay(Replay):
         def handler(func: Any, args: Any, kwargs: Any) -> Any:
             if func is torch.autograd.grad:
                 return _lenient_grad(*args, **kwargs)
-            # PyTorch's kernels advance running statistics unseen, also where nothing is differentiated.
+            # PyTorch's kernels advance running statistics without declaring it, also where nothing is differentiated.
             result = call_rule(STATISTICS_RULES[func], args, kwargs) if func in STATISTICS_RULES else NotImplemented
             return routing(func, args, kwargs) if result is NotImplemented else result
 
@@ -108,7 +110,7 @@ class _TracedReplay(Replay):
         super().record(call, results)
 
     def conformed(self, call: Call, results: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """Later calls, such as ``view``, were made for the strides that the capture saw."""
+        """Give each result the strides that the capture saw, since later calls such as ``view`` were made for those."""
         conformed = []
         for number, result in zip(call.results, results, strict=True):
             if number is not None and number in call.made and not call.is_view:
@@ -123,7 +125,10 @@ class _TracedReplay(Replay):
 def _lenient_grad(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], grad_outputs: Any = None, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """The gates' rule may have cut a tensor off that a plain call leaves connected through zeros."""
+    """Stand in for ``autograd.grad``, and allow unused inputs.
+
+    Our rule for ReLUs may have cut off a tensor that a plain call leaves connected through zeros.
+    """
     seeds = [None] * len(outputs) if grad_outputs is None else grad_outputs
     seeds = tensors_in(seeds) if isinstance(seeds, Tensor) else seeds
     with torch.set_grad_enabled(options["create_graph"]):

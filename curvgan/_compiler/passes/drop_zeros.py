@@ -36,7 +36,8 @@ def drop_zeros(trace: Trace) -> Trace:
             continue
         if (term := _only_term(node)) is not None:
             node.replace_all_uses_with(term)
-        elif _vanishes(node) or _name(node) == "new_zeros":  # which only seems to depend on its operand
+        # The result of new_zeros only seems to depend on its operand.
+        elif _vanishes(node) or _name(node) == "new_zeros":
             with graph.inserting_before(node):
                 options: dict[str, Argument] = {"dtype": value.dtype, "device": value.device}
                 zeros = graph.call_function(aten.zeros.default, (list(value.shape),), options)
@@ -57,7 +58,7 @@ def _name(node: Any) -> str:
 
 
 def _only_term(node: fx.Node) -> fx.Node | None:
-    """Of a sum whose other term is zero."""
+    """Return the other term if this node adds zeros to it, and else ``None``."""
     if node.target is not aten.add.Tensor or node.kwargs or not any(map(is_zeros, node.args)):
         return None
     other = node.args[1] if is_zeros(node.args[0]) else node.args[0]

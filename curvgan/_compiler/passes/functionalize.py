@@ -28,8 +28,8 @@ def functionalize(trace: Trace) -> Trace:
 
 
 def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """The same function without changes in place or dead terms, and with each node's shape."""
-    # Distinct objects, or the tracer would take two equal inputs for one.
+    """Trace a function without its changes in place and its dead terms, and with each node's shape."""
+    # The inputs must be distinct objects, or the tracer would take two equal ones for one.
     pure = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*(tensor.detach() for tensor in inputs))
     pure.graph.eliminate_dead_code()
     pure.recompile()
@@ -37,7 +37,10 @@ def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.Graph
 
 
 def _loosen_views(graph: fx.Graph) -> None:
-    """Shape inference may foresee other strides than a kernel chose. Where memory is never written, a copy will do."""
+    """Turn views into reshapes where the memory is never written, so that a copy will do.
+
+    Shape inference may foresee other strides than a kernel chose, and a view would then fail.
+    """
     bases: dict[fx.Node, fx.Node] = {}
     written = set()
     for node in graph.nodes:

@@ -15,7 +15,7 @@ _ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 
 
 def merge_repeats(trace: Trace) -> Trace:
-    """Work that no vector enters is left alone. It is cheap to repeat, and would take memory to keep."""
+    """Merge equal work on the same vectors. Other work is cheap to repeat, and would take memory to keep."""
     graph = trace.module.graph
     phases = partition(trace).phases
     if not any(phase.after for phase in phases):
@@ -23,7 +23,7 @@ def merge_repeats(trace: Trace) -> Trace:
     needed = phases_that_need(graph, phases)
     after_vectors = {node for phase in phases[1:] for node in phase.inputs}
     firsts: dict[str, fx.Node] = {}
-    equal: dict[fx.Node, fx.Node] = {}  # for each node, the first that has its value
+    equal: dict[fx.Node, fx.Node] = {}  # This maps each node to the first one that has its value.
     for node in graph.nodes:
         if node.op != "call_function":
             equal[node] = node

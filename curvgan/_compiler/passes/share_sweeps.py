@@ -1,8 +1,9 @@
 """Runs a backward sweep once where several differ only by a factor for each sample.
 
-A critic that gives one logit a sample, and couples no samples, sends back ``s * g`` for the seed ``s``, where ``g`` is
-what it sends back for ones. A penalty and the plain loss then share ``g``, and their weight gradients merge: with
-piecewise-linear layers, four convolutions a layer remain of six.
+Take a critic that gives one logit for each sample, and that treats samples separately. For the seed ``s`` it sends back
+``s * g``, where ``g`` is what it sends back for a seed of ones. A penalty and the plain loss can then share ``g``, and
+their weight gradients merge. With piecewise-linear layers, a step then needs four convolutions for each layer where it
+would normally take six.
 """
 
 from collections import Counter
@@ -21,7 +22,8 @@ from curvgan._evaluation.program import family
 aten = torch.ops.aten
 
 _HEAVY = "convolution", "mm"
-# Linear in their first argument. They keep its samples apart if they keep the first axis, and do not act along it.
+# These operators are linear in their first argument. They keep its samples apart if they keep the first axis, and do
+# not act along it.
 _LINEAR = {
     *_HEAVY,
     *("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "clone", "neg", "expand", "mul", "div"),
@@ -36,7 +38,10 @@ _WEIGHT_ALONE = [False, True, False]
 
 
 class _Multiple(NamedTuple):
-    """A value that is ``seed`` times the one with the number ``unit``, through the arguments at ``places``."""
+    """A value that equals ``seed`` times the value with the number ``unit``.
+
+    The factor arrives through the arguments at ``places``.
+    """
 
     unit: int
     seed: fx.Node
@@ -50,7 +55,8 @@ def share_sweeps(trace: Trace) -> Trace:
     units: dict[int, fx.Node] = {}
     factors: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
     for node, multiple in multiples.items():
-        if shared[multiple.seed] < 2:  # a product shares the last layer anyway, which gains nothing
+        # A Hessian-vector product shares its last layer anyway, and sharing one layer gains nothing.
+        if shared[multiple.seed] < 2:
             continue
         with graph.inserting_before(node):
             if multiple.unit not in units:
@@ -67,7 +73,7 @@ def share_sweeps(trace: Trace) -> Trace:
 
 
 def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
-    """Values that are computed alike get the same number."""
+    """Find the nodes that are a seed times some unit value. Units that are computed alike get the same number."""
     table: dict[Hashable, int] = {}
     numbers: dict[fx.Node, int] = {}
     found: dict[fx.Node, _Multiple] = {}
@@ -97,7 +103,7 @@ def _multiples(graph: fx.Graph) -> dict[fx.Node, _Multiple]:
 
 
 def _linear_places(node: Any, found: dict[fx.Node, _Multiple]) -> tuple[int, ...]:
-    """The arguments whose factor for each sample is also the result's."""
+    """Return the positions of the arguments whose factor for each sample carries over to the result."""
     result = _value(node)
     name = family(node.target) if hasattr(node.target, "tags") else None
     if result is None or result.dtype not in (torch.float32, torch.float64) or not result.dim() or _is_seed(result):
@@ -126,7 +132,7 @@ def _linear_places(node: Any, found: dict[fx.Node, _Multiple]) -> tuple[int, ...
 
 
 def _fills_each_row(node: Any) -> bool:
-    """Whether it writes each sample's value into that sample's row of zeros, as for the logit of its class."""
+    """Whether the node writes each sample's value into that sample's row of zeros, as for the logit of its class."""
     if not is_zeros(node.args[0]):
         return False
     if family(node.target) == "scatter_add":
@@ -165,7 +171,10 @@ def _times(node: fx.Node, seed: fx.Node) -> fx.Node:
 
 
 def _merge_weight_gradients(graph: fx.Graph, factors: dict[fx.Node, tuple[fx.Node, fx.Node]]) -> None:
-    """``W(a, s g) + W(b, t g) = W(s a + t b, g)``, where the first term stood, so that ``a`` is freed as early."""
+    """Merge weight gradients by ``W(a, s g) + W(b, t g) = W(s a + t b, g)``.
+
+    The merged one stands where the first stood, so that ``a`` is freed as early as before.
+    """
     firsts: dict[Hashable, tuple[fx.Node, int]] = {}
     calls: Any = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
     for call in calls:
@@ -195,7 +204,7 @@ def _merge_weight_gradients(graph: fx.Graph, factors: dict[fx.Node, tuple[fx.Nod
 
 
 def _sums_over(node: fx.Node) -> Iterator[fx.Node]:
-    """The additions through which alone this term goes on."""
+    """Yield the chain of additions that are this term's only use."""
     while len(node.users) == 1:
         user = next(iter(node.users))
         if user.target is not aten.add.Tensor or user.kwargs:

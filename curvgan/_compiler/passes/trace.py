@@ -20,11 +20,11 @@ class Example(NamedTuple):
 
 
 class Job(NamedTuple):
-    """All that is to be compiled together.
+    """Everything that is to be compiled together.
 
     Attributes:
-        is_cautious: Whether the cures take their long branches, which are right at every point.
-        product_dtype: For the convolutions and matrix products that a vector enters, if not their own.
+        is_cautious: Whether the cures take their slower branches, which are right for all values.
+        product_dtype: The dtype of the convolutions and matrix products that depend on a vector, if not their own.
     """
 
     graph: Graph
@@ -39,8 +39,8 @@ class Answer(NamedTuple):
     """Where a request's results are found.
 
     Attributes:
-        vectors: How many it takes. With none, it is part of the first phase.
-        part: Of its phase's results.
+        vectors: How many vectors it takes. With none, it is part of the first phase.
+        part: Its slice of its phase's results.
         form: All that it returns, with an ellipsis in the place of each tensor.
         after: The phases of the requests that it builds on.
     """
@@ -65,11 +65,11 @@ class Signature(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """ATen operators, with a graph's forward pass and all its requests.
+    """The ATen operators of a graph's forward pass and of all its requests.
 
     Attributes:
-        examples: One for each of its inputs.
-        strides: For each of its results, those that it must have, if any.
+        examples: A tensor for each of its inputs.
+        strides: The strides that each of its results must have, or ``None`` if any will do.
         phases: Empty until the last pass.
     """
 
@@ -87,7 +87,7 @@ class Trace(NamedTuple):
 
 
 def in_order_of(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """Dense, with its axes in the order of these strides. It is the tensor itself if that is so already."""
+    """Return a dense tensor whose axes lie in the order of these strides. It is copied only if that is needed."""
     order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis] if all(strides) else axis)
     if order == sorted(order):
         return tensor.contiguous()

@@ -12,7 +12,7 @@ from curvgan._kernels.problem import result_shape
 
 
 def fits(x: Tensor, geometry: Sequence[Any]) -> bool:
-    """``geometry`` is the trailing arguments of ``torch.convolution``."""
+    """Whether this convolution can be rewritten. ``geometry`` is the trailing arguments of ``torch.convolution``."""
     stride, padding, dilation, _, output_padding, groups = geometry
     is_spelt_out = all(len(own) == 3 for own in (stride, padding, dilation, output_padding))
     return x.is_cpu and x.dim() == 5 and x.is_floating_point() and is_spelt_out and groups == dilation[0] == 1
@@ -41,7 +41,10 @@ def weight_gradient(x: Tensor, grad: Tensor, shape: Sequence[int], geometry: Seq
 
 
 def _transposed(x: Tensor, weight: Tensor, shape: Sequence[int], geometry: Sequence[Any]) -> Tensor:
-    """In depth it is a convolution of stride 1, with a set of output channels for each phase of the stride."""
+    """Compute a transposed convolution.
+
+    Along the depth it becomes a convolution of stride 1, with a set of output channels for each phase of the stride.
+    """
     phases = geometry[0][0]
     padding = geometry[1][0]
     depth = shape[2]
@@ -58,7 +61,7 @@ def _transposed(x: Tensor, weight: Tensor, shape: Sequence[int], geometry: Seque
 
 
 def _stacked(x: Tensor, taps: int, stride: int, padding: int, positions: int) -> Tensor:
-    """An image for each sample and position, with the channels of each tap in turn.
+    """Make an image for each sample and depth, whose channels are those of all the slices that the kernel spans.
 
     It is larger than ``x``, so it is made anew for each product and never kept.
     """

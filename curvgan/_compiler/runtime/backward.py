@@ -31,9 +31,9 @@ from curvgan._torch_internals.engine import (
 from curvgan._torch_internals.hooks import future_hooks_of
 from curvgan._torch_internals.transforms import is_batched
 
-MOST_EXTENSIONS = 20  # that are differentiated in one sweep
-_MOST_SHARED = 1 << 18  # entries of an extension's seeds and results
-_NODES = 60e-6  # seconds that the engine takes to call a port and a sink
+MOST_EXTENSIONS = 20  # At most this many extensions are differentiated in one sweep.
+_MOST_SHARED = 1 << 18  # An extension is shared only if its seeds and results have at most this many entries.
+_NODES = 60e-6  # The engine takes about this many seconds to call a port and a sink.
 _FREED = (
     "Trying to backward through the graph a second time. The first pass freed what the compiled function had saved. "
     "Specify retain_graph=True in that pass."
@@ -41,13 +41,16 @@ _FREED = (
 
 
 class Watch(NamedTuple):
-    """The hooks outlive their tensor."""
+    """An output and its hooks. The hooks are held separately, since they outlive their tensor."""
 
     tensor: weakref.ref[Tensor]
     hooks: Mapping[int, object]
 
     def is_watched(self) -> bool:
-        """The engine does not tell which tensors ``autograd.grad`` names, so any that is still held may be one."""
+        """Whether user code may see this output's gradient.
+
+        The engine does not tell which tensors ``autograd.grad`` names, so any that is still alive may be one.
+        """
         tensor = self.tensor()
         return bool(self.hooks) or (tensor is not None and (tensor.retains_grad or not reaches_every_leaf()))
 
@@ -58,7 +61,8 @@ class _Seed:
 
     Attributes:
         owed: The parts whose sources have yet to get their share of it.
-        step: The first pullback that took it, and ``number`` what it is called there.
+        step: The first pullback that took it.
+        number: The seed's number in that pullback.
     """
 
     part: Part
@@ -80,7 +84,7 @@ class _Sweep:
 
 
 class Backward:
-    """What the ports and sinks of one execution share. It holds nothing that holds them.
+    """The state that the ports and sinks of one execution share. It does not refer back to them, to avoid a cycle.
 
     ``orphans`` are the sources whose gradient nobody can read.
     """
@@ -103,7 +107,7 @@ class Backward:
     def receive(
         self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]
     ) -> list[Tensor | None]:
-        """At a port. Returns the gradient for each of its feeders."""
+        """Take the gradient that has reached a port, and return the gradient for each of the port's feeders."""
         history = part.histories[number]
         sweep = self._sweep()
         if self.execution is None:
@@ -115,7 +119,8 @@ class Backward:
         seed = _Seed(part, vector, {owner for owner in (*part.before, part) if owner.sources})
         stops = tuple(feeder for feeder in history.feeders if self._watches[feeder].is_watched())
         if not stops:
-            if (twin := sweep.seeds.get(number)) is not None:  # from another port of a shared extension
+            # Another port of a shared extension has already received a gradient for this value.
+            if (twin := sweep.seeds.get(number)) is not None:
                 seed.vector = seed.vector + twin.vector
             sweep.seeds[number] = seed
             return [None] * len(history.feeders)
@@ -123,7 +128,7 @@ class Backward:
         return [at_stops.get(feeder) for feeder in history.feeders]
 
     def hand_out(self, part: Part, numbers: Sequence[int]) -> list[Tensor | None]:
-        """At a sink, for these sources of the part.
+        """Return the gradients of these sources of the part, which a sink asks for.
 
         The sources of an extension are its seeds. Their gradients may come back to the graph's other ports, so they are
         handed out first, and alone.
@@ -144,7 +149,7 @@ class Backward:
     def _pull(
         self, seeds: Mapping[int, _Seed], owners: Sequence[Part], stops: tuple[int, ...], sweep: _Sweep
     ) -> Sequence[Tensor | None]:
-        """Adds to the gradients of the owners' sources that this pass wants, and returns those of the stops."""
+        """Add to the gradients of the owners' sources that this pass wants, and return the gradients at the stops."""
         reached = {source for head, seed in seeds.items() for source in seed.part.histories[head].sources}
         sources = [pair for owner in owners for pair in owner.sources.items() if pair[0] in reached]
         wrt = tuple(sorted(n for n, source in sources if n not in self._orphans and source.is_wanted()))
@@ -169,7 +174,7 @@ class Backward:
         self._compiled.first_backward = None
         question = Question(tuple(seeds), tuple(seed.number for seed in seeds.values()), wrt, stops)
         pullback = self._pullback(question, seeds, after, sweep)
-        # A request without vectors would be answered with the forward pass, so there is always one.
+        # A request without vectors would be answered together with the forward pass, so it always gets at least one.
         vectors = [seed.vector for seed in seeds.values() if seed.step is None] or [self._compiled.blank_vector]
         if stops or not any(seed.owed for seed in seeds.values()):
             gradients = self.execution.derivative(pullback.request, vectors, after)
@@ -185,7 +190,7 @@ class Backward:
     def _extension(
         self, seeds: Mapping[int, _Seed], wrt: tuple[int, ...], stops: tuple[int, ...], sweep: _Sweep
     ) -> Sequence[Tensor | None]:
-        """A pullback whose results have ports of their own."""
+        """Take a pullback that creates a graph. Its results get ports of their own."""
         assert self.execution is not None
         vectors = [seed.vector for seed in seeds.values()]
         before = _parts_behind(seeds)
@@ -224,12 +229,14 @@ class Backward:
             pullback.groups = groups_behind(pullback.histories)
             pullback.is_known = True
         sources = {n: Source(seed) for n, seed in zip(pullback.seeds, seeds, strict=True) if n in pullback.sources}
-        # A GPU's backward thread counts its nodes apart, and perhaps from a lower number.
+        # A GPU's backward thread has its own numbering of nodes, which may be behind that of the forward pass.
         rank = max(next_node_number(), *(part.rank + 2 for part in before))
         return Part(pullback.results[0], pullback.histories, sources, before, step, rank)
 
     def _fork(self, kept: Sequence[Part]) -> Backward:
-        """One with sweeps of its own, in which the names of all other extensions are free again."""
+        """Return a copy with sweeps of its own, which knows only the ``kept`` extensions and can reuse the others'
+        names.
+        """
         fork = copy.copy(self)
         extensions = {question: part for question, part in self._extensions.items() if part in kept}
         vars(fork).update(_extensions=weakref.WeakValueDictionary(extensions), _sweeps={})
@@ -238,7 +245,10 @@ class Backward:
     def _pullback(
         self, question: Question, seeds: Mapping[int, _Seed], after: Sequence[Step], sweep: _Sweep
     ) -> Pullback:
-        """It also refuses to pass what an earlier pass has freed, as plain autograd does."""
+        """Return the pullback for a question.
+
+        As in plain autograd, raise if an earlier pass has freed what it needs.
+        """
         if (pullback := self._compiled.pullbacks.known(question)) is None:
             histories = [seed.part.histories[head] for head, seed in seeds.items()]
             pullback = self._compiled.pullbacks.new(question, histories, [step.request.key for step in after])
@@ -257,7 +267,7 @@ class Backward:
         return self._sweeps[number]
 
     def _end_sweep(self, number: int) -> None:
-        """Lets go of the memory that a plain pass would have freed."""
+        """Let go of the memory that a plain backward pass would have freed."""
         sweep = self._sweeps.pop(number)
         for part, nodes in sweep.freed.items():
             part.freed |= nodes
@@ -271,7 +281,10 @@ def _parts_behind(seeds: Mapping[int, _Seed]) -> list[Part]:
 
 
 def _is_worth_sharing(part: Part, seeds: Sequence[Tensor], results: Sequence[Tensor | None]) -> bool:
-    """``grad(u, x)`` and ``grad(u, t)`` ask the same of a network that takes both. A GPU would wait for the test."""
+    """Whether to keep an extension for a later pass with equal seeds, as ``grad(u, x)`` and ``grad(u, t)`` have.
+
+    On a GPU, comparing the seeds would wait for the device.
+    """
     tensors = [*seeds, *(result for result in results if result is not None)]
     return not part.sources and all(t.is_cpu for t in tensors) and sum(t.numel() for t in tensors) <= _MOST_SHARED
 
@@ -281,5 +294,5 @@ def _has_seeds(part: Part, seeds: Sequence[Tensor]) -> bool:
 
 
 def _is_spent(part: Part) -> bool:
-    """Whether no complete backward pass can start from any of its results."""
+    """Whether so much has been freed that no complete backward pass can start from any of the part's results."""
     return all(history.nodes.get(part.name, 0) & part.freed for history in part.histories.values())

@@ -15,7 +15,10 @@ from curvgan._rules.routing import Routing
 def batched_pullback(
     execution: Execution, parts: Sequence[Part], seeds: Mapping[int, Tensor], wrt: Sequence[int], stops: Sequence[int]
 ) -> list[Tensor | None]:
-    """``seeds`` are by head, and ``parts`` are all that the heads build on."""
+    """Return the gradients in ``wrt`` and ``stops``.
+
+    ``seeds`` maps each output to its gradient, and ``parts`` are all those that the outputs build on.
+    """
     graph = execution.compiled.graph
     inputs = execution.unchanged_inputs()
     replay = _ConnectedReplay({number: source.edge for part in parts for number, source in part.sources.items()})

@@ -22,12 +22,14 @@ def plan_for(job: Job, target: Target) -> Plan:
         return build_plan(job, target)
     key = _key(job, target)
     if stored := _cache.read("plan", key):
-        # Only this user can write to the cache. Whatever PyTorch has dropped from its own is generated again.
+        # Unpickling is safe, since only this user can write to the cache. It fails if PyTorch has dropped a part from
+        # its own cache, and the plan is then built again.
         with COMPILING, suppress(Exception):
             expires, plan = pickle.loads(stored)
             if time.time() < expires:
                 return plan
-    with noting_expiries() as expiries:  # a plan has its kernels built in
+    # A plan has its choices of kernel built in, so it expires when the first of them does.
+    with noting_expiries() as expiries:
         plan = build_plan(job, target)
     with COMPILING, suppress(pickle.PicklingError):
         _Pickler(file := io.BytesIO()).dump((min(expiries, default=math.inf), plan))
@@ -36,7 +38,10 @@ def plan_for(job: Job, target: Target) -> Plan:
 
 
 def _key(job: Job, target: Target) -> object:
-    """All that a plan follows from. A graph holds PyTorch's own functions only, so their names tell what they do."""
+    """Return everything that a plan depends on.
+
+    A graph holds only PyTorch's functions, so their names identify them.
+    """
     graph = job.graph
     device = job.graph.device
     return (

@@ -32,12 +32,13 @@ _log = logging.getLogger("curvgan")
 
 
 class Options(NamedTuple):
-    """
+    """The settings of one compiler.
+
     Attributes:
         generate: Whether plans are machine code, or traces that run operator by operator.
-        on_demand: For points that may take any products. Each is compiled when it is first asked for, together with
-            those that its point has taken. Otherwise a plan holds every request that has ever been made.
-        is_weighed: Whether calls run plainly where that measures faster.
+        on_demand: For points that may take any products. Each product is compiled when it is first asked for, together
+            with those that its point has taken. Otherwise a plan holds every request that has ever been made.
+        is_weighed: Whether calls are timed, and run as plain PyTorch where that is faster.
     """
 
     generate: bool = True
@@ -49,7 +50,7 @@ class Options(NamedTuple):
 
 @dataclass(eq=False)
 class _Kept:
-    """A plan, and the settings that it was made for. It is not verified while its assumptions have never held."""
+    """A plan, and the settings that it was made for. It can only be verified once its assumptions have held."""
 
     plan: Plan
     settings: Hashable
@@ -57,7 +58,8 @@ class _Kept:
 
 
 class CompiledGraph:
-    """
+    """One graph, with the derivatives that have been asked of it and the plans that answer them.
+
     Attributes:
         place: The user's line at which the graph ended.
         failure: Why it will never have a plan, once that is known.
@@ -65,8 +67,8 @@ class CompiledGraph:
         is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
         last_asked: The keys of the requests of the last execution that made any.
         plain_seconds: What plain PyTorch takes for the forward pass and for each request, where that was measured.
-        first_backward: Of its first execution, until a backward pass has taken a last derivative.
-        blank_vector: For a request that needs none, and has to be a phase of its own.
+        first_backward: The ``Backward`` of its first execution, until a backward pass has taken a last derivative.
+        blank_vector: A dummy for a request that needs no vector, but has to be a phase of its own.
     """
 
     def __init__(self, graph: Graph, contract: Contract, options: Options, ledger: Ledger, place: Place) -> None:
@@ -84,12 +86,13 @@ class CompiledGraph:
         self.pullbacks = Pullbacks(first_free=max(graph.forms) + 1)
         self.blank_vector = torch.zeros(1, device=self.device)
         self.last_asked: Collection[Hashable] = ()
-        # The compiled backend serves every game of the process, so there each architecture has a ration of its own.
+        # The compiled backend serves every game of the process, so there each architecture gets its own allowance of
+        # compilations.
         weights = [form for form in contract.inputs.values() if form.requires_grad]
         self._account = hash((*(call.function for call in graph.calls), *weights)) if options.on_demand else None
         self.plain_seconds: Mapping[Hashable, float] = {}
         self.first_backward: weakref.ref[object] | None = None
-        self._kept: list[_Kept] = []  # the latest first
+        self._kept: list[_Kept] = []  # The plan that was used last comes first.
         self.plans_made = 0
         self._visits = 0
         self._last_visit = -1
@@ -98,7 +101,10 @@ class CompiledGraph:
         self._can_be_cautious = True
 
     def visit(self) -> bool:
-        """Counts a use, and tells whether it is time for a plan. The first shows which derivatives are wanted."""
+        """Count a use, and tell whether it is time for a plan.
+
+        The first use only shows which derivatives are wanted.
+        """
         self._visits += self._last_visit != self.ledger.calls
         self._last_visit = self.ledger.calls
         if self.failure is not None:
@@ -108,7 +114,7 @@ class CompiledGraph:
             self.ledger.note(obstacles.RARE_SHAPES, self.place)
             return False
         if self._visits == 2 and self.first_backward is not None and self.first_backward() is not None:
-            return False  # a step calls its critic twice before the backward pass
+            return False  # No derivative is known yet, as when a step calls its critic twice before the backward pass.
         return bool(self._kept) or (self._visits > 1 and (bool(self.last_asked) or not self.options.on_demand))
 
     def is_worth_compiling(self) -> bool:
@@ -117,7 +123,7 @@ class CompiledGraph:
         return self._visits >= self.ledger.rations.visits_to_compile(self._account, self.ledger.calls)
 
     def note(self, request: Request, vectors: Sequence[Tensor]) -> bool:
-        """Whether later plans may hold it."""
+        """Note a request, and tell whether later plans may hold it."""
         if request.key not in self.requests:
             if len(self.requests) >= MOST_REQUESTS:
                 self.ledger.note(obstacles.MANY_DERIVATIVES, self.place)
@@ -126,7 +132,7 @@ class CompiledGraph:
         return True
 
     def plan(self, inputs: Mapping[int, Tensor], keys: Collection[Hashable]) -> Plan | None:
-        """A verified plan that answers these requests, or ``None`` if this call has to run eagerly."""
+        """Return a verified plan that answers these requests, or ``None`` if this call has to run eagerly."""
         settings = kernel_choices(), self.repeats, self._is_cautious
         for kept in self._kept:
             if kept.settings == settings and all(map(kept.plan.signature.answers.__contains__, keys)):
@@ -136,7 +142,10 @@ class CompiledGraph:
         return self._new_plan(inputs, keys, settings)
 
     def become_cautious(self) -> bool:
-        """After a plan's assumptions have failed. Whether there may be another plan, which makes none."""
+        """Switch to plans that assume nothing, after a plan's assumptions have failed.
+
+        Tell whether that is possible.
+        """
         if not self._can_be_cautious:
             self.ledger.note(obstacles.SINGULAR_POINT, self.place)
         self._is_cautious = self._can_be_cautious

@@ -17,7 +17,7 @@ from curvgan._intercept import Handler, OnEachCall, plainly
 
 Result = TypeVar("Result")
 
-FORWARD = None  # its key, beside those of the requests
+FORWARD = None  # This is the key of the forward pass's time, beside the keys of the requests.
 _MOST_TURNS = 5
 _ENOUGH_SECONDS = 0.5
 
@@ -26,10 +26,10 @@ clock = time.perf_counter
 
 @dataclass
 class Cost:
-    """Of one call, with the backward passes through it. All times are in seconds.
+    """The times of one call, with the backward passes through it, in seconds.
 
     Attributes:
-        ours: In the compiler and its code, without the user's Python and eager calls.
+        ours: The time in the compiler and its code, without the user's Python and eager calls.
         plain: What PyTorch takes for the work of that code.
         whole: The call itself, from start to end.
         is_usual: False if it rehearsed or compiled something.
@@ -66,7 +66,10 @@ class Cost:
 
 
 def plain_seconds(graph: Graph, inputs: Mapping[int, Tensor], examples: Sequence[Example]) -> dict[Hashable, float]:
-    """For the forward pass and for each request, the least of a few turns. It is empty if PyTorch cannot do them."""
+    """Time the forward pass and each request in plain PyTorch, as the least of a few turns.
+
+    The result is empty if PyTorch cannot do them.
+    """
     seconds: dict[Hashable, float] = {}
     needs_cures = any(_rules.needs_a_cure(call.function, call.args) for call in graph.calls)
     for turn in range(_MOST_TURNS):
@@ -97,7 +100,7 @@ def _one_turn(
 
 
 class _PlainReplay(Replay):
-    """It times the calls themselves, without its own work between them."""
+    """A replay that times the calls themselves, without its own work between them."""
 
     def __init__(self, handler: Handler | None) -> None:
         super().__init__(handler or plainly)

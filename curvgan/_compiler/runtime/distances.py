@@ -9,7 +9,7 @@ from curvgan._precision import widened
 
 
 def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-    """The length of each difference. Where NaN is expected, anything will do."""
+    """Return the norm of each difference. Where NaN is expected, any value is accepted."""
     gaps = []
     for own, wanted in zip(map(_wide, found), map(_wide, expected), strict=True):
         gap = torch.where((own == wanted) | wanted.isnan(), 0, own - wanted)
@@ -18,7 +18,7 @@ def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
 
 
 def lengths(tensors: Sequence[Tensor]) -> Tensor:
-    """Of the finite part of each."""
+    """Return the norm of each tensor's finite entries."""
     sizes = [float(_wide(tensor).abs().nan_to_num(posinf=0.0).norm()) for tensor in tensors]
     return torch.tensor(sizes, dtype=torch.float64, device="cpu")
 

@@ -21,20 +21,21 @@ from curvgan._switches.blocks import OutsideModes, PlainState
 from curvgan._torch_internals.tensors import version
 from curvgan._torch_internals.transforms import in_transform, is_batched
 
-_SMALL = 1 << 18  # entries of an input that is copied in case an eager run needs it again
+# An input of up to this many entries is copied, in case an eager run needs it again after it has changed.
+_SMALL = 1 << 18
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: a {dtype} tensor "
     "of shape {shape} that a compiled function used. Change it after the backward pass, or out of place."
 )
-_NO_STEPS = StepsInEffect()  # until it has run
+_NO_STEPS = StepsInEffect()  # An execution shares this empty record until it has run.
 
 
 class Execution:
-    """It runs by a plan, or else as a rehearsal. Neither writes into the inputs.
+    """One run of a graph, by a plan or else as a rehearsal. Neither writes into the inputs.
 
     Attributes:
-        results: The contract's, once it has run.
-        cost: Of the call that made it, if that is being weighed.
+        results: The values that the contract lists as results, once it has run.
+        cost: The times of the call that made it, if that call is being timed.
         is_forgetful: Whether it is to hold only its inputs between backward passes, as a checkpoint does.
     """
 
@@ -50,7 +51,7 @@ class Execution:
         contract = compiled.contract
         self.cost = cost
         self._aliases = {number: inputs[number].detach() for number in contract.inputs}
-        self._inputs = dict(self._aliases)  # with a copy in the place of each that may change
+        self._inputs = dict(self._aliases)  # Each input that may change is later replaced by a copy here.
         self._versions: dict[int, int] = {}
         self._plan: Plan | None = None
         self._call: PlanCall | None = None
@@ -73,7 +74,7 @@ class Execution:
         return self._plan is not None
 
     def run_plan(self) -> bool:
-        """Whether there is a plan that holds for these inputs."""
+        """Run the first phase of a plan. Return ``False`` if there is no plan that holds for these inputs."""
         compiled = self.compiled
         keys = (self._asked or compiled.last_asked) if compiled.options.on_demand else compiled.requests
         with PlainState(compiled.device):
@@ -95,14 +96,14 @@ class Execution:
         return True
 
     def rehearse(self, rehearsal: Rehearsal | None = None) -> None:
-        """A ``rehearsal`` that is given has made the graph's calls on these very inputs."""
+        """Run the graph eagerly, or take over a ``rehearsal`` that has made its calls on these very inputs."""
         self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
         self._in_rehearsal = StepsInEffect()
         self._count(FORWARD, is_usual=False)
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
     def output(self, number: int) -> Tensor:
-        """A result in memory that the user's code may have."""
+        """Return a result in memory that the user's code may keep and change."""
         form = self.compiled.contract.results[number]
         found = self.results[number]
         plan = self._plan
@@ -112,18 +113,21 @@ class Execution:
         return form.filled(found)
 
     def seal(self, outputs: Mapping[int, Tensor]) -> None:
-        """Once the graph's writes are made. From here on, a change to an input or to these outputs is noticed."""
+        """Call this once the graph's writes are made.
+
+        From then on, a change to an input or to these outputs is noticed.
+        """
         self._aliases |= outputs
         self._versions = {number: version(alias) for number, alias in self._aliases.items()}
         self.results = {}
 
     def forget(self) -> None:
-        """Frees all but the inputs. The first derivative then runs the graph again."""
+        """Free everything but the inputs. The first derivative then runs the graph again."""
         self._call = self._rehearsal = None
         self.is_forgetful = True
 
     def without_code(self) -> "Execution":
-        """One that holds the inputs alone, for results that may outlive the memory of a plan's call."""
+        """Return a copy that holds only the inputs, for results that may outlive the memory of a plan's call."""
         twin = copy.copy(self)
         vars(twin).update(_plan=None, _call=None, _rehearsal=None, _asked={}, _inputs=dict(self._inputs))
         return twin
@@ -138,11 +142,11 @@ class Execution:
         return self._inputs
 
     def derivative(self, request: Request, vectors: Sequence[Tensor], after: Sequence[Step] = ()) -> Sequence[Any]:
-        """The results of a request without vectors may be those of its last call."""
+        """Answer a request. If it has no vectors, the results may be the very tensors that its last call gave."""
         return self.take(Step(request, vectors, after))
 
     def take(self, step: Step) -> Sequence[Any]:
-        """Its results may lie in memory that the steps which build on it read."""
+        """Answer a step. Its results may lie in memory that later steps read, so they must not be changed."""
         compiled = self.compiled
         request = step.request
         vectors = step.vectors
@@ -163,7 +167,7 @@ class Execution:
         return found
 
     def rehearsal_in_this_thread(self, steps: Sequence[Step]) -> Rehearsal:
-        """One that has taken these steps."""
+        """Return a rehearsal that belongs to this thread and has taken these steps."""
         if self._rehearsal is not None and self._rehearsal.thread != threading.get_ident():
             self._rehearsal = None
         with PlainState(self.compiled.device):
@@ -181,7 +185,7 @@ class Execution:
         return self._rehearsal
 
     def note(self, request: Request, vectors: Sequence[Tensor]) -> None:
-        """A request that has been answered eagerly, for the next plan."""
+        """Note a request that has been answered eagerly, so that the next plan holds it."""
         compiled = self.compiled
         if not compiled.note(request, vectors):
             return
@@ -191,7 +195,10 @@ class Execution:
         self._ask(request.key)
 
     def compile_on_demand(self, request: Request, vectors: Sequence[Tensor]) -> bool:
-        """Whether this execution now has a plan that answers the request. Only a product is worth the wait."""
+        """Try to get a plan that answers the request, and tell whether there is one.
+
+        Only a product is worth the wait.
+        """
         compiled = self.compiled
         may_wait = compiled.options.on_demand and bool(vectors) and compiled.is_worth_compiling()
         if not (may_wait and compiled.note(request, vectors)):
@@ -206,7 +213,10 @@ class Execution:
         return has_plan
 
     def _count(self, key: Hashable, *, is_usual: bool = True) -> None:
-        """What has not been measured, as on a GPU, is taken to gain."""
+        """Add plain PyTorch's time for this work.
+
+        Where that was not measured, as on a GPU, compiling counts as a gain.
+        """
         if self.cost is not None:
             self.cost.plain += self.compiled.plain_seconds.get(key, math.inf)
             self.cost.is_usual &= is_usual
@@ -224,7 +234,8 @@ class Execution:
         call = self._call
         due = self._in_call.missing(step.after)
         if call is None or any(call.is_spent_for(own.request.key) for own in (*due, step)):
-            self.compiled.repeats |= call is not None  # so the next plan keeps its memory
+            # The call has reused memory that is needed again, so the next plan must keep it.
+            self.compiled.repeats |= call is not None
             call = self._call = self._plan.start(list(self.unchanged_inputs().values()))
             self._in_call = StepsInEffect()
             due = list(step.after)
@@ -243,7 +254,10 @@ class Execution:
         return plan.start(list(self._inputs.values()))
 
     def _tell_layers(self) -> None:
-        """One plan serves all modules that make the same calls, so only the execution knows whose they are."""
+        """Tell a profile which layers made the calls.
+
+        One plan serves all modules that make the same calls, so only the execution knows that.
+        """
         if (stopwatch := STOPWATCH.get()) is not None:
             stopwatch.layers = self._layers
 

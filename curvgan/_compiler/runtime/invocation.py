@@ -63,7 +63,7 @@ class Compiler:
         return Invocation(self, eager, game, is_guest, cost)
 
     def can_capture(self) -> bool:
-        """If not, the reason is noted."""
+        """Whether a capture can start here. If not, the reason is noted as an obstacle."""
         if is_switched_off():
             return False
         reason = None
@@ -85,7 +85,7 @@ class WholeLoss(NamedTuple):
     """A game's losses as one graph, whose derivatives need no autograd around it.
 
     Attributes:
-        losses: The number of each, or ``None`` for a constant.
+        losses: Each loss's number in the graph, or ``None`` for a constant.
     """
 
     execution: Execution
@@ -94,7 +94,11 @@ class WholeLoss(NamedTuple):
 
 
 class Invocation:
-    """``eager`` makes the calls that are not deferred. For a guest, it also makes those of the code around it."""
+    """Runs the graphs of one call.
+
+    ``eager`` makes the calls that are not deferred. A *guest* is a call inside a game or ``fast_double_backward()``,
+    where that same handler also serves the code around it.
+    """
 
     def __init__(
         self, compiler: Compiler, eager: Handler, game: GameHooks | None, is_guest: bool, cost: Cost | None
@@ -106,26 +110,27 @@ class Invocation:
         self.eager: Handler = eager if cost is None else partial(cost.leave_out, eager)
         self.is_game = game is not None
         self.has_obstacles = False
-        self._made: set[int] = set()  # the addresses of new storages
-        self._guests: list[Ledger] = []  # of the compiled functions that the pending graph has called
+        self._made: set[int] = set()  # These are the addresses of the storages that this call has made.
+        # These are the ledgers of the compiled functions that the pending graph has called.
+        self._guests: list[Ledger] = []
 
     @contextmanager
     def capturing(self) -> Iterator[Capture]:
-        """No placeholder outlives the block, unless its own calls raise an error."""
+        """Capture the block's calls. No placeholder outlives it, unless the placeholder's own calls raise an error."""
         tree = self._compiler.tree
         capture = Capture(tree, self) if self._cost is None else WeighedCapture(tree, self, self._cost)
         try:
             with announcing_entries(), capture:
                 yield capture
         except BaseException as error:
-            capture.end_graph(directly=True)  # an error here is one that a plain run would have raised first
+            capture.end_graph(directly=True)  # If this raises, a plain run would have raised the same error first.
             if isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error):
                 raise CurvganError(_RAW_MEMORY) from None
             raise
         capture.end_graph()
 
     def note(self, reason: Reason) -> None:
-        """A backward pass ends a graph and is compiled with it, so nobody needs to be told of one."""
+        """Note an obstacle. A backward pass is not reported, since it ends a graph but is compiled with it."""
         follows_a_break = self.has_obstacles and reason == obstacles.GRADIENT_ACROSS_GRAPHS
         self.has_obstacles = True
         if reason != obstacles.BACKWARD and not follows_a_break:
@@ -134,13 +139,13 @@ class Invocation:
             self._game.on_obstacle()
 
     def take_guest(self, ledger: Ledger) -> None:
-        """The calls of one function that fall into one graph count as one."""
+        """Count a call of another compiled function. Its calls that fall into one graph count as one."""
         if ledger is not self._compiler.ledger and ledger not in self._guests:
             ledger.count_call()
             self._guests.append(ledger)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
-        """A game takes back what its loss writes, but for the tensors that this very call has made."""
+        """Keep these tensors' values for a game's rollback, except for the tensors that this very call has made."""
         if self._game is not None:
             self._game.snapshot.keep([tensor for tensor in tensors if address_of(tensor) not in self._made])
 
@@ -166,7 +171,10 @@ class Invocation:
                 execution.forget()
 
     def finish_whole(self, capture: Capture, losses: Sequence[Tensor]) -> WholeLoss | None:
-        """Ends the last graph, if the losses' derivatives are all in it. Without a plan they get autograd's history."""
+        """End the last graph, if the losses' derivatives all lie in it.
+
+        If it has no plan, they get autograd's history.
+        """
         with OutsideModes():
             numbers = _numbers_if_whole(capture.pending, losses)
             if numbers is None:
@@ -196,7 +204,8 @@ class Invocation:
             is_kept = any(number in histories for number in (*blanks, *pending.inputs) if number not in losses)
             backward = _backward(execution, pending) if is_kept else None
             deliver(execution, pending.inputs, blanks, backward)
-            if backward is not None:  # a tensor such as weight norm's lasts until the next step
+            # An output such as weight norm's weight lasts until the next step, and must not keep the plan's memory.
+            if backward is not None:
                 backward.execution = execution.without_code()
         else:
             execution.seal({})
@@ -205,7 +214,10 @@ class Invocation:
     def _run(
         self, pending: Pending, blanks: Mapping[int, Tensor], execute: Callable[[], Execution | None]
     ) -> Execution | None:
-        """Unless ``execute`` runs the graph, its calls are made eagerly, and raise whatever a plain run would."""
+        """Run a graph by ``execute``.
+
+        If that declines or fails, the calls are made eagerly, and raise what a plain run would.
+        """
         self.before_write([pending.inputs[number] for branch in pending.path for number in branch.call.written])
         try:
             execution = execute()
@@ -224,7 +236,8 @@ class Invocation:
         elif execution.is_planned:
             for ledger in guests:
                 ledger.count_compiled_call()
-        if has_failed:  # and not for its values, such as an index out of range, since the eager calls got through
+        # The eager calls have succeeded, so the failure was not due to a value such as an index out of range.
+        if has_failed:
             self.note(obstacles.NOT_TRACEABLE)
         return execution
 
@@ -243,7 +256,10 @@ class Invocation:
         return endings[ending]
 
     def _unsaturated(self, pending: Pending, blanks: Mapping[int, Tensor]) -> Execution | None:
-        """A later logarithm is cured only if it finds the logits of its probability, which an eager run leaves."""
+        """Run a graph, unless a sigmoid in it saturates.
+
+        The cure of a later logarithm needs the logits of that probability, and only an eager run leaves those.
+        """
         execution = self._execution(pending, blanks)
         if execution is None or not (self._is_guest or self.has_obstacles):
             return execution
@@ -267,7 +283,7 @@ class Invocation:
         return execution
 
     def _run_directly(self, pending: Pending, blanks: Mapping[int, Tensor]) -> None:
-        if not pending.branch.endings:  # so that its branch is dropped in time like any other
+        if not pending.branch.endings:  # This registers the branch, so that it is dropped in time like any other.
             self._compiler.tree.use(pending.path, None)
         pending.rehearsal = None
         replay = Replay(self.eager)
@@ -288,7 +304,10 @@ def _backward(execution: Execution, pending: Pending) -> Backward:
 
 
 def _numbers_if_whole(pending: Pending, losses: Sequence[Tensor]) -> tuple[int | None, ...] | None:
-    """Each loss's number, or ``None`` for a constant, if no gradient has to pass anything outside the graph."""
+    """Return each loss's number, or ``None`` for a constant.
+
+    Return ``None`` for all if a gradient would have to pass through anything outside the graph.
+    """
     numbers = tuple(vars(loss)[LINK].number if pending.is_waiting(loss) else None for loss in losses)
     has_losses = all(number is not None or not loss.requires_grad for number, loss in zip(numbers, losses, strict=True))
     is_closed = all(

@@ -30,19 +30,20 @@ class Source:
     """A tensor that gradients go to."""
 
     def __init__(self, tensor: Tensor) -> None:
-        # The engine cannot be asked about a leaf, so that goes in behind an alias. Another tensor may get a new history
-        # through a change in place, so a stand-in holds its present one.
+        # The engine cannot be asked whether it needs a leaf's gradient, so a leaf goes in behind an alias. Another
+        # tensor may get a new history through a change in place, so a stand-in holds its present one.
         with torch.set_grad_enabled(True):
             self.edge = tensor[...] if tensor.is_leaf else with_history_of(tensor, _hollow(*_outline(tensor)))
         self._nodes: list[Node] = []
 
     def for_a_sink(self) -> Tensor:
-        if (node := self.edge.grad_fn) not in self._nodes:  # an alias gets a new node when its leaf is changed
+        # An alias gets a new node when its leaf is changed in place.
+        if (node := self.edge.grad_fn) not in self._nodes:
             self._nodes.append(node)  # type: ignore[arg-type]
         return self.edge
 
     def is_wanted(self) -> bool:
-        """By the running backward pass."""
+        """Whether the running backward pass needs this gradient."""
         return any(map(engine_needs, self._nodes))
 
 
@@ -55,8 +56,9 @@ class Part:
         before: All the parts that it builds on.
         step: For an extension, the request that made it.
         rank: The engine runs its sinks after every node with a higher number.
-        freed: The nodes that a plain backward pass would have freed by now, as bits.
-        results: Of an extension that a later pass with equal seeds may use too. It then ``is_shared``.
+        freed: A bit mask of the nodes that a plain backward pass would have freed by now.
+        results: An extension's results, if a later pass with equal seeds may use them too.
+        is_shared: Whether a later pass has done so.
     """
 
     name: int
@@ -89,7 +91,7 @@ class Wiring:
 
     def port(self, number: int, memory: Tensor, feeders: Sequence[Tensor]) -> Tensor:
         tokens = [token for group in self._groups[number] for token in self._tokens_of(group, memory.device)]
-        if not tokens:  # it depends only on leaves that nobody holds, and must still require a gradient
+        if not tokens:  # The output depends only on leaves that nobody holds, but it must still require a gradient.
             tokens = [torch.empty(0, device=memory.device, requires_grad=True)]
         facts = self._receiver, self._part, number, memory, len(tokens)
         with _SAVING_OUTLINES:
@@ -117,7 +119,8 @@ def _hollow(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tens
     return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
 
-# A pass that creates a graph needs the places of a port's tensors in autograd, and neither their values nor versions.
+# A pass that creates a graph needs only the places of a port's tensors in autograd's graph. So their shapes are saved,
+# and neither their values nor their versions.
 _SAVING_OUTLINES = saved_tensors_hooks(_outline, lambda outline: _hollow(*outline))
 
 

@@ -17,7 +17,10 @@ from curvgan._copies import copy_all
 def deliver(
     execution: Execution, inputs: Mapping[int, Tensor], blanks: Mapping[int, Tensor], backward: Backward | None
 ) -> dict[int, Tensor]:
-    """The outputs by number. Each of the ``blanks`` becomes its output. Without ``backward`` none has a history."""
+    """Return the outputs by number, and turn each of the ``blanks`` into its own.
+
+    Without ``backward``, none has a history.
+    """
     contract = execution.compiled.contract
     outputs = _Outputs(execution, inputs, blanks, backward)
     with torch.set_grad_enabled(True):
@@ -36,7 +39,10 @@ def deliver(
 
 
 class _Outputs:
-    """A view is made again by the user's own call, so it shares memory and history exactly as in a plain run."""
+    """Builds the outputs.
+
+    A view is made again by the user's own call, so it shares memory and history as in a plain run.
+    """
 
     def __init__(
         self,
@@ -57,11 +63,11 @@ class _Outputs:
         self._views: dict[tuple[Call, bool], dict[int | None, Tensor]] = {}
 
     def saved_memory(self) -> dict[int, Tensor]:
-        """Of the results that a plain backward pass would read."""
+        """Return the memory of those results that a plain backward pass would read."""
         return {number: tensor.detach() for number, tensor in self._plain.items() if number in self._contract.saved}
 
     def plain(self, number: int) -> Tensor:
-        """The value's memory, with no history."""
+        """Return the value's memory, with no history."""
         contract = self._contract
         if number in contract.inputs:
             return self._inputs[number].detach() if self._inputs[number].requires_grad else self._inputs[number]
@@ -77,7 +83,7 @@ class _Outputs:
         return self._plain[number].detach() if number in contract.leaves else self._plain[number]
 
     def tracked(self, number: int) -> Tensor:
-        """The value as the user's code is to have it."""
+        """Return the value as the user's code is to have it, with its history."""
         if number in self._tracked:
             return self._tracked[number]
         if number not in self._histories:

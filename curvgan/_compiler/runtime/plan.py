@@ -21,7 +21,8 @@ from curvgan._errors import NoMachineCodeWarning, first_line, warn
 from curvgan._toolchain import BuildError, builds_here
 
 SHOW_STAGES = "CURVGAN_SHOW_STAGES"
-COMPILING = threading.RLock()  # tracing and code generation change settings of the whole process
+# Tracing and code generation change settings of the whole process, so only one thread compiles at a time.
+COMPILING = threading.RLock()
 
 _log = logging.getLogger("curvgan")
 
@@ -30,7 +31,7 @@ class Target(NamedTuple):
     """What kind of code is wanted.
 
     Attributes:
-        generate: Whether machine code is.
+        generate: Whether machine code is wanted, or only a trace.
         repeats: Whether later phases may run again, or out of order. Otherwise each reuses the memory of those before.
     """
 
@@ -40,7 +41,10 @@ class Target(NamedTuple):
 
 @dataclass
 class Plan:
-    """``copied`` are the inputs and results that a later phase reads, and that the user's code may change before."""
+    """The code for a graph and its requests.
+
+    ``copied`` are the inputs and results that a later phase reads, and that the user's code may change before then.
+    """
 
     code: Program | SplitCode
     signature: Signature

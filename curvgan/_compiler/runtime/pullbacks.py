@@ -20,10 +20,10 @@ _MOST_KEPT = 256
 
 
 class Question(NamedTuple):
-    """The gradients in ``wrt`` and then in ``stops``, from one seed for each of the ``heads``.
+    """Asks for the gradients in ``wrt`` and then in ``stops``, given one seed for each of the outputs in ``heads``.
 
     Attributes:
-        seeds: The number of each that an earlier pullback has brought, or ``None`` for one that comes now.
+        seeds: The number of each seed that an earlier pullback has brought, or ``None`` for one that comes now.
         tracked: If it creates a graph, whether each seed requires a gradient.
         occurrence: Tells apart the extensions that answer the same question, and are alive together.
     """
@@ -42,12 +42,12 @@ class Pullback:
 
     Attributes:
         sources: The seeds that require a gradient.
-        results: Empty unless it creates a graph.
-        passed: By part, the nodes that plain autograd would run, as bits.
+        results: The numbers of its results. It is empty unless the pullback creates a graph.
+        passed: For each part, a bit mask of the nodes that plain autograd would run.
         after: The keys of the requests that it builds on.
-        guarded: What the ports of its heads check to be unchanged.
-        is_known: Whether the rest has been read off its first rehearsal.
-        forms: Of the results that are not ``None``.
+        guarded: The values that the ports of its heads check to be unchanged.
+        is_known: Whether the fields below have been read off its first rehearsal.
+        forms: The forms of the results that are not ``None``.
     """
 
     question: Question
@@ -74,7 +74,7 @@ class Pullback:
         new = [number for number, earlier in zip(self.seeds, question.seeds, strict=True) if earlier is None]
         for number, vector in zip(new, vectors, strict=False):
             replay.take_seed(number, vector, is_source=number in self.sources)
-        # In a trace, the gates' rule may have left out an earlier result that is zero.
+        # In a trace, our rule for ReLUs may have left out an earlier result that is zero.
         pairs = [(head, seed) for head, seed in zip(question.heads, self.seeds, strict=True) if head in replay.values]
         refs = (
             [Ref(head) for head, _ in pairs],
@@ -93,12 +93,12 @@ class Pullback:
 def _gradients(
     heads: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor], stops: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """Each in memory of its own, since the engine may hand a seed through."""
+    """Return the gradients, each in memory of its own, since the engine may pass a seed through unchanged."""
     return [None if found is None else found.clone() for found in pull_back(heads, seeds, wrt, stops)]
 
 
 class Pullbacks:
-    """Those of one graph. Their numbers follow the graph's own."""
+    """The pullbacks of one graph. The numbers of their values follow the graph's own."""
 
     def __init__(self, first_free: int) -> None:
         self._numbers = count(first_free)
@@ -108,7 +108,7 @@ class Pullbacks:
         return self._known.get(question)
 
     def new(self, question: Question, histories: Sequence[History], after: Sequence[Hashable]) -> Pullback:
-        """``histories`` are those of its heads."""
+        """Number a new question's values. ``histories`` are those of its heads."""
         seeds = tuple(next(self._numbers) if number is None else number for number in question.seeds)
         sources = frozenset(n for n, is_tracked in zip(seeds, question.tracked or (), strict=False) if is_tracked)
         results = () if question.tracked is None else islice(self._numbers, len(question.wrt) + len(question.stops))

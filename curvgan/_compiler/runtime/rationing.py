@@ -7,16 +7,17 @@ from curvgan._compiler.capture.tree import Notes
 
 _FREE_COMPILATIONS = 8
 _FIRST_PRICE = 8
-_HIGHEST_PRICE = 64  # in visits. It doubles with each further compilation.
+# A price is the number of visits that a graph needs. It doubles with each further compilation, up to this.
+_HIGHEST_PRICE = 64
 
 
 class _Spent(NamedTuple):
-    calls: int  # of the user's function, in which new graphs were compiled
+    calls: int  # This counts the calls of the user's function in which new graphs were compiled.
     last_call: int
 
 
 class Rations:
-    """Each ``account`` has its own count. All the graphs that one call compiles count as one."""
+    """Counts compilations, separately for each ``account``. All the graphs that one call compiles count as one."""
 
     def __init__(self) -> None:
         self._spent = Notes[_Spent]()

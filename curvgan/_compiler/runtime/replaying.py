@@ -19,7 +19,7 @@ _MASKED = "index", "index_put", "masked_select", "masked_scatter"
 
 
 def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
-    """Why a capture would fail or go stale, if that can be foreseen."""
+    """Say why a capture would fail or go stale, if that can be foreseen."""
     # Scalars on the host are moved to the device for each call.
     if len({tensor.device for tensor in inputs if tensor.dim() or not tensor.is_cpu}) > 1:
         return "it reads tensors on several devices"
@@ -39,7 +39,7 @@ def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
 
 @dataclass
 class Capturable:
-    """One phase, and what is known about capturing it. A failure is told once, and never tried again.
+    """One phase, and what is known about capturing it. After a failure there is one warning, and no further try.
 
     Attributes:
         results: How many of the function's outputs are results. The others are handed to later phases.
@@ -64,15 +64,18 @@ class Capturable:
 
 
 class Replayed:
-    """A phase's graph. Its inputs are copied in, and it reads what is ``handed`` to it where that lay at first."""
+    """A phase's CUDA graph.
+
+    Its inputs are copied in, and it reads the ``handed`` tensors at their captured addresses.
+    """
 
     def __init__(self, captured: Captured, handed: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._captured = captured
         self._inputs = inputs
-        self._handed = handed  # held, so that the memory which the graph reads is not freed
+        self._handed = handed  # These are held so that the memory which the graph reads is not freed.
 
     def __call__(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The next replay of any graph in its pool may overwrite the outputs."""
+        """Replay the graph. The next replay of any graph in its pool may overwrite the outputs."""
         overwrite(self._inputs, given)
         return self._captured.replay()
 
@@ -80,7 +83,7 @@ class Replayed:
 def first_run(
     code: Capturable, handed: Sequence[Tensor], given: Sequence[Tensor], device: torch.device, pool: Pool
 ) -> tuple[Sequence[Tensor], Replayed | None]:
-    """The phase's outputs, and its graph if a capture succeeds."""
+    """Run a phase for the first time. Return its outputs, and its CUDA graph if a capture succeeds."""
     inputs = all_alike(given)
     expected = code.function(*handed, *inputs)[: code.results]
     try:
@@ -96,7 +99,7 @@ def first_run(
 
 
 def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Kernels that add atomically differ in their rounding from run to run."""
+    """Whether two runs agree. They need not be equal, since kernels that add atomically round differently each time."""
     gaps = distances(found, expected)
     sizes = lengths(expected)
     return not len(gaps) or bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())

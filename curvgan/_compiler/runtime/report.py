@@ -19,13 +19,17 @@ class StrictError(CurvganError):
 
 
 class Explanation(Report):
-    """What ``curvgan.explain`` returns.
+    """The result of ``curvgan.explain``.
 
     Attributes:
-        calls: The calls so far. For an optimizer, its steps.
-        compiled_calls: Those of them that ran compiled code. The first call with any new shapes does not.
-        obstacles: Everything that has ended a graph or run eagerly, in the order met. Each has the ``file`` and the
-            ``line`` of your own code, a ``cause`` and ``advice``.
+        calls: The number of calls so far. For an optimizer, it is the number of steps.
+        compiled_calls: How many of those ran compiled code. The first call with any new shapes does not.
+        obstacles: Everything that has run eagerly or divided the compiled code, in the order in which it was met.
+
+    Example:
+        >>> report = curvgan.explain(curvgan.compile(loss))
+        >>> report.calls, report.obstacles
+        (0, ())
     """
 
     def __init__(self, calls: int, compiled_calls: int, obstacles: Sequence[Obstacle]) -> None:
@@ -34,7 +38,15 @@ class Explanation(Report):
         self.obstacles = list(obstacles)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same, as plain data."""
+        """Return the same as plain data.
+
+        Returns:
+            A dict that can be written as JSON.
+
+        Example:
+            >>> curvgan.explain(curvgan.compile(loss)).to_dict()
+            {'calls': 0, 'compiled_calls': 0, 'obstacles': []}
+        """
         obstacles = [obstacle._asdict() for obstacle in self.obstacles]
         return {"calls": self.calls, "compiled_calls": self.compiled_calls, "obstacles": obstacles}
 

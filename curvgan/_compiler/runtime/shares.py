@@ -21,7 +21,7 @@ from curvgan.measure import timed
 
 
 class _Operation(NamedTuple):
-    """``arguments`` are the positional and the named ones, with a ``Ref`` for each earlier value."""
+    """One operator. ``arguments`` are its positional and named ones, with a ``Ref`` for each earlier value."""
 
     operator: Callable[..., Any]
     arguments: Any
@@ -50,7 +50,7 @@ class OneByOne:
         }
 
     def shares(self, inputs: Sequence[Tensor], device: torch.device) -> list[Share]:
-        self._laps(inputs, device)  # a kernel's first call may tune it
+        self._laps(inputs, device)  # This first run is thrown away, since a kernel's first call may tune it.
         laps = self._laps(inputs, device)
         total = sum(ms for _, ms in laps)
         return [Share(work, ms / total) for work, ms in laps]

@@ -19,14 +19,14 @@ from curvgan._kernels.native import workspace
 from curvgan._torch_internals.trees import tensors_in
 from curvgan.measure import timed
 
-_MOST_LANES = 3  # a critic may see real, fake and mixed samples before one backward pass
+_MOST_LANES = 3  # A critic may see real, fake and interpolated samples before one backward pass.
 _CLAIMING = threading.Lock()
 
 
 class Lane:
-    """A CUDA graph for each phase, captured at its first use and then kept.
+    """One set of CUDA graphs, with a graph for each phase that is captured at its first use and then kept.
 
-    What one phase hands to the next lies in the graphs' memory, so one call at a time holds a lane.
+    What one phase hands to the next lies in the graphs' memory, so only one call at a time can hold a lane.
     """
 
     def __init__(self) -> None:
@@ -40,12 +40,12 @@ class Lane:
 
 
 class SplitCode:
-    """On a GPU its phases are replayed as CUDA graphs.
+    """A function for each phase. On a GPU those are replayed as CUDA graphs.
 
     Attributes:
         handed: For each phase, what it reads from earlier ones.
         givers: The phases that others read from.
-        operators: Those of each phase, for a profile.
+        operators: The operators of each phase, for a profile.
     """
 
     def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool) -> None:
@@ -70,7 +70,7 @@ class SplitCode:
         self._lanes: list[Lane] = []
 
     def rereads(self, phase: int) -> Rereads:
-        """The inputs are those of all later phases. The results that a call gives out are copies."""
+        """Return what any later phase reads again. No result is among that, since a call gives out copies of those."""
         return Rereads(self.phases[0].function.passed_through, set())
 
     def start(self, inputs: Sequence[Tensor]) -> "SplitCall":
@@ -96,14 +96,14 @@ def _values_of(module: fx.GraphModule, kind: str | None = None) -> list[Tensor]:
 
 
 class SplitCall:
-    """``first`` has the results of the first phase."""
+    """One call of the code, from its first phase to its last. ``first`` has the results of the first phase."""
 
     def __init__(self, code: SplitCode, inputs: Sequence[Tensor]) -> None:
         self._code = code
         self._workspace = workspace()
         self._lane = code.lane_for(self)
         self._outputs: dict[int, Sequence[Tensor]] = {}
-        self._in_lane: set[int] = set()  # the phases whose outputs lie where the lane's graphs read them
+        self._in_lane: set[int] = set()  # These are the phases whose outputs lie where the lane's graphs read them.
         self.first = self(0, inputs)
 
     def is_spent_for(self, number: int) -> bool:
@@ -131,7 +131,7 @@ class SplitCall:
         return found
 
     def _run(self, number: int, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
-        """The phase's outputs, and whether they are its graph's."""
+        """Return the phase's outputs, and whether they lie in its CUDA graph's memory."""
         code = self._code
         lane = self._lane
         phase = self._code.phases[number]

@@ -16,7 +16,7 @@ class Step:
     """A request with its vectors, which are kept so that it can be answered again.
 
     Attributes:
-        after: All the steps that it builds on, each after those that it builds on itself.
+        after: All the steps that it builds on, in an order in which they can be taken.
     """
 
     request: Request
@@ -29,7 +29,7 @@ def with_all_before(steps: Iterable[Step]) -> tuple[Step, ...]:
 
 
 class StepsInEffect:
-    """The values of one request are those of the step that asked it last."""
+    """Knows which step's values each request holds at present. That is the step that asked it last."""
 
     def __init__(self) -> None:
         self._steps: WeakValueDictionary[Hashable, Step] = WeakValueDictionary()

@@ -21,12 +21,13 @@ from curvgan._switches.precision import kernel_choices
 from curvgan._torch_internals.trees import tensors_in
 
 _TF32_EPS = 2.0**-10
-_NUDGE = 256  # roundings. In float32 that is about the error of Winograd's kernel.
+# Inputs are moved by this many units of rounding. In float32 that is about the error of Winograd's kernel.
+_NUDGE = 256
 _MARGIN = 10
 
 
 class VectorKind(NamedTuple):
-    """Enough of a request's vector to make up another. Its work may take a root of one that is never negative."""
+    """Enough of a request's vector to make up another. The sign is kept, since its work may take a square root."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -52,7 +53,8 @@ class NotedRequest(NamedTuple):
 
 
 class Trial:
-    """
+    """Eager reference results for a graph, against which plans are verified.
+
     Attributes:
         examples: Each request with its random vectors and the eager answer.
         is_telling: False where the forward pass gives NaN, with which any plan would agree.
@@ -74,7 +76,7 @@ class Trial:
 
     def agrees_with(self, call: PlanCall, product_dtype: torch.dtype | None) -> bool:
         answers = {example.request.key: example for example in self.examples}
-        keys = list(call.plan.signature.answers)  # in the order of the phases
+        keys = list(call.plan.signature.answers)  # These are in the order of the phases.
         found = tensors_in([call.results, [call.answer(key, answers[key].vectors) for key in keys]])
         expected = tensors_in([self._results, [answers[key].answer for key in keys]])
         if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
@@ -84,7 +86,7 @@ class Trial:
         sizes = lengths(expected)
         allowed = eps**0.6 * sizes + (10 * eps * sizes.max() if expected else 0)
         for nudged in self._nudged_inputs(eps) if (gaps > allowed).any() else ():
-            with suppress(RuntimeError, ValueError):  # the nudge may have left a function's domain
+            with suppress(RuntimeError, ValueError):  # The nudge may have moved an input out of a function's domain.
                 results, others = self._eager_run(nudged)
                 by_key = dict(zip(answers, others, strict=True))
                 noise = distances(tensors_in([results, [by_key[key] for key in keys]]), expected)
@@ -97,7 +99,7 @@ class Trial:
         return results, [example.request.work(rehearsal, example.vectors) for example in self.examples]
 
     def _eps(self, product_dtype: torch.dtype | None) -> float:
-        """Of the coarsest arithmetic that either side may use."""
+        """Return the machine epsilon of the coarsest arithmetic that either side may use."""
         dtypes = {
             form.dtype for form in self._graph.forms.values() if form.dtype.is_floating_point or form.dtype.is_complex
         }
@@ -110,7 +112,7 @@ class Trial:
         return max(eps, _TF32_EPS) if uses_tf32 else eps
 
     def _nudged_inputs(self, eps: float) -> list[dict[int, Tensor]]:
-        """In two opposite directions, so that a unit within rounding of its kink crosses it in one of them."""
+        """Nudge the inputs in two opposite directions, so that a ReLU within rounding of its kink flips in one of them."""
         size = eps * (_NUDGE if eps < _TF32_EPS else 2)
         sides: list[dict[int, Tensor]] = [dict(self._inputs), dict(self._inputs)]
         for number, tensor in self._inputs.items():
@@ -119,7 +121,7 @@ class Trial:
                 signs = torch.randint(2, tensor.shape, generator=self._generator, device="cpu").to(tensor) * 2 - 1
                 move = size * signs * tensor.abs().nan_to_num(posinf=0.0).mean()
                 for side, moved in zip(sides, (tensor + move, tensor - move), strict=True):
-                    # Within its own range, where a probability or a variance stays valid.
+                    # Each tensor stays within its own range, so that a probability or a variance stays valid.
                     inside = moved.clamp(tensor.min(), tensor.max()) if tensor.numel() > 1 else moved
                     side[number] = TensorForm.of(tensor).filled(inside)
         return sides

@@ -1,7 +1,7 @@
 """Finds out whether a function is faster compiled than plain. On a small network the capture costs more than it saves.
 
-Nothing is run for this but the calls themselves, whose ``Cost`` is taken for a while. Calls are weighed apart by the
-shapes of their arguments.
+This is called *weighing*. Nothing extra is run for it: the ``Cost`` of the user's own calls is measured for a while,
+separately for each set of argument shapes.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,16 +19,16 @@ from curvgan._rules.cures.matrices import DECOMPOSING
 from curvgan._torch_internals.compilers import in_torch_compile
 
 WEIGHED_CALLS = 12
-_LASTS = 4096  # calls, for which a verdict holds. A network may grow meanwhile.
-_TOLERATED = 0.02  # of a call's time
-_DISPATCH = 4e-6  # seconds that PyTorch takes to hand a call to a mode, where no clock of ours can see them
+_LASTS = 4096  # A verdict holds for this many calls and is then made anew, since a network may have grown meanwhile.
+_TOLERATED = 0.02  # Compiling may lose this fraction of a call's time before it is given up.
+_DISPATCH = 4e-6  # PyTorch takes about this many seconds to hand a call to a mode, which no clock of ours can see.
 
 
 class Verdict:
-    """For the calls with one set of shapes.
+    """How the calls with one set of shapes are to run.
 
     Attributes:
-        is_plain: Whether they are to run plainly.
+        is_plain: Whether they run as plain PyTorch.
         needs_cures: Whether they then still need the cures.
     """
 
@@ -38,7 +38,7 @@ class Verdict:
         self._calls_left = 0
 
     def next_call(self) -> Cost | None:
-        """The record to fill in, if this call is to be weighed."""
+        """Return the record to fill in if this call is to be weighed, and else ``None``."""
         if not self._calls_left:
             self._costs = [cost for cost in self._costs if cost.is_usual]
             if len(self._costs) < WEIGHED_CALLS:
@@ -86,11 +86,11 @@ class WeighedCapture(Capture):
         return self.cost.add(super().custom_function, function, args, kwargs)
 
     def before_unseen_use(self) -> None:
-        """TorchScript must not fuse its graphs, which would then have no second derivative."""
+        """Keep the full set of rules on, since TorchScript would otherwise fuse graphs that have no second derivative."""
         self.cost.needs_watching = True
         super().before_unseen_use()
 
     def between_graphs(self, work: Callable[[], Any]) -> Any:
-        """A custom Function that runs eagerly may have a backward that must be refused."""
+        """Keep the full set of rules on, since an eager custom Function may have a backward that must be refused."""
         self.cost.needs_watching = True
         return super().between_graphs(work)

@@ -27,13 +27,13 @@ from curvgan._compiler.timing import OUR_OWN
 from curvgan._kernels.native import Library
 from curvgan._text import shape as as_text
 
-_UNROLLED = 4  # terms of a sum, up to which it is a formula
+_UNROLLED = 4  # A sum of up to this many terms is written out as a formula, and needs no loop.
 _LEAST_SIDE = 16
-_LEAST_TURNED = 1 << 16  # entries of matrices that are worth a kernel of their own to transpose
+_LEAST_TURNED = 1 << 16  # From this many entries on, a matrix is worth transposing with a kernel of its own.
 
 
 class Declined(Exception):
-    """A rule leaves this call to PyTorch. It may say what the call does, for a profile."""
+    """A rule raises this to leave a call to PyTorch. It may say what the call does, for a profile."""
 
     def __init__(self, title: str = "", flops: int = 0) -> None:
         self.title = title
@@ -46,7 +46,7 @@ def require(condition: object) -> None:
 
 
 class Builder(list[Instruction]):
-    """``origin`` names the operator that is being lowered."""
+    """The list of instructions that rules add to. ``origin`` names the operator that is being lowered."""
 
     origin = Origin("copy", (OUR_OWN,))
 
@@ -56,7 +56,7 @@ class Builder(list[Instruction]):
 
     def end(self, given: Sequence[View], results: Sequence[View]) -> None:
         self.append(End(given, results))
-        self._stored.clear()  # a later phase may run without this one
+        self._stored.clear()  # A later phase may run without this one, so it cannot reuse what this one has stored.
         self._reduced.clear()
 
     def write(self, target: Any, value: Value) -> None:
@@ -77,7 +77,10 @@ class Builder(list[Instruction]):
             self.append(Loop((Store(target, value),), (self.origin,)))
 
     def _turned(self, view: View, target: View | None = None) -> View:
-        """A row-major copy. Our kernel moves whole squares, where a loop would fetch each entry from another line."""
+        """Copy a transposed view into row-major order.
+
+        Our kernel moves whole squares, where a loop would fetch each entry from another cache line.
+        """
         target = target or Form.ordered(view.shape, view.dtype).new()
         *_, rows, columns = view.shape
         fields = view.footprint // (rows * columns), columns, rows, torch.get_num_threads()
@@ -86,7 +89,7 @@ class Builder(list[Instruction]):
         return target
 
     def stored(self, value: Value, form: Form | None = None) -> View:
-        """In a dense ``form``, or else as it lies."""
+        """Return the value as a view on memory. That has the dense ``form`` if one is given, and else any layout."""
         if isinstance(value, View) and (form is None or form.matches(value.strides)):
             return value._replace(strides=form.strides) if form else value
         form = form or natural_form(value)
@@ -95,7 +98,7 @@ class Builder(list[Instruction]):
         return self._stored[value, form]
 
     def broadcast(self, value: Value, shape: Sequence[int]) -> Value:
-        """A formula is stored first, or it would be computed again for each repeat."""
+        """Expand a value to this shape. A formula is stored first, or it would be computed again for each repeat."""
         if value.shape == tuple(shape):
             return value
         if math.prod(shape) > math.prod(value.shape) and views_in(value):
@@ -103,7 +106,7 @@ class Builder(list[Instruction]):
         return viewed(value, lambda tensor: tensor.expand(shape))
 
     def reshaped(self, value: Value, form: Form) -> Value:
-        """If that needs a copy, it has this form where it can."""
+        """Give a value the shape of ``form``. If that needs a copy, the copy also gets its strides where possible."""
         try:
             return viewed(value, lambda tensor: tensor.view(form.shape))
         except RuntimeError:
@@ -116,7 +119,7 @@ class Builder(list[Instruction]):
         return target
 
     def assembled(self, form: Form, parts: Sequence[tuple[Callable[[Tensor], Tensor], Value]]) -> View:
-        """Each value is written into its window of a new tensor, in turn."""
+        """Make a new tensor, and write each value into its window of that tensor, in turn."""
         whole = form.new()
         for window, value in parts:
             target = viewed(whole, window)
@@ -124,7 +127,7 @@ class Builder(list[Instruction]):
         return whole
 
     def summed(self, value: Value, axes: Sequence[int], divisor: int = 1) -> Value:
-        """Over these axes, which stay with size 1."""
+        """Sum over these axes, which are kept with size 1."""
         if math.prod(value.shape[axis] for axis in axes) > _UNROLLED:
             return self.reduced(value, axes, "sum", divisor)
         total = cast(value, working_type(value.dtype))
@@ -135,7 +138,7 @@ class Builder(list[Instruction]):
         return cast(total, value.dtype)
 
     def reduced(self, value: Value, axes: Sequence[int], kind: Literal["sum", "max"], divisor: int = 1) -> View:
-        """A maximum passes over NaN."""
+        """Add a loop that sums, or takes the maximum, over these axes. A maximum ignores NaN."""
         if (key := (value, tuple(axes), kind, divisor)) not in self._reduced:
             shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
             self._reduced[key] = Form.ordered(shape, value.dtype, natural_form(value).strides).new()
@@ -160,7 +163,7 @@ class Builder(list[Instruction]):
 
 
 def _can_be_turned(view: View) -> bool:
-    """Whether it is a large, dense stack of matrices that each lie transposed."""
+    """Whether the view is a large, dense stack of matrices that each lie transposed in memory."""
     if len(view.shape) not in (2, 3) or min(view.shape[-2:]) < _LEAST_SIDE or view.footprint < _LEAST_TURNED:
         return False
     *_, rows, columns = view.shape
@@ -169,7 +172,7 @@ def _can_be_turned(view: View) -> bool:
 
 
 def natural_form(value: Value) -> Form:
-    """In the memory order that most of its entries are read in."""
+    """Return the dense form in whose memory order most of the value's operands lie."""
     votes = Counter[Form]()
     for view in views_in(value):
         votes[Form.ordered(value.shape, value.dtype, view.strides)] += view.footprint

@@ -10,10 +10,10 @@ import torch
 from curvgan._compiler.codegen.cpp.instructions import End, Instruction, Loop, OperatorCall, Reduction, Store
 from curvgan._compiler.codegen.cpp.values import Buffer, Sizes, View, views_in
 
-_FARTHEST = 48  # instructions that a loop may move up
-_MOST_STREAMS = 12  # large views in one loop. With more, the processor no longer fetches them all ahead.
+_FARTHEST = 48  # A loop may move up past this many instructions to join another.
+_MOST_STREAMS = 12  # This limits the large views in one loop. With more, the processor no longer prefetches them all.
 _MOST_OUTPUTS = 12
-_SMALL = 1 << 16  # bytes, which may as well be taken early
+_SMALL = 1 << 16  # A buffer of up to this many bytes is small enough to be allocated earlier than it is needed.
 
 
 def optimised(instructions: Sequence[Instruction]) -> list[Instruction]:
@@ -39,7 +39,11 @@ def _needed(instructions: Sequence[Instruction]) -> list[Instruction]:
 
 
 def _has_an_effect(instruction: Instruction) -> bool:
-    """An operator without results is a check. Attention is tagged as random, but on a CPU it draws nothing."""
+    """Whether an instruction must run although nothing reads it.
+
+    An operator without results is a check, and a random one advances the generator. Attention is tagged as random, but
+    on a CPU it draws nothing.
+    """
     if not isinstance(instruction, OperatorCall):
         return isinstance(instruction, End)
     draws = torch.Tag.nondeterministic_seeded in instruction.operator.tags
@@ -55,7 +59,11 @@ def _with_local_stores(loop: Loop, read_later: set[Buffer]) -> Loop:
 
 
 def _join_an_earlier(done: list[Instruction], loop: Loop) -> bool:
-    """The small loops that it waits for move up with it. A large store passes no kernel, which would cost memory."""
+    """Merge a loop into an earlier one, if possible.
+
+    The small loops that it depends on move up with it. A loop that stores something large does not move past a kernel,
+    since that would raise the peak memory.
+    """
     takes_memory = any(isinstance(own, Store) and own.target.buffer.size > _SMALL for own in loop.outputs)
     own_buffers = _buffers([*loop.reads, *loop.writes])
     awaited: set[Buffer] = set()
@@ -78,7 +86,11 @@ def _join_an_earlier(done: list[Instruction], loop: Loop) -> bool:
 
 
 def _joined(first: Loop, second: Loop) -> Loop | None:
-    """If they share a large view, and the second reads what the first writes only where it has just been stored."""
+    """Return two loops as one, or ``None``.
+
+    They must share a large view, and the second may read what the first writes only at the index where it has just been
+    stored.
+    """
     if (shape := _common_shape(first.shape, second.shape)) is None:
         return None
     if _buffers(second.reads).isdisjoint(_buffers([*first.reads, *first.writes])):
@@ -99,7 +111,10 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
 
 
 def _keeps_its_vectors(both: Loop, *parts: Loop) -> bool:
-    """A loop that runs along its memory gains nothing from one that strides across it, or whose rows are very short."""
+    """Whether joining keeps the parts vectorised.
+
+    A loop that runs along its memory loses by joining one that strides across it, or whose rows are very short.
+    """
 
     def is_smooth(loop: Loop) -> bool:
         views = [view for own in loop.outputs for view in (own.target, *views_in(own.value))]
@@ -115,7 +130,7 @@ def _row_major(loop: Loop) -> View:
 
 
 def _common_shape(first: Sizes, second: Sizes) -> Sizes | None:
-    """The one that both shapes become when some of their axes are split."""
+    """Return the shape that both become when some of their axes are split, if there is one."""
     if first == second:
         return first
     if math.prod(first) != math.prod(second):

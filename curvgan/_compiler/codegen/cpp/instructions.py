@@ -10,14 +10,17 @@ from curvgan._kernels.native import Library
 
 
 class Origin(NamedTuple):
-    """For a profile: the operator that an instruction was made for, with its source and then those fused into it."""
+    """What a profile says of an instruction: its operator, that operator's source, and the sources fused into it."""
 
     operator: str
     sources: tuple[Source, ...]
 
 
 class Store(NamedTuple):
-    """Unless it ``is_written``, only the rest of its own loop reads the target, which then needs no memory."""
+    """Writes a value into a view.
+
+    Without ``is_written``, only the rest of its own loop reads the target, which then needs no memory.
+    """
 
     target: View
     value: Value
@@ -25,7 +28,10 @@ class Store(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """The target has the value's shape, and no stride along the axes that are reduced."""
+    """Sums a value, or takes its maximum.
+
+    The target has the value's shape, with a stride of zero along reduced axes.
+    """
 
     target: View
     value: Value
@@ -52,7 +58,7 @@ class Loop(NamedTuple):
         return [output.target for output in self.outputs]
 
     def over(self, shape: Sizes, strides_of: Callable[[View], Sizes]) -> "Loop":
-        """The same work, with other axes."""
+        """Return the same work with other axes."""
 
         def moved(view: View) -> View:
             return view._replace(shape=shape, strides=strides_of(view))
@@ -63,7 +69,10 @@ class Loop(NamedTuple):
         return self._replace(outputs=tuple(outputs))
 
     def in_order_of(self, leader: View) -> "Loop":
-        """In that view's memory order. Neighbours that every view runs through evenly become one axis."""
+        """Order the axes as they lie in the ``leader``'s memory.
+
+        Neighbouring axes that every view runs through evenly become one axis.
+        """
         views = [*self.reads, *self.writes]
         runs: list[list[int]] = []
         for axis in sorted(range(len(self.shape)), key=lambda axis: -(leader.strides[axis] or math.inf)):
@@ -120,7 +129,7 @@ class OperatorCall(NamedTuple):
     operator: Any
     args: Any
     kwargs: Any
-    reads: Sequence[View]  # those in the arguments
+    reads: Sequence[View]  # These are the views among the arguments.
     results: Sequence[View | None]
     title: str
     flops: int
@@ -132,7 +141,7 @@ class OperatorCall(NamedTuple):
 
 
 class End(NamedTuple):
-    """Of a phase. It took the ``given`` tensors, and returns those that it ``reads``."""
+    """The end of a phase, which took the ``given`` tensors and returns those that it ``reads``."""
 
     given: Sequence[View]
     reads: Sequence[View]
@@ -143,7 +152,7 @@ Instruction = Loop | Routine | KernelCall | OperatorCall | End
 
 
 def arguments_in(instruction: Instruction) -> list[View]:
-    """All the memory that it touches, in the order in which a C++ function takes that."""
+    """List all the memory that an instruction touches, in the order in which its C++ function takes it."""
     if isinstance(instruction, KernelCall):
         return [*instruction.operands, instruction.scratch]
     scratch = instruction.scratch if isinstance(instruction, Routine) else ()

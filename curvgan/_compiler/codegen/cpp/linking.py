@@ -27,11 +27,14 @@ from curvgan._compiler.timing import Work
 from curvgan._kernels.native import Library
 from curvgan._text import shape
 
-_MOST_NAMES = 3  # of the operators in one loop, for a profile
+_MOST_NAMES = 3  # A profile names at most this many of the operators in one loop.
 
 
 def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool = False) -> Program:
-    """Unless it ``repeats``, each phase runs at most once and in order, and reuses the memory of those before it."""
+    """Generate a trace's program.
+
+    Without ``repeats``, each phase runs at most once and in order, so it may reuse the memory of those before it.
+    """
     lowering = Lowering(module, phases, repeats)
     ordered = postponed(optimised(lowering.instructions))
     instructions = [routine_of(own) if isinstance(own, Loop) else own for own in ordered]
@@ -42,7 +45,10 @@ def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool
 
 
 class _Linker:
-    """A function takes a table of addresses: the arena's two parts, a clock, each tensor, and then our kernels."""
+    """Writes the C++ functions.
+
+    Each takes a table of addresses, which holds the arena's two parts, a clock, each tensor, and then our kernels.
+    """
 
     def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
         self._memory = Memory(instructions, repeats)
@@ -85,7 +91,7 @@ class _Linker:
         )
 
     def _segment(self, instructions: dict[int, Routine | KernelCall], last: int) -> list[Segment]:
-        """A tensor without entries is made although no instruction writes it."""
+        """Join a run of instructions into one C++ function. An empty tensor is made too, though nothing writes it."""
         due = [own for own in self._slots if own not in self._made and self._memory.lives[own][0] <= last]
         self._made.update(due)
         fresh: Any = [(self._slots[buffer], buffer.form) for buffer in due]
@@ -120,7 +126,7 @@ class _Linker:
         return [self._slots[own] for own, (_, last) in self._memory.lives.items() if own.form and last in numbers]
 
     def _place(self, view: View) -> tuple[int, int]:
-        """Its slot, and its first entry's distance from there."""
+        """Return the view's slot in the table of addresses, and its first entry's distance from that address."""
         home: Buffer = self._memory.home(view.buffer)
         if home.form is None:
             offset = self._memory.offsets[home]

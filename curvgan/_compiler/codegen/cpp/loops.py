@@ -20,15 +20,15 @@ from curvgan._compiler.codegen.cpp.values import (
     working_type,
 )
 
-PARALLEL = 32_768  # entries, below which threads cost more than they save
-_COSTLY = 8  # what an entry counts for if a function is taken of it
-_SHORT = 4  # entries of the innermost axis, up to which the vectors run along the next
-_MOST_PRIVATE = 4096  # running totals that a thread keeps on its stack
-_SHORT_SUM = 512  # terms, which the lanes of a vector add up well in their own precision
+PARALLEL = 32_768  # Below this many entries, threads cost more than they save.
+_COSTLY = 8  # An entry counts this many times toward that limit if a function such as exp is taken of it.
+_SHORT = 4  # If the innermost axis has at most this many entries, the vectors run along the next axis.
+_MOST_PRIVATE = 4096  # A thread keeps at most this many running totals on its stack.
+_SHORT_SUM = 512  # The lanes of a vector add up this many terms accurately enough in their own precision.
 
 
 class Body:
-    """Names each term once, and gives the statements that compute it. Each view has a pointer, by its position."""
+    """The statements of a loop's body, which name each term once. Each view has a pointer, named by its position."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self._views = views
@@ -43,7 +43,8 @@ class Body:
             if term not in self.names:
                 code = self._code(term)
                 self.names[term] = f"v{len(self.lines)}"
-                # A truth value as narrow as its byte would cost the loop its vectors.
+                # A truth value is held in 32 bits, since mixing in bytes would keep the compiler from vectorising the
+                # loop.
                 kind = C_TYPES[torch.int32 if term.dtype == torch.bool else working_type(term.dtype)]
                 self.lines.append(f"const {kind} {self.names[term]} = {code};")
         return self.names[value]
@@ -65,7 +66,7 @@ def counting(name: str, start: object, end: object) -> str:
 
 
 def in_memory(code: str, dtype: torch.dtype) -> str:
-    """A result of arithmetic, as an entry of this type is stored."""
+    """Return the code that converts a result of arithmetic to the way in which this dtype is stored."""
     return f"narrowed(rounded({code}))" if dtype == torch.bfloat16 else code
 
 
@@ -87,7 +88,10 @@ class _Pieces(NamedTuple):
 
 
 def routine_of(loop: Loop) -> Routine:
-    """Each thread takes a part of the outermost axis. An entry's loads all come before its stores."""
+    """Write a loop as a C++ function.
+
+    Each thread takes a part of the outermost axis, and all of an entry's loads come before its stores.
+    """
     weight = _COSTLY if any(is_costly(own.value) for own in loop.outputs) else 1
     parts = torch.get_num_threads() if weight * math.prod(loop.shape) >= PARALLEL else 1
     is_short = len(loop.shape) > 1 and loop.shape[-1] <= _SHORT
@@ -120,7 +124,11 @@ def routine_of(loop: Loop) -> Routine:
 
 
 def in_parallel() -> str:
-    """The count is stated, since OpenMP's runtime may be another than the one that ``torch.set_num_threads`` sets."""
+    """Return the pragma for a parallel loop.
+
+    It states the thread count, since the code may run on another OpenMP runtime than the one that
+    ``torch.set_num_threads`` sets.
+    """
     return f"#pragma omp parallel for num_threads({torch.get_num_threads()})"
 
 
@@ -153,7 +161,7 @@ def _is_by_rows(reduction: Reduction) -> bool:
 
 
 def _copies(reduction: Reduction, parts: int) -> int:
-    """Parts share the running totals if the outermost axis is kept."""
+    """Return how many sets of running totals are needed. Threads share one if the outermost axis is not reduced."""
     return 1 if reduction.target.strides[0] else parts
 
 
@@ -162,7 +170,7 @@ def _scratch_for(reduction: Reduction, parts: int) -> View:
 
 
 def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: int) -> _Pieces:
-    """Long sums are taken and divided in float64, and so rounded once."""
+    """Write the code of one reduction. Long sums are taken and divided in float64, so they are rounded only once."""
     target = reduction.target
     term = body.name(reduction.value)
     is_sum = reduction.kind == "sum"
@@ -195,7 +203,8 @@ def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: 
     first, last = (f"{kept[0]} * {part} / {parts} * {dense[0]}" for part in ("part", "(part + 1)"))
     each_total = counting("i", first, last) if dense[0] else counting("i", 0, count)
     shared = f"({scratch} + part * {count if copies > 1 else 0})"
-    if count <= _MOST_PRIVATE:  # side by side, the threads' totals would be fetched back and forth between cores
+    # If the threads' totals lay side by side, their cache lines would be fetched back and forth between cores.
+    if count <= _MOST_PRIVATE:
         declaration = f"alignas(64) double {totals}[{count}];"
         after_part = f"{each_total} {shared}[i] = {totals}[i];"
     else:
@@ -213,7 +222,7 @@ def _pieces(reduction: Reduction, number: int, body: Body, scratch: str, parts: 
 
 
 def _unrolled(loop: Loop) -> Loop:
-    """Without its innermost axis, and with each output once for every entry along that."""
+    """Return the loop without its innermost axis, and with each output repeated for every entry along that axis."""
     shape = loop.shape[:-1]
     places = range(loop.shape[-1])
 

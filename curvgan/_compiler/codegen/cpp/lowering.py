@@ -33,9 +33,9 @@ from curvgan._text import shape
 from curvgan._torch_internals.operators import arguments_of
 from curvgan._torch_internals.trees import tree_leaves
 
-_MOST_TERMS = 64  # in one formula
+_MOST_TERMS = 64  # A formula with more terms than this is stored.
 _RESHAPING = "aten::view", "aten::_unsafe_view", "aten::reshape"
-# Each is told by its argument's shape alone, so it can be applied to all of a formula's operands.
+# These views depend on their argument's shape alone, so they can be applied to each of a formula's operands.
 _VIEWS = (
     *("t", "transpose", "permute", "squeeze", "unsqueeze", "slice", "select", "diagonal", "unfold"),
     *("alias", "detach", "split", "split_with_sizes", "unbind"),
@@ -84,7 +84,10 @@ def _given(form: Form) -> View:
 
 
 class Lowering:
-    """The ``constants`` follow the first phase's inputs. Each result has memory of its own."""
+    """Turns a trace into instructions.
+
+    The ``constants`` are passed after the first phase's inputs. Each result has memory of its own.
+    """
 
     def __init__(self, module: fx.GraphModule, phases: Sequence[Phase], repeats: bool) -> None:
         fixed: Any = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
@@ -92,8 +95,9 @@ class Lowering:
         self.constants = list(fixed.values())
         self._values: dict[fx.Node, Any] = {}
         self._taken: set[Buffer] = set()
-        self._formulas: dict[View, Formula] = {}  # of what this phase has stored
-        self._fused: dict[fx.Node, tuple[Source, ...]] = {}  # the sources of each value that is still a formula
+        self._formulas: dict[View, Formula] = {}  # These are the formulas of the values that this phase has stored.
+        # These are the sources of each value that is still a formula.
+        self._fused: dict[fx.Node, tuple[Source, ...]] = {}
         times = _times(module.graph, phases, repeats)
         for number, phase in enumerate(phases):
             given = {node: _given(Form.of(t)) for node, t in {**phase.inputs, **({} if number else fixed)}.items()}
@@ -153,13 +157,16 @@ class Lowering:
             return self.instructions.broadcast(value, result.shape)
         if _name(node) not in _RESHAPING:
             return viewed(value, view)
-        # If this must copy, and a change of layout follows, one copy does both.
+        # If this reshape must copy, and a change of layout follows, one copy does both.
         return self.instructions.reshaped(
             value, _form(next((own for own in node.users if _name(own) == "aten::clone"), node))
         )
 
     def _call(self, node: fx.Node, title: str = "", flops: int = 0) -> Any:
-        """Its arguments get the strides that the trace had, which a kernel may rely on."""
+        """Leave an operator to PyTorch.
+
+        Its arguments get the strides that they had in the trace, which it may rely on.
+        """
         views = {}
         for given in node.all_input_nodes:
             form = Form.of(given.meta["val"])
@@ -181,7 +188,7 @@ class Lowering:
         return results[0] if is_one else results
 
     def _result(self, node: fx.Node) -> View:
-        """With the very strides of the trace, since a later phase is built for them."""
+        """Store a phase's result with the very strides of the trace, since a later phase is built for them."""
         form = Form.of(node.meta["val"])
         value = self._values[node]
         is_free = isinstance(value, View) and value.is_whole and value.buffer not in self._taken
@@ -198,7 +205,7 @@ class Lowering:
 
 
 def _times(graph: fx.Graph, phases: Sequence[Phase], repeats: bool) -> dict[fx.Node, int]:
-    """Each node's phase. Work is put off until it is needed, unless it would then be done twice."""
+    """Assign each node to a phase. Work is put off until it is needed, unless it would then be done twice."""
     times = earliest_phases(graph, phases)
     if not repeats:
         returned = [set(phase.results) for phase in phases]
@@ -211,7 +218,9 @@ def _times(graph: fx.Graph, phases: Sequence[Phase], repeats: bool) -> dict[fx.N
 
 
 def _is_worth_storing(node: fx.Node, value: Formula) -> bool:
-    """If it will be stored anyway, if several users would each pay much for it, or if that frees memory."""
+    """Whether to store a formula: if a user needs it stored, if several users would each pay much, or if storing frees
+    memory.
+    """
     if _is_view(node):
         return False
     users = _users(node)
@@ -225,7 +234,7 @@ def _is_worth_storing(node: fx.Node, value: Formula) -> bool:
 
 
 def _is_an_early_sum(node: fx.Node, users: Sequence[fx.Node]) -> bool:
-    """Whether it alone holds its terms' memory, and would do so across a kernel."""
+    """Whether this sum is all that keeps its terms' memory alive, and would do so while a kernel runs."""
     if _name(node) != "aten::add.Tensor" or any(len(term.users) > 1 for term in node.all_input_nodes):
         return False
     while (node := node.next) not in users and node.op != "output":
@@ -235,11 +244,11 @@ def _is_an_early_sum(node: fx.Node, users: Sequence[fx.Node]) -> bool:
 
 
 def _has_a_set_layout(node: fx.Node) -> bool:
-    """Otherwise it is stored as its operands lie, which need not be as PyTorch's kernels would have left them."""
+    """Whether the value needs the strides of the trace. Otherwise it is stored in the layout of its operands."""
     return _name(node) == "aten::clone" or any(_name(user) not in RULES for user in _users(node))
 
 
 def _users(node: fx.Node) -> list[fx.Node]:
-    """Those that read its entries, through any views."""
+    """Return the nodes that read this node's entries, through any views."""
     readers = [user for user in node.users if not _name(user).endswith("_like")]
     return [last for user in readers for last in (_users(user) if _is_view(user) else [user])]

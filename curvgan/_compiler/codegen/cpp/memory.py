@@ -1,4 +1,4 @@
-"""Where each buffer lies. Those that are never alive together share memory, which saves page faults and cache."""
+"""Places each buffer. Those that are never alive together share memory, which saves page faults and cache misses."""
 
 from bisect import bisect_left
 from collections.abc import Sequence, Set
@@ -10,16 +10,17 @@ ALIGNMENT = 64
 
 
 class Memory:
-    """
+    """The plan of a program's memory.
+
     Attributes:
-        lives: The first and the last instruction of each buffer that is its own ``home``.
-        offsets: Of those in the arena.
+        lives: The first and the last instruction that uses each buffer, except those made in another's place.
+        offsets: Where the buffers that lie in the arena begin.
         kept: The size of the arena's first part, which holds all that lasts from phase to phase.
         scratch: For each phase, how much it needs beyond that. Calls that wait for a later phase hold none.
     """
 
     def __init__(self, instructions: Sequence[Instruction], repeats: bool) -> None:
-        """If later phases may repeat, what they read of an earlier one's outlives them all."""
+        """With ``repeats``, later phases may run again, so whatever they read from an earlier one stays to the end."""
         self.lives = {view.buffer: (0, 0) for view in next(own for own in instructions if isinstance(own, End)).given}
         last_end = -1
         for number, instruction in enumerate(instructions):
@@ -27,7 +28,7 @@ class Memory:
                 first = self.lives.get(view.buffer, (number,))[0]
                 self.lives[view.buffer] = first, len(instructions) if repeats and first <= last_end else number
             if isinstance(instruction, End):
-                for view in instruction.given:  # a later phase may be the first to read one
+                for view in instruction.given:  # An input may go unused until a later phase reads it.
                     self.lives.setdefault(view.buffer, (number, number))
                 last_end = number
         self._moved: dict[Buffer, Buffer] = {}
@@ -54,7 +55,7 @@ class Memory:
         return buffer
 
     def _overwrite(self, now: int, target: View, operands: Sequence[View]) -> None:
-        """An operand that dies here, and is read only where the result is written, is made in the result's place."""
+        """Make an operand in its result's place, if it dies here and is read only at the index that is written."""
         if self.lives[target.buffer][0] < now:
             return
         for buffer in dict.fromkeys(view.buffer for view in operands if view.buffer not in self._moved):
@@ -71,9 +72,9 @@ def _aligned(size: int) -> int:
 
 
 def _packed(lives: dict[Buffer, tuple[int, int]], lasting: Set[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each goes into the lowest gap that is free throughout its life: the lasting ones first, and large before small.
+    """Return each buffer's offset, and the offset at which the ``lasting`` ones end. No buffer lies across that.
 
-    It also returns where the lasting ones end. No buffer lies across that point.
+    Each goes into the lowest gap that is free throughout its life: the lasting ones first, and large before small.
     """
     offsets: dict[Buffer, int] = {}
     taken: list[tuple[int, int, int, int]] = []

@@ -22,12 +22,13 @@ def postponed(instructions: Sequence[Instruction]) -> list[Instruction]:
     def turn(place: int) -> float:
         if not isinstance(call := instructions[place], KernelCall):
             return place
-        if writers[result := call.writes[0].buffer] > 1:  # a later write may be meant to cover this one
+        # A later write may be meant to cover this one, so their order must stay.
+        if writers[result := call.writes[0].buffer] > 1:
             return place
         needed_at = min(readers[result][0], next(end for end in ends if end > place))
         held = {view.buffer for view in call.reads if readers[view.buffer][-1] < needed_at} - given
         saves_memory = sum(buffer.size for buffer in held) < result.size
-        # A reader that is a kernel is left to move by itself, and at a phase's end there is nothing to gain.
+        # If the reader is a kernel, it may be moved itself. At a phase's end there is nothing to gain.
         return needed_at - 0.5 if saves_memory and not isinstance(instructions[needed_at], KernelCall | End) else place
 
     return [instructions[place] for place in sorted(range(len(instructions)), key=turn)]

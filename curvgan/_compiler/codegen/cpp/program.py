@@ -19,15 +19,15 @@ from curvgan._kernels.native import Library
 from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
 
 KEPT = 0
-SCRATCH = 1  # the slots of the arena's two parts
-CLOCK = 2  # that of the place where a segment writes its times, if they are wanted
+SCRATCH = 1  # KEPT and SCRATCH are the slots of the arena's two parts in the table of addresses.
+CLOCK = 2  # This slot points to where a segment writes its times, if a profile wants them.
 
 Slots = list[Any]
 
 
 @dataclass(slots=True)
 class Window:
-    """On the tensor in a slot. Without a form it is all of that."""
+    """A view on the tensor in a slot. Without a form it is that whole tensor."""
 
     slot: int
     form: Form | None
@@ -53,7 +53,7 @@ class Operation(NamedTuple):
     operator: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    results: Sequence[tuple[int, int, Form]]  # each one's position, slot and form
+    results: Sequence[tuple[int, int, Form]]  # This has each result's position, slot and form.
     freed: Sequence[int]
     work: Work
 
@@ -63,16 +63,16 @@ class PhaseCode(NamedTuple):
     parts: Sequence[Segment | Operation]
     results: Sequence[Window]
     freed: Sequence[int]
-    scratch: int  # in bytes
-    touched: Set[int]  # slots
+    scratch: int  # This is a size in bytes.
+    touched: Set[int]  # These are the slots that the phase uses.
 
 
 @dataclass
 class Program:
-    """Each call has an arena of its own, so threads may share a program."""
+    """Generated code with its plan of memory. Each call has an arena of its own, so threads may share a program."""
 
     source: str
-    kept: int  # in bytes
+    kept: int  # This is a size in bytes.
     slots: int
     kernels: Sequence[tuple[Library, str]]
     constants: Sequence[Tensor]
@@ -86,7 +86,7 @@ class Program:
         self._table, self.functions = self._loaded()
 
     def _loaded(self) -> tuple[Any, dict[str, Any]]:
-        """The table of addresses with our kernels filled in, and each segment's function."""
+        """Return the table of addresses with our kernels filled in, and each segment's function."""
         symbols = [
             part.symbol for phase in self.phases for part in phase.parts if isinstance(part, Segment) and part.symbol
         ]
@@ -109,7 +109,7 @@ class Program:
 
 
 class ProgramCall:
-    """``first`` has the results of the first phase."""
+    """One call of a program, from its first phase to its last. ``first`` has the results of the first phase."""
 
     _kept: Lease | None = None
 
@@ -203,7 +203,10 @@ class ProgramCall:
 
 
 def _conformed(tensor: Tensor, form: Form) -> Tensor:
-    """The code reads raw memory, and PyTorch's kernels do not always choose the strides that a trace foresaw."""
+    """Return the tensor in exactly this form, with a copy if need be.
+
+    Generated code reads raw memory, and PyTorch's kernels do not always choose the strides that the trace foresaw.
+    """
     if (tensor.shape, tensor.stride(), tensor.dtype) == form and is_in_memory(tensor):
         return tensor
     if (tensor.shape, tensor.dtype) != (form.shape, form.dtype):

@@ -11,7 +11,8 @@ from curvgan._compiler.codegen.cpp.values import Buffer, Formula, Value, View, r
 
 _LEAST_BYTES = 1 << 18
 _MOST_OPERATIONS = 12
-_NEGLIGIBLE = 1 / 16  # of a value's size, such as one number for each channel
+# An operand of up to this fraction of a value's size costs little to keep, such as one number for each channel.
+_NEGLIGIBLE = 1 / 16
 
 
 class Recipe(NamedTuple):
@@ -19,7 +20,10 @@ class Recipe(NamedTuple):
     formula: Value
 
     def seen_as(self, view: View) -> Value | None:
-        """For a view of the same memory, if that only reorders the axes, or adds or drops some of size 1."""
+        """Return the formula for another view of the stored memory.
+
+        That view may only reorder the axes, or add or drop axes of size 1.
+        """
         axes = {own: axis for axis, own in enumerate(zip(self.stored.shape, self.stored.strides, strict=True))}
         wanted = list(zip(view.shape, view.strides, strict=True))
         if view.offset or any(own not in axes for own in wanted if own[0] > 1):
@@ -33,7 +37,7 @@ class Recipe(NamedTuple):
 
 
 def worth_recomputing(formulas: Mapping[View, Formula], needed_later: Iterable[Value]) -> dict[Buffer, Recipe]:
-    """Those of the stored ``formulas``, in their order, that read nothing large but one tensor that is kept anyway."""
+    """Choose, in order, the stored ``formulas`` whose only large operand is a tensor that is kept anyway."""
     kept: set[Buffer] = {view.buffer for value in needed_later for view in views_in(value)}
     chosen: dict[Buffer, Recipe] = {}
     for stored, own in formulas.items():

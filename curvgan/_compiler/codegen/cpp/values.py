@@ -21,15 +21,15 @@ FLOATS = torch.float32, torch.float64, torch.bfloat16
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
-    """That of the arithmetic. A bfloat16 result is rounded afterwards, as PyTorch rounds it."""
+    """Return the dtype in which arithmetic is done. A bfloat16 result is rounded afterwards, as PyTorch rounds it."""
     return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that is written once. It is a tensor with this ``form`` if it has one, and else lies in the arena."""
+    """Memory that is written once. With a ``form`` it is a tensor of its own, and without one it lies in the arena."""
 
-    size: int  # in bytes
+    size: int  # This is a size in bytes.
     form: "Form | None" = None
 
 
@@ -44,7 +44,7 @@ class Form(NamedTuple):
 
     @classmethod
     def ordered(cls, shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] = ()) -> "Form":
-        """Without gaps or repeats, and with the axes in the order of these strides. By default row-major."""
+        """Return a dense form whose axes lie in the order of the strides ``like``. By default it is row-major."""
         strides = [0] * len(shape)
         step = 1
         for axis in sorted(range(len(shape)), key=lambda axis: ((like[axis] or math.inf) if like else 0, -axis)):
@@ -83,7 +83,7 @@ class View(NamedTuple):
 
     @property
     def footprint(self) -> int:
-        """The count of distinct entries."""
+        """The number of distinct entries that the view covers."""
         return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
 
     @property
@@ -92,7 +92,7 @@ class View(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """C++ with ``{0}``, ``{1}`` for the operands, which all have this shape."""
+    """A C++ expression, with ``{0}``, ``{1}`` and so on for its operands, which all have this shape."""
 
     code: str
     shape: Sizes
@@ -104,7 +104,7 @@ Value = View | Formula
 
 
 def terms_of(value: Value) -> Iterator[Value]:
-    """Operands come before their users."""
+    """Yield every term of a value, with operands before their users."""
     if isinstance(value, Formula):
         for operand in value.operands:
             yield from terms_of(operand)
@@ -116,7 +116,7 @@ def views_in(value: Value) -> list[View]:
 
 
 def is_costly(value: Value) -> bool:
-    """Whether it takes one of the functions of ``functions.h``, whose names all end so."""
+    """Whether the value calls one of the functions in ``functions.h``, whose names all end in ``_of``."""
     return any(isinstance(term, Formula) and "_of(" in term.code for term in terms_of(value))
 
 
@@ -138,12 +138,15 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
         and value.code == "{0}"
         and (value.operands[0].dtype, value.dtype) == (dtype, working_type(dtype))
     ):
-        return value.operands[0]  # it was only widened
+        return value.operands[0]  # The value was only widened, so casting it back gives the original.
     return Formula("{0} != 0" if dtype == torch.bool else "{0}", value.shape, dtype, (value,))
 
 
 def viewed(value: Value, view: Callable[[Tensor], Tensor]) -> Value:
-    """PyTorch works out the new strides. It raises ``RuntimeError`` if some memory cannot be seen so."""
+    """Apply a view operation to a value.
+
+    PyTorch works out the new strides, and raises ``RuntimeError`` if an operand's memory allows no such view.
+    """
     shape = tuple(view(torch.empty(value.shape, device="meta")).shape)
     anywhere = torch.empty(2**56, dtype=torch.uint8, device="meta")
 
@@ -155,7 +158,7 @@ def viewed(value: Value, view: Callable[[Tensor], Tensor]) -> Value:
 
 
 def restrided(value: Value, shape: Sizes, change: Callable[[View], View]) -> Value:
-    """The same formula over other views, which have this shape."""
+    """Return the same formula over other views, which have this shape."""
     if isinstance(value, View):
         return change(value)
     return value._replace(shape=shape, operands=tuple(restrided(own, shape, change) for own in value.operands))

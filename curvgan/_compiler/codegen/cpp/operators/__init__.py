@@ -7,11 +7,11 @@ from curvgan._compiler.codegen.cpp.operators.formulas import Rule
 
 
 def _by_name(*tables: Mapping[str, Rule]) -> dict[str, Rule]:
-    """A table's key may list several operators."""
+    """Merge tables of rules. A table's key may list several operators, separated by spaces."""
     found = {name: rule for table in tables for names, rule in table.items() for name in names.split()}
     return {name if "::" in name else f"aten::{name}": rule for name, rule in found.items()}
 
 
-# Their operands may be formulas.
+# These rules accept formulas as operands, so their work fuses with what comes before.
 FUSING = _by_name(elementwise.RULES, norms.RULES, products.FUSING, reductions.RULES, resampling.RULES, windows.RULES)
 RULES = FUSING | _by_name(products.RULES)

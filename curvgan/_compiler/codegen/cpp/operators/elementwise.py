@@ -10,7 +10,8 @@ from curvgan._compiler.codegen.cpp.builder import Builder, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Operand, Rule, arithmetic, operands, step
 from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Formula, Value, constant, viewed
 
-# The numbers are the places of the schema's arguments. Each passes NaN on as PyTorch does.
+# A number in braces is the position of an argument in the operator's schema. Each formula passes NaN on as PyTorch
+# does.
 _ARITHMETIC = {
     "add.Tensor add.Scalar": "{0} + {2} * {1}",
     "sub.Tensor sub.Scalar": "{0} - {2} * {1}",
@@ -118,7 +119,7 @@ def _prelu_backward(out: Builder, forms: list[Form], grad: Value, x: Value, slop
 
 
 def _log_sigmoid(out: Builder, forms: list[Form], x: Value) -> list[Value]:
-    """The second result is what PyTorch's backward pass reads."""
+    """Return the value, and the buffer that PyTorch's backward pass reads."""
     return [
         arithmetic("log_sigmoid_of({0})", out, forms[0], x),
         arithmetic("exp_of(-larger({0}, -{0}))", out, forms[1], x),
@@ -160,7 +161,7 @@ def _logic(code: str, out: Builder, form: Form, *args: Value) -> Value:
 
 
 def _copy(place: int, out: Builder, form: Form, *args: Any) -> Value:
-    """Of a tensor, or of a number into every entry."""
+    """Copy the argument at ``place``. If it is a number, it fills every entry."""
     require(form.dtype in (*FLOATS, torch.bool, getattr(args[place], "dtype", None)))
     return operands(out, form.shape, form.dtype, [args[place]])[0]
 

@@ -1,4 +1,4 @@
-"""What rules are written with."""
+"""The helpers with which the operators' rules build formulas."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Formula, Value, c
 Rule = Callable[..., Value | Sequence[Value | None]]
 Operand = Value | float
 
-# C's functions of a double take one entry at a time. On a few, such as a batch's logits, that beats PyTorch's call.
+# C's functions of a double are not vectorised. On up to this many entries, such as a batch's logits, they still beat a
+# call of PyTorch.
 _FEW = 1024
 
 
@@ -30,7 +31,7 @@ def arithmetic(code: str, out: Builder, form: Form, *args: Operand) -> Formula:
 
 
 def step(code: str, out: Builder, first: Value, *others: Operand) -> Formula:
-    """Part of a rule. It has the shape that its operands broadcast to, and is not rounded to bfloat16."""
+    """Build an intermediate result of a rule. It has its operands' broadcast shape, and is not rounded to bfloat16."""
     shape = torch.broadcast_shapes(*(own.shape for own in (first, *others) if isinstance(own, Value)))
     return arithmetic(code, out, Form.ordered(shape, working_type(first.dtype)), first, *others)
 

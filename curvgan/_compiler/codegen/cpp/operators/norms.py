@@ -28,7 +28,7 @@ def _batch_norm_backward(
     is_training: bool,
     *_: object,
 ) -> list[Value]:
-    """The first derivative on batch statistics. ``speed/batch_norm.py`` has the formula."""
+    """Compute the first derivative in training mode. ``_rules/speed/batch_norm.py`` has the formula."""
     require(is_training and gamma is not None and x.dtype in FLOATS and g.dtype == x.dtype)
     require(gamma.dtype == mean.dtype == working_type(x.dtype))
     axes = [0, *range(2, len(x.shape))]

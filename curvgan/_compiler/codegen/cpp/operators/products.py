@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, by our kernels. Those have no bfloat16, and take its operands in float32."""
+"""Matrix products and convolutions by our kernels, which have no bfloat16 and take such operands in float32."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,9 @@ from curvgan._kernels.native import Library
 from curvgan._kernels.problem import Problem, problem_of
 from curvgan._text import shape
 
-_LARGE_PRODUCT = 4_000_000  # multiplications. A float32 one of this size has become a convolution, which is measured.
+# From this many multiplications on, an earlier pass has turned a float32 product into a convolution, whose kernel is
+# chosen by timing.
+_LARGE_PRODUCT = 4_000_000
 _LARGE_IN_A_BATCH = 1 << 26
 _THIN = 4
 
@@ -25,7 +27,7 @@ def _widened(value: Value) -> Value:
 
 
 def _contraction(out: Builder, form: Form, a: Value, b: Value) -> Value:
-    """Over the last axis of ``a`` and the first of ``b``, where a kernel for matrices would idle."""
+    """Sum over the last axis of ``a`` and the first of ``b`` in a loop, for shapes too thin for a matrix kernel."""
     left = viewed(a, lambda tensor: tensor[(..., *[None] * (len(b.shape) - 1))])
     return finished(out, out.summed(step("{0} * {1}", out, left, b), [len(a.shape) - 1]), form)
 
@@ -48,13 +50,15 @@ def _batch_of_products(out: Builder, form: Form, a: Value, b: Value) -> Value:
     library = Library("matrix", working_type(form.dtype))
     work = rows * depth * columns
     require(form.dtype in FLOATS and work < _LARGE_IN_A_BATCH and library.load())
-    if count > 1 and not any(view.strides[0] for view in views_in(b)):  # as a linear layer on a transposed input gives
+    # All products share one right matrix, as when a linear layer gets a transposed input.
+    if count > 1 and not any(view.strides[0] for view in views_in(b)):
         all_rows = out.reshaped(a, Form.ordered((1, count * rows, depth), a.dtype))
         shared = viewed(b, lambda tensor: tensor[:1])
         return out.reshaped(
             _batch_of_products(out, Form.ordered((1, count * rows, columns), form.dtype), all_rows, shared), form
         )
-    if columns <= _THIN < rows < depth:  # the kernel's vectors run along the columns
+    # The kernel's vectors run along the columns, so a thin result is computed transposed.
+    if columns <= _THIN < rows < depth:
         turned = [viewed(own, lambda tensor: tensor.mT) for own in (b, a)]
         result = _batch_of_products(out, Form.ordered((count, columns, rows), form.dtype), *turned)
         return viewed(result, lambda tensor: tensor.mT)
@@ -79,7 +83,7 @@ def _batch_of_products(out: Builder, form: Form, a: Value, b: Value) -> Value:
 def _affine(
     product: Rule, out: Builder, form: Form, bias: Value, a: Value, b: Value, beta: float, alpha: float
 ) -> Value:
-    require(beta != 0)  # which is to pass over NaN
+    require(beta != 0)  # With a beta of zero, PyTorch ignores NaN in the bias, which a multiplication would not.
     unrounded: Any = product(out, form._replace(dtype=working_type(form.dtype)), a, b)
     return arithmetic("{0} * {2} + {1} * {3}", out, form, unrounded, bias, alpha, beta)
 
@@ -102,7 +106,10 @@ def _convolution(
 
 
 def _operand(out: Builder, problem: Problem, place: int, given: Sequence[Value], dtype: torch.dtype) -> View:
-    """The large image, the small one or the weight. Those that are ``given`` get zeros for the channels they lack."""
+    """Return a kernel's operand at ``place``: the large image, the small image or the weight.
+
+    An input is padded with zeros for the channels that it lacks.
+    """
     sizes = (problem.large, problem.small, problem.weight)[place]
     is_weight = place == 2
     form = (Form.ordered if is_weight else Form.channels_last)(sizes, working_type(dtype))

@@ -1,4 +1,4 @@
-"""Sums, and the moments, lengths, softmaxes and losses that are made of them."""
+"""Sums, and the moments, norms, softmaxes and losses that are made of them."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from curvgan._compiler.codegen.cpp.builder import Builder, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule, finished, step
 from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Formula, Value, cast, viewed, working_type
 
-Axes = Sequence[int] | None  # none stands for all
+Axes = Sequence[int] | None  # None stands for all axes.
 
 _NO_REDUCTION = 0
-_MEAN = 1  # as the losses' schemas number them
+_MEAN = 1  # This is how the losses' schemas number their reductions.
 
 
 def axes_of(x: Value, axes: Axes) -> list[int]:
@@ -39,7 +39,7 @@ def _of_all(rule: Rule, out: Builder, form: Form, x: Value, *_: object) -> Value
 
 
 def _truth(count: str, verdict: str, out: Builder, form: Form, x: Value, axes: Axes | int = None, *_: object) -> Value:
-    """It counts the entries that are false, or those that are true."""
+    """Compute ``all`` or ``any``, by counting the entries that are false, or those that are true."""
     require(form.dtype == torch.bool and axes != [])
     entries = Formula(count, x.shape, torch.float32, (x,))
     total = out.summed(entries, axes_of(x, [axes] if isinstance(axes, int) else axes))
@@ -47,7 +47,7 @@ def _truth(count: str, verdict: str, out: Builder, form: Form, x: Value, axes: A
 
 
 def moments(out: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The variance and the mean. Sums in float64 leave a float32 tensor so many digits that one pass will do."""
+    """Return the variance and the mean. For float32, sums in float64 are so precise that one pass will do."""
     require(x.dtype in FLOATS)
     if x.dtype == torch.float64:
         mean = mean_over(out, x, axes)
@@ -95,7 +95,7 @@ def _below_the_largest(out: Builder, x: Value, axis: int) -> tuple[Value, list[i
 
 
 def _softmax(is_safe: bool, out: Builder, form: Form, x: Value, axis: int, *_: object) -> Value:
-    """The safe one gives zeros for a row that is masked throughout."""
+    """Compute a softmax. With ``is_safe``, a row that is masked throughout gives zeros and not NaN."""
     shifted, axes = _below_the_largest(out, cast(x, form.dtype), axis)
     shifted = step("{1} == {2} ? {2} : {0}", out, shifted, x, -math.inf) if is_safe else shifted
     powers = out.stored(step("exp_of({0})", out, shifted))

@@ -28,17 +28,17 @@ from curvgan._compiler.codegen.cpp.values import (
 )
 from curvgan._torch_internals.operators import schema_names
 
-_MOST_TAPS = 6  # of one pass over several axes
+_MOST_TAPS = 6  # A *tap* is one weighted source entry of a result. One pass over several axes takes at most this many.
 
 
 def _resampled(name: str, axes: int, out: Builder, form: Form, x: Value, *options: Any) -> Value:
-    """An image without a batch, or a signal, gets axes of size 1 in front."""
+    """Lower a resampling operator. An input without a batch axis first gets axes of size 1 in front."""
     require(form.dtype in FLOATS and x.dtype == form.dtype)
     dtype = working_type(form.dtype)
     operator = getattr(torch.ops.aten, name).default
 
     def on_images(images: Tensor) -> Tensor:
-        """An adjoint is also told the forward operator's input, or the shape of that."""
+        """Apply PyTorch's operator. An adjoint must also be told the forward operator's input, or its shape."""
         shape = [len(images), 1, *form.shape[-axes:]]
         names = schema_names(operator)
         given = [images.new_empty(shape) if isinstance(own, Value) else own for own in options]
@@ -55,7 +55,7 @@ def _resampled(name: str, axes: int, out: Builder, form: Form, x: Value, *option
 
 
 def _scale_of(taps: Sequence[Taps], places: Sequence[Tensor]) -> float:
-    """It declines unless each axis reads just these places, all with one weight."""
+    """Return the common weight of all taps. Decline unless each axis reads exactly these places, with one weight."""
     scale = 1.0
     for own, expected in zip(taps, places, strict=True):
         used = own.weights != 0
@@ -70,7 +70,7 @@ def _scaled(out: Builder, value: Value, scale: float) -> Value:
 
 
 def _by_tiles(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Value:
-    """Windows that lie side by side are a plain sum, which the loops around it can take in."""
+    """Lower windows that lie side by side as a plain sum, which can fuse with the loops around it."""
     sides = list(zip(form.shape[2:], x.shape[2:], strict=True))
     require(not any(large % small for small, large in sides))
     scale = _scale_of(taps, [torch.arange(large, device="cpu").view(small, -1) for small, large in sides])
@@ -90,7 +90,7 @@ def _by_repeats(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Val
 
 
 def _by_taps(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Value:
-    """With many taps, one axis after the other."""
+    """Lower any resampling as weighted sums. If there are many taps, the axes are taken one after the other."""
     by_axis = {axis: own.compacted() for axis, own in enumerate(taps, 2)}
     count = math.prod(own.places.shape[1] for own in by_axis.values())
     is_smooth = all(view.strides[1] <= 1 or view.shape[1] == 1 for view in views_in(x))
@@ -106,7 +106,7 @@ def _by_taps(out: Builder, form: Form, x: Value, taps: Sequence[Taps]) -> Value:
 
 
 def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: Origin) -> Routine:
-    """The indices ``o`` run over the result, and ``i`` over the source."""
+    """Write the C++ of the weighted sums. Its indices ``o`` run over the result, and ``i`` over the source."""
     kind = C_TYPES[working_type(target.dtype)]
     axes = range(len(target.shape))
     body = loops.Body(views := [target, *views_in(source)])
@@ -140,7 +140,7 @@ def _mixing(target: View, source: Value, taps: Mapping[int, Taps], origin: Origi
 
 
 def _max_pool_backward(out: Builder, form: Form, grad: Value, _x: Value, *options: Any) -> Value:
-    """Each gradient is added at the pixel that its index names."""
+    """Add each gradient at the pixel that the pooling's index names."""
     require(len(form.shape) == 4 and form.dtype in FLOATS)
     dtype = working_type(form.dtype)
     indices = options[-1]

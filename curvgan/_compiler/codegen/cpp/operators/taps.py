@@ -13,17 +13,17 @@ from torch import Tensor
 from curvgan._compiler.codegen.cpp.builder import Declined, require
 
 _PERIODS = 1, 2, 4, 8, 16, 32, 64
-_MOST_ENTRIES = 1 << 26  # of the trial images together
+_MOST_ENTRIES = 1 << 26  # The trial images together have at most this many entries.
 
 
 class Taps(NamedTuple):
-    """A row for each result along one axis, filled up with weights of zero."""
+    """The source entries that each result along one axis mixes, and their weights. Rows are filled up with zeros."""
 
     places: Tensor
     weights: Tensor
 
     def compacted(self) -> "Taps":
-        """With no more columns than the fullest row needs."""
+        """Return the same taps with no more columns than the fullest row needs."""
         order = (self.weights == 0).argsort(dim=1, stable=True)[:, : max(int(self.weights.count_nonzero(1).max()), 1)]
         places = self.places.gather(1, order)
         weights = self.weights.gather(1, order)
@@ -34,7 +34,11 @@ class Taps(NamedTuple):
 
 
 def taps_of(operator: Callable[[Tensor], Tensor], sides: Sequence[int], dtype: torch.dtype) -> list[Taps]:
-    """``operator`` takes a stack of images with these sides. It is declined unless the taps do what it does."""
+    """Find each axis's taps.
+
+    ``operator`` takes a stack of images with these sides. It is declined unless the taps reproduce it on a random
+    image.
+    """
     noise = torch.rand(1, *sides, dtype=dtype, device="cpu", generator=torch.Generator().manual_seed(0))
     expected = operator(noise)[0]
     flat = operator(torch.ones_like(noise))[0]
@@ -54,7 +58,10 @@ def taps_of(operator: Callable[[Tensor], Tensor], sides: Sequence[int], dtype: t
 
 
 def _along(operator: Callable[[Tensor], Tensor], like: Tensor, axis: int, anchor: Sequence[int], period: int) -> Taps:
-    """If each result meets a comb at one tooth only, that gives its weight, and a comb of rising teeth its place."""
+    """Read one axis's taps off two *combs*, which are images that are zero except at every ``period``-th entry.
+
+    If a result meets only one such tooth, a comb of ones gives its weight, and a comb of rising teeth gives its place.
+    """
     side = like.shape[1 + axis]
     places = torch.arange(side, device="cpu")
     offsets = torch.arange(min(period, side), device="cpu")[:, None]

@@ -16,7 +16,7 @@ Window = Callable[[Tensor], Tensor]
 
 
 def _laid_out_like(form: Form, parts: Sequence[Value]) -> Form:
-    """In the memory order of the largest operand that has one, so that images stay channels-last."""
+    """Give a form the memory order of the largest operand that has one, so that images stay channels-last."""
     views = [
         view for part in parts for view in views_in(part) if all(view.strides) and len(view.shape) == len(form.shape)
     ]
@@ -40,7 +40,10 @@ def _stacked(out: Builder, form: Form, parts: Sequence[Value], axis: int) -> Val
 
 
 def _overwritten(window: Any, out: Builder, form: Form, whole: Value, part: Value, *where: object) -> Value:
-    """PyTorch's own operator would copy all the memory that its operand lies in, which here is the arena."""
+    """Lower a scatter into a window.
+
+    PyTorch's own operator would copy its operand's whole storage, which is the arena.
+    """
     parts: list[tuple[Window, Value]] = [(Tensor.detach, whole), (lambda tensor: window(tensor, *where), part)]
     return out.assembled(_laid_out_like(form, [whole, part]), parts)
 
@@ -50,7 +53,7 @@ def _embedded(window: Any, out: Builder, form: Form, part: Value, _shape: object
 
 
 def padded(out: Builder, form: Form, x: Value, amounts: Sequence[int], number: float) -> Value:
-    """A negative amount cuts entries off."""
+    """Pad with a constant. A negative amount cuts entries off."""
     require(form.dtype in FLOATS)
     kept = [slice(None)] * len(x.shape)
     inside = [slice(None)] * len(x.shape)
@@ -88,7 +91,10 @@ def _rolled(out: Builder, form: Form, x: Value, shifts: Sequence[int], axes: Seq
 
 
 def _flipped(out: Builder, form: Form, x: Value, axes: Sequence[int]) -> Value:
-    """It is stored at once, since PyTorch works out the strides of views, and knows no negative ones."""
+    """Reverse some axes.
+
+    The result is stored at once, since PyTorch works out the strides of our views, and knows no negative ones.
+    """
     turned = {axis % max(len(x.shape), 1) for axis in axes}
 
     def backwards(view: View) -> View:
