@@ -199,8 +199,8 @@ def periods() -> Trainer:
         terms = []
         log = []
         for D in critics:
-            (on_real, _) = D(real)
-            (on_fake, _) = D(fake)
+            on_real, _ = D(real)
+            on_fake, _ = D(fake)
             terms.append(((on_real - 1) ** 2).mean() + (on_fake**2).mean() + slope_norms(on_real, real).mean())
             log.append(terms[-1].item())
         torch.stack(terms).sum().backward()

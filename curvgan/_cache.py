@@ -24,7 +24,7 @@ _DEPENDS_ON = {"library": None, "kernel": "_kernels", "statistics": "_scores"}
 
 @cache
 def _installation(kind: str, built_by: Compiler | None) -> bytes:
-    """Return a digest that changes with PyTorch, the compiler, the processor's kind, and the code that makes entries."""
+    """Return a digest that changes with PyTorch, the compiler, the processor's kind, and curvgan's own code."""
     folder = _DEPENDS_ON.get(kind, ".")
     files = [] if folder is None else (Path(__file__).parent / folder).rglob("*")
     sources = sorted(path for path in files if path.suffix in (".py", ".cpp", ".h"))

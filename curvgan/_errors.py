@@ -72,7 +72,7 @@ def warn(message: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, kind, stacklevel=level)
 
 

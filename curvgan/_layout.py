@@ -27,11 +27,11 @@ class Layout:
         self._sizes = {player: sum(p.numel() for p in parameters) for player, parameters in players.items()}
         self.dtype = self.parameters[0].dtype
         self.device = self.parameters[0].device
-        # Equal for two layouts that convert alike.
+        # Two layouts have the same form if they convert vectors in the same way.
         self.form = hashlib.sha256(repr((self._indices, self._shapes, self.dtype, self.device)).encode()).hexdigest()
 
     def without_parameters(self) -> "Layout":
-        """It converts alike, and keeps no parameter alive."""
+        """Return a layout that converts vectors in the same way but holds no reference to the parameters."""
         twin = copy.copy(self)
         twin.parameters = []
         return twin
@@ -49,7 +49,7 @@ class Layout:
         return torch.empty(self.size(players), dtype=self.dtype, device=self.device)
 
     def parts(self, vector: Tensor, players: Sequence[str] = ()) -> dict[str, Tensor]:
-        """Each player's stretch of a vector that holds these players, or all."""
+        """Return each player's part of a vector that holds these players, or all players by default."""
         players = players or self.players
         return dict(zip(players, vector.split_with_sizes([self._sizes[player] for player in players]), strict=True))
 
@@ -77,5 +77,5 @@ class Layout:
 
 
 def laid_out_as(parameter: Tensor, values: Tensor) -> Tensor:
-    """The values in the parameter's memory order."""
+    """Return the values with the same strides as the parameter."""
     return values if values.stride() == parameter.stride() else torch.empty_like(parameter).copy_(values)

@@ -1,4 +1,7 @@
-"""Large stretches of memory. Fresh pages cost about as much in faults as a convolution costs to fill them."""
+"""Reuses large blocks of memory.
+
+The page faults of fresh memory take about as long as the convolution that fills it.
+"""
 
 import ctypes
 import mmap
@@ -14,12 +17,12 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _MOST_MISSES = 256
-_REMEMBERED = 64  # busy spells, after which a pool shrinks
+_REMEMBERED = 64  # The pool shrinks once it has been too large for this many periods of use.
 
 
 @dataclass(eq=False)
 class Lease:
-    """A stretch of a pool. If the pool's block is too short for it, its memory is a tensor of its own."""
+    """A range of a pool's block. If the block is too short to hold it, ``memory`` is a separate tensor."""
 
     start: int
     end: int
@@ -27,9 +30,9 @@ class Lease:
 
 
 class Pool:
-    """One block that all compiled code takes its memory from. It goes when the last holder of this does.
+    """One block from which all compiled code takes its memory. It is freed when nothing refers to the pool any more.
 
-    It is as long as the most that has lately been in use at once, so a step that repeats touches no fresh page.
+    The block is as long as the most memory that was recently in use at once, so a repeated step touches no fresh page.
     """
 
     def __init__(self) -> None:
@@ -37,7 +40,7 @@ class Pool:
         self._leases: set[Lease] = set()
         self._block: Tensor | None = None
         self._misses = 0
-        self._reaches = deque([0], maxlen=_REMEMBERED)  # of each busy spell
+        self._reaches = deque([0], maxlen=_REMEMBERED)  # The highest offset that was used in each period of use.
 
     def take(self, size: int) -> Lease:
         with self._lock:
@@ -56,7 +59,7 @@ class Pool:
                 lease = Lease(start, end, self._block[start:end])
             else:
                 lease = Lease(start, end, _bytes(size))
-                self._misses = self._misses + 1
+                self._misses += 1
             self._leases.add(lease)
             return lease
 
@@ -70,7 +73,10 @@ class Pool:
             self._reaches = deque([0], maxlen=_REMEMBERED)
 
     def _fit_block(self) -> None:
-        """Between busy spells, or the new block would lie beside the leases that it is to replace."""
+        """Resize the block to what was recently needed.
+
+        This happens between periods of use, so that the old and the new block are not both alive.
+        """
         self._misses = 0
         wanted = max(self._reaches)
         size = 0 if self._block is None else len(self._block)
@@ -92,12 +98,15 @@ def pool() -> Pool:
 
 
 def is_in_memory(tensor: Tensor) -> bool:
-    """Whether C++ can read its values. PyTorch has zeros without memory, and views whose sign is only noted."""
+    """Whether C++ can read the tensor's values.
+
+    PyTorch has zero tensors without memory, and views that are negated only by a flag.
+    """
     return bool(tensor.data_ptr()) and not tensor.is_neg()
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
-    """Advises the system, as NumPy does."""
+    """Ask the operating system to back the tensor with huge pages, as NumPy does for its arrays."""
     if tensor.nbytes > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         first = -(-tensor.data_ptr() // _HUGE_PAGE)
         last = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE

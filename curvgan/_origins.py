@@ -13,7 +13,7 @@ _NOT_THE_USERS = sys.stdlib_module_names | _LIBRARIES
 
 @lru_cache(4096)
 def is_users_file(module: str, file: str) -> bool:
-    """``module`` is the dotted name under which the file is imported."""
+    """Whether a file is the user's own. ``module`` is the dotted name under which it is imported."""
     if (package := module.partition(".")[0]) in _LIBRARIES:
         return False
     if (path := Path(file).resolve()).is_relative_to(_STANDARD_LIBRARY):
@@ -26,7 +26,7 @@ def is_users_file(module: str, file: str) -> bool:
 
 
 def is_users_module(name: str) -> bool:
-    """Code without a file, as in a notebook, is the user's too."""
+    """Whether a module is the user's own. Code without a file, as in a notebook, counts as the user's."""
     file = getattr(sys.modules.get(name), "__file__", None)
     if file is None:
         return name.partition(".")[0] not in _NOT_THE_USERS

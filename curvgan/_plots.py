@@ -18,7 +18,7 @@ from curvgan._errors import CurvganError
 _GRID_COLUMNS = 8
 _LEAST_TILE = 64
 _MOST_PANELS = 12
-MOST_PLOTTED = 2000  # steps in a curve
+MOST_PLOTTED = 2000  # A curve shows at most this many steps.
 
 
 class Plot(Figure):
@@ -43,7 +43,9 @@ def figure(rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (6, 4
 
 
 def plain(text: str) -> str:
-    """Matplotlib typesets between dollar signs, and leaves a label that starts with an underscore out of a legend."""
+    """Escape a label. Matplotlib typesets text between dollar signs, and hides legend labels that start with an
+    underscore.
+    """
     return "\u200a" * text.startswith("_") + text.replace("$", r"\$")
 
 
@@ -61,7 +63,8 @@ def _as_array(samples: Any) -> np.ndarray:
             "Setup's sample must return a tensor of images (count, 1 to 4, height, width) or points (count, 2)."
         )
     values = samples.detach().float().cpu().nan_to_num().numpy()
-    if values.ndim == 4 and values.shape[1] in (2, 4):  # these are no colours, so they stand side by side in grey
+    # Two or four channels are not colours, so they are drawn side by side in grey.
+    if values.ndim == 4 and values.shape[1] in (2, 4):
         values = np.concatenate(list(values.swapaxes(0, 1)), 2)
     return values[:, None] if values.ndim == 3 else values
 
@@ -86,7 +89,7 @@ def picture_of(samples: Any) -> Image.Image:
 
 
 def figure_of(samples: Tensor) -> Plot:
-    """The same picture as a figure."""
+    """Draw the picture of ``picture_of`` as a Matplotlib figure."""
     plot, axes = figure(size=(4, 4))
     if (values := _as_array(samples)).ndim == 2:
         axes.scatter(*values.T, s=3, alpha=0.4, linewidths=0)
@@ -98,12 +101,15 @@ def figure_of(samples: Tensor) -> Plot:
 
 
 def thinned(records: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
-    """The stride is odd, or a penalty on every sixteenth step would be in all or none of them."""
+    """Keep every n-th record.
+
+    An odd n keeps a lazy penalty, as on every 16th step, from being in all kept records or none.
+    """
     return records[:: len(records) // MOST_PLOTTED // 2 * 2 + 1]
 
 
 def loss_curves(records: Sequence[Mapping[str, Any]]) -> Plot:
-    """Each number of the loss's ``aux`` has a scale of its own, so it gets a panel of its own."""
+    """Plot the losses and the gradient norms. Each entry of ``aux`` has its own scale, so it gets its own panel."""
 
     def names(key: str) -> list[str]:
         return list(dict.fromkeys(name for record in records for name in record.get(key, ())))

@@ -13,6 +13,6 @@ def dtype_on(device: torch.device, name: str) -> torch.dtype:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float64 or complex128. It stays on its device if that has them, and else moves to the host."""
+    """Return the tensor in float64 or complex128. It moves to the CPU if its device lacks those dtypes."""
     tensor = tensor.cpu() if tensor.is_mps else tensor
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64))

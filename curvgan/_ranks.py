@@ -30,7 +30,8 @@ class Ranks:
         except Exception as error:
             failures[int(isinstance(error, NotFiniteError)), self.rank] = 1
             dist.all_reduce(failures)
-            if failures[0].any() and isinstance(error, NotFiniteError):  # or this rank alone would carry on
+            # Otherwise this rank alone would skip the step and carry on.
+            if failures[0].any() and isinstance(error, NotFiniteError):
                 raise _failed(failures[0]) from error
             raise
         dist.all_reduce(failures)

@@ -27,7 +27,7 @@ class Table(NamedTuple):
 
 
 Block = str | Table
-Record = Mapping[str, object]  # one row of a table, with its numbers unrounded
+Record = Mapping[str, object]  # One row of a table, with its numbers unrounded.
 
 
 class Report(ABC):
@@ -35,14 +35,22 @@ class Report(ABC):
     def _blocks(self, full: bool) -> Iterable[Block]: ...
 
     def text(self, *, full: bool = False, width: int | None = 80) -> str:
-        """The printed report. ``full`` leaves no row out, and a width of ``None`` is the terminal's."""
+        """Return the report as it is printed.
+
+        Args:
+            full: Include the rows that a long table would leave out.
+            width: The number of columns, or ``None`` for the terminal's width.
+
+        Example:
+            >>> text = curvgan.profile(game, real, z).text(full=True, width=120)
+        """
         return as_text(self._blocks(full), width)
 
     def __repr__(self) -> str:
         return self.text()
 
     def _plots(self) -> Iterable["Plot"]:
-        """Those that a notebook shows below the text."""
+        """Return the figures that a notebook shows below the text."""
         return ()
 
     def _repr_html_(self) -> str:
@@ -58,12 +66,22 @@ class TableReport(Report):
     def _records(self) -> Iterable[Record]: ...
 
     def to_csv(self, path: str | Path | None = None) -> str:
-        """The table as CSV, with every digit. With a ``path`` it is also written there."""
+        """Return the report's main table as CSV, with unrounded numbers.
+
+        Args:
+            path: A file to write it to as well.
+
+        Example:
+            >>> csv = curvgan.profile(game, real, z).to_csv("layers.csv")
+        """
         return as_csv(self._records(), path)
 
 
 def as_csv(records: Iterable[Record], path: str | Path | None = None) -> str:
-    """Text is quoted, and gets an apostrophe in front where a spreadsheet would take it for a formula."""
+    """Return records as CSV.
+
+    Text is quoted, and gets an apostrophe in front if a spreadsheet would run it as a formula.
+    """
     rows = list(records)
     buffer = io.StringIO()
     columns = list(dict.fromkeys(key for row in rows for key in row))
@@ -82,7 +100,7 @@ def _csv_cell(value: object) -> object:
 
 
 def as_text(blocks: Iterable[Block], width: int | None = None) -> str:
-    from rich.console import Console  # here, so that `import curvgan` stays light
+    from rich.console import Console  # This is imported here to keep `import curvgan` light.
 
     console = Console(width=width, markup=False, emoji=False, highlight=False, color_system=None, force_jupyter=False)
     with console.capture() as capture:
@@ -98,7 +116,7 @@ def _as_rich(table: Table) -> Any:
     result = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=0)
     for position, header in enumerate(table.headers):
         if position < table.labels:
-            result.add_column(header, overflow="fold")  # nothing is ever cut off
+            result.add_column(header, overflow="fold")  # A long name is wrapped, so that nothing is cut off.
         else:
             result.add_column(header, justify="right", no_wrap=True)
     for row in table.rows:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 _USUAL_NAMES = ("clang++",) if sys.platform == "darwin" else ("g++", "clang++", "c++")
 _FLAGS = (
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-w"),
-    "-ffp-contract=off",  # so that generated loops round as PyTorch's operators do
-    *("-fno-math-errno", "-fno-trapping-math"),  # or few loops would be vectorised
+    "-ffp-contract=off",  # Generated loops must round as PyTorch's operators do.
+    *("-fno-math-errno", "-fno-trapping-math"),  # Without these, few loops would be vectorised.
 )
-_SHOWN_LINES = 8  # of a failed compiler's output
+_SHOWN_LINES = 8  # An error shows this many lines of a failed compiler's output.
 
 
 class BuildError(RuntimeError):
@@ -29,10 +29,11 @@ class NoCompilerError(BuildError):
 
 
 class Compiler(NamedTuple):
-    """
+    """A C++ compiler.
+
     Attributes:
-        options: Those that ``CXX`` holds after the program.
-        version: All that it prints about itself.
+        options: The options that follow the program's name in ``CXX``.
+        version: Everything that ``--version`` prints.
     """
 
     program: str
@@ -50,7 +51,10 @@ class Compiler(NamedTuple):
         return [*_FLAGS, *own, *(() if names_a_processor else _this_processor())]
 
     def build(self, sources: Sequence[str], flags: Sequence[str], folder: Path) -> bytes:
-        """The shared library. No shell reads the command, so a path may hold any character."""
+        """Compile the sources and return the shared library.
+
+        No shell reads the command, so a path may hold any character.
+        """
         library = folder / "code.so"
         files = [folder / f"code{number}.cpp" for number in range(len(sources))]
         for file, source in zip(files, sources, strict=True):
@@ -68,12 +72,12 @@ class Compiler(NamedTuple):
 
 
 def builds_here() -> bool:
-    """Our C++ is written in GCC's vector types, which Microsoft's compiler lacks."""
+    """Whether this platform can build our C++. It uses GCC's vector types, which Microsoft's compiler lacks."""
     return sys.platform != "win32"
 
 
 def compiler() -> Compiler:
-    """The one that ``CXX`` names, or else the first of the usual ones that runs."""
+    """Return the compiler that ``CXX`` names, or else the first of the usual compilers that runs."""
     if not builds_here():
         raise NoCompilerError("curvgan's own C++ is not built on Windows.")
     wanted = os.environ.get("CXX", "").strip()
@@ -87,7 +91,10 @@ def compiler() -> Compiler:
 
 @cache
 def _compiler_called(command: str) -> Compiler | None:
-    """As in a Makefile, the command may hold options, or start with a wrapper such as ccache."""
+    """Return the compiler, or ``None`` if it does not run.
+
+    As in a Makefile, the command may hold options or start with a wrapper such as ccache.
+    """
     try:
         program, *options = [command] if shutil.which(command) else shlex.split(command)
         result = _run([program, *options, "--version"])
@@ -97,7 +104,10 @@ def _compiler_called(command: str) -> Compiler | None:
 
 
 def _this_processor() -> list[str]:
-    """Elsewhere than on x86 the kernels use 128-bit vectors, which the compiler's default target has."""
+    """Return the flags that target this processor.
+
+    Outside x86 none are needed, since the kernels then use 128-bit vectors.
+    """
     return ["-march=native"] if platform.machine().lower() in ("x86_64", "amd64") else []
 
 

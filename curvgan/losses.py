@@ -1,11 +1,8 @@
 """The usual GAN objectives on logits, and gradient penalties.
 
-Each objective takes the discriminator's logits for real and for fake samples, and returns what a ``Game`` expects::
-
-    Game({"G": G, "D": D}, lambda x, z: losses.hinge(D(x), D(G(z))))
-    Game({"G": G, "D": D}, lambda x, z: losses.minimax(D(x), D(G(z))), maximize="G")
-
-The zero-sum ones return the discriminator's loss, a scalar, and need ``maximize="G"``. The others return a dict.
+Each objective takes the discriminator's logits for real and for fake samples, and returns what a ``Game`` expects. A
+zero-sum objective returns the discriminator's loss, and its game needs ``maximize="G"``. The others return a dict with
+a loss for each player.
 """
 
 from collections.abc import Callable
@@ -31,42 +28,117 @@ __all__ = [
 
 
 def minimax(real: Tensor, fake: Tensor) -> Tensor:
-    """``-log sigmoid(real) - log(1 - sigmoid(fake))`` (Goodfellow et al. 2014). Zero-sum."""
+    """The original GAN objective, ``-log sigmoid(real) - log(1 - sigmoid(fake))`` (Goodfellow et al. 2014).
+
+    Args:
+        real: The discriminator's logits for real samples.
+        fake: Its logits for fake samples.
+
+    Returns:
+        The discriminator's loss in a zero-sum game.
+
+    Example:
+        >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.minimax(D(x), D(G(z))), maximize="G")
+    """
     return F.softplus(-real).mean() + F.softplus(fake).mean()
 
 
 def non_saturating(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
-    """As ``minimax`` for D, while G minimises ``-log sigmoid(fake)``."""
+    """The objective in which D minimises ``minimax``, and G minimises ``-log sigmoid(fake)``.
+
+    Args:
+        real: The discriminator's logits for real samples.
+        fake: Its logits for fake samples.
+
+    Returns:
+        The losses of ``"G"`` and ``"D"``.
+
+    Example:
+        >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.non_saturating(D(x), D(G(z))))
+    """
     return {"G": F.softplus(-fake).mean(), "D": minimax(real, fake)}
 
 
 def wasserstein(real: Tensor, fake: Tensor) -> Tensor:
-    """``fake - real`` (Arjovsky et al. 2017). Zero-sum."""
+    """The Wasserstein objective, ``fake - real`` (Arjovsky et al. 2017).
+
+    Args:
+        real: The critic's scores for real samples.
+        fake: Its scores for fake samples.
+
+    Returns:
+        The critic's loss in a zero-sum game.
+
+    Example:
+        >>> critic_loss = curvgan.losses.wasserstein(D(real), D(G(z)))
+    """
     return fake.mean() - real.mean()
 
 
 def hinge(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
-    """D minimises ``relu(1 - real) + relu(1 + fake)``, and G ``-fake`` (Lim and Ye 2017)."""
+    """The objective in which D minimises ``relu(1 - real) + relu(1 + fake)``, and G ``-fake`` (Lim and Ye 2017).
+
+    Args:
+        real: The discriminator's logits for real samples.
+        fake: Its logits for fake samples.
+
+    Returns:
+        The losses of ``"G"`` and ``"D"``.
+
+    Example:
+        >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.hinge(D(x), D(G(z))))
+    """
     return {"G": -fake.mean(), "D": F.relu(1 - real).mean() + F.relu(1 + fake).mean()}
 
 
 def least_squares(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
-    """Half the squared distance from 1 for real and 0 for fake, while G aims at 1 (Mao et al. 2017)."""
+    """The objective of half squared errors, in which D aims at 1 for real and 0 for fake, and G at 1 (Mao et al. 2017).
+
+    Args:
+        real: The discriminator's outputs for real samples.
+        fake: Its outputs for fake samples.
+
+    Returns:
+        The losses of ``"G"`` and ``"D"``.
+
+    Example:
+        >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.least_squares(D(x), D(G(z))))
+    """
     return {"G": (fake - 1).square().mean() / 2, "D": ((real - 1).square().mean() + fake.square().mean()) / 2}
 
 
 def relativistic(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
-    """With ``t = real - fake`` by pairs, D minimises ``softplus(-t)`` and G ``softplus(t)`` (Huang et al. 2024)."""
+    """The objective in which D minimises ``softplus(fake - real)``, and G ``softplus(real - fake)`` (Huang et al.
+    2024).
+
+    Args:
+        real: The discriminator's logits for real samples.
+        fake: Its logits for as many fake samples, which are paired with the real ones in order.
+
+    Returns:
+        The losses of ``"G"`` and ``"D"``.
+
+    Example:
+        >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.relativistic(D(x), D(G(z))))
+    """
     if real.shape != fake.shape:
         raise CurvganError(f"real has shape {tuple(real.shape)} and fake {tuple(fake.shape)}. Give both one shape.")
     return {"G": F.softplus(real - fake).mean(), "D": F.softplus(fake - real).mean()}
 
 
 class Wager:
-    """The mean of ``bet(*batch) * residual(*batch)``: the zero-sum loss of a competitive physics-informed network.
+    """The zero-sum loss of a competitive physics-informed network: the mean of ``bet(*batch) * residual(*batch)``.
 
-    Both modules give one number for each row of the batch, from that row alone. Where they are the two players,
-    ``CGD`` and ``ACGD`` take their exact step by one dense solve, with as many unknowns as rows.
+    If the two modules are the game's players, ``CGD`` and ``ACGD`` compute their exact step with one dense solve, which
+    has an unknown for each row of the batch.
+
+    Args:
+        residual: A module that returns one residual for each row of the batch, computed from that row alone.
+        bet: A module that returns one bet for each row, in the same way.
+
+    Example:
+        >>> G, D = curvgan.models.poisson(width=8)
+        >>> game = curvgan.Game({"G": G, "D": D}, curvgan.losses.Wager(G, D), maximize="D")
     """
 
     def __init__(self, residual: nn.Module, bet: nn.Module) -> None:
@@ -85,27 +157,51 @@ class Wager:
 
 
 def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: Any, **keywords: Any) -> Tensor:
-    """Half the mean squared norm of D's gradient at the real samples (Mescheder et al. 2018). Weight it yourself.
+    """The R1 penalty: half the mean squared norm of D's gradient at real samples (Mescheder et al. 2018).
 
-    At fake samples it is the R2 penalty. Further arguments go to ``D`` after the samples.
+    Args:
+        D: The discriminator.
+        real: The real samples. Passing fake samples instead gives the R2 penalty.
+        *labels: Further arguments of ``D``.
+        **keywords: Keyword arguments of ``D``.
+
+    Returns:
+        The penalty, without a weight.
+
+    Example:
+        >>> critic_loss = loss(real, z) + 10 * curvgan.losses.r1_penalty(D, real)
     """
-    return _slopes(lambda x: D(x, *labels, **keywords), real).square().sum(1).mean() / 2
+    return _input_gradients(lambda x: D(x, *labels, **keywords), real).square().sum(1).mean() / 2
 
 
 def wgan_gp_penalty(D: Callable[..., Tensor], real: Tensor, fake: Tensor, *labels: Any, **keywords: Any) -> Tensor:
-    """The mean of ``(|gradient of D| - 1)^2`` at random points between the samples (Gulrajani et al. 2017).
+    """The mean of ``(|gradient of D| - 1)^2`` at random points between real and fake samples (Gulrajani et al. 2017).
 
-    The points stay attached to the generator, as the game's Jacobian needs. The usual weight is 10. Further
-    arguments go to ``D`` after the samples.
+    Args:
+        D: The critic.
+        real: The real samples.
+        fake: As many fake samples. They are not detached, since the game's Jacobian needs their dependence on G.
+        *labels: Further arguments of ``D``.
+        **keywords: Keyword arguments of ``D``.
+
+    Returns:
+        The penalty, without a weight. The usual weight is 10.
+
+    Example:
+        >>> penalty = 10 * curvgan.losses.wgan_gp_penalty(D, real, G(z))
     """
     if real.shape != fake.shape:
         raise CurvganError(f"real has shape {tuple(real.shape)} and fake {tuple(fake.shape)}. Give both one shape.")
     share = torch.rand(len(real), *[1] * (real.dim() - 1), dtype=real.dtype, device=real.device)
-    return (_slopes(lambda x: D(x, *labels, **keywords), real + share * (fake - real)).norm(dim=1) - 1).square().mean()
+    return (
+        (_input_gradients(lambda x: D(x, *labels, **keywords), real + share * (fake - real)).norm(dim=1) - 1)
+        .square()
+        .mean()
+    )
 
 
 @torch.enable_grad()
-def _slopes(D: Callable[[Tensor], Tensor], samples: Tensor) -> Tensor:
+def _input_gradients(D: Callable[[Tensor], Tensor], samples: Tensor) -> Tensor:
     samples = samples if samples.requires_grad else samples.detach().requires_grad_()
-    (slopes,) = torch.autograd.grad(D(samples).sum(), samples, create_graph=True)
-    return slopes.reshape(len(samples), -1)
+    (gradients,) = torch.autograd.grad(D(samples).sum(), samples, create_graph=True)
+    return gradients.reshape(len(samples), -1)

@@ -1,4 +1,4 @@
-"""Stopwatch, memory gauge and a record of the machine."""
+"""Measures time, memory and error, and describes the machine."""
 
 import gc
 import os
@@ -23,7 +23,18 @@ Result = TypeVar("Result")
 
 
 def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
-    """The result of ``work`` and its wall time in milliseconds, with the device idle at both ends."""
+    """Time one call, waiting for the device before and after it.
+
+    Args:
+        work: A function without arguments.
+        device: The device that it runs on.
+
+    Returns:
+        The function's result, and its wall time in milliseconds.
+
+    Example:
+        >>> fake, ms = curvgan.measure.timed(lambda: G(z), z.device)
+    """
     synchronize: Any = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
     synchronize(device)
     start = time.perf_counter()
@@ -40,7 +51,21 @@ def interleaved(
     warmup: int = 1,
     tick: Callable[[], None] = lambda: None,
 ) -> dict[Key, float]:
-    """Median milliseconds. Contestants take turns, so that a drift in the machine's speed hits all alike."""
+    """Time several functions in turns, so that a drift in the machine's speed affects all of them alike.
+
+    Args:
+        contestants: Functions without arguments, by name.
+        device: The device that they run on.
+        rounds: The number of timed calls of each.
+        warmup: The number of untimed calls of each before those.
+        tick: Called after every call, as for a progress bar.
+
+    Returns:
+        The median milliseconds of each function.
+
+    Example:
+        >>> ms = curvgan.measure.interleaved({"G": lambda: G(z), "D": lambda: D(real)}, z.device, rounds=5)
+    """
     times: dict[Key, list[float]] = {key: [] for key in contestants}
     for _ in range(warmup + rounds):
         for key, work in contestants.items():
@@ -50,9 +75,19 @@ def interleaved(
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most memory that PyTorch's allocator holds during ``work``, above what it held before.
+    """Measure the peak memory of one call.
 
-    The block that compiled code keeps between steps is freed first, so that it counts.
+    The block that compiled code keeps between steps is freed first, so that it is counted.
+
+    Args:
+        work: A function without arguments.
+        device: The device that it runs on.
+
+    Returns:
+        The most bytes that PyTorch's allocator holds during the call, above what it held before.
+
+    Example:
+        >>> peak = curvgan.measure.peak_bytes(lambda: loss(real, z).backward(), z.device)
     """
     gc.collect()
     pool().clear()
@@ -67,6 +102,18 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
+    """Describe the machine, for storing beside a measurement.
+
+    Args:
+        device: The device that was measured.
+
+    Returns:
+        The hardware, the numbers of cores and threads, and the versions of PyTorch and Python.
+
+    Example:
+        >>> curvgan.measure.environment(torch.device("cpu"))["device"]
+        'cpu'
+    """
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "device": str(device),
@@ -85,7 +132,19 @@ def _processor() -> str:
 
 
 def relative_error(value: Tensor, reference: Tensor) -> float:
-    """The distance over the reference's norm, or the plain distance from a reference of zero."""
+    """Compare a tensor with a reference, in float64.
+
+    Args:
+        value: The tensor to check.
+        reference: The right values.
+
+    Returns:
+        ``|value - reference| / |reference|``, or ``|value|`` if the reference is zero.
+
+    Example:
+        >>> curvgan.measure.relative_error(torch.tensor([3.0]), torch.tensor([2.0]))
+        0.5
+    """
     value, reference = (tensor.detach().cpu().double() for tensor in (value, reference))
     distance, size = (float(tensor.norm()) for tensor in (value - reference, reference))
     return distance / size if size else distance

@@ -73,7 +73,7 @@ def run(job: tuple[str, float, float, int, int]) -> dict[str, Any]:
             start = time.perf_counter()
             step(used / seconds)
             used = used + time.perf_counter() - start
-            steps = steps + 1
+            steps += 1
         curve.append((used, G.error()))
     return {"method": method, "setting": setting, "steps": steps, "error": curve[-1][1], "curve": curve}
 

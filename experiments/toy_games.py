@@ -61,7 +61,7 @@ def covariance(job: tuple[float, str, int]) -> float | None:
     rate, method, steps = job
     torch.manual_seed(0)
     U = torch.randn(20, 20).double()
-    (R, noise) = torch.rand(2, 20, 20).double() - 0.5
+    R, noise = torch.rand(2, 20, 20).double() - 0.5
     W = (R @ R.T).requires_grad_()
     V = (U + noise).requires_grad_()
     game = curvgan.Game({"W": W, "V": V}, lambda: (W * (V @ V.T - U @ U.T)).sum(), maximize="V")

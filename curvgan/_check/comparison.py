@@ -74,7 +74,7 @@ class Comparison:
         They are plain PyTorch's, except where a cure rightly differs from those. There, only the finite differences of
         the loss judge the gradient.
         """
-        (loss, gradient) = self._plain[player]
+        loss, gradient = self._plain[player]
         ours = self._ours[player]
         if not loss.isfinite() or Kind.SATURATED in cured:
             cause = cured.get(Kind.SATURATED) or cured.get(Kind.ZERO_ROOT) or "an operator that curvgan cures"
@@ -109,7 +109,7 @@ class Comparison:
         return [BlockCheck(*pair, pair not in empty, bool(self._references[pair].isfinite().all())) for pair in pairs]
 
     def _take_slopes(self, point: Point) -> dict[str, list[_Slope]]:
-        """Difference each loss along its gradient, along that gradient's gap to the plain one, and along a random line."""
+        """Difference each loss along its gradient, along its gap to the plain gradient, and along a random line."""
         slopes: dict[str, list[_Slope]] = {}
         for player, (loss, gradient) in self._ours.items():
             assert gradient is not None

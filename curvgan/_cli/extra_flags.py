@@ -16,7 +16,7 @@ def typed_names(words: Sequence[str]) -> frozenset[str]:
 
 
 def parse(words: Sequence[str], declared: Sequence[inspect.Parameter], known: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the value of each parameter that a flag can set: from ``words``, or else ``known``, or else its default."""
+    """Return the value of each parameter that a flag can set: from ``words``, else ``known``, else its default."""
     fields = []
     for parameter in {parameter.name: with_paths_as_text(parameter) for parameter in declared}.values():
         if (kind := flag_type(parameter)) is not None:

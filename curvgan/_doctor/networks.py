@@ -54,7 +54,7 @@ class Networks:
             torch.get_device_module(self.device).set_rng_state(state, self.device)
 
     def take_masks_from(self, other: "Networks") -> None:
-        """Make each dropout here use the mask of the same call in ``other``, whose device draws other random numbers."""
+        """Make each dropout here use the mask of the same call in ``other``, whose device draws other numbers."""
         masks: list[Tensor] = []
         for own, theirs in zip(self.D, other.D, strict=True):
             if isinstance(own, nn.Dropout):
@@ -67,8 +67,8 @@ class Networks:
     def penalised(self, real: Tensor, fake: Tensor) -> Tensor:
         real = real.detach().requires_grad_()
         scores = self.D(real)
-        (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
-        return F.softplus(-scores).mean() + F.softplus(self.D(fake)).mean() + slope.square().sum() / len(real)
+        (gradient,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+        return F.softplus(-scores).mean() + F.softplus(self.D(fake)).mean() + gradient.square().sum() / len(real)
 
     def weights(self) -> Tensor:
         return flat(self.game.parameters()).detach()

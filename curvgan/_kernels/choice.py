@@ -74,7 +74,7 @@ def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     The strides are set outright, since the memory format is ambiguous beside a 1x1 map.
     """
     result = stock.solve(p, first, second)
-    (_, channels, height, width) = p.result
+    _, channels, height, width = p.result
     if p.direction == "to_weight" and first.is_cpu:
         return result.contiguous().as_strided(p.result, (channels * height * width, height * width, width, 1))
     return result.contiguous(memory_format=LAST).as_strided(

@@ -14,7 +14,7 @@ Direction = Literal["to_small", "to_large", "to_weight"]
 
 class Problem(NamedTuple):
     direction: Direction
-    large: tuple[int, ...]  # the three shapes
+    large: tuple[int, ...]  # The shapes of the large image, the small image and the weight.
     small: tuple[int, ...]
     weight: tuple[int, ...]
     stride: tuple[int, ...]
@@ -40,11 +40,11 @@ class Problem(NamedTuple):
 
     @property
     def place(self) -> int:
-        """Of the result among the large image, the small one and the weight."""
+        """The position of the result among the large image, the small image and the weight."""
         return ("to_large", "to_small", "to_weight").index(self.direction)
 
     def fields(self, strides: Sequence[Sequence[int]], threads: int) -> list[int]:
-        """Those of ``struct Problem`` in ``common.h``, from the strides of the three operands."""
+        """Return the fields of ``struct Problem`` in ``common.h``, given the strides of the three operands."""
         images = [
             field
             for sizes, channels, own in zip((self.large, self.small), self.group_channels, strides, strict=False)
@@ -58,7 +58,7 @@ class Problem(NamedTuple):
 def problem_of(
     x: Sequence[int], y: Sequence[int], weight: Sequence[int], geometry: Sequence[Any], *, for_weight: bool
 ) -> Problem:
-    """From the shapes and the trailing arguments of ``y = torch.convolution(x, weight, ...)``."""
+    """Describe ``y = torch.convolution(x, weight, ...)`` from its shapes and its trailing arguments."""
     stride, padding, dilation, transposed, _, groups = geometry
     direction: Direction = "to_weight" if for_weight else "to_large" if transposed else "to_small"
     large, small = (y, x) if transposed else (x, y)
@@ -72,7 +72,7 @@ def as_image(tensor: Tensor) -> Tensor:
 
 
 def in_the_plane(geometry: Any) -> list[Any]:
-    """A signal is an image of one row. ``geometry`` has an entry for each axis, as our rules give it."""
+    """Return the geometry of a 1-D convolution as that of a 2-D one on images of one row."""
     neutral = 1, 0, 1, None, 0, None
     return [[n, *g] if n is not None and len(g) == 1 else g for g, n in zip(geometry, neutral, strict=True)]
 

@@ -12,14 +12,15 @@ from curvgan import _cache
 from curvgan._kernels import native
 
 STOCK = "pytorch"
-# How far behind the best a kernel may be and still get each further turn. The first turn pays for fresh memory.
+# A kernel gets each further turn only while its time is within this factor of the best. The first turn is slow for
+# every kernel, because it touches fresh memory.
 _ALLOWED_LAGS = math.inf, math.inf, 2.5, 1.7, 1.4, 1.25, 1.15
 _HOUR = 3600
 _QUIET_LIFE = 30 * 24 * _HOUR
 _BUSY_LIFE = _HOUR
-_LEAST_SHARE = 0.9  # of the time that passes, which this thread gets on a quiet machine
-_MOST_SPREAD = 1.5  # between the winner's two best turns
-_INCUMBENT = 0.9  # a change of kernel changes the rounding, so it must gain more than the noise
+_LEAST_SHARE = 0.9  # On a quiet machine, this thread runs for at least this share of the elapsed time.
+_MOST_SPREAD = 1.5  # On a quiet machine, the winner's two best times differ by at most this factor.
+_INCUMBENT = 0.9  # Changing the kernel changes the rounding, so a new kernel must win by more than the timing noise.
 
 
 class Times(NamedTuple):
@@ -29,7 +30,7 @@ class Times(NamedTuple):
 
 class _Verdict(NamedTuple):
     name: str
-    expires: float  # as `time.time` counts
+    expires: float  # In the seconds of `time.time`.
 
 
 _expiries: ContextVar[list[float]] = ContextVar("expiries")
@@ -37,7 +38,10 @@ _expiries: ContextVar[list[float]] = ContextVar("expiries")
 
 @contextmanager
 def noting_expiries() -> Iterator[list[float]]:
-    """Those of all the winners that are asked for in this block. What is built on them lasts no longer."""
+    """Collect the expiry time of every winner that this block asks for.
+
+    Code built on those winners expires with them.
+    """
     token = _expiries.set(noted := list[float]())
     try:
         yield noted
@@ -46,7 +50,10 @@ def noting_expiries() -> Iterator[list[float]]:
 
 
 def winner(key: object, measure: Callable[[], Times], stock_margin: float) -> str:
-    """If another process finishes first, its answer holds."""
+    """Return the name of the fastest kernel, measuring only if needed.
+
+    If another process stores a winner first, that one is used.
+    """
     verdict = _stored(key)
     if verdict is None or verdict.expires <= time.time():
         own = _judged(measure(), verdict, stock_margin)
@@ -71,7 +78,7 @@ def _judged(times: Times, before: _Verdict | None, stock_margin: float) -> _Verd
 
 
 def timed(contestants: Mapping[str, Callable[[], object]]) -> Times:
-    """The least of a few turns each. Those that lag behind drop out one by one."""
+    """Time each kernel a few times and keep its best time. Kernels that lag behind get no further turns."""
     turns = {name: [math.inf] for name in contestants}
     _held = native.workspace()
     wall = time.perf_counter()

@@ -10,7 +10,7 @@ from curvgan._kernels.problem import Problem
 
 
 def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
-    """From the two operands that the problem gives, in the order large, small, weight."""
+    """Compute the problem's result from its other two operands, which come in the order large, small, weight."""
     if first.is_cpu and (product := _as_product(p, first, second)) is not None:
         return product
     first = _unambiguous(first)
@@ -32,10 +32,10 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _unambiguous(image: Tensor) -> Tensor:
-    """A channels-last tensor, with the usual stride also along each axis of size 1.
+    """Return a channels-last tensor with the usual stride along each axis of size 1 too.
 
-    A view from a batch to groups leaves another there. PyTorch then takes the tensor for row-major in one place and for
-    channels-last in the next, and the weight gradient of a grouped convolution comes out wrong.
+    A view from a batch to groups leaves another stride there. PyTorch then takes the tensor for row-major in one place
+    and for channels-last in the next, and the weight gradient of a grouped convolution comes out wrong.
     """
     _, channels, height, width = image.shape
     usual = height * width * channels, 1, width * channels, channels
@@ -44,7 +44,7 @@ def _unambiguous(image: Tensor) -> Tensor:
 
 
 def _as_product(p: Problem, first: Tensor, second: Tensor) -> Tensor | None:
-    """Where the kernel covers the whole large image."""
+    """Compute the convolution as one matrix product if its kernel covers the whole large image, or return ``None``."""
     if p.large[2:] != p.weight[2:] or any(p.padding) or p.groups > 1 or p.dilation != (1, 1):
         return None
     a = first.flatten(1)
@@ -53,9 +53,10 @@ def _as_product(p: Problem, first: Tensor, second: Tensor) -> Tensor | None:
 
 
 def is_thin(x: Tensor, weight: Tensor, *geometry: object) -> bool:
-    """Whether a transposed convolution is the one next to an image, which CPU libraries run at a tenth of their rate.
+    """Whether this is a transposed convolution to very few channels, as in a generator's last layer.
 
-    The geometry is its stride, padding, dilation, output padding and groups.
+    CPU libraries run those at a tenth of their usual rate. ``geometry`` is the stride, padding, dilation, output
+    padding and groups.
     """
     doubles = (weight.shape[2:], *geometry) == ((4, 4), (2, 2), (1, 1), (1, 1), (0, 0), 1)
     return doubles and weight.shape[1] <= 4 <= len(weight) // 4 and x.is_cpu
@@ -80,11 +81,11 @@ def thin_transposed(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def is_pointwise(image: Tensor, weight: Tensor, stride: Any, padding: Any, unreached: Any, groups: int) -> bool:
-    """Whether a kernel of one tap meets a row-major image on a CPU, whose libraries would first reorder it."""
+    """Whether this is a 1x1 convolution of a row-major image on a CPU, whose libraries would first reorder it."""
     is_plain = image.is_cpu and image.dtype == weight.dtype in (torch.float32, torch.float64) and groups == 1
     if not (is_plain and {*weight.shape[2:], *stride} == {1} and not any((*padding, *unreached))):
         return False
-    # With fewer pixels, a product for each sample is mostly the reading of the weight.
+    # With fewer pixels, a matrix product for each sample would spend most of its time reading the weight.
     return image.is_contiguous() and math.prod(image.shape[2:]) >= max(min(weight.shape[:2]) / 2, 2)
 
 
@@ -95,6 +96,6 @@ def pointwise(matrix: Tensor, image: Tensor) -> Tensor:
 
 
 def pointwise_weight(rows: Tensor, columns: Tensor) -> Tensor:
-    """From the images whose channels are the weight's first and second axis."""
+    """Return a 1x1 convolution's weight gradient from the images whose channels are its first and second axis."""
     products = torch.bmm(rows.flatten(2), columns.flatten(2).mT)
     return products.view(*products.shape, *[1] * (rows.dim() - 2)).sum(0)

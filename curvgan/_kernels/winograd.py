@@ -16,13 +16,14 @@ from curvgan._kernels.problem import Pair, Problem
 _POINTS = 0, 1, -1, 2, -0.5
 _LEAST_SAVING = 1.3
 _NEARLY_WIDE = 0.6
-_LEAST_WIDE_SAVING = 1.1  # that kernel also passes over the weight once, where the direct one does thrice
+# The wide kernel also reads the weight only once, where the direct kernel reads it three times.
+_LEAST_WIDE_SAVING = 1.1
 
-Scheme = tuple[Pair, ...]  # m and r of each axis
+Scheme = tuple[Pair, ...]  # The m and the r of F(m, r) along each axis.
 
 
 def schemes(problem: Problem) -> list[Scheme]:
-    """Those that save enough multiplications, the largest saving first."""
+    """Return the schemes that save enough multiplications, with the largest saving first."""
     taps = [-(-kernel // stride) for kernel, stride in zip(problem.weight[2:], problem.stride, strict=True)]
     if problem.dilation != (1, 1) or max(taps) > len(_POINTS):
         return []
@@ -43,13 +44,20 @@ def schemes(problem: Problem) -> list[Scheme]:
 
 
 def kernels(problem: Problem, scheme: Scheme) -> list[str]:
-    """One keeps the weight's spectrum whole, and the wide one those of the images. The smaller should be kept."""
+    """Return the names of the Winograd kernels that are worth timing.
+
+    ``winograd`` keeps the whole transformed weight in memory, and ``winograd_wide`` keeps the transformed images.
+    Keeping the smaller of the two is faster.
+    """
     share = _weight_share(problem, scheme)
     return ["winograd"] * (share < 1) + ["winograd_wide"] * (share >= _NEARLY_WIDE)
 
 
 def _weight_share(problem: Problem, scheme: Scheme) -> float:
-    """The size of the weight's spectrum over that of both images' together. The wide kernel takes no groups."""
+    """Return the transformed weight's size over that of both transformed images.
+
+    It is 0 with groups, which the wide kernel does not support.
+    """
     tiles = problem.small[0] * math.prod(-(-size // m) for size, (m, _) in zip(problem.small[2:], scheme, strict=True))
     depth = problem.large[1] * math.prod(problem.stride)
     filters = problem.small[1]

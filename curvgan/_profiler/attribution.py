@@ -31,7 +31,8 @@ STEP = Layer("(step)", "Python")
 ACCUMULATION = Layer("(gradient accumulation)", "autograd")
 FLAT_VECTORS = Layer("(flat vectors)", "curvgan")
 UNATTRIBUTED = Layer("(unattributed)", "unknown")
-_INSTRUMENT = Layer("(instrument)", "curvgan")  # its time is left out
+# The profiler's own time is recorded under this layer and left out of the results.
+_INSTRUMENT = Layer("(instrument)", "curvgan")
 
 
 class Clock:
@@ -55,7 +56,7 @@ class Clock:
 
 
 class Span(NamedTuple):
-    """A stretch of time. ``work`` is the piece of compiled code that took it, if any."""
+    """An interval of time. ``work`` is the piece of compiled code that ran in it, if there was one."""
 
     layer: Layer
     stage: Stage
@@ -65,7 +66,10 @@ class Span(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """``laps`` gets the compiled code that runs from here to the next change, each piece starting at zero."""
+    """A moment at which the current layer or pass changed.
+
+    ``laps`` collects the compiled code that runs until the next change.
+    """
 
     layer: Layer | None
     stage: Stage
@@ -74,11 +78,12 @@ class _Change(NamedTuple):
 
 
 class Attribution(LayerTracker):
-    """
+    """Records a timeline of which layer is running, in which pass.
+
     Args:
-        outside: The layer of the Python outside all modules.
-        shares: As for ``Stopwatch``. Compiled code runs under no function mode, so with this set, functions outside
-            the modules get no rows of their own.
+        outside: The layer that Python code outside all modules is counted under.
+        shares: As for ``Stopwatch``. Compiled code cannot run under a function mode, so when this is set, functions
+            that are called outside the modules get no rows of their own.
 
     Attributes:
         stage: The pass that is running.
@@ -108,7 +113,7 @@ class Attribution(LayerTracker):
             return loss()
 
     def backward(self, work: Callable[[], Any], spans: list[Span]) -> Any:
-        """The same for work that differentiates the loss."""
+        """Run work that differentiates the loss, and add its timeline to ``spans``."""
         with self._timeline(FLAT_VECTORS, spans):
             return work()
 
@@ -157,11 +162,12 @@ class Attribution(LayerTracker):
             return func(*args, **kwargs)
 
     def _on_backward(self, run: Callable[[], Any], outputs: Any, seeds: Any, _creates_graph: bool) -> Any:
-        if in_backward() or in_trace():  # the node that is running answers for a pass within its own
+        if in_backward() or in_trace():  # A backward pass inside another one is counted under the node that started it.
             return run()
         with self.inside(_INSTRUMENT), ExitStack() as hooks:
             nodes = nodes_behind(tensors_in(outputs))
-            for node in nodes_behind(tensors_in(seeds)):  # or the first node to get one would claim its history
+            # Otherwise, the first node that receives a seed would be charged with the seed's own history.
+            for node in nodes_behind(tensors_in(seeds)):
                 self._layer_of(node)
             for node in nodes:
                 layer = self._layer_of(node)
@@ -184,7 +190,10 @@ class Attribution(LayerTracker):
         return _notes_on(node)[self._key]
 
     def _maker_outside(self, node: Node) -> Layer:
-        """Beside compiled code, a node's name may be one of the compiler's, which would tell the user nothing."""
+        """Name the row of a node that was made outside all modules.
+
+        Beside compiled code, the node's name may be one of the compiler's, which would mean nothing to the user.
+        """
         return self._function(node.name()) if self._stopwatch.shares is None else self._outside
 
     def _enter_node(self, layer: Layer, received: Any) -> None:
@@ -193,7 +202,10 @@ class Attribution(LayerTracker):
         self._note_change()
 
     def _claim(self, gradients: Any) -> None:
-        """Label the nodes that a backward pass has just made. On another thread, their numbers would say nothing."""
+        """Assign the nodes that a backward pass has just made to the current layer.
+
+        Their numbers cannot tell the layer, since each thread numbers its nodes separately.
+        """
         for node in nodes_behind(tensors_in(gradients), lambda node: self._key not in _notes_on(node)):
             if self._key not in _notes_on(node) and node.next_functions:
                 _notes_on(node).update({self._key: self.current, self._made_in_backward: True})

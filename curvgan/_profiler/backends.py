@@ -64,7 +64,7 @@ def compare_backends(
 
     game = game.replace(distributed=False)
     with game.preserved():
-        game.linearize(*batch, backend="auto").close()  # a first call may initialise weights
+        game.linearize(*batch, backend="auto").close()  # A first call may initialise lazy weights.
         return [_Block(game, batch, row, column).compare(backends, rounds, tick) for row, column in blocks]
 
 
@@ -101,7 +101,8 @@ class _Block:
                 try:
                     if row.backend == "compiled":
                         row.compile_ms = timed(partial(self._once, row.backend), device)[1]
-                    row.peak_bytes = peak_bytes(partial(self._once, row.backend), device)  # also the warm-up
+                    # This call also serves as the warm-up.
+                    row.peak_bytes = peak_bytes(partial(self._once, row.backend), device)
                     point, row.setup_ms = timed(partial(self._set_up, row.backend), device)
                     product = partial(self._product, points.enter_context(point))
                     result = product()
@@ -123,14 +124,15 @@ class _Block:
 
     def _reference(self) -> tuple[str | None, Tensor | None]:
         try:
-            if self._vector.dtype == torch.float64:  # exact to rounding, which differences are not
+            # Autograd in float64 is exact up to rounding, and finite differences are not.
+            if self._vector.dtype == torch.float64:
                 return "autograd", self._once("autograd")
             return "finite-difference", self._once(FiniteDifference(dtype=torch.float64))
         except UnsupportedError:
             return None, None
 
     def _set_up(self, backend: BackendChoice) -> Linearization:
-        # So that every backend sees the same draws and buffers.
+        # Restoring the snapshot gives every backend the same random numbers and buffers.
         with Snapshot(self._game.members.modules, self._vector.device) as start:
             point = Point(self._game, partial(self._game.loss, *self._batch), backend, snapshot=start)
         point.prepare({self._row: [self._column]})

@@ -22,9 +22,14 @@ class KernelTime(NamedTuple):
     """All the calls of one kernel on one shape, in one step.
 
     Attributes:
-        kind: ``"kernel"`` for a product or a convolution of curvgan's, ``"loop"`` for generated code, or ``"pytorch"``.
-        flops: Those of a plain product or convolution, so Winograd's algorithm can exceed the machine's rate.
-        bytes: Read and written.
+        kind: ``"kernel"`` for one of curvgan's matrix products or convolutions, ``"loop"`` for a generated loop, or
+            ``"pytorch"`` for a PyTorch operator.
+        name: The operation and its shapes.
+        calls: How often it runs in a step.
+        ms: Its milliseconds in a step.
+        flops: The floating-point operations of a direct algorithm. Winograd's algorithm needs fewer, so its rate can
+            appear to exceed the machine's.
+        bytes: The bytes that it reads and writes.
     """
 
     kind: str
@@ -37,7 +42,20 @@ class KernelTime(NamedTuple):
 
 @dataclass(repr=False)
 class CompiledProfile(TableReport):
-    """The result of ``profile_compiled``. Print it, or read ``kernels``, which has the slowest first."""
+    """The result of ``profile_compiled``. Print it to see the slowest kernels and how near they are to the machine's
+    limits.
+
+    Attributes:
+        step_ms: The mean time of a step, in milliseconds.
+        kernels: A ``KernelTime`` for each kernel, with the slowest first.
+        machine: The processor's measured ``flops_per_second`` and ``bytes_per_second``.
+
+    Example:
+        >>> optimizer = curvgan.optim.CGD(game)
+        >>> optimizer.compile()
+        >>> report = curvgan.profile_compiled(lambda: optimizer.step(real, z))
+        >>> slowest = report.kernels[0]
+    """
 
     step_ms: float
     kernels: Sequence[KernelTime]
@@ -90,9 +108,17 @@ def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledP
     """Time each kernel of the code that curvgan has generated for a CPU, and compare its rate with the machine's.
 
     Args:
-        step: Does the work, such as ``lambda: optimizer.step(real, noise)``. It is really called, so it trains: first
-            until its code is compiled, and then ``steps`` more times.
-        steps: How many calls the times are the mean of.
+        step: A function without arguments that runs compiled code. Its effects are not undone, so it trains. It is
+            called until its code is compiled, and then ``steps`` more times.
+        steps: The number of calls that the times are averaged over.
+
+    Returns:
+        A report that prints as a table.
+
+    Example:
+        >>> optimizer = curvgan.optim.CGD(game)
+        >>> optimizer.compile()
+        >>> report = curvgan.profile_compiled(lambda: optimizer.step(real, z))
     """
     if not callable(step) or not isinstance(steps, int) or steps < 1:
         raise CurvganError(

@@ -20,20 +20,27 @@ def profile(
     backend: BackendChoice | Sequence[BackendChoice] | None = None,
     repeats: int = 3,
 ) -> Profile:
-    """Measure a step, or one of a game's products, layer by layer.
+    """Measure a training step, or one of a game's Hessian-vector products, layer by layer.
 
-    Weights, buffers, ``.grad``, optimizers and the random state stay as they are.
+    Weights, buffers, ``.grad``, optimizers and the random state are left as they were.
 
     Args:
-        game: A function, which is called as ``step(*batch)``; or a module, which gets a step with R1; or a ``Game``.
-        block: For a game, the row and the column player, or ``None`` for the whole Jacobian. A game without players
-            named G and D defaults to its first two.
-        backend: One, or several to see side by side. A game defaults to ``"autograd"``. A step is by default measured
-            as written and also compiled, which takes some seconds; ``"as written"`` leaves the second out.
-        repeats: Timed calls. Medians are reported.
+        game: What to measure. A function is called as ``step(*batch)``. A module is given a step with an R1 penalty.
+            For a ``Game``, one Hessian-vector product is measured.
+        *batch: The arguments of the function, the module or the game's loss.
+        block: For a game, the row player and the column player, or ``None`` for the whole Jacobian. A game without
+            players named G and D defaults to its first two players.
+        backend: One backend, or a list of them to see side by side. A game defaults to ``"autograd"``. By default a
+            step is measured both as written and compiled, which takes some seconds. Pass ``"as written"`` to skip
+            compiling.
+        repeats: The number of timed calls. The report gives their medians.
+
+    Returns:
+        A report that prints as tables, followed by the likely causes of slowness.
 
     Example:
-        ``print(curvgan.profile(critic_step, real, fake))``
+        >>> report = curvgan.profile(game, real, z, backend=["autograd", "fast"])
+        >>> slowest = report.to_dict()["layers"][0]["name"]
     """
     backends: list[Any] | None = None
     if backend is not None:

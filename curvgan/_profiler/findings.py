@@ -8,9 +8,9 @@ from curvgan._profiler.records import SWAPPED, Convolution, Finding, Machine, Ro
 from curvgan._text import shape
 
 NOTABLE_SHARE = 0.01
-SLOW_RATE = 1 / 3  # of the machine's own
-SWARM_KERNELS = 45  # in one call of a layer
-SLOW_SECOND_RATIO = 5  # the product's time over both earlier passes
+SLOW_RATE = 1 / 3  # A convolution is slow if it reaches less than this share of the machine's rate.
+SWARM_KERNELS = 45  # A layer has many small kernels if one call of it launches this many.
+SLOW_SECOND_RATIO = 5  # A second derivative is slow if it takes this many times as long as both earlier passes.
 LAUNCH_BOUND_SHARE = 0.5
 
 

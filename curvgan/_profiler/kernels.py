@@ -32,8 +32,8 @@ class TimedOperator:
     reads: Storages
     writes: Storages
     stage: Stage = Stage.FORWARD
-    stamps: tuple[Any, Any] | None = None  # None where the entry only links storages
-    parts: list[tuple[Storages, int, Convolution | None]] = field(default_factory=list)  # FLOPs, by result
+    stamps: tuple[Any, Any] | None = None  # This is None for an entry that only records which storages depend on which.
+    parts: list[tuple[Storages, int, Convolution | None]] = field(default_factory=list)  # The FLOPs of each result.
     start_ms: float = 0.0
     ms: float = 0.0
     flops: int = 0
@@ -44,10 +44,10 @@ class TimedOperator:
 def record(
     work: Callable[[], object], attribution: Attribution, clock: Clock, given: Iterable[Tensor], *, is_step: bool
 ) -> tuple[list[TimedOperator], Counter[Layer]]:
-    """The kernels of work under ``attribution``, and the bytes that each layer keeps, but for the ``given`` tensors.
+    """Run the work, and return its operators and the bytes that each layer keeps, not counting the ``given`` tensors.
 
-    A product is run for its result. A step is also run for whatever outlives it, and its Python may read any value of
-    its forward pass unseen, as ``numpy()`` does.
+    An operator is wasted if nothing uses its result. A product uses only what it returns. A step also uses whatever
+    outlives it, and any value of its forward pass, since Python can read those unnoticed, as ``numpy()`` does.
     """
     recorder = _Recorder(attribution, clock, _storages(given))
     attribution.after_node = recorder.after_node
@@ -99,7 +99,8 @@ class _Recorder:
         start = self._clock.stamp()
         result = op(*args, **kwargs)
         stamps = start, self._clock.stamp()
-        if op is aten.lift_fresh.default or "empty" in family(op):  # contents that no operator computed
+        # No operator computed the contents of these tensors.
+        if op is aten.lift_fresh.default or "empty" in family(op):
             self._known |= _storages(tensors_in(result))
             self._imported = True
         elif not is_alias(op):

@@ -1,4 +1,4 @@
-"""The yardsticks that findings compare against."""
+"""Measures what this machine can do, so that findings have something to compare against."""
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,11 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
 
 
 def measure_peaks() -> Peaks:
-    """The product is also tried as a convolution, since PyTorch's library for either may be slow on this processor."""
+    """Measure the CPU's peak rates.
+
+    The matrix product is also timed as a convolution, since PyTorch's library for either one may be slow on this
+    processor.
+    """
     cpu = torch.device("cpu")
     side = 1024
     a, b, result = torch.ones(3, side, side, dtype=torch.float32, device=cpu)

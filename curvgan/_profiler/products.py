@@ -59,7 +59,7 @@ class _Session:
         self._columns = [block[1]] if block else game.players
         self._pattern: Pattern = {block[0]: self._columns} if block else dict.fromkeys(game.players, game.players)
         self._layout = game.members.layout()
-        # The time does not depend on the values, and these take nothing from the random state.
+        # The time does not depend on the vector's values, and a constant vector leaves the random state alone.
         size = self._layout.size(self._columns)
         self._vector = self._layout.parameters[0].new_full((size,), size**-0.5)
 
@@ -104,7 +104,7 @@ class _Session:
         backward: list[Span] = []
         if shares is None:
             point = self._linearize(partial(attribution.forward, self._loss, forward))
-        else:  # compiled code runs only once the loss has returned
+        else:  # Compiled code runs only after the loss function has returned.
             with self._game.preserved():
                 point = attribution.forward(partial(Point, self._game, self._loss, self._backend), forward)
         with point:
@@ -123,7 +123,8 @@ class _Session:
 
         for kernel in launched:
             kernel.stage = Stage.SECOND_BACKWARD
-        # A penalty's own gradient is part of the loss. Compiled code also prepares the products while it is at it.
+        # The gradient inside a penalty counts as part of the forward pass. Compiled code also prepares the products
+        # during that pass.
         setup = [
             own._replace(stage=min(own.stage, Stage.FIRST_BACKWARD) if own.work else Stage.FORWARD) for own in forward
         ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-SWAPPED = "swapped"  # stock's weight term: batch and channels exchanged, and a gradient map as the kernel
+SWAPPED = "swapped"  # PyTorch computes this term with batch and channels exchanged, and with a gradient as the kernel.
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Row:
 class Finding:
     layer: str
     cause: str
-    share: float  # of the product's or the step's time
+    share: float  # The share of the product's or the step's time.
     evidence: str
     advice: str
 

@@ -24,7 +24,12 @@ _LEAST_GAIN = 1.05
 
 
 class Profile(TableReport):
-    """The result of ``curvgan.profile``. Print it, or leave it as the last value of a notebook cell."""
+    """The result of ``curvgan.profile``. Print it, or leave it as the last value of a notebook cell.
+
+    Example:
+        >>> report = curvgan.profile(game, real, z)
+        >>> report.save_chart("layers.png")
+    """
 
     _subject: Subject
     _block: tuple[str, str] | None = None
@@ -37,21 +42,43 @@ class Profile(TableReport):
         self._detailed = [run for run in runs if not run.totals_only]
 
     def to_dict(self) -> dict[str, Any]:
-        """The first backend's results, with those of any others under ``"compared"``."""
+        """Return the first backend's results as plain data, with those of any other backends under ``"compared"``.
+
+        Example:
+            >>> layers = curvgan.profile(game, real, z).to_dict()["layers"]
+        """
         first, *others = map(asdict, self._runs)
         block = self._block and list(self._block)
         return {"format_version": 1, "block": block, "machine": asdict(self._machine), **first, "compared": others}
 
     @abstractmethod
     def figure(self) -> "Plot":
-        """Each layer's time as a bar, in a Matplotlib figure."""
+        """Return a Matplotlib figure with a bar for each layer's time.
+
+        Example:
+            >>> figure = curvgan.profile(game, real, z).figure()
+        """
 
     def save_chart(self, path: str | Path) -> None:
-        """Save that figure. The suffix chooses the format."""
+        """Save the bar chart of ``figure``.
+
+        Args:
+            path: The file to write. Its suffix chooses the format.
+
+        Example:
+            >>> curvgan.profile(game, real, z).save_chart("layers.pdf")
+        """
         self.figure().savefig(path, dpi=110)
 
     def save_trace(self, path: str | Path) -> None:
-        """Write a timeline with layer names, for Perfetto."""
+        """Write a timeline with the layers' names, which Perfetto can open.
+
+        Args:
+            path: The JSON file to write.
+
+        Example:
+            >>> curvgan.profile(game, real, z).save_trace("trace.json")
+        """
         self._require_layers("trace")
         Path(path).write_text(json.dumps({"traceEvents": self._trace.events}), encoding="utf-8")
 
@@ -137,7 +164,7 @@ class StepProfile(Profile):
         self._advice = advice
 
     def to_dict(self) -> dict[str, Any]:
-        """Also has ``"compiled_speedup"``, which is ``None`` unless the step was timed both ways."""
+        """Return the results as plain data. ``"compiled_speedup"`` is ``None`` unless the step was timed both ways."""
         return super().to_dict() | {"compiled_speedup": self._speedup()}
 
     def figure(self) -> "Plot":
@@ -170,7 +197,7 @@ class StepProfile(Profile):
         return Table(headers, map(_layer, rows))
 
     def _drill_downs(self) -> int:
-        return _SHOWN_DRILL_DOWNS // 3  # a layer has the convolutions of three passes
+        return _SHOWN_DRILL_DOWNS // 3  # In a step, each layer has the convolutions of three passes.
 
 
 def _under(run: Measurement) -> str:

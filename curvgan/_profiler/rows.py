@@ -27,7 +27,10 @@ def fill_rows(
     setup: Sequence[Span] = (),
     kept: Mapping[Layer, int] | None = None,
 ) -> None:
-    """``timelines`` are those of the repeats, whose medians are taken. ``setup`` ran once, before them."""
+    """Add one row for each layer to ``run``.
+
+    There is a timeline for each repeat, and the rows hold their medians. ``setup`` ran once, before them.
+    """
     repeats = [_by_layer(spans) for spans in timelines]
     before = _by_layer(setup)
     launched_by = defaultdict(list)

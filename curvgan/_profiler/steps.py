@@ -41,8 +41,8 @@ class _Way:
     """One way to run the step.
 
     Attributes:
-        shares: Set where compiled code may run.
-        compilers: Those that were made for this profile.
+        shares: The table for ``Stopwatch``, or ``None`` if no compiled code can run.
+        compilers: The compilers that were made for this profile.
     """
 
     run: Measurement
@@ -71,13 +71,13 @@ class _Session:
         if isinstance(step, nn.Module):
             self._subject = f"One step of {type(step).__name__} with a penalty on its gradient"
         self._adds_backward = False
-        self._advice = ""  # how the step was compiled for this profile
+        self._advice = ""  # This says how the step was compiled for this profile.
         self._has_compiled_parts = self._watch_first_call()
         tensors = [own for own in (*self._surroundings.parameters, *tensors_in(batch)) if own.is_floating_point()]
         self._like = max(tensors, key=lambda own: not own.is_cpu, default=torch.zeros(()))
 
     def _watch_first_call(self) -> bool:
-        """Returns whether parts of the step are compiled."""
+        """Call the step once to learn what it touches, and return whether parts of it are compiled."""
         has_finished = False
 
         def note(run: Callable[[], Any], _outputs: Any, _seeds: Any, creates_graph: bool) -> Any:
@@ -113,7 +113,8 @@ class _Session:
                 if wanted or not ways or isinstance(error, Warning):
                     raise
                 ways[0].run.notes.append(f"The step could not be run with backend={name!r}: {first_line(error)}")
-        times = [[self._timed(way.call) for way in ways] for _ in range(repeats)]  # in turns, so a drift hits all alike
+        # The ways take turns, so that a drift in the machine's speed affects all of them alike.
+        times = [[self._timed(way.call) for way in ways] for _ in range(repeats)]
         machine = measure_machine(self._like.device, self._like.dtype)
         trace = Trace()
         for way, own in zip(ways, zip(*times, strict=True), strict=True):
@@ -131,7 +132,9 @@ class _Session:
         return self._compiled_way(run)
 
     def _compiled_way(self, run: Measurement) -> _Way:
-        """As the manual advises: a game's optimizers, or else the networks, or else the function itself."""
+        """Compile the step as the manual advises: its game optimizers if it has any, else its networks, else the
+        function itself.
+        """
         methods = self._surroundings.methods
         networks = {name: own for name, own in self._surroundings.roots().items() if list(own.parameters())}
         if not methods and not networks:
@@ -149,7 +152,10 @@ class _Session:
             compilers = [compiler_of(own) for own in methods or networks.values()]
 
         def with_compiled_parts(*batch: Any) -> Any:
-            """What compiling has set is taken back after each call, like all else."""
+            """Call the step with the compiled parts in place.
+
+            They are removed after each call, along with the step's other effects.
+            """
             for owner, attributes in zip(owners, compiled_attributes, strict=True):
                 vars(owner).update(attributes)
             return self._step(*batch)
@@ -224,5 +230,5 @@ def _with_a_penalty(module: nn.Module, *batch: Any) -> None:
         raise CurvganError(
             f"{type(module).__name__} returned nothing that can be differentiated. Pass a function that takes the step."
         )
-    slopes = torch.autograd.grad(outputs, sources, create_graph=True, materialize_grads=True)
-    torch.stack([*outputs, *(slope.square().sum() for slope in slopes)]).sum().backward()
+    gradients = torch.autograd.grad(outputs, sources, create_graph=True, materialize_grads=True)
+    torch.stack([*outputs, *(gradient.square().sum() for gradient in gradients)]).sum().backward()

@@ -33,9 +33,10 @@ class Surroundings:
     def __init__(self, step: Callable[..., object], batch: Sequence[object]) -> None:
         self._snapshot = Snapshot(device=torch.device("cpu"), whole=True)
         self._undos: list[Callable[[], object]] = []
-        self._variables: dict[int, str] = {}  # by a module's id, the variable that holds it
+        self._variables: dict[int, str] = {}  # The name of the variable that holds each module, by the module's id.
         self._called: dict[nn.Module, None] = {}
-        self._storages: set[StorageWeakRef | None] = set()  # those that are kept, or were made by the step
+        # The storages that are already saved, or that the step made itself.
+        self._storages: set[StorageWeakRef | None] = set()
         self._seen: dict[int, object] = {}
         self.methods: list[DirectionOptimizer] = []
         self.parameters: list[Tensor] = []
@@ -51,7 +52,7 @@ class Surroundings:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For one call, in which everything is kept just before its first change."""
+        """Watch one call, and save each thing just before the call first changes it."""
         with (
             on_each_module(self._on_module),
             register_optimizer_step_pre_hook(lambda optimizer, *_: self._keep_object(optimizer)),
@@ -104,11 +105,15 @@ class Surroundings:
                 self._keep_reachable({**found.members, "loss": found.loss})
             elif isinstance(found, Optimizer):
                 self._keep_optimizer(found)
-            elif hasattr(type(found), "state_dict") and hasattr(found, "__dict__"):  # a scheduler or a scaler
+            # This is a scheduler or a gradient scaler.
+            elif hasattr(type(found), "state_dict") and hasattr(found, "__dict__"):
                 self._snapshot.keep_entries(vars(found))
 
     def _keep_optimizer(self, optimizer: Optimizer) -> None:
-        """In place, since ``load_state_dict`` would put other tensors where the user may hold these."""
+        """Save an optimizer so that it is restored in place.
+
+        ``load_state_dict`` would replace tensors that the user may still hold.
+        """
         states = [state for state in optimizer.state.values() if isinstance(state, dict)]
         self._snapshot.keep_entries(vars(optimizer), optimizer.state, *states, *optimizer.param_groups)
         for tensor in tensors_in([states, optimizer.param_groups]):
@@ -117,7 +122,7 @@ class Surroundings:
         if isinstance(optimizer, DirectionOptimizer):
             self.methods.append(optimizer)
             self._keep_object(optimizer.game)
-        for value in list(vars(optimizer).values()):  # the optimizers that it wraps
+        for value in list(vars(optimizer).values()):  # An optimizer may wrap other optimizers.
             for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
                 if isinstance(inner, Optimizer):
                     self._keep_object(inner)
@@ -156,13 +161,14 @@ class Surroundings:
 
 
 def _keep_memory(tensor: Tensor) -> Callable[[], object]:
-    """All of its storage, since the step may go on to write through other views."""
+    """Save the tensor's whole storage, since the step may later write to it through other views."""
     memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     values = memory.clone()
     return lambda: memory.data.copy_(values)
 
 
 def _arguments_by_name(step: Callable[..., object], batch: Sequence[object]) -> dict[str, object]:
-    with suppress(TypeError, ValueError):  # it has no signature, or the call will say what does not fit
+    # The step has no signature, or else calling it will report which argument does not fit.
+    with suppress(TypeError, ValueError):
         return dict(inspect.signature(step).bind(*batch).arguments)
     return {"batch": batch}

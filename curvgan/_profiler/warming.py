@@ -9,9 +9,10 @@ MOST_WARMUPS = 8
 
 
 def warm_up(step: Callable[[], object], shares: Shares | None = None) -> bool:
-    """Until two calls in a row run the same code, since the call that verifies a plan runs it twice.
+    """Call the step until two calls in a row run the same code, and return whether any compiled code ran.
 
-    Returns whether any compiled code ran. ``shares`` is filled as by a ``Stopwatch``.
+    One call is not enough, since the call that verifies a plan runs its code twice. ``shares`` is filled as by a
+    ``Stopwatch``.
     """
     before = Counter[Work]()
     counts = Counter[Work]()

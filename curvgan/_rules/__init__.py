@@ -1,4 +1,8 @@
-"""The registry of rules. A speed rule makes a derivative cheaper, and a cure supplies one that PyTorch gets wrong."""
+"""The registry of rules. A rule replaces one PyTorch function while curvgan runs the user's code.
+
+A *speed rule* makes a derivative cheaper. A *cure* supplies a derivative that PyTorch lacks or gets wrong. *Stock*
+means PyTorch's own behaviour, without any rule.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +26,7 @@ def _joined(*tables: Rules) -> Rules:
     return {function: rule for table in tables for function, rule in table.items()}
 
 
-# Those that are plain tensor code. They alone apply under torch.func and dual numbers, whatever the backend.
+# These rules are plain tensor code. Only they apply under torch.func and dual numbers, whatever the backend.
 UNDER_TRANSFORMS = _joined(
     composed.RULES,
     indexing.SCATTERS,
@@ -40,17 +44,17 @@ SPEED = _joined(convolution.RULES, normalization.RULES)
 
 STOCK = _joined(CURES, normalization.STOCK_RULES)
 ADDED_LINE = _joined(CURES, SPEED, convolution.MEASURED_RULES, resampling.RULES, weight_norm.RULES)
-# On PyTorch's kernels, so that a run repeats bit for bit whatever was measured.
+# These rules use PyTorch's kernels, so that a run repeats bit for bit whichever kernels were timed as fastest.
 FAST = _joined(CURES, SPEED, gates.EAGER_RULES, resampling.RULES)
 REPLAYED = _joined(CURES, normalization.RULES, indexing.DENSE_RULES)
-# No cure, but only the convention that an embedding's padding row is a constant.
+# This table cures nothing. It only keeps the convention that an embedding's padding row is a constant.
 UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
-# For the compiler's eager runs. Without the gates' rule, a gradient is None exactly where a plain call's is.
+# The compiler's eager runs leave out the ReLU rule, so that a gradient is None exactly where a plain call gives None.
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
 _CURED = _joined(CURES, normalization.RULES)
 _POWERS = torch.pow, Tensor.pow, Tensor.__pow__
-# The other rules of a saturated sigmoid only carry its logits to these.
+# The other rules for a saturated sigmoid change no derivative. They only pass its logits on to these three functions.
 _CURING = _CURED.keys() - saturation.RULES.keys() | {torch.log, Tensor.log, F.binary_cross_entropy}
 
 
@@ -78,16 +82,21 @@ def added_line() -> Penalties:
 
 @contextmanager
 def fast_double_backward() -> Iterator[None]:
-    """Make whatever runs its forward pass in this block cheap to differentiate twice.
+    """Make everything whose forward pass runs in this block cheap to differentiate twice.
 
-    Differentiate with plain ``torch.autograd.grad`` or ``.backward()``, inside the block or after it::
+    Differentiate with plain ``torch.autograd.grad`` or ``.backward()``, inside the block or after it. The block also
+    corrects the second derivatives that PyTorch gets wrong. It applies only to the thread that enters it.
 
-        with curvgan.fast_double_backward():
-            scores = D(images)
-        (slope,) = torch.autograd.grad(scores.sum(), images, create_graph=True)
-        slope.square().sum().backward()
+    Returns:
+        A context manager, which also works as a decorator.
 
-    The block holds for the thread that enters it. It also works as a decorator.
+    Example:
+        >>> real = real.requires_grad_()
+        >>> with curvgan.fast_double_backward():
+        ...     scores = D(real)
+        >>> (gradient,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+        >>> penalty = gradient.square().sum()
+        >>> (penalty + scores.mean()).backward()
     """
     penalties = added_line()
     with (

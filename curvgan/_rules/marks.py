@@ -12,16 +12,16 @@ from curvgan._errors import UnsupportedError
 
 
 class Kind(Enum):
-    ZERO_ROOT = auto()  # a cure gave a derivative that a plain call lacks
-    SATURATED = auto()  # a cure also gave a value that a plain call loses
-    SINGULAR = auto()  # the likely cause, should a derivative turn out not finite
-    BROKEN = auto()  # a gradient that cannot be differentiated
+    ZERO_ROOT = auto()  # A cure supplied a derivative that plain PyTorch lacks.
+    SATURATED = auto()  # A cure also supplied a value that plain PyTorch loses to rounding.
+    SINGULAR = auto()  # This node is the likely cause if a derivative turns out not to be finite.
+    BROKEN = auto()  # This gradient cannot be differentiated.
 
 
 class Mark(NamedTuple):
     kind: Kind
     text: str
-    when: Tensor | bool  # a tensor is read only once the mark matters
+    when: Tensor | bool  # A tensor here is read only when the mark is needed.
 
 
 def mark(node: Any, kind: Kind, text: str, *, when: Tensor | bool = True) -> None:

@@ -1,4 +1,4 @@
-"""Watches the gradients that the user's code takes, since autograd drops terms of a penalty without a word."""
+"""Watches the gradients that the user's code takes, since autograd can silently drop terms of a penalty."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -30,7 +30,7 @@ _SUMS = frozenset({"add", "sub", "subtract", "radd", "rsub", "iadd", "isub", "st
 
 
 def custom_nodes(nodes: Iterable[Node | None]) -> list[Node]:
-    """Those of custom Functions other than ours."""
+    """Return the nodes of custom Functions that are not curvgan's."""
     custom: Any = (node for node in nodes if isinstance(node, BackwardCFunction))
     return [node for node in custom if not function_of(node).__module__.startswith("curvgan.")]
 
@@ -52,9 +52,10 @@ def why_not_twice(node: Node, name: str) -> str:
 
 
 def watch_backward(node: Any, name: str) -> None:
-    """Makes those of its results raise, when they are differentiated, whose derivative would be wrong.
+    """Make a node's gradients raise when they are differentiated, if their derivative would be wrong.
 
-    A backward is linear in what it receives, so a result that is cut off from that was computed outside autograd.
+    A backward is linear in the gradient that it receives. So a result that autograd cannot trace to that gradient was
+    computed outside autograd.
     """
     if node.metadata.setdefault(__name__, token := object()) is not token:
         return
@@ -92,16 +93,19 @@ def function_name(node: Node) -> str:
 
 
 class Penalties:
-    """A handler in front of ``inner``. With ``ahead``, nodes are watched as they come, for later gradients."""
+    """A handler that watches ``autograd.grad`` and passes every call on to ``inner``.
+
+    With ``ahead``, each node is watched as soon as it is made, for gradients that are taken after the handler has gone.
+    """
 
     def __init__(self, inner: Handler, name: Callable[[Node], str] = function_name, *, ahead: bool = False) -> None:
         self._inner = inner
         self._name = name
         self._ahead = ahead
-        # What was computed from a gradient that has no graph, with that gradient's size.
+        # The tensors that were computed from a gradient without a graph, each with that gradient's size.
         self._constants: Any = None
         self.adds_a_constant = False
-        self.freed: list[Node] = []  # the roots of graphs that such a gradient has freed
+        self.freed: list[Node] = []  # The outputs' nodes of each graph that such a gradient has freed.
 
     def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.autograd.grad:
@@ -139,14 +143,18 @@ class Penalties:
             for node in filter(matrices.is_tied, nodes):
                 matrices.refuse_second_derivative(node)
             return self._inner(torch.autograd.grad, args, kwargs)
-        slopes = self._inner(torch.autograd.grad, args, kwargs)
+        gradients = self._inner(torch.autograd.grad, args, kwargs)
         self.freed += [] if kwargs.get("retain_graph") else [t.grad_fn for t in outputs if t.grad_fn is not None]
         self._constants = self._constants or WeakTensorKeyDictionary()
-        self._constants.update({slope: slope.numel() for slope in tensors_in(slopes)})
-        return slopes
+        self._constants.update({gradient: gradient.numel() for gradient in tensors_in(gradients)})
+        return gradients
 
     def _follow(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
-        """A penalty reduces a gradient and is added. An adaptive weight multiplies; a perturbation keeps its size."""
+        """Follow a gradient without a graph through one call, to see whether it becomes a penalty.
+
+        A penalty reduces the gradient and is added to the loss. The legitimate uses differ: an adaptive weight is
+        multiplied in, and a perturbation keeps the gradient's size.
+        """
         sizes = [(self._constants[t], t.numel()) for t in inputs if t in self._constants]
         for result in results if sizes and name not in ("detach", "get") and "like" not in name else ():
             if not result.requires_grad:

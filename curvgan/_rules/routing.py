@@ -34,7 +34,10 @@ _EAGER = SharedSetting(compiler_stance, set_compiler_stance, "force_eager")
 
 
 class Routing:
-    """Handles differentiable calls on dense tensors. Checkpointed regions save through ``keep``, or else are rerun."""
+    """Sends differentiable calls on dense tensors to their rules.
+
+    A checkpointed region saves its tensors through ``keep``, or is recomputed if that is ``None``.
+    """
 
     def __init__(self, rules: Rules, under_transforms: Rules, keep: Hooks | None) -> None:
         self._rules = rules
@@ -73,7 +76,7 @@ class Routing:
 
 
 def call_rule(rule: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-    """Calls that the rule's signature does not fit are left to PyTorch."""
+    """Call a rule, or return ``NotImplemented`` if the arguments do not fit its signature."""
     if not kwargs:
         return rule(*args)
     names = _keywords(rule, len(args), *kwargs)
@@ -101,14 +104,17 @@ def _differentiable(tensors: list[Tensor]) -> bool:
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Neither a compiled module nor a fused TorchScript graph has a second derivative."""
+    """Turn ``torch.compile`` and TorchScript's fusion off in this block, since neither has a second derivative."""
     # No compiled module exists before Dynamo, a slow import, is loaded.
     with _EAGER.held() if "torch._dynamo" in sys.modules else nullcontext(), torch.jit.optimized_execution(False):
         yield
 
 
 class Replicas(ExitStack):
-    """``DataParallel``'s threads would have no rules. Launches do not wait, so one thread keeps all devices busy."""
+    """Runs the replicas of ``DataParallel`` in this thread, since its own threads would have no rules.
+
+    Kernel launches do not block, so one thread keeps all devices busy.
+    """
 
     def notice(self, module: nn.Module, *_: Any) -> None:
         if isinstance(module, nn.DataParallel) and "parallel_apply" not in vars(module):

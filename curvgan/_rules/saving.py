@@ -57,7 +57,10 @@ def _checkpoint_hooks() -> Hooks | None:
 
 
 class Box:
-    """One saved tensor. Saved-tensor hooks turn autograd's own check of its version off."""
+    """One saved tensor and its version.
+
+    Saved-tensor hooks turn autograd's own check for changes in place off, so this repeats it.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         with without_function_modes():

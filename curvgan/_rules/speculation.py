@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-# By thread; only forward passes read it. ``None`` stands for a cautious trace.
+# The assumptions of each thread's trace. Only forward passes read them. ``None`` stands for a trace that assumes
+# nothing.
 _assumptions: dict[int, list[Tensor] | None] = {}
 
 
@@ -27,7 +28,10 @@ def is_speculating() -> bool:
 
 @contextmanager
 def speculating(*, is_cautious: bool = False) -> Iterator[list[Tensor]]:
-    """Yields the conditions that the block took for granted. A cautious block takes none, and every long branch."""
+    """Yield the conditions that the block assumed.
+
+    A cautious block assumes nothing, and takes the general branch of every rule.
+    """
     assumed: list[Tensor] = []
     try:
         _assumptions[threading.get_ident()] = None if is_cautious else assumed

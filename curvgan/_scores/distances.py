@@ -13,17 +13,17 @@ _PARTS = 5
 
 
 class Gaussian(NamedTuple):
-    """Its covariance is ``root.T @ root``."""
+    """A Gaussian whose covariance is ``root.T @ root``."""
 
     mean: Tensor
     root: Tensor
 
 
 def frechet_distance(first: Gaussian, second: Gaussian) -> float:
-    """``|m1 - m2|^2 + tr(C1 + C2 - 2 (C1 C2)^(1/2))`` (Heusel et al. 2017).
+    """Return ``|m1 - m2|^2 + tr(C1 + C2 - 2 (C1 C2)^(1/2))`` (Heusel et al. 2017).
 
-    The trace of that root is the sum of the singular values of ``R1 R2^T``. Unlike a matrix root, those stay real and
-    accurate where a covariance is singular, as it is with fewer samples than features.
+    The trace of that matrix square root is the sum of the singular values of ``R1 R2^T``. Unlike the square root
+    itself, those stay real and accurate for a singular covariance, as with fewer samples than features.
     """
     overlap = torch.linalg.svdvals(first.root @ second.root.T).sum()
     spreads = first.root.square().sum() + second.root.square().sum()
@@ -38,7 +38,11 @@ class PairScores(NamedTuple):
 
 
 def pair_scores(real: Tensor, fake: Tensor) -> PairScores:
-    """KID's error comes from disjoint parts. A point lies among a cloud if it is within some member's radius."""
+    """Return the scores that look at pairs of samples.
+
+    KID's standard error is estimated from disjoint parts. For precision and recall, a point lies among a set if it is
+    nearer to some member than that member's third neighbour is.
+    """
     of_real = _within(real)
     of_fake = _within(fake)
     across = 0.0
@@ -65,7 +69,7 @@ class _Block(NamedTuple):
 
 
 def _blocks(first: Tensor, second: Tensor) -> Iterator[_Block]:
-    """One matrix product serves both the kernel and the distances."""
+    """Yield all pairs in blocks of rows. One matrix product gives both the kernel and the distances."""
     lengths = second.square().sum(1)
     for rows in first.split(_CHUNK):
         products = rows @ second.T

@@ -20,20 +20,28 @@ _MOST_CHANNELS = 4
 
 
 def score(samples: Samples, real: Samples, *, features: FeatureChoice = "random") -> Scores:
-    """The Fréchet distance, KID, precision and recall of any samples. Both sides are streamed to their ends.
+    """Compute the Fréchet distance, KID, precision and recall of samples against real data.
+
+    Both sides are read in batches to their ends, so memory does not grow with their size.
 
     Args:
-        samples: Images with their channels first, in [-1, 1] or as uint8, or points. Give them as one tensor or array,
-            as a ``Dataset``, or as an iterable of batches, such as a ``DataLoader``, whose labels are passed over.
-        real: Likewise. Their statistics are cached, unless this is an iterator, which can be read only once.
-        features: ``"random"``, ``"pixels"``, ``"inception"`` for FID, a Hugging Face model's name, a TorchScript file,
-            or a function from a batch of samples to their features.
+        samples: Points, or images with their channels first, in [-1, 1] or as uint8. Pass one tensor or array, a
+            ``Dataset``, or an iterable of batches such as a ``DataLoader``. Labels are ignored.
+        real: The real samples, in any of the same forms. Their statistics are cached on disk, unless this is an
+            iterator, which can be read only once.
+        features: ``"random"`` for fixed random convolutions, ``"pixels"``, ``"inception"`` for FID, the name of a
+            Hugging Face model, a TorchScript file, or a function from a batch of samples to their features.
+
+    Returns:
+        The scores, which print as a table.
 
     Example:
-        ``print(curvgan.score((G(torch.randn(100, 64)) for _ in range(500)), loader, features="inception"))``
+        >>> fakes = (G(torch.randn(100, 16)) for _ in range(5))
+        >>> distance = curvgan.score(fakes, real).frechet_distance
     """
     with torch.no_grad():
-        with Snapshot(device=torch.device("cpu")):  # a hit in the cache must not change which samples are drawn
+        # Restoring the random state means that a hit in the cache cannot change which samples are drawn.
+        with Snapshot(device=torch.device("cpu")):
             reference = Reference(lambda: _batches(real), features, is_cached=not isinstance(real, Iterator))
         return reference.compare(_batches(samples))
 
@@ -67,7 +75,7 @@ def _slices(rows: Tensor | np.ndarray) -> Iterator[Tensor | np.ndarray]:
 
 def _first_tensor(batch: object) -> Tensor:
     found = [torch.from_numpy(np.array(batch))] if isinstance(batch, np.ndarray) else tensors_in(batch)
-    rows = max(found, key=Tensor.dim, default=None)  # labels may come first, as in a dict
+    rows = max(found, key=Tensor.dim, default=None)  # The labels may come first, as in a dict.
     if rows is None or not rows.dim():
         raise CurvganError(f"A batch is a {type(batch).__name__} without a tensor of samples. Give tensors or arrays.")
     if rows.dim() == 4 and rows.shape[3] <= _MOST_CHANNELS < rows.shape[1]:

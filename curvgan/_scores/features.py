@@ -23,11 +23,11 @@ FeatureChoice = str | Path | Callable[[Tensor], object]
 
 
 class FeatureNetwork(NamedTuple):
-    """``extract`` gives a row of features for each sample.
+    """A network whose ``extract`` returns a row of features for each sample.
 
     Attributes:
-        has_no_scale: The features are standardised by the real data's, since their sizes mean nothing.
-        needs_pixels: It was trained on pictures, so -1 must be black and 1 white.
+        has_no_scale: The features' sizes mean nothing, so they are standardised by those of the real data.
+        needs_pixels: The network was trained on pictures, so -1 must be black and 1 must be white.
     """
 
     name: str
@@ -37,7 +37,7 @@ class FeatureNetwork(NamedTuple):
 
 
 def feature_network(choice: FeatureChoice, like: Tensor) -> FeatureNetwork:
-    """For samples of the shape and on the device of ``like``."""
+    """Return the chosen network, for samples with the shape and the device of ``like``."""
     if callable(choice):
         return FeatureNetwork(name_of(choice), partial(_features_by, choice))
     if not isinstance(choice, str | Path):
@@ -63,7 +63,9 @@ def is_a_file(name: str) -> bool:
 
 
 def name_of(function: object) -> str:
-    """In brackets, so that no function passes for Inception or for a built-in kind."""
+    """Return the function's name in angle brackets, so that it cannot be mistaken for Inception or another built-in
+    choice.
+    """
     function = function.func if isinstance(function, partial) else function
     return f"<{getattr(function, '__name__', type(function).__name__).strip('<>')}>"
 
@@ -73,13 +75,19 @@ def _pixels(samples: Tensor) -> Tensor:
 
 
 def _in_colour(features: Features, images: Tensor) -> Tensor:
-    """Channels that are no colours are seen one by one, each as a grey image."""
+    """Return the features of images with any number of channels.
+
+    Unless there are three, each is treated as a grey image.
+    """
     parts = [images] if images.shape[1] == 3 else images.split(1, 1)
     return torch.cat([features(part.expand(-1, 3, -1, -1)) for part in parts], 1)
 
 
 def _features_by(function: Callable[[Tensor], object], samples: Tensor) -> Tensor:
-    """Modules run in eval mode, since BatchNorm and dropout would make a sample's features depend on its batch."""
+    """Call the user's function.
+
+    Modules run in eval mode, since BatchNorm and dropout would make features depend on the batch.
+    """
     if isinstance(function, nn.Module):
         samples = samples.to(next(function.parameters(), samples))
     with Snapshot() as modes:
@@ -101,7 +109,8 @@ def _features_by(function: Callable[[Tensor], object], samples: Tensor) -> Tenso
 
 def _scripted(name: str, device: torch.device) -> FeatureNetwork:
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the user's file is what it is
+        # TorchScript is deprecated, but the user cannot change the format of a published file.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             network = torch.jit.load(Path(name).expanduser(), map_location=device).eval()
     except (RuntimeError, ValueError) as error:
         raise CurvganError(
@@ -126,7 +135,7 @@ def _random_features(device: torch.device) -> Features:
     def features(images: Tensor) -> Tensor:
         x = F.interpolate(images, min(max(images.shape[-1], 16), 64), mode="bilinear", antialias=True)
         found = []
-        x = x.contiguous(memory_format=torch.channels_last)  # in which a CPU pools several times as fast
+        x = x.contiguous(memory_format=torch.channels_last)  # A CPU pools several times as fast in this memory format.
         for kernel in kernels:
             x = F.conv2d(x, (kernel - kernel.mean((1, 2, 3), True) * 0.9).to(device), padding=1).relu()
             found.append(F.adaptive_avg_pool2d(x, 2).flatten(1))

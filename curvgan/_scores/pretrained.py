@@ -14,7 +14,7 @@ Features = Callable[[Tensor], Tensor]
 
 
 def as_bytes(images: Tensor) -> Tensor:
-    """As they would be saved. Published scores are those of such pixels."""
+    """Round images to 8 bits, as saving them would. Published scores are computed on such pixels."""
     return ((images.clamp(-1, 1) + 1) * 127.5).round().byte()
 
 
@@ -32,7 +32,7 @@ def inception(device: torch.device) -> Features:
         # The library would unpickle anything. After this call it finds a file that holds tensors alone.
         torch.hub.load_state_dict_from_url(address, weights_only=True, check_hash=True)
         network = library.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"]).to(device)
-    except Exception as error:  # a download and a damaged file can raise anything
+    except Exception as error:  # A failed download or a damaged file can raise any kind of error.
         raise CurvganError(
             f"Cannot load Inception's weights ({first_line(error)}). Download {address} and save it as {file}."
         ) from error
@@ -58,7 +58,7 @@ def from_the_hub(name: str, device: torch.device) -> Features:
             f"Cannot load --features {name} ({first_line(error)}). Use random, pixels, inception, or a vision model "
             "with its image processor, such as facebook/dinov2-small."
         ) from error
-    network = getattr(network, "vision_model", network)  # a model such as CLIP has another part for text
+    network = getattr(network, "vision_model", network)  # A model such as CLIP has a second part for text.
 
     def features(images: Tensor) -> Tensor:
         pixels = as_bytes(images).cpu().numpy()
@@ -70,7 +70,7 @@ def from_the_hub(name: str, device: torch.device) -> Features:
                 f"--features {name} gives no features of an image alone ({first_line(error)}). Use a vision encoder, "
                 "such as facebook/dinov2-small."
             ) from error
-        # A transformer's pooling layer is often left untrained, and its first token is not.
+        # The first token is used, since a transformer's pooling layer is often left untrained.
         return hidden[:, 0] if hidden.dim() == 3 else hidden.mean((2, 3))
 
     return features

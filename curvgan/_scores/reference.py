@@ -16,18 +16,28 @@ from curvgan._scores.statistics import MOST_KEPT, Statistics, in_chunks, remembe
 from curvgan._text import Block, Record, Table, TableReport, number
 
 LEAST_COUNT = 4 * NEIGHBOURS
-_WIDEST_PIXEL = 1.5  # a sharp resizing overshoots 1 a little
+_WIDEST_PIXEL = 1.5  # Resizing with a sharp filter can push a pixel a little beyond 1.
 
 
 @dataclass(frozen=True, repr=False)
 class Scores(TableReport):
-    """How close samples are to the data. Scores compare only at the same features and counts.
+    """How close samples are to the real data. Scores are comparable only for the same features and sample counts.
 
     Attributes:
-        frechet_distance: Between Gaussians fitted to all samples' features. ``None`` where there are more than 8,192
-            features, and too many samples to do without their covariance.
-        kid: The unbiased squared MMD under a cubic kernel (Binkowski et al. 2018), with ``kid_error``.
-        precision: The share of samples that lie among the data (Kynkaanniemi et al. 2019); ``recall`` is the reverse.
+        features: The name of the feature network.
+        real_count: The number of real samples.
+        fake_count: The number of generated samples.
+        frechet_distance: The distance between Gaussians fitted to the features of all samples. It is ``None`` if there
+            are more than 8,192 features and also too many samples to work without their covariance.
+        kid: The unbiased squared MMD under a cubic kernel (Binkowski et al. 2018).
+        kid_error: The standard error of ``kid``.
+        precision: The share of samples that lie among the real data (Kynkaanniemi et al. 2019).
+        recall: The share of the real data that lies among the samples.
+        sliced_distance: The sliced Wasserstein distance between the raw values, without features.
+
+    Example:
+        >>> scores = curvgan.score(G(z), real)
+        >>> covered = scores.recall
     """
 
     features: str
@@ -50,7 +60,11 @@ class Scores(TableReport):
         return "FID" if self.features == INCEPTION else "Fréchet distance"
 
     def to_dict(self) -> dict[str, Any]:
-        """The same, as plain data."""
+        """Return the scores as plain data.
+
+        Example:
+            >>> kid = curvgan.score(G(z), real).to_dict()["kid"]
+        """
         return asdict(self) | ({} if self.fid is None else {"fid": self.fid})
 
     def _records(self) -> list[Record]:
@@ -71,7 +85,10 @@ class Scores(TableReport):
 
 
 class Reference:
-    """The real side of a score. ``read`` gives its batches, and is called more than once where ``is_cached``."""
+    """The statistics of the real samples.
+
+    ``read`` returns their batches, and is called more than once if ``is_cached``.
+    """
 
     def __init__(self, read: Callable[[], Iterable[Tensor]], features: FeatureChoice, *, is_cached: bool) -> None:
         stream = _checked(read(), "real samples")
@@ -97,7 +114,7 @@ class Reference:
     def compare(self, samples: Iterable[Tensor]) -> Scores:
         fake = statistics_of(map(self._as_real, _checked(samples, "samples")), self._network)
         real = self._real
-        (centre, scale) = self._units()
+        centre, scale = self._units()
 
         def gaussian(side: Statistics) -> Gaussian | None:
             return None if side.root is None else Gaussian((side.mean - centre) / scale, side.root / scale)
@@ -132,7 +149,7 @@ class Reference:
 
 
 def _checked(batches: Iterable[Tensor], what: str) -> Iterator[Tensor]:
-    """In chunks of float32, and images with an axis for their channels."""
+    """Yield the samples in float32 chunks, after checking them. Images without a channel axis are given one."""
     count = 0
     for chunk in in_chunks(batch.detach() for batch in batches):
         chunk = chunk / 127.5 - 1 if chunk.dtype == torch.uint8 else chunk.float()

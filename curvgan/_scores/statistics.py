@@ -16,20 +16,21 @@ from curvgan._errors import NotFiniteError
 from curvgan._precision import widened
 from curvgan._scores.features import FeatureNetwork
 
-MOST_KEPT = 10_000  # samples for the scores that look at every pair
-MOST_FEATURES = 8192  # for a covariance, which then takes 512 MiB
+MOST_KEPT = 10_000  # At most this many samples are kept for the scores that look at every pair.
+MOST_FEATURES = 8192  # A covariance is kept for at most this many features, at which it takes 512 MiB.
 CHUNK = 100
 _LINES = 256
 _PROBES = 16
 
 
 class Statistics(NamedTuple):
-    """``mean`` and ``root`` are those of all samples' features, as in ``Gaussian``.
+    """What the scores need to know about one side.
 
     Attributes:
-        root: ``None`` where there are too many features for a covariance.
-        kept: The features of all samples, or of a uniform choice of ``MOST_KEPT``, so that their order is no matter.
-        projections: The same samples' raw values, along fixed random lines.
+        mean: The mean of all samples' features.
+        root: A square root of their covariance, as in ``Gaussian``, or ``None`` if there are too many features.
+        kept: The features of all samples, or of a uniform choice of ``MOST_KEPT``, so that their order does not matter.
+        projections: The raw values of the same samples, projected on fixed random lines.
     """
 
     size: int
@@ -69,7 +70,8 @@ def statistics_of(chunks: Iterable[Tensor], network: FeatureNetwork) -> Statisti
     rows = choice.rows()
     projections = rows[:, :_LINES]
     kept = rows[:, _LINES:]
-    if moments.size <= min(kept.shape):  # the samples themselves are then the smaller root
+    # With so few samples, the centred samples are themselves the smaller square root of the covariance.
+    if moments.size <= min(kept.shape):
         root: Tensor | None = (widened(kept) - moments.mean) / max(moments.size - 1, 1) ** 0.5
     else:
         root = moments.root()
@@ -77,7 +79,10 @@ def statistics_of(chunks: Iterable[Tensor], network: FeatureNetwork) -> Statisti
 
 
 class _Moments:
-    """Each chunk is centred by itself (Chan et al. 1979), so a large mean costs the covariance no digits."""
+    """A running mean and covariance.
+
+    Each chunk is centred on its own mean (Chan et al. 1979), so a large mean loses no digits.
+    """
 
     def __init__(self) -> None:
         self.size = 0
@@ -125,7 +130,10 @@ class _UniformChoice:
 
 
 def remembered_statistics(read: Callable[[], Iterable[Tensor]], network: FeatureNetwork) -> Statistics:
-    """From the cache, if these samples have met this network before. Neither is known by its name alone."""
+    """Return the statistics, from the cache if these samples have been through this network before.
+
+    Both are recognised by their contents.
+    """
     contents = _Contents()
     for chunk in read():
         contents.note(chunk)
@@ -140,7 +148,8 @@ def remembered_statistics(read: Callable[[], Iterable[Tensor]], network: Feature
         return Statistics(size, mean, root, *(own.to(probes.device) for own in tensors[2:]))
     again = _Contents()
     found = statistics_of(map(again.note, read()), network)
-    if again.digest == contents.digest:  # data that is augmented at random would never be asked for again
+    # Data that is augmented at random differs at each reading, so caching it would be useless.
+    if again.digest == contents.digest:
         torch.save(tuple(found), file := io.BytesIO())
         _cache.write("statistics", key, file.getvalue())
     return found
@@ -151,7 +160,7 @@ def digest_of(values: Tensor) -> int:
 
 
 class _Contents:
-    """Which samples a stream has, in whatever order."""
+    """A digest of the samples in a stream, which does not depend on their order."""
 
     def __init__(self) -> None:
         self.digest = 0
@@ -167,7 +176,10 @@ class _Contents:
         return chunk
 
     def probes(self) -> Tensor:
-        """Some of the samples, and noise over all their range. Two networks that agree on these are taken as one."""
+        """Return some of the samples, and noise over their whole range.
+
+        Two networks that agree on these count as the same.
+        """
         rows = torch.stack([row for _, row in self._lowest])
         noise = torch.rand(2, *rows.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows)
         return torch.cat([rows, (2 * noise - 1) * self._peak])

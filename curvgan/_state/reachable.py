@@ -28,16 +28,17 @@ _ABSENT = object()
 _PLAIN = bool, int, float, complex, str, type(None), np.generic
 
 Undo = Callable[[], object]
-OtherGenerator = np.random.Generator | np.random.RandomState | random.Random  # other than PyTorch's
+# The random generators other than PyTorch's.
+OtherGenerator = np.random.Generator | np.random.RandomState | random.Random
 
 
 class Route(NamedTuple):
-    """The way to an object.
+    """The path from a root to an object.
 
     Attributes:
-        steps: All the names and keys from a root, which tell it from every other route.
-        label: What the user would call the object, from the last variable on the way.
-        is_listed: The way leads through a list.
+        steps: All the names and keys on the path, which distinguish it from every other path.
+        label: What the user would call the object, starting from the last variable on the path.
+        is_listed: Whether the path leads through a list.
     """
 
     steps: tuple[str, ...]
@@ -52,7 +53,10 @@ class Route(NamedTuple):
 
 
 class Names(NamedTuple):
-    """Those that some code uses. They are kept apart, since ``x.mean`` says nothing of a global named ``mean``."""
+    """The names that a piece of code uses.
+
+    The two kinds are kept apart, since ``x.mean`` does not refer to a global named ``mean``.
+    """
 
     variables: list[str]
     attributes: list[str]
@@ -74,9 +78,9 @@ class Reachable:
         ignored: Collection[Tensor] = (),
         contents: Callable[[object], Mapping[str, object]] = lambda _: {},
     ) -> None:
-        self.values: dict[Route, object] = {}  # live tensors, plain values, and the states of generators
+        self.values: dict[Route, object] = {}  # These are live tensors, plain values, and the states of generators.
         self._keepers: list[Callable[[], Undo]] = []
-        self.objects: list[tuple[Route, object]] = []  # all else, the nearest first
+        self.objects: list[tuple[Route, object]] = []  # These are all other objects, with the nearest first.
         seen: set[int] = set()
         ignored_ids = set(map(id, ignored))
         waiting = deque((Route((name,), name), root) for name, root in roots.items())
@@ -145,7 +149,7 @@ class Reachable:
     def _items(self, route: Route, container: Any) -> Found:
         if not isinstance(container, tuple):
             self._keepers.append(partial(_keep_items, container))
-        if isinstance(container, set):  # whose order differs between processes
+        if isinstance(container, set):  # The order of a set differs between processes.
             container = sorted(
                 islice(container, _MOST_ITEMS), key=lambda own: repr(own) if isinstance(own, _PLAIN) else ""
             )
@@ -155,10 +159,13 @@ class Reachable:
             yield route.then(step, in_a_list=isinstance(container, list | deque)), value
 
     def _variables(self, route: Route, function: FunctionType) -> Found:
-        """A library's function is followed only into its closure, where a decorator holds the user's function."""
+        """Yield what a function can reach.
+
+        For a library's function that is only its closure, where a decorator holds the user's function.
+        """
         is_users = is_users_module(function.__globals__.get("__name__", ""))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # the variable has no value yet
+            with suppress(ValueError):  # The variable has no value yet.
                 if is_users or callable(cell.cell_contents):
                     yield route.variable(name), cell.cell_contents
                     self._keepers.append(partial(_keep_cell, cell))
@@ -169,7 +176,9 @@ class Reachable:
             yield from self._globals(route, function.__globals__, _names_in(function.__code__), "", set())
 
     def _globals(self, route: Route, table: dict[str, Any], names: Names, prefix: str, seen: set[int]) -> Found:
-        """Those that some code names, also as attributes of the user's other modules."""
+        """Yield the globals that the code names, including those that it reads as attributes of the user's other
+        modules.
+        """
         seen.add(id(table))
         for name in names.attributes if prefix else names.variables:
             self._keepers.append(partial(_keep_entry, table, name))
@@ -267,7 +276,10 @@ def _keep_class(kind: type) -> Undo:
 
 
 def _keep_items(container: Any) -> Undo:
-    """Which objects it holds, and not what is in those."""
+    """Return a function that restores which objects a container holds.
+
+    It does not restore the objects' own contents.
+    """
 
     def listed() -> list[Any]:
         return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)

@@ -29,10 +29,11 @@ _AUGMENTING = {
 
 
 class Snapshot:
-    """The one way to take changes back. Each thing returns to what it was when it was first kept.
+    """Saves state so that changes can be undone. Each thing is restored to what it was when it was first saved.
 
-    With a ``device``, that includes PyTorch's, NumPy's and Python's global generators. A block restores on exit.
-    Weights are copied only when ``watch`` sees a write to them, or at once if the snapshot is to be ``whole``.
+    With a ``device``, that includes the global random generators of PyTorch, NumPy and Python. Used as a context
+    manager, it restores on exit. Weights are copied only when ``watch`` sees a write to them, or at once if ``whole``
+    is set.
     """
 
     def __init__(
@@ -70,7 +71,10 @@ class Snapshot:
             self.keep_modules([module])
 
     def keep_modules(self, modules: Sequence[nn.Module], *, values: bool = True) -> None:
-        """Their own buffers and attributes, and the ``values`` in those that are tensors."""
+        """Save which buffers and attributes these modules have.
+
+        With ``values``, also save the contents of those that are tensors.
+        """
         # These loops run in C, since a small network's whole step takes little longer than they would in Python.
         if any(issubclass(kind, LazyModuleMixin) for kind in set(map(type, modules))):
             modules = [m for m in modules if not (isinstance(m, LazyModuleMixin) and m.has_uninitialized_params())]
@@ -99,7 +103,7 @@ class Snapshot:
             self._undo.setdefault((name, id(owner)), partial(setattr, owner, name, getattr(owner, name)))
 
     def nested(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> "Snapshot":
-        """A later snapshot, which can be restored alone, and is also restored with this one."""
+        """Return a later snapshot, which can be restored alone and is also restored along with this one."""
         inner = Snapshot(roots, device)
         self._undo[id(inner)] = inner.restore
         return inner
@@ -108,7 +112,7 @@ class Snapshot:
         self.keep_entries(*registries([module], "forward_hooks"))
 
     def keep_entries(self, *tables: dict[Any, Any]) -> None:
-        """Which values these dicts hold, and not what is in the values."""
+        """Save which objects these dicts hold, but not the objects' own contents."""
         new = [table for table in tables if id(table) not in self._tables] if self._tables else list(tables)
         if new:
             self._undo[id(new)] = partial(_refill, new, list(map(dict, new)))
@@ -122,18 +126,24 @@ class Snapshot:
                 self._undo[id(tensor)] = partial(_put_back, tensor, storage, value)
 
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
-        """Adding and subtracting a step would not restore the bits, and copying would invalidate kept graphs."""
+        """Swap other values into these tensors until the snapshot is restored.
+
+        Adding a step and subtracting it again would not restore the values exactly, and copying in place would
+        invalidate the graphs that saved them.
+        """
         for tensor, value in zip(tensors, values, strict=True):
             self.keep_attribute([tensor], "data")
             tensor.data = value
         return self
 
     def watch(self, inner: Handler, func: Any, args: Any, kwargs: Any) -> Any:
-        """A handler in front of ``inner``. It keeps guarded tensors and ``torch.Generator``s that the call changes."""
+        """Pass a call on to ``inner``, after saving the guarded tensors and the ``torch.Generator`` that it will
+        change.
+        """
         if kwargs:
             if (generator := kwargs.get("generator")) is not None:
                 self.keep_generator(generator)
-            if kwargs.get("max_norm") is not None:  # an embedding rescales its table
+            if kwargs.get("max_norm") is not None:  # An embedding with max_norm rescales its table in place.
                 self._before_writing(args)
             if kwargs.get("out") is not None:
                 self._before_writing(kwargs["out"])
@@ -142,7 +152,7 @@ class Snapshot:
         return inner(func, args, kwargs)
 
     def _before_writing(self, targets: Any, *, replaced: bool = False) -> None:
-        if in_transform():  # whose tensors have no storage, and which forbids writes to others
+        if in_transform():  # A transform's tensors have no storage, and it forbids writes to any other tensor.
             return
         with without_function_modes():
             while self._unsorted:
@@ -180,7 +190,7 @@ def _is_in_place(func: Any) -> bool:
 
 
 def _tensors_among(tables: Iterable[dict[Any, Any]]) -> list[Tensor]:
-    """By type, since isinstance is slow for tensors."""
+    """Return the tensors in these dicts. They are picked by type, since ``isinstance`` is slow for tensors."""
     values = list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
     types = list(map(type, values))
     kinds = {kind for kind in set(types) if issubclass(kind, Tensor)}
@@ -197,8 +207,9 @@ def _refill(tables: Sequence[dict[Any, Any]], copies: Sequence[dict[Any, Any]]) 
 
 
 def _put_back(tensor: Tensor, storage: Tensor, value: Tensor) -> None:
-    # Through .data, since a new version would invalidate graphs that the user still holds.
-    if not ((storage.is_cpu or 0 in storage.stride()) and torch.equal(storage, value)):  # it may be read-only
+    # The write goes through .data, since a new version would invalidate graphs that the user still holds.
+    # An unchanged tensor is not written, because its memory may be read-only.
+    if not ((storage.is_cpu or 0 in storage.stride()) and torch.equal(storage, value)):
         storage.copy_(value)
     tensor.data = storage
 

@@ -15,7 +15,9 @@ Result = TypeVar("Result")
 
 
 def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Ctrl-C can land between a context's entry and its block, or in its exit. This then does what that left undone."""
+    """Make a function restore PyTorch's settings after Ctrl-C, even if that lands inside a context manager's entry or
+    exit.
+    """
 
     @wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -28,7 +30,8 @@ def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             # A context that was cut short may raise an error of its own on exit, which then hides the interrupt.
             errors = list(_chain(last, earlier))
             if (interrupt := next((e for e in errors if isinstance(e, KeyboardInterrupt)), None)) is None:
-                errors.clear()  # or this frame and the error would keep each other, and the graphs, alive
+                # Otherwise this frame and the error would keep each other alive, and the graphs with them.
+                errors.clear()
                 raise
             # The frames keep half-entered contexts alive, which would otherwise exit at some later time.
             for error in errors:

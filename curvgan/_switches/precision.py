@@ -14,7 +14,7 @@ def _precision_flags() -> list[Any]:
 
 
 def _read_precision() -> tuple[Any, list[str]]:
-    """PyTorch has an older and a newer set of flags, and reading the older raises once the two disagree."""
+    """Read both of PyTorch's sets of precision flags. Reading the older set raises once the two disagree."""
     older = None
     with suppress(RuntimeError):
         older = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
@@ -22,13 +22,13 @@ def _read_precision() -> tuple[Any, list[str]]:
 
 
 def _write_precision(state: tuple[Any, list[str]] | None) -> None:
-    """``None`` is full precision. The older flags are kept in agreement where they are, and else left alone."""
+    """Set the flags, where ``None`` means full precision. The older set is updated only if it could be read."""
     older, newer = state or (_read_precision()[0] and (False, "highest"), ["ieee"] * len(_precision_flags()))
     if older is not None:
         torch.backends.cudnn.allow_tf32 = older[0]
         torch.set_float32_matmul_precision(older[1])
     for flag, value in zip(_precision_flags(), newer, strict=True):
-        flag.fp32_precision = "none"  # so that a value which was inherited goes on being so
+        flag.fp32_precision = "none"  # Clearing the flag first lets a value that was inherited stay inherited.
         if flag.fp32_precision != value:
             flag.fp32_precision = value
 

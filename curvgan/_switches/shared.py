@@ -10,7 +10,7 @@ from curvgan._torch_internals.modes import Entry
 _UNSET = object()
 _INHERITED = object()
 _lock = threading.RLock()
-_holders: dict[object, tuple["SharedSetting", int]] = {}  # with the thread of each
+_holders: dict[object, tuple["SharedSetting", int]] = {}  # Each open hold, with its setting and its thread.
 
 
 class SharedSetting:
@@ -71,7 +71,7 @@ def replaced_entries(entries: Sequence[Entry], replacements: Sequence[object]) -
         for (owner, name), value in zip(entries, values, strict=True):
             if value is not _INHERITED:
                 setattr(owner, name, value)
-            elif name in vars(owner):  # Ctrl-C may have cut an earlier write short
+            elif name in vars(owner):  # Ctrl-C may have interrupted an earlier write.
                 delattr(owner, name)
 
     return SharedSetting(read, write, replacements)

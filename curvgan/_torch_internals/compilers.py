@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As ``torch.compiler.disable``, which would load Dynamo at import."""
+    """Do what ``torch.compiler.disable`` does, without loading Dynamo at import."""
     return torch._disable_dynamo(function)
 
 
@@ -28,7 +28,10 @@ def holds_subgraphs(graph: torch.fx.Graph) -> bool:
 
 
 def leave_frame_to_python(reason: str) -> NoReturn:
-    """For a backend of ``torch.compile``. Dynamo then tries the functions that this one calls."""
+    """From a backend of ``torch.compile``, leave the current frame uncompiled.
+
+    Dynamo then tries the functions that it calls.
+    """
     raise torch._dynamo.exc.SkipFrame(reason)
 
 
@@ -42,14 +45,14 @@ def set_compiler_stance(stance: Any) -> None:
 
 
 def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch.fx.GraphModule]:
-    from torch.fx.experimental import proxy_tensor  # this and the compiler take seconds to import
+    from torch.fx.experimental import proxy_tensor  # This module and the compiler take seconds to import.
 
     return proxy_tensor.make_fx(function, **options)
 
 
 @contextmanager
 def on_each_traced_node(note: Callable[[torch.fx.Node], None]) -> Iterator[None]:
-    """For a block inside a function that ``make_fx`` is recording."""
+    """Call ``note`` with each node that ``make_fx`` records in this block."""
     from torch.fx.experimental import proxy_tensor
 
     mode: Any = proxy_tensor.get_proxy_mode()
@@ -70,7 +73,7 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
     """``torch.compile``'s code generator, without the tracing of Python and the guards in front of it."""
     from torch import _inductor
 
-    # That reordering puts every weight gradient off to the end, and keeps all their operands alive until then.
+    # This reordering would delay every weight gradient to the end, and keep all their operands alive until then.
     options = {"reorder_for_locality": False}
     return _inductor.standalone_compile(
         module, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
@@ -78,12 +81,12 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
 
 
 def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
-    """What a capture's end does, unless it raises first. Only builds for a GPU have this."""
+    """Do what the end of a CUDA graph capture does, for a capture that raised first. Only GPU builds have this."""
     torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def code_as_bytes(code: Any) -> bytes:
-    """Of a result of ``compile_graph``."""
+    """Serialise a result of ``compile_graph``."""
     with tempfile.TemporaryDirectory() as folder:
         code.save(path=str(path := Path(folder, "code")))
         return path.read_bytes()

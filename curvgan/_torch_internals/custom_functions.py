@@ -19,7 +19,7 @@ def in_custom_forward() -> bool:
 
 
 def custom_function_entry() -> Entry:
-    """The function through which every custom Function is applied. A function mode does not notice it either."""
+    """Return the function through which every custom Function is applied. Function modes do not see its calls."""
     return torch.autograd.Function if is_apply_native() else torch.autograd.function._SingleLevelFunction, "apply"
 
 
@@ -35,7 +35,7 @@ def only_saves_checkpoint_inputs(function: type) -> bool:
 
 
 def apply_custom_function(function: type, *args: Any, **kwargs: Any) -> Any:
-    """What the ``custom_function_entry`` does."""
+    """Apply a custom Function as the unwrapped ``custom_function_entry`` does."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
 
 

@@ -38,7 +38,7 @@ def keeps_graph() -> bool:
 
 
 def backward_pass_number() -> int:
-    """Tells the running backward pass from every other."""
+    """Return a number that identifies the running backward pass."""
     return torch._C._current_graph_task_id()
 
 
@@ -62,9 +62,10 @@ def running_autograd_node() -> Node | None:
 
 @contextmanager
 def around_each_backward(handler: Callable[[Callable[[], Any], Any, Any, bool], Any]) -> Iterator[None]:
-    """For this thread's ``backward`` and ``grad``, with no function mode, under which nothing would be compiled.
+    """Pass this thread's calls of ``backward`` and ``grad`` to a handler. A function mode would see them too, but
+    nothing is compiled under one.
 
-    The handler gets a function that runs the pass, its outputs, their seeds, and whether it creates a graph.
+    The handler gets a function that runs the pass, the pass's outputs, their gradients, and whether it creates a graph.
     """
     owner: Any = torch.autograd
     run = owner._engine_run_backward
@@ -91,7 +92,7 @@ def node_number(node: Node) -> int:
 
 
 def set_node_number(node: Any, number: int) -> None:
-    """Of the nodes that are ready, the engine runs the one with the highest number first."""
+    """Renumber a node. Of the nodes that are ready, the engine runs the one with the highest number first."""
     node._set_sequence_nr(number)
 
 

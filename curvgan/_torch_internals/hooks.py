@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-# And when autograd moves the hooks of a tensor that a custom Function has changed in place.
+# A function mode sees this when a tensor gets its first hook, and when autograd moves the hooks of a tensor that a
+# custom Function has changed in place.
 SET_HOOKS: Any = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
 
 
 def hooks_of(tensor: Tensor) -> Any:
-    """The very dict that holds its gradient hooks, or ``None``."""
+    """Return the dict that holds the tensor's gradient hooks, and not a copy, or ``None``."""
     return tensor._backward_hooks
 
 
 def hooks_on(node: Node) -> tuple[Any, Any]:
-    """The very dicts that hold the hooks which run before this node, and after it."""
+    """Return the dicts that hold the hooks which run before this node and after it, and not copies."""
     try:
         handles = node.register_prehook(print), node.register_hook(print)
-    except RuntimeError:  # in torch 2.11, from a custom Function's node whose results are all gone
+    except RuntimeError:  # Torch 2.11 raises this for a custom Function's node whose results have all been freed.
         return None, None
     before, after = (handle.hooks_dict_ref() for handle in handles)
     for handle in handles:
@@ -33,7 +34,7 @@ def hooks_on(node: Node) -> tuple[Any, Any]:
 
 
 def module_of_hook(hook: Callable[..., Any]) -> torch.nn.Module | None:
-    """The module whose backward hooks this hook of a node runs, if it does."""
+    """If this hook of a node runs a module's backward hooks, return that module."""
     if isinstance(hook, torch.nn.modules.module._WrappedHook):
         return hook.module() if hook.with_module else None
     if getattr(hook, "__module__", None) == "torch.utils.hooks":
@@ -54,12 +55,15 @@ def has_any_hook(leaf: Tensor) -> bool:
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
-    """Those that ``register_<kind>_hook`` added."""
+    """Return the hooks that ``register_<kind>_hook`` added."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Or a ``step`` of its own, other than a scheduler's wrapper once that has seen a call."""
+    """Whether an optimizer has step hooks, or has had its ``step`` replaced.
+
+    A scheduler's wrapper does not count once it has been called.
+    """
     shared = sys.modules["torch.optim.optimizer"]
     own = vars(optimizer)
     is_wrapped = "step" in own and not (hasattr(own["step"], "_wrapped_by_lr_sched") and own.get("_opt_called"))
@@ -79,7 +83,10 @@ def replace_saved_tensor_hooks(hooks: Hooks) -> None:
 
 
 def suspend_saved_tensor_hooks() -> Callable[[], None]:
-    """Takes every pair off this thread's stack, and lifts a transform's ban on new ones. Returns the way back."""
+    """Remove this thread's saved-tensor hooks, and lift a transform's ban on new ones.
+
+    Return a function that undoes this.
+    """
     pairs = []
     ban = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
     if ban is not None:

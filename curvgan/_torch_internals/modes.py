@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Entry = tuple[Any, str]  # a function's owner and its name there
+Entry = tuple[Any, str]  # A function's owner, and the function's name there.
 # What a function mode sees when a block such as ``no_grad`` begins or ends.
 SET_GRAD_MODE: Any = torch._C._set_grad_enabled
 
@@ -46,7 +46,7 @@ def overriding_subclass(tensor: Tensor) -> bool:
 
 
 def function_modes() -> list[Any]:
-    """This thread's, from the outermost. A mode is not among them while it handles a call."""
+    """Return this thread's function modes, outermost first. A mode is missing from the list while it handles a call."""
     return [torch._C._get_function_stack_at(depth) for depth in range(torch._C._len_torch_function_stack())]
 
 
@@ -67,15 +67,17 @@ def without_subclass_overrides() -> Any:
 
 
 def without_innermost_mode() -> Any:
-    """As while that function mode handles a call."""
+    """Return a context manager that removes the innermost function mode, as PyTorch does while that mode handles a
+    call.
+    """
     return torch.overrides._pop_mode_temporarily()
 
 
 def unannounced_entries() -> tuple[list[Entry], list[Entry]]:
-    """The functions through which a tensor gets into C++ without a function mode's notice.
+    """Return the functions through which a tensor reaches C++ unseen by function modes.
 
-    They are those before a ``torch.func`` transform wraps its inputs, and those that ``DistributedDataParallel`` runs
-    around its module.
+    The first list has those that run before a ``torch.func`` transform wraps its inputs. The second has those that
+    ``DistributedDataParallel`` runs around its module.
     """
     transforms, vmap = (importlib.import_module(f"torch._functorch.{name}") for name in ("eager_transforms", "vmap"))
     nestings = [(transforms, f"{name}_increment_nesting") for name in ("grad", "jvp", "_func")]

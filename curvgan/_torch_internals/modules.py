@@ -14,8 +14,11 @@ _MODULE_PLUMBING = frozenset([*(name for name in vars(torch.nn.Module()) if name
 
 
 def replace_module_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
-    """Calling the module then calls this, with the same arguments. Copies and pickles of the module keep it."""
-    vars(module).pop("_compiled_call_impl", None)  # which Module.compile sets
+    """Make calls of the module go to ``call``, with the same arguments.
+
+    Copies and pickles of the module keep the replacement.
+    """
+    vars(module).pop("_compiled_call_impl", None)  # Module.compile sets this attribute, which would take precedence.
     vars(module)["_call_impl"] = call
 
 
@@ -25,7 +28,10 @@ def module_call_of(module: torch.nn.Module) -> Any:
 
 
 def calling_module(call: object) -> torch.nn.Module:
-    """The innermost running module that was given this ``call``. PyTorch passes only the arguments on."""
+    """Return the innermost running module that was given this ``call``.
+
+    PyTorch passes on the arguments but not the module.
+    """
     frame = sys._getframe(1)
     while True:
         if isinstance(module := frame.f_locals.get("self"), torch.nn.Module) and module_call_of(module) is call:
@@ -44,17 +50,19 @@ def is_batch_norms_counter(tensor: Tensor) -> bool:
 
 
 def plain_module_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """Its ``forward`` with all hooks."""
+    """Return the module's ordinary call, which is its ``forward`` with all hooks."""
     return type(module)._call_impl.__get__(module)
 
 
 def families_of(modules: Iterable[torch.nn.Module]) -> Iterator[dict[Any, Any]]:
-    """The very dicts in which modules hold their children and their parameters."""
+    """Return the dicts in which modules hold their children and their parameters, and not copies."""
     return chain.from_iterable(map(attrgetter("_modules", "_parameters"), modules))
 
 
 def registries(modules: Iterable[torch.nn.Module], kind: str) -> list[dict[Any, Any]]:
-    """The very dicts in which modules hold their own "parameters", "buffers", "modules" or a kind of hooks."""
+    """Return the dicts in which modules hold their "parameters", "buffers", "modules" or one kind of hook, and not
+    copies.
+    """
     return list(map(attrgetter(f"_{kind}"), modules))
 
 

@@ -17,18 +17,21 @@ def native_norms() -> list[Any]:
 
 
 def batch_norm_with_statistics(*args: Any, momentum: float, eps: float) -> tuple[Tensor, ...]:
-    """By the kernel that ``F.batch_norm`` would choose, such as cuDNN's: the result, mean and ``1 / deviation``."""
+    """Run the kernel that ``F.batch_norm`` would choose, such as cuDNN's.
+
+    Return the result, the mean and ``1 / deviation``.
+    """
     kernel: Any = torch._batch_norm_impl_index
     return kernel(*args, True, momentum, eps, torch.backends.cudnn.enabled)[:3]
 
 
 def weight_norm_with_norms(v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """By the fused kernel, for filters along the first axis."""
+    """Run the fused weight norm kernel, for filters along the first axis. Return the weight and the norms."""
     return torch._weight_norm_interface(v, g, 0)
 
 
 def weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
-    """Of that kernel. They have no right derivative themselves."""
+    """Return the fused weight norm kernel's gradients. PyTorch's derivatives of these gradients are wrong."""
     return torch.ops.aten._weight_norm_interface_backward(gradient.contiguous(), v, g, norms, 0)
 
 
@@ -60,7 +63,7 @@ def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """All of an ATen operator's, in its schema's order and with the defaults."""
+    """Return all the arguments of an ATen operator in its schema's order, with the defaults filled in."""
     return [*args, *(kwargs.get(own.name, own.default_value) for own in op._schema.arguments[len(args) :])]
 
 

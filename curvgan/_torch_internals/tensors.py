@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# On lists of tensors, in one call and on a GPU in a few kernels.
+# These work on whole lists of tensors in one call, which on a GPU takes only a few kernels.
 copy_each: Any = torch._foreach_copy_
 add_to_each: Any = torch._foreach_add_
 # Descriptors, whose __get__ and __set__ are the functions that a mode sees.
@@ -36,7 +36,7 @@ def exchange(first: Tensor, second: Tensor) -> None:
 
 
 def dispatch_keys(tensor: Tensor) -> int:
-    """Differs between tensors that differ in layout, in a noted sign or conjugate, or in being made for inference."""
+    """Return a number that tells tensors apart by layout, by a lazy negation or conjugation, and by inference mode."""
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 

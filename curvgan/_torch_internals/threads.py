@@ -16,11 +16,13 @@ class ThreadState(NamedTuple):
     default_dtype: torch.dtype
     inference: bool
     transformed: bool
-    saving: str | None  # the home of the saved-tensor hooks
+    saving: str | None  # The module that defines the active saved-tensor hooks.
 
 
 def thread_state() -> ThreadState:
-    """Equal whenever this thread's grad mode, autocast, inference mode, transforms and saved-tensor hooks are."""
+    """Return this thread's grad mode, autocast, inference mode, transforms and saved-tensor hooks, in a form that can
+    be compared.
+    """
     C = torch._C
     hooks = C._autograd._top_saved_tensors_default_hooks(False)
     return ThreadState(

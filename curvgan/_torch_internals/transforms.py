@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _jvp_lock = threading.Lock()
-_jvp_turn = 0  # odd while one runs
+_jvp_turn = 0  # This is odd while a jvp is running.
 
 
 def in_transform() -> bool:
@@ -16,13 +16,16 @@ def in_transform() -> bool:
 
 
 def in_forward_mode() -> bool:
-    """PyTorch keeps one level for the whole process, so one that ``jvp`` opened in any thread does not count."""
+    """Whether the user has forward mode on.
+
+    PyTorch keeps one level for the whole process, so a level that our ``jvp`` opened does not count.
+    """
     turn = _jvp_turn
     return torch.autograd.forward_ad._current_level >= 0 and turn % 2 == 0 and turn == _jvp_turn
 
 
 def jvp(*args: Any, **kwargs: Any) -> Any:
-    """``torch.func.jvp``, which two threads must not run at once."""
+    """Call ``torch.func.jvp`` under a lock, since two threads must not run it at once."""
     global _jvp_turn
     with _jvp_lock:
         try:

@@ -39,7 +39,7 @@ def _defaults(declared: Sequence[inspect.Parameter], known: Values) -> dict[str,
 
 
 class Flags(NamedTuple):
-    """Words of a command line that only the model's or the method's own signature can explain."""
+    """The command-line flags that can be parsed only once the model's or the method's signature is known."""
 
     names: frozenset[str] = frozenset()
     read: Callable[[Sequence[inspect.Parameter], Values], dict[str, Any]] = _defaults
@@ -56,7 +56,7 @@ class Asked(NamedTuple):
         return {*self.settings, *self.options, *self.flags.names}
 
     def having(self, keywords: Values) -> "Asked":
-        """With these as well, as a Python caller gives them."""
+        """Return a copy that also has these keywords, as a Python caller gives them."""
         given = dict(keywords)
         if "optimizer" in given:
             given["optimizer"], bound = optimizer_of(given["optimizer"])
@@ -96,15 +96,16 @@ def _model_of(model: object) -> str | None:
 
 
 def optimizer_of(given: object) -> tuple[str, dict[str, Any]]:
-    """Also the options that a ``partial`` has bound, where a run can store them."""
+    """Return the optimizer's name, and those options bound by a ``partial`` that a run can store."""
     if isinstance(given, str):
         return given, {}
     kind: Any = given.func if isinstance(given, partial) and not given.args else given
     bound = dict(given.keywords) if isinstance(given, partial) else {}
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and not _is_a_method(kind):
         raise UsageError(
-            f"{kind.__name__} knows of no game. The usual loop is optimizer='adam', 'rmsprop' or 'sgd', and under "
-            "another method those are base=."
+            f"{kind.__name__} is a plain torch optimizer, which cannot train a game by itself. For the usual "
+            "alternating loop, pass optimizer='adam', 'rmsprop' or 'sgd'. To use it under another method, pass "
+            "its name as base=."
         )
     if not _is_a_method(kind):
         raise UsageError(
@@ -115,7 +116,7 @@ def optimizer_of(given: object) -> tuple[str, dict[str, Any]]:
     stored = {name: value for name, value in bound.items() if name not in objects}
     if objects:
         members = {"__init__": partialmethod(kind.__init__, **objects), "__module__": "__main__"}
-        with_objects = type(kind.__name__, (kind,), members)  # it counts as the user's own class
+        with_objects = type(kind.__name__, (kind,), members)  # This subclass counts as the user's own class.
         return Live.of(with_objects, name_of(kind)), stored
     built_in = (name for name, method in optim.METHODS.items() if method.kind is kind)
     return next(built_in, None) or Live.of(kind, name_of(kind)), stored
@@ -126,7 +127,7 @@ def _is_a_method(kind: object) -> bool:
 
 
 def as_plain(value: Any) -> Any:
-    """As JSON can hold it, where it is a path, a device, a dtype, or a number of NumPy or PyTorch."""
+    """Convert a path, a device, a dtype, or a NumPy or PyTorch number to a value that JSON can hold."""
     if isinstance(value, PurePath | torch.device):
         return str(value)
     if isinstance(value, torch.dtype):

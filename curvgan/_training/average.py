@@ -14,7 +14,10 @@ from curvgan._training.weights import substituted, weights_of
 
 
 class Average:
-    """Of the parameters and running statistics. Spectral norm gets vectors to fit; other buffers stay live."""
+    """A moving average of the generator's parameters and running statistics.
+
+    Spectral norm's vectors are recomputed to fit the averaged weights. Other buffers are not averaged.
+    """
 
     def __init__(self, game: Game, decay: float | None) -> None:
         self._game = game
@@ -27,17 +30,18 @@ class Average:
         for path, module in self._modules.items():
             self._live |= {name: b for name, b in module.named_buffers(path) if name.endswith(("_mean", "_var"))}
         self.values = {path: tensor.detach().clone() for path, tensor in self._live.items()}
-        self._vectors: dict[Tensor, Tensor] | None = None  # for the present values, once somebody has asked
+        # Spectral norm's vectors for the present averages, computed on first use.
+        self._vectors: dict[Tensor, Tensor] | None = None
 
     def update(self, step: int) -> None:
-        # It spans the last tenth of the steps until that is longer than the decay's reach.
+        # Early in a run, the average covers the last tenth of the steps. The decay takes over once it covers fewer.
         weight = max(1 - self._decay, 10 / (9 + step))
         self._vectors = None
         for average, tensor in zip(self.values.values(), self._live.values(), strict=True):
             average.lerp_(tensor.detach(), weight)
 
     def in_place(self) -> Snapshot:
-        """For a block in which the generator has the averaged values."""
+        """Return a context manager in which the generator has the averaged values."""
         if self._vectors is None:
             with Snapshot().substitute(self._live.values(), self.values.values()):
                 self._vectors = _vectors_of(self._modules)
@@ -51,14 +55,20 @@ class Average:
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Tensor]) -> None:
-        """After the players' own weights. What was not averaged so far starts from those."""
+        """Load the averages, after the players' own weights have been loaded.
+
+        A tensor without a stored average starts from its weight.
+        """
         for path, average in self.values.items():
             average.copy_(stored.get(path, self._live[path]))
         self._vectors = None
 
 
 def with_fitting_vectors(game: Game, averaged: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored averages, of which those before format 3 hold the raw weights' vectors."""
+    """Return stored averages with spectral norm's vectors recomputed.
+
+    Before format 3, they held the vectors of the raw weights.
+    """
     modules = {path: own for path in averaged if isinstance(own := game.members[path], nn.Module)}
     with substituted(game, averaged) as snapshot:
         vectors = _vectors_of(modules)

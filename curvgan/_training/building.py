@@ -45,7 +45,10 @@ def is_builtin(model: str | None) -> bool:
 
 
 def function_of(model: str, seed: int) -> Any:
-    """Seeded first, since the file may draw its data or weights as it is run."""
+    """Load the model's function.
+
+    The generators are seeded first, since its file may draw data or weights when it is run.
+    """
     seed_everything(seed)
     if isinstance(model, Live):
         return model.target if callable(model.target) else partial(_itself, model.target)
@@ -57,7 +60,7 @@ def _itself(setup: object, /) -> object:
 
 
 def own_defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    """The function's defaults for what every one is offered, as settings hold them. ``None`` is no default."""
+    """Return the function's defaults for the batch size, seed, device and dtype. A default of ``None`` is ignored."""
     found: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name in ("batch_size", "seed") and type(parameter.default) is int:
@@ -68,12 +71,15 @@ def own_defaults(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
-    """What every model function is offered."""
+    """Return the arguments that every model function is given if it declares them."""
     return {"batch_size": batch_size, "device": device, "dtype": dtype_on(device, dtype)}
 
 
 def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
-    """``function`` is the model's, if ``function_of`` has just loaded it."""
+    """Build the model.
+
+    Pass the model's ``function`` if ``function_of`` has just loaded it, so that it is not loaded again.
+    """
     device = device_named(settings.device)
     if is_builtin(settings.model):
         seed_everything(settings.seed)
@@ -88,7 +94,7 @@ def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
 
 
 def digest_of(setup: Setup, settings: Settings) -> str | None:
-    """Of the files that the setup trains on, as far as the flags name them."""
+    """Return a digest of the files that the setup trains on, as far as the settings name them."""
     if isinstance(setup, BuiltinSetup):
         files = digest([path for dataset in setup.datasets for path in dataset.files()])
         labels = f"-{zlib.crc32(setup.datasets[0].labels.numpy().tobytes()):08x}" if settings.labels else ""

@@ -25,14 +25,14 @@ from curvgan.models._networks import SIZES
 SNEAKER = 7
 ANKLE_BOOT = 9
 MAX_WEIGHTS = 500_000_000
-MAX_MAP_ENTRIES = 2**31  # the batch size, times an image's pixels, times the width
+MAX_MAP_ENTRIES = 2**31  # This limits the batch size times an image's pixels times the width.
 _ROWS_OF_CLASSES = 16
 
 
 class Model(NamedTuple):
-    networks: Callable[[Any], tuple[Any, Any]]  # from the settings
-    defaults: dict[str, Any]  # of the flags that apply to it
-    studied: dict[str, Any]  # in place of those, for the commands other than train
+    networks: Callable[[Any], tuple[Any, Any]]  # Builds the generator and the discriminator from the settings.
+    defaults: dict[str, Any]  # The flags that apply to this model, with their defaults.
+    studied: dict[str, Any]  # The defaults that differ for commands other than train.
 
 
 _IMAGES = {"data": "sample", "image_size": 32, "channels": None, "pixel_range": None, "alpha_channel": False}
@@ -71,7 +71,7 @@ MODELS = {
 
 @dataclass
 class BuiltinSetup(Setup):
-    settings: Settings = field(kw_only=True)  # with the model's defaults filled in
+    settings: Settings = field(kw_only=True)  # These have the model's defaults filled in.
     datasets: list[Dataset] = field(kw_only=True)
 
     def with_what_was_read(self) -> Settings:
@@ -90,7 +90,7 @@ class BuiltinSetup(Setup):
 
 
 def builtin_trainer(settings: Settings) -> Trainer:
-    """For one process that keeps no run folder."""
+    """Return a trainer of a built-in model, for one process and without a run folder."""
     seed_everything(settings.seed)
     device = torch.device(settings.device)
     setup = builtin_setup(settings, device, Ranks(device))
@@ -127,13 +127,13 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
         return place(real), place(torch.randn(count, *G.latent_shape)[rows]), *(own.to(device) for own in labels)
 
     def sample() -> Tensor:
-        if settings.labels:  # a row for each class, or for some of them
+        if settings.labels:  # The picture has a row for each class, or for some of them if there are many.
             classes = torch.randperm(settings.classes or 0)[:_ROWS_OF_CLASSES].sort().values
             labels = classes.repeat_interleave(8 * max(8 // len(classes), 1)).to(device)
             return G(place(torch.randn(len(labels), *G.latent_shape)), labels)
         if not translates:
             return G(place(torch.randn(2048 if settings.model == "mlp" else 64, *G.latent_shape)))
-        pictures = []  # for each domain a row of images, of their translations, and of the way back
+        pictures = []  # Each domain gets a row of images, a row of their translations, and a row translated back.
         for dataset, way in zip(datasets, ("ab", "ba"), strict=True):
             pictures += [real := place(dataset.draw(8)), fake := G[way](real), G[way[::-1]](fake)]
         return torch.cat(pictures)
@@ -143,7 +143,7 @@ def builtin_setup(settings: Settings, device: torch.device, ranks: Ranks, pick: 
 
 
 def _with_model_defaults(settings: Settings) -> Settings:
-    """Every slip is refused here, before any data is read."""
+    """Fill in the model's defaults, and refuse settings that do not fit it, before any data is read."""
     name = settings.model or ("mlp" if settings.data in MIXTURES else "dcgan")
     model = MODELS[name]
     if (name == "mlp") != (settings.data in MIXTURES):

@@ -21,7 +21,7 @@ _FLAG = re.compile(r"(?<![\w/-])(?<!curvgan check )--([a-z][a-z0-9-]*)")
 
 @contextmanager
 def as_a_python_call() -> Iterator[None]:
-    """The caller's random state and filters of warnings stay as they are, and errors speak of keywords."""
+    """Leave the caller's random state and warning filters unchanged, and make errors name keywords instead of flags."""
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     try:
         with Snapshot(device=device), warnings.catch_warnings():
@@ -38,5 +38,5 @@ def _as_keyword(flag: re.Match[str]) -> str:
 
 
 def fresh_folder(kind: str) -> Path:
-    """So that running a notebook's cell again replaces nothing."""
+    """Return a folder that does not exist yet, so that running a notebook's cell again overwrites nothing."""
     return next(path for number in count(1) if not (path := Path("runs", f"{kind}-{number}")).exists())

@@ -16,12 +16,15 @@ Batch = tuple[Any, ...]
 
 
 def drawn(draw: Callable[[], Batch], count: int) -> list[Batch]:
-    """The arguments for each point. Points weigh the same, so batches of several sizes become one."""
+    """Return the loss's arguments for each point.
+
+    All points have equal weight, so batches of unequal sizes are joined into one.
+    """
     require_count("batches", count)
     batches = [draw() for _ in range(count)]
     try:
         joined = Microbatches(batches)
-    except CurvganError:  # as for sequences of several lengths, whose batches have no one size
+    except CurvganError:  # Some batches have no single size, such as those of sequences with different lengths.
         return batches
     return batches if len(set(joined.weights)) == 1 else [(joined,)]
 
@@ -30,7 +33,10 @@ def drawn(draw: Callable[[], Batch], count: int) -> list[Batch]:
 def points_at(
     game: Game, batches: Sequence[Batch], backend: BackendChoice | None, seed: int
 ) -> Iterator[list[Linearization]]:
-    """The loss's own noise follows from the seed, so it is the same at every step of a run."""
+    """Linearize the game on each batch.
+
+    The loss's own random numbers follow from the seed, so they are the same at every step of a run.
+    """
     with game.preserved(), ExitStack() as stack:
         seed_everything(seed, -5)
         yield [stack.enter_context(game.linearize(*batch, backend=backend)) for batch in batches]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_CLASSES_SHOWN = 100
 
-# Chooses so many out of so many.
+# Chooses indices, given the number of samples that are available and the number that are wanted.
 Pick = Callable[[int, int], Tensor]
 
 
@@ -34,7 +34,7 @@ def in_order(available: int, count: int) -> Tensor:
 
 
 class Dataset:
-    """``label`` keeps one class of the shipped sample."""
+    """The data of a built-in model. With ``label``, only that class of the shipped images is used."""
 
     def __init__(self, name: str, settings: Settings, pick: Pick, label: int | None = None) -> None:
         self._name = name
@@ -46,7 +46,8 @@ class Dataset:
 
     @cached_property
     def images(self) -> "Images":
-        from curvgan.data._sources import open_images  # here, so that `import curvgan` loads no Pillow
+        # This is imported here so that `import curvgan` does not load Pillow.
+        from curvgan.data._sources import open_images
 
         settings = self._settings
         rule = _ranges.narrowest if settings.pixel_range == "narrowest" else settings.pixel_range or _ranges.obvious
@@ -65,7 +66,7 @@ class Dataset:
         return len(self.images if self.is_own else self._sample)
 
     def draw(self, count: int, rows: slice = slice(None)) -> Tensor:
-        """The chosen rows of so many samples."""
+        """Draw ``count`` samples, and return the given rows of them."""
         if self._name in MIXTURES:
             return data.mixture(self._name, count)[rows]
         return self._take(self._pick(len(self), count)[rows].tolist())

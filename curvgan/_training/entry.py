@@ -26,23 +26,31 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train a game, keep a folder of its metrics, samples and checkpoint, and return the run.
+    """Train a game, and keep its metrics, samples and checkpoint in a folder.
 
     Args:
-        model: A function that returns a ``Setup``, a ``Setup`` itself, which is trained in place, or a built-in name.
-        optimizer: A method's name, or a subclass of ``DirectionOptimizer``, which may be in a ``functools.partial``.
-        out: The run's folder. By default a new one, such as ``runs/run-1``.
-        resume: Continue the run in ``out``. A model or a method that was an object must be given again.
+        model: A function that returns a ``Setup``, or the name of a built-in model. A ``Setup`` itself is also
+            accepted, and is trained in place.
+        optimizer: A method's name, or a subclass of ``DirectionOptimizer``, which may be wrapped in
+            ``functools.partial``.
+        out: The run's folder. The default is a new one, such as ``runs/run-1``.
+        resume: Continue the run in ``out``. A model or a method that was passed as an object must be passed again.
         overwrite: Replace the run in ``out``.
-        new_data: Resume although the data has changed. ``new_code`` is the same for the model and the method.
+        new_data: Resume even though the data has changed.
+        new_code: Resume even though the code of the model or the method has changed.
         quiet: Print nothing.
-        settings: Any flag of ``curvgan train``, such as ``steps``, ``lr`` or ``compile``, and any parameter of the
+        **settings: Any flag of ``curvgan train``, such as ``steps``, ``lr`` or ``compile``, and any parameter of the
             model's function or of the method.
 
+    Returns:
+        The finished run.
+
     Example:
-        ``run = curvgan.train(build, "consensus", gamma=0.1, steps=2000)``
+        >>> run = curvgan.train("mlp", "consensus", data="ring", gamma=0.1, steps=20, quiet=True)
+        >>> run.step
+        20
     """
-    from curvgan._training.launch import Launch, has_several_ranks  # here, since it loads Matplotlib
+    from curvgan._training.launch import Launch, has_several_ranks  # This is imported here because it loads Matplotlib.
 
     parts = {name: own for name, own in (("model", model), ("optimizer", optimizer)) if own is not None}
     with as_a_python_call():
@@ -58,6 +66,7 @@ def train(
             quiet=quiet,
         ).run()
     remember_model(run.path, run.settings.model)
-    if run.step < run.settings.steps:  # it is saved, and whatever follows the call must not take it for finished
+    # The interrupted run is saved, but the code after this call must not take it for a finished one.
+    if run.step < run.settings.steps:
         raise KeyboardInterrupt
     return run

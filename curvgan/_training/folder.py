@@ -45,7 +45,10 @@ class RunFolder:
         return _numbered(self.snapshots, ".pt")
 
     def own_files(self) -> list[Path]:
-        """Those of the run in this folder. A file that has one of our names and is not ours is refused."""
+        """Return the files of the run in this folder.
+
+        Raise if a file has one of a run's names but was not written by curvgan.
+        """
         run = self.current()
         files = run.named_files()
         config = stored.owner_of(run.config)
@@ -59,14 +62,18 @@ class RunFolder:
         return files
 
     def named_files(self) -> list[Path]:
-        """Those that have our names, whoever wrote them."""
-        logged = (stored.owner_of(self.config) or {}).get("tensorboard")  # format 1 did not mark its event files
+        """Return the files that have a run's names, whoever wrote them."""
+        # Format 1 did not mark its event files with a suffix.
+        logged = (stored.owner_of(self.config) or {}).get("tensorboard")
         events = self.tensorboard.glob("events.out.*" + ("" if logged else EVENTS_SUFFIX))
         single = filter(os.path.lexists, (self.metrics, self.curves, self.data_picture, self.checkpoint, self.config))
         return [*events, *_numbered(self.samples, ".png").values(), *self.kept().values(), *single]
 
     def current(self) -> "RunFolder":
-        """Where the whole run is. That is this folder, unless a kill has cut ``replacing`` short."""
+        """Return the folder that holds the whole run.
+
+        That is this one, unless the process was killed during ``replacing``.
+        """
         return RunFolder(self._successor) if self._successor.is_dir() else self
 
     @contextmanager
@@ -86,7 +93,7 @@ class RunFolder:
         self._finish_replacing()
 
     def _finish_replacing(self) -> None:
-        """With the lock held. It can be cut short and repeated any number of times."""
+        """Move a new run into place. This needs the lock, and is safe to interrupt and repeat."""
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self._successor.is_dir():
             sources = {self.path / file.relative_to(self._successor): file for file in self.current().named_files()}
@@ -126,7 +133,7 @@ class RunFolder:
     def read_metrics(self, last_step: int) -> list[dict[str, Any]]:
         records = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError):  # a line that a kill cut short
+            with suppress(ValueError):  # A killed process may have left half a line.
                 records.append(json.loads(line))
         return [record for record in records if record["step"] <= last_step]
 

@@ -29,14 +29,15 @@ def poisson(device: torch.device, dtype: torch.dtype, points: int = 400, width: 
 
 
 def prisoners(device: torch.device, dtype: torch.dtype, discount: float = 0.96) -> Setup:
-    """The iterated prisoner's dilemma. The score is the mean loss a round, less the 1 of mutual cooperation.
+    """The iterated prisoner's dilemma. The score is the mean loss per round, minus the 1 that mutual cooperation costs.
 
-    Each player has five logits of cooperating: at the start, and after each outcome as that player sees it.
+    Each player has five logits of cooperating: one for the start, and one after each outcome as that player sees it.
     """
     if not 0 <= discount < 1:
         raise CurvganError(f"--discount must be from 0 up to 1, not {discount}.")
     x, y = (nn.Parameter(torch.randn(5).to(device, dtype)) for _ in range(2))
-    years = x.new_tensor([[1, 3, 0, 2], [1, 0, 3, 2]])  # when both cooperate, x alone, y alone, or neither
+    # The columns are the outcomes: both cooperate, only x does, only y does, neither does.
+    years = x.new_tensor([[1, 3, 0, 2], [1, 0, 3, 2]])
 
     def loss() -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         p = x.sigmoid()

@@ -13,7 +13,7 @@ from curvgan._training.optimizers import roles
 from curvgan._training.real_samples import shaped_like
 from curvgan._training.trainer import Trainer
 
-WINDOW = 50  # steps
+WINDOW = 50  # The checks look at this many steps.
 SATURATED_LOSS = 0.02
 COLLAPSED_VARIETY = 0.15
 _COMPARED = 64
@@ -35,7 +35,10 @@ class Health:
             self._losses.append(loss)
 
     def news(self) -> list[str]:
-        """After each step. Gives each fault once, and a collapse only when it has lasted a window."""
+        """Return the warnings that are due after a step.
+
+        Each is given once, and a collapse only after it has lasted a whole window.
+        """
         if self._trainer.step % WINDOW:
             return []
         faults = self.faults()
@@ -46,7 +49,7 @@ class Health:
         return [faults[name] for name in sorted(new)]
 
     def faults(self) -> dict[str, str]:
-        """Those that hold now, each with its message."""
+        """Return the failures that hold now, each with its message."""
         step = self._trainer.step
         found = {}
         is_telling = self._can_saturate and len(self._losses) == WINDOW and min(self._losses) >= 0
@@ -63,7 +66,10 @@ class Health:
         return found
 
     def _variety(self) -> float | None:
-        """Of the samples, as a share of the last batch's. Neighbours also show a collapse onto several points."""
+        """Return the spread of the samples as a share of the last real batch's.
+
+        Distances to nearest neighbours also reveal a collapse onto several points.
+        """
         fake = self._trainer.sample()
         if not isinstance(fake, Tensor) or fake.dim() < 2 or not len(fake):
             return None

@@ -12,7 +12,9 @@ from curvgan._intercept import OnEachCall
 
 
 def walking(draw: Callable[[], Tensor], frames: int) -> Tensor:
-    """What ``draw`` gives when each ``frames`` rows of its noise are a walk."""
+    """Call ``draw`` with its noise replaced, so that each group of ``frames`` rows moves from one noise vector to
+    another.
+    """
     lengths: list[int] = []
 
     def walk(func: Any, args: Any, kwargs: Any) -> Any:

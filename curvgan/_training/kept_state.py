@@ -26,7 +26,10 @@ _WAYS = "Use tensors, arrays, numbers, generators, containers of those, or objec
 
 
 class KeptState:
-    """``players`` are stored anyway, so an object's references to them are passed over."""
+    """Stores and loads a ``Setup``'s state.
+
+    References to the ``players`` are skipped, since those are stored anyway.
+    """
 
     def __init__(self, live: dict[str, Any], players: Collection[object], device: torch.device) -> None:
         self._live = live
@@ -34,7 +37,7 @@ class KeptState:
         self._device = device
 
     def stored(self) -> dict[str, Any]:
-        """A copy that later steps leave alone."""
+        """Return a copy of the state, which later steps do not change."""
         return {name: self._stored(value, f"state[{name!r}]", {id(self._live)}) for name, value in self._live.items()}
 
     def require_loadable(self, stored: Mapping[str, Any]) -> None:
@@ -48,7 +51,7 @@ class KeptState:
                 ) from error
 
     def load(self, stored: Mapping[str, Any]) -> None:
-        """In place wherever that is possible, since the loss holds these very objects."""
+        """Load the state, in place wherever possible, since the loss holds references to the live objects."""
         self._loaded(dict(stored), self._live, "state", {})
 
     def resume(self, stored: Mapping[str, Any]) -> None:
@@ -87,7 +90,7 @@ class KeptState:
         raise CurvganError(f"Setup's {label} is a {type(value).__name__}, which cannot be stored. {_WAYS}")
 
     def _loaded(self, stored: Any, live: Any, label: str, written: dict[int, Tensor]) -> Any:
-        """What should now be in ``live``'s place."""
+        """Load a stored value into ``live`` if possible, and return the object that should now be in its place."""
         if isinstance(stored, Tensor):
             return self._loaded_tensor(stored, live, written)
         if isinstance(stored, dict) and _KIND in stored:
@@ -115,7 +118,8 @@ class KeptState:
         if not isinstance(live, Tensor):
             return stored.to(self._device, copy=True)
         value = stored.to(live.device, copy=True)
-        if id(live) in written:  # two places began with one tensor, and may have parted since
+        # Two places started out sharing this tensor, and may have held different ones when it was stored.
+        if id(live) in written:
             return live if torch.equal(live, value) else value
         written[id(live)] = live
         if (live.shape, live.dtype) == (value.shape, value.dtype):
@@ -156,7 +160,8 @@ class KeptState:
             before = getattr(owner, name, None)
             value = self._loaded(own, before, f"{label}.{path}", written)
             is_same_number = type(value) in _PLAIN and type(before) is type(value) and value == before
-            if value is not before and not is_same_number:  # a frozen record allows no assignment at all
+            # A frozen dataclass refuses even an assignment of the same value.
+            if value is not before and not is_same_number:
                 setattr(owner, name, value)
 
 
@@ -171,7 +176,7 @@ def _is_a_record(value: object) -> bool:
 
 
 def _is_storable(value: object) -> bool:
-    """An attribute that is not, such as a function or a device, is taken for a setting. So is a string."""
+    """Whether an attribute can be stored as state. Others, such as functions and devices, are treated as settings."""
     if isinstance(value, dict | list | deque | tuple):
         return all(map(_is_storable, value.values() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray):
@@ -181,7 +186,10 @@ def _is_storable(value: object) -> bool:
 
 
 def _attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """For a module, what its ``state_dict`` leaves out: buffers that do not persist, and the user's own attributes."""
+    """Yield an object's attributes.
+
+    For a module, those are what its ``state_dict`` omits: non-persistent buffers and plain attributes.
+    """
     if isinstance(value, nn.Module):
         listed = value.state_dict(keep_vars=True).keys()
         yield from ((path, buffer) for path, buffer in value.named_buffers() if path not in listed)
@@ -197,6 +205,7 @@ def _copied(state_dict: Any) -> Any:
     plain = tree_map_only(
         (Tensor, np.generic), lambda v: v.detach().clone() if isinstance(v, Tensor) else v.item(), state_dict
     )
-    if hasattr(state_dict, "_metadata"):  # the versions of a module's layers, by which they read the entries
+    # This holds the version of each layer, which tells the layer how to read its entries.
+    if hasattr(state_dict, "_metadata"):
         vars(plain).update(copy.deepcopy(vars(state_dict)))
     return plain

@@ -1,4 +1,4 @@
-"""Starts or resumes a run in its folder. Every slip is refused before a file is touched."""
+"""Starts or resumes a run in its folder. All settings are checked before any file is changed."""
 
 import importlib
 import os
@@ -45,7 +45,7 @@ class Launch:
     quiet: bool = False
 
     def run(self) -> Run:
-        """A run that was interrupted has not reached the step in its settings."""
+        """Train, and return the run. If it was interrupted, its step is lower than the one in its settings."""
         if self.resume and self.overwrite:
             raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
         folder = RunFolder(self.out.expanduser())
@@ -55,11 +55,12 @@ class Launch:
             ranks = stack.enter_context(_joined(device_named(resolved.settings.device)))
             self.quiet |= ranks.rank > 0
             trainer = self._trainer(resolved, folder, ranks)
-            with ranks.together():  # only now, so that a wrong flag touches no file
+            with ranks.together():  # The folder is locked only now, so that a wrong flag changes no file.
                 if ranks.rank == 0:
                     stack.enter_context(folder.locked())
                 self._require_room(folder, ranks)
-                if self.resume:  # read again, since another process may have gone on until the lock was free
+                # The checkpoint is read again, since another process may have trained on until the lock was free.
+                if self.resume:
                     trainer.load(self._fitting(read_checkpoint(folder.current().checkpoint), trainer))
             self._say(_described(trainer.settings, resolved.function))
             expect_loose_solves(trainer.settings)
@@ -102,9 +103,9 @@ class Launch:
             raise UsageError(f"The run is already at step {state['step']}. Give a larger --steps.")
         if state["data"] not in (None, trainer.data) and not self.new_data:
             raise UsageError(
-                f"The data in {trainer.settings.data} is not what this run trained on: files or labels were added, "
-                "removed or changed, or an earlier curvgan read them otherwise, as its changelog tells. Put it back, "
-                "or add --new-data to go on with it."
+                f"The data in {trainer.settings.data} is not what this run trained on: files or labels were "
+                "added, removed or changed, or an earlier curvgan read them differently (see its changelog). "
+                "Restore the data, or add --new-data to continue with it as it is."
             )
         if (edited := edits_since(state["code"], trainer.settings)) and not self.new_code:
             raise UsageError(

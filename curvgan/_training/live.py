@@ -33,10 +33,14 @@ _BOOKKEEPING = frozenset(
 
 
 class Live(str):
-    """It stands in the settings where a file's path would. It is stored as its text alone, such as ``<build>``.
+    """An object's name, such as ``<build>``, which carries the object along. It takes the place of a file's path in the
+    settings.
+
+    Only the name is stored with a run.
 
     Attributes:
-        digests: Of the code and the values that the object led to when it was given, by variable.
+        target: The object.
+        digests: For each variable that the object could reach when it was given, a digest of its code or value.
     """
 
     target: Any
@@ -52,7 +56,10 @@ class Live(str):
         return live
 
     def steady_digests(self) -> Digests:
-        """Without what has changed since, such as a log that the model writes to. That is no edit of the user's."""
+        """Return the digests of what has not changed during training.
+
+        A change such as a growing log is not an edit by the user.
+        """
         now = self._present_digests()
         return {name: own for name, own in self.digests.items() if now.get(name) == self._in_this_process.get(name)}
 
@@ -78,7 +85,7 @@ class Live(str):
         return {name: own.hexdigest()[:16] for name, own in hashes.items()}
 
     def pickled(self) -> bytes:
-        """For another process. Code of a notebook or of a script travels by value."""
+        """Pickle the object for another process. Code from a notebook or a script is included by value."""
         import cloudpickle  # type: ignore[import-untyped]
 
         try:
@@ -93,7 +100,7 @@ class Live(str):
         return _received, (str(self), self.pickled(), self.digests)
 
     def __deepcopy__(self, _: object) -> str:
-        """This is how ``dataclasses.asdict`` gets the plain text for a checkpoint."""
+        """Return the plain name. That is how ``dataclasses.asdict`` gets a value that a checkpoint can hold."""
         return str(self)
 
 
@@ -106,28 +113,31 @@ def _received(name: str, pickled: bytes, digests: Digests) -> Live:
 
 
 def _contents(found: object) -> Mapping[str, object]:
-    """What shapes a run inside the libraries' objects."""
+    """Return the parts of a library's object that affect a run."""
     if isinstance(found, Game):
         return {**found.members, "loss": found.loss, "maximize": found.maximize}
     if isinstance(found, DataLoader):
         return {name: getattr(found, name) for name in ("dataset", "batch_size", "drop_last", "sampler", "collate_fn")}
     if isinstance(found, Setup | Dataset) or type(found).__module__ == losses.__name__:
         return vars(found)
-    if isinstance(found, Mapping) and not isinstance(found, dict):  # such as a library's configuration
+    if isinstance(found, Mapping) and not isinstance(found, dict):  # This may be a library's configuration object.
         return {str(key): found[key] for key in islice(found, _MOST_KEYS)}
-    if type(found).__module__ == "functools":  # a cached function, or a method with bound options
+    if type(found).__module__ == "functools":  # This is a cached function, or a method with bound options.
         return {name: getattr(found, name) for name in ("__wrapped__", "keywords") if hasattr(found, name)}
     return {}
 
 
 def _variable_of(route: Route) -> str:
-    """Such as ``DATA``, ``config['width']`` or ``Mine.direction``."""
+    """Return the variable that a route starts from, such as ``DATA``, ``config['width']`` or ``Mine.direction``."""
     found = re.match(r"[^.\[]*(\.[^.\[]+|\['[^']*'\])?", route.label)
     return found[0] if found else route.label
 
 
 def _bytes_of(value: object) -> bytes:
-    """The same in every process. What a container or an object holds has routes of its own."""
+    """Return bytes that describe a value in the same way in every process.
+
+    A container's contents are described separately.
+    """
     if isinstance(value, Tensor):
         entries = value.detach().cpu().resolve_conj().resolve_neg().contiguous().flatten()
         return repr((value.shape, value.dtype)).encode() + entries.view(torch.uint8).numpy().tobytes()

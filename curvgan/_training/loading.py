@@ -41,22 +41,29 @@ def load_run(
     device: str | torch.device = "cpu",
     model: str | Setup | Callable[..., Any] | None = None,
 ) -> Run:
-    """Open a stored run. For a model of the user's own, this runs that model's file or function.
+    """Open a stored run. If the model is your own, this runs its file or its function.
 
     Args:
         path: The run's folder, its ``checkpoint.pt``, or one of its snapshots.
-        step: One that ``--snapshot-every`` kept. By default the last.
-        average: ``True`` puts the moving average into the generator, and ``False`` leaves it unused. By default the
-            modules have the raw weights, and samples come from the average if there is one.
-        model: The run's model, if another process gave that to ``train`` as an object. Networks that exist outside
-            its function get the run's weights.
+        step: A step that ``snapshot_every`` kept. The default is the last step.
+        average: ``True`` loads the moving average into the generator, and ``False`` ignores it. By default the modules
+            have the raw weights, and samples come from the average if the run has one.
+        device: The device to build the model on.
+        model: The run's model, if it was passed to ``train`` as an object in another process. Networks that were built
+            outside the model's function are given the run's weights.
+
+    Returns:
+        The run at that step.
+
+    Example:
+        >>> generator = curvgan.load_run(run.path).modules["G"]
     """
     run = open_run(Path(path), step, average, device=str(device), model=model)
     return run if model is None else run.restore()
 
 
 def open_run(path: Path, step: int | None, average: bool | None, **changes: Any) -> Run:
-    """``changes`` are settings to build the model with, where they are not ``None``."""
+    """Open a run, with those ``changes`` to its settings that are not ``None``."""
     state, steps = read_run(path, step)
     if average and not state["averaged_players"]:
         raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")

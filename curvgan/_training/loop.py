@@ -23,9 +23,9 @@ OnStep = Callable[[Mapping[str, Any]], None]
 
 
 def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool) -> bool:
-    """Returns whether it reached the last step. However it ends, the last whole step is saved.
+    """Train, and return whether the last step was reached. The last complete step is saved however training ends.
 
-    A new run writes nothing, and so replaces no other, until it has taken a step and drawn its samples.
+    A new run writes nothing, and so replaces no other run, until it has taken a step and drawn its samples.
     """
     settings = trainer.settings
     ranks = trainer.ranks
@@ -56,7 +56,7 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
             trainer.require_nothing_lost()
         except Exception:
             if writer is not None:
-                with suppress(CurvganError):  # the first error says more
+                with suppress(CurvganError):  # The first error is the more informative one.
                     writer.save()
             raise
         with ranks.together():
@@ -71,7 +71,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, Any] | None, first: Mapping[str, Any]) -> None:
-    """Writes a whole run of one step. ``start`` is the snapshot from before it."""
+    """Write a complete run of one step. ``start`` is the snapshot from before that step."""
     if (samples := trainer.sample()) is not None:
         _plots.picture_of(samples)
     folder.write_state(folder.checkpoint, trainer.state())
@@ -90,7 +90,7 @@ class _Writer:
         self._board: Any = None
         self._health = Health(trainer)
         self._drawn_at: int | None = None
-        # Every so many records, so that a redraw costs the same however long the run is.
+        # Only every n-th record is plotted, so that redrawing costs the same however long the run is.
         self._plotted: list[Mapping[str, Any]] = []
         self._stride = 1
         for record in folder.cut(trainer.step):
@@ -113,7 +113,8 @@ class _Writer:
         if record["step"] % self._stride == 0:
             self._plotted.append(record)
         if len(self._plotted) > _plots.MOST_PLOTTED:
-            self._stride *= 3  # odd, or a penalty on every sixteenth step would be in all or none of them
+            # An odd stride keeps a lazy penalty, as on every 16th step, from being in all plotted records or none.
+            self._stride *= 3
             self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
 
     def keep(self, record: Mapping[str, Any]) -> None:

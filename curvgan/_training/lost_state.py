@@ -1,8 +1,8 @@
-"""Refuses a loss that carries something from step to step which a checkpoint would lose.
+"""Refuses a loss that carries state from step to step which a checkpoint would lose.
 
-It rehearses a resume: all that the loss can reach goes back to how it was built, and a checkpoint's contents are
-loaded. Whatever then differs is lost. That does no harm for a cache, a scratch tensor or a log, and a call of the loss
-from each of the two states tells those apart.
+It simulates resuming. Everything that the loss can reach is reset to how it was built, and a checkpoint's contents are
+loaded. Whatever then differs would be lost. That is harmless for a cache, a scratch tensor or a log, so the loss is
+called from both states to see whether its results differ.
 """
 
 import math
@@ -22,14 +22,14 @@ Values = Mapping[Route, object]
 
 
 class Outcome(NamedTuple):
-    """Of one call of the loss. ``values`` is what it left behind."""
+    """The outcome of one call of the loss. ``values`` is the state after the call."""
 
     losses: Tensor | None
     values: Values
 
 
 class LostState:
-    """It must be made while the game is as it was built."""
+    """Detects state that a checkpoint would lose. Create it before the game has taken any step."""
 
     def __init__(self, game: Game) -> None:
         self._game = game
@@ -37,7 +37,7 @@ class LostState:
         self._rebuild = self._as_built.keep()
 
     def require_none(self, load_stored: Callable[[], None], call_loss: Callable[[], Any]) -> None:
-        """Everything is left as it is now."""
+        """Raise if resuming would change the run. The present state is left unchanged."""
         present = self._reachable()
         now = _copied(present)
         undos = [self._as_built.keep(), present.keep()]
@@ -54,7 +54,7 @@ class LostState:
                 return
             after_resuming = self._outcome(call_loss)
             going_on = []
-            for _ in range(2):  # twice, to learn how much a GPU's results differ by themselves
+            for _ in range(2):  # It runs twice, to learn how much a GPU's results vary from call to call.
                 come_back()
                 going_on.append(self._outcome(call_loss))
         finally:
@@ -77,7 +77,7 @@ class LostState:
         with self._game.preserved(), torch.enable_grad():
             try:
                 result = call_loss()
-            except Exception:  # the loss may need the very thing that is lost
+            except Exception:  # The loss may fail for lack of the very state that was lost.
                 return Outcome(None, {})
             losses = tensors_in(result[0] if isinstance(result, tuple) else result)
             joined = torch.tensor([float(loss.detach()) for loss in losses], dtype=torch.float64)
@@ -85,7 +85,10 @@ class LostState:
 
 
 def _is_state(route: Route, value: Any, resumed: Values, after_resuming: Values) -> bool:
-    """A list that gains single numbers is a log, and a new entry that this call did not make again is a cache's."""
+    """Whether a lost tensor is real state.
+
+    A list that gains single numbers is a log, and a new entry that this call did not recreate belongs to a cache.
+    """
     if route in resumed:
         return True
     return value.numel() > 1 if route.is_listed else route in after_resuming
@@ -101,7 +104,10 @@ def _differs(value: object, reference: object, reference_again: object) -> bool:
 
 
 def _distance(first: object, second: object) -> float:
-    """Relative for tensors that are alike. Anything else is equal, or infinitely far."""
+    """Return the relative distance between tensors of one shape.
+
+    Any other two values are either equal or infinitely far apart.
+    """
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         is_tensor = isinstance(first, Tensor) or isinstance(second, Tensor)
         return math.inf if is_tensor or repr(first) != repr(second) else 0.0

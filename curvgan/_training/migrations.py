@@ -29,20 +29,26 @@ _MODELS_1: dict[str, dict[str, Any]] = {
 
 
 def migrated_settings(values: Mapping[str, Any], version: int, channels: int | None) -> dict[str, Any]:
-    """``channels`` are the networks', which format 1 did not store."""
+    """Return settings in today's format.
+
+    ``channels`` is the networks' number of image channels, which format 1 did not store.
+    """
     values = _from_format_1(values, channels) if version == 1 else values
     return _from_format_2(values) if version <= 2 else dict(values)
 
 
 def migrated_checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Or a snapshot. ``data`` and ``code`` are ``None`` where nothing is known of them."""
+    """Return a checkpoint or a snapshot in today's format.
+
+    ``data`` and ``code`` are ``None`` if the old format did not record them.
+    """
     settings = migrated_settings(stored["settings"], stored["format_version"], _channels_in(stored["players"]))
     absent = {"data": None, "code": None, "state": {}, "averaged_players": _averaged_in(stored)}
     return {**absent, **stored, "settings": settings}
 
 
 def _from_format_2(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What that format left to its rules, or to those of format 1, becomes a setting."""
+    """Make explicit settings of the behaviour that was implicit in formats 1 and 2."""
     result = dict(values)
     began_in_format_1 = result.pop("conventions", 2) == 1
     is_users_model = ":" in str(result.get("model"))
@@ -56,7 +62,7 @@ def _from_format_2(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(values: Mapping[str, Any], channels: int | None) -> dict[str, Any]:
-    """With each null as release 0.1 read it."""
+    """Replace each null with the value that format 1 meant by it."""
     given = {key: value for key, value in values.items() if value is not None}
     name = str(given.get("optimizer"))
     lr = given.get("lr")
@@ -72,14 +78,17 @@ def _from_format_1(values: Mapping[str, Any], channels: int | None) -> dict[str,
 
 
 def _channels_in(players: Mapping[str, Any]) -> int | None:
-    """A built-in critic's first kernel tells, so a run opens without its data."""
+    """Read the number of channels from a built-in critic's first kernel, so that a run opens without its data."""
     critic = players.get("D")
     kernels = [value for value in critic.values() if getattr(value, "ndim", 0) == 4] if isinstance(critic, dict) else []
     return kernels[0].shape[1] if kernels else None
 
 
 def _averaged_in(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 averaged parameters alone, by path. The buffers are then the present ones."""
+    """Return format 1's averages as state dicts.
+
+    It averaged only parameters, so the buffers are taken from the raw weights.
+    """
     average = stored.get("average", {})
     result: dict[str, Any] = {}
     for path, own in stored["players"].items():

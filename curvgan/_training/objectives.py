@@ -27,7 +27,10 @@ def adversarial_game(G: nn.Module, D: nn.Module, settings: Settings) -> Game:
 
 
 class _Objective:
-    """``penalty`` multiplies R1 and R2. At zero they are not computed."""
+    """A built-in model's losses.
+
+    Their ``penalty`` argument multiplies R1 and R2, which are not computed if it is zero.
+    """
 
     def __init__(self, G: nn.Module, D: nn.Module, settings: Settings) -> None:
         self._G = G
@@ -46,8 +49,8 @@ class _Objective:
         result = self._by_player(*scores)
         for side, score, weight in zip(sides, scores, weights, strict=True):
             if weight:
-                (slopes,) = torch.autograd.grad(score.sum(), side, create_graph=True)
-                result["D"] = result["D"] + weight * (slopes.flatten(1).square().sum(1).mean() / 2)
+                (gradients,) = torch.autograd.grad(score.sum(), side, create_graph=True)
+                result["D"] = result["D"] + weight * (gradients.flatten(1).square().sum(1).mean() / 2)
         if self._name == "wgan-gp":
             result["D"] = result["D"] + _WGAN_GP_WEIGHT * losses.wgan_gp_penalty(self._D, real, sides[1], *labels)
         return result
@@ -62,7 +65,7 @@ class _Objective:
 
     def _scored(self, images: Tensor, labels: Any) -> Tensor:
         logits = self._D(images, *labels)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))  # under --amp they come in bfloat16
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))  # With --amp, the logits arrive in bfloat16.
 
     def _by_player(self, real: Tensor, fake: Tensor) -> dict[str, Tensor]:
         value = self._terms(real, fake)

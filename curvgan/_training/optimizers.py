@@ -17,7 +17,8 @@ from curvgan._training.live import Live
 from curvgan._training.settings import Settings
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
-BASES = ("adam", "rmsprop", "sgd")  # as optimizers, these are the alternating baseline with that base
+# As an optimizer's name, each of these means alternating updates with that base optimizer.
+BASES = ("adam", "rmsprop", "sgd")
 _BETAS = 0.5, 0.999
 NAMES = (*BASES, *optim.METHODS)
 # The flags of Settings that go to the optimizer. Its other keyword options are in Settings.options.
@@ -47,7 +48,8 @@ def kind_of(name: str) -> type[optim.DirectionOptimizer]:
     path, attribute = user_files.locate(name, "optimizer", NAMES)
     known = _loaded.get((path, attribute))
     if known is None or user_code.edited_files(path, known.digests):
-        with Snapshot(device=torch.device("cpu")):  # it must leave no trace in the random state that builds the model
+        # Loading the file must not change the random state from which the model is built.
+        with Snapshot(device=torch.device("cpu")):
             known = _loaded[path, attribute] = _Loaded(user_files.load(path, attribute), user_code.digests_of(path))
     kind = known.kind
     if not (isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)):
@@ -60,7 +62,7 @@ def takes_a_base(kind: type[optim.DirectionOptimizer]) -> bool:
 
 
 def keyword_options(kind: type[optim.DirectionOptimizer]) -> list[inspect.Parameter]:
-    """Those that a flag can set."""
+    """Return the optimizer's options that a flag can set."""
     declared = list(inspect.signature(kind).parameters.values())[1 + takes_a_base(kind) :]
     supplied = ("lr", "groups", *(("steps", "next_batch") if kind is optim.Alternating else ()))
     return [p for p in declared if p.name not in supplied and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -71,7 +73,7 @@ def default_base(name: str) -> str:
 
 
 def with_optimizer_defaults(settings: Settings) -> Settings:
-    """With the value that is used in place of each null that applies."""
+    """Return the settings with the optimizer's defaults in place of ``None``."""
     name = settings.optimizer
     kind = kind_of(settings.optimizer)
     defaults = {p.name: p.default for p in keyword_options(kind) if p.name in OWN_SETTINGS and p.default is not p.empty}
@@ -88,12 +90,13 @@ def make_optimizer(
     """The optimizer that ``curvgan train`` builds from these settings."""
     name = settings.optimizer
     kind = kind_of(settings.optimizer)
-    (generator, critic) = roles(game)
+    generator, critic = roles(game)
     given = {key: getattr(settings, key) for key in OWN_SETTINGS if getattr(settings, key) is not None}
     rates = dict.fromkeys(game.players, settings.lr)
     for player, rate in ((generator, settings.lr_g), (critic, settings.lr_d), *(settings.player_lr or {}).items()):
         rates[game.members.require(player)] = rates.get(player, 0.0) if rate is None else rate
-    laziness = every / (every + 1) if (every := settings.penalty_every) > 1 else 1  # as in Karras et al. (2020)
+    # This is the correction for lazy regularisation of Karras et al. (2020).
+    laziness = every / (every + 1) if (every := settings.penalty_every) > 1 else 1
     rates[critic] *= laziness
     arguments: list[Any] = [game]
     supplied: dict[str, Any] = {} if takes_a_base(kind) else {"lr": rates}

@@ -10,7 +10,7 @@ _SIMPLE = bool, int, float, str
 
 
 def with_paths_as_text(parameter: inspect.Parameter) -> inspect.Parameter:
-    """Text is what config.json can hold."""
+    """Return the parameter with a path type replaced by ``str``, which config.json can hold."""
     if not takes_a_path(parameter):
         return parameter
     text = str(parameter.default) if isinstance(parameter.default, Path) else parameter.default
@@ -18,7 +18,7 @@ def with_paths_as_text(parameter: inspect.Parameter) -> inspect.Parameter:
 
 
 def flag_type(parameter: inspect.Parameter) -> Any:
-    """The annotation's simple part, or else the default's type."""
+    """Return the type of a parameter's flag, from its annotation or its default, or ``None`` if it gets no flag."""
     annotation = parameter.annotation
     default = parameter.default
     parts = (annotation,) if get_origin(annotation) in (None, Literal, tuple) else get_args(annotation)

@@ -10,11 +10,11 @@ _LINES_IN_A_LOG = 20
 
 @contextmanager
 def counting(total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[[int, str], None]]:
-    """The block reports how many are done, with a remark."""
-    from rich.console import Console  # here, so that `import curvgan` stays light
+    """Yield a function with which the block reports how many items are done, and a remark."""
+    from rich.console import Console  # This is imported here to keep `import curvgan` light.
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    # A notebook's own bar would need ipywidgets, and its kernel asks for colours, which passes for a terminal.
+    # Rich's notebook bar needs ipywidgets, and Rich mistakes a kernel that asks for colours for a terminal.
     is_terminal = sys.stderr.isatty()
     console = Console(stderr=True, markup=False, force_jupyter=False, force_terminal=is_terminal, quiet=not shown)
     remark = TextColumn("left  {task.description}", markup=False)

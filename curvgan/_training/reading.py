@@ -11,14 +11,14 @@ from curvgan._training.settings import PATHS
 
 
 def read_start(path: Path) -> tuple[bool, Any]:
-    """Whether it is a run's, and its contents."""
+    """Return whether the path is a run or a plain ``state_dict`` file, and its contents."""
     found = None if path.is_dir() else stored.load_tensors(path)
     is_run = found is None or (isinstance(found, dict) and {"format_version", "players"} <= set(found))
     return is_run, read_run(path)[0] if is_run else found
 
 
 def folder_of(path: Path) -> RunFolder:
-    """``path`` is a run's folder, its checkpoint or one of its snapshots."""
+    """Return the folder of a run, given that folder, its checkpoint or one of its snapshots."""
     return RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
 
 

@@ -12,7 +12,8 @@ from curvgan._torch_internals.trees import tensors_in
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.setup import Setup
 
-_PATIENCE = 200  # repeated rows in a row, beyond the number of distinct ones, after which the data counts as used up
+# The data counts as exhausted after this many repeated samples in a row, plus the number of distinct ones.
+_PATIENCE = 200
 
 
 def shaped_like(samples: Tensor, batch: Any) -> Tensor | None:
@@ -22,7 +23,7 @@ def shaped_like(samples: Tensor, batch: Any) -> Tensor | None:
 
 
 def real_samples(setup: Setup, draw: Callable[[], Any], like: Tensor, count: int) -> Iterator[Tensor]:
-    """Up to ``count`` distinct ones, since a repeated image would be its own nearest neighbour."""
+    """Yield up to ``count`` distinct real samples. A repeated image would be its own nearest neighbour."""
     dataset = setup.datasets[0] if isinstance(setup, BuiltinSetup) and like.dim() == 4 else None
     # Random batches would take many passes to meet a data set's last images.
     is_whole = dataset is not None and (count >= len(dataset) or count > MOST_KEPT)

@@ -40,7 +40,8 @@ ON_IMAGES: dict[str, Recipe] = {
     "gdn": _SLOW | _LOOSE | {"lr": 0.1, "damping": 10.0},
     "complete-newton": _LOOSE | {"lr": 3.0, "damping": 20.0, "steps": 1000},
 }
-# The others move every weight by about the rate, which must fall as more weights add up in a layer.
+# These methods' learning rates do not depend on the width. The others move every weight by about the rate, which must
+# therefore fall in wider layers.
 _UNSCALED = "sgd", "ode-gan", "cgd", "lead", "follow-the-ridge", "gdn", "complete-newton"
 
 # The usual training of each model, which the alternating loop gets.
@@ -50,7 +51,8 @@ _BASELINES: dict[str, Recipe] = {
 }
 
 _NEWTON: Recipe = {"rtol": 1e-10, "damping": 0.0}
-_GAMES: dict[str, tuple[Recipe, dict[str, Recipe]]] = {  # for all methods, and for some
+# Each game has defaults for all methods, and further defaults for some of them.
+_GAMES: dict[str, tuple[Recipe, dict[str, Recipe]]] = {
     "poisson": ({"dtype": "float64", "lr": 1e-3}, {"acgd": {"lr": 1e-2, "beta": 0.95, "eps": 1e-14, "steps": 2000}}),
     "ipd": ({"base": "sgd", "lr": 1.0, "steps": 100}, {}),
     "gaussian": (
@@ -61,7 +63,10 @@ _GAMES: dict[str, tuple[Recipe, dict[str, Recipe]]] = {  # for all methods, and 
 
 
 def expect_loose_solves(settings: Settings) -> None:
-    """A solve of one iteration is cut off on purpose. The metrics still say how far it got."""
+    """Silence the warning about solves that are limited to one iteration on purpose.
+
+    The metrics still record their residuals.
+    """
     if settings.max_iter == _LOOSE["max_iter"]:
         warnings.filterwarnings("ignore", "The solve stopped")
 
@@ -78,7 +83,8 @@ def recipe_for(settings: Settings, given: set[str]) -> Recipe:
         recipe |= _BASELINES.get(model, {}) if kind is optim.Alternating and name != "sgd" else {}
         if "lr" in recipe and name not in _UNSCALED and (settings.width or 0) > WIDTH:
             recipe["lr"] = float(f"{recipe['lr'] * WIDTH / (settings.width or WIDTH):.2g}")
-        if model == "dcgan" and name == "acgd" and "lr" not in given:  # with BatchNorm, D would saturate
+        # With BatchNorm, D would saturate at the full rate.
+        if model == "dcgan" and name == "acgd" and "lr" not in given:
             recipe["lr_d"] = recipe["lr"] / 5
     else:
         return {}

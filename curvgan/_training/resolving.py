@@ -37,7 +37,7 @@ _OF_THE_DATA = "pixel_range", "alpha_channel", "labels_from"
 
 
 class Resolved(NamedTuple):
-    """``function`` is the model's, if it had to be loaded."""
+    """A run's complete settings, and the model's function if it had to be loaded."""
 
     settings: Settings
     function: Any
@@ -76,7 +76,7 @@ def resumed_settings(asked: Asked, folder: RunFolder) -> Resolved:
 
 
 def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new: bool) -> Resolved:
-    """With absolute paths, and with the model's and the method's own options."""
+    """Complete the settings with absolute paths, and with the model's and the method's own options."""
     typed = asked.names()
     for key in PATHS:
         setattr(settings, key, absolute(key, getattr(settings, key)))
@@ -106,12 +106,12 @@ def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new:
             p.name: values[p.name] for p in of_model if p.name in values
         }
         for name in {p.name for p in of_model}.intersection(OWN_SETTINGS).difference(p.name for p in declared):
-            setattr(settings, name, None)  # it was meant for the model
+            setattr(settings, name, None)  # This flag was meant for the model, and not for the optimizer.
     return Resolved(settings, function)
 
 
 def _keep_own_defaults(function: Any, settings: Settings, decided: set[str], asked: Asked) -> Any:
-    """Returns the model's function, loaded anew if its own seed is another."""
+    """Adopt the function's own defaults. Return the function, which is loaded again if its default changed the seed."""
     seed = settings.seed
     for name, default in own_defaults(function).items():
         if name == "dtype" and name not in decided and default not in get_args(DTypeName):

@@ -39,14 +39,18 @@ MAX_SAMPLES = 100_000
 
 
 class Run(TableReport):
-    """A training run at one step, from ``train`` or ``load_run``. A notebook shows its losses and its samples.
+    """A training run at one step, as ``train`` and ``load_run`` return it. A notebook shows its losses and its samples.
 
     Attributes:
-        path: Its folder.
-        settings: What it was trained with.
+        path: The run's folder.
+        settings: The settings that it was trained with.
         step: The step that the weights are from.
         steps: All the steps that can be loaded.
-        edited_files: Those of its model that have changed since.
+        edited_files: The model's source files that have changed since training.
+
+    Example:
+        >>> run = curvgan.train("mlp", data="ring", steps=20, quiet=True)
+        >>> points = run.sample(100)
     """
 
     def __init__(self, setup: Setup, settings: Settings, stored: Mapping[str, Any], folder: RunFolder) -> None:
@@ -58,13 +62,13 @@ class Run(TableReport):
         self.has_samples = setup.sample is not None
         self._setup = setup
         self._averaged = stored["averaged_players"]
-        # Players that the user holds too may go on to other weights, so the run then keeps its own aside.
+        # If the user also holds the networks, their weights may change later. The run then keeps a copy of its own.
         is_shared = isinstance(settings.model, Live) and settings.model.holds(setup.game)
         self._own = Standing.of(setup) if is_shared else None
 
     @classmethod
     def of(cls, trainer: Trainer, folder: RunFolder) -> "Run":
-        """A run under way, at its present step."""
+        """Return a trainer's run at its present step."""
         return cls(trainer.setup, trainer.settings, trainer.weights(), folder)
 
     def __repr__(self) -> str:
@@ -72,7 +76,7 @@ class Run(TableReport):
 
     @property
     def game(self) -> Game:
-        """Its game. The modules are in the mode that they trained in."""
+        """The run's game. Its modules are in the mode that they were trained in."""
         return self._present().game
 
     @property
@@ -91,21 +95,66 @@ class Run(TableReport):
         return RunFolder(self.path).current().read_metrics(self.step)
 
     def restore(self) -> "Run":
-        """Put this run's weights into networks that were built outside the model's function. Others have them."""
+        """Load this run's weights into networks that were built outside the model's function, and may have changed
+        since.
+
+        Returns:
+            This run.
+
+        Example:
+            >>> generator = run.restore().modules["G"]
+        """
         if self._own is not None:
             self._own.put_into(self._setup)
         return self
 
     def sample(self, count: int, seed: int = 0) -> Tensor:
-        """Images in [-1, 1], or points. A larger count continues the same samples."""
+        """Draw samples from the generator, or from its moving average if the run has one.
+
+        Args:
+            count: The number of samples. A larger count starts with the same samples as a smaller one.
+            seed: Chooses the noise. The global random state is not used.
+
+        Returns:
+            Images in [-1, 1], or points.
+
+        Example:
+            >>> run.sample(5).shape
+            torch.Size([5, 2])
+        """
         return self._joined(count, seed, lambda draw: draw())
 
     def sample_batches(self, count: int, seed: int = 0) -> Iterator[Tensor]:
-        """The same samples, a batch at a time, so that any count fits in memory."""
+        """Draw the samples of ``sample`` a batch at a time, so that any count fits in memory.
+
+        Args:
+            count: The number of samples.
+            seed: Chooses the noise.
+
+        Returns:
+            An iterator of batches.
+
+        Example:
+            >>> sum(len(batch) for batch in run.sample_batches(5000))
+            5000
+        """
         return self._batches_of(count, seed, lambda draw: draw())
 
     def interpolate(self, rows: int, seed: int = 0, *, frames: int = 8) -> Tensor:
-        """``rows`` times ``frames`` samples. Each row walks on a great circle from one noise vector to another."""
+        """Draw samples along paths between noise vectors. Each path is an arc of a great circle.
+
+        Args:
+            rows: The number of paths.
+            seed: Chooses the noise.
+            frames: The number of samples on each path.
+
+        Returns:
+            ``rows * frames`` samples, path after path.
+
+        Example:
+            >>> len(run.interpolate(3, frames=8))
+            24
+        """
         if not isinstance(frames, int) or frames < 2:
             raise CurvganError(f"frames must be an integer, 2 or more, not {frames!r}.")
         return self._joined(rows * frames, seed, partial(walking, frames=frames))
@@ -119,12 +168,31 @@ class Run(TableReport):
         real_count: int | None = None,
         seed: int = 0,
     ) -> Scores:
-        """``curvgan.score`` of ``count`` samples, against up to ``real_count`` of the data, by default as many."""
+        """Score the run's samples against its data, as ``curvgan.score`` does.
+
+        Args:
+            features: As for ``curvgan.score``.
+            count: The number of samples to draw.
+            real_count: The most real samples to use. The default is ``count``.
+            seed: Chooses the noise.
+
+        Returns:
+            The Fréchet distance, KID, precision and recall.
+
+        Example:
+            >>> kid = run.score(count=200).kid
+        """
         with self._at_its_step():
             return Scorer(features, count, seed, real_count=real_count).of_samples(self, self._setup)
 
     def own_score(self) -> float | None:
-        """What the model's ``Setup`` gives as its score, if it has one, with the weights that samples come from."""
+        """Return the value of the ``score`` function in the model's ``Setup``, or ``None`` if it has none.
+
+        The function sees the same weights that samples are drawn from.
+
+        Example:
+            >>> distance = curvgan.train("gaussian", "gdn", steps=5, quiet=True).own_score()
+        """
         if self._setup.score is None:
             return None
         with self._as_sampled(), torch.enable_grad():
@@ -135,7 +203,16 @@ class Run(TableReport):
             return float(value.detach() if isinstance(value, Tensor) else value)
 
     def batches(self, seed: int = 0) -> Callable[[], tuple[Any, ...]]:
-        """A function that draws batches of the run's data, each as the arguments of its loss."""
+        """Return a function that draws a batch of the run's data, as a tuple of the loss's arguments.
+
+        Args:
+            seed: Chooses the batches.
+
+        Example:
+            >>> draw = run.batches()
+            >>> with run.game.linearize(*draw()) as point:
+            ...     field = point.field()
+        """
         device = self._setup.game.members.device()
         stream = BatchStream(self._setup, seed, Ranks(device, enabled=False))
 
@@ -149,7 +226,20 @@ class Run(TableReport):
     def spectrum(
         self, *, batches: int = 1, seed: int = 0, backend: BackendChoice | None = None, **options: Any
     ) -> Spectrum:
-        """``analysis.spectrum``, which gets the ``options``, averaged over so many batches of the run's data."""
+        """Measure the game's curvature at this step, as ``analysis.spectrum`` does.
+
+        Args:
+            batches: The number of batches of the run's data to average over.
+            seed: Chooses the batches.
+            backend: How Hessian-vector products are computed. The default is the game's.
+            **options: These are passed to ``analysis.spectrum``.
+
+        Returns:
+            The eigenvalues, traces, densities and stability verdicts.
+
+        Example:
+            >>> outermost = run.spectrum(probes=0).jacobian.outermost
+        """
         with self._at_its_step(), points_at(self._setup.game, drawn(self.batches(seed), batches), backend, seed) as at:
             return spectrum(at, **options)
 
@@ -163,7 +253,21 @@ class Run(TableReport):
         on_step: Callable[[int], object] = lambda _: None,
         **options: Any,
     ) -> SpectrumHistory:
-        """The same at every kept step, on the same batches, but for the verdicts. ``on_step`` is told each step."""
+        """Measure the game's curvature at every kept step, on the same batches. Stability is not tested.
+
+        Args:
+            batches: The number of batches of the run's data to average over.
+            seed: Chooses the batches.
+            backend: How Hessian-vector products are computed. The default is the game's.
+            on_step: Called with each step's number before that step is measured.
+            **options: As for ``analysis.spectrum``.
+
+        Returns:
+            The measurements by step.
+
+        Example:
+            >>> figure = run.spectrum_history(probes=0).figure()
+        """
         if len(self.steps) < 2:
             raise UsageError(f"The run in {self.path} has kept one step only. Train with --snapshot-every.")
         arguments = drawn(self.batches(seed), batches)
@@ -178,7 +282,17 @@ class Run(TableReport):
         return SpectrumHistory(surveys)
 
     def figure(self, kind: Literal["losses", "samples"] = "losses") -> "Plot":
-        """A Matplotlib figure, whose ``savefig`` also writes PDF and SVG."""
+        """Draw the run's loss curves or its samples.
+
+        Args:
+            kind: ``"losses"`` or ``"samples"``.
+
+        Returns:
+            A Matplotlib figure, whose ``savefig`` also writes PDF and SVG.
+
+        Example:
+            >>> run.figure("samples").savefig("samples.pdf")
+        """
         from curvgan import _plots
 
         if kind == "losses":
@@ -227,7 +341,7 @@ class Run(TableReport):
             return
         with left_as_found(self._setup):
             own.put_into(self._setup)
-            self._own = None  # so that the calls in this block need not do the same
+            self._own = None  # The weights are in place now, so nested calls need not swap them again.
             try:
                 yield
             finally:
@@ -255,6 +369,6 @@ class Run(TableReport):
                 batch = take(self._setup.sample)
                 if not isinstance(batch, Tensor) or not batch.dim() or not len(batch):
                     raise CurvganError("Setup's sample must return a tensor with one row for each sample.")
-                batch = batch[:count].clone()  # it may be a weight itself, which is about to be put back
+                batch = batch[:count].clone()  # The batch may be a view of a weight that is about to be restored.
             count -= len(batch)
             yield batch

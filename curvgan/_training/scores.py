@@ -45,7 +45,7 @@ class Scorer:
         self._real: Reference | None = None
 
     def __call__(self, run: Run, setup: Setup) -> dict[str, Any]:
-        """A point of a comparison's curve."""
+        """Return one point of a comparison's curve: the run's score, and the name of its measure."""
         if (value := run.own_score()) is not None:
             return {"measure": "The model's score", "score": value}
         batch = run.batches(self._seed)()
@@ -90,7 +90,7 @@ def _loaded(features: FeatureChoice) -> FeatureChoice:
 
 
 def _while_they_differ(batches: Iterator[Tensor]) -> Iterator[Tensor]:
-    """Copies of the same samples would be counted as more, and would bias every score."""
+    """Yield batches until one repeats the first. Copies would count as more samples and bias every score."""
     yield (first := next(batches))
     for batch in batches:
         if len(first) >= LEAST_COUNT and torch.equal(batch, first):

@@ -16,7 +16,7 @@ Channels = Literal[1, 2, 3, 4]
 ADJUSTABLE = frozenset(
     {"steps", "compile", "device", "backend", "checkpoint_every", "sample_every", "snapshot_every", "tensorboard"}
 )
-# Those that describe a model, its data and its loss.
+# These describe a model, its data and its loss.
 MODEL_FLAGS = (
     "data",
     "data_b",
@@ -32,7 +32,7 @@ MODEL_FLAGS = (
     "r2",
     "penalty_every",
 )
-# Those that may name a file, which may move.
+# These may name a file, which may move between runs.
 PATHS = "model", "optimizer", "data", "data_b", "labels_from"
 # These describe the data. They are filled in whenever it is read.
 FOUND = "class_names", "class_counts"
@@ -55,7 +55,7 @@ class Settings:
     pixel_range: tuple[float, float] | Literal["narrowest"] | None = None
     """The values of black and of white. A run of format 1 has "narrowest" until its data is read."""
     alpha_channel: bool = False
-    """The last of an array's 2 or 4 channels is transparency, and no data."""
+    """The last of an array's 2 or 4 channels is transparency, so it is not trained on."""
     width: int | None = None
     """The networks' width. By default 16."""
     labels: bool = False
@@ -63,9 +63,9 @@ class Settings:
     labels_from: str | None = None
     """Where image files have their classes, if that is not clear: folders, a dataset.json, or table.csv[:COLUMN]."""
     classes: int | None = None
-    """How many the data has, once it is read."""
+    """The number of classes. It is filled in when the data is read."""
     class_names: tuple[str, ...] | None = None
-    """In the order of the labels' numbers."""
+    """The classes' names, in the order of the labels' numbers."""
     class_counts: tuple[int, ...] | None = None
     """The images in each class."""
     batch_size: int = 64
@@ -75,9 +75,9 @@ class Settings:
     r1: float = 0.0
     """The weight of an R1 penalty on the discriminator: half its squared gradient at real samples."""
     r2: float = 0.0
-    """The same at generated samples."""
+    """The weight of an R2 penalty, which is the same as R1 at generated samples."""
     penalty_every: int = 1
-    """Take R1 and R2 at every so many steps only, and so many times as heavily."""
+    """Apply R1 and R2 only at every n-th step, with n times the weight."""
     optimizer: str = "adam"
     """A name from the list above, or path/to/file.py:Class. Its other keyword options become flags too."""
     backend: str | None = None
@@ -110,7 +110,7 @@ class Settings:
     base: Literal["adam", "rmsprop", "sgd"] | None = None
     """The torch optimizer that follows the method's direction. By default rmsprop for consensus and sga, else adam."""
     betas: tuple[float, float] | None = None
-    """Adam's, by default 0.5 0.999."""
+    """Adam's betas, by default 0.5 0.999."""
     critic_steps: int | None = None
     """alternating: the discriminator's turns for each of the generator's, each on a new batch."""
     max_grad_norm: float | None = None
@@ -126,22 +126,22 @@ class Settings:
     beta: float | None = None
     """acgd: the decay of the mean squared gradient."""
     eps: float | None = None
-    """acgd: added to its root."""
+    """acgd: added to the square root of the mean squared gradient."""
     damping: float | None = None
     """follow-the-ridge: added to the follower's Hessian."""
     rtol: float | None = None
     """cgd, acgd, follow-the-ridge: the solve's relative residual."""
     max_iter: int | None = None
-    """cgd, acgd, follow-the-ridge: the solve's most iterations."""
+    """cgd, acgd, follow-the-ridge: the solve's iteration limit."""
     restart: int | None = None
     """cgd, acgd, follow-the-ridge: the vectors that GMRES keeps."""
 
     options: dict[str, Any] | None = None
     """The optimizer's keyword options that have no flag of their own above."""
     model_options: dict[str, Any] | None = None
-    """Likewise those of a model's function."""
+    """The keyword options of a model's function that have no flag of their own above."""
     withheld_flags: tuple[str, ...] = ()
-    """Those that a model's function does not get, so that it uses its own values."""
+    """The flags that a model's function is not given, so that it uses its own values."""
 
     checkpoint_every: int = 100
     """Steps between checkpoints."""
@@ -155,7 +155,7 @@ class Settings:
 
 @cache
 def settings_checker() -> "TypeAdapter[Settings]":
-    from pydantic import TypeAdapter  # here, so that `import curvgan` stays light
+    from pydantic import TypeAdapter  # This is imported here to keep `import curvgan` light.
 
     return TypeAdapter(Settings)
 
@@ -166,7 +166,10 @@ def names_an_object(spec: str) -> bool:
 
 
 def absolute(key: str, value: str | None, beside: Path | None = None) -> str | None:
-    """A path from the working folder, or else from ``beside``. Names of built-in things stay as they are."""
+    """Resolve a setting's path from the working folder, or else from ``beside``.
+
+    Names of built-in things are returned unchanged.
+    """
     if value is None or value in (("folders",) if key == "labels_from" else ("sample", *MIXTURES)):
         return value
     file, colon, name = value.rpartition(":")

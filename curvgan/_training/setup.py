@@ -20,19 +20,27 @@ _END = object()
 
 @dataclass
 class Setup:
-    """What a ``--model file.py:function`` returns for training.
+    """Everything that ``train`` needs to train a model of your own.
 
     Args:
-        batches: A function without arguments that returns the next batch, or an iterable of batches, such as a
-            ``DataLoader``, which is started again when it ends. A batch is the loss's arguments. Its tensors are
-            moved to the game's device, and under ``torchrun`` each rank keeps its share of their rows.
-        sample: Returns images in [-1, 1], or points in the plane, to be drawn. It always sees the same random state.
-        sharded: The batches already hold this rank's share alone.
-        score: Returns a number to minimise, such as a distance from the goal. ``curvgan score`` and ``compare`` use it
-            in place of KID.
-        state: What else than the players lasts from step to step, by name: tensors, modules, random generators, objects
-            with a ``state_dict``, and numbers in this very dict or in an object. Checkpoints and snapshots hold it, and
-            it is loaded in place.
+        game: The players and their loss.
+        batches: A function without arguments that returns the next batch, or an iterable of batches such as a
+            ``DataLoader``, which is restarted when it ends. A batch holds the loss's arguments. Its tensors are moved
+            to the game's device, and under ``torchrun`` each rank keeps its share of their rows.
+        sample: A function that returns images in [-1, 1], or points in the plane. It is used for pictures and scores,
+            and every picture is drawn from the same random state.
+        sharded: Whether the batches already hold only this rank's share.
+        score: A function that returns a number to minimise, such as the distance from a known solution. ``curvgan
+            score`` and ``compare`` use it in place of KID.
+        state: Anything besides the players that lasts from step to step, by name: tensors, modules, random generators,
+            objects with a ``state_dict``, and numbers that live in this dict or in an object. Checkpoints and snapshots
+            store it, and it is loaded in place.
+
+    Example:
+        >>> def batches():
+        ...     return curvgan.data.mixture("ring", 64), torch.randn(64, 16)
+        >>> setup = curvgan.Setup(game, batches, sample=lambda: G(torch.randn(256, 16)))
+        >>> run = curvgan.train(setup, steps=10, quiet=True)
     """
 
     game: Game
@@ -60,7 +68,7 @@ class Setup:
         return KeptState(self.state, list(self.game.members.values()), self.game.members.device())
 
     def keywords_at(self, step: int) -> dict[str, Any]:
-        """For the loss, after so many steps."""
+        """Return the keyword arguments that the loss gets after this many steps."""
         return {}
 
 
@@ -70,7 +78,7 @@ def as_batch(value: Any) -> tuple[Any, ...]:
 
 def seed_everything(*keys: int) -> None:
     seed = int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would take a millisecond.
     if torch.cuda.is_available():
         torch.cuda.manual_seed_all(seed)
     np.random.seed(seed)
@@ -102,7 +110,8 @@ class BatchStream:
     def __call__(self) -> tuple[Any, ...]:
         with self._ranks.together():
             batch = self.last = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
-        seed_everything(self._seed, self._draws, 1 + self._ranks.rank)  # for the loss's own draws
+        # The loss's own random numbers differ from rank to rank.
+        seed_everything(self._seed, self._draws, 1 + self._ranks.rank)
         return batch
 
     def _draw(self) -> Any:

@@ -26,7 +26,7 @@ class _Normalised(NamedTuple):
 
 @torch.no_grad()
 def fitting_vectors(module: nn.Module) -> dict[Tensor, Tensor]:
-    """For each such vector in the module, its exact value at the present weights."""
+    """Return the exact value, at the present weights, of each spectral norm vector in the module."""
     found = {}
     for layer in _normalised_in(module):
         matrix = layer.weight.movedim(layer.dim, 0).flatten(1).cpu().double()
@@ -35,7 +35,7 @@ def fitting_vectors(module: nn.Module) -> dict[Tensor, Tensor]:
         is_wide = matrix.shape[0] <= matrix.shape[1]
         leading = torch.linalg.eigh(matrix @ matrix.T if is_wide else matrix.T @ matrix).eigenvectors[:, -1]
         left = leading if is_wide else F.normalize(matrix @ leading, dim=0)
-        left = left * left[left.abs().argmax()].sign()  # so that the sign is the same on every machine
+        left = left * left[left.abs().argmax()].sign()  # This makes the sign the same on every machine.
         found[layer.left] = left.view_as(layer.left).to(layer.left)
         if layer.right is not None:
             found[layer.right] = F.normalize(matrix.T @ left, dim=0).view_as(layer.right).to(layer.right)
@@ -81,7 +81,9 @@ def _paired(module: nn.Module, weights: dict[str, Tensor] | dict[str, nn.Paramet
 
 
 def _axis_of_rows(module: nn.Module, prefix: str, weight: Tensor, rows: int) -> int | None:
-    """The one that the module or its hook names, or else the first of that length."""
+    """Return the weight's axis that gives the matrix's rows: the one that the module or its hook names, or else the
+    first of that length.
+    """
     hooks = registries([module], "forward_pre_hooks")[0].values()
     tellers = module, *(hook for hook in hooks if f"{getattr(hook, 'name', '')}_" == prefix)
     told = [dim for teller in tellers if type(dim := getattr(teller, "dim", None)) is int]

@@ -19,11 +19,11 @@ class Standing(NamedTuple):
 
     @classmethod
     def of(cls, setup: Setup) -> "Standing":
-        """A copy, which later steps leave alone."""
+        """Return a copy of the setup's weights and state, which later steps do not change."""
         return cls(tree_map_only(Tensor, Tensor.clone, weights_of(setup.game)), setup.kept_state().stored())
 
     def put_into(self, setup: Setup) -> None:
-        """In the dtype that the game has now."""
+        """Load the weights and the state into a setup, converted to the dtype that its game has now."""
         trained = tensors_in(self.players)[0].dtype
         built = tensors_in(weights_of(setup.game))[0].dtype
         state = self.state
@@ -33,7 +33,10 @@ class Standing(NamedTuple):
         setup.kept_state().resume(state)
 
     def has_the_parameters_of(self, setup: Setup) -> bool:
-        """Buffers do not count, since any forward pass may change them."""
+        """Whether the setup still has these parameters.
+
+        Buffers are not compared, since any forward pass may change them.
+        """
         parameters = {own.data_ptr() for own in setup.game.parameters()}
         pairs = zip(tensors_in(weights_of(setup.game)), tensors_in(self.players), strict=True)
         return all(torch.equal(now, own.to(now)) for now, own in pairs if now.data_ptr() in parameters)
@@ -41,7 +44,7 @@ class Standing(NamedTuple):
 
 @contextmanager
 def left_as_found(setup: Setup) -> Iterator[None]:
-    """For work on players that the user holds too."""
+    """Restore the players after this block, since the user holds them too."""
     before = Standing.of(setup)
     with Snapshot() as attributes:
         attributes.keep_attribute([setup.game], "backend")

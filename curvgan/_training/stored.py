@@ -18,20 +18,21 @@ FORMAT_VERSION = 3
 
 
 class _ForeignError(CurvganError):
-    """A file that is whole, and not ours."""
+    """The file is intact, but curvgan did not write it."""
 
 
 def load_tensors(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            if zipfile.is_zipfile(file) and (part := zipfile.ZipFile(file).testzip()):  # torch.load checks no sums
+            # torch.load does not verify the archive's checksums.
+            if zipfile.is_zipfile(file) and (part := zipfile.ZipFile(file).testzip()):
                 raise zipfile.BadZipFile(f"the checksum of {part} is wrong")
         return torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise CurvganError(f"There is no checkpoint at {path}. Name a run's folder or its checkpoint.pt.") from None
     except (PermissionError, IsADirectoryError) as error:
         raise CurvganError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    except Exception as error:  # a damaged pickle can raise anything
+    except Exception as error:  # A damaged pickle can raise any kind of error.
         if is_out_of_memory(error):
             raise MemoryError(f"{path} does not fit in memory.") from error
         if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
@@ -47,21 +48,22 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def as_checkpoint(stored: Any, path: Path) -> dict[str, Any]:
-    """In today's format, and with a ``Settings`` object."""
+    """Return a loaded checkpoint in today's format, with its settings as a ``Settings`` object."""
     _require_known(stored, path, "players")
     checkpoint = migrated_checkpoint(stored)
     return checkpoint | {"settings": _as_settings(checkpoint["settings"], path)}
 
 
 def read_settings(path: Path, trained: Settings) -> Settings:
-    """``config.json``, which may have been edited. ``trained`` is from the checkpoint."""
+    """Read ``config.json``, which the user may have edited. ``trained`` holds the checkpoint's settings."""
     from pydantic import ValidationError
 
     values = _read_json(path)
     _require_known(values, path, "optimizer")
     version = values.pop("format_version")
     values = migrated_settings(values, version, trained.channels)
-    if version < FORMAT_VERSION:  # a kill may have come between the rewriting of the checkpoint and of this file
+    # The process may have been killed after it migrated the checkpoint and before it migrated this file.
+    if version < FORMAT_VERSION:
         values["model_options"] = values.get("model_options") or trained.model_options
         values |= {"pixel_range": trained.pixel_range} if values.get("pixel_range") in (None, "narrowest") else {}
     _as_settings(values, path)

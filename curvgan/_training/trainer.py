@@ -28,7 +28,7 @@ MAX_SKIPS = 10
 
 
 class Trainer:
-    """``settings`` holds what is used, with every default filled in."""
+    """A game, its optimizer and its data, which advance together. ``settings`` has every default filled in."""
 
     def __init__(self, setup: Setup, settings: Settings) -> None:
         self.setup = setup
@@ -44,26 +44,26 @@ class Trainer:
             self._optimizer.compile()
         self._average = Average(self.game, settings.ema)
         self._kept = setup.kept_state()
-        self._kept_values = self._kept.stored()  # after the last whole step
+        self._kept_values = self._kept.stored()  # This is the state after the last complete step.
         self._kept.require_loadable(self._kept_values)
         is_users = file_of(settings.model) or isinstance(settings.model, Live)
         self._lost = LostState(self.game) if is_users else None
-        self._steps_taken = self._steps_checked = 0  # by this process
+        self._steps_taken = self._steps_checked = 0  # These count only the steps of this process.
         self.code = code_of(settings)
-        self._position = self.stream.position  # after the last whole step
+        self._position = self.stream.position  # This is the position after the last complete step.
         self.step = 0
         self.seconds = 0.0
-        self.data: str | None = None  # a digest of the files that it trains on
+        self.data: str | None = None  # A digest of the files that it trains on.
 
     def advance(self, *, counts_time: bool = True) -> dict[str, Any]:
         """Take one step, passing over batches that are not finite. Returns the step's line of metrics."""
         (info, skipped), ms = timed(self._first_finite_step, self._device)
-        self.step = self.step + 1
+        self.step += 1
         self.seconds = self.seconds + counts_time * ms / 1e3
         self._position = self.stream.position
         self._average.update(self.step)
         self._kept_values = self._kept.stored()
-        self._steps_taken = self._steps_taken + 1
+        self._steps_taken += 1
         aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
         return {
             "step": self.step,
@@ -98,7 +98,10 @@ class Trainer:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp)
 
     def require_nothing_lost(self, *, always: bool = True) -> None:
-        """Refuse a loss with state that no checkpoint holds. Otherwise than ``always``, after 1, 2, 4, ... steps."""
+        """Refuse a loss with state that no checkpoint holds.
+
+        Unless ``always`` is set, this is checked only after 1, 2, 4, ... steps.
+        """
         is_due = always or self._steps_taken.bit_count() == 1
         if self._lost is None or not is_due or self._steps_checked == self._steps_taken:
             return
@@ -164,7 +167,8 @@ class Trainer:
         self.seconds = state["seconds"]
         self._position = state["position"]
         self.stream.seek(*self._position)
-        self._kept.resume(state["state"])  # last, since drawing the batches again may have changed it
+        # The state is loaded last, since drawing the batches again may have changed it.
+        self._kept.resume(state["state"])
         self._kept_values = self._kept.stored()
 
 

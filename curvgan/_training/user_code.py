@@ -12,28 +12,29 @@ from pathlib import Path
 
 from curvgan._origins import is_users_file, is_users_module
 
-ENTRY = "__main__"  # the name of the file that a flag gives, since that is run as a script
+ENTRY = "__main__"  # The file that a flag names gets this module name, since it is run as a script.
 # A digest for each module, by the name that it is imported under. So it still holds when the files have moved.
 Digests = dict[str, str]
 
-_imported_by: dict[Path, set[str]] = {}  # what running a file was seen to import, also by computed names
-_as_imported: dict[Path, str] = {}  # each file's digest when this process last ran a file that imports it
+# The modules that each file imported when it was run, including those with computed names.
+_imported_by: dict[Path, set[str]] = {}
+_as_imported: dict[Path, str] = {}  # Each file's digest at the time when this process imported it.
 
 
 def digests_of(entry: Path) -> Digests:
-    """Of a file that has been loaded, and of the user's files that it imports, directly or not."""
+    """Return digests of a loaded file, and of the user's files that it imports directly or indirectly."""
     return {name: _digest(file) for name, file in _files_of(entry).items()}
 
 
 def edited_files(entry: Path, stored: Mapping[str, str]) -> list[str]:
-    """Those that are no longer as ``digests_of`` found them. A new import shows as an edit to the importing file."""
+    """Return the files that no longer match their digests. A new import shows as an edit to the importing file."""
     files = {name: entry if name == ENTRY else _source_of(name, entry) for name in stored}
     return [str(file or name) for name, file in files.items() if file is None or _digest(file) != stored[name]]
 
 
 @contextmanager
 def importing_for(entry: Path) -> Iterator[None]:
-    """For a block that runs this file or one of its functions."""
+    """Record what this block imports, while it runs the file or one of its functions."""
     before = set(sys.modules)
     try:
         yield
@@ -45,14 +46,14 @@ def importing_for(entry: Path) -> Iterator[None]:
 
 
 def forget_stale_modules(entry: Path) -> None:
-    """Python keeps a module after an edit, and when another folder has a file of that name. Both must be run anew."""
+    """Drop cached modules whose file was edited, or that came from another folder with a file of the same name."""
     importlib.invalidate_caches()
     loaded = {name: Path(file).resolve() for name, file in _users_modules()}
     files = _files_of(entry)
     files |= {name: _source_of(name, entry) or file for name, file in loaded.items() if file in _as_imported}
     is_edited = any(_digest(file) != digest for file, digest in _as_imported.items())
     if is_edited or any(loaded.get(name, file) != file for name, file in files.items()):
-        # All of them go, since the others hold names from those that have changed.
+        # All of them are dropped, since the others hold names from those that have changed.
         for name in (name for name, file in loaded.items() if name in files):
             del sys.modules[name]
         _as_imported.clear()
@@ -66,12 +67,16 @@ def _users_modules() -> Iterator[tuple[str, str]]:
 
 
 def _files_of(entry: Path) -> dict[str, Path]:
-    """The text is searched, so that an import inside a function counts before it has run."""
+    """Find the user's files that this file imports.
+
+    Its text is searched, so an import inside a function counts before it has run.
+    """
     files = {ENTRY: entry}
     waiting = [*_imported_by.get(entry, ()), *_imports_in(_text(entry), "")]
     while waiting:
         name = waiting.pop()
-        waiting += [name.rpartition(".")[0]] if "." in name else []  # a package's own file runs first
+        # Importing a module runs its package's __init__ first.
+        waiting += [name.rpartition(".")[0]] if "." in name else []
         if name not in files and (file := _source_of(name, entry)) is not None:
             files[name] = file
             waiting += _imports_in(_text(file), name if file.stem == "__init__" else name.rpartition(".")[0])
@@ -80,10 +85,14 @@ def _files_of(entry: Path) -> dict[str, Path]:
 
 @lru_cache(1024)
 def _imports_in(text: bytes, package: str) -> tuple[str, ...]:
-    """What follows ``from a import`` may be a module too, so it is listed."""
+    """Return the names that a source text imports.
+
+    The ``b`` in ``from a import b`` may be a module too, so ``a.b`` is listed.
+    """
     try:
         nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError):  # it is a compiled extension, or Python will name the slip itself
+    # The file is a compiled extension, or else Python will report the syntax error itself.
+    except (SyntaxError, ValueError):
         return ()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
@@ -110,7 +119,7 @@ def _source_of(name: str, entry: Path) -> Path | None:
 
 
 def _found_by_a_hook(name: str) -> ModuleSpec | None:
-    """As a package is that was installed in editable mode."""
+    """Find a module through an import hook, as a package that is installed in editable mode needs."""
     return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
 
 
@@ -119,5 +128,5 @@ def _text(file: Path) -> bytes:
 
 
 def _digest(file: Path) -> str:
-    """The same whichever line endings a checkout has."""
+    """Return a digest of the file that does not depend on its line endings."""
     return hashlib.blake2b(_text(file).replace(b"\r\n", b"\n"), digest_size=16).hexdigest()

@@ -16,7 +16,7 @@ from curvgan._training.live import Live
 from curvgan._training.settings import Settings, names_an_object
 from curvgan._training.setup import Setup
 
-Code = dict[str, user_code.Digests]  # for each of the model and the optimizer that is the user's
+Code = dict[str, user_code.Digests]  # The digests of the user's files, under "model" and "optimizer".
 _PARTS = "model", "optimizer"
 
 _numbers = count()
@@ -44,7 +44,7 @@ def load(path: Path, name: str) -> Callable[..., Any]:
     module = ModuleType(f"curvgan_user_file_{next(_numbers)}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
+    sys.path.insert(0, str(path.parent))  # This lets the file import its neighbours.
     with user_code.importing_for(path):
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     if not callable(getattr(module, name, None)):
@@ -56,7 +56,7 @@ def load(path: Path, name: str) -> Callable[..., Any]:
 
 
 def options_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """What a model's function declares, beyond what every one is offered."""
+    """Return the parameters that a model's function declares besides ``batch_size``, ``device`` and ``dtype``."""
     declared = inspect.signature(function).parameters.values()
     named = (
         parameter for parameter in declared if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -88,20 +88,22 @@ def build(function: Callable[..., Any], basics: Mapping[str, Any], given: Mappin
 
 
 def file_of(spec: str | None) -> Path | None:
-    """``None`` for a model or optimizer that is built in, or was given as an object."""
+    """Return the file that a model or an optimizer comes from, or ``None`` for a built-in one or an object."""
     if not spec or ":" not in spec or names_an_object(spec):
         return None
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
 
 
 def code_of(settings: Settings) -> Code:
-    """Of the model and the optimizer, once they are built."""
+    """Return the digests of the model's and the optimizer's files. Call this after both are built."""
     files = {part: file_of(getattr(settings, part)) for part in _PARTS}
     return {part: user_code.digests_of(file) for part, file in files.items() if file is not None}
 
 
 def live_code_of(settings: Settings) -> Code:
-    """The same for those that were given as objects. It is taken anew, since it leaves out what training changes."""
+    """Return the digests of a model and an optimizer that were given as objects, leaving out whatever training has
+    changed.
+    """
     specs = {part: getattr(settings, part) for part in _PARTS}
     return {f"live {part}": spec.steady_digests() for part, spec in specs.items() if isinstance(spec, Live)}
 
@@ -124,7 +126,10 @@ def takes_a_path(parameter: inspect.Parameter) -> bool:
 
 
 def as_setup(built: Any, spec: str) -> Setup:
-    """A game with one batch sees that batch at every step."""
+    """Return a model function's result as a ``Setup``.
+
+    A game that comes with one batch is trained on that batch at every step.
+    """
     if isinstance(built, Setup):
         return built
     if not (isinstance(built, tuple | list) and len(built) == 2 and isinstance(built[0], Game)):

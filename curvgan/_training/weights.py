@@ -10,7 +10,7 @@ from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._state.snapshot import Snapshot
 
-_WRAPPERS = "module.", "_orig_mod."  # the prefixes of DataParallel and of torch.compile
+_WRAPPERS = "module.", "_orig_mod."  # DataParallel and torch.compile add these prefixes to a state_dict's keys.
 
 
 def weights_of(game: Game) -> dict[str, Any]:
@@ -39,7 +39,10 @@ def load_weights(game: Game, stored: Mapping[str, Any], *, whole: bool = True) -
 
 
 def substituted(game: Game, stored: Mapping[str, Any]) -> Snapshot:
-    """For a block in which these members have these weights. Loading them would void graphs that the user holds."""
+    """Return a context manager in which these members have these weights.
+
+    Loading them would invalidate graphs that the user holds.
+    """
     pairs: list[tuple[Any, Tensor]] = []
     for path, weights in stored.items():
         member = game.members[path]
@@ -53,7 +56,10 @@ def substituted(game: Game, stored: Mapping[str, Any]) -> Snapshot:
 
 
 def load_plain(game: Game, stored: Any, path: Path) -> list[str]:
-    """From a ``state_dict`` of one player or of all, or a dict that holds some. Returns the members that it set."""
+    """Load a ``state_dict`` of one player or of all players, or a dict that holds some.
+
+    Return the members that were loaded.
+    """
     own = weights_of(game)
     found: dict[Any, list[tuple[Any, Any]]] = {}
     tables = {None: stored, **stored} if isinstance(stored, Mapping) else {}
@@ -62,7 +68,7 @@ def load_plain(game: Game, stored: Any, path: Path) -> list[str]:
         if len(fitting) == 1 or name in fitting:
             found.setdefault(name if name in fitting else fitting[0], []).append((name, table))
         elif name in own:
-            found[name] = [(name, table)]  # so that the error names the difference
+            found[name] = [(name, table)]  # Loading it will fail with an error that names the difference.
         for member in own:
             prefixed = {key.removeprefix(f"{member}."): v for key, v in table.items() if key.startswith(f"{member}.")}
             if prefixed or isinstance(table.get(member), Tensor):

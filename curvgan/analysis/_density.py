@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from curvgan._plots import Plot
 
 MOST_STEPS = 2000
-# Up to so many entries the whole basis is kept, and each new vector is made orthogonal to it. Beyond, the last two are.
-# Rounding then repeats the outermost nodes and splits their weight among the copies, which leaves the density as it is.
+# Up to this many entries, the whole Lanczos basis is kept and each new vector is made orthogonal to it. Beyond that,
+# only the last two vectors are. Rounding then repeats the outermost nodes and splits their weight among the copies,
+# which does not change the density.
 _BASIS_ENTRIES = 1 << 20
 
 
@@ -34,12 +35,18 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Density(TableReport):
-    """What ``analysis.density`` returns. ``weights @ f(nodes)`` estimates the mean of ``f`` over the eigenvalues.
+    """An estimate of how an operator's eigenvalues are distributed, as ``analysis.density`` returns it.
+
+    ``weights @ f(nodes)`` estimates the mean of any function ``f`` over the eigenvalues.
 
     Attributes:
-        nodes: Those of all probes, ascending.
+        nodes: The approximate eigenvalues from all probes, in ascending order.
         weights: The share of the eigenvalues that each node stands for. They sum to 1.
-        size: How many eigenvalues the operator has.
+        size: The number of eigenvalues that the operator has.
+
+    Example:
+        >>> density = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16)
+        >>> negative_share = density.weights[density.nodes < 0].sum()
     """
 
     nodes: np.ndarray
@@ -47,7 +54,17 @@ class Density(TableReport):
     size: int
 
     def curve(self, width: float | None = None) -> Curve:
-        """With a Gaussian of deviation ``width`` at each node. By default that is a hundredth of the nodes' range."""
+        """Smooth the density by putting a Gaussian at each node.
+
+        Args:
+            width: The Gaussians' standard deviation. The default is a hundredth of the nodes' range.
+
+        Returns:
+            The pair of arrays ``(eigenvalues, density)``.
+
+        Example:
+            >>> x, y = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16).curve()
+        """
         if width is None:
             width = 0.01 * (float(np.ptp(self.nodes)) or float(abs(self.nodes[0])) or 1)
         if not 0 < width < math.inf:
@@ -61,7 +78,14 @@ class Density(TableReport):
         return Curve(places, heights / (width * math.sqrt(2 * math.pi)))
 
     def figure(self, width: float | None = None) -> "Plot":
-        """The smoothed density, on a logarithmic axis. ``width`` is that of ``curve``."""
+        """Return a Matplotlib figure of the smoothed density, on a logarithmic axis.
+
+        Args:
+            width: As for ``curve``.
+
+        Example:
+            >>> figure = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16).figure()
+        """
         from curvgan.analysis._figures import densities
 
         return densities({"eigenvalue": self}, width)
@@ -88,25 +112,37 @@ def _cells(own: Density) -> list[str]:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class GameDensity(TableReport):
-    """What ``analysis.game_density`` returns.
+    """The two densities of a game's Jacobian ``J``, as ``analysis.game_density`` returns them.
 
     Attributes:
-        symmetric: Of ``(J + J.T) / 2``, the part that attracts or repels.
-        rotation: Of ``(J - J.T) / 2``. Its eigenvalues are imaginary, and the nodes are their imaginary parts.
+        symmetric: The density of ``(J + J.T) / 2``, the part that attracts or repels.
+        rotation: The density of ``(J - J.T) / 2``. Its eigenvalues are imaginary, and the nodes are their imaginary
+            parts.
+
+    Example:
+        >>> densities = curvgan.analysis.game_density(point.jacobian(), probes=2, steps=16)
+        >>> fastest_rotation = densities.rotation.nodes.max()
     """
 
     symmetric: Density
     rotation: Density
 
     def figure(self, width: float | None = None) -> "Plot":
-        """The two smoothed densities, side by side."""
+        """Return a Matplotlib figure of the two smoothed densities, side by side.
+
+        Args:
+            width: As for ``Density.curve``.
+
+        Example:
+            >>> figure = curvgan.analysis.game_density(point.jacobian(), probes=2, steps=16).figure()
+        """
         from curvgan.analysis._figures import ROTATION, SYMMETRIC, densities
 
         return densities({SYMMETRIC: self.symmetric, ROTATION: self.rotation}, width)
 
     def _blocks(self, full: bool) -> Iterator[Block]:
         yield f"Spectral densities of a Jacobian of {self.symmetric.size:,} rows"
-        # The rotation's mean is zero, and rounding would only hide that.
+        # The rotation's mean is exactly zero, so its rounding error is not shown.
         least, greatest, _, size = _cells(self.rotation)
         rows = [["symmetric", *_cells(self.symmetric)], ["rotation", least, greatest, "0", size]]
         yield Table(("part", *_HEADERS), rows)
@@ -121,29 +157,43 @@ class GameDensity(TableReport):
 
 
 def density(operator: Operator, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Density:
-    """Estimate how the eigenvalues of a symmetric operator are spread, in ``probes * steps`` products.
+    """Estimate how the eigenvalues of a symmetric operator are distributed. This takes ``probes * steps`` products.
 
     Args:
-        operator: Such as ``curvgan.hessian(...)`` or ``point.block("D", "D")``.
-        probes: Random starting vectors. More of them lower the noise of the weights.
-        steps: Lanczos steps from each. More of them resolve finer detail.
-        seed: Of the probes. The global random state is not used.
+        operator: A symmetric operator, such as ``curvgan.hessian(...)`` or ``point.block("D", "D")``.
+        probes: The number of random starting vectors. More of them give less noisy weights.
+        steps: The number of Lanczos steps from each vector. More of them resolve finer detail.
+        seed: Chooses the starting vectors. The global random state is not used.
+
+    Returns:
+        The estimated density.
 
     Example:
-        ``density(curvgan.hessian(loss_fn, D)).figure().savefig("density.pdf")``
+        >>> density = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16)
+        >>> density.figure().savefig("density.pdf")
     """
     side_of(operator)
     return _quadrature(operator, probes, steps, seed, is_skew=False)
 
 
 def game_density(jacobian: Operator, probes: int = 8, steps: int = 64, *, seed: int = 0) -> GameDensity:
-    """The densities of a Jacobian's symmetric part and of its rotation, in ``4 * probes * steps`` products.
+    """Estimate the densities of a Jacobian's symmetric and antisymmetric parts. This takes ``4 * probes * steps``
+    products.
 
-    The arguments are those of ``density``. The real parts of the Jacobian's own eigenvalues lie within the range of
-    the first, and their imaginary parts within that of the second.
+    The real parts of the Jacobian's own eigenvalues lie within the range of the first density, and their imaginary
+    parts within that of the second.
+
+    Args:
+        jacobian: A square operator, such as ``point.jacobian()``.
+        probes: As for ``density``.
+        steps: As for ``density``.
+        seed: As for ``density``.
+
+    Returns:
+        Both densities.
 
     Example:
-        ``game_density(game.linearize(*batch).jacobian()).rotation.nodes.max()``
+        >>> densities = curvgan.analysis.game_density(point.jacobian(), probes=2, steps=16)
     """
     side_of(jacobian)
     symmetric = (jacobian + jacobian.T) / 2
@@ -169,7 +219,10 @@ def _quadrature(operator: Operator, probes: int, steps: int, seed: int, *, is_sk
 
 
 def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool) -> np.ndarray:
-    """Lanczos's matrix. A skew operator has the same recurrence with a zero diagonal, which gives that of ``i A``."""
+    """Return the tridiagonal Lanczos matrix.
+
+    A skew operator ``A`` has the same recurrence with a zero diagonal, which gives the matrix of ``i A``.
+    """
     keeps_all = steps * len(probe) <= _BASIS_ENTRIES
     current = at_least_float32(probe) / math.sqrt(len(probe))
     previous = torch.zeros_like(current)
@@ -196,7 +249,8 @@ def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool
         if not (is_skew or operator.is_symmetric):
             _require_symmetric(abs(above - beside[-1]) / (scale or 1), operator.dtype)
         diagonal.append(0.0 if is_skew else alpha)
-        if beta <= 10 * torch.finfo(rest.dtype).eps * scale:  # the probe has no part in any further eigenvector
+        # The probe has no component along any further eigenvector.
+        if beta <= 10 * torch.finfo(rest.dtype).eps * scale:
             break
         beside.append(beta)
         previous = current
@@ -206,7 +260,9 @@ def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool
 
 
 def _require_symmetric(mismatch: float, dtype: torch.dtype) -> None:
-    """``mismatch`` is the relative gap between two entries of Lanczos's matrix that mirror each other."""
+    """Raise unless ``mismatch``, the relative gap between two mirrored entries of the Lanczos matrix, is within
+    rounding.
+    """
     if mismatch > {torch.float64: 1e-6, torch.float32: 3e-3}.get(dtype, 0.05):
         raise CurvganError(
             "density needs a symmetric operator, and this one is not. For a game's Jacobian use "

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 SYMMETRIC = "eigenvalue of the symmetric part"
 ROTATION = "rate of rotation"
 _MOST_BARS = 40
-_OVER_TRAINING = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))  # its last tenth is too pale on white
+# The last tenth of this colour map is too pale on white.
+_OVER_TRAINING = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))
 
 
 def trace_by_layer(layers: Mapping[str, LayerTrace]) -> Plot:
@@ -49,7 +50,10 @@ def densities(by_label: Mapping[str, Density], width: float | None) -> Plot:
 
 
 def _draw_density(axes: Axes, own: Density, label: str, width: float | None, colour: object) -> None:
-    """The axis ends below the bump of one eigenvalue, since the Gaussians' tails say nothing. Curves share it."""
+    """Draw one density.
+
+    The axis stops just below the height of a single eigenvalue, since the Gaussians' tails carry no information.
+    """
     curve = own.curve(width)
     bottom = 0.03 / own.size * curve.density.max()
     limits = [bottom, 3 * curve.density.max(), *(() if axes.get_autoscaley_on() else axes.get_ylim())]

@@ -19,15 +19,39 @@ from curvgan.linalg._solvers import norm
 
 @dataclass(frozen=True)
 class PathAngle:
-    """A bump in the cosine near the end means rotation around it; a change of sign alone means attraction."""
+    """The field along a straight line between two sets of weights, as ``analysis.path_angle`` returns it.
 
-    positions: np.ndarray  # 0 at the start, 1 at the end
-    cosines: np.ndarray  # between the field and the chord; 0 where the field vanishes
-    norms: np.ndarray  # of the field
+    A bump in the cosine near the end means that the field rotates around that point. A change of sign without a bump
+    means that the point attracts.
+
+    Attributes:
+        positions: The places on the line, where 0 is the start and 1 is the end.
+        cosines: The cosine between the field and the line at each place. It is 0 where the field vanishes.
+        norms: The field's length at each place.
+
+    Example:
+        >>> start = curvgan.analysis.weights(game)
+        >>> angle = curvgan.analysis.path_angle(game, start, start + 0.01, real, z)
+        >>> strongest = angle.positions[angle.norms.argmax()]
+    """
+
+    positions: np.ndarray
+    cosines: np.ndarray
+    norms: np.ndarray
 
 
 def weights(game: Game) -> Tensor:
-    """A copy of the trainable weights, as a flat vector."""
+    """Copy a game's trainable weights.
+
+    Args:
+        game: The game.
+
+    Returns:
+        A flat vector, in the order of ``game.parameters()``.
+
+    Example:
+        >>> start = curvgan.analysis.weights(game)
+    """
     return torch.cat([parameter.detach().reshape(-1) for parameter in game.parameters()])
 
 
@@ -38,11 +62,23 @@ def path_angle(
     *batch: Any,
     positions: Iterable[float] | None = None,
 ) -> PathAngle:
-    """The field's angle with ``end - start``. The game is left as it is, and all positions see the same draws.
+    """Measure the angle between the field and the line from ``start`` to ``end`` (Berard et al. 2020).
+
+    The game is left unchanged, and the loss draws the same random numbers at every position.
 
     Args:
-        start: Flat, as ``weights(game)`` gives it, or one tensor for each trainable parameter.
-        positions: Where to look. By default 25 places from 0 to 1.2.
+        game: The game.
+        start: A flat vector, as from ``weights(game)``, or one tensor for each trainable parameter.
+        end: The other end of the line, in the same form.
+        *batch: The arguments of the loss.
+        positions: Where to measure, with 0 at the start and 1 at the end. The default is 25 places from 0 to 1.2.
+
+    Returns:
+        The cosine and the field's length at each position.
+
+    Example:
+        >>> start = curvgan.analysis.weights(game)
+        >>> cosines = curvgan.analysis.path_angle(game, start, start + 0.01, real, z).cosines
     """
     layout = game.members.layout()
     origin = _flat(start, "start", layout)

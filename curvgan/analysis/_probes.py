@@ -33,5 +33,8 @@ def random_signs(operator: Operator, probes: int, seed: int) -> Iterator[Tensor]
 
 
 def at_least_float32(vector: Tensor) -> Tensor:
-    """A sum over millions of entries overflows float16, and has three digits in bfloat16."""
+    """Widen a vector before summing it.
+
+    A sum over millions of entries overflows float16, and keeps only three digits in bfloat16.
+    """
     return vector.to(torch.promote_types(vector.dtype, torch.float32))

@@ -12,7 +12,7 @@ from torch import Tensor
 from curvgan._errors import CurvganError
 from curvgan.linalg._operator import Operator
 
-DENSE_SIDE = 300  # up to here the whole spectrum costs about as many products as a part of it
+DENSE_SIDE = 300  # Up to this size, the whole spectrum costs about as many products as a part of it.
 MAX_PARTIAL = 1000
 
 # Sorting by one of these puts the wanted eigenvalues first.
@@ -36,7 +36,19 @@ class NotConvergedError(CurvganError):
 
 
 def average(operators: Iterable[Operator]) -> Operator:
-    """The mean of operators from several batches. Their points must all be open while it is used."""
+    """Average operators from several batches. Their points must all stay open while the result is used.
+
+    Args:
+        operators: Operators of one shape, dtype and device.
+
+    Returns:
+        Their mean, as an operator.
+
+    Example:
+        >>> with game.linearize(real[:32], z[:32]) as a, game.linearize(real[32:], z[32:]) as b:
+        ...     mean = curvgan.analysis.average([a.jacobian(), b.jacobian()])
+        ...     product = mean @ a.field()
+    """
     terms = list(operators)
     if not terms or any(not isinstance(term, Operator) or repr(term) != repr(terms[0]) for term in terms):
         raise CurvganError("average() needs one or more operators of one shape, dtype and device.")
@@ -57,7 +69,16 @@ def average(operators: Iterable[Operator]) -> Operator:
 
 
 class Eigenpairs(NamedTuple):
-    """Column ``i`` of ``vectors`` has length 1 and belongs to ``values[i]``. A symmetric operator's are real."""
+    """Eigenvalues with their eigenvectors, as ``eigenvalues(..., vectors=True)`` returns them.
+
+    Attributes:
+        values: The eigenvalues, as a complex array.
+        vectors: A tensor whose column ``i`` has length 1 and belongs to ``values[i]``. It is real for a symmetric
+            operator.
+
+    Example:
+        >>> values, vectors = curvgan.analysis.eigenvalues(point.block("D", "D"), k=2, vectors=True)
+    """
 
     values: np.ndarray
     vectors: Tensor
@@ -99,14 +120,24 @@ def eigenvalues(
     max_restarts: int = 100,
     vectors: bool = False,
 ) -> np.ndarray | Eigenpairs:
-    """``k`` eigenvalues as a complex array, the most wanted first. A smaller operator gives all that it has.
+    """Compute some eigenvalues of an operator from its products alone.
 
     Args:
-        which: ``L`` or ``S`` for largest or smallest, then ``M``, ``R`` or ``I`` for the magnitude, the real part
-            or the size of the imaginary part.
-        symmetric: Use Lanczos in place of Arnoldi. A Hessian gets that without being asked.
-        rtol: ARPACK's accuracy. By default 1e-4 in float32 and 1e-10 in float64.
-        vectors: Return the pair ``(values, vectors)``, with the eigenvectors as the columns of a tensor.
+        operator: A square operator, such as ``point.jacobian()``.
+        k: The number of eigenvalues. An operator that has fewer returns them all.
+        which: ``L`` or ``S`` for the largest or the smallest, followed by ``M``, ``R`` or ``I`` for the magnitude, the
+            real part or the size of the imaginary part.
+        symmetric: Use Lanczos's method instead of Arnoldi's. For a Hessian that happens automatically.
+        rtol: ARPACK's accuracy. The default is 1e-4 in float32 and 1e-10 in float64.
+        max_restarts: ARPACK's iteration limit.
+        vectors: Also return the eigenvectors.
+
+    Returns:
+        A complex array, sorted as ``which`` asks. With ``vectors``, the pair ``(values, vectors)``.
+
+    Example:
+        >>> curvgan.analysis.eigenvalues(point.jacobian(), k=4).shape
+        (4,)
     """
     side = side_of(operator)
     if not isinstance(k, int) or k < 1:
@@ -186,7 +217,15 @@ def rounding(dtype: torch.dtype) -> float:
 
 @dataclass(frozen=True)
 class StepSize:
-    """Simultaneous descent is locally stable below ``value``. If not ``exact``, it may need a smaller step still."""
+    """The largest step size at which simultaneous gradient descent is locally stable.
+
+    Attributes:
+        value: The limit. It is 0 if no step size is stable.
+        exact: Whether all eigenvalues were used. If not, ``value`` is an upper bound.
+
+    Example:
+        >>> limit = curvgan.analysis.stable_step_size(point.jacobian()).value
+    """
 
     value: float
     exact: bool
@@ -202,22 +241,34 @@ class StepSize:
 
 
 def stable_step_size(jacobian: Operator, *, k: int = 6, rtol: float | None = None) -> StepSize:
-    """``min 2 Re(l) / |l|^2`` over the Jacobian's eigenvalues.
+    """Compute ``min 2 Re(l) / |l|^2`` over the Jacobian's eigenvalues ``l``, below which simultaneous descent is
+    stable.
 
-    Up to 300 parameters that is all of them. Beyond, it is ``k`` of the largest, and those of the left edge and of
-    the fastest rotation that converge.
+    With up to 300 parameters, all eigenvalues are used. With more, it uses the ``k`` largest, and those with the
+    smallest real part and the largest imaginary part if they converge.
+
+    Args:
+        jacobian: The game's Jacobian, from ``point.jacobian()``.
+        k: The number of largest eigenvalues to use.
+        rtol: As for ``eigenvalues``.
+
+    Returns:
+        The limit, and whether it is exact.
+
+    Example:
+        >>> limit = curvgan.analysis.stable_step_size(point.jacobian())
     """
     return step_size_from(np.concatenate(list(edges(jacobian, k=k, rtol=rtol).values())), jacobian)
 
 
 def edges(jacobian: Operator, *, k: int, rtol: float | None) -> dict[str, np.ndarray]:
-    """Eigenvalues by ``which``. For a small operator, ``LM`` alone holds them all."""
+    """Return the outermost eigenvalues, keyed by ``which``. For a small operator, ``LM`` holds all eigenvalues."""
     side = side_of(jacobian)
     if side <= DENSE_SIDE:
         return {"LM": eigenvalues(jacobian, k=side)}
     found = {"LM": eigenvalues(jacobian, k=k, rtol=rtol)}
     for which in ("SR", "LI"):
-        # The outermost pair decides. An edge inside a cluster would not converge, but it lies near zero then.
+        # Only the outermost pair matters. If it lies inside a cluster it may not converge, but it is then near zero.
         try:
             found[which] = eigenvalues(jacobian, k=2, which=which, rtol=rtol or _EDGE_RTOL, max_restarts=_EDGE_RESTARTS)
         except NotConvergedError as error:
@@ -235,6 +286,6 @@ def _order_of(values: np.ndarray, which: str) -> np.ndarray:
 
 def step_size_from(values: np.ndarray, jacobian: Operator) -> StepSize:
     zero = rounding(jacobian.dtype) * abs(values).max()
-    moving = values[abs(values) > zero]  # along the others nothing changes, at any step size
+    moving = values[abs(values) > zero]  # Nothing moves along the other eigenvectors, at any step size.
     limit = min((2 * value.real / abs(value) ** 2 if value.real > zero else 0.0 for value in moving), default=math.inf)
     return StepSize(float(limit), exact=jacobian.shape[0] <= DENSE_SIDE or limit == 0)

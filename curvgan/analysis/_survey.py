@@ -22,18 +22,26 @@ _MEANINGS = {
     for end in ("largest", "smallest")
     for part in ("magnitude", "real part", "imaginary part")
 }
-_FOR_HESSIANS = {"LI": "LM", "SI": "LM"}  # their eigenvalues are real
-_TRACE_PROBES = 8  # for each probe of a density, which takes many more products
+# A Hessian's eigenvalues are real, so they cannot be sorted by their imaginary parts.
+_FOR_HESSIANS = {"LI": "LM", "SI": "LM"}
+# A trace gets this many probes for each probe of a density, since each of its probes takes only one product.
+_TRACE_PROBES = 8
 
 
 class Survey(NamedTuple):
-    """A game's curvature at one point.
+    """A game's curvature at one point, as found in a ``Spectrum`` and a ``SpectrumHistory``.
 
     Attributes:
         leading: The Jacobian's eigenvalues that were asked for.
         outermost: Those, and the others that were found at the edges of its spectrum.
-        density: ``None`` where no probes were asked for. Then ``traces`` is empty.
-        traces: Of each player's own Hessian.
+        which: The order in which ``leading`` was chosen, as for ``eigenvalues``.
+        step_size: The limit for simultaneous gradient descent.
+        density: The Jacobian's two densities, or ``None`` if ``probes`` was 0.
+        traces: The trace of each player's own Hessian. It is empty if ``probes`` was 0.
+
+    Example:
+        >>> survey = curvgan.analysis.spectrum(point, probes=0).jacobian
+        >>> fastest_rotation = survey.outermost.imag.max()
     """
 
     leading: np.ndarray
@@ -87,7 +95,19 @@ def survey(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Spectrum(TableReport):
-    """What ``analysis.spectrum`` returns. ``hessians`` has the leading eigenvalues of each player's own Hessian."""
+    """A game's curvature and stability at one point, as ``analysis.spectrum`` returns them.
+
+    Attributes:
+        jacobian: The Jacobian's eigenvalues, densities and stable step size, and each player's trace.
+        hessians: The leading eigenvalues of each player's own Hessian.
+        nash: Whether the point is a local Nash equilibrium.
+        minimax: Whether the point is a local minimax point.
+
+    Example:
+        >>> spectrum = curvgan.analysis.spectrum(point, probes=0)
+        >>> spectrum.nash.answer
+        'no'
+    """
 
     jacobian: Survey
     hessians: Mapping[str, np.ndarray]
@@ -95,13 +115,21 @@ class Spectrum(TableReport):
     minimax: Verdict
 
     def figure(self) -> "Plot":
-        """The eigenvalues in the complex plane, and the densities of the symmetric part and of the rotation."""
+        """Return a Matplotlib figure of the eigenvalues in the complex plane, and of the two densities.
+
+        Example:
+            >>> figure = curvgan.analysis.spectrum(point, probes=0).figure()
+        """
         from curvgan.analysis._figures import spectrum
 
         return spectrum(self._by_operator() | {"Jacobian": self.jacobian.outermost}, self.jacobian)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same, as plain data."""
+        """Return the results as plain data, which JSON can hold.
+
+        Example:
+            >>> data = curvgan.analysis.spectrum(point, probes=0).to_dict()
+        """
         hessians = {player: own.real.tolist() for player, own in self.hessians.items()}
         verdicts = {"nash": asdict(self.nash), "minimax": asdict(self.minimax)}
         return {**self.jacobian.to_dict(), "hessians": hessians, **verdicts}
@@ -147,16 +175,22 @@ def spectrum(
     steps: int = 32,
     gradient_tol: float = 1e-5,
 ) -> Spectrum:
-    """A game's leading eigenvalues, densities, traces and stability, as ``curvgan spectrum`` reports them.
+    """Measure a game's leading eigenvalues, densities, traces and stability, as ``curvgan spectrum`` does.
 
     Args:
-        point: From ``game.linearize``, or a list of points whose operators are averaged.
-        k: Eigenvalues for each operator. ``which`` and ``rtol`` are those of ``eigenvalues``.
-        probes: For each density, with ``steps`` Lanczos steps. A trace gets eight times as many. 0 leaves both out.
-        gradient_tol: The field's largest norm at a point that counts as stationary.
+        point: A point from ``game.linearize``, or a list of points whose operators are averaged.
+        k: The number of eigenvalues for each operator.
+        which: As for ``eigenvalues``.
+        rtol: As for ``eigenvalues``.
+        probes: The number of probes for each density. A trace gets eight times as many. 0 skips both.
+        steps: The number of Lanczos steps from each probe.
+        gradient_tol: A point counts as stationary if the field's norm is at most this.
+
+    Returns:
+        A report that prints as a table.
 
     Example:
-        ``spectrum(game.linearize(*batch)).figure().savefig("spectrum.pdf")``
+        >>> curvgan.analysis.spectrum(point, probes=1, steps=8).figure().savefig("spectrum.pdf")
     """
     require_tolerance(gradient_tol)
     points = listed(point)
@@ -173,18 +207,35 @@ def spectrum(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SpectrumHistory(TableReport):
-    """What ``Run.spectrum_history`` returns. ``surveys`` has the game's curvature at each kept step."""
+    """A game's curvature over training, as ``Run.spectrum_history`` returns it.
+
+    Attributes:
+        surveys: The curvature at each kept step.
+
+    Example:
+        >>> history = run.spectrum_history(probes=0)
+        >>> list(history.surveys)
+        [0, 2]
+    """
 
     surveys: Mapping[int, Survey]
 
     def figure(self) -> "Plot":
-        """The outermost eigenvalues, each player's trace, and the two densities, over training."""
+        """Return a Matplotlib figure of the outermost eigenvalues, the traces and the densities over training.
+
+        Example:
+            >>> figure = run.spectrum_history(probes=0).figure()
+        """
         from curvgan.analysis._figures import history
 
         return history(self.surveys)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same, as plain data."""
+        """Return the results as plain data, which JSON can hold.
+
+        Example:
+            >>> steps = run.spectrum_history(probes=0).to_dict()["history"]
+        """
         return {"history": [{"step": step, **own.to_dict()} for step, own in self.surveys.items()]}
 
     def _blocks(self, full: bool) -> Iterator[Block]:

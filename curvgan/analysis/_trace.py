@@ -31,12 +31,18 @@ class LayerTrace(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Trace(TableReport):
-    """What ``analysis.trace`` returns.
+    """An estimate of an operator's trace, as ``analysis.trace`` returns it. ``float(trace)`` gives its value.
 
     Attributes:
-        error: The standard error of ``value``. From one probe it is infinite.
-        layers: By the path of the module that owns the parameters. Their values sum to ``value``. It is empty for an
-            operator that names no parameters.
+        value: The estimate.
+        error: Its standard error, which is infinite if there was only one probe.
+        probes: The number of probes.
+        layers: The ``value``, ``error`` and ``size`` of each layer's part, by the module's path. The values sum to the
+            whole. It is empty for an operator that names no parameters.
+
+    Example:
+        >>> trace = curvgan.analysis.trace(point.block("D", "D"), probes=8)
+        >>> first_layer = trace.layers["D.main.0"].value
     """
 
     value: float
@@ -48,7 +54,11 @@ class Trace(TableReport):
         return self.value
 
     def figure(self) -> "Plot":
-        """A bar for each layer, with its standard error."""
+        """Return a Matplotlib figure with a bar and a standard error for each layer.
+
+        Example:
+            >>> figure = curvgan.analysis.trace(point.block("D", "D"), probes=8).figure()
+        """
         from curvgan.analysis._figures import trace_by_layer
 
         if not self.layers:
@@ -76,17 +86,20 @@ class Trace(TableReport):
 
 
 def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
-    """Estimate the trace as the mean of ``v . A v`` over vectors of random signs (Hutchinson 1989).
+    """Estimate an operator's trace as the mean of ``v . A v`` over vectors of random signs (Hutchinson 1989).
 
-    Each layer's part of that sum estimates the trace of its own block, so the layers cost no further product.
+    Each layer's part of that sum estimates the trace of its own block, so the layers cost no extra products.
 
     Args:
-        operator: A square one, such as ``curvgan.hessian(...)`` or ``point.jacobian()``.
+        operator: A square operator, such as ``curvgan.hessian(...)`` or ``point.jacobian()``.
         probes: The number of products. Four times as many halve the error.
-        seed: Of the probes. The global random state is not used.
+        seed: Chooses the vectors. The global random state is not used.
+
+    Returns:
+        The estimate with its standard error, in total and for each layer.
 
     Example:
-        ``found = trace(curvgan.hessian(loss_fn, D)); print(found.value, found.error, found.layers)``
+        >>> trace = curvgan.analysis.trace(point.block("D", "D"), probes=8)
     """
     side = side_of(operator)
     sizes = [shape.numel() for shape in operator.parameters.values()] if operator.parameters else [side]
@@ -94,7 +107,8 @@ def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
     for probe in random_signs(operator, probes, seed):
         terms = at_least_float32(operator @ probe) * probe
         rows.append(torch.stack([part.sum() for part in terms.split(sizes)]))
-    samples = torch.stack(rows).cpu().double().numpy()  # a row for each probe, and a column for each parameter
+    # There is a row for each probe, and a column for each parameter.
+    samples = torch.stack(rows).cpu().double().numpy()
     if not np.isfinite(samples).all():
         raise NotFiniteError(
             "A product with the operator is not finite. Look for NaN or infinity in what it is made of."

@@ -21,6 +21,17 @@ _SOLVE_LIMIT = 1000
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of a test of stability. It has three values, so using it as a ``bool`` raises.
+
+    Attributes:
+        answer: ``"yes"``, ``"no"`` or ``"undetermined"``.
+        reason: The measurement that decided it.
+
+    Example:
+        >>> curvgan.analysis.is_local_nash(point).answer
+        'no'
+    """
+
     answer: Literal["yes", "no", "undetermined"]
     reason: str
 
@@ -32,7 +43,18 @@ class Verdict:
 
 
 def is_local_nash(point: Points, *, gradient_tol: float = 1e-5) -> Verdict:
-    """Whether the field's norm is at most ``gradient_tol`` and every player's own Hessian is positive definite."""
+    """Test whether the field vanishes and every player's own Hessian is positive definite.
+
+    Args:
+        point: A point from ``game.linearize``, or a list of points whose batches are averaged.
+        gradient_tol: The field counts as zero if its norm is at most this.
+
+    Returns:
+        The answer and its reason.
+
+    Example:
+        >>> verdict = curvgan.analysis.is_local_nash(point)
+    """
     points = listed(point)
     require_tolerance(gradient_tol)
     moving = _if_moving(points, gradient_tol)
@@ -44,9 +66,21 @@ def is_local_nash(point: Points, *, gradient_tol: float = 1e-5) -> Verdict:
 
 
 def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol: float = 1e-5) -> Verdict:
-    """Whether the field vanishes, and both ``Q`` and ``P - B Q^-1 C`` are positive definite.
+    """Test whether a point of a zero-sum game is a strict local minimax point.
 
-    ``Q`` is the Hessian of the ``follower``, by default the second player.
+    The field must vanish, and both ``Q`` and ``P - B Q^-1 C`` must be positive definite. Here ``P`` and ``Q`` are the
+    leader's and the follower's own Hessians, and ``B`` and ``C`` are the mixed blocks.
+
+    Args:
+        point: A point from ``game.linearize``, or a list of points whose batches are averaged.
+        follower: The inner player. The default is the second player.
+        gradient_tol: The field counts as zero if its norm is at most this.
+
+    Returns:
+        The answer and its reason.
+
+    Example:
+        >>> verdict = curvgan.analysis.is_local_minimax(point, follower="D")
     """
     points = listed(point)
     first = points[0]

@@ -1,8 +1,11 @@
-"""The optimizers of the ``CGDs`` package, so that a script written for it needs one changed import.
+"""The optimizers of the ``CGDs`` package, so that a script written for it needs only its import changed.
 
-The steps are the same. ``state`` has that package's keys, so its stored states load too. Solves start from zero and
-ignore ``atol``. Reducers and triggers are not needed, since ranks are averaged here. Compute the loss inside
-``curvgan.fast_double_backward()`` to get the fast products and the cures.
+They take the same steps, and ``state`` has that package's keys, so its stored states load too. Each solve starts from
+zero and ignores ``atol``. Reducers and triggers are accepted but not needed, since curvgan averages over ranks by
+itself.
+
+Compute the loss inside ``curvgan.fast_double_backward()`` to get the faster products, and the corrections of PyTorch's
+wrong derivatives.
 """
 
 import copy
@@ -92,7 +95,8 @@ class _Competitive:
             undo.keep(parameters)
             try:
                 for parameter, piece in zip(parameters, point.unflatten(step).values(), strict=True):
-                    parameter.data.sub_(piece)  # as that package does, so that graphs which a script holds stay usable
+                    # The CGDs package also writes through .data, which keeps the graphs that a script holds usable.
+                    parameter.data.sub_(piece)
             except BaseException:
                 undo.restore()
                 raise
@@ -134,7 +138,27 @@ class _ZeroSum(_Competitive):
 
 
 class ACGD(_ZeroSum):
-    """Adaptive competitive gradient descent."""
+    """Adaptive competitive gradient descent, with the interface of ``CGDs.ACGD``. Call ``step(loss)`` to train.
+
+    Args:
+        max_params: The parameters that maximise the loss.
+        min_params: The parameters that minimise it.
+        max_reducer: Ignored.
+        min_reducer: Ignored.
+        lr_max: The learning rate of ``max_params``.
+        lr_min: The learning rate of ``min_params``.
+        eps: Added to the square root of the mean squared gradient.
+        beta: The decay of the mean squared gradient.
+        tol: A solve stops when its squared relative residual is at most this.
+        atol: Ignored.
+        solve_x: Ignored.
+        collect_info: Add the norms of the gradients and of the products to ``get_info()``.
+        device: Ignored.
+
+    Example:
+        >>> optimizer = curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters(), tol=1e-4)
+        >>> optimizer.step(loss(real, z))
+    """
 
     def __init__(
         self,
@@ -157,7 +181,25 @@ class ACGD(_ZeroSum):
 
 
 class BCGD(_ZeroSum):
-    """Competitive gradient descent. ``update_max`` moves one side alone, and ``momentum`` averages the steps."""
+    """Competitive gradient descent, with the interface of ``CGDs.BCGD``. Call ``step(loss)`` to train.
+
+    Args:
+        max_params: The parameters that maximise the loss.
+        min_params: The parameters that minimise it.
+        lr_max: The learning rate of ``max_params``.
+        lr_min: The learning rate of ``min_params``.
+        update_max: ``True`` moves only ``max_params``, and ``False`` only ``min_params``. By default both move.
+        tol: A solve stops when its squared relative residual is at most this.
+        atol: Ignored.
+        momentum: The decay of a moving average of the steps.
+        device: Ignored.
+        solve_x: Ignored.
+        collect_info: Add the norms of the gradients and of the products to ``get_info()``.
+
+    Example:
+        >>> optimizer = curvgan.compat.CGDs.BCGD(G.parameters(), D.parameters(), tol=1e-4)
+        >>> optimizer.step(loss(real, z))
+    """
 
     def __init__(
         self,
@@ -188,7 +230,28 @@ class BCGD(_ZeroSum):
 
 
 class GACGD(_Competitive):
-    """ACGD for general-sum games, in which each side descends its own loss."""
+    """ACGD for general-sum games, with the interface of ``CGDs.GACGD``. Call ``step(loss_x, loss_y)`` to train.
+
+    Args:
+        x_params: The parameters that minimise ``loss_x``.
+        y_params: The parameters that minimise ``loss_y``.
+        x_reducer: Ignored.
+        y_reducer: Ignored.
+        lr_x: The learning rate of ``x_params``.
+        lr_y: The learning rate of ``y_params``.
+        eps: Added to the square root of the mean squared gradient.
+        beta: The decay of the mean squared gradient.
+        tol: A solve stops when its relative residual is at most this.
+        atol: Ignored.
+        max_iter: The iteration limit of a solve.
+        track_cond: Called with ``loss_x`` and the step's number. If it returns true, ``get_info()`` gets the step
+            sizes.
+
+    Example:
+        >>> optimizer = curvgan.compat.CGDs.GACGD(G.parameters(), D.parameters(), max_iter=5)
+        >>> both = curvgan.losses.non_saturating(D(real), D(G(z)))
+        >>> optimizer.step(both["G"], both["D"])
+    """
 
     _sides = "x", "y"
 

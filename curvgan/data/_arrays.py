@@ -21,8 +21,8 @@ CIFAR_PICKLES = (
 )
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 CIFAR_PIXELS = 3 * 32 * 32
-# Each narrows an archive's keys down, unless it would leave none.
-_NOT_ENOUGH_MEMORY = 8  # Windows' code
+_NOT_ENOUGH_MEMORY = 8  # This is the error code on Windows.
+# Each pattern narrows an archive's keys down, unless it would leave none.
 _KEY_PREFERENCES = (
     r"^(?!.*(mask|label|target|seg|depth|annot)|y($|_)|.*_y$)",
     r"^(?!.*(test|val))",
@@ -71,7 +71,7 @@ def read_array(path: Path, key: str | None = None) -> tuple[np.ndarray, str | No
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
-    """Of the arrays in an ``.npz`` file, from their headers alone."""
+    """Return the shapes of the arrays in an ``.npz`` file, reading only their headers."""
     shapes = {}
     formats = np.lib.format
     with zipfile.ZipFile(path) as archive:
@@ -99,7 +99,7 @@ def _from_archive(path: Path, key: str | None) -> tuple[np.ndarray, str]:
 
 
 def cifar_records(path: Path) -> np.ndarray:
-    for labels in (1, 2):  # CIFAR-10, CIFAR-100
+    for labels in (1, 2):  # CIFAR-10 has one label byte, and CIFAR-100 has two.
         if path.stat().st_size % (CIFAR_PIXELS + labels) == 0:
             return np.memmap(path, np.uint8, "r").reshape(-1, CIFAR_PIXELS + labels)
     raise ValueError("its size is no whole number of CIFAR records")
@@ -121,9 +121,10 @@ def _from_idx(path: Path, *, zipped: bool) -> np.ndarray:
 def from_array(
     array: np.ndarray, name: str, size: int, channels: int | None, rule: Range | Guess, has_alpha: bool
 ) -> Images:
-    """Unless it ``has_alpha``, an array of two or four channels keeps them all."""
+    """Return the images in an array. An array with two or four channels keeps them all, unless ``has_alpha`` is set."""
     shape = array.shape
-    if array.ndim == 3:  # no image is four pixels wide and taller than that, so such an array is one with channels
+    # No image is at most four pixels wide and taller than that, so such an array is a single image with channels.
+    if array.ndim == 3:
         array = array[None] if shape[2] <= 4 < shape[1] else array[..., None]
     elif array.ndim == 4 and shape[1] <= 4 < shape[3]:
         array = array.transpose(0, 2, 3, 1)
@@ -134,7 +135,7 @@ def from_array(
         )
     if math.prod(array.shape[1:3]) > MAX_PIXELS:
         raise CurvganError(f"The images in {name} have more than {MAX_PIXELS:,} pixels. Scale them down.")
-    # Bytes that are plainly no mask need no scan.
+    # If the first bytes are already too bright for a mask, the rest need not be scanned.
     seen = array[:1024] if array.dtype == np.uint8 and array[:1024].max() >= DIM else array
     low = float(seen.min())
     high = float(seen.max())

@@ -17,7 +17,11 @@ _NAMES_A_SPLIT = re.compile(rf"(^|[^a-z]){_SPLIT}(set|data)?($|[^a-z])", re.IGNO
 
 
 def from_folders(images: Sequence[PurePath], root: PurePath) -> Labels:
-    """A level is passed over if it has one folder, as an archive's first often does, or only splits such as train."""
+    """Return each image's class from its folder.
+
+    A level of folders is skipped if it has only one folder, as an archive's top level often does, or only splits such
+    as ``train``.
+    """
     folders = [image.relative_to(root).parent.parts for image in images]
     level = 0
     while True:
@@ -48,7 +52,10 @@ def _refuse_strays(images: Sequence[PurePath], folders: Sequence[Sequence[str]],
 
 
 def _refuse_differing_splits(names: Sequence[str], splits: Sequence[Sequence[str]], root: PurePath) -> None:
-    """A test split often keeps its unlabelled images in a folder, which is no class."""
+    """Raise if the splits have different classes.
+
+    A test split often keeps its unlabelled images in a folder that is not a class.
+    """
     classes: dict[Sequence[str], set[str]] = {}
     for name, split in zip(names, splits, strict=True):
         classes.setdefault(split, set()).add(name)

@@ -19,7 +19,10 @@ _MOST_BYTES = 1 << 28
 
 
 def labels_of_files(images: Sequence[PurePath], files: Sequence[Entry], root: PurePath, chosen: str | None) -> Labels:
-    """``chosen`` is the value of ``--labels-from``. A stack's file is among ``images`` once for each of its pages."""
+    """Find the images' labels.
+
+    ``chosen`` is the value of ``--labels-from``. A file with several pages appears in ``images`` once for each.
+    """
     if chosen == "folders":
         return from_folders(images, root)
     if chosen is not None:
@@ -91,7 +94,10 @@ def _read_listing(entry: Entry) -> dict[str, object]:
 def _from_listing(
     entry: Entry, listing: dict[str, object], images: Sequence[PurePath], root: PurePath | None = None
 ) -> Labels:
-    """Its names start from its own folder, unless a ``root`` is given."""
+    """Read labels from a ``dataset.json``.
+
+    Its file names are relative to its own folder, unless a ``root`` is given.
+    """
     pairs = listing.get("labels")
     if not pairs:
         raise CurvganError(f"{entry.path} says that these images have no labels. Leave out --labels.")

@@ -17,13 +17,13 @@ from curvgan.data._ranges import BYTES, DIM, Guess, Range, range_of, to_bytes
 
 SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .tga".split())  # noqa: SIM905
 _UNREADABLE = frozenset(".heic .heif .jxl .svg .dng .cr2 .cr3 .nef .arw .psd .exr .dcm".split())  # noqa: SIM905
-_SCANNED = 2000  # of the images with more than 8 bits, for their range
+_SCANNED = 2000  # This many images with more than 8 bits are scanned to find their range.
 
 Decode = Callable[[Page], Image.Image]
 
 
 def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int | None, rule: Range | Guess) -> Images:
-    """``root`` is the folder or the archive that holds them."""
+    """Return the images in these files. ``root`` is the folder or the archive that holds them."""
     if skipped := [entry.path for entry in files if entry.path.suffix.lower() in _UNREADABLE]:
         warn(
             f"{len(skipped)} images such as {skipped[0]} are in a format that is not read. Convert them to PNG or JPEG."
@@ -36,7 +36,7 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
         by_depth.setdefault(page.depth, []).append(page)
     ranges = {depth: _deep_range(own, decode, root, rule) for depth, own in by_depth.items() if depth != "bytes"}
     brightest = None if {"I", "F"} & set(ranges) else _brightest(pages, decode)
-    if brightest is not None:  # so the range is that of the bytes, and not of deeper files beside them
+    if brightest is not None:  # The set has only 8-bit values, so no deeper files beside them decide the range.
         of_bytes = rule if not callable(rule) else (0, 1) if brightest == 1 else BYTES
         if of_bytes != BYTES and ("high" in by_depth or min(of_bytes) < 0 or max(of_bytes) > 255):
             raise CurvganError(
@@ -48,7 +48,7 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
         page = pages[index]
         picture = decode(pages[index])
         limits = ranges.get(page.depth, BYTES)
-        if picture.mode[0] in "IF":  # Pillow would clip these, not scale them
+        if picture.mode[0] in "IF":  # Pillow would clip these values instead of scaling them.
             return Image.fromarray(to_bytes(_finite_values(picture, page), limits))
         return picture if limits == BYTES else _stretched(picture, limits)
 
@@ -69,14 +69,17 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
 def _described(pages: Sequence[Page]) -> str:
     shapes = Counter(page.size for page in pages)
     file_count = len({page.entry.path for page in pages})
-    (width, height) = shapes.most_common(1)[0][0]
+    width, height = shapes.most_common(1)[0][0]
     others = len(shapes) - 1
     what = "files" if file_count == len(pages) else f"the pages of {file_count:,} file{'s' * (file_count > 1)},"
     return f"{what} of {width}x{height}" + (f" and {others} other sizes" if others else "")
 
 
 def _brightest(pages: Sequence[Page], decode: Decode) -> int:
-    """The greatest byte of a set that is dim, such as one of masks. For any other, the first that shows it is not."""
+    """Return the greatest byte in a dim set, such as one of masks.
+
+    The scan stops at the first image that is not dim.
+    """
     brightest = 0
     for page in pages:
         brightest = max(brightest, int(np.asarray(decode(page).convert("RGBA"))[..., :3].max()))
@@ -98,7 +101,7 @@ def _finite_values(picture: Image.Image, page: Page) -> np.ndarray:
 
 
 def _deep_range(pages: Sequence[Page], decode: Decode, root: PurePath, rule: Range | Guess) -> Range:
-    """One for the whole set, or a dark picture would be stretched."""
+    """Return one range for the whole set. A range for each picture would stretch the dark ones."""
     low = np.inf
     high = -np.inf
     is_colour = pages[0].depth == "high"

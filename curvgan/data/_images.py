@@ -22,12 +22,15 @@ class Labels(NamedTuple):
 
 
 class Images:
-    """Pictures are cropped to their centre square and resized. They are kept if all fit in ``CACHE_BYTES``."""
+    """Pictures that are cropped to their centre square and resized.
 
-    read_labels: Callable[[str | None], Labels]  # from the value of --labels-from
+    They are cached if all of them fit in ``CACHE_BYTES``.
+    """
+
+    read_labels: Callable[[str | None], Labels]  # This takes the value of --labels-from.
 
     def __init__(self, count: int, read: Callable[[int], Image.Image | np.ndarray], size: int, channels: int) -> None:
-        """``read`` gives a picture, or bytes whose channels, which come last, are no colours."""
+        """``read`` returns a picture, or a channels-last array of bytes whose channels are not colours."""
         self.size = size
         self.channels = channels
         self._count = count
@@ -38,8 +41,8 @@ class Images:
         self.source = self.found = ""
         self.files: Sequence[Path] = ()
         self.range: tuple[float, float] | None = None
-        self.brightest: float | None = None  # if the values are bytes
-        self.reading = ""  # what else than the files' contents decides the pixels, for a run's digest
+        self.brightest: float | None = None  # This is set only if the values are bytes.
+        self.reading = ""  # The reading options that affect the pixels. They are part of a run's digest of its data.
 
     def __len__(self) -> int:
         return self._count
@@ -53,7 +56,8 @@ class Images:
         if index in self._cache:
             return self._cache[index]
         found = self._read(index)
-        if isinstance(found, np.ndarray):  # each channel alone, since Pillow would weigh the others by the last
+        # Each channel is resized alone, since Pillow would treat the last one as transparency.
+        if isinstance(found, np.ndarray):
             pictures = [Image.fromarray(channel) for channel in np.moveaxis(found, 2, 0)]
         else:
             pictures = [_opaque(found).convert("L" if self.channels == 1 else "RGB")]
@@ -65,7 +69,7 @@ class Images:
 
 
 def _opaque(picture: Image.Image) -> Image.Image:
-    """Over white where it is transparent."""
+    """Put a white background behind a picture that has transparency."""
     if picture.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture

@@ -27,12 +27,13 @@ Rows = list[list[str]]
 
 
 class LabelTable:
-    """Nothing is refused until its labels are asked for, since a folder may hold tables of other things.
+    """A file that may be a table of labels. Nothing is refused until ``labels`` is called, since a folder may hold
+    other tables.
 
     Attributes:
         listed: How many of the images it names.
-        is_named_as_labels: Its file's name says that it holds labels.
-        is_meant_as_labels: That name or a column's does.
+        is_named_as_labels: Whether the file's name suggests that it holds labels.
+        is_meant_as_labels: Whether the file's name or a column's title suggests that.
     """
 
     def __init__(self, path: PurePath, content: bytes, names: ImageNames) -> None:
@@ -83,7 +84,10 @@ class LabelTable:
         return numbered(self._of_one_kind(values), len(images), f"{self.path}{title}")
 
     def _column_of_names(self) -> int:
-        """Row numbers and labels can look like the names of numbered images, without their suffixes."""
+        """Return the column of file names.
+
+        Row numbers and labels can look like the names of numbered images without their suffixes.
+        """
         found = self._naming
         found = [column for column in found if any(_SUFFIX.search(row[column]) for row in self._rows)] or found
         found = [column for column in found if _FILE.search(self._header[column])] or found
@@ -109,11 +113,13 @@ class LabelTable:
         return found[0]
 
     def _of_one_kind(self, texts: Sequence[str]) -> np.ndarray:
-        """A spreadsheet writes the class 1 as 01, as 1.0 or as 1,00."""
+        """Return the labels as numbers if they all are, since a spreadsheet may write the class 1 as 01, as 1.0 or as
+        1,00.
+        """
         if all(map(_NUMBER.fullmatch, texts)):
             return np.array([int(text) if text.isdecimal() else float(text.replace(",", ".")) for text in texts])
         spellings: dict[str, str] = {}
-        for text in (text for text in texts if len(text) > 1):  # a letter and its capital may be two classes
+        for text in (text for text in texts if len(text) > 1):  # A single letter and its capital may be two classes.
             other = spellings.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
             if other != text:
                 raise CurvganError(f"{self.path} has the labels {other!r} and {text!r}. Spell each class one way.")
@@ -121,7 +127,7 @@ class LabelTable:
 
 
 def _rows(text: str, delimiter: str) -> Rows:
-    """All of one length, with each cell's spaces tidied."""
+    """Return the rows, padded to one length and with each cell's whitespace normalised."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     rows = [[" ".join(unicodedata.normalize("NFC", cell).split()) for cell in row] for row in reader]
     width = max(map(len, rows), default=0)
@@ -129,7 +135,7 @@ def _rows(text: str, delimiter: str) -> Rows:
 
 
 def _header_among(rows: Rows, width: int) -> list[str]:
-    """Above it there may be titles, and below it rows of images that are absent."""
+    """Return the header row. There may be titles above it, and rows for missing images below it."""
     full = [row for row in rows if sum(map(bool, row)) > 1]
     full = [row for row in full if not any(_NUMBER.fullmatch(cell) or _SUFFIX.search(cell) for cell in row)]
     labelled = [row for row in full if any(map(_LABEL.search, row))]

@@ -28,13 +28,15 @@ def _stored_with(path: Path, key: str | None, count: int) -> np.ndarray:
     if key is not None:
         lengths = {name: shape[0] for name, shape in _arrays.shapes_in(path).items() if 0 < len(shape) < 3}
         keys = [name for name, n in lengths.items() if n == count and re.search(_LABEL_KEY, name, re.IGNORECASE)]
-        for part in ("train", "test", "val"):  # that of the images, where the parts are equally long
+        # If the splits are equally long, choose the labels of the split that the images are from.
+        for part in ("train", "test", "val"):
             keys = [name for name in keys if (part in name.lower()) == (part in key.lower())] or keys
         if len(keys) != 1:
             raise CurvganError(f"{path} holds {'several' if keys else 'no'} arrays of {count:,} labels. {WAYS}")
         return _arrays.read_array(path, keys[0])[0]
     if path.suffix.lower() == ".bin":
-        return _arrays.cifar_records(path)[:, -1 - _arrays.CIFAR_PIXELS]  # CIFAR-100's fine label comes second
+        # CIFAR-100's fine label is the second of its two.
+        return _arrays.cifar_records(path)[:, -1 - _arrays.CIFAR_PIXELS]
     name = re.sub(r"images([-.])idx3(-ubyte)(\.gz)?$", r"labels\1idx1\2", path.name)
     beside = [file for file in (path.with_name(name), path.with_name(f"{name}.gz")) if file.is_file()]
     if name == path.name or not beside:
@@ -43,7 +45,7 @@ def _stored_with(path: Path, key: str | None, count: int) -> np.ndarray:
 
 
 def numbered(labels: np.ndarray, count: int, source: str) -> Labels:
-    """From zero, in sorted order."""
+    """Number the classes from zero, in sorted order."""
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
     if labels.dtype.kind == "f" and (fractions := labels[(labels != labels.round()) | np.isinf(labels)]).size:

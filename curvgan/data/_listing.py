@@ -32,7 +32,7 @@ def require_fitting(path: Path, size: int) -> None:
 
 
 class Entry(NamedTuple):
-    path: PurePath  # inside an archive, it goes on from the archive's own
+    path: PurePath  # For a file inside an archive, this continues the archive's own path.
     open: Callable[[], IO[bytes]]
 
 
@@ -41,7 +41,10 @@ def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
 
 
 def list_files(folder: Path) -> list[Path]:
-    """Without hidden ones and runs of our own, whose samples are no data. The order is the same on every system."""
+    """List a folder's files in an order that is the same on every system.
+
+    Hidden files and curvgan's own runs are skipped.
+    """
     found: list[Path] = []
     seen: set[str] = set()
 
@@ -52,7 +55,7 @@ def list_files(folder: Path) -> list[Path]:
         is_run = (
             bool(seen) and "samples" in folders and (".lock" in names or {"config.json", "checkpoint.pt"} <= set(names))
         )
-        skipped = is_run or os.path.realpath(root) in seen  # a link may lead back up
+        skipped = is_run or os.path.realpath(root) in seen  # A link may lead back to a folder that was already listed.
         seen.add(os.path.realpath(root))
         folders[:] = [] if skipped else sorted(name for name in folders if not name.startswith(_HOUSEKEEPING))
         found += [] if skipped else [Path(root, name) for name in names if not name.startswith(".")]
@@ -106,7 +109,10 @@ def _stretch(path: Path, start: int, size: int) -> IO[bytes]:
 
 
 def digest(files: Sequence[Path]) -> str:
-    """Of the contents in order, and not of the names. Beyond 1 GiB it reads the sizes and blocks spread evenly."""
+    """Return a digest of the files' contents, but not their names.
+
+    Beyond 1 GiB it reads only the sizes and some evenly spread blocks.
+    """
     sizes = [path.stat().st_size for path in files]
     blocks = [(path, start) for path, size in zip(files, sizes, strict=True) for start in range(0, size, _BLOCK)]
     total = hashlib.blake2b(repr(sizes).encode(), digest_size=16)

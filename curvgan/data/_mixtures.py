@@ -9,7 +9,18 @@ _DEVIATIONS = {"ring": 0.01, "grid": 0.02}
 
 
 def mixture_modes(name: str) -> Tensor:
-    """The centres of ``"ring"``, 8 on the unit circle, or of ``"grid"``, 5 by 5 in [-1, 1] squared."""
+    """Return the centres of a mixture of Gaussians.
+
+    Args:
+        name: ``"ring"`` for 8 centres on the unit circle, or ``"grid"`` for 5 by 5 centres from -1 to 1.
+
+    Returns:
+        A tensor with a row for each centre.
+
+    Example:
+        >>> curvgan.data.mixture_modes("grid").shape
+        torch.Size([25, 2])
+    """
     if name not in _DEVIATIONS:
         raise CurvganError(f"Unknown mixture {name!r}. Choose 'ring' or 'grid'.")
     if name == "grid":
@@ -19,6 +30,17 @@ def mixture_modes(name: str) -> Tensor:
 
 
 def mixture(name: str, count: int) -> Tensor:
-    """Draw points. The deviation is 0.01 on the ring and 0.02 on the grid."""
+    """Draw points from a mixture of Gaussians, with PyTorch's global random generator.
+
+    Args:
+        name: ``"ring"``, whose Gaussians have a standard deviation of 0.01, or ``"grid"``, with 0.02.
+        count: The number of points.
+
+    Returns:
+        A tensor of shape ``(count, 2)``.
+
+    Example:
+        >>> real = curvgan.data.mixture("ring", 64)
+    """
     modes = mixture_modes(name)
     return modes[torch.randint(len(modes), (count,))] + _DEVIATIONS[name] * torch.randn(count, 2)

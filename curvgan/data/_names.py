@@ -10,7 +10,7 @@ Parts = tuple[str, ...]
 
 
 def _parts(name: str) -> Parts:
-    """The same for a path as Windows, macOS and Linux spell it."""
+    """Split a path into parts that are the same whether Windows, macOS or Linux wrote it."""
     text = unicodedata.normalize("NFC", name.strip()).casefold().replace("\\", "/")
     return tuple(part for part in text.split("/") if part not in ("", "."))
 
@@ -29,7 +29,7 @@ class ImageNames:
                     self._by_ending.setdefault(parts[start:], []).append(image)
 
     def find(self, name: str) -> list[PurePath]:
-        """Several, if the name is ambiguous."""
+        """Return the images that a name may mean. There are several if it is ambiguous."""
         parts = _parts(name)
         if found := self._by_whole.get(parts) or self._by_ending.get(parts):
             return found

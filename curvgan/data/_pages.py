@@ -17,7 +17,7 @@ from curvgan.data._listing import Entry
 
 _MOST_OPEN = 32
 _SUBFILE_TYPE = 254
-_THUMBNAIL_OR_MASK = 0b101  # a tag of TIFF's, and its bits that mark a page as no picture
+_THUMBNAIL_OR_MASK = 0b101  # This is a TIFF tag, and these are its bits that mark a page as a thumbnail or a mask.
 
 
 class Page(NamedTuple):
@@ -36,7 +36,7 @@ class Page(NamedTuple):
 
 
 def pages_of(entry: Entry) -> list[Page]:
-    """From the headers, so that a huge or foreign file is refused before any decoding."""
+    """List a file's pictures from its headers, so that a huge or unknown file is refused before it is decoded."""
     pages = []
     with _explained(entry.path), entry.open() as file, Image.open(file) as picture:
         # The further frames of a camera's JPEG are previews and depth maps.
@@ -56,14 +56,16 @@ def pages_of(entry: Entry) -> list[Page]:
 
 
 def _depth(picture: Image.Image) -> str:
-    """Of 16 bits of colour, Pillow keeps the high byte."""
+    """Return a picture's kind of depth. Pillow keeps only the high byte of 16-bit colour."""
     if picture.mode[0] in "IF":
         return picture.mode[0]
     return "high" if any(";16" in str(tile.args) for tile in getattr(picture, "tile", ())) else "bytes"
 
 
 class PageReader:
-    """It keeps a few stacks open, since finding a page in a newly opened one means passing all before it."""
+    """Reads pages. It keeps a few multi-page files open, since finding a page in a newly opened file means passing all
+    earlier pages.
+    """
 
     def __init__(self) -> None:
         self._stacks: dict[PurePath, Image.Image] = {}
@@ -71,7 +73,10 @@ class PageReader:
         weakref.finalize(self, self._files.close)
 
     def read(self, page: Page, least_side: int) -> Image.Image:
-        """Upright. A large JPEG is decoded at a reduced size, of at least this side."""
+        """Read a page and turn it upright.
+
+        A large JPEG is decoded at a reduced size, with sides of at least ``least_side``.
+        """
         with _explained(page.entry.path), ExitStack() as files:
             if page.number is None:
                 picture = _open(page.entry, files)
@@ -101,7 +106,8 @@ def _open(entry: Entry, files: ExitStack) -> Image.Image:
 def _explained(path: PurePath) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd metadata, and about sizes that are refused here anyway
+            # Pillow warns about odd metadata, and about sizes that are refused here anyway.
+            warnings.simplefilter("ignore")
             yield
     except Image.DecompressionBombError:
         raise CurvganError(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down, or move it away.") from None

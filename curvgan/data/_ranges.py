@@ -12,9 +12,9 @@ Range = tuple[float, float]
 Guess = Callable[[float, float, np.dtype], Range | None]
 
 BYTES: Range = 0, 255
-DIM = 32  # bytes that all stay under this look black
+DIM = 32  # An image whose bytes all stay below this looks black.
 
-_OVERSHOOT = 0.1  # of a range, as resampling and noise leave it
+_OVERSHOOT = 0.1  # Resampling and noise can push values beyond their range by this share of it.
 _DEPTHS = 10, 12, 14, 16
 
 

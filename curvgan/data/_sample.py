@@ -14,9 +14,20 @@ CLASS_NAMES = "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "
 
 
 def fashion_mnist(count: int = SAMPLE_SIZE, *, size: int = 28, channels: int = 1) -> tuple[Tensor, Tensor]:
-    """The first ``count`` Fashion-MNIST training images, as float32 in [-1, 1], and their class labels.
+    """Load the first images of Fashion-MNIST's training set, which ship with curvgan.
 
-    Images are resized bilinearly to ``size``, and their grey level is repeated over ``channels``.
+    Args:
+        count: The number of images, up to 2,048.
+        size: The side that the images are resized to, bilinearly.
+        channels: The number of channels. Each repeats the grey level.
+
+    Returns:
+        The images as float32 in [-1, 1], and their class labels.
+
+    Example:
+        >>> images, labels = curvgan.data.fashion_mnist(8, size=32)
+        >>> images.shape
+        torch.Size([8, 1, 32, 32])
     """
     if not 1 <= count <= SAMPLE_SIZE:
         raise CurvganError(f"The shipped sample has {SAMPLE_SIZE} images. Ask for 1 to {SAMPLE_SIZE}, not {count}.")

@@ -28,7 +28,10 @@ def split_key(name: str | Path) -> tuple[Path, str | None]:
 def open_images(
     name: str | Path, size: int, channels: int | None, rule: Range | Guess = obvious, *, has_alpha: bool = False
 ) -> Images:
-    """Without ``channels``, a set has one if it is all grey, an array its own number, and any other set three."""
+    """Open a data set.
+
+    By default a grey set gets one channel, an array keeps its own number, and any other set gets three.
+    """
     path, key = split_key(name)
     if not path.exists():
         raise CurvganError(f"There is no file or folder {path}. Give a path, or one of sample, ring and grid.")
@@ -61,11 +64,13 @@ def open_images(
 
 
 def _chosen(folder: Path, files: Sequence[Path]) -> Sequence[Path]:
-    """The image files, or the one packed set beside which any images are mere strays."""
+    """Choose a folder's data: its image files, or else its one packed data set, if any images beside that are only a
+    few strays.
+    """
     pictures = [file for file in files if file.suffix.lower() in _folder.SUFFIXES]
     sets: dict[Path, dict[str, Path]] = {}
     for file in files:
-        plain = file.name.removesuffix(".gz")  # a file often lies beside its zipped self
+        plain = file.name.removesuffix(".gz")  # A file often lies beside its own zipped copy.
         if _CIFAR.fullmatch(file.name) or _IDX.fullmatch(file.name):
             sets.setdefault(file.parent if _CIFAR.fullmatch(file.name) else file.with_name(plain), {})[plain] = file
     if len(sets) > 1:

@@ -12,17 +12,37 @@ from curvgan.linalg._solvers import extend, norm
 
 
 class Ritz(NamedTuple):
-    """Estimates of eigenpairs, in ascending order. A true eigenvalue lies within its ``residuals`` of each value."""
+    """Estimates of eigenvalues and eigenvectors, as ``lanczos`` returns them.
+
+    Attributes:
+        values: The estimated eigenvalues, in ascending order.
+        vectors: The estimated eigenvectors, as columns.
+        residuals: For each value, a distance within which a true eigenvalue lies.
+
+    Example:
+        >>> ritz = curvgan.linalg.lanczos(point.block("D", "D"), max_iter=10)
+        >>> largest, uncertainty = ritz.values[-1], ritz.residuals[-1]
+    """
 
     values: Tensor
-    vectors: Tensor  # as columns
+    vectors: Tensor
     residuals: Tensor
 
 
 def lanczos(A: Map, x0: Tensor | None = None, *, max_iter: int = 30) -> Ritz:
-    """Take ``max_iter`` products with a symmetric ``A``, and keep as many vectors. The outermost values settle first.
+    """Estimate the eigenvalues of a symmetric operator by Lanczos's method. The outermost ones converge first.
 
-    ``x0`` is the first vector. By default it is a fixed random one, but a function ``A`` needs it for its size.
+    Args:
+        A: An ``Operator``, a matrix, or a function of a vector.
+        x0: The starting vector. The default is a fixed random one. It is required if ``A`` is a function.
+        max_iter: The number of products. As many vectors are kept in memory.
+
+    Returns:
+        The estimates, with a bound on each one's error.
+
+    Example:
+        >>> curvgan.linalg.lanczos(torch.diag(torch.tensor([1.0, 2.0, 3.0]))).values.round()
+        tensor([1., 2., 3.])
     """
     if x0 is None:
         if not isinstance(A, Operator | Tensor):

@@ -23,14 +23,24 @@ MAX_DENSE_ENTRIES = 400_000_000
 
 
 class Operator:
-    """A linear map between flat vectors, from ``Linearization.block`` or ``Linearization.jacobian``.
+    """A matrix that is known only by its products, as ``Linearization.block`` and ``Linearization.jacobian`` return it.
 
-    ``operator @ v`` takes a vector, or a matrix whose columns are vectors, and returns a new, detached tensor.
-    Operators add, subtract, scale by a number and compose with ``@``.
+    ``operator @ v`` takes a flat vector, or a matrix whose columns are vectors, and returns a new tensor without a
+    graph. Operators can be added, subtracted, scaled by a number, and composed with ``@``.
 
-    Attributes:
-        is_symmetric: Whether it is known to be, as a Hessian is.
-        parameters: The shape of each parameter by its path, in order, if the rows and the columns are both theirs.
+    Args:
+        product: Multiplies a flat vector by the matrix.
+        transposed: Multiplies a flat vector by the matrix's transpose.
+        shape: The numbers of rows and of columns.
+        dtype: The dtype of the vectors.
+        device: The device of the vectors.
+        is_symmetric: Whether the matrix is known to be symmetric, as a Hessian is.
+        parameters: If both the rows and the columns stand for the same parameters, their shapes by path, in order.
+
+    Example:
+        >>> B = point.block("G", "D")
+        >>> A = curvgan.linalg.identity(B) + 0.01 * (B @ B.T)
+        >>> product = A @ point.grad("G")
     """
 
     def __init__(
@@ -86,7 +96,7 @@ class Operator:
         return self._like(lambda v: scale * self(v), lambda u: scale * transposed(u), self.shape, self.is_symmetric)
 
     __rmul__ = __mul__
-    __array_ufunc__ = None  # so that a NumPy number on the left leaves the product to us
+    __array_ufunc__ = None  # This makes a NumPy number on the left of * leave the multiplication to the operator.
 
     def __truediv__(self, divisor: float | Tensor) -> Operator:
         return self * (1 / divisor)
@@ -103,7 +113,18 @@ class Operator:
         )
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
-        """Each parameter's part of a flat vector, such as an eigenvector, by its path and in its shape."""
+        """Split a flat vector, such as an eigenvector, into one tensor for each parameter.
+
+        Args:
+            vector: A flat vector with an entry for each of the operator's columns.
+
+        Returns:
+            Views of the vector in the parameters' shapes, by the parameters' paths.
+
+        Example:
+            >>> point.block("D", "D").unflatten(point.grad("D"))["D.main.0.weight"].shape
+            torch.Size([16, 2])
+        """
         if self.parameters is None:
             raise CurvganError("This operator names no parameters. A Hessian and a game's whole Jacobian do.")
         if not isinstance(vector, Tensor) or vector.shape != self.shape[1:]:
@@ -150,7 +171,12 @@ class Operator:
         return result
 
     def to_dense(self) -> Tensor:
-        """The matrix itself, at one product for each row or each column, whichever are fewer."""
+        """Return the matrix as a tensor. This takes one product for each row or each column, whichever are fewer.
+
+        Example:
+            >>> curvgan.linalg.diagonal(torch.tensor([1.0, 2.0])).to_dense().tolist()
+            [[1.0, 0.0], [0.0, 2.0]]
+        """
         rows, columns = self.shape
         if min(rows, columns) > MAX_DENSE_SIDE or rows * columns > MAX_DENSE_ENTRIES:
             raise CurvganError(
@@ -162,8 +188,15 @@ class Operator:
         return self @ torch.eye(columns, dtype=self.dtype, device=self.device)
 
     def to_scipy(self) -> LinearOperator[Any]:
-        """A SciPy ``LinearOperator``. It takes real or complex arrays; products run in this operator's dtype."""
-        from scipy.sparse.linalg import LinearOperator  # a third of a second that most users need not pay
+        """Return the operator as a SciPy ``LinearOperator``. It takes real or complex arrays, and computes in this
+        operator's dtype.
+
+        Example:
+            >>> from scipy.sparse.linalg import svds
+            >>> largest = svds(point.block("G", "D").to_scipy(), k=1, return_singular_vectors=False)
+        """
+        # This import takes a third of a second, which most users need not wait for.
+        from scipy.sparse.linalg import LinearOperator
 
         dtype = np.float64 if self.dtype == torch.float64 else np.float32
         return LinearOperator(
@@ -182,7 +215,18 @@ Map = Operator | Tensor | Product
 
 
 def diagonal(vector: Tensor) -> Operator:
-    """The operator that multiplies entry by entry."""
+    """Make a diagonal operator.
+
+    Args:
+        vector: The entries of the diagonal.
+
+    Returns:
+        The operator that multiplies a vector by them, entry by entry.
+
+    Example:
+        >>> curvgan.linalg.diagonal(torch.tensor([1.0, 2.0])) @ torch.ones(2)
+        tensor([1., 2.])
+    """
     require_vector(vector, "A diagonal")
     entries = vector.detach()
     size = len(vector)
@@ -192,7 +236,18 @@ def diagonal(vector: Tensor) -> Operator:
 
 
 def identity(like: Operator | Tensor) -> Operator:
-    """The identity for the rows of an operator, or for a flat vector."""
+    """Make an identity operator.
+
+    Args:
+        like: An operator, whose number of rows is used, or a flat vector, whose length is used.
+
+    Returns:
+        The identity of that size, dtype and device.
+
+    Example:
+        >>> hessian = point.block("D", "D")
+        >>> damped = hessian + 0.1 * curvgan.linalg.identity(hessian)
+    """
     size = like.shape[0]
     return Operator(
         Tensor.clone, Tensor.clone, shape=(size, size), dtype=like.dtype, device=like.device, is_symmetric=True
@@ -200,7 +255,7 @@ def identity(like: Operator | Tensor) -> Operator:
 
 
 def as_product(A: Map, like: Tensor, what: str) -> Product:
-    """A square map's product with vectors like this one."""
+    """Return a function that multiplies by ``A``, and that checks its results against the vector ``like``."""
     if isinstance(A, Operator | Tensor) and tuple(A.shape) != (len(like), len(like)):
         raise CurvganError(
             f"{what} has shape {tuple(A.shape)}, but must be {len(like)} x {len(like)}. "

@@ -18,7 +18,18 @@ _BASIS_ENTRIES = 1 << 26
 
 
 class Solution(NamedTuple):
-    """``residual`` is ``|b - A x| / |b|``, and ``converged`` says whether that reached ``rtol``."""
+    """The result of a linear solve.
+
+    Attributes:
+        value: The solution ``x``.
+        residual: ``|b - A x| / |b|``.
+        converged: Whether the residual reached ``rtol``.
+        iterations: The number of iterations.
+
+    Example:
+        >>> curvgan.linalg.cg(2 * torch.eye(3), torch.ones(3)).converged
+        True
+    """
 
     value: Tensor
     residual: float
@@ -39,10 +50,19 @@ def cg(
 
     Args:
         A: An ``Operator``, a matrix, or a function of a vector.
-        x0: Where to start. By default at zero.
-        preconditioner: Applies an approximation of the inverse of ``A``, symmetric and positive definite.
-        rtol: Stop at ``|b - A x| <= rtol |b|``. One more product confirms that, since recurrences drift in rounding.
-        max_iter: By default ten times the size.
+        b: A flat vector.
+        x0: The starting guess. The default is zero.
+        preconditioner: Applies a symmetric positive definite approximation of the inverse of ``A``.
+        rtol: Stop once ``|b - A x| <= rtol |b|``. One more product confirms that, since the recurrence drifts with
+            rounding.
+        max_iter: The iteration limit. The default is ten times the size.
+
+    Returns:
+        The solution, and whether it converged.
+
+    Example:
+        >>> B = point.block("G", "D")
+        >>> x = curvgan.linalg.cg(curvgan.linalg.identity(B) + 0.01 * (B @ B.T), point.grad("G")).value
     """
     method = partial(conjugate_gradients, patience=1 if getattr(b, "is_cpu", True) else 4)
     return _confirmed(method, A, b, x0, preconditioner, rtol, max_iter)
@@ -57,7 +77,23 @@ def minres(
     rtol: float = 1e-5,
     max_iter: int | None = None,
 ) -> Solution:
-    """As ``cg``, for a symmetric ``A`` that may be indefinite (Paige and Saunders 1975)."""
+    """Solve ``A x = b`` by MINRES (Paige and Saunders 1975), for a symmetric ``A`` that may be indefinite.
+
+    Args:
+        A: An ``Operator``, a matrix, or a function of a vector.
+        b: A flat vector.
+        x0: As for ``cg``.
+        preconditioner: As for ``cg``.
+        rtol: As for ``cg``.
+        max_iter: As for ``cg``.
+
+    Returns:
+        The solution, and whether it converged.
+
+    Example:
+        >>> curvgan.linalg.minres(torch.diag(torch.tensor([2.0, -4.0])), torch.ones(2)).value
+        tensor([ 0.5000, -0.2500])
+    """
     return _confirmed(_minimal_residuals, A, b, x0, preconditioner, rtol, max_iter)
 
 
@@ -71,13 +107,30 @@ def gmres(
     max_iter: int | None = None,
     restart: int | None = None,
 ) -> Solution:
-    """As ``cg``, for any ``A`` and any preconditioner. It keeps ``restart`` vectors: by default 20 to 200, by size."""
+    """Solve ``A x = b`` by restarted GMRES, for any square ``A``.
+
+    Args:
+        A: An ``Operator``, a matrix, or a function of a vector.
+        b: A flat vector.
+        x0: As for ``cg``.
+        preconditioner: Applies any approximation of the inverse of ``A``.
+        rtol: As for ``cg``.
+        max_iter: As for ``cg``.
+        restart: The number of basis vectors to keep. The default is from 20 to 200, and smaller for longer vectors.
+
+    Returns:
+        The solution, and whether it converged.
+
+    Example:
+        >>> J = point.jacobian()
+        >>> x = curvgan.linalg.gmres(curvgan.linalg.identity(J) + 0.01 * J, point.field()).value
+    """
     _require_count("restart", restart)
     return _confirmed(partial(restarted_gmres, restart=restart), A, b, x0, preconditioner, rtol, max_iter)
 
 
 def _confirmed(method: Callable[..., Solution], A: Map, b: Tensor, x0: Any, M: Any, rtol: Any, limit: Any) -> Solution:
-    """Runs ``method`` on the true residual, again for as long as that helps."""
+    """Run ``method``, compute the true residual, and run it again on that residual for as long as this helps."""
     require_vector(b, "b")
     if not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
         raise CurvganError(f"rtol must be a finite number, zero or more, not {rtol!r}.")
@@ -112,12 +165,15 @@ def _require_count(name: str, value: Any) -> None:
 
 
 def _trivial(b: Tensor, size: float) -> Solution:
-    """For a right-hand side that is zero or not finite."""
+    """Return the solution for a right-hand side that is zero or not finite."""
     return Solution(b.clone(), size and math.nan, size == 0, 0)
 
 
 class Conjugate(NamedTuple):
-    """Conjugate gradients between two iterations. ``r`` and ``p`` are for ``b / size``, so that no square overflows."""
+    """The state of conjugate gradients between iterations.
+
+    ``r`` and ``p`` are scaled by ``1 / size``, so that no square overflows.
+    """
 
     x: Tensor
     r: Tensor
@@ -131,7 +187,9 @@ class Conjugate(NamedTuple):
         return cls(torch.zeros_like(b), b / torch.where(size == 0, 1, size), torch.zeros_like(b), b.new_zeros(()), size)
 
     def advanced(self, apply: Product, precondition: Product | None = None) -> tuple["Conjugate", Tensor, Tensor]:
-        """With the multiple of ``p`` that was added to ``x``, and ``|r|^2``, negated if ``A`` is singular along it."""
+        """Return the next state, the multiple of ``p`` that was added to ``x``, and ``|r|^2``, which is negated if
+        ``A`` is singular along ``p``.
+        """
         z = self.r if precondition is None else precondition(self.r)
         rho = self.r @ z
         p = torch.addcmul(z, self.p, torch.where(self.rho == 0, 0, rho / self.rho))
@@ -146,7 +204,7 @@ class Conjugate(NamedTuple):
 def conjugate_gradients(
     apply: Product, b: Tensor, *, rtol: float, max_iter: int, precondition: Product | None = None, patience: int = 4
 ) -> Solution:
-    """From zero, and trusting the recurrence."""
+    """Run conjugate gradients from zero. The residual is the recurrence's, and is not confirmed by a product."""
     state = Conjugate.at_zero(b)
 
     def advance() -> Tensor:
@@ -159,13 +217,17 @@ def conjugate_gradients(
 
 
 def iterate(advance: Callable[[], Tensor], *, rtol: float, max_iter: int, patience: int = 4) -> tuple[float, bool, int]:
-    """The rest of a ``Solution``. It waits for the signed ``|r|^2`` at least every ``patience`` iterations."""
+    """Iterate, and return the residual, whether it converged, and the number of iterations.
+
+    ``advance`` returns the signed ``|r|^2``. Reading it waits for the device, so up to ``patience`` iterations pass
+    between reads.
+    """
     residual = 1.0
     iterations = 0
     due = 1
     while iterations < max_iter:
         signed = advance()
-        iterations = iterations + 1
+        iterations += 1
         if iterations in (due, max_iter):
             residual = math.sqrt(abs(value := float(signed)))
             if not (value > 0 and residual > rtol):
@@ -175,7 +237,9 @@ def iterate(advance: Callable[[], Tensor], *, rtol: float, max_iter: int, patien
 
 
 def _safely_ahead(residual: float, rtol: float, iterations: int, patience: int) -> int:
-    """Half of the iterations that remain at the rate so far, and no more than have been done."""
+    """Return how many iterations may pass before the next read: half of those that remain at the rate so far, but no
+    more than have been done.
+    """
     remaining = math.inf if residual >= 1 or not rtol else iterations * math.log(rtol / residual) / math.log(residual)
     return int(max(min(remaining / 2, iterations, patience), 1))
 
@@ -183,7 +247,10 @@ def _safely_ahead(residual: float, rtol: float, iterations: int, patience: int) 
 def _minimal_residuals(
     apply: Product, b: Tensor, *, rtol: float, max_iter: int, precondition: Product = lambda v: v
 ) -> Solution:
-    """Lanczos vectors ``v``, with their tridiagonal matrix turned triangular by one rotation ``(c, s)`` a step."""
+    """Run MINRES from zero.
+
+    ``v`` are the Lanczos vectors, and one Givens rotation ``(c, s)`` in each step makes their matrix triangular.
+    """
     size = norm(b)
     eps = torch.finfo(b.dtype).eps
     x = torch.zeros_like(b)
@@ -210,7 +277,7 @@ def _minimal_residuals(
         z = precondition(q)
         alpha, squared, rr, rq, qq = torch.stack([diagonal, q @ z, r @ r, r @ q, q @ q]).tolist()
         beta = math.sqrt(max(squared, 0.0))
-        iterations = iterations + 1
+        iterations += 1
         far = s_before * coupling
         near = c * c_before * coupling + s * alpha
         pivot = c * alpha - s * c_before * coupling
@@ -218,7 +285,7 @@ def _minimal_residuals(
         largest = max(largest, abs(alpha), beta)
         if not math.isfinite(gamma):
             return Solution(x.fill_(math.nan), math.nan, False, iterations)
-        if gamma <= 10 * eps * largest:  # A is singular, and the rest of b lies outside its range
+        if gamma <= 10 * eps * largest:  # A is singular, and the rest of b lies outside its range.
             break
         c_before = c
         s_before = s
@@ -237,7 +304,10 @@ def _minimal_residuals(
 def restarted_gmres(
     apply: Product, b: Tensor, *, rtol: float, max_iter: int, restart: int | None, precondition: Product = lambda v: v
 ) -> Solution:
-    """From zero, and trusting the recurrence. Preconditioning is from the right, which leaves the residual as it is."""
+    """Run GMRES from zero, without confirming the residual.
+
+    It preconditions from the right, so the residual is that of the original system.
+    """
     size = norm(b)
     if not 0 < size < math.inf:
         return _trivial(b, size)
@@ -261,7 +331,7 @@ def restarted_gmres(
                 return Solution(x.fill_(math.nan), math.nan, False, iterations)
             hessenberg[: used + 1, used - 1] = column
             exhausted = column[-1] <= torch.finfo(b.dtype).eps * np.linalg.norm(column)
-            # Of a singular A, the last direction is float32's rounding alone, and must get no weight.
+            # If A is singular, the last direction is only float32 rounding error, and must get no weight.
             cutoff = 4 * torch.finfo(torch.float32).eps if exhausted and b.dtype == torch.float32 else None
             weights = np.linalg.lstsq(hessenberg[: used + 1, :used], target[: used + 1], rcond=cutoff)[0]
             left = target[: used + 1] - hessenberg[: used + 1, :used] @ weights
@@ -269,7 +339,7 @@ def restarted_gmres(
             if residual <= rtol or exhausted:
                 break
         x.addmv_(basis[:used].T, b.new_tensor(weights), alpha=size)
-        r = b.new_tensor(left) @ basis[: used + 1]  # the residual, at no product
+        r = b.new_tensor(left) @ basis[: used + 1]  # This gives the residual without another product.
     return Solution(precondition(x), residual, residual <= rtol, iterations)
 
 
@@ -277,7 +347,8 @@ def extend(basis: Tensor, used: int, vector: Tensor) -> np.ndarray:
     """Add the part of ``vector`` that the basis lacks, and return its coordinates."""
     known = basis[:used]
     coordinates = vector.new_zeros(used)
-    for _ in range(2):  # classical Gram-Schmidt needs no host, and twice is as stable as the modified kind
+    # Classical Gram-Schmidt never waits for the device, and done twice it is as stable as the modified kind.
+    for _ in range(2):
         overlap = known @ vector
         vector = torch.addmv(vector, known.T, overlap, alpha=-1)
         coordinates += overlap
@@ -288,7 +359,7 @@ def extend(basis: Tensor, used: int, vector: Tensor) -> np.ndarray:
 
 def length(vector: Tensor) -> Tensor:
     """The Euclidean norm, left on the device, and right also where its square is out of the dtype's range."""
-    if vector.dtype == torch.float32 and vector.is_cpu and in_trace():  # one fused loop
+    if vector.dtype == torch.float32 and vector.is_cpu and in_trace():  # In a trace, this compiles to one fused loop.
         return vector.double().square().sum().sqrt().float()
     wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
     low, high = wide.aminmax()

@@ -6,9 +6,19 @@ from curvgan.models._networks import require_sizes
 
 
 def cyclegan(*, channels: int = 3, width: int = 16, blocks: int = 2) -> tuple[nn.ModuleDict, nn.ModuleDict]:
-    """The translators ``G["ab"]`` and ``G["ba"]``, and the patch critics ``D["a"]`` and ``D["b"]``.
+    """Build a small CycleGAN for images in [-1, 1] whose sides are multiples of 4, from 16.
 
-    Images lie in [-1, 1], and their sides are multiples of 4, from 16.
+    Args:
+        channels: The number of image channels.
+        width: The number of channels in the layers next to the image.
+        blocks: The number of residual blocks in each translator.
+
+    Returns:
+        The translators ``G["ab"]`` and ``G["ba"]``, and the patch critics ``D["a"]`` and ``D["b"]``.
+
+    Example:
+        >>> G, D = curvgan.models.cyclegan(width=4)
+        >>> translated = G["ab"](torch.zeros(2, 3, 16, 16))
     """
     require_sizes("cyclegan", channels=channels, width=width, blocks=blocks)
     G = nn.ModuleDict({way: _translator(channels, width, blocks) for way in ("ab", "ba")})

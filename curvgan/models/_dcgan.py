@@ -16,10 +16,23 @@ def dcgan(
     classes: int | None = None,
     critic_norm: bool = True,
 ) -> tuple[Generator, Discriminator]:
-    """DCGAN for square images in [-1, 1], with BatchNorm and the paper's initialisation.
+    """Build a DCGAN for square images in [-1, 1], with BatchNorm and the paper's initialisation.
 
-    ``width`` is the channel count next to the image. It doubles each time the resolution halves. Without
-    ``critic_norm`` the discriminator has no BatchNorm, but biases and PyTorch's own initialisation.
+    Args:
+        size: The images' side: 16, 32, 64 or 128.
+        channels: The number of image channels.
+        width: The number of channels in the layers next to the image. It doubles each time the resolution halves.
+        latent: The number of noise values.
+        classes: The number of classes, for a conditional GAN.
+        critic_norm: If false, the discriminator has no BatchNorm, and has biases and PyTorch's own initialisation.
+
+    Returns:
+        The generator and the discriminator.
+
+    Example:
+        >>> G, D = curvgan.models.dcgan(size=32, width=8)
+        >>> G(torch.randn(2, *G.latent_shape)).shape
+        torch.Size([2, 3, 32, 32])
     """
     levels = doublings("dcgan", size, classes, channels=channels, width=width, latent=latent)
     ups, downs = _convolutions(levels, channels, width, *ends(latent, classes), biases=(False, not critic_norm))
@@ -39,7 +52,11 @@ def dcgan(
 
 
 def dcgan_plain() -> tuple[Generator, Discriminator]:
-    """The ten convolutions of the 64x64 DCGAN, with biases and nothing between them."""
+    """Return a generator and a discriminator with only the ten convolutions of the 64x64 DCGAN, and their biases.
+
+    Example:
+        >>> G, D = curvgan.models.dcgan_plain()
+    """
     ups, downs = _convolutions(4, 3, 64, 100, 1, biases=(True, True))
     return Generator(ups, (100, 1, 1)), Discriminator(downs)
 
@@ -55,7 +72,11 @@ def _convolutions(
 
 
 def small() -> tuple[Generator, Discriminator]:
-    """A pair for 3x32x32 images, from 96 noise values."""
+    """Return a small generator and discriminator for 3x32x32 images, from 96 noise values.
+
+    Example:
+        >>> G, D = curvgan.models.small()
+    """
     generator = [
         nn.Linear(96, 1024),
         nn.Linear(1024, 128 * 8 * 8),

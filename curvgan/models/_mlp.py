@@ -8,7 +8,23 @@ from curvgan.models._networks import Discriminator, Generator, require_sizes
 
 
 def mlp(*, width: int = 16, depth: int = 4, latent: int = 16) -> tuple[Generator, Discriminator]:
-    """ReLU networks with Xavier weights and zero biases, as in Mescheder, Nowozin and Geiger (2017)."""
+    """Build ReLU networks for points in the plane, as in Mescheder, Nowozin and Geiger (2017).
+
+    They start with Xavier weights and zero biases.
+
+    Args:
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        latent: The number of noise values.
+
+    Returns:
+        The generator and the discriminator.
+
+    Example:
+        >>> G, D = curvgan.models.mlp()
+        >>> D(G(torch.randn(5, 16))).shape
+        torch.Size([5])
+    """
     require_sizes("mlp", width=width, depth=depth, latent=latent)
 
     def layers(inputs: int, outputs: int) -> list[nn.Module]:

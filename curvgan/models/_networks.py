@@ -18,7 +18,7 @@ def require_sizes(model: str, **sizes: int) -> None:
 
 
 def doublings(model: str, size: int, classes: int | None, **sizes: int) -> int:
-    """From 4x4 to the image's size."""
+    """Check a model's sizes, and return how often the resolution doubles from 4x4 to the image's size."""
     if size not in SIZES:
         raise CurvganError(f"{model} has no image size {size!r}. Choose one of {SIZES}.")
     require_sizes(model, **sizes, **({} if classes is None else {"classes": classes}))
@@ -38,7 +38,7 @@ def _require_labels(labels: Tensor | None, classes: int | None) -> None:
 class Generator(nn.Module):
     """With ``classes``, an embedding of the label joins the noise."""
 
-    classes: int | None = None  # for modules that were pickled without it
+    classes: int | None = None  # Modules that were pickled without this attribute read the default here.
 
     def __init__(self, layers: Iterable[nn.Module], latent_shape: tuple[int, ...], classes: int | None = None) -> None:
         super().__init__()

@@ -19,7 +19,10 @@ def exact(points: Tensor) -> Tensor:
 
 
 class Residual(nn.Module):
-    """A tanh network for ``u``. At each point it gives the residual of the equation, or else of the edge condition."""
+    """A tanh network for ``u``.
+
+    It returns the residual of the equation at inner points, and of the boundary condition on the edge.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -31,7 +34,10 @@ class Residual(nn.Module):
 
     @staticmethod
     def collocation(count: int) -> tuple[Tensor, Tensor]:
-        """A batch in float64. A quarter of the points lie evenly on the edge, and the others are scrambled Sobol."""
+        """Return a batch in float64.
+
+        A quarter of the points lie evenly on the edge, and the others follow a scrambled Sobol sequence.
+        """
         rim = count // 4
         inside = torch.quasirandom.SobolEngine(2, scramble=True).draw(count - rim, dtype=torch.float64) * 2 - 1
         side = (turns := torch.arange(rim).double() * 4 / rim).floor()
@@ -48,10 +54,13 @@ class Residual(nn.Module):
         return float((u - truth).norm() / truth.norm())
 
     def _with_laplacian(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The derivatives are carried forward with the values, which is cheaper than autograd's three passes."""
+        """Return ``u`` and its Laplacian.
+
+        Carrying the derivatives forward with the values is cheaper than three passes of autograd.
+        """
         first, *later = (layer for layer in self.layers if isinstance(layer, nn.Linear))
         z = first(points)
-        (z_x, z_y) = first.weight.T
+        z_x, z_y = first.weight.T
         bend = points.new_zeros(())
         for layer in later:
             h = z.tanh()
@@ -76,6 +85,18 @@ class Bettor(nn.Module):
 
 
 def poisson(*, width: int = 50) -> tuple[Residual, Bettor]:
-    """The players of ``losses.Wager``. Both take points, and whether each lies on the edge."""
+    """Build the players of a competitive physics-informed network for a Poisson equation, to use with ``losses.Wager``.
+
+    Args:
+        width: The number of units in each hidden layer.
+
+    Returns:
+        The network that gives the residuals, and the one that bets on them. Both take points, and whether each point
+        lies on the edge.
+
+    Example:
+        >>> G, D = curvgan.models.poisson(width=8)
+        >>> residuals = G.double()(*G.collocation(40))
+    """
     require_sizes("poisson", width=width)
     return Residual(width), Bettor(width)

@@ -23,9 +23,23 @@ class Residual(nn.Module):
 def resnet(
     *, size: int = 32, channels: int = 3, width: int = 64, latent: int = 128, classes: int | None = None
 ) -> tuple[Generator, Discriminator]:
-    """A ResNet with BatchNorm in the generator and spectral norm in the discriminator (Miyato et al. 2018)."""
+    """Build a ResNet GAN with BatchNorm in the generator and spectral norm in the discriminator (Miyato et al. 2018).
+
+    Args:
+        size: The images' side: 16, 32, 64 or 128.
+        channels: The number of image channels.
+        width: The number of channels in the layers next to the image. The other layers have twice as many.
+        latent: The number of noise values.
+        classes: The number of classes, for a conditional GAN.
+
+    Returns:
+        The generator and the discriminator.
+
+    Example:
+        >>> G, D = curvgan.models.resnet(size=16, width=8)
+    """
     levels = doublings("resnet", size, classes, channels=channels, width=width, latent=latent)
-    (inputs, outputs) = ends(latent, classes)
+    inputs, outputs = ends(latent, classes)
     wide = 2 * width
 
     def convolution(before: int, after: int, kernel: int = 3) -> nn.Conv2d:
@@ -56,12 +70,25 @@ def resnet(
 def r3gan(
     *, size: int = 32, channels: int = 3, width: int = 64, latent: int = 64, classes: int | None = None
 ) -> tuple[Generator, Discriminator]:
-    """Inverted bottlenecks, bilinear resampling and no normalisation, after Huang et al. (2024).
+    """Build a GAN of inverted bottlenecks, with bilinear resampling and no normalisation, after Huang et al. (2024).
 
-    Each block starts as the identity. Train it with ``losses.relativistic`` and both gradient penalties.
+    Each block starts as the identity. Train it with ``losses.relativistic`` and both the R1 and the R2 penalty.
+
+    Args:
+        size: The images' side: 16, 32, 64 or 128.
+        channels: The number of image channels.
+        width: The number of channels in the layers next to the image. The other layers have twice as many.
+        latent: The number of noise values.
+        classes: The number of classes, for a conditional GAN.
+
+    Returns:
+        The generator and the discriminator.
+
+    Example:
+        >>> G, D = curvgan.models.r3gan(size=16, width=8)
     """
     levels = doublings("r3gan", size, classes, channels=channels, width=width, latent=latent)
-    (inputs, outputs) = ends(latent, classes)
+    inputs, outputs = ends(latent, classes)
     wide = 2 * width
 
     def started(layer: nn.Conv2d | nn.Linear, gain: float = 1) -> nn.Module:
@@ -85,7 +112,8 @@ def r3gan(
     for before, after in pairwise(widths[::-1]):
         generator += [*resized(before, after), nn.Upsample(scale_factor=2, mode="bilinear"), block(after)]
     for before, after in pairwise(widths):
-        discriminator += [nn.AvgPool2d(2), *resized(before, after), block(after)]  # that is bilinear halving
+        # Averaging 2x2 windows is the same as halving bilinearly.
+        discriminator += [nn.AvgPool2d(2), *resized(before, after), block(after)]
     generator.append(started(nn.Conv2d(width, channels, 1), 0.5))
     discriminator += [started(nn.Conv2d(wide, wide, 4, groups=wide)), nn.Flatten(), started(nn.Linear(wide, outputs))]
     return Generator(generator, (latent,), classes), Discriminator(discriminator, classes)

@@ -1,6 +1,8 @@
 """Game optimizers. Each is a ``torch.optim.Optimizer`` whose ``step(*batch)`` evaluates the game itself.
 
-``METHODS`` is their one table. It feeds the exports, ``curvgan train``, the contract test and the docs.
+The formulas use these symbols. ``xi`` is the field, which is every player's gradient of its own loss, joined into one
+vector. ``J`` is the field's Jacobian, and ``J_o`` is ``J`` without its diagonal blocks. ``E`` is the diagonal matrix of
+learning rates, and ``dz`` is the change of all weights in one step.
 """
 
 from typing import NamedTuple
@@ -24,12 +26,14 @@ class Method(NamedTuple):
     kind: type[DirectionOptimizer]
     source: str
     rule: str
-    products: str  # for two players and k iterations: zero-sum, or else general-sum
+    # The cost of a step with two players and k iterations. Where it differs, the zero-sum cost comes first.
+    products: str
     use: str
-    base: str = "adam"  # that of curvgan train
+    base: str = "adam"  # The base optimizer that `curvgan train` uses.
 
 
-# By the name on the command line.
+# The methods by their names on the command line. The exports, `curvgan train`, the contract test and the manual's table
+# are all made from this.
 METHODS = {
     "simultaneous": Method(Simultaneous, "", "`xi`", "0", "the baseline; spirals out of rotations"),
     "alternating": Method(Alternating, "", "`xi`, one player after the other", "0", "the usual GAN loop; only circles a bilinear game"),

@@ -21,14 +21,24 @@ from curvgan.optim._stored import require_game
 
 
 class Alternating(DirectionOptimizer):
-    """The players take turns, each at the point that the last one left. One whose loss is ``None`` skips its turn.
+    """The usual GAN loop, in which the players take turns. Each sees the weights that the previous turn left.
+
+    A player whose loss is ``None`` skips its turn.
 
     Args:
-        steps: Turns for each player, in the order of play, such as ``{"D": 5, "G": 1}``. Players who are not named
-            follow with one turn each, in the game's order.
-        next_batch: Gives the batch for each turn after a player's first. Without it all turns share the step's.
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        steps: The number of turns for each player, in the order of play, such as ``{"D": 5, "G": 1}``. Players who are
+            not named follow with one turn each, in the game's order.
+        next_batch: Returns the batch for each of a player's turns after its first. Without it, all turns use the step's
+            batch.
         freeze_others: Keep no graph for the other players' modules, as when fakes are made under ``no_grad``. If the
-            loss turns out to need that graph, it is called again, and that player's turns keep it from then on.
+            loss turns out to need that graph, it is called again, and that player's turns keep the graph from then on.
+        max_grad_norm: Clip the gradient to this norm.
+
+    Example:
+        >>> optimizer = curvgan.optim.Alternating(game, torch.optim.Adam(game.parameters()), steps={"D": 5})
+        >>> info = optimizer.step(real, z)
     """
 
     checks = {**CLIPPING, "freeze_others": SWITCH}
@@ -67,8 +77,9 @@ class Alternating(DirectionOptimizer):
             with step.point(second_order=False, loss=loss, wanted=[player]) as point:
                 return point, point.gradients([player]) if player in point.losses else None
 
-        if self.freeze_others and player not in self._thawed and not step.is_compiled:  # a trace prunes by itself
-            # A hook or a gradient on a tensor without a graph raises. A point that fails takes its changes back.
+        # Compiled code drops the unused parts of the graph by itself.
+        if self.freeze_others and player not in self._thawed and not step.is_compiled:
+            # Hooking or differentiating a tensor that has no graph raises. The failed call's changes are undone.
             with suppress(FrozenError):
                 return evaluate(loss._replace(parts=[partial(self._frozen, step, player, part) for part in loss.parts]))
             self._thawed |= {player}
@@ -93,6 +104,6 @@ class Alternating(DirectionOptimizer):
 
 
 def _marked(tensor: Tensor) -> Tensor:
-    """A frozen module's outputs still ask for a gradient, since a penalty may be taken in them."""
+    """Make a frozen module's output require a gradient, since a penalty may differentiate with respect to it."""
     needs_mark = tensor.is_floating_point() and not tensor.requires_grad and torch.is_grad_enabled()
     return tensor + tensor.new_zeros((), requires_grad=True) if needs_mark else tensor

@@ -35,7 +35,19 @@ class _Anticipating(DirectionOptimizer):
 
 
 class LCGD(_Anticipating):
-    """``xi - eta J_o xi`` (Schäfer and Anandkumar 2019). ``eta`` is by default each parameter's learning rate."""
+    """Linearized competitive gradient descent, which follows ``xi - eta J_o xi`` (Schäfer and Anandkumar 2019).
+
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        eta: The step size that the other players are expected to take: a number, or one for each player. The default is
+            each parameter's learning rate.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> optimizer = curvgan.optim.LCGD(game, torch.optim.SGD(game.parameters(), lr=0.01))
+        >>> info = optimizer.step(real, z)
+    """
 
     def __init__(
         self, game: Game, base: Base, *, eta: Strength | None = None, max_grad_norm: float | None = None
@@ -48,9 +60,21 @@ class LCGD(_Anticipating):
 
 
 class LOLA(_Anticipating):
-    """LCGD, less ``eta chi``: each player also shapes the others' steps (Foerster et al. 2018).
+    """Learning with opponent-learning awareness (Foerster et al. 2018), which follows LCGD's direction minus ``eta
+    chi``.
 
-    ``look_ahead=False`` leaves LCGD's term out, as the authors do. The default is the form of Letcher et al. (2019).
+    The shaping term ``chi`` is the effect that a player's move has on its own loss by changing the others' next steps.
+
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        eta: As for ``LCGD``.
+        look_ahead: Include LCGD's term, as Letcher et al. (2019) do. The original paper leaves it out.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> optimizer = curvgan.optim.LOLA(game, torch.optim.SGD(game.parameters(), lr=0.01))
+        >>> info = optimizer.step(real, z)
     """
 
     implied = {"look_ahead": True}
@@ -76,9 +100,20 @@ class LOLA(_Anticipating):
 
 
 class SOS(_Anticipating):
-    """Stable opponent shaping (Letcher et al. 2019): LCGD, less a share ``p`` of LOLA's ``eta chi``.
+    """Stable opponent shaping (Letcher et al. 2019), which follows LCGD's direction minus a share ``p`` of LOLA's ``eta
+    chi``.
 
-    ``p`` is small enough that a share ``1 - a`` of LCGD's direction survives, and falls to zero once ``|xi| < b``.
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        eta: As for ``LCGD``.
+        a: ``p`` is kept small enough that a share ``1 - a`` of LCGD's direction remains.
+        b: ``p`` falls towards zero once ``|xi| < b``.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> optimizer = curvgan.optim.SOS(game, torch.optim.SGD(game.parameters(), lr=0.01))
+        >>> info = optimizer.step(real, z)
     """
 
     a: float

@@ -39,18 +39,28 @@ _SOLVERS: dict[str, Callable[..., linalg.Solution]] = {"cg": linalg.cg, "minres"
 
 
 class DirectionOptimizer(StoredOptimizer):
-    """Subclass this and write ``direction``. ``base`` then takes that direction as its gradient.
+    """The base class of all game optimizers. Subclass it and write ``direction``, which ``base`` then uses as its
+    gradient.
 
     Args:
+        game: The game.
         base: A torch optimizer over the game's parameters, or a dict with one for each player.
-        solver: Takes the place of the solver that the method gives to ``solve``.
-        settings: They become attributes, which are stored and may be changed between steps. ``max_grad_norm`` clips
-            the direction, and ``rtol`` and ``max_iter`` go to ``solve``.
+        solver: Replaces the solver that the method passes to ``solve``: a function like ``linalg.cg``, or the name of
+            one.
+        **settings: These become attributes, which are stored with the state and may be changed between steps.
+            ``max_grad_norm`` clips the direction, and ``solve`` uses ``rtol`` and ``max_iter``.
 
     Attributes:
-        memory: The method's own state between steps: tensors, numbers, and lists or dicts of them. It is stored, and
-            a failed step takes its changes back.
-        second_order: Set it to ``False`` in a class that takes no products, so that no graph is kept for them.
+        memory: A dict for the method's own state between steps: tensors, numbers, and lists or dicts of them. It is
+            stored with the state, and a failed step undoes its changes.
+        second_order: Set this to ``False`` in a class that takes no Hessian-vector products, so that no graph is kept.
+
+    Example:
+        >>> class Mine(curvgan.optim.DirectionOptimizer):
+        ...     def direction(self, point):
+        ...         field = point.field()
+        ...         return field + self.gamma * (point.jacobian().T @ field)
+        >>> info = Mine(game, torch.optim.Adam(game.parameters()), gamma=0.1).step(real, z)
     """
 
     checks = CLIPPING
@@ -59,7 +69,7 @@ class DirectionOptimizer(StoredOptimizer):
     rtol: float = 1e-3
     max_iter: int = 100
     _compiled_steps: CompiledSteps | None = None
-    _step_supports_amp_scaling = True  # so that a GradScaler gets as far as step(), which says what to do instead
+    _step_supports_amp_scaling = True  # This lets a GradScaler reach step(), whose error says what to do instead.
 
     def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: Any) -> None:
         super().__init__(game, self._usable(require_game(game), base), settings)
@@ -76,23 +86,46 @@ class DirectionOptimizer(StoredOptimizer):
         _frameworks.adapt_lightning_wrapper(cls)
 
     def direction(self, point: Linearization) -> Tensor:
-        """A flat vector over all players, which the step descends."""
+        """Compute the direction that the step descends. Every method overrides this.
+
+        Args:
+            point: The game's derivatives at the present weights, on the step's batch.
+
+        Returns:
+            A flat vector over all players.
+
+        Example:
+            >>> class Descent(curvgan.optim.DirectionOptimizer):
+            ...     def direction(self, point):
+            ...         return point.field()
+        """
         raise CurvganError(f"{type(self).__name__} has no method direction(self, point). Write one.")
 
     def compile(self, *, generate: bool = True, strict: bool = False) -> None:
-        """From now on, run the loss with its gradients and products as traced, fused code, whatever the game's backend.
+        """From now on, run the loss, its gradients and its products as compiled code, whatever the game's backend.
 
-        The loss's Python still runs at every step. What cannot be compiled runs eagerly; see ``curvgan.explain``.
+        The loss's Python code still runs at every step. Anything that cannot be compiled runs eagerly, and
+        ``curvgan.explain`` tells why.
 
         Args:
-            generate: ``False`` runs the traces without generating machine code, for a quick start.
-            strict: Raise a ``CurvganError`` at the first obstacle, where a part of the loss would run eagerly.
+            generate: If false, run the traced graphs without generating machine code. That starts sooner and runs
+                slower.
+            strict: Raise a ``CurvganError`` if any part of the loss would run eagerly.
+
+        Example:
+            >>> optimizer = curvgan.optim.CGD(game)
+            >>> optimizer.compile(generate=False)
+            >>> info = optimizer.step(real, z)
         """
         self._compiler = new_compiler(generate=generate, strict=strict)
         self._compiled_steps = CompiledSteps(self._compiler)
 
     def learning_rates(self) -> Tensor:
-        """A flat vector with each entry's current learning rate."""
+        """Return a flat vector with the current learning rate of each weight.
+
+        Example:
+            >>> rates = curvgan.optim.CGD(game, lr={"G": 0.1, "D": 0.2}).learning_rates()
+        """
         layout = self.game.members.layout() if self._now is None else self._now.layout
         rates = layout.empty(layout.players)
         start = 0
@@ -104,11 +137,42 @@ class DirectionOptimizer(StoredOptimizer):
         return rates
 
     def solve(self, A: Map, b: Tensor, solver: Callable[..., linalg.Solution] = linalg.gmres) -> Tensor:
-        """``A^-1 b``, with the iterations and the residual reported in the step's info."""
+        """Solve ``A x = b`` inside ``direction``, and record the iterations and the residual in the step's info.
+
+        Args:
+            A: An ``Operator``, a matrix, or a function of a vector.
+            b: A flat vector.
+            solver: The solver to use, unless the optimizer was built with its own ``solver``.
+
+        Returns:
+            The solution ``x``.
+
+        Example:
+            >>> class Implicit(curvgan.optim.DirectionOptimizer):
+            ...     def direction(self, point):
+            ...         J = point.jacobian()
+            ...         return self.solve(curvgan.linalg.identity(J) + 0.01 * J, point.field())
+            >>> Implicit(game, torch.optim.SGD(game.parameters())).step(real, z).converged
+            True
+        """
         return self.report((self.solver or solver)(A, b, rtol=self.rtol, max_iter=self.max_iter))
 
     def report(self, solution: linalg.Solution) -> Tensor:
-        """Put a solve of the method's own into the step's info, and return its value."""
+        """Record a solve that ``direction`` ran by itself in the step's info.
+
+        Args:
+            solution: The solver's result.
+
+        Returns:
+            The solution's value.
+
+        Example:
+            >>> class Implicit(curvgan.optim.DirectionOptimizer):
+            ...     def direction(self, point):
+            ...         A = curvgan.linalg.identity(point.field()) + 0.01 * point.jacobian()
+            ...         return self.report(curvgan.linalg.gmres(A, point.field(), x0=point.field()))
+            >>> info = Implicit(game, torch.optim.SGD(game.parameters())).step(real, z)
+        """
         info = (step := self._under_way()).info
         if not math.isfinite(solution.residual):
             raise step.not_finite("step")
@@ -119,7 +183,22 @@ class DirectionOptimizer(StoredOptimizer):
 
     @contextmanager
     def linearize_at(self, move: Tensor, *, second_order: bool = True) -> Iterator[Linearization]:
-        """The game on the step's batch, with the weights displaced by ``move`` for the time of the block."""
+        """Evaluate the game again inside ``direction``, on the same batch but at other weights.
+
+        Args:
+            move: A flat vector over all players. It is added to the weights for the duration of the block.
+            second_order: If false, no graph is kept for Hessian-vector products.
+
+        Returns:
+            A context manager that yields the point.
+
+        Example:
+            >>> class Ahead(curvgan.optim.DirectionOptimizer):
+            ...     def direction(self, point):
+            ...         with self.linearize_at(-self.learning_rates() * point.field()) as ahead:
+            ...             return ahead.field()
+            >>> info = Ahead(game, torch.optim.SGD(game.parameters())).step(real, z)
+        """
         layout = (step := self._under_way()).layout
         pieces = layout.split(self._flat(move, "move", layout), layout.players).values()
         moved = [laid_out_as(p, p + piece) for p, piece in zip(layout.parameters, pieces, strict=True)]
@@ -131,7 +210,20 @@ class DirectionOptimizer(StoredOptimizer):
             yield point
 
     def step(self, *batch: Any, closure: None = None, **keywords: Any) -> StepInfo:  # type: ignore[override]
-        """Call the loss with these arguments, and move the weights. If this raises, nothing has changed."""
+        """Call the game's loss and update the weights. If this raises, nothing has changed.
+
+        Args:
+            *batch: The arguments of the loss.
+            closure: Only for PyTorch Lightning, which always passes one.
+            **keywords: The keyword arguments of the loss.
+
+        Returns:
+            The losses, the gradient norms and the cost of the step.
+
+        Example:
+            >>> info = curvgan.optim.CGD(game, lr=0.01).step(real, z)
+            >>> critic_loss = float(info.losses["D"])
+        """
         _frameworks.refuse_grad_scaler(self)
         batch = keywords.pop(_frameworks.FORWARDED, batch)
         if len(batch) == 1 and callable(batch[0]) and not isinstance(batch[0], nn.Module):
@@ -142,7 +234,8 @@ class DirectionOptimizer(StoredOptimizer):
         try:
             self._take(step)
         except BaseException:
-            if step.last_update is None or not step.last_update.is_made:  # or else Ctrl-C came after the whole step
+            # If the last update was made, Ctrl-C came after a complete step, and there is nothing to undo.
+            if step.last_update is None or not step.last_update.is_made:
                 step.snapshot.restore()
             raise
         return step.info
@@ -154,7 +247,7 @@ class DirectionOptimizer(StoredOptimizer):
             try:
                 self._run(self, step)
             except Exception:
-                step.settle()  # a value that is not finite is the likelier cause
+                step.settle()  # If a value was not finite, that is the likelier cause of the error.
                 raise
             step.settle()
         if not step.info.converged and not self._warned:
@@ -197,7 +290,10 @@ class DirectionOptimizer(StoredOptimizer):
     def _descend(
         self, step: Step, point: Point, direction: Tensor, players: Sequence[str] = (), *, is_last: bool = False
     ) -> None:
-        """Take one step of the base optimizer. After the last, this method neither reads nor moves the weights."""
+        """Take one step of the base optimizer.
+
+        ``is_last`` promises that this step will not read or move the weights again.
+        """
         layout = point.layout
         players = tuple(players or point.players)
         given = direction
@@ -266,11 +362,22 @@ def _tensors_of(states: Iterable[dict[Any, Any]]) -> list[Tensor]:
 
 
 class StepOptimizer(DirectionOptimizer):
-    """For a method with no base optimizer: its direction, which holds ``learning_rates()``, is subtracted as it is.
+    """The base class for methods without a base optimizer. The result of ``direction`` is subtracted from the weights
+    as it is.
+
+    Such a method applies its learning rates itself, with ``learning_rates()``.
 
     Args:
-        lr: A number, or one for each player.
+        game: The game.
+        lr: The learning rate: a number, or one for each player.
         groups: Parameters with a rate of their own, as ``[{"params": ..., "lr": ...}]``.
+        **settings: As for ``DirectionOptimizer``.
+
+    Example:
+        >>> class Descent(curvgan.optim.StepOptimizer):
+        ...     def direction(self, point):
+        ...         return self.learning_rates() * point.field()
+        >>> info = Descent(game, lr=0.01).step(real, z)
     """
 
     def __init__(self, game: Game, *, lr: Strength, groups: Groups = (), **settings: Any) -> None:
@@ -278,7 +385,7 @@ class StepOptimizer(DirectionOptimizer):
 
 
 def leader_and_follower(game: Game, method: str, *, leader: Any = None, follower: Any = None) -> tuple[str, str]:
-    """By default the first player leads."""
+    """Return the leader and the follower. By default the first player leads."""
     if len(require_game(game).players) != 2:
         raise CurvganError(f"{method} has one leader and one follower. For more players use CGD.")
     first, second = game.players

@@ -41,7 +41,10 @@ def name_of(base: Optimizer) -> str:
 
 
 class PerPlayer(Optimizer):
-    """It shares its parts' groups and one table of state with them, so a scheduler may be attached to any."""
+    """One torch optimizer for each player, acting as one.
+
+    It shares their groups and state, so a scheduler may be attached to any of them.
+    """
 
     def __init__(self, game: Game, bases: Mapping[str, Any]) -> None:
         if set(bases) != set(game.players):
@@ -84,7 +87,10 @@ class PerPlayer(Optimizer):
 
 
 class Subtract(Optimizer):
-    """For methods whose direction is the step itself. It holds their rates, and applies none."""
+    """The base of methods whose direction is the step itself.
+
+    It holds their learning rates, but does not apply them.
+    """
 
     def __init__(self, game: Game, lr: Strength, special: Groups) -> None:
         """One group for each player, frozen parameters included, followed by the special ones."""

@@ -100,18 +100,25 @@ class _Competitive(StepOptimizer):
 
 
 class CGD(_Competitive):
-    """Competitive gradient descent (Schäfer and Anandkumar 2019): the step solves ``(I + E J_o) dz = -E xi``.
+    """Competitive gradient descent (Schäfer and Anandkumar 2019), whose step solves ``(I + E J_o) dz = -E xi``.
 
-    A zero-sum game is solved by conjugate gradients, at ``2k + 1`` products for ``k`` iterations, and any other by
-    restarted GMRES. That of a ``losses.Wager`` is solved exactly, unless ``solver`` or ``alpha`` is given.
+    A zero-sum game is solved by conjugate gradients, which takes ``2k + 1`` products for ``k`` iterations. Any other
+    game is solved by restarted GMRES. A game whose loss is a ``losses.Wager`` is solved exactly, unless ``solver`` or
+    ``alpha`` is given.
 
     Args:
+        game: The game.
         lr: The step size ``E``: a number, or one for each player.
-        alpha: A weight of its own for the coupling, ``(I + alpha J_o) dz = -E xi``, which is CGO (Vyas et al. 2023).
-        rtol: The solve stops when ``|r| <= rtol |b|``.
-        restart: The most basis vectors that GMRES keeps.
-        solver: Another solver, with the arguments of ``linalg.cg``.
+        alpha: A separate weight for the coupling, ``(I + alpha J_o) dz = -E xi``. This gives CGO (Vyas et al. 2023).
+        rtol: The solve stops when its relative residual is at most this.
+        max_iter: The solve's iteration limit.
+        restart: The number of basis vectors that GMRES keeps.
+        solver: Another solver: a function like ``linalg.cg``, or the name of one.
         groups: Parameters with a rate of their own, as ``[{"params": ..., "lr": ...}]``.
+
+    Example:
+        >>> curvgan.optim.CGD(game, lr=0.01).step(real, z).converged
+        True
     """
 
     checks = {**SOLVING, "restart": COUNT, "alpha": optional(NOT_NEGATIVE)}
@@ -145,9 +152,23 @@ class CGD(_Competitive):
 
 
 class ACGD(_Competitive):
-    """CGD with RMSProp's step sizes (Schäfer, Zheng and Anandkumar 2020). Other arguments are as for ``CGD``.
+    """Adaptive CGD, which uses RMSProp's step sizes (Schäfer, Zheng and Anandkumar 2020).
 
-    ``v = beta v + (1 - beta) xi^2`` and ``E = lr sqrt(1 - beta^t) / (sqrt(v) + eps)``.
+    At step ``t`` it sets ``v = beta v + (1 - beta) xi^2`` and ``E = lr sqrt(1 - beta^t) / (sqrt(v) + eps)``.
+
+    Args:
+        game: The game.
+        lr: The learning rate: a number, or one for each player.
+        beta: The decay of the mean squared gradient ``v``.
+        eps: Added to the square root of ``v``.
+        rtol: As for ``CGD``.
+        max_iter: As for ``CGD``.
+        restart: As for ``CGD``.
+        solver: As for ``CGD``.
+        groups: As for ``CGD``.
+
+    Example:
+        >>> info = curvgan.optim.ACGD(game, lr=1e-4).step(real, z)
     """
 
     checks = {**SOLVING, "restart": COUNT, "beta": FRACTION, "eps": POSITIVE}

@@ -26,7 +26,7 @@ class CompiledSteps:
         return type(self), (self.compiler,)
 
     def backend(self, own: Backend, turn: Hashable) -> Backend:
-        """In the place of ``own``."""
+        """Return the compiled backend that replaces the game's ``own``."""
         return Backend(own.name, _rules.FAST, partial(self._run, own, turn))
 
     def _run(self, own: Backend, turn: Hashable, evaluation: Evaluation, rules: Rules) -> Derivatives | Fusing:
@@ -37,7 +37,7 @@ class CompiledSteps:
             self._was_one_graph = isinstance(found, Fusing)
             if self._was_one_graph or own.name not in REPLAYING:
                 return found
-            # Such a backend may have been chosen for the very part that is not compiled.
+            # The user may have chosen a replaying backend for the very part that could not be compiled.
             self._needs_own_backend = True
             evaluation.snapshot.restore()
         return own.run(evaluation, own.rules)

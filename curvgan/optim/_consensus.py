@@ -12,7 +12,21 @@ from curvgan.optim._settings import NOT_NEGATIVE, Strength, per_player
 
 
 class Consensus(DirectionOptimizer):
-    """``xi + gamma J^T xi``: also descends half the field's squared norm (Mescheder, Nowozin and Geiger 2017)."""
+    """Consensus optimization (Mescheder, Nowozin and Geiger 2017), which follows ``xi + gamma J^T xi``.
+
+    The second term is the gradient of half the field's squared norm.
+
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        gamma: The weight of the second term: a number, or one for each player.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> optimizer = curvgan.optim.Consensus(game, torch.optim.RMSprop(game.parameters(), lr=1e-4))
+        >>> optimizer.step(real, z).products
+        1
+    """
 
     checks = {**CLIPPING, "gamma": per_player(NOT_NEGATIVE)}
     gamma: Strength

@@ -14,7 +14,16 @@ from curvgan.optim._step import Step
 
 
 class Simultaneous(DirectionOptimizer):
-    """Every player descends its own gradient, all at the same point."""
+    """Simultaneous gradient descent, in which every player descends its own gradient at the same weights.
+
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        max_grad_norm: Clip the field to this norm.
+
+    Example:
+        >>> info = curvgan.optim.Simultaneous(game, torch.optim.Adam(game.parameters())).step(real, z)
+    """
 
     second_order = False
 
@@ -26,9 +35,18 @@ class Simultaneous(DirectionOptimizer):
 
 
 class Extragradient(Simultaneous):
-    """Steps from the present point along the field at a look-ahead point (Korpelevich 1976).
+    """The extragradient method (Korpelevich 1976). It takes a trial step, and then steps from the start along the field
+    found there.
 
-    Both halves use the same batch. Buffers, and the base optimizer's moments, advance in both.
+    Both halves use the same batch. Buffers and the base optimizer's moments advance in both.
+
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        max_grad_norm: Clip the field to this norm.
+
+    Example:
+        >>> info = curvgan.optim.Extragradient(game, torch.optim.Adam(game.parameters())).step(real, z)
     """
 
     def _advance(self, step: Step) -> None:
@@ -43,12 +61,18 @@ class Extragradient(Simultaneous):
 
 
 class Optimistic(DirectionOptimizer):
-    """Twice the present value less the last one (Daskalakis et al. 2018).
+    """Optimistic descent (Daskalakis et al. 2018), which follows twice the present gradient minus the previous one.
 
     Args:
-        extrapolate: With ``"gradients"`` the base gets ``2 xi_t - xi_(t-1)``, and the first step is a plain one. With
-            ``"updates"`` the base's own updates are extrapolated, starting from zero: that is the published optimistic
-            Adam. Over SGD the two differ only in the first step.
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        extrapolate: With ``"gradients"``, the base gets ``2 xi_t - xi_(t-1)``, and the first step is a plain one. With
+            ``"updates"``, the base's own updates are extrapolated, starting from zero, which is the published
+            optimistic Adam. With SGD as the base, the two differ only in the first step.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> info = curvgan.optim.Optimistic(game, torch.optim.Adam(game.parameters())).step(real, z)
     """
 
     checks = {**CLIPPING, "extrapolate": one_of("gradients", "updates")}
@@ -90,7 +114,10 @@ class Optimistic(DirectionOptimizer):
         return step.expect_finite("step", parameters)
 
     def _exchange(self, pieces: list[Tensor]) -> list[Tensor | None]:
-        """Remember these and return the last ones. They go by position in the groups, which freezing leaves alone."""
+        """Remember these pieces and return the previous ones.
+
+        They are keyed by position in the groups, which freezing a parameter does not change.
+        """
         positions = {parameter: position for position, parameter in enumerate(self._listed())}
         self._groups_of(self._under_way().layout)
         last = self.memory

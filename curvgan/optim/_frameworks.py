@@ -15,7 +15,10 @@ def adapt_lightning_wrapper(kind: Any) -> None:
 
 
 def run_closure(closure: Any) -> None:
-    """Lightning passes one even in manual optimisation, where it only runs hooks."""
+    """Run the closure that Lightning passes even in manual optimisation, where it only runs hooks.
+
+    Refuse any other closure.
+    """
     package = getattr(getattr(closure, "func", closure), "__module__", "").partition(".")[0]
     if package not in ("lightning", "pytorch_lightning"):
         raise CurvganError(NO_CLOSURE)
@@ -24,7 +27,7 @@ def run_closure(closure: Any) -> None:
 
 
 def refuse_grad_scaler(optimizer: Any) -> None:
-    """A scaler hangs these on the optimizer for the time of its step."""
+    """Raise if a GradScaler is calling the step. It sets these two attributes on the optimizer meanwhile."""
     if "found_inf" in vars(optimizer):
         del optimizer.found_inf, optimizer.grad_scale
         raise CurvganError(

@@ -10,7 +10,19 @@ from curvgan.optim._settings import NUMBER, Strength, per_player
 
 
 class LEAD(StepOptimizer):
-    """``dz = momentum dz' - lr xi - alpha J_o dz'``, where ``dz'`` is the last move (Hemmat et al. 2020)."""
+    """Least-action dynamics (Hemmat et al. 2020): ``dz = momentum dz' - lr xi - alpha J_o dz'``, where ``dz'`` is the
+    previous step.
+
+    Args:
+        game: The game.
+        lr: The learning rate: a number, or one for each player.
+        alpha: The weight of the coupling term: a number, or one for each player.
+        momentum: The weight of the previous step: a number, or one for each player.
+        groups: As for ``CGD``.
+
+    Example:
+        >>> info = curvgan.optim.LEAD(game, lr=0.05, alpha=0.02).step(real, z)
+    """
 
     checks = {"alpha": per_player(NUMBER), "momentum": per_player(NUMBER)}
     alpha: Strength
@@ -24,7 +36,8 @@ class LEAD(StepOptimizer):
     def direction(self, point: Linearization) -> Tensor:
         move = -self.learning_rates() * point.field()
         last = self.memory.get("move")
-        if last is not None and last.shape == move.shape:  # freezing a parameter starts afresh
+        # Freezing a parameter changes the shape, and the method then starts afresh.
+        if last is not None and last.shape == move.shape:
             move += point.scaled(self.momentum, last) - point.scaled(
                 self.alpha, point.jacobian(off_diagonal=True) @ last
             )

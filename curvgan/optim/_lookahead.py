@@ -14,9 +14,17 @@ from curvgan.optim._step import Step
 
 
 class Lookahead(DirectionOptimizer):
-    """After every ``k`` steps, all players go back to ``z_0 + alpha (z_k - z_0)`` (Chavdarova et al. 2021).
+    """Lookahead for games (Chavdarova et al. 2021). After every ``k`` steps, all players go back to ``z_0 + alpha (z_k
+    - z_0)``.
 
-    ``base`` is any optimizer of this game, or a torch optimizer for simultaneous descent.
+    Args:
+        game: The game.
+        base: Any curvgan optimizer of this game, or a torch optimizer, which gives simultaneous descent.
+        k: The number of steps between returns.
+        alpha: The share of those steps' progress that is kept.
+
+    Example:
+        >>> info = curvgan.optim.Lookahead(game, curvgan.optim.CGD(game), k=5).step(real, z)
     """
 
     checks = {"k": COUNT, "alpha": SHARE}

@@ -13,9 +13,22 @@ from curvgan.optim._stackelberg import damped
 
 
 class GDN(StepOptimizer):
-    """The leader descends at its ``lr``. Then the follower takes a whole Newton step at the leader's new point.
+    """Gradient descent-Newton (Zhang et al. 2020), for zero-sum games.
 
-    ``damping`` is added to the follower's Hessian, and the other arguments are as for ``FollowTheRidge``.
+    The leader takes a gradient step. The follower then takes a whole Newton step at the leader's new weights.
+
+    Args:
+        game: The game.
+        lr: The leader's learning rate.
+        follower: The player who takes the Newton step. The default is the second player.
+        damping: Added to the diagonal of the follower's Hessian.
+        rtol: As for ``CGD``.
+        max_iter: As for ``CGD``.
+        solver: As for ``CGD``.
+        groups: As for ``CGD``.
+
+    Example:
+        >>> info = curvgan.optim.GDN(game, lr=0.1, damping=10.0).step(real, z)
     """
 
     checks = {**SOLVING, "follower": PLAYER, "damping": NOT_NEGATIVE}
@@ -43,7 +56,7 @@ class GDN(StepOptimizer):
     def direction(self, point: Linearization) -> Tensor:
         x, y = leader_and_follower(self.game, type(self).__name__, follower=self.follower)
         step = self.learning_rates() * point.join({x: self._leader_direction(point, x, y)})
-        point.close()  # the next point needs the memory more
+        point.close()  # Closing this point frees its memory for the next one.
         with self.linearize_at(-step) as moved:
             return step + moved.join({y: self.solve(damped(moved.block(y, y), self.damping), moved.grad(y), minres)})
 
@@ -52,7 +65,24 @@ class GDN(StepOptimizer):
 
 
 class CompleteNewton(GDN):
-    """GDN whose leader takes a Newton step too, with ``P - B Q^-1 C``. ``lr=1`` is the whole step."""
+    """The complete Newton method (Zhang et al. 2020). It is ``GDN`` with a Newton step for the leader too.
+
+    The leader's matrix is ``P - B Q^-1 C``, where ``P`` and ``Q`` are the leader's and the follower's own Hessians, and
+    ``B`` and ``C`` are the mixed blocks.
+
+    Args:
+        game: The game.
+        lr: The share of its Newton step that the leader takes.
+        follower: As for ``GDN``.
+        damping: Added to the diagonals of both players' Hessians.
+        rtol: As for ``CGD``.
+        max_iter: As for ``CGD``.
+        solver: As for ``CGD``.
+        groups: As for ``CGD``.
+
+    Example:
+        >>> info = curvgan.optim.CompleteNewton(game, damping=20.0).step(real, z)
+    """
 
     def __init__(
         self,
@@ -71,6 +101,8 @@ class CompleteNewton(GDN):
         )
 
     def _leader_direction(self, point: Linearization, x: str, y: str) -> Tensor:
-        """That inverse is a block of the whole Hessian's, so one symmetric solve does for two nested ones."""
+        """The inverse of ``P - B Q^-1 C`` is a block of the whole Hessian's inverse, so one symmetric solve replaces
+        two nested ones.
+        """
         hessian = diagonal(point.join({x: 1, y: -1})) @ damped(point.jacobian(), self.damping)
         return point.split(self.solve(hessian, point.join({x: point.grad(x)}), minres))[x]

@@ -11,7 +11,8 @@ from curvgan.optim._bases import Base
 from curvgan.optim._settings import NOT_NEGATIVE, PLAYER, one_of
 from curvgan.optim._stored import require_game
 
-# The first slope's weight, and for each later one the share of the step at which it is taken, and its weight.
+# Each scheme has the weight of the first field, and for each later stage, the share of the step at which it is
+# evaluated and its weight.
 _SCHEMES: dict[str, tuple[float, list[tuple[float, float]]]] = {
     "heun": (1 / 2, [(1, 1 / 2)]),
     "rk4": (1 / 6, [(1 / 2, 1 / 3), (1 / 2, 1 / 3), (1, 1 / 6)]),
@@ -19,10 +20,18 @@ _SCHEMES: dict[str, tuple[float, list[tuple[float, float]]]] = {
 
 
 class ODEGAN(DirectionOptimizer):
-    """Heun's or the classical Runge-Kutta method, with the learning rate as its step (Qin et al. 2020).
+    """ODE-GAN (Qin et al. 2020), which integrates ``dz/dt = -xi`` with the learning rate as its time step.
 
-    The other players also descend ``lam |g|^2``, where ``g`` is the gradient of the ``generator``: by default the
-    player named G, or else the first. The base should be plain SGD.
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player. It should be plain SGD.
+        scheme: ``"heun"`` for Heun's method, or ``"rk4"`` for the classical Runge-Kutta method.
+        lam: The other players also descend ``lam |g|^2``, where ``g`` is the generator's gradient.
+        generator: That player's name. The default is G, or else the first player.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> info = curvgan.optim.ODEGAN(game, torch.optim.SGD(game.parameters(), lr=0.02)).step(real, z)
     """
 
     checks = {**CLIPPING, "scheme": one_of(*_SCHEMES), "lam": NOT_NEGATIVE, "generator": PLAYER}
@@ -44,14 +53,14 @@ class ODEGAN(DirectionOptimizer):
         super().__init__(game, base, scheme=scheme, lam=lam, generator=generator, max_grad_norm=max_grad_norm)
 
     def direction(self, point: Linearization) -> Tensor:
-        (weight, stages) = _SCHEMES[self.scheme]
-        slope = point.field()
+        weight, stages = _SCHEMES[self.scheme]
+        field = point.field()
         G = self.generator
         others = [player for player in point.players if player != G and self.lam]
-        total = weight * slope + 2 * self.lam * point.join({D: point.block(G, D).T @ point.grad(G) for D in others})
-        point.close()  # the later stages need the memory more
+        total = weight * field + 2 * self.lam * point.join({D: point.block(G, D).T @ point.grad(G) for D in others})
+        point.close()  # Closing this point frees its memory for the later stages.
         for share, weight in stages:
-            with self.linearize_at(-share * self.learning_rates() * slope, second_order=False) as stage:
-                slope = stage.field()
-            total += weight * slope
+            with self.linearize_at(-share * self.learning_rates() * field, second_order=False) as stage:
+                field = stage.field()
+            total += weight * field
         return total

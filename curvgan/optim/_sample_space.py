@@ -12,12 +12,14 @@ from curvgan._game.linearization import Linearization
 from curvgan.linalg import Solution
 from curvgan.losses import Wager
 
-MAX_ENTRIES = 1 << 27  # of a Jacobian, or of the dense system
+MAX_ENTRIES = 1 << 27  # Neither a Jacobian nor the dense system may have more entries than this.
 _BLOCK = 128
 
 
 def factors_of(game: Game, batch: Sequence[Any]) -> dict[str, nn.Module] | None:
-    """Each player's factor of the loss, if the game has that form and fits."""
+    """Return each player's factor of the loss, or ``None`` unless the loss is a ``Wager`` that is small enough to solve
+    densely.
+    """
     wager = game.loss
     if (
         not isinstance(wager, Wager)
@@ -39,9 +41,10 @@ def factors_of(game: Game, batch: Sequence[Any]) -> dict[str, nn.Module] | None:
 def exact_step(
     point: Linearization, factors: Mapping[str, nn.Module], y: str, batch: Sequence[Tensor], rates: Tensor
 ) -> Solution:
-    """For ``f = <d(y), r(x)>``, with ``K = J E J^T`` for each: ``(I + K_y K_x) u = d + K_y r``.
+    """Compute the competitive step for the loss ``f = <d(y), r(x)>``.
 
-    Then x descends ``E_x J_r^T u``, and y ascends ``E_y J_d^T (r - K_x u)``.
+    With ``K = J E J^T`` for each player, solve ``(I + K_y K_x) u = d + K_y r``. Then x descends ``E_x J_r^T u``, and y
+    ascends ``E_y J_d^T (r - K_x u)``.
     """
     (x,) = set(factors) - {y}
     roots = point.split(rates.sqrt())
@@ -82,7 +85,7 @@ def _with_jacobian(module: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, 
 
 
 def _gram(J: Tensor) -> Tensor:
-    """Only the blocks on and above the diagonal are multiplied out."""
+    """Return ``J J^T``. Only the blocks on and above the diagonal are multiplied out."""
     K = J.new_empty(len(J), len(J))
     for start in range(0, len(J), _BLOCK):
         strip = J[start : start + _BLOCK] @ J[start:].T

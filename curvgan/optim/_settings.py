@@ -66,7 +66,7 @@ def per_player(check: Check) -> Check:
 
 
 def storable(name: str, value: Any, _: Sequence[str] = ()) -> Any:
-    """Anything that ``torch.load(weights_only=True)`` reads back."""
+    """Return the value in a form that ``torch.load(weights_only=True)`` reads back, or raise if there is none."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Mapping):
         return {storable(name, key): storable(name, entry) for key, entry in value.items()}

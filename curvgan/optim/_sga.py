@@ -13,10 +13,19 @@ ALIGNMENT_BIAS = 0.1
 
 
 class SGA(DirectionOptimizer):
-    """``xi + lam A^T xi`` with ``A = (J - J^T) / 2`` (Balduzzi et al. 2018).
+    """Symplectic gradient adjustment (Balduzzi et al. 2018), which follows ``xi + lam A^T xi`` with ``A = (J - J^T) /
+    2``.
 
-    ``align`` multiplies ``lam`` by ``sign(<xi, h> <A^T xi, h> / n + 0.1)``, where ``h = J^T xi`` and ``n`` counts
-    the scalars in ``xi``.
+    Args:
+        game: The game.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        lam: The weight of the adjustment: a number, or one for each player.
+        align: Multiply ``lam`` by ``sign(<xi, h> <A^T xi, h> / n + 0.1)``, where ``h = J^T xi`` and ``n`` is the length
+            of ``xi``.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> info = curvgan.optim.SGA(game, torch.optim.RMSprop(game.parameters(), lr=1e-4)).step(real, z)
     """
 
     checks = {**CLIPPING, "lam": per_player(NUMBER), "align": SWITCH}
@@ -30,7 +39,8 @@ class SGA(DirectionOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        J = point.jacobian(off_diagonal=not self.align)  # the diagonal cancels, except in h
+        # The diagonal blocks cancel in A, so only the alignment needs them.
+        J = point.jacobian(off_diagonal=not self.align)
         h = J.T @ xi
         adjustment = h if point.zero_sum and not self.align else (h - J @ xi) / 2
         if self.align:

@@ -19,9 +19,24 @@ def damped(A: Operator, damping: float) -> Operator:
 
 
 class Stackelberg(DirectionOptimizer):
-    """The leader descends its total derivative, ``g_x - C^T (Q + damping)^-1 grad_y f_x`` (Fiez et al. 2020).
+    """Stackelberg learning (Fiez et al. 2020), in which the leader descends its total derivative.
 
-    ``leader`` is by default the player named G, or else the first.
+    That is ``g_x - C^T (Q + damping)^-1 grad_y f_x``, for the leader ``x`` with loss ``f_x`` and gradient ``g_x``.
+    ``Q`` is the follower's own Hessian, and ``C`` is the derivative of the follower's gradient in the leader's weights.
+
+    Args:
+        game: A game with two players.
+        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        leader: The leader's name. The default is G, or else the first player.
+        damping: Added to the diagonal of ``Q``.
+        rtol: As for ``CGD``.
+        max_iter: As for ``CGD``.
+        solver: As for ``CGD``.
+        max_grad_norm: Clip the direction to this norm.
+
+    Example:
+        >>> optimizer = curvgan.optim.Stackelberg(game, torch.optim.SGD(game.parameters()), damping=10.0)
+        >>> info = optimizer.step(real, z)
     """
 
     checks = {**CLIPPING, **SOLVING, "leader": PLAYER, "damping": NOT_NEGATIVE}
@@ -47,17 +62,31 @@ class Stackelberg(DirectionOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        (x, y) = leader_and_follower(self.game, "Stackelberg", leader=self.leader)
+        x, y = leader_and_follower(self.game, "Stackelberg", leader=self.leader)
         Q = damped(point.block(y, y), self.damping)
         C = point.block(y, x)
         return xi - point.join({x: C.T @ self.solve(Q, point.grad(x, wrt=y), minres)})
 
 
 class FollowTheRidge(StepOptimizer):
-    """The follower also keeps up with the leader: ``dy = -lr g_y - (Q + damping)^-1 C dx`` (Wang et al. 2020).
+    """Follow-the-Ridge (Wang et al. 2020), in which the follower corrects for the leader's move.
 
-    In a general-sum game the leader descends its total derivative, as in ``Stackelberg``, which takes a second solve.
-    ``follower`` defaults to the second player, and the other arguments are as for ``CGD``.
+    The follower's step is ``dy = -lr g_y - (Q + damping)^-1 C dx``, with the symbols of ``Stackelberg``. In a
+    general-sum game the leader descends its total derivative, which takes a second solve.
+
+    Args:
+        game: A game with two players.
+        lr: The learning rate: a number, or one for each player.
+        follower: The follower's name. The default is the second player.
+        damping: Added to the diagonal of the follower's Hessian ``Q``.
+        rtol: As for ``CGD``.
+        max_iter: As for ``CGD``.
+        restart: As for ``CGD``.
+        solver: As for ``CGD``.
+        groups: As for ``CGD``.
+
+    Example:
+        >>> info = curvgan.optim.FollowTheRidge(game, lr=0.05, damping=10.0).step(real, z)
     """
 
     checks = {**SOLVING, "follower": PLAYER, "damping": NOT_NEGATIVE, "restart": COUNT}
@@ -84,7 +113,7 @@ class FollowTheRidge(StepOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        (x, y) = leader_and_follower(self.game, "Follow-the-Ridge", follower=self.follower)
+        x, y = leader_and_follower(self.game, "Follow-the-Ridge", follower=self.follower)
         Q = damped(point.block(y, y), self.damping)
         C = point.block(y, x)
         solve = partial(self.solve, Q, solver=partial(restarted_gmres, restart=self.restart))

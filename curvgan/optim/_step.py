@@ -20,17 +20,26 @@ from curvgan._torch_internals.tensors import flattened
 from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._updates import Update
 
-_SMALL = 4096  # entries, which cost less to copy than a call of their own does
+_SMALL = 4096  # Copying a tensor of up to this many entries costs less than checking it in a call of its own.
 
 
 @dataclass
 class StepInfo:
-    """What one step did. Losses, gradient norms and ``aux`` are from before the weights moved.
+    """What one step did, as an optimizer's ``step`` returns it.
 
     Attributes:
-        products: Passes through second derivatives. A block is one pass, and so is ``J.T @ u``.
-        converged: Whether every linear solve reached ``rtol``. True for a method without one.
-        residual: The largest ``|r| / |b|`` of the solves, or 0 without one.
+        losses: Each player's loss, before the weights moved.
+        gradient_norms: The norm of each player's gradient, before the weights moved.
+        products: The number of passes through second derivatives. A block's product is one pass, and so is ``J.T @ u``.
+        iterations: The iterations of all linear solves together.
+        converged: Whether every solve reached ``rtol``. It is true for a method without a solve.
+        residual: The largest relative residual of the solves, or 0 if there was none.
+        aux: The second value that the loss returned, if it returned a pair.
+
+    Example:
+        >>> info = curvgan.optim.CGD(game, lr=0.01).step(real, z)
+        >>> sorted(info.losses)
+        ['D', 'G']
     """
 
     losses: dict[str, Tensor] = field(default_factory=dict)
@@ -43,7 +52,10 @@ class StepInfo:
 
 
 class Step:
-    """Whatever must be finite is collected on the device and read at once, so that a GPU is waited for once."""
+    """One step in progress.
+
+    Values that must be finite are collected on the device and read together, so a GPU is waited for only once.
+    """
 
     def __init__(
         self,
@@ -53,7 +65,7 @@ class Step:
         keywords: dict[str, Any],
         compiled: CompiledSteps | None,
     ) -> None:
-        self.owner = owner  # the optimizer whose step was called
+        self.owner = owner  # This is the optimizer whose step() was called.
         self.game = game
         self.batch = batch
         self.keywords = keywords
@@ -67,7 +79,8 @@ class Step:
         self._compiled = compiled
         if compiled is not None:
             compiled.compiler.ledger.count_call()
-        self.last_update: Update | None = None  # put off until nothing else can fail, so that no weight needs a copy
+        # The last update is delayed until nothing else can fail, so that the weights need no backup copy.
+        self.last_update: Update | None = None
 
     @property
     def is_compiled(self) -> bool:
@@ -75,14 +88,14 @@ class Step:
 
     @contextmanager
     def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
-        """``wanted`` names the players whose turn it is, if not all."""
-        self.settle()  # or the user's code might run on weights that are not finite
+        """Evaluate the game. ``wanted`` names the players whose turn it is, or is empty for all players."""
+        self.settle()  # Otherwise the user's code might run on weights that are not finite.
         snapshot = self.snapshot.nested()
         roster = self._roster if self._last is None else self.game.members.roster()
         loss = loss or self.loss
         backend = resolve(self.game.backend if second_order else FIRST_ORDER)
         snapshot.keep_generators(roster.layout.device)
-        # A capture keeps each tensor when it is about to be written.
+        # The compiler saves each tensor just before it is written, so a compiled step needs no copies here.
         snapshot.keep_modules(roster.modules, values=self._compiled is None or backend.name in REPLAYING)
         if self._compiled is not None:
             backend = self._compiled.backend(backend, tuple(wanted))

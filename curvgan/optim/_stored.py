@@ -19,10 +19,13 @@ _KEYS = {"format_version", "optimizer", "shapes", "settings", "memory", "state",
 
 
 class StoredOptimizer(Optimizer):
-    """It shares the base's groups and state, so a scheduler may be attached to either."""
+    """An optimizer with a stored form.
+
+    It shares its base's groups and state, so a scheduler may be attached to either.
+    """
 
     checks: ClassVar[Mapping[str, Check]] = {}
-    # Settings that are stored only where they differ from these values, which a state without them means.
+    # These settings are stored only if they differ from the values here. A state that lacks one has that value.
     implied: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, game: Game, base: Optimizer, settings: Mapping[str, Any]) -> None:
@@ -54,7 +57,11 @@ class StoredOptimizer(Optimizer):
         return type(self).__name__ + ("" if isinstance(self.base, Subtract) else f" over {name_of(self.base)}")
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot that later steps leave alone. It loads with ``torch.load(..., weights_only=True)``."""
+        """Return a copy of the optimizer's state, which later steps do not change. It loads with ``weights_only=True``.
+
+        Example:
+            >>> torch.save(curvgan.optim.CGD(game).state_dict(), "optimizer.pt")
+        """
         for hook in optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         settings = {name: storable(name, getattr(self, name)) for name in self._setting_names}
@@ -74,7 +81,18 @@ class StoredOptimizer(Optimizer):
         return stored
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore the state, the rates and the settings. If this raises, nothing has changed."""
+        """Restore the state, the learning rates and the settings. If this raises, nothing has changed.
+
+        Args:
+            state_dict: What ``state_dict`` returned, for the same method and parameters of the same shapes.
+
+        Example:
+            >>> state = curvgan.optim.CGD(game, rtol=0.1).state_dict()
+            >>> optimizer = curvgan.optim.CGD(game)
+            >>> optimizer.load_state_dict(state)
+            >>> optimizer.rtol
+            0.1
+        """
         for hook in optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, given := dict(state_dict)) or given
         self._require_fitting(state_dict)
@@ -106,7 +124,8 @@ class StoredOptimizer(Optimizer):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "step"}  # a scheduler's wrapper
+        # A scheduler wraps step(), and its wrapper cannot be pickled.
+        return {key: value for key, value in vars(self).items() if key != "step"}
 
 
 def require_game(game: object) -> Game:

@@ -21,7 +21,7 @@ class Handed(NamedTuple):
 
 
 class SplitPhase(NamedTuple):
-    """One phase as a module, which takes what is ``handed`` to it in the order of the phases, and then its own inputs."""
+    """One phase as a module. It takes what is ``handed`` to it, in the phases' order, and then its own inputs."""
 
     module: fx.GraphModule
     handed: Sequence[Handed]

@@ -74,7 +74,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
     PyTorch's MKL is slow on processors other than Intel's.
     """
-    (rows, _) = a.shape
+    rows, _ = a.shape
     columns = b.shape[1]
     plain = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
     if a.T.is_contiguous() and not a.is_contiguous():

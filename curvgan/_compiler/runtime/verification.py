@@ -112,7 +112,7 @@ class Trial:
         return max(eps, _TF32_EPS) if uses_tf32 else eps
 
     def _nudged_inputs(self, eps: float) -> list[dict[int, Tensor]]:
-        """Nudge the inputs in two opposite directions, so that a ReLU within rounding of its kink flips in one of them."""
+        """Nudge the inputs in opposite directions, so that a ReLU within rounding of its kink flips in one of them."""
         size = eps * (_NUDGE if eps < _TF32_EPS else 2)
         sides: list[dict[int, Tensor]] = [dict(self._inputs), dict(self._inputs)]
         for number, tensor in self._inputs.items():

@@ -86,11 +86,11 @@ class WeighedCapture(Capture):
         return self.cost.add(super().custom_function, function, args, kwargs)
 
     def before_unseen_use(self) -> None:
-        """Keep the full set of rules on, since TorchScript would otherwise fuse graphs that have no second derivative."""
+        """Keep all the rules on, since TorchScript would otherwise fuse graphs that have no second derivative."""
         self.cost.needs_watching = True
         super().before_unseen_use()
 
     def between_graphs(self, work: Callable[[], Any]) -> Any:
-        """Keep the full set of rules on, since an eager custom Function may have a backward that must be refused."""
+        """Keep all the rules on, since an eager custom Function may have a backward that must be refused."""
         self.cost.needs_watching = True
         return super().between_graphs(work)

@@ -1,4 +1,4 @@
-"""Small fused operators and scans, written in primitives."""
+"""Small fused operators and scans, rewritten in elementary operators that can be differentiated repeatedly."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,8 @@ from curvgan._rules.speculation import usually
 from curvgan._torch_internals.operators import fused_weight_norm
 from curvgan._torch_internals.transforms import in_transform
 
-_LEAST_SQUARES = 1e-8  # of a filter, whose third derivatives then neither overflow nor vanish in float32
+# Within these bounds on a filter's squared norm, its third derivatives neither overflow nor vanish in float32.
+_LEAST_SQUARES = 1e-8
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -49,7 +50,10 @@ def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> T
 
 
 def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Any:
-    """Stock formulas for products divide by the factors, and branch where one is zero."""
+    """Compute running products without division.
+
+    PyTorch's own derivative divides by the factors, and branches where one is zero.
+    """
     return _scan(input.to(dtype or input.dtype), dim, torch.mul) if input.dim() else NotImplemented
 
 
@@ -66,7 +70,8 @@ def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype
 def _logcumsumexp(input: Tensor, dim: int) -> Any:
     if not input.dim() or input.is_complex():
         return NotImplemented
-    floored = input.clamp_min(torch.finfo(input.dtype).min)  # two terms of minus infinity would have NaN derivatives
+    # The sum of two terms of minus infinity would have NaN derivatives.
+    floored = input.clamp_min(torch.finfo(input.dtype).min)
     return _scan(floored, dim, lambda a, b: torch.stack([a, b]).logsumexp(0))
 
 

@@ -1,4 +1,4 @@
-"""Loss functions without a second derivative, in primitives."""
+"""Loss functions that lack a second derivative in PyTorch, rewritten in elementary operators."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure
 
-_IMPOSSIBLE = -1e30  # a log-probability; infinity would make NaN derivatives
+_IMPOSSIBLE = -1e30  # This stands for the logarithm of zero, since minus infinity would give NaN derivatives.
 
 
 def reduced(losses: Tensor, size_average: bool | None, reduce: bool | None, reduction: str) -> Tensor:

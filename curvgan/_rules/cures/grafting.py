@@ -11,7 +11,7 @@ from curvgan._rules.speculation import is_speculating
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
-# From the stock result and the call's arguments, whether the stock derivatives are right this time.
+# Tells from PyTorch's result and the call's arguments whether PyTorch's own derivatives are right for this call.
 IsSound = Callable[[Any, Any, Any], bool]
 
 
@@ -19,7 +19,7 @@ def cure(surrogate: Callable[..., Any], is_sound: IsSound | None = None) -> Dire
     """A rule with the derivatives of ``surrogate``, which computes the same function in other operators."""
 
     def rule(func: Any, args: Any, kwargs: Any) -> Any:
-        if is_sound is not None and not in_transform():  # vmap cannot branch on values
+        if is_sound is not None and not in_transform():  # Under vmap, code cannot branch on a tensor's values.
             stock = func(*args, **kwargs)
             if is_sound(stock, args, kwargs):
                 return stock
@@ -50,13 +50,14 @@ def all_grafted(stock: Any, twin: Any) -> Any:
 
 
 def grafted(value: Tensor, twin: Tensor) -> Tensor:
-    """The bits of ``value`` with the history of ``twin``."""
+    """Return a tensor that has exactly the values of ``value`` and the autograd history of ``twin``."""
     if not (value.is_floating_point() or value.is_complex()):
         return value
     value, twin = value.detach(), twin.reshape(value.shape)
-    if in_transform():  # which forbids .data
+    if in_transform():  # A torch.func transform forbids writing through .data.
         return value - torch.where(twin.isfinite(), twin.detach() - twin, 0).to(value.dtype)
     result = torch.empty_like(value).copy_(twin)
-    if not is_speculating():  # generated code rounds in its own way, and computing each value twice would be waste
+    # Generated code rounds in its own way anyhow, so computing each value twice would gain nothing.
+    if not is_speculating():
         result.data.copy_(value)
     return result

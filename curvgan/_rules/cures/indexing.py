@@ -33,7 +33,8 @@ def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Any:
     rows = F.embedding(indices, weight, scale_grad_by_freq=options["scale_grad_by_freq"], sparse=options["sparse"])
     rows = rows if scales is None else rows * scales.reshape(-1, 1)
     if padding is not None:
-        bags = bags.masked_fill(indices == padding % len(weight), count)  # into a spare bag
+        # Padding entries go into an extra bag, which is dropped.
+        bags = bags.masked_fill(indices == padding % len(weight), count)
     return _by_segment(rows, 0, bags[:, None], count, options["mode"], 0.0, include_initial=False)
 
 
@@ -62,7 +63,10 @@ def _by_segment(
 
 
 def _max_unpool(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Overlapping windows repeat an index. One value lands there, but stock sends the gradient to all of them."""
+    """Unpool with the right gradient where windows overlap.
+
+    Only one value lands at a repeated index, but PyTorch sends the gradient to all of them.
+    """
     dtype = torch.float32 if input.numel() < 2**24 else torch.float64
     numbers = torch.arange(1, input.numel() + 1, dtype=dtype, device=input.device).view(input.shape)
     return F.pad(input.flatten(), (1, 0))[function(numbers, *args, **kwargs).long()]

@@ -84,7 +84,10 @@ def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
 
 
 def _under_jvp(rule: Direct, func: Any, args: Any, kwargs: Any) -> Any:
-    """The stock tangents reuse a factorisation that has no history, so the gradient of a tangent is wrong."""
+    """Apply the cure in forward mode only.
+
+    PyTorch's tangents reuse a factorisation that has no history, so the gradient of a tangent is wrong.
+    """
     return rule.handler(func, args, kwargs) if in_forward_mode() else NotImplemented
 
 

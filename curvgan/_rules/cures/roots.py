@@ -1,7 +1,7 @@
-"""Roots, norms, distances and angles that stay differentiable where they are zero.
+"""Square roots, norms, distances and angles that stay differentiable where they are zero.
 
-A dead unit or a repeated sample makes one exactly zero on a whole neighbourhood, and stock formulas then multiply
-zero by infinity. Such entries are masked, so their derivative is zero, as a ReLU's is at its kink.
+A dead unit or a repeated sample makes such a value exactly zero on a whole neighbourhood, and PyTorch's formulas then
+multiply zero by infinity. These entries are masked, so their derivative is zero, as a ReLU's is at its kink.
 """
 
 import math
@@ -21,13 +21,14 @@ from curvgan._torch_internals.transforms import in_transform, is_batched
 from curvgan._torch_internals.trees import tensors_in
 
 _LARGEST_DIRECT_DISTANCES = 2**26
-_probing: set[int] = set()  # threads
+_probing: set[int] = set()  # The threads that are inside _AtZero's own call of autograd.
 
 
 class _AtZero(torch.autograd.Function):
-    """Passes ``root`` on. Where the loss is flat in a root of zero, it is ``c root^2 / 2``, and so smooth in ``total``.
+    """Passes the square root ``root`` on, and keeps the curvature that a mask alone would lose.
 
-    That is how ``norm(x) ** 2`` keeps its curvature at ``x = 0``, which a mask alone would lose.
+    Where the loss has no gradient in a square root that is zero, it behaves as ``c root^2 / 2``, which is smooth in
+    ``total``. That is how ``norm(x) ** 2`` keeps its second derivative at ``x = 0``.
     """
 
     @staticmethod
@@ -75,7 +76,10 @@ def _sqrt(input: Tensor, exponent: float = 0.5) -> Any:
 
 
 def _pow(func: Any, args: Any, kwargs: Any) -> Any:
-    """A root is cured. Another fractional power may have no derivative at zero, so a failure gets to name it."""
+    """Cure a power of one half as a square root.
+
+    Other fractional powers may have no derivative at zero, so they are marked, and an error can then name them.
+    """
     base, exponent = (*args, *kwargs.values())[:2]
     if not isinstance(base, Tensor) or (isinstance(exponent, int | float) and exponent % 1 == 0):
         return NotImplemented
@@ -93,7 +97,7 @@ def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
     if not 0 < ord < math.inf or ord == 1 or not x.numel():
         return torch.linalg.vector_norm(_magnitude(x) if x.is_complex() else x, ord, dim, keepdim)
     peak = torch.linalg.vector_norm(x.detach(), math.inf, dim, True)
-    scale = torch.where(peak == 0, 1, peak)  # so that no power overflows
+    scale = torch.where(peak == 0, 1, peak)  # Dividing by the largest entry keeps the powers from overflowing.
     if ord == 2:
         root = _root(_squared(x / scale).sum(dim, True))
     else:
@@ -192,7 +196,10 @@ def _has_no_zero(stock: Any, *_: Any) -> bool:
 
 
 def _is_plain_norm(position: int, stock: Tensor, args: Any, kwargs: Any) -> bool:
-    """Other orders than these also meet a power of zero at each entry that is zero."""
+    """Whether this is a 2-norm that is nowhere zero.
+
+    Other orders raise each zero entry to a power, so they always need the cure.
+    """
     order = args[position] if len(args) > position else kwargs.get("ord", kwargs.get("p"))
     return order in (None, "fro", "nuc", 2) and _has_no_zero(stock)
 

@@ -1,4 +1,4 @@
-"""``grid_sample`` in primitives. Its second derivative is missing on cuDNN and in older releases."""
+"""``grid_sample`` in elementary operators. Its second derivative is missing on cuDNN and in older releases."""
 
 import math
 from itertools import product

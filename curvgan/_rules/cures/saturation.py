@@ -1,9 +1,11 @@
 """Logarithms of a sigmoid that has saturated, computed from its logits.
 
-In float32 a sigmoid rounds to 1 from a logit of 17, and ``BCELoss`` or ``log(1 - p)`` then has zero or NaN for a
-derivative. So a probability remembers its logits, also through functions that only move values about. The note hangs
-on its autograd node, which any change in place replaces. Only saturated entries take that way round, and only while
-nobody looks at the probability's gradient.
+In float32 a sigmoid rounds to 1 from a logit of 17, and the derivative of ``BCELoss`` or ``log(1 - p)`` is then zero or
+NaN. So each probability remembers its logits, also through functions that only rearrange values. They are noted on its
+autograd node, which any change in place replaces.
+
+Only saturated entries get their gradient from the logits, and only if the user does not look at the probability's own
+gradient.
 """
 
 import weakref
@@ -40,7 +42,7 @@ _LOST = (
 
 @dataclass
 class _Note:
-    logits: Callable[[], Tensor | None]  # recomputes them, or gives None if they have been overwritten
+    logits: Callable[[], Tensor | None]  # This recomputes the logits, or returns None if they have been overwritten.
     tensor: Callable[[], Tensor | None]
     parents: Sequence["_Note"]
     watched: bool = False
@@ -63,7 +65,8 @@ def _note_on(tensor: Any) -> _Note | None:
     if node is None:
         return None
     number = tensor.output_nr
-    while type(tensor) is not Tensor and node is not None and node.name() == "AliasBackward0":  # a subclass adds these
+    # A tensor subclass adds these alias nodes.
+    while type(tensor) is not Tensor and node is not None and node.name() == "AliasBackward0":
         node, number = node.next_functions[0]
     return None if node is None else node.metadata.get((__name__, number))
 
@@ -121,7 +124,10 @@ def _moved(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class _Either(torch.autograd.Function):
-    """The gradient goes to ``cured``, or to ``plain`` if by then somebody wants to see it pass the probability."""
+    """Sends the gradient to ``cured``.
+
+    It goes to ``plain`` instead if the user has since asked for the probability's own gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, cured: Tensor, plain: Tensor, p: Tensor, logits: Tensor, note: _Note) -> Tensor:
@@ -147,12 +153,13 @@ def _rescued(p: Tensor, lost: Tensor, of_p: Callable[[Tensor], Tensor], of_logit
     logits = None if note is None or note.is_watched() else note.logits()
     if logits is None:
         return NotImplemented
-    lost = lost & ((logits.detach().sigmoid() - p.detach()).abs() < 0.01)  # or it was edited through .data
+    # A probability that no longer matches its logits was edited through .data.
+    lost = lost & ((logits.detach().sigmoid() - p.detach()).abs() < 0.01)
     if usually(~lost.any()):
         return NotImplemented
     plain = of_p(p)
     cured = torch.where(lost, of_logits(logits).to(plain.dtype), of_p(torch.where(lost, 0.5, p)))
-    # The plain value stays wherever it was not itself lost.
+    # PyTorch's own value is kept wherever rounding has not destroyed it.
     cured.data.copy_(torch.where(lost & ((p == 0) | (p == 1)) & (plain != 0), cured, plain).detach())
     result = apply(_Either, cured, plain, p, logits, note)
     mark(result.grad_fn, Kind.SATURATED, "a saturated sigmoid")

@@ -23,7 +23,7 @@ def _choose_kernels(enabled: Any) -> None:
 
 def _choose_libraries(enabled: Any) -> None:
     for library, flag in zip(_LIBRARIES, enabled, strict=True):
-        library.enabled = flag  # their flags() would reset every other setting too
+        library.enabled = flag  # The libraries' flags() context would reset all their other settings too.
 
 
 _MATH = SharedSetting(
@@ -49,5 +49,5 @@ RULES: dict[Any, Any] = {
     **dict.fromkeys([F.scaled_dot_product_attention, F.multi_head_attention_forward], Direct(partial(_unfused, _MATH))),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], Direct(partial(_unfused, _NATIVE))),
 }
-if hasattr(F, "linear_cross_entropy"):  # its chunked form stores the gradient as a constant
+if hasattr(F, "linear_cross_entropy"):  # Its chunked form stores the gradient as a constant.
     RULES[F.linear_cross_entropy] = cure(_with_options(F.linear_cross_entropy, options=None))

@@ -1,5 +1,5 @@
-"""The user's custom autograd Functions: whether each backward is a true derivative.
+"""Finds out whether the backward of each custom autograd Function is a true derivative.
 
-``applying`` and ``bound`` see each call, ``verdicts`` remembers what ``trial`` has found out by finite differences,
-and ``guessing`` makes up a call for a node whose own was not seen.
+``applying`` and ``bound`` notice each call. ``trial`` compares the backward with finite differences, and ``verdicts``
+remembers the outcome. ``guessing`` reconstructs a call for a node whose own call was not seen.
 """

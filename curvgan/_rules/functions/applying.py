@@ -1,4 +1,7 @@
-"""Sees each call of a custom Function. No function mode does, so PyTorch's entry is wrapped while somebody watches."""
+"""Notices each call of a custom Function.
+
+Function modes miss those calls, so PyTorch's ``apply`` is wrapped meanwhile.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +45,8 @@ def watching_functions() -> Iterator[None]:
 
 
 def _apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
-    # A mode is off the stack while it handles a call, so our own rules' Functions pass unannounced.
+    # PyTorch removes a mode from the stack while it handles a call, so the Functions of our own rules are not reported
+    # to it.
     for mode in function_modes():
         if hasattr(type(mode), "custom_function"):
             return mode.custom_function(function, args, kwargs)
@@ -62,7 +66,7 @@ _ENTRY = (
 
 @cache
 def _require_calls_to_be_seen() -> None:
-    """Under a release of PyTorch that takes yet another way, a Function that goes unseen would give wrong results."""
+    """Raise if this release of PyTorch calls custom Functions in a way that we miss, which could give wrong results."""
 
     class Probe(Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -85,7 +89,7 @@ def _require_calls_to_be_seen() -> None:
             bound_earlier(x)
 
     seen: list[str] = []
-    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes and transforms
+    with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's modes and transforms.
         thread.submit(call_both_ways).result()
     if seen != ["call", "call"] and list(dict.fromkeys(seen)) != ["call", "start", "forward"]:
         raise CurvganError(
@@ -95,7 +99,7 @@ def _require_calls_to_be_seen() -> None:
 
 
 def verdict_for_call(function: type[Function], args: Any, kwargs: Any) -> Verdict | None:
-    """``None`` for a call that needs none, or whose tensors have no values to try it on."""
+    """Return the verdict on a Function, or ``None`` if the call needs none or its tensors have no values."""
     if is_trusted(function) or not _IS_WATCHING.get() or not torch.is_grad_enabled() or in_trace() or in_transform():
         return None
     with without_function_modes():
@@ -103,8 +107,8 @@ def verdict_for_call(function: type[Function], args: Any, kwargs: Any) -> Verdic
         if not any(t.requires_grad for t in tensors) or any(type(t) not in (Tensor, nn.Parameter) for t in tensors):
             return None
         verdict = verdict_on(function, args, kwargs)
-    # A backward may pass a Function both an input and what follows from it, and credit the whole slope to the former.
-    # That is right in sum, and the trial of the outer Function has judged it.
+    # A backward may call a Function with both an input and a value computed from it, and give the whole gradient to the
+    # input. The sum is still right, and the trial of the outer Function has checked that.
     return verdict._replace(is_false=False) if in_backward() else verdict
 
 

@@ -27,11 +27,11 @@ from curvgan._torch_internals.tensors import is_autograd_view, version
 
 Judge = Callable[[type[Function], Any, Any], Verdict | None]
 
-_call = threading.local()  # the one that has made its node, and is about to ask for its ``forward``
+_call = threading.local()  # This holds the call that has made its node and is about to look up its ``forward``.
 
 
 def read_unnoticed(owner: object, name: str, default: object = None) -> Any:
-    """As ``getattr``, which on a Function's class would be taken for the start of a call."""
+    """Call ``getattr``. A plain lookup on a Function's class would be mistaken for the start of a call."""
     return getattr(owner, name, default)
 
 

@@ -24,7 +24,8 @@ def guessed_verdict(node: Any) -> Verdict:
     arguments = _arguments(node, function, held, constants)
     if arguments is not None and (verdict := verdict_on(function, arguments, {})).is_judged:
         return verdict
-    # The node may still hold more constants than the call was given. Masks and signs have no slope, and the others do.
+    # The node may hold more constants than the call was given. Masks and signs have no derivative, but any other such
+    # value should have had one.
     smooth = [tensor for tensor in constants if tensor.is_floating_point() and len(tensor.unique()) > 3]
     return Verdict(is_stale=len(smooth) > sum(source is None for source, _ in node.next_functions))
 
@@ -54,7 +55,10 @@ def _arguments(node: Any, function: type[Function], held: list[Tensor], constant
 
 
 def _value_of(edge: tuple[Any, int], held: list[Tensor]) -> Tensor:
-    """The argument itself if the node holds it. Else numbers from 0.1 to 0.9, where most functions are defined."""
+    """Return the argument itself if the node holds it.
+
+    Otherwise return numbers from 0.1 to 0.9, where most functions are defined.
+    """
     for tensor in held:
         if tensor.requires_grad and get_gradient_edge(tensor)[:2] == edge:
             return tensor

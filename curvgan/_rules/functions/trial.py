@@ -17,8 +17,9 @@ from curvgan._switches.precision import FULL_PRECISION
 from curvgan._torch_internals.operators import is_a_cast, written_tensors
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
 
-_MOST_TRIED = 8  # of a Function's differentiable arguments, and of its results
-# A backward must be linear, and clipping or a test of the sign shows only at some of these.
+_MOST_TRIED = 8  # At most this many of a Function's differentiable arguments are tested, and as many of its results.
+# A backward must be linear in the gradient that it receives. Clipping, or a test of the sign, shows only at some of
+# these scales.
 _SEED_SCALES = 1e-3, -1e3
 
 Curve = Callable[[Tensor], Sequence[Tensor]]
@@ -46,10 +47,10 @@ class Verdict(NamedTuple):
 
     Attributes:
         is_false: The backward is neither the derivative of the forward nor a straight-through estimator.
-        is_stale: Autograd's derivative of the backward is wrong, as when that uses a value which has no history.
-        passages: Those whose argument gets no other gradient.
-        is_tangled: A straight-through argument gets another result's gradient too.
-        is_judged: The Function could be tried at all. If not, it is taken on trust.
+        is_stale: Autograd's derivative of the backward is wrong, as when the backward uses a value that has no history.
+        passages: The straight-through paths whose argument gets no other gradient.
+        is_tangled: A straight-through argument also gets the gradient of another result.
+        is_judged: The Function could be tested at all. If not, it is trusted.
     """
 
     is_false: bool = False
@@ -60,11 +61,14 @@ class Verdict(NamedTuple):
 
 
 def judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type) -> Verdict:
-    """It leaves no trace in the random state, or in whatever the Function and its arguments can reach."""
+    """Test a Function.
+
+    The random state, and everything that the Function and its arguments can reach, are left unchanged.
+    """
     device = next(tensor.device for tensor in tensors_in(arguments) if tensor.requires_grad)
     # A new thread has none of the caller's modes, hooks and autocast, and numbers its autograd nodes apart.
     with FULL_PRECISION.held(), ThreadPoolExecutor(1) as thread:
-        if device.type != "cpu":  # nor has it the caller's stream
+        if device.type != "cpu":  # The new thread does not share the caller's stream either.
             torch.accelerator.synchronize(device)
         return thread.submit(_judge, apply, arguments, function, device).result()
 
@@ -84,7 +88,7 @@ def _judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type, 
 
 
 class _Trial:
-    """Complex tensors take part as pairs of reals."""
+    """One test of a Function, in one dtype. Complex tensors are treated as pairs of real numbers."""
 
     def __init__(
         self,
@@ -136,7 +140,7 @@ class _Trial:
     def _is_stale(self, positions: Sequence[int]) -> bool:
         curves = [(partial(self._gradients_at, position), self._point[position]) for position in positions]
         curves += [(partial(self._gradients_for, place), seed) for place, seed in self._seeds.items()][:_MOST_TRIED]
-        with suppress(RuntimeError):  # a second derivative that raises is not silently wrong
+        with suppress(RuntimeError):  # A second derivative that raises is not silently wrong.
             return not all(self._agrees(curve, start) for curve, start in curves)
         return False
 
@@ -166,7 +170,10 @@ class _Trial:
         return self._gradients(self._leaves(), self._seeds | {place: seed})
 
     def _gradients(self, leaves: dict[int, Tensor], seeds: dict[int, Tensor]) -> list[Tensor]:
-        """Without those that have no history at all, which ``watch_backward`` refuses in its own words."""
+        """Return the gradients that have a history.
+
+        ``watch_backward`` refuses those that have none, with a more specific message.
+        """
         results = self._results(leaves)
         given = [(seed if seed.requires_grad else seed.detach().requires_grad_()).clone() for seed in seeds.values()]
         outputs = [results[place] for place in seeds]
@@ -178,7 +185,10 @@ class _Trial:
         return {position: value.detach().requires_grad_() for position, value in self._point.items()}
 
     def _results(self, leaves: dict[int, Tensor]) -> dict[int, Tensor]:
-        """The differentiable ones, by position. The Function gets copies, since it may write into its arguments."""
+        """Return the differentiable results, by position.
+
+        The Function gets copies, since it may write into its arguments.
+        """
         arguments = tree_map_only(Tensor, Tensor.clone, self._arguments)
         for position, leaf in leaves.items():
             arguments[position] = (torch.view_as_complex(leaf) if arguments[position].is_complex() else leaf).clone()
@@ -187,19 +197,21 @@ class _Trial:
         return {place: _real(t) for place, t in results if isinstance(t, Tensor) and t.requires_grad and t.numel()}
 
     def _agrees(self, curve: Curve, start: Tensor) -> bool:
-        """Whether autograd's slope of the curve is that of its values, at one of the steps."""
+        """Whether autograd's derivative of the curve agrees with a finite difference at one of the step sizes."""
         centre = self._values(curve, start)
         again = self._values(curve, start)
         coarsest = max(self._dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        if not centre or coarsest not in _PRECISIONS:  # differences in half precision show nothing
+        # Finite differences in half precision are too noisy to show anything.
+        if not centre or coarsest not in _PRECISIONS:
             return True
         direction = start * _scrambled(start, 37)
-        (steps, tolerance) = _PRECISIONS[coarsest]
+        steps, tolerance = _PRECISIONS[coarsest]
         for step in steps:
             above, below = (self._values(curve, start + sign * step * direction) for sign in (1, -1))
             rounding = 4 * torch.finfo(coarsest).eps
-            # A result that is zero in truth, as the gradient of a bias before a norm is, holds the rounding of the
-            # larger terms that cancel in it. Only a long step can allow for that and still see a fault.
+            # A result that is mathematically zero, such as the gradient of a bias before a normalisation, holds the
+            # rounding errors of the larger terms that cancel in it. Only a long step can allow for those and still
+            # detect a fault.
             cancelled = max(1.0, *map(_size, centre)) if step == max(steps) else 0.0
             sides = zip(below, centre, again, above, strict=True)
             slopes = [_slope(*values, step, rounding, cancelled) for values in sides]
@@ -210,7 +222,9 @@ class _Trial:
     def _matches(
         self, curve: Curve, start: Tensor, direction: Tensor, slopes: Sequence["_Slope"], scale: float, tolerance: float
     ) -> bool:
-        """Both slopes are reduced to one number, with random weights on the entries at which the curve is smooth."""
+        """Compare the two derivatives as one number each, with random weights on the entries at which the curve is
+        smooth.
+        """
         weights = [scale * slope.is_smooth * self._noise(slope.value) / (_size(slope.value) or 1) for slope in slopes]
         with self._traceless():
             leaf = start.detach().requires_grad_()
@@ -227,7 +241,10 @@ class _Trial:
             return [value.detach().clone() for value in curve(at.detach().requires_grad_())]
 
     def _generic(self, values: Tensor) -> Tensor:
-        """Near these values, but off any bound that they sit on. A tensor of one value would hide too much."""
+        """Return values near these, but off any boundary that they lie on.
+
+        A constant tensor is varied, since it would hide faults.
+        """
         if (values == values.flatten()[0]).all():
             spread = 0.1 * self._noise(values).sigmoid()
             return values * (1 - spread) if values.any() else spread
@@ -238,7 +255,10 @@ class _Trial:
 
     @contextmanager
     def _traceless(self) -> Iterator[None]:
-        """Each block starts from the same state, so it draws the same random numbers. Keep copies of its results."""
+        """Undo the block's effects, so that every such block draws the same random numbers.
+
+        Copy any results that must outlive it.
+        """
         with Snapshot(device=self._device) as snapshot:
             try:
                 with on_each_operator(partial(self._watch, snapshot)):
@@ -250,7 +270,8 @@ class _Trial:
         if "c10d" in operator.namespace:
             raise NotImplementedError("The other ranks do not expect this call.")
         if is_a_cast(operator) and getattr(kwargs.get("dtype"), "is_floating_point", False):
-            kwargs = kwargs | {"dtype": self._dtype}  # a cast of the Function's own would blur the differences
+            # A cast to lower precision inside the Function would blur the differences.
+            kwargs = kwargs | {"dtype": self._dtype}
         snapshot.keep(written_tensors(operator, args, kwargs))
         result = operator(*args, **kwargs)
         self._dtypes.update(t.dtype.to_real() for t in tensors_in(result) if t.is_floating_point() or t.is_complex())
@@ -276,7 +297,7 @@ def _slope(
 
 
 def _scrambled(values: Tensor, frequency: int) -> Tensor:
-    """As good as random, but equal for equal values, so that symmetric matrices and ties stay as they are."""
+    """Return noise that is equal for equal values, so that symmetric matrices stay symmetric and ties stay ties."""
     return (frequency * values / _size(values) + 1).sin()
 
 

@@ -1,4 +1,4 @@
-"""Remembers each Function's verdict, so that it is tried once, and words the refusals."""
+"""Remembers each Function's verdict, so that it is tested once, and holds the messages for those that fail."""
 
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,13 +14,17 @@ from torch.autograd.graph import Node
 from curvgan._rules.functions.trial import Verdict, judge
 from curvgan._torch_internals.custom_functions import apply_custom_function
 
-# A strength may be harmless at first, as 0 or 1, and then be annealed. So a few values of the numbers are tried.
+# A numeric argument may start at a harmless value, such as 0 or 1, and then be annealed. So a Function is tested again
+# for this many values of its numbers.
 _MOST_VARIANTS = 8
 _verdicts: dict[Hashable, dict[tuple[Real, ...], Verdict]] = {}
 
 
 class Finding(NamedTuple):
-    """What a node is known to be. A stale one has its ``inputs`` too, on which its gradients really depend."""
+    """The verdict that is stored on a node.
+
+    For a stale Function it includes the ``inputs``, on which the gradients really depend.
+    """
 
     name: str
     verdict: Verdict
@@ -28,16 +32,19 @@ class Finding(NamedTuple):
 
 
 def is_trusted(function: type[Function]) -> bool:
-    """Ours and PyTorch's are, except those in which ``torch.library`` wraps the user's formulas."""
+    """Whether a Function is curvgan's or PyTorch's.
+
+    Those in which ``torch.library`` wraps the user's formulas are not trusted.
+    """
     home = function.__module__
     return home.startswith(("curvgan.", "torch.")) and not home.startswith("torch._library")
 
 
 def verdict_on(function: type[Function], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
-    """At least one argument must require a gradient."""
+    """Return the verdict on a call, testing the Function if needed. At least one argument must require a gradient."""
     arguments = [*args, *kwargs.values()]
     numbers: list[Real] = []
-    # By code and not by identity, since a factory may make the same class anew for every call.
+    # A Function is recognised by its code, since a factory may define the same class again for every call.
     kind = function.__qualname__, _described((function.forward, function.backward, *arguments), numbers, 4)
     variants = _verdicts.setdefault(kind, {})
     if tuple(numbers) not in variants:
@@ -53,7 +60,10 @@ def verdict_on(function: type[Function], args: Sequence[Any], kwargs: Mapping[st
 
 
 def _described(value: object, numbers: list[Real], depth: int) -> Hashable:
-    """What may choose among a Function's formulas. Numbers are moved into the list."""
+    """Describe the parts of a value that may select among a Function's formulas.
+
+    Its numbers are appended to ``numbers`` instead.
+    """
     if isinstance(value, Tensor):
         return Tensor, value.requires_grad
     if isinstance(value, bool | str | None):
@@ -65,7 +75,7 @@ def _described(value: object, numbers: list[Real], depth: int) -> Hashable:
     elif isinstance(value, FunctionType):
         cells = []
         for cell in value.__closure__ or ():
-            with suppress(ValueError):  # the variable has no value yet
+            with suppress(ValueError):  # The variable has no value yet.
                 cells.append(cell.cell_contents)
         return value.__code__, _described(cells, numbers, max(depth - 1, 0))
     elif inspect.isbuiltin(value) or inspect.ismethoddescriptor(value):
@@ -84,9 +94,9 @@ def finding_on(node: Node) -> Finding | None:
 
 def why_false(name: str) -> str:
     return (
-        f"{name} has a backward that is not the derivative of its forward, so the gradient is the slope of no function "
-        "and has no true Jacobian. Correct the backward. To reverse or scale a gradient, give each player its own "
-        "loss; for a surrogate gradient write soft + (hard - soft).detach()."
+        f"{name} has a backward that is not the derivative of its forward, so the result is not the gradient of any "
+        "loss, and Hessian-vector products of it would be meaningless. Correct the backward. To reverse or scale a "
+        "gradient, give each player its own loss; for a surrogate gradient write soft + (hard - soft).detach()."
     )
 
 

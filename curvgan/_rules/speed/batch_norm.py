@@ -48,8 +48,11 @@ def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running
 
 
 def _with_visible_updates(x: Tensor, gamma: Any, beta: Any, running: Any, eps: float) -> tuple[Tensor, ...]:
-    """The kernels write the running statistics without declaring it, so a trace would lose that."""
-    (running_mean, running_var, momentum) = running
+    """Normalise in elementary operators.
+
+    PyTorch's kernels update the running statistics without declaring it, so a trace would lose the update.
+    """
+    running_mean, running_var, momentum = running
     dims = [0, *range(2, x.dim())]
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = torch.var_mean(wide, dims, correction=0)
@@ -67,7 +70,7 @@ def _native_backward(
     g: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, r: Tensor, *, for_x: bool
 ) -> tuple[Any, Tensor, Tensor]:
     """``gamma r P g`` if asked for, ``sum(g h)`` and ``sum(g)``, from one fused kernel."""
-    if len(x) == 1:  # the kernel then mistakes a channels-last operand for a row-major one
+    if len(x) == 1:  # For a batch of one, the kernel mistakes a channels-last operand for a row-major one.
         g = g.contiguous()
         x = x.contiguous()
     return torch.ops.aten.native_batch_norm_backward(g, x, gamma, None, None, mean, r, True, 0.0, (for_x, True, True))
@@ -172,7 +175,7 @@ def _first_in_primitives(g: Tensor, x: Tensor, gamma: Tensor, eps: float) -> Gra
 def _second_in_primitives(
     g: Tensor, x: Tensor, gamma: Tensor, eps: float, a: Tensor, b: Tensor, c: Tensor
 ) -> Gradients:
-    """The same formulas in float32 or better."""
+    """Compute the second derivative in differentiable operators, in float32 or better."""
     g, x, a = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (g, x, a))
     gamma, b, c = (t.reshape((-1,) + (1,) * (x.dim() - 2)) for t in (gamma, b, c))
     dims, r, h = _standardised(x, eps)

@@ -23,7 +23,7 @@ from curvgan._torch_internals.modes import has_operator_modes, in_trace
 from curvgan._torch_internals.transforms import in_transform, is_batched
 
 Size = int | Sequence[int]
-_MANY = 1 << 14  # entries, from which a look at a gradient costs little beside its convolutions
+_MANY = 1 << 14  # From this many entries on, testing a gradient for zero costs little compared with its convolutions.
 
 
 class Geometry(NamedTuple):
@@ -38,7 +38,7 @@ class Geometry(NamedTuple):
 
 
 class Measured(Geometry):
-    """Of a convolution whose derivatives may run on our own kernels, where those measure faster."""
+    """The geometry of a convolution whose derivatives may run on curvgan's kernels, if those are timed as faster."""
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -46,7 +46,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry)
         return torch.convolution(x, weight, bias, *geometry)
     if torch.is_grad_enabled():
         return apply(_Convolution, x, weight, bias, geometry)
-    # The forward pass keeps stock's very bits, and a trace keeps whole convolutions.
+    # The forward pass must give exactly PyTorch's values, and a trace must record whole convolutions.
     if bias is not None or not in_backward() or in_trace():
         return torch.convolution(x, weight, bias, *geometry)
 
@@ -69,19 +69,28 @@ def _is_pointwise(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 
 
 def _is_strided_in_groups(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """On a CPU such a transposed convolution of signals is up to three times quicker as an ordinary one's gradient."""
+    """Whether this is a strided, grouped, transposed 1-D convolution.
+
+    On a CPU it is up to three times as fast as the gradient of an ordinary one.
+    """
     fits = geometry.transposed and geometry.groups > 1 and x.dim() == 3 and x.is_cpu and x.dtype == weight.dtype
     return fits and geometry.stride[0] > max(geometry.output_padding[0], 1) and not torch.is_autocast_enabled("cpu")
 
 
 def _is_zero(grad: Tensor) -> bool:
-    """Stock ReLUs send such tensors back from a penalty. One sample is looked at first, and nearly always tells."""
+    """Whether a gradient is all zeros, as those are that PyTorch's ReLUs send back from a penalty.
+
+    The first sample nearly always settles it.
+    """
     is_final = not (torch.is_grad_enabled() or is_batched(grad) or in_trace() or in_transform())
     return is_final and type(grad) is Tensor and grad.is_cpu and not any(grad[0].aminmax()) and not any(grad.aminmax())
 
 
 def _measured(plain: Solver, x: Tensor, other: Tensor, geometry: Geometry, weight: Tensor | None = None) -> Tensor:
-    """By the fastest kernel. ``other`` is the weight, or else the result's gradient, and ``weight`` gives a shape."""
+    """Convolve with the fastest kernel.
+
+    ``other`` is the weight. For a weight gradient it is the result's gradient, and ``weight`` gives the shape.
+    """
     are_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in (x, other)) and x.dtype == other.dtype
     if x.dim() > 4 or not are_plain or has_operator_modes() or in_transform() or torch.is_autocast_enabled("cpu"):
         return plain(x, other)
@@ -227,7 +236,10 @@ def _conv_transpose(
 
 
 def _is_ordinary(dims: int, x: Tensor, weight: Tensor) -> bool:
-    """Complex, empty and malformed calls go to PyTorch, which also words their errors."""
+    """Whether the rule handles this call.
+
+    Complex, empty and malformed calls go to PyTorch, which also raises their errors.
+    """
     return weight.dim() == dims + 2 and x.dim() - dims in (1, 2) and x.is_floating_point() and x.numel() > 0
 
 
@@ -238,7 +250,7 @@ def _expand(size: Size, dims: int) -> tuple[int, ...]:
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        # Cast out here, so that the rule saves the operands that the kernel really gets.
+        # The cast is made outside the Function, so that it saves the operands that the kernel really gets.
         dtype = torch.get_autocast_dtype(x.device.type)
         x = x.to(dtype)
         weight = weight.to(dtype)

@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_FEW = 1 << 16  # entries of a layer's activations, up to which the zeros cost less than this rule's Python
+_FEW = 1 << 16  # Up to this many activations in a layer, the zeros cost less than this rule's Python code.
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slope: float | None, inplace: bool) -> Tensor:
-        """A slope of ``None`` is ReLU. A slope of zero is not, since it turns minus infinity into NaN."""
+        """A ``slope`` of ``None`` means ReLU.
+
+        LeakyReLU with a slope of zero differs, since it turns minus infinity into NaN.
+        """
         y = F.relu(x, inplace) if slope is None else F.leaky_relu(x, slope, inplace)
         if inplace:
             ctx.mark_dirty(x)

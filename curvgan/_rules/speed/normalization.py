@@ -103,7 +103,10 @@ def _group_norm(
 
 
 def _per_channel(x: Tensor, *vectors: Tensor | None) -> bool:
-    """The native kernel checks no sizes, so malformed calls go to PyTorch's front end for its errors."""
+    """Whether each vector has an entry for each channel.
+
+    The native kernel checks no sizes, so other calls go to PyTorch for its error.
+    """
     return x.numel() > 0 and x.is_floating_point() and all(v is None or v.shape == x.shape[1:2] for v in vectors)
 
 
@@ -116,11 +119,13 @@ def _affine(x: Tensor, mean: Tensor, var: Tensor, gamma: Tensor | None, beta: Te
 
 def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor | None, **options: Any) -> Any:
     """PyTorch's own layer, kept clear of two faults in its gradient."""
-    if options.get("training") is False:  # it saves the statistics by reference, and a training call changes them
+    # In eval mode PyTorch saves the statistics by reference, and a later training call would change them.
+    if options.get("training") is False:
         statistics = tuple(None if tensor is None else tensor.clone() for tensor in statistics)
     if input.dim() < 4 or len(input) > 1:
         return function(input, *statistics, **options)
-    # For one sample it misreads a channels-last gradient, which the round trip makes row-major.
+    # For a batch of one, PyTorch misreads a channels-last gradient. Flattening and viewing back makes that gradient
+    # row-major.
     twin = function(input.contiguous(), *statistics, **options).flatten().view(input.shape)
     if input.is_contiguous() or function is F.instance_norm:
         return twin
@@ -151,7 +156,7 @@ def _refuse_tangents(*_: Any, **__: Any) -> Any:
 FORWARD_RULES: dict[Any, Any] = dict.fromkeys(native_norms(), _refuse_tangents)
 STOCK_RULES: dict[Any, Any] = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
 
-# Of the layers that keep running statistics.
+# The rules of the layers that keep running statistics.
 STATISTICS_RULES: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from curvgan._torch_internals.transforms import is_batched
 
-_FEW = 1 << 16  # entries of the larger image, below which this rule's Python costs more than it saves
+_FEW = 1 << 16  # Below this many entries in the larger image, this rule's Python code costs more than it saves.
 _TWO = 2, (2, 2), [2, 2]
 
 
 def _halved(x: Tensor, divisor: int) -> Tensor:
-    """In the order of PyTorch's own sum, which starts from zero, so the bits are the same."""
+    """Sum each 2x2 window. The terms are added to zero in PyTorch's order, so the result is the same bit for bit."""
     total = x[..., ::2, ::2] + 0.0
     for row, column in ((0, 1), (1, 0), (1, 1)):
         total += x[..., row::2, column::2]
@@ -26,7 +26,7 @@ def _halved(x: Tensor, divisor: int) -> Tensor:
 
 def _doubled(x: Tensor, divisor: int) -> Tensor:
     share = x if divisor == 1 else x / divisor
-    (*leading, height, width) = x.shape
+    *leading, height, width = x.shape
     result = x.new_empty(*leading, 2 * height, 2 * width)
     lines = torch.stack([share, share], -1)
     result.view(*leading, height, 2, 2 * width).copy_(lines.view(*leading, height, 1, 2 * width))
@@ -89,7 +89,10 @@ def _interpolate(
 
 
 def _global_average(axes: int, input: Tensor, output_size: Any) -> Any:
-    """On channels-last images PyTorch's own sets raw strides, which would keep a trace from our code generator."""
+    """Pool globally with a mean.
+
+    On channels-last images PyTorch's own version sets raw strides, which our code generator cannot compile.
+    """
     is_global = isinstance(output_size, int | tuple | list) and output_size in (1, (1,) * axes, [1] * axes)
     return input.mean(list(range(-axes, 0)), keepdim=True) if is_global else NotImplemented
 

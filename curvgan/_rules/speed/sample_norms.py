@@ -1,7 +1,7 @@
-"""Instance, group and layer normalisation for a trace. PyTorch's would leave channels-last, and come back.
+"""Instance, group and layer normalisation for a trace. PyTorch's versions would convert from channels-last and back.
 
-With ``batch_norm.py``'s symbols, the first derivative is ``r P g``. Here ``h`` and ``r`` are both results, so autograd
-takes all further derivatives of that formula through them.
+With the symbols of ``batch_norm.py``, the first derivative is ``r P g``. Here ``h`` and ``r`` are both results of the
+Function, so autograd takes all further derivatives of that formula through them.
 """
 
 import math
@@ -12,7 +12,9 @@ from torch import Tensor
 
 
 class Extent(NamedTuple):
-    """The entries that share their statistics: those along the last axes, in so many neighbouring channels."""
+    """The entries that share their statistics: all along the last ``axes`` axes, in groups of ``channels`` neighbouring
+    channels.
+    """
 
     axes: int
     channels: int = 1
@@ -25,7 +27,10 @@ class Extent(NamedTuple):
         return self._shared(variances + (means - mean).square()), mean
 
     def mean(self, x: Tensor) -> Tensor:
-        """For each channel first, so that the long pass runs along all channels of a pixel."""
+        """Return each group's mean.
+
+        Each channel's mean is taken first, so that the long loop can be vectorised across channels.
+        """
         return self._shared(x.mean(list(range(-self.axes, 0)), keepdim=True))
 
     def _shared(self, means: Tensor) -> Tensor:
@@ -36,7 +41,7 @@ class Extent(NamedTuple):
 
 
 def standardised(x: Tensor, extent: Extent, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """The weight and the bias broadcast against ``x``."""
+    """Normalise ``x``. The weight and the bias are broadcast against it."""
     h, _ = _Standardised.apply(x.to(torch.promote_types(x.dtype, torch.float32)), extent, eps)
     # A later call may change the result in place, and the backward pass reads h.
     y = h.clone() if weight is None else h * weight
@@ -59,7 +64,7 @@ class _Standardised(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor, for_r: Tensor) -> tuple[Tensor, None, None]:
-        (h, r) = ctx.saved_tensors
+        h, r = ctx.saved_tensors
         extent = ctx.extent
         along_h = extent.mean(g * h) + extent.mean(for_r * r) / math.prod(h.shape[-extent.axes :])
         return r * (g - extent.mean(g) - h * along_h), None, None

@@ -13,7 +13,8 @@ from curvgan.optim._bases import PerPlayer
 from curvgan.optim._updates import joined, native
 from curvgan.optim._updates.listing import Entry, Group, Table, Update, state_keys
 
-_MOST_JOINED = 1 << 18  # entries on a CPU, above which the copies cost more than a call for each tensor
+# On a CPU, above this many entries, joining the tensors costs more than updating each with a call of its own.
+_MOST_JOINED = 1 << 18
 _PLAIN = Tensor, torch.nn.Parameter
 
 
@@ -21,7 +22,8 @@ class Updates:
     """Makes one optimizer's updates, and lists its tensors again only after a change."""
 
     def __init__(self) -> None:
-        # By the players whose turn it is. What a mark names is held, so that no id is reused.
+        # The table for each set of players that takes a turn. The listed objects are held too, so that their ids cannot
+        # be reused.
         self._known: dict[Sequence[str], tuple[Any, list[Any], Table]] = {}
 
     def __reduce__(self) -> Any:
@@ -30,7 +32,10 @@ class Updates:
     def of(
         self, base: Any, layout: Layout, players: Sequence[str], used: set[int], direction: Tensor, *, natively: bool
     ) -> Update | None:
-        """``None`` where the base must step itself: another class, a hook, a first step, or unusual tensors."""
+        """Prepare an update.
+
+        Return ``None`` if the base must step by itself: for another class, a hook, a first step, or unusual tensors.
+        """
         parts = base.parts if isinstance(base, PerPlayer) else [base]
         groups = [Group(part, own, state_keys(part, own)) for part in parts for own in part.param_groups]
         keys = [group.keys for group in groups]

@@ -18,16 +18,17 @@ class Group(NamedTuple):
 
 class Entry(NamedTuple):
     weight: Tensor
-    start: int  # in the flat direction
+    start: int  # The weight's offset in the flat direction.
     group: int
     state: Mapping[str, Tensor]
 
 
 class Update:
-    """``calls`` make it, and the last gives ``False`` or 0 if it has declined. They run no Python.
+    """An update that is ready to be made by ``calls``, none of which runs Python code. The last returns 0 or ``False``
+    if it declined.
 
     Attributes:
-        results: What must be found finite first.
+        results: The new values, which must be checked for being finite first.
     """
 
     def __init__(self, direction: Tensor, calls: Sequence[tuple[Any, ...]], results: Sequence[Tensor] = ()) -> None:
@@ -41,20 +42,22 @@ class Update:
         return bool(self._returned) and self._returned[-1] != 0
 
     def make(self) -> bool:
-        # No line of Python runs between the calls and the note of them, so Ctrl-C cannot part them.
+        # No line of Python runs between making the calls and recording them, so Ctrl-C cannot come between the two.
         self._returned.extend(starmap(call, self._calls))
         return self.is_made
 
 
 class Table(Protocol):
     def is_current(self) -> bool:
-        """Given that the tensors are the same objects."""
+        """Whether the table still describes its tensors, given that they are the same objects."""
 
     def update(self, groups: Sequence[Group], direction: Tensor) -> Update | None: ...
 
 
 def state_keys(base: optim.Optimizer, g: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """Those of the state that the update reads, or ``None`` for an optimizer that is not known to be elementwise."""
+    """Return the keys of the state that the update reads, or ``None`` for an optimizer that is not known to be
+    elementwise.
+    """
     kind = type(base)
     if kind is Subtract:
         return ()

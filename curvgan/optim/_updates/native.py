@@ -29,7 +29,8 @@ class Native:
         self._kernel = _SIGNATURE(("update", library))
         self.weights = [entry.weight for entry in entries]
         self._tensors = [t for entry in entries for t in (entry.weight, *entry.state.values())]
-        self._memory = [tensor.data for tensor in self._tensors]  # held, so that no address is reused
+        # Holding the memory keeps its addresses from being reused.
+        self._memory = [tensor.data for tensor in self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         fields = array("q")
         for weight, start, group, state in entries:
@@ -50,7 +51,7 @@ class Native:
 class _Versioned(Update):
     def __init__(self, table: Native, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._table = table  # which holds the memory
+        self._table = table  # The table keeps the memory alive.
 
     def make(self) -> bool:
         torch.autograd.graph.increment_version(self._table.weights)
@@ -58,7 +59,7 @@ class _Versioned(Update):
 
 
 def _fields(group: Group) -> tuple[Any, ...]:
-    """Those of ``struct Group``."""
+    """Return the fields of ``struct Group``."""
     kind = type(group.base)
     g = group.settings
     if kind is Subtract:

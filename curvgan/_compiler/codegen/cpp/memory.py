@@ -80,7 +80,7 @@ def _packed(lives: dict[Buffer, tuple[int, int]], lasting: Set[Buffer]) -> tuple
     taken: list[tuple[int, int, int, int]] = []
     border = 0
     for buffer in sorted(lives, key=lambda buffer: (buffer not in lasting, -buffer.size)):
-        (first, last) = lives[buffer]
+        first, last = lives[buffer]
         size = _aligned(buffer.size)
         offset = 0
         busy = [(start, end) for start, end, born, dies in taken if born <= last and first <= dies]

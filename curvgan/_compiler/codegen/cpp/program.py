@@ -37,7 +37,7 @@ class Window:
         if self.form is None:
             return slots[self.slot]
         base = slots[self.slot]
-        (shape, strides, dtype) = self.form
+        shape, strides, dtype = self.form
         base = base.view(dtype) if self.slot <= SCRATCH else base
         return base.as_strided(shape, strides, base.storage_offset() + self.offset)
 

@@ -33,7 +33,7 @@ def _contraction(out: Builder, form: Form, a: Value, b: Value) -> Value:
 
 
 def _matrix_product(out: Builder, form: Form, a: Value, b: Value) -> Value:
-    (rows, depth) = a.shape
+    rows, depth = a.shape
     columns = b.shape[1]
     if 1 in (rows, columns) or depth <= 2:
         return _contraction(out, form, a, b)
@@ -45,7 +45,7 @@ def _matrix_product(out: Builder, form: Form, a: Value, b: Value) -> Value:
 
 
 def _batch_of_products(out: Builder, form: Form, a: Value, b: Value) -> Value:
-    (count, rows, depth) = a.shape
+    count, rows, depth = a.shape
     columns = b.shape[2]
     library = Library("matrix", working_type(form.dtype))
     work = rows * depth * columns
