@@ -5,7 +5,7 @@ TORCH ?= 2.11.0
 OTHER := .venvs/torch-$(TORCH)
 CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py code_generator.py generated_operators.py toolchains.py)
 
-.PHONY: run test test-slow test-compilers test-torch test-triton lint
+.PHONY: run test test-slow test-compilers test-torch test-triton lint docs
 
 run: .venv/ready
 	$(BIN)/curvgan hvp --backend autograd fast compiled --batch-size 16
@@ -34,6 +34,11 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Griffe reads the docstrings. Strict mode does not count its warnings, so they are looked for in the log.
+docs: .venv/ready
+	$(BIN)/zensical build --strict --clean 2>.venv/docs.log || { cat .venv/docs.log; exit 1; }
+	! grep -E '^(griffe|mkdocstrings)' .venv/docs.log
 
 .venv/ready: pyproject.toml setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

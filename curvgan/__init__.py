@@ -24,6 +24,8 @@ from curvgan._training.loading import load_run
 from curvgan._training.setup import Setup
 from curvgan.linalg._operator import Operator
 
+__version__ = "0.2.0"
+
 _replace_an_impossible_folder()
 
 __all__ = [

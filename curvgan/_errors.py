@@ -16,7 +16,7 @@ _BETWEEN = str(Path(__file__).parent), str(Path(torch.__file__).parent), context
 class CurvganError(Exception):
     """The base of every error that curvgan raises on purpose. Its message names the cause and the fix.
 
-    Example:
+    Examples:
         >>> try:
         ...     game.parameters("critic")
         ... except curvgan.CurvganError as error:
@@ -28,7 +28,7 @@ class CurvganError(Exception):
 class CurvganWarning(UserWarning):
     """The base of every warning that curvgan gives.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> warnings.simplefilter("error", curvgan.CurvganWarning)
     """

@@ -38,6 +38,21 @@ class Plot(Figure):
 
 
 def figure(rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (6, 4), **options: Any) -> tuple[Plot, Any]:
+    """Create a Matplotlib figure with a grid of axes, without using pyplot.
+
+    Args:
+        rows: The number of rows of axes.
+        columns: The number of columns of axes.
+        size: The figure's width and height, in inches.
+        **options: These are passed to ``Figure.subplots``.
+
+    Returns:
+        The figure, and its axes as ``Figure.subplots`` returns them.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> plot, (left, right) = studies.figure(1, 2)
+    """
     result = Plot(figsize=size, layout="constrained")
     return result, result.subplots(rows, columns, **options)
 
@@ -75,7 +90,18 @@ def tiles_of(images: Tensor) -> list[Image.Image]:
 
 
 def picture_of(samples: Any) -> Image.Image:
-    """A grid of images in [-1, 1], or a scatter plot of points."""
+    """Draw samples as one picture.
+
+    Args:
+        samples: Images in [-1, 1], which are laid out in a grid, or points in the plane, which become a scatter plot.
+
+    Returns:
+        A Pillow image.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> studies.picture_of(real).save("real.png")
+    """
     values = _as_array(samples)
     if values.ndim == 2:
         return Image.frombytes("RGBA", *reversed(FigureCanvasAgg(figure_of(samples)).print_to_buffer()))
@@ -137,7 +163,17 @@ def loss_curves(records: Sequence[Mapping[str, Any]]) -> Plot:
 
 
 def draw_spectra(axes: Axes, spectra: Mapping[str, np.ndarray]) -> None:
-    """Eigenvalues in the complex plane."""
+    """Plot eigenvalues in the complex plane.
+
+    Args:
+        axes: The Matplotlib axes to draw on.
+        spectra: Arrays of eigenvalues, by their label in the legend.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> plot, axes = studies.figure()
+        >>> studies.draw_spectra(axes, {"Jacobian": curvgan.analysis.eigenvalues(point.jacobian())})
+    """
     axes.axhline(0, color="lightgray", zorder=0)
     axes.axvline(0, color="lightgray", zorder=0)
     for number, (label, values) in enumerate(spectra.items()):

@@ -19,7 +19,17 @@ _FORMULA_STARTS = "=", "+", "-", "@"
 
 
 class Table(NamedTuple):
-    """The first ``labels`` columns hold text, and the others numbers."""
+    """A table to print.
+
+    Attributes:
+        headers: The columns' titles.
+        rows: The cells of each row, as strings.
+        labels: The number of leading columns that hold text. The others hold numbers, and are aligned to the right.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> table = studies.Table(["method", "score"], [["Adam", "0.05"]])
+    """
 
     headers: Sequence[str]
     rows: Iterable[Sequence[str]]
@@ -41,7 +51,7 @@ class Report(ABC):
             full: Include the rows that a long table would leave out.
             width: The number of columns, or ``None`` for the terminal's width.
 
-        Example:
+        Examples:
             >>> text = curvgan.profile(game, real, z).text(full=True, width=120)
         """
         return as_text(self._blocks(full), width)
@@ -71,7 +81,7 @@ class TableReport(Report):
         Args:
             path: A file to write it to as well.
 
-        Example:
+        Examples:
             >>> csv = curvgan.profile(game, real, z).to_csv("layers.csv")
         """
         return as_csv(self._records(), path)

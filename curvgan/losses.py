@@ -37,7 +37,7 @@ def minimax(real: Tensor, fake: Tensor) -> Tensor:
     Returns:
         The discriminator's loss in a zero-sum game.
 
-    Example:
+    Examples:
         >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.minimax(D(x), D(G(z))), maximize="G")
     """
     return F.softplus(-real).mean() + F.softplus(fake).mean()
@@ -53,7 +53,7 @@ def non_saturating(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
     Returns:
         The losses of ``"G"`` and ``"D"``.
 
-    Example:
+    Examples:
         >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.non_saturating(D(x), D(G(z))))
     """
     return {"G": F.softplus(-fake).mean(), "D": minimax(real, fake)}
@@ -69,7 +69,7 @@ def wasserstein(real: Tensor, fake: Tensor) -> Tensor:
     Returns:
         The critic's loss in a zero-sum game.
 
-    Example:
+    Examples:
         >>> critic_loss = curvgan.losses.wasserstein(D(real), D(G(z)))
     """
     return fake.mean() - real.mean()
@@ -85,7 +85,7 @@ def hinge(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
     Returns:
         The losses of ``"G"`` and ``"D"``.
 
-    Example:
+    Examples:
         >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.hinge(D(x), D(G(z))))
     """
     return {"G": -fake.mean(), "D": F.relu(1 - real).mean() + F.relu(1 + fake).mean()}
@@ -101,7 +101,7 @@ def least_squares(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
     Returns:
         The losses of ``"G"`` and ``"D"``.
 
-    Example:
+    Examples:
         >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.least_squares(D(x), D(G(z))))
     """
     return {"G": (fake - 1).square().mean() / 2, "D": ((real - 1).square().mean() + fake.square().mean()) / 2}
@@ -118,7 +118,7 @@ def relativistic(real: Tensor, fake: Tensor) -> dict[str, Tensor]:
     Returns:
         The losses of ``"G"`` and ``"D"``.
 
-    Example:
+    Examples:
         >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: curvgan.losses.relativistic(D(x), D(G(z))))
     """
     if real.shape != fake.shape:
@@ -136,7 +136,7 @@ class Wager:
         residual: A module that returns one residual for each row of the batch, computed from that row alone.
         bet: A module that returns one bet for each row, in the same way.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.poisson(width=8)
         >>> game = curvgan.Game({"G": G, "D": D}, curvgan.losses.Wager(G, D), maximize="D")
     """
@@ -168,7 +168,7 @@ def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: Any, **keywords:
     Returns:
         The penalty, without a weight.
 
-    Example:
+    Examples:
         >>> critic_loss = loss(real, z) + 10 * curvgan.losses.r1_penalty(D, real)
     """
     return _input_gradients(lambda x: D(x, *labels, **keywords), real).square().sum(1).mean() / 2
@@ -187,7 +187,7 @@ def wgan_gp_penalty(D: Callable[..., Tensor], real: Tensor, fake: Tensor, *label
     Returns:
         The penalty, without a weight. The usual weight is 10.
 
-    Example:
+    Examples:
         >>> penalty = 10 * curvgan.losses.wgan_gp_penalty(D, real, G(z))
     """
     if real.shape != fake.shape:

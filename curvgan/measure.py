@@ -32,7 +32,7 @@ def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, flo
     Returns:
         The function's result, and its wall time in milliseconds.
 
-    Example:
+    Examples:
         >>> fake, ms = curvgan.measure.timed(lambda: G(z), z.device)
     """
     synchronize: Any = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
@@ -63,7 +63,7 @@ def interleaved(
     Returns:
         The median milliseconds of each function.
 
-    Example:
+    Examples:
         >>> ms = curvgan.measure.interleaved({"G": lambda: G(z), "D": lambda: D(real)}, z.device, rounds=5)
     """
     times: dict[Key, list[float]] = {key: [] for key in contestants}
@@ -86,7 +86,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     Returns:
         The most bytes that PyTorch's allocator holds during the call, above what it held before.
 
-    Example:
+    Examples:
         >>> peak = curvgan.measure.peak_bytes(lambda: loss(real, z).backward(), z.device)
     """
     gc.collect()
@@ -110,7 +110,7 @@ def environment(device: torch.device) -> dict[str, Any]:
     Returns:
         The hardware, the numbers of cores and threads, and the versions of PyTorch and Python.
 
-    Example:
+    Examples:
         >>> curvgan.measure.environment(torch.device("cpu"))["device"]
         'cpu'
     """
@@ -141,7 +141,7 @@ def relative_error(value: Tensor, reference: Tensor) -> float:
     Returns:
         ``|value - reference| / |reference|``, or ``|value|`` if the reference is zero.
 
-    Example:
+    Examples:
         >>> curvgan.measure.relative_error(torch.tensor([3.0]), torch.tensor([2.0]))
         0.5
     """

@@ -13,7 +13,7 @@ import curvgan
 from curvgan import studies
 from curvgan.studies import Table, publish, run_jobs
 
-Step = Callable[[float], object]  # takes the share of the time that is used up
+Step = Callable[[float], object]  # Its argument is the share of the time that is used up.
 
 
 def competitive(G: Any, D: Any, batch: tuple[Tensor, ...], rate: float) -> Step:
@@ -72,7 +72,7 @@ def run(job: tuple[str, float, float, int, int]) -> dict[str, Any]:
         while used < seconds * stage / 40:
             start = time.perf_counter()
             step(used / seconds)
-            used = used + time.perf_counter() - start
+            used += time.perf_counter() - start
             steps += 1
         curve.append((used, G.error()))
     return {"method": method, "setting": setting, "steps": steps, "error": curve[-1][1], "curve": curve}

@@ -4,6 +4,7 @@ import warnings
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ import tyro
 
 import curvgan
 from curvgan import studies
-from curvgan.studies import Settings, Table, Trainer, builtin_trainer, publish, run_jobs
+from curvgan.studies import Table, publish, run_jobs
 
 SOLVE = {"rtol": 0.1, "max_iter": 3}
-METHODS: dict[Any, dict[str, Any]] = {
+METHODS: dict[str, dict[str, Any]] = {
     **{
         name: {"base": "rmsprop"}
         for name in ("simultaneous", "alternating", "extragradient", "optimistic", "consensus", "sga", "lcgd", "lola")
@@ -27,34 +28,48 @@ METHODS: dict[Any, dict[str, Any]] = {
 }
 
 
-def leading_eigenvalues(trainer: Trainer, count: int) -> list[list[float]]:
-    assert callable(trainer.setup.batches)
-    with trainer.game.linearize(*trainer.setup.batches()) as point:
-        return [[z.real, z.imag] for z in curvgan.analysis.eigenvalues(point.jacobian(), k=count, rtol=1e-2).tolist()]
+def leading_eigenvalues(folder: str, step: int, count: int) -> list[list[float]]:
+    """Return the real and imaginary parts of the Jacobian's largest eigenvalues at one step of a run."""
+    run = curvgan.load_run(folder, step)
+    draw_batch = run.batches()
+    with run.game.linearize(*draw_batch()) as point:
+        values = curvgan.analysis.eigenvalues(point.jacobian(), k=count, rtol=1e-2)
+    return [[value.real, value.imag] for value in values.tolist()]
 
 
-def run(job: tuple[Any, int, int]) -> dict[str, Any]:
+def train_and_measure(job: tuple[str, int, int]) -> dict[str, Any]:
     method, seed, steps = job
-    options: dict[str, Any] = {"lr": 1e-3} | METHODS[method]
-    trainer = builtin_trainer(Settings(data="ring", batch_size=512, optimizer=method, seed=seed, **options))
-    count = min(steps, 16) * (seed == 0)
-    spectra = {"before": leading_eigenvalues(trainer, count)} if count else {}
-    with suppress(curvgan.CurvganError), warnings.catch_warnings():
-        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # solves are cut off on purpose
-        while trainer.step < steps:
-            trainer.advance()
-        spectra |= {"after": leading_eigenvalues(trainer, count)} if count else {}
-    points = trainer.sample()
-    assert points is not None
+    options = {"lr": 1e-3, "steps": steps, "snapshot_every": steps, "sample_every": steps} | METHODS[method]
+    spectra = {}
+    with TemporaryDirectory() as folder:
+        # A run that diverges is saved at its last finite step, and is measured there.
+        with suppress(curvgan.CurvganError), warnings.catch_warnings():
+            # The solves are cut off on purpose, and mode collapse is what this experiment measures.
+            warnings.simplefilter("ignore", curvgan.CurvganWarning)
+            curvgan.train("mlp", method, data="ring", batch_size=512, seed=seed, out=folder, quiet=True, **options)
+            if seed == 0:
+                spectra["before"] = leading_eigenvalues(folder, 0, count=min(steps, 16))
+                spectra["after"] = leading_eigenvalues(folder, steps, count=min(steps, 16))
+        run = curvgan.load_run(folder)
+        points = run.sample(2048)
+        seconds = run.metrics[-1]["time"]
     shares = (torch.cdist(points, curvgan.data.mixture_modes("ring")) < 0.1).float().mean(0)
-    held = {"modes": int((shares >= 0.02).sum()), "near_a_mode": float(shares.sum())}
-    timing = {"steps": trainer.step, "ms_a_step": trainer.seconds / trainer.step * 1e3}
-    return {"method": method, "seed": seed, **held, **timing, "eigenvalues": spectra, "points": points[:600].tolist()}
+    return {
+        "method": method,
+        "seed": seed,
+        "modes": int((shares >= 0.02).sum()),
+        "near_a_mode": float(shares.sum()),
+        "steps": run.step,
+        "ms_a_step": seconds / run.step * 1e3,
+        "eigenvalues": spectra,
+        "points": points[:600].tolist(),
+    }
 
 
 def main(steps: int = 2500, seeds: int = 3, quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None:
     """A mode is held if 2% of the samples lie within 0.1 of it. The pictures are of the first seed."""
-    results = run_jobs(run, list(product(METHODS, range(1 if quick else seeds), [1 if quick else steps])), workers)
+    jobs = list(product(METHODS, range(1 if quick else seeds), [1 if quick else steps]))
+    results = run_jobs(train_and_measure, jobs, workers)
     figure, panels = studies.figure(4, len(METHODS) // 2, size=(14, 9))
     rows = []
     for method, above, below in zip(METHODS, panels[::2].flat, panels[1::2].flat, strict=True):

@@ -1,38 +1,40 @@
 """Two published findings: opponent shaping makes prisoners cooperate, and Newton's method ignores conditioning."""
 
 from pathlib import Path
+from typing import Any
 
 import tyro
 
-from curvgan import studies
+import curvgan
 
-GAMES = {
-    "ipd": [
-        "--methods",
-        "simultaneous",
-        "lola",
-        "sos",
-        "--steps",
-        100,
-        "--seeds",
-        20,
-        "--evaluations",
-        20,
-        "--threshold",
-        0.25,
-    ],
-    "gaussian": [
-        *("--methods", "simultaneous --lr 0.5", "extragradient --lr 1", "follow-the-ridge", "gdn", "complete-newton"),
-        *("--steps", 12, "--evaluations", 12),
-    ],
+# The keywords of curvgan.compare for each game.
+GAMES: dict[str, dict[str, Any]] = {
+    "ipd": {
+        "methods": ["simultaneous", "lola", "sos"],
+        "steps": 100,
+        "seeds": 20,
+        "evaluations": 20,
+        "threshold": 0.25,
+    },
+    "gaussian": {
+        "methods": [
+            {"optimizer": "simultaneous", "lr": 0.5},
+            {"optimizer": "extragradient", "lr": 1.0},
+            "follow-the-ridge",
+            "gdn",
+            "complete-newton",
+        ],
+        "steps": 12,
+        "evaluations": 12,
+    },
 }
 
 
 def main(quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None:
-    """Each game gets a folder with a table and curves."""
-    for game, words in GAMES.items():
-        brief = ["--steps", 2, "--seeds", 1] * quick
-        studies.compare("--model", game, *words, *brief, "--jobs", workers, "--out", out / game)
+    """Compare the methods on each game, which gets a folder with a table and curves."""
+    shortened = {"steps": 2, "seeds": 1} if quick else {}
+    for game, options in GAMES.items():
+        print(curvgan.compare(game, **options | shortened, jobs=workers, out=out / game))
 
 
 if __name__ == "__main__":

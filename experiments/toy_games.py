@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,18 +12,27 @@ import tyro
 from torch import Tensor
 
 import curvgan
-from curvgan import studies
-from curvgan.studies import Settings, Table, make_optimizer, publish, run_jobs
+from curvgan import optim, studies
+from curvgan.studies import Table, publish, run_jobs
 
-METHODS: dict[Any, dict[str, Any]] = {
-    **{
-        name: {"base": "sgd"} for name in ("simultaneous", "alternating", "extragradient", "optimistic", "lcgd", "lola")
-    },
-    "consensus": {"base": "sgd", "gamma": 1.0},
-    "sga": {"base": "sgd", "align": False},
-    "cgd": {},
-    "acgd": {},
-    "follow-the-ridge": {"damping": 0.1, "max_iter": 5},
+
+def sgd(game: curvgan.Game, rate: float) -> torch.optim.SGD:
+    return torch.optim.SGD(game.parameters(), rate)
+
+
+# Each builds an optimizer from the game and the step size.
+METHODS: dict[str, Callable[[curvgan.Game, float], optim.DirectionOptimizer]] = {
+    "simultaneous": lambda game, rate: optim.Simultaneous(game, sgd(game, rate)),
+    "alternating": lambda game, rate: optim.Alternating(game, sgd(game, rate), steps={game.players[-1]: 1}),
+    "extragradient": lambda game, rate: optim.Extragradient(game, sgd(game, rate)),
+    "optimistic": lambda game, rate: optim.Optimistic(game, sgd(game, rate)),
+    "lcgd": lambda game, rate: optim.LCGD(game, sgd(game, rate)),
+    "lola": lambda game, rate: optim.LOLA(game, sgd(game, rate)),
+    "consensus": lambda game, rate: optim.Consensus(game, sgd(game, rate), gamma=1.0),
+    "sga": lambda game, rate: optim.SGA(game, sgd(game, rate), align=False),
+    "cgd": lambda game, rate: optim.CGD(game, lr=rate),
+    "acgd": lambda game, rate: optim.ACGD(game, lr=rate),
+    "follow-the-ridge": lambda game, rate: optim.FollowTheRidge(game, lr=rate, damping=0.1, max_iter=5),
 }
 # What x minimises, the start, and the step size. Each game's solution is the origin.
 GAMES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], tuple[float, float], float]] = {
@@ -37,11 +45,11 @@ RATES = (0.005, 0.025, 0.1, 0.4)
 DIVERGED = 1e3
 
 
-def descend(game: curvgan.Game, method: Any, rate: float, steps: int, read: Callable[[], Tensor]) -> list[list[float]]:
-    optimizer = make_optimizer(game, Settings(optimizer=method, lr=rate, **METHODS[method]))
+def descend(game: curvgan.Game, method: str, rate: float, steps: int, read: Callable[[], Tensor]) -> list[list[float]]:
+    optimizer = METHODS[method](game, rate)
     readings = [read()]
     with suppress(curvgan.CurvganError), warnings.catch_warnings():
-        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # solves are cut off on purpose
+        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # The solves are cut off on purpose.
         while len(readings) <= steps and readings[-1].norm() < DIVERGED:
             optimizer.step()
             readings.append(read())
@@ -89,7 +97,7 @@ def main(quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None
         axes.set(xlim=(-reach, reach), ylim=(-reach, reach), xticks=[], yticks=[])
         axes.set_title(method if name == toys[0][0] else "", fontsize=9)
         axes.set_ylabel(name.replace(": ", "\n") if method == toys[0][1] else "", fontsize=9)
-    results: dict[tuple[Any, str], float | None] = {**distances, **ratios}
+    results: dict[tuple[str | float, str], float | None] = dict([*distances.items(), *ratios.items()])
     numbers = {method: {str(column): results[column, method] for column in (*GAMES, *RATES)} for method in METHODS}
     rows = [
         [method, *("diverges" if v is None else f"{v:.2g}" for v in own.values())] for method, own in numbers.items()

@@ -9,7 +9,7 @@ from tests.simulated_gpu import simulated_gpu
 
 SLOW = {
     *("benchmarks", "comparison", "compiled", "cuda_graphs", "devices", "distributed", "doctor", "experiments"),
-    *("recipes", "stored_runs"),
+    *("recipes", "reference", "stored_runs"),
 }
 
 if "PYTEST_XDIST_WORKER" in os.environ:

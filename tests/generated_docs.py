@@ -56,18 +56,19 @@ def support_matrix():
     ]
     introduction = f"""# Support matrix
 
-Each of these {len(CASES)} games is tried in both directions against float64 finite differences on freshly built models.
-A tick is a product right to 1e-6, and a refusal is a `CurvganError` that names a way out. `auto` is `fast`.
+For each of these {len(CASES)} games, both mixed products are compared with finite differences in float64, on freshly
+built models. A tick means that the backend's products are right to 1e-6. "Refuses" means that it raises a
+`CurvganError` which says what to do instead. The default backend, `auto`, is the same as `fast`.
 
-Every test run covers the first four columns. The `compiled` column is the record of one run through the code
-generator, on a CPU with torch {run["torch"]}; [development](development.md) has the command. "In parts" means that
-some of the game runs eagerly, between compiled graphs.
+Every test run covers the first four backends. The `compiled` column records one run with generated code, on a CPU
+with torch {run["torch"]}. [Development](development.md) gives the command. "In parts" means that some of the game
+runs eagerly, between compiled graphs.
 """
     return "\n".join([introduction, *(f"| {' | '.join(row)} |" for row in rows), ""])
 
 
 def methods():
-    rows = ["| Class and its settings | `--optimizer` | Rule | Products | Use |", "|---|---|---|---|---|"]
+    rows = ["| Class and its settings | `--optimizer` | Rule | Cost | When to use it |", "|---|---|---|---|---|"]
     for name, method in curvgan.optim.METHODS.items():
         own = [p for p in inspect.signature(method.kind).parameters.values() if p.name not in SHARED]
         call = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in own)

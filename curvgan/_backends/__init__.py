@@ -20,7 +20,8 @@ _REGISTRY = {
         Backend("compiled", _rules.FAST, Compiled()),
     )
 }
-BACKENDS = tuple(_REGISTRY)
+BACKENDS: tuple[str, ...] = tuple(_REGISTRY)
+"""The names of the backends, which ``backend=`` accepts besides ``"auto"``."""
 EAGER_BACKENDS = tuple(name for name in BACKENDS if name != "compiled")
 REPLAYING = "func", "finite-difference"
 AUTO = "fast"

@@ -33,7 +33,7 @@ class Compiled:
         dtype: With ``torch.bfloat16``, the convolutions and matrix products inside a float32 model's Hessian-vector
             products run in that precision. The loss, the gradient and any solver stay in float32.
 
-    Example:
+    Examples:
         >>> fast_game = game.replace(backend=curvgan.Compiled(dtype=torch.bfloat16))
     """
 

@@ -31,7 +31,7 @@ class FiniteDifference:
         dtype: The lowest precision in which the gradient is recomputed. ``torch.float64`` gives a reference for a
             float32 model, with the same data and the same random draws.
 
-    Example:
+    Examples:
         >>> with game.linearize(real, z, backend=curvgan.FiniteDifference(dtype=torch.float64)) as exact:
         ...     reference = exact.block("G", "D") @ exact.grad("D")
     """

@@ -41,7 +41,7 @@ class CheckReport(Report):
         blocks: The errors of each backend on each block of the Jacobian.
         oracle: The kind of reference that the backends were compared with.
 
-    Example:
+    Examples:
         >>> curvgan.check(game, real, z, backends=["fast"]).problems
         []
     """
@@ -60,6 +60,12 @@ class CheckReport(Report):
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain data, which JSON can hold.
+
+        Examples:
+            >>> curvgan.check(game, real, z, backends=["fast"]).to_dict()["ok"]
+            True
+        """
         return {"format_version": 1, "ok": self.ok, **asdict(self)}
 
     def _blocks(self, full: bool) -> Iterator[Block]:

@@ -41,7 +41,7 @@ def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = No
     Returns:
         A report to print. Its ``ok`` says whether the game has passed.
 
-    Example:
+    Examples:
         >>> curvgan.check(game, real, z).ok
         True
     """

@@ -67,7 +67,7 @@ def compare(
     Returns:
         The table, the figures and the runs.
 
-    Example:
+    Examples:
         >>> result = curvgan.compare("ipd", {"Plain": "simultaneous", "LOLA": "lola"}, steps=2, seeds=1, quiet=True)
         >>> [row["method"] for row in result.table]
         ['Plain', 'LOLA']

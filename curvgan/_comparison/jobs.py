@@ -30,10 +30,23 @@ def run_jobs(
     quiet: bool = False,
     needs_the_script: bool = True,
 ) -> list[Result]:
-    """Return ``work(job)`` for each job, in order.
+    """Call a function on each of several jobs, in parallel processes.
 
-    With several ``workers``, each is a process with that many ``threads``, and ends when this process does. A worker
-    first runs the calling script as a module, unless ``needs_the_script`` is false.
+    Args:
+        work: A function of one job. With several workers, it must be defined at the top level of a module.
+        jobs: The arguments to call it with.
+        workers: The number of processes, which end when this process does. With 1, the jobs run in this process.
+        threads: The number of PyTorch threads in each process.
+        quiet: Show no progress.
+        needs_the_script: Whether a worker first imports the calling script, as it must if ``work`` is defined there.
+
+    Returns:
+        The results, in the order of the jobs.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> studies.run_jobs(abs, [-1, -2], workers=1, quiet=True)
+        [1, 2]
     """
     results: list[Result] = []
     with counting(len(jobs), shown=not quiet) as report:

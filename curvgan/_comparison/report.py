@@ -30,7 +30,7 @@ class Comparison(TableReport):
             ``most`` of the seeds' scores.
         runs: A dict for each run, with its ``seed``, ``score``, ``status``, ``curve`` and ``folder``.
 
-    Example:
+    Examples:
         >>> winner = min(comparison.table, key=lambda row: row["median"])["method"]
     """
 
@@ -49,7 +49,7 @@ class Comparison(TableReport):
         Returns:
             A copy of the table, the runs with their curves, and the environment.
 
-        Example:
+        Examples:
             >>> comparison.to_dict()["steps"]
             2
         """
@@ -65,7 +65,7 @@ class Comparison(TableReport):
         Returns:
             The run, at its last step.
 
-        Example:
+        Examples:
             >>> comparison.best("Adam").step
             2
         """
@@ -91,7 +91,7 @@ class Comparison(TableReport):
         Returns:
             A Matplotlib figure.
 
-        Example:
+        Examples:
             >>> comparison.figure("curves").savefig("curves.pdf")
         """
         if kind not in FIGURES:
@@ -111,7 +111,7 @@ class Comparison(TableReport):
         Returns:
             The paths of the files.
 
-        Example:
+        Examples:
             >>> paths = comparison.save_figures("figures", "svg")
         """
         if format not in ("pdf", "svg", "png"):
@@ -133,7 +133,7 @@ class Comparison(TableReport):
         Returns:
             The text, with a row for each score.
 
-        Example:
+        Examples:
             >>> text = comparison.curves_to_csv("curves.csv")
         """
         records = (

@@ -50,7 +50,7 @@ def compile(target: Any, /, *, generate: bool = True, strict: bool = False) -> A
     Returns:
         The same module, or a new function with the same arguments.
 
-    Example:
+    Examples:
         >>> D = curvgan.compile(D)
         >>> curvgan.losses.r1_penalty(D, real).backward()
     """
@@ -75,7 +75,7 @@ def explain(compiled: object, /) -> Explanation:
     Returns:
         A report to print, with ``calls``, ``compiled_calls`` and ``obstacles``.
 
-    Example:
+    Examples:
         >>> critic = curvgan.compile(D, generate=False)
         >>> for _ in range(3):
         ...     critic(real).sum().backward()

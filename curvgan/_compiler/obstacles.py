@@ -39,7 +39,7 @@ class Obstacle(NamedTuple):
         cause: What happened there.
         advice: What to change.
 
-    Example:
+    Examples:
         >>> logged = curvgan.compile(lambda x: D(x).mean().item(), generate=False)
         >>> value = logged(real)
         >>> curvgan.explain(logged).obstacles[0].advice

@@ -28,7 +28,7 @@ class Diagnosis(Report):
         environment: The hardware, and the versions of PyTorch, Python and the C++ compiler.
         findings: A record for each trial, with its ``name``, ``status``, ``error`` and ``messages``.
 
-    Example:
+    Examples:
         >>> wrong = [finding.name for finding in diagnosis.findings if finding.status == "wrong"]
     """
 
@@ -44,6 +44,11 @@ class Diagnosis(Report):
         return all(finding.status in ("ok", "unavailable") for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the results as plain data, as in ``doctor.json``.
+
+        Examples:
+            >>> passed = diagnosis.to_dict()["ok"]
+        """
         return {"format_version": 1, "ok": self.ok, **asdict(self)}
 
     def _blocks(self, full: bool) -> Iterator[Block]:

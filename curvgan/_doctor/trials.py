@@ -144,7 +144,7 @@ def doctor(
     Returns:
         A report to print. Its ``ok`` says whether all results were right.
 
-    Example:
+    Examples:
         >>> curvgan.doctor("cpu", compile=False).ok
         True
     """

@@ -24,7 +24,7 @@ class Microbatches:
         weights: A weight for each batch, in any unit. By default a batch weighs as much as it has samples. That count
             is the length of those of its tensors, arrays and lists whose length differs between the batches.
 
-    Example:
+    Examples:
         >>> halves = curvgan.Microbatches(zip(real.chunk(2), z.chunk(2)))
         >>> curvgan.optim.ACGD(game).step(halves).converged
         True

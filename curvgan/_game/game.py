@@ -31,7 +31,7 @@ class Game:
     Attributes:
         members: The modules and bare parameters that were given, by path.
 
-    Example:
+    Examples:
         >>> game = curvgan.Game({"G": G, "D": D}, lambda x, z: D(G(z)).mean() - D(x).mean(), maximize="G")
         >>> game.players
         ('G', 'D')
@@ -102,7 +102,7 @@ class Game:
         Returns:
             The parameters themselves, without the frozen ones.
 
-        Example:
+        Examples:
             >>> base = torch.optim.Adam(game.parameters(), lr=2e-4)
         """
         players = self.players if player is None else [self.members.require(player)]
@@ -121,7 +121,7 @@ class Game:
             A *point*, which offers gradients and Hessian-vector products. Use it in a ``with`` block, which frees its
             graphs.
 
-        Example:
+        Examples:
             >>> with game.linearize(real, z) as point:
             ...     mixed_product = point.block("G", "D") @ point.grad("D")
         """
@@ -136,7 +136,7 @@ class Game:
         Returns:
             A new game. This one stays as it is.
 
-        Example:
+        Examples:
             >>> game.replace(backend="autograd").backend
             'autograd'
         """
@@ -156,7 +156,7 @@ class Game:
         Returns:
             A context manager, which restores all of those at its end.
 
-        Example:
+        Examples:
             >>> before = curvgan.analysis.weights(game)
             >>> with game.preserved():
             ...     info = curvgan.optim.CGD(game).step(real, z)

@@ -27,7 +27,7 @@ class Hessian(Operator):
         loss: The value of the loss, detached.
         aux: What the function returned beside the loss, detached, or ``None``.
 
-    Example:
+    Examples:
         >>> with curvgan.hessian(loss, D, real, z) as H:
         ...     curvature_along_gradient = H.gradient() @ (H @ H.gradient())
     """
@@ -55,7 +55,7 @@ class Hessian(Operator):
         Returns:
             A flat, detached vector.
 
-        Example:
+        Examples:
             >>> norm = curvgan.hessian(loss, D, real, z).gradient().norm()
         """
         return self._point.field()
@@ -63,7 +63,7 @@ class Hessian(Operator):
     def close(self) -> None:
         """Free the graph. Leaving a ``with`` block does the same.
 
-        Example:
+        Examples:
             >>> curvgan.hessian(loss, D, real, z).close()
         """
         self._point.close()
@@ -96,7 +96,7 @@ def hessian(
     Returns:
         A symmetric operator on flat vectors.
 
-    Example:
+    Examples:
         >>> H = curvgan.hessian(lambda: D(real).square().mean(), D)
         >>> estimate = curvgan.analysis.trace(H, probes=8)
     """

@@ -32,7 +32,7 @@ class Linearization:
         aux: What the loss returned beside the losses, detached, or ``None``. For microbatches, a list of those.
         zero_sum: Whether the game was declared zero-sum with ``maximize=``.
 
-    Example:
+    Examples:
         >>> with game.linearize(real, z) as point:
         ...     correction = point.jacobian().T @ point.field()
         >>> point.products
@@ -73,7 +73,7 @@ class Linearization:
     def close(self) -> None:
         """Free the autograd graphs. Leaving the ``with`` block does the same.
 
-        Example:
+        Examples:
             >>> game.linearize(real, z).close()
         """
         self._mean_loss.close()
@@ -88,7 +88,7 @@ class Linearization:
         Returns:
             A flat, detached vector.
 
-        Example:
+        Examples:
             >>> own = point.grad("D")
             >>> point.grad("G", wrt="D").shape == own.shape
             True
@@ -105,7 +105,7 @@ class Linearization:
         Returns:
             A flat, detached vector over all players.
 
-        Example:
+        Examples:
             >>> torch.equal(point.field(), torch.cat([point.grad("G"), point.grad("D")]))
             True
         """
@@ -121,7 +121,7 @@ class Linearization:
         Returns:
             An operator that takes a flat vector of the ``column`` player's size.
 
-        Example:
+        Examples:
             >>> mixed_product = point.block("G", "D") @ point.grad("D")
         """
         return self._operator({self._members.require(row): (self._members.require(column),)}, (column,))
@@ -135,7 +135,7 @@ class Linearization:
         Returns:
             A square operator on flat vectors over all players.
 
-        Example:
+        Examples:
             >>> J = point.jacobian()
             >>> rotation = 0.5 * (J - J.T)
         """
@@ -151,7 +151,7 @@ class Linearization:
         Returns:
             A view of each player's part, by the player's name.
 
-        Example:
+        Examples:
             >>> list(point.split(point.field()))
             ['G', 'D']
         """
@@ -166,7 +166,7 @@ class Linearization:
         Returns:
             A view in each parameter's shape, by the parameter's path, such as ``"D.main.0.weight"``.
 
-        Example:
+        Examples:
             >>> norms = {path: part.norm() for path, part in point.unflatten(point.field()).items()}
         """
         pieces = self._layout.split(self._whole(vector), self.players)
@@ -182,7 +182,7 @@ class Linearization:
         Returns:
             A new vector.
 
-        Example:
+        Examples:
             >>> only_the_critic = point.join({"D": point.grad("D")})
         """
         whole = self._layout.empty(self.players)
@@ -211,7 +211,7 @@ class Linearization:
         Returns:
             A new vector.
 
-        Example:
+        Examples:
             >>> move = point.scaled({"G": 1e-4, "D": 4e-4}, point.field())
         """
         return (self.join(strength) if isinstance(strength, Mapping) else strength) * self._whole(vector)

@@ -39,7 +39,7 @@ def mixed_hvp(
     Returns:
         One tensor for each trainable parameter of ``G``, as from ``torch.autograd.grad``.
 
-    Example:
+    Examples:
         >>> x, y = torch.tensor(2.0, requires_grad=True), torch.tensor(3.0, requires_grad=True)
         >>> curvgan.mixed_hvp(lambda: x**2 * y, x, y, [torch.tensor(1.0)])
         (tensor(4.),)
@@ -120,7 +120,7 @@ def linearize(
     Returns:
         A point, as from ``Game.linearize``.
 
-    Example:
+    Examples:
         >>> with curvgan.fast_double_backward():
         ...     value = loss(real, z)
         >>> with curvgan.linearize(value, {"G": G, "D": D}, maximize="G") as point:

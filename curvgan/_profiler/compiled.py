@@ -50,7 +50,7 @@ class CompiledProfile(TableReport):
         kernels: A ``KernelTime`` for each kernel, with the slowest first.
         machine: The processor's measured ``flops_per_second`` and ``bytes_per_second``.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.CGD(game)
         >>> optimizer.compile()
         >>> report = curvgan.profile_compiled(lambda: optimizer.step(real, z))
@@ -115,7 +115,7 @@ def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledP
     Returns:
         A report that prints as a table.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.CGD(game)
         >>> optimizer.compile()
         >>> report = curvgan.profile_compiled(lambda: optimizer.step(real, z))

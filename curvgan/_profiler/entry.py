@@ -38,7 +38,7 @@ def profile(
     Returns:
         A report that prints as tables, followed by the likely causes of slowness.
 
-    Example:
+    Examples:
         >>> report = curvgan.profile(game, real, z, backend=["autograd", "fast"])
         >>> slowest = report.to_dict()["layers"][0]["name"]
     """

@@ -26,7 +26,7 @@ _LEAST_GAIN = 1.05
 class Profile(TableReport):
     """The result of ``curvgan.profile``. Print it, or leave it as the last value of a notebook cell.
 
-    Example:
+    Examples:
         >>> report = curvgan.profile(game, real, z)
         >>> report.save_chart("layers.png")
     """
@@ -44,7 +44,7 @@ class Profile(TableReport):
     def to_dict(self) -> dict[str, Any]:
         """Return the first backend's results as plain data, with those of any other backends under ``"compared"``.
 
-        Example:
+        Examples:
             >>> layers = curvgan.profile(game, real, z).to_dict()["layers"]
         """
         first, *others = map(asdict, self._runs)
@@ -55,7 +55,7 @@ class Profile(TableReport):
     def figure(self) -> "Plot":
         """Return a Matplotlib figure with a bar for each layer's time.
 
-        Example:
+        Examples:
             >>> figure = curvgan.profile(game, real, z).figure()
         """
 
@@ -65,7 +65,7 @@ class Profile(TableReport):
         Args:
             path: The file to write. Its suffix chooses the format.
 
-        Example:
+        Examples:
             >>> curvgan.profile(game, real, z).save_chart("layers.pdf")
         """
         self.figure().savefig(path, dpi=110)
@@ -76,7 +76,7 @@ class Profile(TableReport):
         Args:
             path: The JSON file to write.
 
-        Example:
+        Examples:
             >>> curvgan.profile(game, real, z).save_trace("trace.json")
         """
         self._require_layers("trace")

@@ -90,7 +90,7 @@ def fast_double_backward() -> Iterator[None]:
     Returns:
         A context manager, which also works as a decorator.
 
-    Example:
+    Examples:
         >>> real = real.requires_grad_()
         >>> with curvgan.fast_double_backward():
         ...     scores = D(real)

@@ -35,7 +35,7 @@ def score(samples: Samples, real: Samples, *, features: FeatureChoice = "random"
     Returns:
         The scores, which print as a table.
 
-    Example:
+    Examples:
         >>> fakes = (G(torch.randn(100, 16)) for _ in range(5))
         >>> distance = curvgan.score(fakes, real).frechet_distance
     """

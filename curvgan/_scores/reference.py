@@ -35,7 +35,7 @@ class Scores(TableReport):
         recall: The share of the real data that lies among the samples.
         sliced_distance: The sliced Wasserstein distance between the raw values, without features.
 
-    Example:
+    Examples:
         >>> scores = curvgan.score(G(z), real)
         >>> covered = scores.recall
     """
@@ -62,7 +62,7 @@ class Scores(TableReport):
     def to_dict(self) -> dict[str, Any]:
         """Return the scores as plain data.
 
-        Example:
+        Examples:
             >>> kid = curvgan.score(G(z), real).to_dict()["kid"]
         """
         return asdict(self) | ({} if self.fid is None else {"fid": self.fid})

@@ -45,7 +45,7 @@ def train(
     Returns:
         The finished run.
 
-    Example:
+    Examples:
         >>> run = curvgan.train("mlp", "consensus", data="ring", gamma=0.1, steps=20, quiet=True)
         >>> run.step
         20

@@ -55,7 +55,7 @@ def load_run(
     Returns:
         The run at that step.
 
-    Example:
+    Examples:
         >>> generator = curvgan.load_run(run.path).modules["G"]
     """
     run = open_run(Path(path), step, average, device=str(device), model=model)

@@ -48,7 +48,7 @@ class Run(TableReport):
         steps: All the steps that can be loaded.
         edited_files: The model's source files that have changed since training.
 
-    Example:
+    Examples:
         >>> run = curvgan.train("mlp", data="ring", steps=20, quiet=True)
         >>> points = run.sample(100)
     """
@@ -101,7 +101,7 @@ class Run(TableReport):
         Returns:
             This run.
 
-        Example:
+        Examples:
             >>> generator = run.restore().modules["G"]
         """
         if self._own is not None:
@@ -118,7 +118,7 @@ class Run(TableReport):
         Returns:
             Images in [-1, 1], or points.
 
-        Example:
+        Examples:
             >>> run.sample(5).shape
             torch.Size([5, 2])
         """
@@ -134,7 +134,7 @@ class Run(TableReport):
         Returns:
             An iterator of batches.
 
-        Example:
+        Examples:
             >>> sum(len(batch) for batch in run.sample_batches(5000))
             5000
         """
@@ -151,7 +151,7 @@ class Run(TableReport):
         Returns:
             ``rows * frames`` samples, path after path.
 
-        Example:
+        Examples:
             >>> len(run.interpolate(3, frames=8))
             24
         """
@@ -179,7 +179,7 @@ class Run(TableReport):
         Returns:
             The Fréchet distance, KID, precision and recall.
 
-        Example:
+        Examples:
             >>> kid = run.score(count=200).kid
         """
         with self._at_its_step():
@@ -190,7 +190,7 @@ class Run(TableReport):
 
         The function sees the same weights that samples are drawn from.
 
-        Example:
+        Examples:
             >>> distance = curvgan.train("gaussian", "gdn", steps=5, quiet=True).own_score()
         """
         if self._setup.score is None:
@@ -208,7 +208,7 @@ class Run(TableReport):
         Args:
             seed: Chooses the batches.
 
-        Example:
+        Examples:
             >>> draw = run.batches()
             >>> with run.game.linearize(*draw()) as point:
             ...     field = point.field()
@@ -237,7 +237,7 @@ class Run(TableReport):
         Returns:
             The eigenvalues, traces, densities and stability verdicts.
 
-        Example:
+        Examples:
             >>> outermost = run.spectrum(probes=0).jacobian.outermost
         """
         with self._at_its_step(), points_at(self._setup.game, drawn(self.batches(seed), batches), backend, seed) as at:
@@ -265,7 +265,7 @@ class Run(TableReport):
         Returns:
             The measurements by step.
 
-        Example:
+        Examples:
             >>> figure = run.spectrum_history(probes=0).figure()
         """
         if len(self.steps) < 2:
@@ -290,7 +290,7 @@ class Run(TableReport):
         Returns:
             A Matplotlib figure, whose ``savefig`` also writes PDF and SVG.
 
-        Example:
+        Examples:
             >>> run.figure("samples").savefig("samples.pdf")
         """
         from curvgan import _plots

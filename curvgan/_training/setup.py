@@ -36,7 +36,7 @@ class Setup:
             objects with a ``state_dict``, and numbers that live in this dict or in an object. Checkpoints and snapshots
             store it, and it is loaded in place.
 
-    Example:
+    Examples:
         >>> def batches():
         ...     return curvgan.data.mixture("ring", 64), torch.randn(64, 16)
         >>> setup = curvgan.Setup(game, batches, sample=lambda: G(torch.randn(256, 16)))
@@ -68,7 +68,7 @@ class Setup:
         return KeptState(self.state, list(self.game.members.values()), self.game.members.device())
 
     def keywords_at(self, step: int) -> dict[str, Any]:
-        """Return the keyword arguments that the loss gets after this many steps."""
+        # These are the keyword arguments that the loss gets at this step. Only the built-in models have any.
         return {}
 
 

@@ -44,7 +44,7 @@ class Density(TableReport):
         weights: The share of the eigenvalues that each node stands for. They sum to 1.
         size: The number of eigenvalues that the operator has.
 
-    Example:
+    Examples:
         >>> density = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16)
         >>> negative_share = density.weights[density.nodes < 0].sum()
     """
@@ -62,7 +62,7 @@ class Density(TableReport):
         Returns:
             The pair of arrays ``(eigenvalues, density)``.
 
-        Example:
+        Examples:
             >>> x, y = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16).curve()
         """
         if width is None:
@@ -83,7 +83,7 @@ class Density(TableReport):
         Args:
             width: As for ``curve``.
 
-        Example:
+        Examples:
             >>> figure = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16).figure()
         """
         from curvgan.analysis._figures import densities
@@ -119,7 +119,7 @@ class GameDensity(TableReport):
         rotation: The density of ``(J - J.T) / 2``. Its eigenvalues are imaginary, and the nodes are their imaginary
             parts.
 
-    Example:
+    Examples:
         >>> densities = curvgan.analysis.game_density(point.jacobian(), probes=2, steps=16)
         >>> fastest_rotation = densities.rotation.nodes.max()
     """
@@ -133,7 +133,7 @@ class GameDensity(TableReport):
         Args:
             width: As for ``Density.curve``.
 
-        Example:
+        Examples:
             >>> figure = curvgan.analysis.game_density(point.jacobian(), probes=2, steps=16).figure()
         """
         from curvgan.analysis._figures import ROTATION, SYMMETRIC, densities
@@ -168,7 +168,7 @@ def density(operator: Operator, probes: int = 8, steps: int = 64, *, seed: int =
     Returns:
         The estimated density.
 
-    Example:
+    Examples:
         >>> density = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16)
         >>> density.figure().savefig("density.pdf")
     """
@@ -192,7 +192,7 @@ def game_density(jacobian: Operator, probes: int = 8, steps: int = 64, *, seed: 
     Returns:
         Both densities.
 
-    Example:
+    Examples:
         >>> densities = curvgan.analysis.game_density(point.jacobian(), probes=2, steps=16)
     """
     side_of(jacobian)

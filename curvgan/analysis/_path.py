@@ -29,7 +29,7 @@ class PathAngle:
         cosines: The cosine between the field and the line at each place. It is 0 where the field vanishes.
         norms: The field's length at each place.
 
-    Example:
+    Examples:
         >>> start = curvgan.analysis.weights(game)
         >>> angle = curvgan.analysis.path_angle(game, start, start + 0.01, real, z)
         >>> strongest = angle.positions[angle.norms.argmax()]
@@ -49,7 +49,7 @@ def weights(game: Game) -> Tensor:
     Returns:
         A flat vector, in the order of ``game.parameters()``.
 
-    Example:
+    Examples:
         >>> start = curvgan.analysis.weights(game)
     """
     return torch.cat([parameter.detach().reshape(-1) for parameter in game.parameters()])
@@ -76,7 +76,7 @@ def path_angle(
     Returns:
         The cosine and the field's length at each position.
 
-    Example:
+    Examples:
         >>> start = curvgan.analysis.weights(game)
         >>> cosines = curvgan.analysis.path_angle(game, start, start + 0.01, real, z).cosines
     """

@@ -44,7 +44,7 @@ def average(operators: Iterable[Operator]) -> Operator:
     Returns:
         Their mean, as an operator.
 
-    Example:
+    Examples:
         >>> with game.linearize(real[:32], z[:32]) as a, game.linearize(real[32:], z[32:]) as b:
         ...     mean = curvgan.analysis.average([a.jacobian(), b.jacobian()])
         ...     product = mean @ a.field()
@@ -76,7 +76,7 @@ class Eigenpairs(NamedTuple):
         vectors: A tensor whose column ``i`` has length 1 and belongs to ``values[i]``. It is real for a symmetric
             operator.
 
-    Example:
+    Examples:
         >>> values, vectors = curvgan.analysis.eigenvalues(point.block("D", "D"), k=2, vectors=True)
     """
 
@@ -135,7 +135,7 @@ def eigenvalues(
     Returns:
         A complex array, sorted as ``which`` asks. With ``vectors``, the pair ``(values, vectors)``.
 
-    Example:
+    Examples:
         >>> curvgan.analysis.eigenvalues(point.jacobian(), k=4).shape
         (4,)
     """
@@ -223,7 +223,7 @@ class StepSize:
         value: The limit. It is 0 if no step size is stable.
         exact: Whether all eigenvalues were used. If not, ``value`` is an upper bound.
 
-    Example:
+    Examples:
         >>> limit = curvgan.analysis.stable_step_size(point.jacobian()).value
     """
 
@@ -255,7 +255,7 @@ def stable_step_size(jacobian: Operator, *, k: int = 6, rtol: float | None = Non
     Returns:
         The limit, and whether it is exact.
 
-    Example:
+    Examples:
         >>> limit = curvgan.analysis.stable_step_size(point.jacobian())
     """
     return step_size_from(np.concatenate(list(edges(jacobian, k=k, rtol=rtol).values())), jacobian)

@@ -39,7 +39,7 @@ class Survey(NamedTuple):
         density: The Jacobian's two densities, or ``None`` if ``probes`` was 0.
         traces: The trace of each player's own Hessian. It is empty if ``probes`` was 0.
 
-    Example:
+    Examples:
         >>> survey = curvgan.analysis.spectrum(point, probes=0).jacobian
         >>> fastest_rotation = survey.outermost.imag.max()
     """
@@ -103,7 +103,7 @@ class Spectrum(TableReport):
         nash: Whether the point is a local Nash equilibrium.
         minimax: Whether the point is a local minimax point.
 
-    Example:
+    Examples:
         >>> spectrum = curvgan.analysis.spectrum(point, probes=0)
         >>> spectrum.nash.answer
         'no'
@@ -117,7 +117,7 @@ class Spectrum(TableReport):
     def figure(self) -> "Plot":
         """Return a Matplotlib figure of the eigenvalues in the complex plane, and of the two densities.
 
-        Example:
+        Examples:
             >>> figure = curvgan.analysis.spectrum(point, probes=0).figure()
         """
         from curvgan.analysis._figures import spectrum
@@ -127,7 +127,7 @@ class Spectrum(TableReport):
     def to_dict(self) -> dict[str, Any]:
         """Return the results as plain data, which JSON can hold.
 
-        Example:
+        Examples:
             >>> data = curvgan.analysis.spectrum(point, probes=0).to_dict()
         """
         hessians = {player: own.real.tolist() for player, own in self.hessians.items()}
@@ -189,7 +189,7 @@ def spectrum(
     Returns:
         A report that prints as a table.
 
-    Example:
+    Examples:
         >>> curvgan.analysis.spectrum(point, probes=1, steps=8).figure().savefig("spectrum.pdf")
     """
     require_tolerance(gradient_tol)
@@ -212,7 +212,7 @@ class SpectrumHistory(TableReport):
     Attributes:
         surveys: The curvature at each kept step.
 
-    Example:
+    Examples:
         >>> history = run.spectrum_history(probes=0)
         >>> list(history.surveys)
         [0, 2]
@@ -223,7 +223,7 @@ class SpectrumHistory(TableReport):
     def figure(self) -> "Plot":
         """Return a Matplotlib figure of the outermost eigenvalues, the traces and the densities over training.
 
-        Example:
+        Examples:
             >>> figure = run.spectrum_history(probes=0).figure()
         """
         from curvgan.analysis._figures import history
@@ -233,7 +233,7 @@ class SpectrumHistory(TableReport):
     def to_dict(self) -> dict[str, Any]:
         """Return the results as plain data, which JSON can hold.
 
-        Example:
+        Examples:
             >>> steps = run.spectrum_history(probes=0).to_dict()["history"]
         """
         return {"history": [{"step": step, **own.to_dict()} for step, own in self.surveys.items()]}

@@ -40,7 +40,7 @@ class Trace(TableReport):
         layers: The ``value``, ``error`` and ``size`` of each layer's part, by the module's path. The values sum to the
             whole. It is empty for an operator that names no parameters.
 
-    Example:
+    Examples:
         >>> trace = curvgan.analysis.trace(point.block("D", "D"), probes=8)
         >>> first_layer = trace.layers["D.main.0"].value
     """
@@ -56,7 +56,7 @@ class Trace(TableReport):
     def figure(self) -> "Plot":
         """Return a Matplotlib figure with a bar and a standard error for each layer.
 
-        Example:
+        Examples:
             >>> figure = curvgan.analysis.trace(point.block("D", "D"), probes=8).figure()
         """
         from curvgan.analysis._figures import trace_by_layer
@@ -98,7 +98,7 @@ def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
     Returns:
         The estimate with its standard error, in total and for each layer.
 
-    Example:
+    Examples:
         >>> trace = curvgan.analysis.trace(point.block("D", "D"), probes=8)
     """
     side = side_of(operator)

@@ -27,7 +27,7 @@ class Verdict:
         answer: ``"yes"``, ``"no"`` or ``"undetermined"``.
         reason: The measurement that decided it.
 
-    Example:
+    Examples:
         >>> curvgan.analysis.is_local_nash(point).answer
         'no'
     """
@@ -52,7 +52,7 @@ def is_local_nash(point: Points, *, gradient_tol: float = 1e-5) -> Verdict:
     Returns:
         The answer and its reason.
 
-    Example:
+    Examples:
         >>> verdict = curvgan.analysis.is_local_nash(point)
     """
     points = listed(point)
@@ -79,7 +79,7 @@ def is_local_minimax(point: Points, *, follower: str | None = None, gradient_tol
     Returns:
         The answer and its reason.
 
-    Example:
+    Examples:
         >>> verdict = curvgan.analysis.is_local_minimax(point, follower="D")
     """
     points = listed(point)

@@ -43,16 +43,42 @@ class _Competitive:
         self.info: dict[str, Any] = {"iter_num": 0}
 
     def zero_grad(self) -> None:
+        """Set the ``.grad`` of both players' parameters to ``None``.
+
+        Examples:
+            >>> curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters()).zero_grad()
+        """
         for parameter in (p for parameters in self._players.values() for p in parameters):
             parameter.grad = None
 
     def get_info(self) -> dict[str, Any]:
+        """Return the last step's statistics, such as the number of iterations under ``"iter_num"``.
+
+        Examples:
+            >>> curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters()).get_info()["iter_num"]
+            0
+        """
         return self.info
 
     def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the optimizer's state, with the keys that the ``CGDs`` package uses.
+
+        Examples:
+            >>> state = curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters()).state_dict()
+        """
         return copy.deepcopy(self.state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], rank: Any = None) -> None:
+        """Restore the optimizer's state.
+
+        Args:
+            state_dict: What ``state_dict`` returned, here or in the ``CGDs`` package.
+            rank: Ignored.
+
+        Examples:
+            >>> optimizer = curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters())
+            >>> optimizer.load_state_dict(optimizer.state_dict())
+        """
         if f"lr_{self._sides[0]}" not in state_dict:
             raise CurvganError(
                 f"This is not the state of a {type(self).__name__}. Pass what its state_dict() returned."
@@ -117,10 +143,27 @@ class _ZeroSum(_Competitive):
         self.info |= dict.fromkeys(["grad_x", "grad_y", "hvp_x", "hvp_y", "cg_x", "cg_y"]) | {"time": 0}
 
     def set_lr(self, lr_max: float, lr_min: float) -> None:
+        """Change the learning rates.
+
+        Args:
+            lr_max: The learning rate of ``max_params``.
+            lr_min: The learning rate of ``min_params``.
+
+        Examples:
+            >>> curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters()).set_lr(1e-4, 4e-4)
+        """
         self._set_rates(lr_max, lr_min)
 
     def step(self, loss: Tensor, trigger: Any = 0.0) -> None:
-        """``max_params`` ascend the loss and ``min_params`` descend it. ``tol`` bounds the squared residual."""
+        """Take one step, in which ``max_params`` ascend the loss and ``min_params`` descend it.
+
+        Args:
+            loss: A scalar that has just been computed.
+            trigger: Ignored.
+
+        Examples:
+            >>> curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters(), tol=1e-4).step(loss(real, z))
+        """
         self._take(linearize(loss, self._players, maximize="max"), math.sqrt(self.state["tol"]), None)
 
     def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
@@ -155,7 +198,7 @@ class ACGD(_ZeroSum):
         collect_info: Add the norms of the gradients and of the products to ``get_info()``.
         device: Ignored.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.compat.CGDs.ACGD(G.parameters(), D.parameters(), tol=1e-4)
         >>> optimizer.step(loss(real, z))
     """
@@ -196,7 +239,7 @@ class BCGD(_ZeroSum):
         solve_x: Ignored.
         collect_info: Add the norms of the gradients and of the products to ``get_info()``.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.compat.CGDs.BCGD(G.parameters(), D.parameters(), tol=1e-4)
         >>> optimizer.step(loss(real, z))
     """
@@ -247,7 +290,7 @@ class GACGD(_Competitive):
         track_cond: Called with ``loss_x`` and the step's number. If it returns true, ``get_info()`` gets the step
             sizes.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.compat.CGDs.GACGD(G.parameters(), D.parameters(), max_iter=5)
         >>> both = curvgan.losses.non_saturating(D(real), D(G(z)))
         >>> optimizer.step(both["G"], both["D"])
@@ -276,9 +319,29 @@ class GACGD(_Competitive):
         self.info |= {"ada_lr_x": None, "ada_lr_y": None, "errors": 0}
 
     def set_lr(self, lr_x: float, lr_y: float) -> None:
+        """Change the learning rates.
+
+        Args:
+            lr_x: The learning rate of ``x_params``.
+            lr_y: The learning rate of ``y_params``.
+
+        Examples:
+            >>> curvgan.compat.CGDs.GACGD(G.parameters(), D.parameters()).set_lr(1e-4, 4e-4)
+        """
         self._set_rates(lr_x, lr_y)
 
     def step(self, loss_x: Tensor, loss_y: Tensor, trigger: Any = None) -> None:
+        """Take one step, in which each side descends its own loss.
+
+        Args:
+            loss_x: The loss of ``x_params``, which has just been computed.
+            loss_y: The loss of ``y_params``.
+            trigger: Ignored.
+
+        Examples:
+            >>> both = curvgan.losses.non_saturating(D(real), D(G(z)))
+            >>> curvgan.compat.CGDs.GACGD(G.parameters(), D.parameters(), max_iter=5).step(both["G"], both["D"])
+        """
         self._take(linearize({"x": loss_x, "y": loss_y}, self._players), self.state["tol"], self.max_iter)
 
     def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:

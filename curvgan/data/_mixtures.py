@@ -17,7 +17,7 @@ def mixture_modes(name: str) -> Tensor:
     Returns:
         A tensor with a row for each centre.
 
-    Example:
+    Examples:
         >>> curvgan.data.mixture_modes("grid").shape
         torch.Size([25, 2])
     """
@@ -39,7 +39,7 @@ def mixture(name: str, count: int) -> Tensor:
     Returns:
         A tensor of shape ``(count, 2)``.
 
-    Example:
+    Examples:
         >>> real = curvgan.data.mixture("ring", 64)
     """
     modes = mixture_modes(name)

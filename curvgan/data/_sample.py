@@ -24,7 +24,7 @@ def fashion_mnist(count: int = SAMPLE_SIZE, *, size: int = 28, channels: int = 1
     Returns:
         The images as float32 in [-1, 1], and their class labels.
 
-    Example:
+    Examples:
         >>> images, labels = curvgan.data.fashion_mnist(8, size=32)
         >>> images.shape
         torch.Size([8, 1, 32, 32])

@@ -19,7 +19,7 @@ class Ritz(NamedTuple):
         vectors: The estimated eigenvectors, as columns.
         residuals: For each value, a distance within which a true eigenvalue lies.
 
-    Example:
+    Examples:
         >>> ritz = curvgan.linalg.lanczos(point.block("D", "D"), max_iter=10)
         >>> largest, uncertainty = ritz.values[-1], ritz.residuals[-1]
     """
@@ -40,7 +40,7 @@ def lanczos(A: Map, x0: Tensor | None = None, *, max_iter: int = 30) -> Ritz:
     Returns:
         The estimates, with a bound on each one's error.
 
-    Example:
+    Examples:
         >>> curvgan.linalg.lanczos(torch.diag(torch.tensor([1.0, 2.0, 3.0]))).values.round()
         tensor([1., 2., 3.])
     """

@@ -37,7 +37,7 @@ class Operator:
         is_symmetric: Whether the matrix is known to be symmetric, as a Hessian is.
         parameters: If both the rows and the columns stand for the same parameters, their shapes by path, in order.
 
-    Example:
+    Examples:
         >>> B = point.block("G", "D")
         >>> A = curvgan.linalg.identity(B) + 0.01 * (B @ B.T)
         >>> product = A @ point.grad("G")
@@ -121,7 +121,7 @@ class Operator:
         Returns:
             Views of the vector in the parameters' shapes, by the parameters' paths.
 
-        Example:
+        Examples:
             >>> point.block("D", "D").unflatten(point.grad("D"))["D.main.0.weight"].shape
             torch.Size([16, 2])
         """
@@ -173,7 +173,7 @@ class Operator:
     def to_dense(self) -> Tensor:
         """Return the matrix as a tensor. This takes one product for each row or each column, whichever are fewer.
 
-        Example:
+        Examples:
             >>> curvgan.linalg.diagonal(torch.tensor([1.0, 2.0])).to_dense().tolist()
             [[1.0, 0.0], [0.0, 2.0]]
         """
@@ -191,7 +191,7 @@ class Operator:
         """Return the operator as a SciPy ``LinearOperator``. It takes real or complex arrays, and computes in this
         operator's dtype.
 
-        Example:
+        Examples:
             >>> from scipy.sparse.linalg import svds
             >>> largest = svds(point.block("G", "D").to_scipy(), k=1, return_singular_vectors=False)
         """
@@ -223,7 +223,7 @@ def diagonal(vector: Tensor) -> Operator:
     Returns:
         The operator that multiplies a vector by them, entry by entry.
 
-    Example:
+    Examples:
         >>> curvgan.linalg.diagonal(torch.tensor([1.0, 2.0])) @ torch.ones(2)
         tensor([1., 2.])
     """
@@ -244,7 +244,7 @@ def identity(like: Operator | Tensor) -> Operator:
     Returns:
         The identity of that size, dtype and device.
 
-    Example:
+    Examples:
         >>> hessian = point.block("D", "D")
         >>> damped = hessian + 0.1 * curvgan.linalg.identity(hessian)
     """

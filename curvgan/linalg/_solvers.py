@@ -26,7 +26,7 @@ class Solution(NamedTuple):
         converged: Whether the residual reached ``rtol``.
         iterations: The number of iterations.
 
-    Example:
+    Examples:
         >>> curvgan.linalg.cg(2 * torch.eye(3), torch.ones(3)).converged
         True
     """
@@ -60,7 +60,7 @@ def cg(
     Returns:
         The solution, and whether it converged.
 
-    Example:
+    Examples:
         >>> B = point.block("G", "D")
         >>> x = curvgan.linalg.cg(curvgan.linalg.identity(B) + 0.01 * (B @ B.T), point.grad("G")).value
     """
@@ -90,7 +90,7 @@ def minres(
     Returns:
         The solution, and whether it converged.
 
-    Example:
+    Examples:
         >>> curvgan.linalg.minres(torch.diag(torch.tensor([2.0, -4.0])), torch.ones(2)).value
         tensor([ 0.5000, -0.2500])
     """
@@ -121,7 +121,7 @@ def gmres(
     Returns:
         The solution, and whether it converged.
 
-    Example:
+    Examples:
         >>> J = point.jacobian()
         >>> x = curvgan.linalg.gmres(curvgan.linalg.identity(J) + 0.01 * J, point.field()).value
     """

@@ -16,7 +16,7 @@ def cyclegan(*, channels: int = 3, width: int = 16, blocks: int = 2) -> tuple[nn
     Returns:
         The translators ``G["ab"]`` and ``G["ba"]``, and the patch critics ``D["a"]`` and ``D["b"]``.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.cyclegan(width=4)
         >>> translated = G["ab"](torch.zeros(2, 3, 16, 16))
     """

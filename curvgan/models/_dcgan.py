@@ -29,7 +29,7 @@ def dcgan(
     Returns:
         The generator and the discriminator.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.dcgan(size=32, width=8)
         >>> G(torch.randn(2, *G.latent_shape)).shape
         torch.Size([2, 3, 32, 32])
@@ -54,7 +54,7 @@ def dcgan(
 def dcgan_plain() -> tuple[Generator, Discriminator]:
     """Return a generator and a discriminator with only the ten convolutions of the 64x64 DCGAN, and their biases.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.dcgan_plain()
     """
     ups, downs = _convolutions(4, 3, 64, 100, 1, biases=(True, True))
@@ -74,7 +74,7 @@ def _convolutions(
 def small() -> tuple[Generator, Discriminator]:
     """Return a small generator and discriminator for 3x32x32 images, from 96 noise values.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.small()
     """
     generator = [

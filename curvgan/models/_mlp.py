@@ -20,7 +20,7 @@ def mlp(*, width: int = 16, depth: int = 4, latent: int = 16) -> tuple[Generator
     Returns:
         The generator and the discriminator.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.mlp()
         >>> D(G(torch.randn(5, 16))).shape
         torch.Size([5])

@@ -94,7 +94,7 @@ def poisson(*, width: int = 50) -> tuple[Residual, Bettor]:
         The network that gives the residuals, and the one that bets on them. Both take points, and whether each point
         lies on the edge.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.poisson(width=8)
         >>> residuals = G.double()(*G.collocation(40))
     """

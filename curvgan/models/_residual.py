@@ -35,7 +35,7 @@ def resnet(
     Returns:
         The generator and the discriminator.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.resnet(size=16, width=8)
     """
     levels = doublings("resnet", size, classes, channels=channels, width=width, latent=latent)
@@ -84,7 +84,7 @@ def r3gan(
     Returns:
         The generator and the discriminator.
 
-    Example:
+    Examples:
         >>> G, D = curvgan.models.r3gan(size=16, width=8)
     """
     levels = doublings("r3gan", size, classes, channels=channels, width=width, latent=latent)

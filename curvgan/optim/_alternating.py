@@ -36,7 +36,7 @@ class Alternating(DirectionOptimizer):
             loss turns out to need that graph, it is called again, and that player's turns keep the graph from then on.
         max_grad_norm: Clip the gradient to this norm.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.Alternating(game, torch.optim.Adam(game.parameters()), steps={"D": 5})
         >>> info = optimizer.step(real, z)
     """

@@ -44,7 +44,7 @@ class LCGD(_Anticipating):
             each parameter's learning rate.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.LCGD(game, torch.optim.SGD(game.parameters(), lr=0.01))
         >>> info = optimizer.step(real, z)
     """
@@ -72,7 +72,7 @@ class LOLA(_Anticipating):
         look_ahead: Include LCGD's term, as Letcher et al. (2019) do. The original paper leaves it out.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.LOLA(game, torch.optim.SGD(game.parameters(), lr=0.01))
         >>> info = optimizer.step(real, z)
     """
@@ -111,7 +111,7 @@ class SOS(_Anticipating):
         b: ``p`` falls towards zero once ``|xi| < b``.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.SOS(game, torch.optim.SGD(game.parameters(), lr=0.01))
         >>> info = optimizer.step(real, z)
     """

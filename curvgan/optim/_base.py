@@ -55,7 +55,7 @@ class DirectionOptimizer(StoredOptimizer):
             stored with the state, and a failed step undoes its changes.
         second_order: Set this to ``False`` in a class that takes no Hessian-vector products, so that no graph is kept.
 
-    Example:
+    Examples:
         >>> class Mine(curvgan.optim.DirectionOptimizer):
         ...     def direction(self, point):
         ...         field = point.field()
@@ -94,7 +94,7 @@ class DirectionOptimizer(StoredOptimizer):
         Returns:
             A flat vector over all players.
 
-        Example:
+        Examples:
             >>> class Descent(curvgan.optim.DirectionOptimizer):
             ...     def direction(self, point):
             ...         return point.field()
@@ -112,7 +112,7 @@ class DirectionOptimizer(StoredOptimizer):
                 slower.
             strict: Raise a ``CurvganError`` if any part of the loss would run eagerly.
 
-        Example:
+        Examples:
             >>> optimizer = curvgan.optim.CGD(game)
             >>> optimizer.compile(generate=False)
             >>> info = optimizer.step(real, z)
@@ -123,7 +123,7 @@ class DirectionOptimizer(StoredOptimizer):
     def learning_rates(self) -> Tensor:
         """Return a flat vector with the current learning rate of each weight.
 
-        Example:
+        Examples:
             >>> rates = curvgan.optim.CGD(game, lr={"G": 0.1, "D": 0.2}).learning_rates()
         """
         layout = self.game.members.layout() if self._now is None else self._now.layout
@@ -147,7 +147,7 @@ class DirectionOptimizer(StoredOptimizer):
         Returns:
             The solution ``x``.
 
-        Example:
+        Examples:
             >>> class Implicit(curvgan.optim.DirectionOptimizer):
             ...     def direction(self, point):
             ...         J = point.jacobian()
@@ -166,7 +166,7 @@ class DirectionOptimizer(StoredOptimizer):
         Returns:
             The solution's value.
 
-        Example:
+        Examples:
             >>> class Implicit(curvgan.optim.DirectionOptimizer):
             ...     def direction(self, point):
             ...         A = curvgan.linalg.identity(point.field()) + 0.01 * point.jacobian()
@@ -192,7 +192,7 @@ class DirectionOptimizer(StoredOptimizer):
         Returns:
             A context manager that yields the point.
 
-        Example:
+        Examples:
             >>> class Ahead(curvgan.optim.DirectionOptimizer):
             ...     def direction(self, point):
             ...         with self.linearize_at(-self.learning_rates() * point.field()) as ahead:
@@ -220,7 +220,7 @@ class DirectionOptimizer(StoredOptimizer):
         Returns:
             The losses, the gradient norms and the cost of the step.
 
-        Example:
+        Examples:
             >>> info = curvgan.optim.CGD(game, lr=0.01).step(real, z)
             >>> critic_loss = float(info.losses["D"])
         """
@@ -373,7 +373,7 @@ class StepOptimizer(DirectionOptimizer):
         groups: Parameters with a rate of their own, as ``[{"params": ..., "lr": ...}]``.
         **settings: As for ``DirectionOptimizer``.
 
-    Example:
+    Examples:
         >>> class Descent(curvgan.optim.StepOptimizer):
         ...     def direction(self, point):
         ...         return self.learning_rates() * point.field()

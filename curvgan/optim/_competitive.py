@@ -116,7 +116,7 @@ class CGD(_Competitive):
         solver: Another solver: a function like ``linalg.cg``, or the name of one.
         groups: Parameters with a rate of their own, as ``[{"params": ..., "lr": ...}]``.
 
-    Example:
+    Examples:
         >>> curvgan.optim.CGD(game, lr=0.01).step(real, z).converged
         True
     """
@@ -167,7 +167,7 @@ class ACGD(_Competitive):
         solver: As for ``CGD``.
         groups: As for ``CGD``.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.ACGD(game, lr=1e-4).step(real, z)
     """
 

@@ -22,7 +22,7 @@ class Consensus(DirectionOptimizer):
         gamma: The weight of the second term: a number, or one for each player.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.Consensus(game, torch.optim.RMSprop(game.parameters(), lr=1e-4))
         >>> optimizer.step(real, z).products
         1

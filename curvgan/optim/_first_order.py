@@ -21,7 +21,7 @@ class Simultaneous(DirectionOptimizer):
         base: A torch optimizer over the game's parameters, or a dict with one for each player.
         max_grad_norm: Clip the field to this norm.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.Simultaneous(game, torch.optim.Adam(game.parameters())).step(real, z)
     """
 
@@ -45,7 +45,7 @@ class Extragradient(Simultaneous):
         base: A torch optimizer over the game's parameters, or a dict with one for each player.
         max_grad_norm: Clip the field to this norm.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.Extragradient(game, torch.optim.Adam(game.parameters())).step(real, z)
     """
 
@@ -71,7 +71,7 @@ class Optimistic(DirectionOptimizer):
             optimistic Adam. With SGD as the base, the two differ only in the first step.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.Optimistic(game, torch.optim.Adam(game.parameters())).step(real, z)
     """
 

@@ -20,7 +20,7 @@ class LEAD(StepOptimizer):
         momentum: The weight of the previous step: a number, or one for each player.
         groups: As for ``CGD``.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.LEAD(game, lr=0.05, alpha=0.02).step(real, z)
     """
 

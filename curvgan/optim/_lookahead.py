@@ -23,7 +23,7 @@ class Lookahead(DirectionOptimizer):
         k: The number of steps between returns.
         alpha: The share of those steps' progress that is kept.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.Lookahead(game, curvgan.optim.CGD(game), k=5).step(real, z)
     """
 

@@ -27,7 +27,7 @@ class GDN(StepOptimizer):
         solver: As for ``CGD``.
         groups: As for ``CGD``.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.GDN(game, lr=0.1, damping=10.0).step(real, z)
     """
 
@@ -80,7 +80,7 @@ class CompleteNewton(GDN):
         solver: As for ``CGD``.
         groups: As for ``CGD``.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.CompleteNewton(game, damping=20.0).step(real, z)
     """
 

@@ -30,7 +30,7 @@ class ODEGAN(DirectionOptimizer):
         generator: That player's name. The default is G, or else the first player.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.ODEGAN(game, torch.optim.SGD(game.parameters(), lr=0.02)).step(real, z)
     """
 

@@ -24,7 +24,7 @@ class SGA(DirectionOptimizer):
             of ``xi``.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.SGA(game, torch.optim.RMSprop(game.parameters(), lr=1e-4)).step(real, z)
     """
 

@@ -34,7 +34,7 @@ class Stackelberg(DirectionOptimizer):
         solver: As for ``CGD``.
         max_grad_norm: Clip the direction to this norm.
 
-    Example:
+    Examples:
         >>> optimizer = curvgan.optim.Stackelberg(game, torch.optim.SGD(game.parameters()), damping=10.0)
         >>> info = optimizer.step(real, z)
     """
@@ -85,7 +85,7 @@ class FollowTheRidge(StepOptimizer):
         solver: As for ``CGD``.
         groups: As for ``CGD``.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.FollowTheRidge(game, lr=0.05, damping=10.0).step(real, z)
     """
 

@@ -36,7 +36,7 @@ class StepInfo:
         residual: The largest relative residual of the solves, or 0 if there was none.
         aux: The second value that the loss returned, if it returned a pair.
 
-    Example:
+    Examples:
         >>> info = curvgan.optim.CGD(game, lr=0.01).step(real, z)
         >>> sorted(info.losses)
         ['D', 'G']

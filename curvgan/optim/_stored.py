@@ -59,7 +59,7 @@ class StoredOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the optimizer's state, which later steps do not change. It loads with ``weights_only=True``.
 
-        Example:
+        Examples:
             >>> torch.save(curvgan.optim.CGD(game).state_dict(), "optimizer.pt")
         """
         for hook in optimizer_hooks(self, "state_dict_pre"):
@@ -86,7 +86,7 @@ class StoredOptimizer(Optimizer):
         Args:
             state_dict: What ``state_dict`` returned, for the same method and parameters of the same shapes.
 
-        Example:
+        Examples:
             >>> state = curvgan.optim.CGD(game, rtol=0.1).state_dict()
             >>> optimizer = curvgan.optim.CGD(game)
             >>> optimizer.load_state_dict(state)

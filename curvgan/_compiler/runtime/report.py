@@ -26,10 +26,10 @@ class Explanation(Report):
         compiled_calls: How many of those ran compiled code. The first call with any new shapes does not.
         obstacles: Everything that has run eagerly or divided the compiled code, in the order in which it was met.
 
-    Example:
+    Examples:
         >>> report = curvgan.explain(curvgan.compile(loss))
         >>> report.calls, report.obstacles
-        (0, ())
+        (0, [])
     """
 
     def __init__(self, calls: int, compiled_calls: int, obstacles: Sequence[Obstacle]) -> None:
@@ -43,7 +43,7 @@ class Explanation(Report):
         Returns:
             A dict that can be written as JSON.
 
-        Example:
+        Examples:
             >>> curvgan.explain(curvgan.compile(loss)).to_dict()
             {'calls': 0, 'compiled_calls': 0, 'obstacles': []}
         """
