@@ -14,29 +14,31 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [tables.css]
+
 nav:
   - index.md
   - Speed up a trainer:
-      - trainers.md
+      - Start here: trainers.md
       - compiling.md
   - Take a mixed product:
-      - products.md
+      - Start here: products.md
       - backends.md
       - analysis.md
       - correctness.md
       - support.md
   - Find a slow layer:
-      - profiling.md
+      - Start here: profiling.md
       - why-slow.md
   - Train with a second-order method:
-      - optimizers.md
+      - Start here: optimizers.md
       - loops.md
       - graph-lifetime.md
       - training.md
       - data.md
       - runs.md
   - Write a method:
-      - own-method.md
+      - Start here: own-method.md
       - python.md
       - comparing.md
       - scores.md

@@ -12,9 +12,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from curvgan._torch_internals.modes import dispatch_mode, without_function_modes
+from curvgan._types import Args, Kwargs
 
 # A handler takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
-Handler = Callable[[Any, Any, Any], Any]
+Handler = Callable[[Any, Args, Kwargs], Any]
 
 _EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
 

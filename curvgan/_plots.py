@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -14,10 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from curvgan._errors import CurvganError
+from curvgan._metrics import Metrics
 
 _GRID_COLUMNS = 8
 _LEAST_TILE = 64
 _MOST_PANELS = 12
+_Series = Literal["losses", "gradient_norms", "aux"]
 MOST_PLOTTED = 2000  # A curve shows at most this many steps.
 
 
@@ -126,7 +128,7 @@ def figure_of(samples: Tensor) -> Plot:
     return plot
 
 
-def thinned(records: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+def thinned(records: Sequence[Metrics]) -> Sequence[Metrics]:
     """Keep every n-th record.
 
     An odd n keeps a lazy penalty, as on every 16th step, from being in all kept records or none.
@@ -134,22 +136,22 @@ def thinned(records: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]
     return records[:: len(records) // MOST_PLOTTED // 2 * 2 + 1]
 
 
-def loss_curves(records: Sequence[Mapping[str, Any]]) -> Plot:
+def loss_curves(records: Sequence[Metrics]) -> Plot:
     """Plot the losses and the gradient norms. Each entry of ``aux`` has its own scale, so it gets its own panel."""
 
-    def names(key: str) -> list[str]:
+    def names(key: _Series) -> list[str]:
         return list(dict.fromkeys(name for record in records for name in record.get(key, ())))
 
-    def draw(axes: Axes, key: str, name: str) -> None:
-        own = [(r["step"], r[key][name]) for r in records if r.get(key, {}).get(name) is not None]
+    def draw(axes: Axes, key: _Series, name: str) -> None:
+        own = [(r["step"], value) for r in records if (value := r.get(key, {}).get(name)) is not None]
         axes.plot(*zip(*own, strict=True), linewidth=0.8, label=plain(name))
 
     extra = names("aux")[:_MOST_PANELS]
     heights = [2, 2, *[1] * len(extra)]
     plot, panels = figure(len(heights), size=(7, 1.25 * sum(heights)), sharex=True, height_ratios=heights)
-    for axes, key in zip(panels, ("losses", "gradient_norms"), strict=False):
-        for player in names("losses"):
-            draw(axes, key, player)
+    for player in names("losses"):
+        draw(panels[0], "losses", player)
+        draw(panels[1], "gradient_norms", player)
     for axes, name in zip(panels[2:], extra, strict=True):
         draw(axes, "aux", name)
         axes.set_title(plain(name), loc="left", fontsize="small")

@@ -39,7 +39,8 @@ def leading_eigenvalues(folder: str, step: int, count: int) -> list[list[float]]
 
 def train_and_measure(job: tuple[str, int, int]) -> dict[str, Any]:
     method, seed, steps = job
-    options = {"lr": 1e-3, "steps": steps, "snapshot_every": steps, "sample_every": steps} | METHODS[method]
+    options: dict[str, Any] = {"lr": 1e-3, "steps": steps, "snapshot_every": steps, "sample_every": steps}
+    options |= METHODS[method]
     spectra = {}
     with TemporaryDirectory() as folder:
         # A run that diverges is saved at its last finite step, and is measured there.

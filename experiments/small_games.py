@@ -32,7 +32,7 @@ GAMES: dict[str, dict[str, Any]] = {
 
 def main(quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None:
     """Compare the methods on each game, which gets a folder with a table and curves."""
-    shortened = {"steps": 2, "seeds": 1} if quick else {}
+    shortened: dict[str, Any] = {"steps": 2, "seeds": 1} if quick else {}
     for game, options in GAMES.items():
         print(curvgan.compare(game, **options | shortened, jobs=workers, out=out / game))
 

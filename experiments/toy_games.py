@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -97,7 +98,7 @@ def main(quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None
         axes.set(xlim=(-reach, reach), ylim=(-reach, reach), xticks=[], yticks=[])
         axes.set_title(method if name == toys[0][0] else "", fontsize=9)
         axes.set_ylabel(name.replace(": ", "\n") if method == toys[0][1] else "", fontsize=9)
-    results: dict[tuple[str | float, str], float | None] = dict([*distances.items(), *ratios.items()])
+    results: dict[tuple[Any, str], float | None] = {**distances, **ratios}
     numbers = {method: {str(column): results[column, method] for column in (*GAMES, *RATES)} for method in METHODS}
     rows = [
         [method, *("diverges" if v is None else f"{v:.2g}" for v in own.values())] for method, own in numbers.items()

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib import colormaps
@@ -14,13 +14,12 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
 from curvgan._comparison.grid import as_words
+from curvgan._comparison.records import Cell, Summary
 from curvgan._comparison.summary import best_cells, budget_of, is_signed, runs_of, varied_options, worst_last
 from curvgan._plots import Plot, figure, plain
 from curvgan._text import number
 from curvgan._training.folder import RunFolder
 
-Summary = Mapping[str, Any]
-Cell = Mapping[str, Any]  # A cell is one row of the summary's table.
 _PANELS_IN_A_ROW = 4
 
 
@@ -79,13 +78,12 @@ def curves(summary: Summary) -> Plot:
     best = best_cells(summary)
     floor = _floor(summary)
     drawn: list[float] = []
-    along = "seconds" if summary["seconds"] else "step"
+    along: Literal["seconds", "step"] = "seconds" if summary["seconds"] else "step"
     plot, axes = figure(size=(7.5, max(3.4, 0.8 + 0.4 * len(best))))
     for cell in best:
         ended = [run["curve"] for run in runs_of(summary, cell) if run["score"] is not None]
-        places, scores = (np.array([[point[key] for point in own] for own in ended]) for key in (along, "score"))
-        places = np.median(places, 0)
-        scores = scores.clip(floor or -math.inf)
+        places = np.median([[point[along] for point in own] for own in ended], 0)
+        scores = np.array([[point["score"] for point in own] for own in ended]).clip(floor or -math.inf)
         style = _style(summary, cell["method"])
         # A seed that failed counts as the worst here too, so the curve ends at the table's median.
         failed = np.full((cell["runs"] - len(ended), len(places)), math.inf)
@@ -185,7 +183,7 @@ def rates(summary: Summary) -> Plot:
         survives = 2 * cell["survived"] > cell["runs"]
         shade = 0.65 - 0.5 * float(scale(max(cell["median"] or 0, low)))
         colours[row, column] = colormaps["Blues"](shade) if survives else colormaps["Oranges"](0.3)
-        verdict = max(cell["failures"], key=cell["failures"].get, default="") if not survives else ""
+        verdict = max(cell["failures"], key=cell["failures"].__getitem__, default="") if not survives else ""
         text = f"{number(cell['median'], '.3g')}\n{verdict or '{survived} of {runs}'.format(**cell)}"
         axes.text(column, row, text, ha="center", va="center", fontsize="small")
     axes.imshow(colours, aspect="auto", interpolation="none")

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from curvgan._comparison import figures
 from curvgan._comparison.grid import as_words
+from curvgan._comparison.records import Cell, RunRecord, Setting, Summary
 from curvgan._comparison.summary import FAILURES, best_cells, blocks_of, runs_of, varied_options
 from curvgan._errors import CurvganError
 from curvgan._files import write_atomically
@@ -34,12 +35,12 @@ class Comparison(TableReport):
         >>> winner = min(comparison.table, key=lambda row: row["median"])["method"]
     """
 
-    def __init__(self, path: Path, summary: dict[str, Any], settings: Mapping[Path, Settings]) -> None:
+    def __init__(self, path: Path, summary: Summary, settings: Mapping[Path, Settings]) -> None:
         self.path = path
         self._summary = summary
         self._settings = settings
-        self.table: list[dict[str, Any]] = copy.deepcopy(summary["table"])
-        self.runs: list[dict[str, Any]] = copy.deepcopy(summary["runs"])
+        self.table: list[Cell] = copy.deepcopy(summary["table"])
+        self.runs: list[RunRecord] = copy.deepcopy(summary["runs"])
         for folder, own in settings.items():
             remember_model(folder, own.model)
 
@@ -53,7 +54,7 @@ class Comparison(TableReport):
             >>> comparison.to_dict()["steps"]
             2
         """
-        return copy.deepcopy(self._summary)
+        return copy.deepcopy(dict(self._summary))
 
     def best(self, method: str | None = None, *, seed: int | None = None) -> Run:
         """Open the run of the winning method, or of a method that you name, with its best values of the grid.
@@ -143,7 +144,7 @@ class Comparison(TableReport):
         )
         return as_csv(records, path)
 
-    def _labels_of(self, entry: Mapping[str, Any]) -> dict[str, object]:
+    def _labels_of(self, entry: Setting) -> dict[str, object]:
         """Return the columns that identify a run. An option gets a prefix, since it may be called ``seconds`` too."""
         values = {f"option_{name}": entry["options"].get(name) for name in varied_options(self._summary)}
         options = {name: as_words(own) if isinstance(own, list) else own for name, own in values.items()}

@@ -4,9 +4,10 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from curvgan._comparison.grid import as_words
+from curvgan._comparison.records import Cell, CurvePoint, RunRecord, Summary
 from curvgan._comparison.trials import Trial
 from curvgan._text import Block, Table, number
 
@@ -15,10 +16,9 @@ _FACTOR = 10
 # These two are fractions of the untrained score.
 _CONVERGED = 1e-5
 _LEAST_GAIN = 1e-4
-Record = dict[str, Any]
 
 
-def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], threshold: float | None) -> Record:
+def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], threshold: float | None) -> Summary:
     """Build the table.
 
     A run survives if it ends healthy and scores at most ``threshold``. Without a given threshold, it must also have
@@ -26,23 +26,36 @@ def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], thr
     """
     runs = [_run(trial, record) for trial, record in zip(trials, records, strict=True)]
     starts = [run["curve"][0] for run in runs if run["curve"]]
-    groups: dict[tuple[str, float], list[Record]] = {}
+    groups: dict[tuple[str, float], list[RunRecord]] = {}
     for trial, run in zip(trials, runs, strict=True):
         groups.setdefault((trial.method, run["lr"]), []).append(run)
     is_given = threshold is not None
     if threshold is None and starts:
         threshold = _default_threshold(starts, list(groups.values()))
     for run in runs:
-        run["survived"] = run["status"] == "finished" and run["score"] <= threshold and (is_given or _has_improved(run))
+        is_within = threshold is not None and worst_last(run["score"]) <= threshold
+        run["survived"] = run["status"] == "finished" and is_within and (is_given or _has_improved(run))
     cells = [_cell(own) for own in groups.values()]
     for cell in cells:
         rivals = [other for other in cells if other["method"] == cell["method"]]
         cell["best"] = cell["median"] is not None and cell is min(rivals, key=lambda c: worst_last(c["median"]))
     measure = starts[0]["measure"] if starts else "score"
-    return {**trials[0].rules._asdict(), "measure": measure, "threshold": threshold, "table": cells, "runs": runs}
+    rules = trials[0].rules
+    return Summary(
+        seconds=rules.seconds,
+        steps=rules.steps,
+        evaluations=rules.evaluations,
+        features=rules.features,
+        samples=rules.samples,
+        rank_by=rules.rank_by,
+        measure=measure,
+        threshold=threshold,
+        table=cells,
+        runs=runs,
+    )
 
 
-def _default_threshold(starts: Sequence[Record], groups: Sequence[Sequence[Record]]) -> float:
+def _default_threshold(starts: Sequence[CurvePoint], groups: Sequence[Sequence[RunRecord]]) -> float:
     """Choose a threshold that is near the best method's score, and far from the untrained one."""
     start = statistics.median(point["score"] for point in starts)
     ends = [[run["curve"][-1] for run in own if run["status"] == "finished"] for own in groups]
@@ -62,73 +75,93 @@ def is_signed(measure: str, scores: Iterable[float]) -> bool:
     return not measure.startswith("KID") and min(scores, default=0.0) < 0
 
 
-def _has_improved(run: Record) -> bool:
+def _has_improved(run: RunRecord) -> bool:
     start = run["curve"][0]["score"]
-    return start - run["score"] > _LEAST_GAIN * abs(start)
+    return start - worst_last(run["score"]) > _LEAST_GAIN * abs(start)
 
 
 def worst_last(score: float | None) -> float:
     return math.inf if score is None else score
 
 
-def _run(trial: Trial, record: Mapping[str, Any]) -> Record:
+def _run(trial: Trial, record: Mapping[str, Any]) -> RunRecord:
+    """Describe one run. Whether it survived is filled in once the threshold is known."""
     last = record["curve"][-1] if record["curve"] else {"step": 0, "seconds": 0.0}
-    settings = trial.settings
-    return {
-        "method": trial.name,
-        "options": dict(trial.options),
-        **{key: getattr(settings, key) for key in ("lr", "seed", "model", "loss")},
-        "folder": str(trial.path),
-        "steps": last["step"],
-        "seconds": last["seconds"],
-        "score": None if record["status"] in FAILURES else last["score"],
-        **{key: record[key] for key in ("status", "error", "warnings", "curve")},
-    }
+    return RunRecord(
+        method=trial.name,
+        options=dict(trial.options),
+        lr=trial.settings.lr,
+        seed=trial.settings.seed,
+        model=trial.settings.model,
+        loss=trial.settings.loss,
+        folder=str(trial.path),
+        steps=int(last["step"]),
+        seconds=last["seconds"],
+        score=None if record["status"] in FAILURES else last["score"],
+        status=record["status"],
+        error=record["error"],
+        warnings=record["warnings"],
+        curve=record["curve"],
+        survived=False,
+    )
 
 
-def _cell(runs: Sequence[Record]) -> Record:
+def _cell(runs: Sequence[RunRecord]) -> Cell:
     """Summarise the seeds of one setting. A failed run counts as the worst, so failures cannot improve a median."""
     scores = [worst_last(run["score"]) for run in runs]
-    edges = {"median": statistics.median(scores), "least": min(scores), "most": max(scores)}
-    return {
-        **{key: runs[0][key] for key in ("method", "options", "lr", "model", "loss")},
-        **{key: value if math.isfinite(value) else None for key, value in edges.items()},
-        "steps": statistics.median(run["steps"] for run in runs),
-        "runs": len(runs),
-        "survived": sum(run["survived"] for run in runs),
-        "failures": dict(Counter(run["status"] for run in runs if run["status"] != "finished")),
-    }
+    first = runs[0]
+    return Cell(
+        method=first["method"],
+        options=first["options"],
+        lr=first["lr"],
+        model=first["model"],
+        loss=first["loss"],
+        median=_if_finite(statistics.median(scores)),
+        least=_if_finite(min(scores)),
+        most=_if_finite(max(scores)),
+        steps=statistics.median(run["steps"] for run in runs),
+        runs=len(runs),
+        survived=sum(run["survived"] for run in runs),
+        failures=dict(Counter(run["status"] for run in runs if run["status"] != "finished")),
+        best=False,
+    )
 
 
-def varied_options(summary: Mapping[str, Any]) -> list[str]:
+def _if_finite(score: float) -> float | None:
+    return score if math.isfinite(score) else None
+
+
+def varied_options(summary: Summary) -> list[str]:
     """Return the names of the grid's options, except the learning rate."""
     return list(dict.fromkeys(name for cell in summary["table"] for name in cell["options"]))
 
 
-def runs_of(summary: Mapping[str, Any], cell: Mapping[str, Any]) -> list[Record]:
+def runs_of(summary: Summary, cell: Cell) -> list[RunRecord]:
     """Return the runs behind one row of the table, from best to worst."""
     own = [run for run in summary["runs"] if all(run[key] == cell[key] for key in ("method", "options", "lr"))]
     return sorted(own, key=lambda run: worst_last(run["score"]))
 
 
-def best_cells(summary: Mapping[str, Any]) -> list[Record]:
+def best_cells(summary: Summary) -> list[Cell]:
     """Return each method's best row, starting with the winner's."""
-    return sorted((cell for cell in summary["table"] if cell["best"]), key=lambda cell: cell["median"])
+    return sorted((cell for cell in summary["table"] if cell["best"]), key=lambda cell: worst_last(cell["median"]))
 
 
-def budget_of(summary: Mapping[str, Any]) -> str:
+def budget_of(summary: Summary) -> str:
     return f"{summary['seconds']:g} s" if summary["seconds"] else f"{summary['steps']:,} steps"
 
 
-def blocks_of(summary: Mapping[str, Any]) -> list[Block]:
+def blocks_of(summary: Summary) -> list[Block]:
     cells = summary["table"]
-    differing = [key for key in ("model", "loss") if len({cell[key] for cell in cells}) > 1]
+    traits: tuple[Literal["model", "loss"], ...] = "model", "loss"
+    differing = [key for key in traits if len({cell[key] for cell in cells}) > 1]
     has_choice = len(cells) > len({cell["method"] for cell in cells})
     varied = varied_options(summary)
     differing = [key for key in differing if key not in varied]
     rows = [
         [
-            *(str(cell[key]) for key in ("method", *differing)),
+            cell["method"],
+            *(str(cell[key]) for key in differing),
             *(as_words(cell["options"][key]) if key in cell["options"] else "" for key in varied),
             "*" * (cell["best"] and has_choice) + f"{cell['lr']:g}",
             number(cell["median"], ".3g"),

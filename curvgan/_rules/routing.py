@@ -26,7 +26,8 @@ class Direct(NamedTuple):
 
 
 # A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
-Rules = Mapping[Any, Callable[..., Any] | Direct]
+Rule = Callable[..., object]
+Rules = Mapping[Any, Rule | Direct]
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
 _PLAIN = Tensor, nn.Parameter

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from curvgan._torch_internals.trees import tensors_in
 
+AtenOperator = torch._ops.OpOverload
+
 fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from curvgan._backends import BackendChoice
 from curvgan._errors import CurvganError
@@ -11,8 +10,7 @@ from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._training.setup import seed_everything
 from curvgan._training.usage import require_count
-
-Batch = tuple[Any, ...]
+from curvgan._types import Batch
 
 
 def drawn(draw: Callable[[], Batch], count: int) -> list[Batch]:

@@ -15,6 +15,7 @@ import torch
 
 from curvgan._errors import CurvganError, UsageError
 from curvgan._files import write_atomically, writing
+from curvgan._metrics import Metrics
 from curvgan._training import stored
 from curvgan._training.settings import Settings
 
@@ -130,14 +131,14 @@ class RunFolder:
     def write_state(self, path: Path, state: Mapping[str, Any]) -> None:
         write_atomically(path, lambda file: torch.save({"format_version": stored.FORMAT_VERSION, **state}, file))
 
-    def read_metrics(self, last_step: int) -> list[dict[str, Any]]:
+    def read_metrics(self, last_step: int) -> list[Metrics]:
         records = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
             with suppress(ValueError):  # A killed process may have left half a line.
                 records.append(json.loads(line))
         return [record for record in records if record["step"] <= last_step]
 
-    def cut(self, last_step: int) -> list[dict[str, Any]]:
+    def cut(self, last_step: int) -> list[Metrics]:
         """Drop what came after the checkpoint, since those steps will be taken again. Returns the metrics that stay."""
         records = self.read_metrics(last_step)
         write_atomically(self.metrics, lambda file: file.writelines(f"{json.dumps(r)}\n".encode() for r in records))
@@ -145,7 +146,7 @@ class RunFolder:
             path.unlink()
         return records
 
-    def add_metrics(self, record: Mapping[str, Any]) -> None:
+    def add_metrics(self, record: Metrics) -> None:
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
 

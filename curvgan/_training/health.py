@@ -2,12 +2,11 @@
 
 import statistics
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from curvgan._metrics import Metrics
 from curvgan._training.games import GAMES
 from curvgan._training.optimizers import roles
 from curvgan._training.real_samples import shaped_like
@@ -30,7 +29,7 @@ class Health:
         is_gan = settings.model not in GAMES and (trainer.setup.sample is not None or players == {"G", "D"})
         self._can_saturate = is_gan and settings.loss not in ("wasserstein", "wgan-gp")
 
-    def note(self, record: Mapping[str, Any]) -> None:
+    def note(self, record: Metrics) -> None:
         if (loss := record["losses"].get(roles(self._trainer.game)[1])) is not None:
             self._losses.append(loss)
 

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from curvgan._errors import UsageError
+from curvgan._metrics import Metrics
 from curvgan._ranks import Ranks
 from curvgan._training import user_files
 from curvgan._training.asked import Asked
@@ -123,7 +124,7 @@ class Launch:
             )
 
 
-def _losses(record: Mapping[str, Any]) -> str:
+def _losses(record: Metrics) -> str:
     return "  ".join(f"{player} {loss:.3f}" for player, loss in record["losses"].items())
 
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from curvgan import _plots
 from curvgan._errors import CurvganError, warn
 from curvgan._files import write_atomically
+from curvgan._metrics import Metrics
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.folder import EVENTS_SUFFIX, RunFolder
 from curvgan._training.health import Health
 from curvgan._training.trainer import Trainer
 
-OnStep = Callable[[Mapping[str, Any]], None]
+OnStep = Callable[[Metrics], None]
 
 
 def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool) -> bool:
@@ -70,7 +71,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return tree_map_only(Tensor, Tensor.clone, state)
 
 
-def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, Any] | None, first: Mapping[str, Any]) -> None:
+def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, Any] | None, first: Metrics) -> None:
     """Write a complete run of one step. ``start`` is the snapshot from before that step."""
     if (samples := trainer.sample()) is not None:
         _plots.picture_of(samples)
@@ -91,7 +92,7 @@ class _Writer:
         self._health = Health(trainer)
         self._drawn_at: int | None = None
         # Only every n-th record is plotted, so that redrawing costs the same however long the run is.
-        self._plotted: list[Mapping[str, Any]] = []
+        self._plotted: list[Metrics] = []
         self._stride = 1
         for record in folder.cut(trainer.step):
             self._remember(record)
@@ -108,7 +109,7 @@ class _Writer:
             first = trainer.step + 1 - is_new
             self._board = SummaryWriter(str(folder.tensorboard), purge_step=first, filename_suffix=EVENTS_SUFFIX)
 
-    def _remember(self, record: Mapping[str, Any]) -> None:
+    def _remember(self, record: Metrics) -> None:
         self._health.note(record)
         if record["step"] % self._stride == 0:
             self._plotted.append(record)
@@ -117,7 +118,7 @@ class _Writer:
             self._stride *= 3
             self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
 
-    def keep(self, record: Mapping[str, Any]) -> None:
+    def keep(self, record: Metrics) -> None:
         step = self._trainer.step
         settings = self._trainer.settings
         self._folder.add_metrics(record)
@@ -127,7 +128,7 @@ class _Writer:
         if step % settings.checkpoint_every == 0:
             self.save()
 
-    def show(self, record: Mapping[str, Any]) -> None:
+    def show(self, record: Metrics) -> None:
         step = self._trainer.step
         settings = self._trainer.settings
         for key, value in record.items() if self._board else ():

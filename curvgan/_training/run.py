@@ -13,6 +13,7 @@ from torch import Tensor
 from curvgan._backends import BackendChoice
 from curvgan._errors import CurvganError, UsageError
 from curvgan._game.game import Game
+from curvgan._metrics import Metrics
 from curvgan._ranks import Ranks
 from curvgan._scores.features import FeatureChoice
 from curvgan._scores.reference import Scores
@@ -90,7 +91,7 @@ class Run(TableReport):
         return self._present().state
 
     @property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Metrics]:
         """A record for each step up to this one. ``to_csv`` has the same."""
         return RunFolder(self.path).current().read_metrics(self.step)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from curvgan._backends import resolve
 from curvgan._errors import CurvganError, NotFiniteError, warn
+from curvgan._metrics import Metrics
 from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.average import Average
 from curvgan._training.live import Live
@@ -23,6 +24,7 @@ from curvgan._training.setup import BatchStream, Setup, seed_everything
 from curvgan._training.user_files import code_of, file_of, live_code_of
 from curvgan._training.weights import load_plain, load_weights, weights_of
 from curvgan.measure import timed
+from curvgan.optim import StepInfo
 
 MAX_SKIPS = 10
 
@@ -55,28 +57,32 @@ class Trainer:
         self.seconds = 0.0
         self.data: str | None = None  # A digest of the files that it trains on.
 
-    def advance(self, *, counts_time: bool = True) -> dict[str, Any]:
+    def advance(self, *, counts_time: bool = True) -> Metrics:
         """Take one step, passing over batches that are not finite. Returns the step's line of metrics."""
         (info, skipped), ms = timed(self._first_finite_step, self._device)
         self.step += 1
-        self.seconds = self.seconds + counts_time * ms / 1e3
+        self.seconds += counts_time * ms / 1e3
         self._position = self.stream.position
         self._average.update(self.step)
         self._kept_values = self._kept.stored()
         self._steps_taken += 1
         aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
-        return {
-            "step": self.step,
-            "losses": {player: float(loss) for player, loss in info.losses.items()},
-            **{
-                key: getattr(info, key) for key in ("gradient_norms", "products", "iterations", "residual", "converged")
-            },
-            "skipped_batches": skipped,
-            "time": self.seconds,
-            **({"aux": aux} if aux else {}),
-        }
+        metrics = Metrics(
+            step=self.step,
+            losses={player: float(loss) for player, loss in info.losses.items()},
+            gradient_norms=info.gradient_norms,
+            products=info.products,
+            iterations=info.iterations,
+            residual=info.residual,
+            converged=info.converged,
+            skipped_batches=skipped,
+            time=self.seconds,
+        )
+        if aux:
+            metrics["aux"] = aux
+        return metrics
 
-    def _first_finite_step(self) -> tuple[Any, int]:
+    def _first_finite_step(self) -> tuple[StepInfo, int]:
         for skipped in range(MAX_SKIPS):
             batch = self.stream()
             before = self._kept.stored()

@@ -20,8 +20,10 @@ from curvgan._rules.speculation import is_speculating
 from curvgan._torch_internals.modes import in_trace
 from curvgan._torch_internals.operators import batch_norm_with_statistics
 from curvgan._torch_internals.transforms import in_transform, is_batched
+from curvgan._types import Gradients
 
-Gradients = tuple[Tensor | None, ...]
+# The running mean, the running variance and the momentum. The first two are None if the layer keeps no statistics.
+Running = tuple[Any, Any, float]
 
 
 def batch_norm(
