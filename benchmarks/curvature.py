@@ -50,7 +50,7 @@ def critic_loss(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 class Problem(NamedTuple):
-    network: Callable[[int], nn.Module]  # from the width
+    network: Callable[[int], nn.Module]  # This builds the network from its width.
     criterion: Callable[[Tensor, Tensor], Tensor]
 
 
@@ -74,7 +74,7 @@ def rows_for(problem: Problem, settings: Any) -> dict[str, Record]:
     torch.manual_seed(0)
     network = problem.network(settings.width).to(device)
     images, labels = (t.to(device) for t in curvgan.data.fashion_mnist(settings.batch_size, size=32, channels=3))
-    for _ in range(30):  # for the running statistics, since PyHessian works in eval mode
+    for _ in range(30):  # These calls fill the running statistics, since PyHessian works in eval mode.
         network(images)
     network.eval()
     twin = copy.deepcopy(network)
@@ -86,7 +86,7 @@ def rows_for(problem: Problem, settings: Any) -> dict[str, Record]:
             twin, problem.criterion, (images, labels), cuda=device.type == "cuda"
         )
         if task == "trace":
-            peer.trace(maxIter=products, tol=-np.inf)  # which never stops early
+            peer.trace(maxIter=products, tol=-np.inf)  # With this tolerance it never stops early.
             return
         with mock.patch.object(torch, "eig", _eig, create=True):
             largest[PEER] = float(np.max(peer.density(iter=products, n_v=1)[0]))

@@ -20,7 +20,7 @@ from curvgan.measure import interleaved, peak_bytes, timed
 
 RTOL = 1e-2
 WARM_UP = 3
-WHOLE = "compile"  # stands for optimizer.compile() among the backends
+WHOLE = "compile"  # Among the backends, this name stands for optimizer.compile().
 # The rate and the relative residual of a short solve, and of a long one.
 SOLVES = (1e-5, RTOL), (2e-4, 1e-5)
 Pair = tuple[nn.Module, nn.Module]
@@ -106,7 +106,7 @@ def multiples_of_adam(pair: Pair, batch: Batch, settings: argparse.Namespace) ->
         products[name].append(optimizers[name].step(*batch).products)
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # solves are cut off at ten iterations
+        warnings.simplefilter("ignore", curvgan.CurvganWarning)  # The solves are cut off at ten iterations.
         ms = interleaved({name: partial(step, name) for name in optimizers}, settings.device, rounds=settings.rounds)
     return [
         {

@@ -16,7 +16,7 @@ Work = Callable[[], Any]
 class Problem(NamedTuple):
     """The Hessian of the loss on fakes, between two players or, for ``None``, all."""
 
-    networks: nn.Sequential  # with the children G and D
+    networks: nn.Sequential  # Its children are G and D.
     noise: Tensor
     row: str | None
     column: str | None

@@ -22,7 +22,8 @@ from curvgan.measure import interleaved, peak_bytes, relative_error, timed
 Contestant = Callable[[], Work]
 STOCK = "stock, by hand"
 FLOOR = "floor"
-_UNCOUNTED = ("func", "torch.func", "curvlinops", "compiled", "stock, CUDA graph")  # hidden from the FLOP counter
+# The FLOP counter cannot see into these.
+_UNCOUNTED = ("func", "torch.func", "curvlinops", "compiled", "stock, CUDA graph")
 
 
 def ours(problem: Problem, backend: str) -> Work:

@@ -16,7 +16,8 @@ import curvgan
 from benchmarks.harness import Record, parser, publish
 from curvgan.measure import timed
 
-WIDE = "2048 linear"  # as many features as Inception gives, at next to no cost, so that the scores' own cost shows
+# This has as many features as Inception but costs almost nothing, so it shows the scores' own cost.
+WIDE = "2048 linear"
 _BYTES_IN_RUSAGE = 1 if sys.platform == "darwin" else 1024
 
 

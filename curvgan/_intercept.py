@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -12,7 +12,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from curvgan._torch_internals.modes import dispatch_mode, without_function_modes
-from curvgan._types import Args, Kwargs
+from curvgan._torch_internals.operators import AtenOperator
+from curvgan._types import Args, Kwargs, TorchFunction
 
 # A handler takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
 Handler = Callable[[Any, Args, Kwargs], Any]
@@ -20,7 +21,7 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 _EXTRA_HOOK_CALL = r"Using `torch.compile\(module\)` when there are global hooks"
 
 
-def plainly(func: Any, args: Any, kwargs: Any) -> Any:
+def plainly(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     return func(*args, **kwargs)
 
 
@@ -29,7 +30,9 @@ class OnEachCall(TorchFunctionMode):
         super().__init__()
         self.handler = handler
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return self.handler(func, args, kwargs or {})
 
 
@@ -39,21 +42,23 @@ class Welcoming(OnEachCall):
     ``game`` has what a game needs of their captures.
     """
 
-    def __init__(self, handler: Handler, game: Any = None) -> None:
+    def __init__(self, handler: Handler, game: object = None) -> None:
         super().__init__(handler)
         self.game = game
 
 
-def on_each_operator(handler: Handler) -> AbstractContextManager[Any]:
+def on_each_operator(handler: Handler) -> AbstractContextManager[object]:
     mode = _operator_mode()()
     mode.handler = handler
     return mode
 
 
 @cache
-def _operator_mode() -> Any:
+def _operator_mode() -> type:
     class OnEachOperator(dispatch_mode()):  # type: ignore[misc]
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self, op: AtenOperator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+        ) -> object:
             with without_function_modes():
                 return self.handler(op, args, kwargs or {})
 
@@ -77,6 +82,6 @@ class _InThisThread:
         self._hook = hook
         self.thread = threading.get_ident()
 
-    def __call__(self, *call: Any) -> None:
+    def __call__(self, *call: object) -> None:
         if threading.get_ident() == self.thread:
             self._hook(*call)

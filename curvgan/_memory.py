@@ -7,9 +7,9 @@ import ctypes
 import mmap
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -115,6 +115,6 @@ def with_huge_pages(tensor: Tensor) -> Tensor:
 
 
 @cache
-def _advise() -> Any:
+def _advise() -> Callable[[int, int, int], int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return signature(("madvise", ctypes.CDLL(None)))

@@ -74,7 +74,7 @@ def is_drawable(samples: object) -> bool:
     return (len(shape) == 2 and shape[1] == 2) or len(shape) == 3 or (len(shape) == 4 and shape[1] <= 4)
 
 
-def _as_array(samples: Any) -> np.ndarray:
+def _as_array(samples: Tensor) -> np.ndarray:
     if not is_drawable(samples):
         raise CurvganError(
             "Setup's sample must return a tensor of images (count, 1 to 4, height, width) or points (count, 2)."
@@ -91,7 +91,7 @@ def tiles_of(images: Tensor) -> list[Image.Image]:
     return [Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)) for image in pixels]
 
 
-def picture_of(samples: Any) -> Image.Image:
+def picture_of(samples: Tensor) -> Image.Image:
     """Draw samples as one picture.
 
     Args:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from curvgan._files import write_atomically
 
@@ -119,7 +119,7 @@ def as_text(blocks: Iterable[Block], width: int | None = None) -> str:
     return "\n".join(line.rstrip() for line in capture.get().strip("\n").splitlines())
 
 
-def _as_rich(table: Table) -> Any:
+def _as_rich(table: Table) -> object:
     import rich.box
     import rich.table
 

@@ -6,7 +6,6 @@ a loss for each player.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -156,7 +155,7 @@ class Wager:
         return (bets.flatten() * residuals.flatten()).mean()
 
 
-def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: Any, **keywords: Any) -> Tensor:
+def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: object, **keywords: object) -> Tensor:
     """The R1 penalty: half the mean squared norm of D's gradient at real samples (Mescheder et al. 2018).
 
     Args:
@@ -174,7 +173,9 @@ def r1_penalty(D: Callable[..., Tensor], real: Tensor, *labels: Any, **keywords:
     return _input_gradients(lambda x: D(x, *labels, **keywords), real).square().sum(1).mean() / 2
 
 
-def wgan_gp_penalty(D: Callable[..., Tensor], real: Tensor, fake: Tensor, *labels: Any, **keywords: Any) -> Tensor:
+def wgan_gp_penalty(
+    D: Callable[..., Tensor], real: Tensor, fake: Tensor, *labels: object, **keywords: object
+) -> Tensor:
     """The mean of ``(|gradient of D| - 1)^2`` at random points between real and fake samples (Gulrajani et al. 2017).
 
     Args:

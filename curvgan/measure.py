@@ -35,7 +35,9 @@ def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, flo
     Examples:
         >>> fake, ms = curvgan.measure.timed(lambda: G(z), z.device)
     """
-    synchronize: Any = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
+    synchronize: Callable[[torch.device], None] = (
+        torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
+    )
     synchronize(device)
     start = time.perf_counter()
     result = work()

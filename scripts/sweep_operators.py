@@ -42,7 +42,7 @@ def game_of(op: Any, sample: Any, form: str) -> curvgan.Game:
         torch.manual_seed(0)
         inputs = dict(zip(map(id, moved), points, strict=True))
         first, args, kwargs = tree_map_only(Tensor, lambda t: inputs.get(id(t), t.detach().clone()), arguments)
-        call = op.gradcheck_wrapper  # keeps symmetric and triangular inputs so
+        call = op.gradcheck_wrapper  # This wrapper keeps symmetric and triangular inputs in that form.
         results = sample.output_process_fn_grad(call(op.op, first, *args, **kwargs))
         real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors_in(results)]
         return torch.stack(
@@ -89,7 +89,7 @@ def faults(op: Any, sample: Any, form: str, backends: list[str], tried: Counter[
             yield "the gradient is wrong"
         expected = difference(lambda: game.linearize().grad("a"), game.parameters("b"), vector)
     except (RuntimeError, curvgan.CurvganError):
-        return  # no first derivative
+        return  # The operator has no first derivative.
     if expected is None:
         return
     tried[op.full_name] += 1

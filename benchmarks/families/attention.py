@@ -51,7 +51,7 @@ class Encoder(nn.Module):
         self.blocks = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.MATH):  # the hand-written step has no second derivative without this
+        with sdpa_kernel(SDPBackend.MATH):  # The hand-written step has no second derivative without this.
             return self.blocks(x.flatten(2).mT + self.positions).mT.reshape(x.shape)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -109,7 +109,7 @@ class _OneGraph(Fusing):
             evaluation.reach = self._wiring.reach
             evaluation.dtypes = set(whole.execution.compiled.contract.dtypes)
 
-    def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
+    def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[object]:
         execution = self._execution
         wiring = self._wiring
         key = work.key, wiring.key

@@ -156,7 +156,8 @@ class Differences:
 
 def _search(estimate: Callable[[float], _Estimate], step: float, target: float) -> _Estimate:
     """Take the first step size whose error looks small, or else search for where neighbouring sizes agree best."""
-    best = previous = estimate(step)
+    previous = estimate(step)
+    best = previous
     # If the rounding error is not finite, neither is the gradient, and no step size will help.
     if best.is_within(target) or not math.isfinite(best.rounding):
         return best

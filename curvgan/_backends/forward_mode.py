@@ -19,6 +19,7 @@ from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
 from curvgan._torch_internals.transforms import jvp
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args, Kwargs
 
 _WRONG_FORWARD_FORMULA = frozenset({"triangular_solve"})
 
@@ -36,11 +37,11 @@ def is_discrete(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def operands(args: Any, kwargs: Any) -> list[Tensor]:
+def operands(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return [tensor for tensor in tensors_in((args, kwargs)) if not is_discrete(tensor)]
 
 
-def on_operands(operation: Operation, call: Any, executor: Executor) -> Callable[..., list[Tensor]]:
+def on_operands(operation: Operation, call: object, executor: Executor) -> Callable[..., list[Tensor]]:
     """Return the operation as a pure function of its floating-point ``operands``."""
 
     def function(*tensors: Tensor) -> list[Tensor]:
@@ -51,7 +52,7 @@ def on_operands(operation: Operation, call: Any, executor: Executor) -> Callable
     return function
 
 
-def execute_with_tangents(operation: Operation, args: Any, kwargs: Any) -> Any:
+def execute_with_tangents(operation: Operation, args: Any, kwargs: dict[str, object]) -> object:
     """Execute an operation under ``torch.func.jvp``."""
     if family(operation.op) not in _WRONG_FORWARD_FORMULA:
         try:
@@ -77,7 +78,7 @@ class _ByReverse(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(operation: Operation, call: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(operation: Operation, call: object, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(result.clone() for result in on_operands(operation, call, execute)(*tensors))
 
     @staticmethod

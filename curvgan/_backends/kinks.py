@@ -13,6 +13,7 @@ from curvgan._backends.forward_mode import execute_with_tangents, is_discrete, o
 from curvgan._evaluation.program import Operation, execute, family
 from curvgan._torch_internals.transforms import jvp
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs
 
 _KINKED = frozenset(
     """
@@ -38,7 +39,7 @@ class FrozenKinks:
         self._operands: dict[Operation, list[Tensor]] = {}
         self._discrete: dict[Operation, list[Tensor]] = {}
 
-    def observe(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+    def observe(self, operation: Operation, args: Any, kwargs: dict[str, object]) -> object:
         if family(operation.op) in _GATES:
             self._operands[operation] = [args[1].clone()]
         elif family(operation.op).removesuffix("_backward") in _KINKED:
@@ -53,7 +54,7 @@ class FrozenKinks:
         for tensors in self._operands.values():
             tensors[:] = [tensor.to(torch.promote_types(tensor.dtype, dtype)) for tensor in tensors]
 
-    def replay(self, operation: Operation, args: Any, kwargs: Any) -> Any:
+    def replay(self, operation: Operation, args: Any, kwargs: dict[str, object]) -> object:
         if family(operation.op) in _GATES:
             result = execute(operation, (args[0], *self._operands[operation], *args[2:]), kwargs)
         elif self._operands.get(operation):
@@ -66,7 +67,7 @@ class FrozenKinks:
         return result
 
 
-def _along_tangent(operation: Operation, args: Any, kwargs: Any, origin: list[Tensor]) -> Any:
+def _along_tangent(operation: Operation, args: Args, kwargs: Kwargs, origin: list[Tensor]) -> object:
     def function(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         results = on_operands(operation, (args, kwargs), execute_with_tangents)(*tensors)
         return [tensor for tensor in results if not is_discrete(tensor)], results

@@ -34,7 +34,7 @@ class Work(Protocol):
     def portable(self) -> "Work":
         """Return a copy that holds no tensor, so that it can be kept with compiled code."""
 
-    def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[Any]: ...
+    def __call__(self, derivatives: Derivatives, tensors: Sequence[Tensor]) -> list[object]: ...
 
 
 class Fusing(ABC):

@@ -46,7 +46,7 @@ class Wiring:
         self.gradients = [(loss, own) for loss, own in zip(losses, sources, strict=True) if loss is not None and own]
         self.saved = {number for own in histories if own is not None for number in own.saved}.difference(losses)
 
-    def run(self, work: Work, replay: Replay, tensors: Sequence[Tensor]) -> list[Any]:
+    def run(self, work: Work, replay: Replay, tensors: Sequence[Tensor]) -> list[object]:
         return work(_Wired(replay, self), tensors)
 
 

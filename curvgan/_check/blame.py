@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,17 +15,19 @@ from curvgan._game.game import Game
 from curvgan._game.point import Point
 from curvgan._intercept import on_each_module, on_each_operator
 from curvgan._profiler.attribution import Attribution, Clock
+from curvgan._torch_internals.operators import AtenOperator
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args, Kwargs
 
 
-def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:
+def first_non_finite(game: Game, batch: Sequence[object]) -> str | None:
     """Name the first operator that makes infinity or NaN in the loss, the gradient or a product."""
     layout = game.members.layout()
     attribution = Attribution(game.members.module_names(), Clock(layout.device))
     loss = partial(attribution.forward, partial(game.loss, *batch), [])
     first: dict[bool, str] = {}  # The key is True for the first NaN, and False for the first infinity.
 
-    def watch(op: Any, args: Any, kwargs: Any) -> Any:
+    def watch(op: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         result = op(*args, **kwargs)
         deliberate = any(word in family(op) for word in ("empty", "fill", "full", "where", "scalar_tensor"))
         for t in () if deliberate or op.is_view or True in first else tensors_in(result):
@@ -39,12 +40,12 @@ def first_non_finite(game: Game, batch: Sequence[Any]) -> str | None:
     return first.get(False) or first.get(True)
 
 
-def faulty_functions(game: Game, batch: Sequence[Any], is_sound: Callable[[Game], bool]) -> list[str]:
+def faulty_functions(game: Game, batch: Sequence[object], is_sound: Callable[[Game], bool]) -> list[str]:
     """Name the custom Functions in the loss, except those whose layer passes the check when it is taken alone."""
     names = game.members.module_names()
-    calls: dict[str | None, tuple[nn.Module, Any]] = {}
+    calls: dict[str | None, tuple[nn.Module, tuple[object, ...]]] = {}
 
-    def remember(module: nn.Module, args: Any) -> None:
+    def remember(module: nn.Module, args: Args) -> None:
         calls[names.get(id(module))] = module, tree_map_only(Tensor, lambda t: t.detach().clone(), args)
 
     with game.preserved(), on_each_module(remember), Point(game, partial(game.loss, *batch), "fast") as point:
@@ -60,7 +61,7 @@ def faulty_functions(game: Game, batch: Sequence[Any], is_sound: Callable[[Game]
     return [describe(name, layer) for name, layer in suspects if layer not in cleared]
 
 
-def _alone(module: nn.Module, args: Sequence[Any]) -> Game:
+def _alone(module: nn.Module, args: Args) -> Game:
     """Build a game of one layer, whose two players each displace its inputs. The second also owns its parameters."""
     moved = [position for position, arg in enumerate(args) if isinstance(arg, Tensor) and arg.is_floating_point()]
     first, second = (

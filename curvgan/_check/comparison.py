@@ -35,7 +35,7 @@ class _Slope(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, game: Game, loss: Callable[[], Any], way: type[Recorded | Rerun]) -> None:
+    def __init__(self, game: Game, loss: Callable[[], object], way: type[Recorded | Rerun]) -> None:
         self._game = game
         self._loss = loss
         self._way = way
@@ -77,7 +77,7 @@ class Comparison:
         loss, gradient = self._plain[player]
         ours = self._ours[player]
         if not loss.isfinite() or Kind.SATURATED in cured:
-            cause = cured.get(Kind.SATURATED) or cured.get(Kind.ZERO_ROOT) or "an operator that curvgan cures"
+            cause = cured.get(Kind.SATURATED) or cured.get(Kind.ZERO_ROOT) or "an operator that PyTorch gets wrong"
             self.notes.append(
                 f"A plain call loses part of the loss at {cause}, so the references use curvgan's corrected operators "
                 "there."

@@ -1,7 +1,6 @@
 """Finds terms whose value depends on a player that their graph does not reach, as after ``fake.data``."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from curvgan._rules.routing import uncompiled
 from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 
 # These functions take only a shape or a dtype from the tensors after their first.
 _SHAPED_AS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
@@ -28,7 +28,7 @@ class _Flow:
         self._reach: dict[Node, set[str]] = {}
         self.cuts: list[tuple[Node, str]] = []
 
-    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if in_transform() or name.endswith("_like") or name.startswith("new"):
@@ -46,7 +46,7 @@ class _Flow:
         if tensor.grad_fn is not None and tensor.grad_fn not in self._reach:
             pending = [tensor.grad_fn]
             while pending:
-                node: Any = pending[-1]
+                node: Node = pending[-1]
                 children = [child for child, _ in node.next_functions if child is not None]
                 if unknown := [child for child in children if child not in self._reach]:
                     pending += unknown
@@ -56,7 +56,7 @@ class _Flow:
         return set() if tensor.grad_fn is None else self._reach[tensor.grad_fn]
 
 
-def cut_terms(game: Game, loss: Callable[[], Any]) -> Iterator[str]:
+def cut_terms(game: Game, loss: Callable[[], object]) -> Iterator[str]:
     flow = _Flow(game)
     layers = LayerTracker(game.members.module_names())
     with game.preserved(), torch.enable_grad(), uncompiled(), layers.tracking(lambda _: None), OnEachCall(flow):

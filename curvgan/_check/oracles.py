@@ -20,6 +20,7 @@ from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules, uncompiled
 from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args, Kwargs, Result, TorchFunction
 
 
 class Values(NamedTuple):
@@ -29,7 +30,7 @@ class Values(NamedTuple):
     gradient: Tensor | None
 
 
-def plain_call(game: Game, loss: Callable[[], Any]) -> dict[str, Values]:
+def plain_call(game: Game, loss: Callable[[], object]) -> dict[str, Values]:
     """Return what the user's own code and ``autograd.grad`` give, with none of our rules."""
     layout = game.members.layout()
     results = {}
@@ -93,7 +94,7 @@ class Rerun:
     def loss_at(self, loss: int, displacement: Pieces) -> float:
         return self._at(lambda _, evaluation: float(evaluation.losses[loss].detach()), displacement)
 
-    def _at(self, read: Callable[[Eager, Evaluation], Any], displacement: Pieces) -> Any:
+    def _at(self, read: Callable[[Eager, Evaluation], Result], displacement: Pieces) -> Result:
         moved = [self._evaluation.parameters[index] for index in displacement]
         again = self._evaluation.again()
         self._randomness.restore()
@@ -107,19 +108,19 @@ def oracle(way: type[Recorded | Rerun], rules: Rules) -> Backend:
     return Backend("float64 finite differences" if way is Recorded else whole, rules, way)
 
 
-def promoted(loss: Callable[..., Any]) -> Callable[..., Any]:
-    def wide(*batch: Any) -> Any:
+def promoted(loss: Callable[..., object]) -> Callable[..., object]:
+    def wide(*batch: object) -> object:
         with OnEachCall(_promoting):
             return loss(*_widened(batch))
 
     return wide
 
 
-def _widened(tree: Any) -> Any:
+def _widened(tree: object) -> Any:
     return tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, tree)
 
 
-def _promoting(func: Any, args: Any, kwargs: Any) -> Any:
+def _promoting(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     """Cast to float64 whatever meets a float64 tensor. That also reaches the data that a loss has closed over."""
     in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
     if any(t.dtype == torch.float64 for t in tensors_in((args, kwargs))) and func is not torch.autograd.grad:

@@ -27,7 +27,7 @@ from curvgan._switches.precision import FULL_PRECISION
 _UNFIT = "wrong", "not finite"
 
 
-def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = None) -> CheckReport:
+def check(game: Game, *batch: object, backends: Sequence[BackendChoice] | None = None) -> CheckReport:
     """Test the backends on your game, against a plain call of the loss and against float64 finite differences.
 
     Weights, buffers, ``.grad`` and the random state stay as they are.
@@ -50,7 +50,7 @@ def check(game: Game, *batch: Any, backends: Sequence[BackendChoice] | None = No
 
 @interruptible
 def run_check(
-    game: Game, batch: Sequence[Any], backends: Sequence[BackendChoice] | None, tell: Reporter
+    game: Game, batch: Sequence[object], backends: Sequence[BackendChoice] | None, tell: Reporter
 ) -> CheckReport:
     named = [resolve(choice) for choice in ([backends] if isinstance(backends, BackendChoice) else backends or ())]
     chosen = {backend.name: backend for backend in named or map(resolve, (*EAGER_BACKENDS, game.backend))}
@@ -73,12 +73,12 @@ def run_check(
     return report
 
 
-def _rewinding(game: Game, batch: Sequence[Any]) -> Any:
+def _rewinding(game: Game, batch: Sequence[object]) -> object:
     with Snapshot() as generators, OnEachCall(partial(generators.watch, plainly)):
         return game.loss(*batch)
 
 
-def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: CheckReport, tell: Reporter) -> None:
+def _compare(game: Game, batch: Sequence[object], backends: Sequence[Any], report: CheckReport, tell: Reporter) -> None:
     tell("the references", 0)
     require_float64(game.members.device())
     with Snapshot() as widths:
@@ -97,7 +97,7 @@ def _compare(game: Game, batch: Sequence[Any], backends: Sequence[Any], report: 
             comparison.try_backend(backend)
 
 
-def _judge(game: Game, batch: Sequence[Any], report: CheckReport, named: set[str] | None) -> None:
+def _judge(game: Game, batch: Sequence[object], report: CheckReport, named: set[str] | None) -> None:
     """Add the problems to the report. Only the named backends, or else ``auto`` and the game's own, can fail a game."""
     problems = report.problems
     decisive = named or {AUTO, resolve(game.backend).name}
@@ -126,7 +126,7 @@ def _judge(game: Game, batch: Sequence[Any], report: CheckReport, named: set[str
             report.notes.append(f"Do not use {backend} on this game: its results are wrong or not finite.")
 
 
-def _why_wrong(game: Game, batch: Sequence[Any], wrong: Sequence[Trial]) -> str:
+def _why_wrong(game: Game, batch: Sequence[object], wrong: Sequence[Trial]) -> str:
     suspects = blame.faulty_functions(game, batch, partial(_is_sound, backend=wrong[0].backend))
     cause = (
         f"Look at {', '.join(suspects)}: a custom backward must be the true derivative, written in differentiable "
@@ -147,6 +147,6 @@ def _is_sound(game: Game, backend: str) -> bool:
     return all(trial.status == "ok" for block in report.blocks for trial in block.backends)
 
 
-def _where_not_finite(game: Game, batch: Sequence[Any]) -> str:
+def _where_not_finite(game: Game, batch: Sequence[object]) -> str:
     place = blame.first_non_finite(game, batch)
     return "" if place is None else f" It starts at {place}."

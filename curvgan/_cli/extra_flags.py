@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import field, make_dataclass
-from typing import Any
 
 import tyro
 
@@ -15,7 +14,9 @@ def typed_names(words: Sequence[str]) -> frozenset[str]:
     return frozenset(names | {name.removeprefix("no_") for name in names})
 
 
-def parse(words: Sequence[str], declared: Sequence[inspect.Parameter], known: Mapping[str, Any]) -> dict[str, Any]:
+def parse(
+    words: Sequence[str], declared: Sequence[inspect.Parameter], known: Mapping[str, object]
+) -> dict[str, object]:
     """Return the value of each parameter that a flag can set: from ``words``, else ``known``, else its default."""
     fields = []
     for parameter in {parameter.name: with_paths_as_text(parameter) for parameter in declared}.values():

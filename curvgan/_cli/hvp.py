@@ -14,7 +14,7 @@ _HEADERS = (
     "backend",
     "set-up\nms",
     "product\nms",
-    "speed-up\non stock",
+    "speed-up on\nautograd",
     "gradient\npasses",
     "peak\nMiB",
     "relative\nerror",
@@ -44,7 +44,7 @@ class Hvp(TableOptions):
             )
         header = self.header(game)
         footer = (
-            "Stock means the autograd backend: PyTorch's double backward, with its known faults corrected. Errors "
+            "The autograd backend is PyTorch's double backward, with its known faults corrected. Errors "
             "are against a float64 reference."
         )
         print(as_text([heading(header), *(part for block in blocks for part in _describe(block)), footer]))

@@ -19,6 +19,7 @@ from curvgan._training.loading import open_run
 from curvgan._training.run import Run
 from curvgan._training.setup import BatchStream, seed_everything
 from curvgan._training.usage import blamed_on_flags, require_count, require_writable
+from curvgan._types import Batch
 from curvgan.data._sample import SAMPLE_SIZE
 from curvgan.measure import environment
 
@@ -47,11 +48,11 @@ class GameOptions:
     """Show a failure's whole traceback."""
     unknown: tyro.conf.Suppress[Sequence[str]] = ()  # These are the flags that the model's function may declare.
 
-    def build(self) -> tuple[Game, tuple[Any, ...]]:
+    def build(self) -> tuple[Game, Batch]:
         game, draw = self.open()
         return game, draw()
 
-    def open(self) -> tuple[Game, Callable[[], tuple[Any, ...]]]:
+    def open(self) -> tuple[Game, Callable[[], Batch]]:
         """Return the game, and a function that draws its batches."""
         on_images = self.checkpoint is None and self.model in MODELS and self.model != "mlp"
         if on_images and (self.batch_size or 0) > SAMPLE_SIZE:
@@ -89,7 +90,7 @@ class GameOptions:
         self._batch_size_used = batch_size or run.settings.batch_size
         return run
 
-    def header(self, game: Game) -> dict[str, Any]:
+    def header(self, game: Game) -> dict[str, object]:
         """Describe what was run. That is read from the game itself, since a user's function may ignore the flags."""
         parameter = game.parameters()[0]
         return {
@@ -108,6 +109,6 @@ class TableOptions(GameOptions):
     csv: Path | None = None
     """Also write the table to this file."""
 
-    def open(self) -> tuple[Game, Callable[[], tuple[Any, ...]]]:
+    def open(self) -> tuple[Game, Callable[[], Batch]]:
         require_writable("--csv", self.csv)
         return super().open()

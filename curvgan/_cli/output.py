@@ -29,7 +29,7 @@ def heading(header: Mapping[str, Any]) -> str:
     return f"{header['model']}{batch}, {header['dtype']}, on {machine['hardware']}{threads}, torch {machine['torch']}"
 
 
-def write_json(path: Path | None, content: Mapping[str, Any]) -> None:
+def write_json(path: Path | None, content: Mapping[str, object]) -> None:
     if path is not None:
         with writing(path):
             path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -54,7 +54,7 @@ class Spectrum(TableOptions):
         with blamed_on_flags():
             require_tolerance(self.gradient_tol)
             _survey.require_probes(self.probes)
-        options: dict[str, Any] = {"k": self.k, "which": self.which, "rtol": self.rtol, "probes": self.probes}
+        options: dict[str, object] = {"k": self.k, "which": self.which, "rtol": self.rtol, "probes": self.probes}
         header, result = self._over_training(options) if self.history else self._at_one_point(options)
         print(heading(header), result.text(width=None), sep="\n\n")
         write_json(self.json, {**header, **result.to_dict()})
@@ -64,13 +64,13 @@ class Spectrum(TableOptions):
         print(f"\nSaved {self.plot}")
         return 0
 
-    def _at_one_point(self, options: dict[str, Any]) -> tuple[dict[str, Any], _survey.Spectrum]:
+    def _at_one_point(self, options: dict[str, Any]) -> tuple[dict[str, object], _survey.Spectrum]:
         game, draw = self.open()
         with progress() as report, points_at(game, drawn(draw, self.batches), self.backend, self.seed) as points:
             report("eigenvalues", 0)
             return self.header(game), analysis.spectrum(points, gradient_tol=self.gradient_tol, **options)
 
-    def _over_training(self, options: dict[str, Any]) -> tuple[dict[str, Any], _survey.SpectrumHistory]:
+    def _over_training(self, options: dict[str, object]) -> tuple[dict[str, object], _survey.SpectrumHistory]:
         if self.checkpoint is None or self.step is not None:
             raise UsageError("--history follows a whole run. Give --checkpoint RUN, and no --step.")
         require_count("batch_size", self.batch_size)

@@ -23,7 +23,7 @@ def compare(
     model: Model | None = None,
     methods: Sequence[MethodChoice] | Mapping[str, MethodChoice] = ("adam", "acgd"),
     *,
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: Mapping[str, Iterable[object]] | None = None,
     rates: Iterable[float] = (),
     seeds: int | Iterable[int] = 3,
     seconds: float | None = None,
@@ -37,7 +37,7 @@ def compare(
     redo: bool = False,
     out: str | Path | None = None,
     quiet: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> "Comparison":
     """Train several methods over a grid of options and seeds, at equal cost, and compare their scores.
 

@@ -127,8 +127,8 @@ def sensitivity(summary: Summary) -> Plot | None:
     return plot
 
 
-def _best_by_value(summary: Summary, method: str, name: str) -> dict[Any, Cell]:
-    found: dict[Any, Cell] = {}
+def _best_by_value(summary: Summary, method: str, name: str) -> dict[object, Cell]:
+    found: dict[object, Cell] = {}
     for cell in (cell for cell in summary["table"] if cell["method"] == method):
         if name in (values := {"lr": cell["lr"], **cell["options"]}):
             value = values[name] if type(values[name]) in (int, float) else as_words(values[name])

@@ -44,16 +44,16 @@ class Method(NamedTuple):
     optimizer: str
     asked: Asked
     own_names: frozenset[str]
-    grid: Mapping[str, Iterable[Any]] = {}
+    grid: Mapping[str, Iterable[object]] = {}
 
-    def asked_at(self, place: Mapping[str, Any]) -> Asked:
+    def asked_at(self, place: Mapping[str, object]) -> Asked:
         return self.asked.having({"optimizer": self.optimizer, **place})
 
-    def words_at(self, place: Mapping[str, Any]) -> str:
+    def words_at(self, place: Mapping[str, object]) -> str:
         return self.words + as_flags(place)
 
 
-def as_flags(options: Mapping[str, Any]) -> str:
+def as_flags(options: Mapping[str, object]) -> str:
     return "".join(f" {flag(name)} {as_words(value)}" for name, value in sorted(options.items()))
 
 
@@ -61,7 +61,7 @@ def as_words(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
-def axes_of(methods: Sequence[Method], grid: Mapping[str, Iterable[Any]]) -> list[Axes]:
+def axes_of(methods: Sequence[Method], grid: Mapping[str, Iterable[object]]) -> list[Axes]:
     """Return, for each method, the grid's values of those options that it has."""
     shared = _checked(grid)
     found = []
@@ -94,13 +94,13 @@ def places_in(axes: Axes) -> Iterator[Place]:
     return (dict(zip(others, values, strict=True)) for values in itertools.product(*others.values()))
 
 
-def _checked(grid: Mapping[str, Iterable[Any]]) -> Axes:
+def _checked(grid: Mapping[str, Iterable[object]]) -> Axes:
     """Return the grid's values in the form in which settings hold them, without repeats."""
     axes: Axes = {}
     for name, values in grid.items():
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise UsageError(f"--grid has {name!r}: {values!r}. Give a list of values, or leave it out of the grid.")
-        by_words: dict[str, Any] = {}
+        by_words: dict[str, object] = {}
         for count, value in enumerate(values):
             if count == MAX_RUNS:
                 raise UsageError(f"--grid has more values of {name!r} than the limit of {MAX_RUNS:,} runs. Give fewer.")

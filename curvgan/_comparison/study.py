@@ -52,7 +52,7 @@ class Study:
     """One call of ``curvgan.compare``, whose arguments are the fields."""
 
     methods: Sequence[Method]
-    grid: Mapping[str, Iterable[Any]]
+    grid: Mapping[str, Iterable[object]]
     rates: Iterable[float]
     seeds: int | Iterable[int]
     seconds: float | None
@@ -163,7 +163,7 @@ class Study:
         path = self.out / folder / f"lr{rate!r}-seed{seed}"
         return Trial(words, settings, rules, path, vetted.origin, vetted.method.name, vetted.place)
 
-    def _whole_grid(self) -> Mapping[str, Iterable[Any]]:
+    def _whole_grid(self) -> Mapping[str, Iterable[object]]:
         if not isinstance(self.grid, Mapping):
             raise UsageError("--grid must be a dict of lists, such as {'lr': [1e-3, 3e-3]}.")
         rates = list(islice(self.rates, MAX_RUNS + 1)) if isinstance(self.rates, Iterable) else [self.rates]

@@ -18,7 +18,7 @@ _CONVERGED = 1e-5
 _LEAST_GAIN = 1e-4
 
 
-def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, Any]], threshold: float | None) -> Summary:
+def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, object]], threshold: float | None) -> Summary:
     """Build the table.
 
     A run survives if it ends healthy and scores at most ``threshold``. Without a given threshold, it must also have

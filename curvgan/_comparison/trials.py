@@ -67,18 +67,18 @@ class Trial(NamedTuple):
     path: Path
     origin: Origin
     name: str
-    options: Mapping[str, Any]
+    options: Mapping[str, object]
 
     @property
     def file(self) -> Path:
         return self.path / "trial.json"
 
-    def plan(self) -> dict[str, Any]:
+    def plan(self) -> dict[str, object]:
         """Return what identifies this trial. Two trials with the same plan are the same trial."""
         plan = {"method": self.method, **dataclasses.asdict(self.settings), **self.rules._asdict()}
         return json.loads(json.dumps(plan))
 
-    def stored(self) -> dict[str, Any] | None:
+    def stored(self) -> dict[str, object] | None:
         if not self.file.exists():
             if RunFolder(self.path).own_files():
                 raise UsageError(f"{self.path} holds a run that is not of a comparison. Choose another --out.")
@@ -111,7 +111,7 @@ class Trial(NamedTuple):
         is_pretrained = self.rules.features not in BUILT_IN and self.rules.features in str(record["curve"][:1])
         return changes + [f"the way in which {self.rules.features} sees images"] * is_pretrained
 
-    def write(self, record: Mapping[str, Any]) -> None:
+    def write(self, record: Mapping[str, object]) -> None:
         """Store the record in the current format. The caller must have checked that ``changes_since`` is empty."""
         origin = self.origin.with_live_code(self.settings, self.rules.features)._asdict()
         text = json.dumps({**record, "format_version": FORMAT_VERSION, "plan": self.plan(), **origin}, indent=1)
@@ -139,7 +139,7 @@ def trainer_for(settings: Settings) -> Iterator[Trainer]:
         yield trainer
 
 
-def run_trial(trial: Trial) -> dict[str, Any]:
+def run_trial(trial: Trial) -> dict[str, object]:
     """Run a trial, going on from whatever is stored. One that has diverged is over, and one that raised is retried."""
     folder = RunFolder(trial.path)
     with folder.locked(), warnings.catch_warnings(record=True) as caught:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from curvgan._compiler.entry import CompiledFunction
 from curvgan._errors import CurvganError
 from curvgan._torch_internals.compilers import holds_subgraphs, leave_frame_to_python
 
 
-def backend(module: fx.GraphModule, _examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+def backend(module: fx.GraphModule, _examples: Sequence[Tensor], **settings: Any) -> Callable[..., Any]:
     """Each of Dynamo's graphs becomes a compiled function. ``options`` may hold ``generate`` and ``strict``."""
     options = {"generate": True, "strict": False} | settings.pop("options", {})
     if settings or len(options) > 2:

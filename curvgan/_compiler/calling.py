@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from curvgan._rules.saving import is_checkpointing
 from curvgan._switches.interrupts import interruptible
 from curvgan._torch_internals.engine import in_backward
 from curvgan._torch_internals.modes import function_modes, replace_function_modes
+from curvgan._types import Args, Kwargs, Result
 
 if TYPE_CHECKING:
     from curvgan._compiler.runtime.costs import Cost
@@ -41,7 +42,7 @@ class Compilation:
     def __init__(self, generate: bool, strict: bool) -> None:
         self.compiler = new_compiler(generate=generate, strict=strict, is_weighed=generate and not strict)
 
-    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         if torch.compiler.is_compiling() or _RUNS_PLAINLY.get():
             return function(*args, **kwargs)
         if is_switched_off():
@@ -61,7 +62,7 @@ class Compilation:
             return self._run_as_guest(modes, function, args, kwargs)
         return self._run_where_it_gains(function, args, kwargs)
 
-    def _run_where_it_gains(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _run_where_it_gains(self, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
         compiler = self.compiler
         cost = None
         # Timing may switch between compiled and plain calls. That is ruled out where a checkpoint must repeat a call in
@@ -83,9 +84,7 @@ class Compilation:
         return cost.weigh(self._run_alone, partial(cost.leave_out, function), args, kwargs, cost)
 
     @interruptible
-    def _run_alone(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cost: Cost | None
-    ) -> Any:
+    def _run_alone(self, function: Callable[..., Result], args: Args, kwargs: Kwargs, cost: Cost | None) -> Result:
         rules = _rules.added_line()
         with uncompiled(), self.compiler.invocation(rules, cost=cost).capturing():
             result = function(*args, **kwargs)
@@ -95,8 +94,8 @@ class Compilation:
 
     @interruptible
     def _run_as_guest(
-        self, modes: Sequence[Any], function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+        self, modes: Sequence[Any], function: Callable[..., Result], args: Args, kwargs: Kwargs
+    ) -> Result:
         """Run inside a game or ``fast_double_backward()``. Its handler then makes the calls that are not deferred."""
         *outer, host = modes
         try:
@@ -111,9 +110,7 @@ class Compilation:
         return function(*args, **kwargs)
 
 
-def _run_plainly(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, needs_cures: bool
-) -> Any:
+def _run_plainly(function: Callable[..., Result], args: Args, kwargs: Kwargs, *, needs_cures: bool) -> Result:
     try:
         _RUNS_PLAINLY.set(True)
         return _run_cured(function, args, kwargs) if needs_cures else function(*args, **kwargs)
@@ -122,6 +119,6 @@ def _run_plainly(
 
 
 @interruptible
-def _run_cured(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _run_cured(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
     with OnEachCall(_rules.cures_alone()):
         return function(*args, **kwargs)

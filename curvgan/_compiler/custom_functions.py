@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from torch.autograd import Function
 
@@ -24,7 +23,7 @@ class CustomFunction:
         # The cache of plans identifies a function by this name.
         self.__qualname__ = hashlib.sha256(repr(reading.facts).encode()).hexdigest()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.kind.apply(*args, **kwargs)
 
     def __hash__(self) -> int:

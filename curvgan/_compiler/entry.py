@@ -101,19 +101,19 @@ def compiler_of(compiled: object) -> Compiler:
 class CompiledFunction(Compilation):
     """What ``compile`` returns for a function. A deep copy or a pickle copies the function, and compiles for itself."""
 
-    def __init__(self, function: Callable[..., Any], generate: bool, strict: bool) -> None:
+    def __init__(self, function: Callable[..., object], generate: bool, strict: bool) -> None:
         super().__init__(generate, strict)
         update_wrapper(self, function, updated=())
         self._function = function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.run(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Bind to an instance, so that ``compile`` can decorate a method."""
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         """Pickle a decorated function by name, since it has taken over the name under which the plain one would be
         found.
         """

@@ -99,7 +99,7 @@ class Ref:
         return f"{'source ' if self.is_source else ''}%{self.number}"
 
 
-def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
+def map_arguments(function: Callable[[object], object], value: Any) -> Any:
     """Apply ``function`` to everything that nested arguments hold."""
     kind = type(value)
     if kind is tuple or kind is list:
@@ -139,8 +139,8 @@ class Draw(NamedTuple):
     number: int
     operator: Function
     like: TensorForm | None  # This is the form of the operator's first argument, if that is a tensor.
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
     def make(self) -> Tensor:
         if self.like is None:
@@ -168,8 +168,8 @@ class Call:
     """
 
     function: Function
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     modes: Modes
     operands: tuple[int, ...]
     inputs: Mapping[int, TensorForm]

@@ -1,7 +1,5 @@
 """Compiles a module in place."""
 
-from typing import Any
-
 from torch import nn
 
 from curvgan._compiler.calling import Compilation
@@ -18,10 +16,10 @@ class ModuleCall(Compilation):
     """
 
     @hidden_from_dynamo
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.run(plain_module_call(calling_module(self)), args, kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ModuleCall, (self.compiler.options.generate, self.compiler.options.strict)
 
 

@@ -46,16 +46,16 @@ class ImpureError(Exception):
 class Binding(NamedTuple):
     """A name as it was read. Its ``owner`` is a module's dict, a closure's cell, a module or a class."""
 
-    owner: Any
+    owner: object
     name: str
-    value: Any
+    value: object
 
     def read(self) -> Any:
         if type(self.owner) is dict:
             return self.owner.get(self.name, _ABSENT)
         return read_unnoticed(self.owner, self.name, _ABSENT)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         if type(self.owner) is dict:
             self.owner[self.name] = value
         else:
@@ -90,7 +90,7 @@ class Reading:
                 self.bindings.append(Binding(function, step, own))
                 self._read_function(own, may_store=step in _STEPS[:2])
 
-    def _read_function(self, function: Any, *, may_store: bool = False) -> None:
+    def _read_function(self, function: FunctionType, *, may_store: bool = False) -> None:
         """Read one Python function.
 
         Only a forward pass ``may_store`` attributes, which then belong to its own context.

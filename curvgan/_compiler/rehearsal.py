@@ -21,6 +21,7 @@ from curvgan._rules.saving import Box
 from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.engine import next_node_number
 from curvgan._torch_internals.tensors import is_autograd_view, version
+from curvgan._types import Args, Kwargs
 
 Storage = StorageWeakRef | None
 BASE = -1  # This number names the graph itself, where other numbers name its extensions.
@@ -79,13 +80,14 @@ class Rehearsal(Replay):
 
     @contextmanager
     def extending(self, name: int) -> Iterator[None]:
-        self._saving = self.saved[name] = []
+        self._saving = []
+        self.saved[name] = self._saving
         try:
             yield
         finally:
             self._saving = self.saved[BASE]
 
-    def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
+    def invoke(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         # The hook must not refer to self. Autograd's graph would then hold this whole rehearsal, in a cycle that
         # Python's collector cannot see.
         saved = self._saving

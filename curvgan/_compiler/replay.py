@@ -11,7 +11,8 @@ from curvgan._compiler.graph import Call, Function, Ref, map_arguments
 from curvgan._evaluation.program import family
 from curvgan._intercept import Handler, OnEachCall, on_each_operator
 from curvgan._layout import Pieces
-from curvgan._torch_internals.operators import arguments_of
+from curvgan._torch_internals.operators import AtenOperator, arguments_of
+from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
 
@@ -59,7 +60,7 @@ class Replay:
             self.record(call, self.conformed(call, [found] if call.container is None else found))
             self.forget(n for n in (*call.made, *call.operands) if last_use[n] is call and n not in keep)
 
-    def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
+    def invoke(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self.resolved((args, kwargs))
         # A GPU's backward thread has its own numbering of autograd nodes, and the contract relies on those numbers.
         with torch.autograd.set_multithreading_enabled(False), OnEachCall(self._handler):
@@ -89,11 +90,11 @@ class Replay:
     def source(self, number: int) -> Tensor:
         return self.sources[number] if number in self.sources else self.values[number]
 
-    def resolved(self, arguments: Any) -> Any:
+    def resolved(self, arguments: object) -> Any:
         """Return the arguments with a tensor in the place of each ``Ref``."""
         return map_arguments(self._resolve, arguments)
 
-    def _resolve(self, argument: Any) -> Any:
+    def _resolve(self, argument: object) -> object:
         if type(argument) is not Ref:
             return argument
         return self.source(argument.number) if argument.is_source else self.values[argument.number]
@@ -148,7 +149,7 @@ def pull_back(
     return [next(found) if target.requires_grad else None for target in (*wrt, *stops)]
 
 
-def _blocking(stop: Any) -> AbstractContextManager[Any]:
+def _blocking(stop: Any) -> AbstractContextManager[object]:
     """Stop the gradient at this tensor. The engine hands it out before it runs the hooks of the node behind it."""
     place = stop.output_nr
     return stop.grad_fn.register_prehook(lambda given: (*given[:place], None, *given[place + 1 :]))
@@ -158,7 +159,7 @@ def _present(numbers: Sequence[int], gradients: Sequence[Tensor | None]) -> Piec
     return {number: piece for number, piece in zip(numbers, gradients, strict=True) if piece is not None}
 
 
-def is_draw(operator: Any, args: Any, kwargs: Any) -> bool:
+def is_draw(operator: AtenOperator, args: Args, kwargs: Kwargs) -> bool:
     """Whether an operator draws random numbers. Fused attention is tagged as random even where it drops nothing."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
@@ -173,7 +174,7 @@ def _in_place_of_draws(drawn: Sequence[Tensor]) -> Iterator[None]:
     """Make each random operator in the block give the next of these tensors, and leave the generators alone."""
     remaining = iter(drawn)
 
-    def handler(operator: Any, args: Any, kwargs: Any) -> Any:
+    def handler(operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         if not is_draw(operator, args, kwargs):
             return operator(*args, **kwargs)
         numbers = next(remaining)

@@ -75,10 +75,10 @@ class Marker:
 class KeepingSources(fx.Interpreter):
     """An interpreter for a pass that traces the graph again. Each new operator gets the mark of the one it replaces."""
 
-    def run(self, *args: Any, **options: Any) -> Any:
+    def run(self, *args: object, **options: Any) -> Any:
         with on_each_traced_node(lambda new: copy_source(self._running, new)):
             return super().run(*args, **options)
 
-    def run_node(self, n: fx.Node) -> Any:
+    def run_node(self, n: fx.Node) -> object:
         self._running = n
         return super().run_node(n)

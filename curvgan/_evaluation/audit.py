@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from curvgan._intercept import Handler
 from curvgan._torch_internals.custom_functions import in_custom_forward
 from curvgan._torch_internals.tensors import DATA, GRAD_FN, REQUIRES_GRAD, version
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 
 _SWITCHES = Tensor.requires_grad_, REQUIRES_GRAD.__set__
 _WATCHED = frozenset(
@@ -53,7 +53,7 @@ class Audit:
         self._hooks = hooks
         self._ids = {id(parameter) for parameter in parameters}
 
-    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func in _WATCHED:
             return self._watched(func, args, kwargs)
         result = self._inner(func, args, kwargs)
@@ -63,7 +63,7 @@ class Audit:
                 self._frozen_use = self._place("a parameter")
         return result
 
-    def _watched(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _watched(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func in (Tensor.backward, torch.autograd.backward):
             raise CurvganError(
                 "The loss calls .backward() itself, which would change .grad and free the graph. Return the loss "

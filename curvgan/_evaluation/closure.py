@@ -28,6 +28,7 @@ from curvgan._rules.saving import KEEP
 from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals.custom_functions import function_of
 from curvgan._torch_internals.engine import next_node_number, node_number
+from curvgan._types import Gradients
 
 
 class Vettable(Protocol):
@@ -83,7 +84,7 @@ class Evaluation:
     def again(self) -> "Evaluation":
         return Evaluation(self._closure, self.parameters, self.snapshot, {})
 
-    def run(self, rules: Rules, observer: AbstractContextManager[Any] | None = None) -> None:
+    def run(self, rules: Rules, observer: AbstractContextManager[object] | None = None) -> None:
         """Call the closure under ``rules``. ``observer`` sees what the rules do."""
         with self.watching(rules) as handler, ExitStack() as stack:
             self.watch_modules(stack)
@@ -211,7 +212,7 @@ class Evaluation:
         assert self._replicas is not None
         self._replicas.notice(module)
 
-    def gradients(self, outputs: Any, inputs: Any, seeds: Any, way_out: str, **options: bool) -> tuple[Any, ...]:
+    def gradients(self, outputs: Any, inputs: Any, seeds: Sequence[Tensor], way_out: str, **options: bool) -> Gradients:
         """Call ``autograd.grad``, and explain its failures."""
         try:
             with self.differentiating(), self.gradient_hooks.watching():

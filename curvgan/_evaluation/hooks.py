@@ -72,7 +72,7 @@ class _Watched:
         self._hook = hook
         self._on_change = on_change
 
-    def __call__(self, gradients: Any, *others: Any) -> Any:
+    def __call__(self, gradients: object, *others: object) -> object:
         if gradients is None:
             return None
         seen = tensors_in((gradients, others))
@@ -87,7 +87,7 @@ def _is_ours(hook: Hook) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("curvgan.")
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: object, second: object) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first is second or (first.requires_grad == second.requires_grad and torch.equal(first, second))
     if isinstance(first, tuple | list) and isinstance(second, tuple | list):

@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.autograd.graph import Node
@@ -55,7 +55,7 @@ class LayerTracker:
             self._pop()
 
     def tracking(self, on_call: Callable[[nn.Module], None]) -> AbstractContextManager[None]:
-        def enter(module: nn.Module, _: Any) -> None:
+        def enter(module: nn.Module, _: object) -> None:
             self._push(self.layer_of(module))
             on_call(module)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from curvgan._evaluation.layers import Layer, describe
 from curvgan._layout import Pieces
+from curvgan._torch_internals.operators import AtenOperator
 from curvgan._torch_internals.trees import tensors_in, tree_leaves, tree_map_only
 
 
@@ -31,9 +32,9 @@ class View:
 class Operation:
     """One operator call. Its arguments hold a ``View`` where a tensor depends on the parameters."""
 
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    op: AtenOperator
+    args: tuple[object, ...]
+    kwargs: dict[str, object] = field(default_factory=dict)
     # This has an entry for each returned tensor, which is None if the tensor has no new storage.
     creates: Sequence[View | None] = ()
     changes: frozenset[int] = frozenset()
@@ -53,7 +54,7 @@ class Operation:
 Executor = Callable[[Operation, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def execute(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def execute(operation: Operation, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return operation.op(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ detached argument, and the gradient bypasses it, as in ``x + (q - x).detach()``.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.autograd import Function
@@ -14,6 +13,7 @@ from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules.functions.applying import apply_with_verdict, verdict_for_call
 from curvgan._rules.functions.trial import Verdict
 from curvgan._torch_internals.engine import in_backward
+from curvgan._types import Args, Kwargs, Result
 
 
 class GoingRound(OnEachCall):
@@ -24,13 +24,13 @@ class GoingRound(OnEachCall):
         self._refuse = refuse
 
     def bound_function(
-        self, _: object, function: type[Function], verdict: Verdict | None, forward: Callable[[], Any]
-    ) -> Any:
+        self, _: object, function: type[Function], verdict: Verdict | None, forward: Callable[[], Result]
+    ) -> Result:
         if verdict is not None and not in_backward() and (verdict.is_tangled or verdict.passages):
             self._refuse(f"the straight-through Function {function.__name__}, whose `apply` was bound before the call")
         return forward()
 
-    def custom_function(self, function: type[Function], args: Any, kwargs: Any) -> Any:
+    def custom_function(self, function: type[Function], args: Args, kwargs: Kwargs) -> object:
         verdict = None if in_backward() else verdict_for_call(function, args, kwargs)
         if verdict is not None and (verdict.is_tangled or (verdict.passages and kwargs)):
             self._refuse(f"the straight-through Function {function.__name__}")

@@ -6,7 +6,6 @@ made under ``no_grad``. A replay therefore draws nothing, changes nothing and di
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,9 +24,10 @@ from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.custom_functions import in_custom_forward
 from curvgan._torch_internals.engine import in_backward
 from curvgan._torch_internals.hooks import replace_saved_tensor_hooks, saved_tensor_hooks
-from curvgan._torch_internals.operators import reads_a_number, written_tensors
+from curvgan._torch_internals.operators import AtenOperator, reads_a_number, written_tensors
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args, Kwargs, TorchFunction
 
 aten = torch.ops.aten
 
@@ -93,7 +93,7 @@ class Tape:
         # The error is raised later, since one from inside the dispatcher would abandon the user's loss half-way.
         self._refusal = self._refusal or describe(what, self._layers.current)
 
-    def on_function(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def on_function(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if saved_tensor_hooks() not in (None, KEEP):  # A packed copy would hide where a saved tensor came from.
             replace_saved_tensor_hooks(KEEP)
         if in_transform() or kwargs.get("is_grads_batched"):
@@ -111,7 +111,7 @@ class Tape:
             self._refuse(f"a custom Function that leaves PyTorch through .{func.__name__}()")
         return result
 
-    def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, op: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         inputs = tensors_in((args, kwargs))
         if self._refusal is not None:
             return op(*args, **kwargs)
@@ -131,7 +131,7 @@ class Tape:
             self._vet(tensor)
         return (self._record if live else self._skip)(op, args, kwargs, live, written)
 
-    def _alias(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _alias(self, op: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         result = op(*args, **kwargs)
         if op is not aten.detach.default:
             self._vet_history(args[0])
@@ -143,7 +143,7 @@ class Tape:
                     self._cut_off(tensor)
         return result
 
-    def _skip(self, op: Any, args: Any, kwargs: Any, live: set[int], written: list[Tensor]) -> Any:
+    def _skip(self, op: AtenOperator, args: Args, kwargs: Kwargs, live: set[int], written: list[Tensor]) -> object:
         """Run an operator whose result is a constant."""
         edited = [(tensor, tensor.clone()) for tensor in written if storage_of(tensor) in self._slots]
         result = op(*args, **kwargs)
@@ -164,7 +164,7 @@ class Tape:
             self._constants.update(storages)
         return result
 
-    def _record(self, op: Any, args: Any, kwargs: Any, live: set[int], written: list[Tensor]) -> Any:
+    def _record(self, op: AtenOperator, args: Args, kwargs: Kwargs, live: set[int], written: list[Tensor]) -> object:
         if family(op) == "rrelu_with_noise":
             written = [tensor for tensor in written if tensor is not args[1]]  # The noise is a constant.
         for tensor in written:

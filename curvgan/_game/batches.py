@@ -30,7 +30,7 @@ class Microbatches:
         True
     """
 
-    def __init__(self, batches: Iterable[Any], *, weights: Iterable[float] | None = None) -> None:
+    def __init__(self, batches: Iterable[object], *, weights: Iterable[float] | None = None) -> None:
         if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
             raise CurvganError("Microbatches takes a list of batches, such as [(x1, z1), (x2, z2)].")
         self.batches = [tuple(batch) if isinstance(batch, tuple | list) else (batch,) for batch in batches]
@@ -54,7 +54,7 @@ def _checked(weights: Iterable[float], count: int) -> list[float]:
     return values
 
 
-def _sizes_of(batches: Sequence[tuple[Any, ...]]) -> list[float]:
+def _sizes_of(batches: Sequence[tuple[object, ...]]) -> list[float]:
     """Count each batch's samples.
 
     A length that is the same in all batches is ignored, since it may be that of something shared.
@@ -79,7 +79,7 @@ def _sizes_of(batches: Sequence[tuple[Any, ...]]) -> list[float]:
     return list(map(float, first))
 
 
-def _lengths(value: Any, place: str) -> Iterator[tuple[str, int]]:
+def _lengths(value: object, place: str) -> Iterator[tuple[str, int]]:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -97,7 +97,7 @@ class SeparateLosses:
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         self.functions = dict(functions)
 
-    def __call__(self, /, *batch: Any, **keywords: Any) -> tuple[dict[str, Any], Any]:
+    def __call__(self, /, *batch: object, **keywords: object) -> tuple[dict[str, object], object]:
         results = {player: function(*batch, **keywords) for player, function in self.functions.items()}
         aux = {player: value[1] for player, value in results.items() if isinstance(value, tuple) and len(value) == 2}
         return {player: value[0] if player in aux else value for player, value in results.items()}, aux or None
@@ -106,7 +106,7 @@ class SeparateLosses:
 class Loss(NamedTuple):
     """Calls without arguments, whose weighted mean is the loss."""
 
-    parts: Sequence[Callable[[], Any]]
+    parts: Sequence[Callable[[], object]]
     several: bool = False  # This is true for Microbatches, even if it holds only one.
     # This records the caller's autocast, since later calls of the loss come from elsewhere.
     autocast: torch.dtype | None = None
@@ -116,7 +116,7 @@ class Loss(NamedTuple):
 def bind(
     game: GameDefinition,
     batch: Sequence[Any],
-    keywords: Mapping[str, Any],
+    keywords: Mapping[str, object],
     player: str | None = None,
     like: Loss | None = None,
     device: torch.device | None = None,
@@ -140,5 +140,5 @@ def bind(
     return Loss(calls, several, cast, [weight / heaviest for weight in weights])
 
 
-def _no_loss(*_: Any, **__: Any) -> None:
+def _no_loss(*_: object, **__: object) -> None:
     return None

@@ -128,7 +128,7 @@ class Task(NamedTuple):
     """
 
     formula: Formula
-    settings: tuple[Any, ...]
+    settings: tuple[object, ...]
     layout: Layout
     maximize: str | None
     is_half: bool

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from curvgan._backends import BackendChoice, resolve
 from curvgan._errors import CurvganError
 from curvgan._game.batches import SeparateLosses, bind
@@ -93,7 +95,7 @@ class Game:
         """The players' names, in the order of flat vectors."""
         return self.members.names
 
-    def parameters(self, player: str | None = None) -> list[Any]:
+    def parameters(self, player: str | None = None) -> list[Tensor]:
         """List the trainable parameters, in the order in which flat vectors hold them.
 
         Args:
@@ -109,7 +111,7 @@ class Game:
         return [parameter for name in players for parameter in self.members.owned(name) if parameter.requires_grad]
 
     @interruptible
-    def linearize(self, *batch: Any, backend: BackendChoice | None = None, **keywords: Any) -> Linearization:
+    def linearize(self, *batch: object, backend: BackendChoice | None = None, **keywords: object) -> Linearization:
         """Call the loss once, and return its derivatives at the present weights.
 
         Args:

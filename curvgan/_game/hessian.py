@@ -1,7 +1,7 @@
 """The Hessian of one loss in one network's parameters."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor, nn
 
@@ -76,9 +76,9 @@ class Hessian(Operator):
 
 
 def hessian(
-    loss_fn: Callable[..., Any],
+    loss_fn: Callable[..., object],
     module: Player,
-    *batch: Any,
+    *batch: object,
     backend: BackendChoice = "auto",
     distributed: bool = True,
 ) -> Hessian:
@@ -104,7 +104,7 @@ def hessian(
         raise CurvganError("hessian takes a function first, and then the module: hessian(lambda: loss(net(x)), net).")
     name = type(module).__name__ if isinstance(module, nn.Module) else "parameters"
 
-    def loss(*arguments: Any) -> tuple[dict[str, Tensor], Any]:
+    def loss(*arguments: object) -> tuple[dict[str, Tensor], object]:
         result = loss_fn(*arguments)
         value, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         return {name: scalar_of(value, "The loss")}, aux

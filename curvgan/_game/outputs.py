@@ -12,7 +12,9 @@ from curvgan._errors import CurvganError
 from curvgan._torch_internals.trees import tree_leaves, tree_map_only
 
 
-def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip: bool = False) -> tuple[list[Any], Any]:
+def read(
+    output: object, players: Sequence[str], maximize: str | None, *, may_skip: bool = False
+) -> tuple[list[Any], Any]:
     """Return the scalars to differentiate, and the detached ``aux``.
 
     A zero-sum game has one scalar, and any other has one for each player. With ``may_skip``, those may be ``None``.
@@ -40,7 +42,7 @@ def read(output: Any, players: Sequence[str], maximize: str | None, *, may_skip:
     return [scalar], _detached(aux)
 
 
-def scalar_of(value: Any, what: str) -> Tensor:
+def scalar_of(value: object, what: str) -> Tensor:
     if value is None:
         raise CurvganError(
             f"{what} is None. Return a scalar tensor; only under Alternating may a player skip its turn."
@@ -60,13 +62,13 @@ def scalar_of(value: Any, what: str) -> Tensor:
     return value.reshape(()) if value.dim() else value
 
 
-def _detached(aux: Any) -> Any:
+def _detached(aux: Any) -> object:
     if not any(isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf) for leaf in tree_leaves(aux)):
         return aux
     return tree_map_only(object, _detached_leaf, aux)
 
 
-def _detached_leaf(leaf: Any) -> Any:
+def _detached_leaf(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         return leaf.detach()
     if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):

@@ -97,7 +97,7 @@ class Players(Mapping[str, nn.Module | Tensor]):
         self._roster = Roster(layout, named, self.module_names(), modules, tensors, family, traits)
         return self._roster
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_roster": None}
 
     def owned(self, player: str) -> dict[Tensor, str]:

@@ -11,7 +11,7 @@ static const Gemm gemm = [] {
 
 extern "C" Index is_usable() { return gemm != nullptr; }
 
-// Dense and row-major, or the transpose of such a one.
+// Whether a matrix is dense and row-major, or is the transpose of such a matrix.
 struct Matrix {
   const T* entries;
   bool is_turned;

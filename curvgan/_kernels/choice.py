@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ _FRESH_PAGES = 1.5
 _WIDENING = 1.25  # Our kernels cost this many times more if their operands must be converted from bfloat16.
 LAST = torch.channels_last
 
-_solvers: dict[Any, Solver | None] = {}  # An entry is None where PyTorch's kernel wins.
+_solvers: dict[object, Solver | None] = {}  # An entry is None where PyTorch's kernel wins.
 
 
 def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
@@ -58,7 +57,7 @@ def _converting(library: native.Library, p: Problem, first: Tensor, second: Tens
     return lambda *given: native.laid_out(solver(*converted(*given)), LAST if stays_last else torch.contiguous_format)
 
 
-def blank(like: Tensor, shape: Any, *, is_weight: bool) -> Tensor:
+def blank(like: Tensor, shape: Sequence[int], *, is_weight: bool) -> Tensor:
     """Allocate a result.
 
     Images are channels-last, and on a GPU so are weights, for cuDNN. On a CPU weights stay row-major, as flat vectors

@@ -80,14 +80,14 @@ struct Leading {
 #endif
 };
 
-// So many entries that lie side by side, and then zeros up to `size`.
+// Copies the given number of contiguous entries, and then writes zeros up to `size`.
 static INLINE void copy_padded(T* to, const T* from, Index count, Index size) {
   Index i = 0;
   for (; i + Lanes <= count; i += Lanes) store(to + i, load(from + i));
   for (; i < size; i += Lanes) Leading(size - i).store(to + i, Leading(count - i).load(from + i));
 }
 
-// The entries of one half of each, in turns.
+// Interleaves the entries of one half of each vector.
 template <int Half, int... Place>
 static INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, Place...>) {
 #ifdef __clang__
@@ -97,7 +97,7 @@ static INLINE Vector zipped(Vector a, Vector b, std::integer_sequence<int, Place
 #endif
 }
 
-// Of a square of Lanes x Lanes entries.
+// Transposes a square of Lanes x Lanes entries.
 static INLINE void transpose(const T* from, Index from_stride, T* to, Index to_stride) {
   constexpr auto places = std::make_integer_sequence<int, Lanes>{};
   Vector rows[Lanes], next[Lanes];
@@ -115,7 +115,7 @@ static INLINE void transpose(const T* from, Index from_stride, T* to, Index to_s
 // Fetches stretches of memory into the cache bit by bit, while the products keep the processor busy.
 struct Ahead {
   const char *next = nullptr, *end = nullptr;
-  Index step = 0, length = 0, stride = 0, later = 0;  // in bytes, and the count of stretches after this one
+  Index step = 0, length = 0, stride = 0, later = 0;  // `later` counts the stretches that follow. The rest are bytes.
 
   Ahead() = default;
   Ahead(const T* first, const T* last, Index turns, Index count = 1, Index apart = 0)
@@ -130,7 +130,7 @@ struct Ahead {
 };
 
 struct Image {
-  Index channels, size[2];  // the channels of one group
+  Index channels, size[2];  // `channels` counts those of one group.
   Index image_stride, channel_stride, stride[2];
 
   INLINE bool has(Index y, Index x) const { return 0 <= y && y < size[0] && 0 <= x && x < size[1]; }
@@ -148,9 +148,9 @@ struct Problem {
   Index images, groups, threads;
   Image large, small;
   Index kernel[2], stride[2], padding[2], dilation[2];
-  Index group_stride, small_stride, large_stride, tap_stride[2];  // of the weight
+  Index group_stride, small_stride, large_stride, tap_stride[2];  // These are the weight's strides.
 
-  // At stride 1 the two images can change places, if the kernel is turned round.
+  // At stride 1, the two images can exchange their roles if the kernel is flipped.
   Problem mirrored(T*& weight) const {
     Problem twin = *this;
     std::swap(twin.large, twin.small);
@@ -178,7 +178,7 @@ struct Arena {
   }
 };
 
-// The vectors in a panel of a matrix with so many columns.
+// The number of vectors in one panel of a matrix with this many columns.
 static int panel_width(Index columns) {
   const Index vectors = parts(columns, Lanes);
   if (vectors % Widest == 0 || vectors > 4 * Widest) return Widest;
@@ -214,7 +214,7 @@ static INLINE void multiply_tile(
     UNROLLED for (int v = 0; v < Width; v++) emit(first + row, v * Lanes, sums[row][v]);
 }
 
-// As many sums as the registers hold.
+// The number of partial sums that fit in the registers.
 constexpr int tile_rows(int width) { return width == 1 || (width == 2 && Widest > 2) ? 8 : width == 3 && Widest == 2 ? 4 : 6; }
 
 template <int Width, typename Emit>
@@ -256,7 +256,7 @@ struct Write {
   }
 };
 
-// Threads share a weight gradient by its groups, and else each sums a part of the samples into a copy of its own.
+// Threads divide a weight gradient by groups if they can. Otherwise each sums some samples into its own copy.
 static Index copies_for(const Problem& p, Index samples, Index least_samples, Index entries) {
   const Index affordable = (Index(64) << 20) / (entries * sizeof(T));
   return p.groups % p.threads == 0 ? 1 : std::clamp(std::min(samples / least_samples, affordable), Index(1), p.threads);

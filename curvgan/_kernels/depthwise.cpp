@@ -1,8 +1,8 @@
 // Convolutions with one channel a group, on channels-last images. A vector holds neighbouring channels.
 
-constexpr Index BandRows = 16, Run = 8;  // the results that one task takes down an image, and one pass across it
+constexpr Index BandRows = 16, Run = 8;  // A task computes this many rows of results, and a pass this many columns.
 
-// How one axis of the source is read. Upwards it is stretched by the stride, with zeros between its entries.
+// How one axis of the source is read. A transposed convolution stretches it by the stride, and fills in zeros.
 struct Axis {
   Index taps, step, tap_step, origin, stretch;
 

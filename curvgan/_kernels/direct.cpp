@@ -36,7 +36,7 @@ struct Patches {
     steps = arena.take<Index>(depth);
   }
 
-  // By all threads of a parallel region. The copy is padded, and keeps each group apart.
+  // All threads of a parallel region call this. The copy is padded, and keeps the groups apart.
   void fill(T* images) {
     const Index channels = source.channels, height = y.extent(), width = x.extent();
     const Index image = is_copied ? height * line : source.image_stride;
@@ -72,14 +72,14 @@ struct Patches {
     }
   }
 
-  // This part of where the patches of one group start, from `first` to `last`.
+  // The memory to prefetch: one part of where a group's patches from `first` to `last` start.
   Ahead ahead(Index group, Index first, Index last, Index part, Index all, Index turns) const {
     const Index begin = rows[std::min(first, count - 1)], size = rows[std::min(last, count - 1)] - begin;
     const T* start = data + group * group_size + begin + steps[depth - 1];
     return {start + share(size, part, all), start + share(size, part + 1, all), turns};
   }
 
-  // So many entries, and then zeros.
+  // The given number of entries, followed by zeros.
   static INLINE void copy_row(T* to, const T* from, Index stride, Index count, Index size) {
     if (stride == 1 || count <= 1) return copy_padded(to, from, count, size);
     for (Index c = 0; c < size; c++) to[c] = c < count ? from[c * stride] : 0;
@@ -87,7 +87,7 @@ struct Patches {
 };
 
 static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight, char* memory) {
-  constexpr Index Block = 96;  // patches that stay in cache while all panels pass
+  constexpr Index Block = 96;  // This many patches stay in cache while all panels are applied to them.
   const Image& target = up ? p.large : p.small;
   Patches patches{p, up ? p.small : p.large, (up ? upwards : downwards)(p, 0), (up ? upwards : downwards)(p, 1)};
   const Axis y = patches.y, x = patches.x;
@@ -210,7 +210,7 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
 }
 
 static Index weight_gradient(const Problem& p, T* large, const T* small, T* weight, char* memory) {
-  constexpr Index Block = 192;  // pixels, of which one panel stays in the first cache
+  constexpr Index Block = 192;  // For this many pixels, one panel stays in the L1 cache.
   Patches patches{p, p.large, downwards(p, 0), downwards(p, 1)};
   const Index columns = p.small.channels, depth = patches.depth;
   const int width = panel_width(columns);
@@ -293,7 +293,7 @@ EXPORT(to_large) {
 }
 
 EXPORT(to_weight) {
-  // The small image's channels fill the vectors, so a thin one changes places with the other.
+  // The vectors run along the small image's channels, so the images exchange roles if it has too few.
   if (!problem->has_unit_stride() || problem->small.channels >= std::min(Lanes, problem->large.channels))
     return weight_gradient(*problem, large, small, weight, memory);
   const Problem twin = problem->mirrored(weight);

@@ -11,7 +11,7 @@ struct Filters {
   static Index size(const Problem& p) { return (2 * p.kernel[0] * p.kernel[1] + 2) * Lanes * Lanes; }
   INLINE T* tap(Index row, Index number) const { return memory + (row * taps + (is_flipped ? taps - 1 - number : number)) * Lanes; }
 
-  // The filters of so many rows and lanes.
+  // The memory to prefetch: the filters of the given numbers of rows and lanes.
   Ahead ahead(const T* first, Index rows, Index lanes, Index turns) const {
     if (row_stride == taps) return {first, first + rows * taps, turns, lanes, lane_stride};
     return lane_stride == taps ? Ahead{first, first + lanes * taps, turns, rows, row_stride} : Ahead{};
@@ -24,7 +24,7 @@ struct Filters {
     } else if (taps == 1 && lane_stride == 1) {
       for (Index row = 0; row < Lanes; row++) store(memory + row * Lanes, load(weight + row * row_stride));
     } else if (is_dense && lane_stride == taps) {
-      T* copy = memory + size(p) / 2;  // whole vectors would reach past the weight's end
+      T* copy = memory + size(p) / 2;  // A copy is needed, since whole vectors would reach past the weight's end.
       for (Index row = 0; row < Lanes; row++) std::memcpy(copy + row * Lanes * taps, first + row * row_stride, Lanes * taps * sizeof(T));
       for (Index row = 0; row < Lanes; row++)
         for (Index entry = 0; entry < taps; entry += Lanes) transpose(copy + row * Lanes * taps + entry, taps, memory + (row * taps + entry) * Lanes, Lanes);

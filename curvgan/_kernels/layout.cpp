@@ -5,7 +5,7 @@ struct Matrices {
 };
 
 extern "C" Index transposed(const Matrices* matrices, const T* source, T* result, T*, char*) {
-  if (!source) return 0;  // it needs no scratch memory
+  if (!source) return 0;  // This kernel needs no scratch memory.
   constexpr Index Block = 256;
   const Index height = matrices->height, width = matrices->width;
   const Index down = parts(height, Block), across = parts(width, Block);
@@ -21,7 +21,7 @@ extern "C" Index transposed(const Matrices* matrices, const T* source, T* result
       for (Index row = y; row < std::min(y + Lanes, rows); row++)
         for (Index column = x; column < std::min(x + Lanes, columns); column++) to[column * height + row] = from[row * width + column];
     };
-    // Along the longer side, where the processor can fetch ahead.
+    // The inner loop runs along the longer side, where the processor can prefetch.
     const bool is_wide = width >= height;
     for (Index outer = 0; outer < (is_wide ? rows : columns); outer += Lanes)
       for (Index inner = 0; inner < (is_wide ? columns : rows); inner += Lanes) square(is_wide ? outer : inner, is_wide ? inner : outer);

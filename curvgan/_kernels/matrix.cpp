@@ -19,9 +19,9 @@ struct WriteSome {
   }
 };
 
-// Copies so many lines of the right factor, each with zeros up to the length `padded`.
+// Copies some lines of the right factor, and pads each with zeros to the length `padded`.
 static void pack(const Product& p, const T* right, Index lines, Index padded, T* packed) {
-  // Of a factor that lies transposed, whole squares are turned by vectors.
+  // If the factor is stored transposed, whole squares of it are transposed with vector instructions.
   const bool has_rows = p.right_stride[1] == 1, has_columns = p.right_stride[0] == 1 && !has_rows;
   const Index turned = has_columns ? p.columns / Lanes * Lanes : 0, turned_lines = lines / Lanes * Lanes;
   for (Index column = 0; column < turned; column += Lanes)
@@ -36,7 +36,7 @@ static void pack(const Product& p, const T* right, Index lines, Index padded, T*
   }
 }
 
-// For a block of a matrix whose rows or whose columns lie side by side.
+// The block must have contiguous rows or contiguous columns.
 static Ahead ahead(const T* first, Index rows, Index columns, const Index* strides, Index turns) {
   const bool has_rows = strides[1] == 1;
   const Index length = has_rows ? columns : rows, count = has_rows ? rows : columns, apart = strides[!has_rows];
@@ -44,7 +44,7 @@ static Ahead ahead(const T* first, Index rows, Index columns, const Index* strid
   return apart == length ? Ahead{first, first + count * length, turns} : Ahead{first, first + length, turns, count, apart};
 }
 
-// In one thread. It goes through the left factor block by block, so that each is read from memory once.
+// Runs in one thread. It goes through the left factor block by block, so that each block is read from memory once.
 static Index multiply_all(const Product& p, const T* left, const T* right, T* result, char* memory) {
   constexpr Index BlockRows = 96, BlockDepth = 128;
   const int width = panel_width(p.columns);
@@ -81,7 +81,7 @@ static Index multiply_all(const Product& p, const T* left, const T* right, T* re
   return 0;
 }
 
-// Threads share the batch, as the loops around this do: the rows, or for a weight's gradient the depth.
+// Threads divide the batch, as the loops around this do. That is the rows, or the depth for a weight's gradient.
 static Index product(const Product* problem, const T* left, const T* right, T* result, char* memory) {
   const Product& p = *problem;
   if (p.threads == 1) return multiply_all(p, left, right, result, memory);

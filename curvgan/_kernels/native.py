@@ -47,7 +47,7 @@ def workspace() -> Workspace:
 
 
 @cache
-def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> Any:
+def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> ctypes.CDLL | None:
     """Load a file of kernels, or return ``None`` if it cannot be built. PyTorch's own kernels then do the work."""
     if dtype not in _TYPES:
         return None

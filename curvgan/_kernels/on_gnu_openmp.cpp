@@ -16,9 +16,9 @@ int omp_get_num_threads();
 namespace {
 
 constexpr int FewCaptures = 16, MostCaptures = 1024;
-thread_local unsigned wanted_threads = 0;  // for the next region. Zero leaves it to the runtime.
+thread_local unsigned wanted_threads = 0;  // This applies to the next region. Zero lets the runtime choose.
 
-// The body of a parallel region takes two numbers of its thread, and then a word for each variable that it uses.
+// The body of a parallel region takes two ids of its thread, and then a word for each variable that it uses.
 struct Region {
   void* body;
   void* captures[MostCaptures];

@@ -71,7 +71,7 @@ def as_image(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
 
 
-def in_the_plane(geometry: Any) -> list[Any]:
+def in_the_plane(geometry: Any) -> list[object]:
     """Return the geometry of a 1-D convolution as that of a 2-D one on images of one row."""
     neutral = 1, 0, 1, None, 0, None
     return [[n, *g] if n is not None and len(g) == 1 else g for g, n in zip(geometry, neutral, strict=True)]

@@ -2,7 +2,7 @@
 // vectors run along a whole patch instead: one product gives each pixel's patch, and the patches are added up.
 
 static Index spread(const Problem& p, T* large, const T* small, const T* weight, char* memory) {
-  constexpr Index Block = 48;  // pixels, whose patches stay in the first cache
+  constexpr Index Block = 48;  // The patches of this many pixels stay in the L1 cache.
   const Index channels = p.large.channels, depth = p.small.channels, patch_line = p.kernel[1] * channels;
   const int width = panel_width(p.kernel[0] * patch_line);
   const Index span = width * Lanes, panels = parts(p.kernel[0] * patch_line, span), columns = panels * span;
@@ -59,7 +59,7 @@ static Index spread(const Problem& p, T* large, const T* small, const T* weight,
 
 EXPORT(to_large) { return spread(*problem, large, small, weight, memory); }
 
-// Only at stride 1.
+// This kernel supports only stride 1.
 EXPORT(to_small) {
   const Problem twin = problem->mirrored(weight);
   return spread(twin, small, large, weight, memory);

@@ -1,7 +1,7 @@
 """The three derivatives by PyTorch's own kernels, on any device."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -80,7 +80,9 @@ def thin_transposed(x: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-def is_pointwise(image: Tensor, weight: Tensor, stride: Any, padding: Any, unreached: Any, groups: int) -> bool:
+def is_pointwise(
+    image: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], unreached: Sequence[int], groups: int
+) -> bool:
     """Whether this is a 1x1 convolution of a row-major image on a CPU, whose libraries would first reorder it."""
     is_plain = image.is_cpu and image.dtype == weight.dtype in (torch.float32, torch.float64) and groups == 1
     if not (is_plain and {*weight.shape[2:], *stride} == {1} and not any((*padding, *unreached))):

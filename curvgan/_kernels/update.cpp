@@ -1,13 +1,13 @@
-// SGD, RMSprop and Adam, as torch.optim defines them. A first sweep only looks, so a failed update changes nothing.
+// SGD, RMSprop and Adam, as torch.optim defines them. A first pass only checks, so a failed update changes nothing.
 #include <cmath>
 
 enum Kind { Sgd, RmsProp, Adam };
 
 // One parameter. State that its method lacks is null.
 struct Entry {
-  Index size, start, group;  // start: its place in the flat gradient
+  Index size, start, group;  // `start` is its offset in the flat gradient.
   T* weight;
-  T *mean, *square, *extra;  // extra: AMSGrad's largest square, or centred RMSprop's mean gradient
+  T *mean, *square, *extra;  // `extra` is AMSGrad's largest square, or centred RMSprop's mean gradient.
   float* steps;
 };
 

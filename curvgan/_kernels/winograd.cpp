@@ -1,4 +1,4 @@
-// Winograd's filtering where many tiles share a weight. Its spectrum is made once, and blocks of tiles pass by it.
+// Winograd's filtering for a weight that many tiles share. The weight is transformed once, and the tiles in blocks.
 
 template <bool Up>
 static Index convolve(const Problem& p, T* large, T* small, const T* weight, char* memory) {
@@ -33,7 +33,7 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
       }
     }
   };
-  // Upwards the tiles overlap, so a thread takes whole images.
+  // In a transposed convolution the tiles' results overlap, so each thread takes whole images.
   const Index unit = Up ? t.per_image : 1, units = t.count / unit;
   const Index rounds = parts(parts(t.count, MostTiles), p.threads), pieces = by_group ? 1 : std::min(units, rounds * p.threads);
 #pragma omp parallel num_threads(p.threads)

@@ -2,7 +2,7 @@
 // and defines the matrices Large0, Weight0 and Small0 of the first axis, and those of the second.
 
 constexpr int Points = Large0::rows * Large1::rows, Down = Small0::columns, Across = Small1::columns;
-constexpr Index MostTiles = 48;  // in one block, whose spectra stay in cache from the transform to the product
+constexpr Index MostTiles = 48;  // The spectra of a block of this many tiles stay in cache until their product.
 
 template <typename Matrix>
 struct Adjoint {
@@ -18,7 +18,7 @@ static INLINE void transform(Load load, Store store) {
     Vector line[Second::columns];
     UNROLLED for (int j = 0; j < Second::columns; j++) line[j] = load(i * Second::columns + j);
     UNROLLED for (int o = 0; o < Second::rows; o++) {
-      Vector sum = -Vector{};  // adding to minus zero changes nothing, so the compiler may drop it
+      Vector sum = -Vector{};  // Adding to minus zero changes nothing, so the compiler may drop the first sum.
       UNROLLED for (int j = 0; j < Second::columns; j++)
         if (Second::entry(o, j) != 0) sum += T(Second::entry(o, j)) * line[j];
       half[i][o] = sum;
@@ -40,12 +40,12 @@ struct Tiling {
   const Index rows = parts(p.small.size[0], Down), columns = parts(p.small.size[1], Across);
   const Index per_image = rows * columns, count = p.images * per_image, phases = p.stride[0] * p.stride[1];
   const Index depth = phases * p.large.channels, filters = p.small.channels;
-  // One vector more, or the tiles would compete for the same sets of the cache.
+  // The extra vector keeps the tiles from competing for the same sets of the cache.
   const Index large_size = Points * depth + Lanes, small_size = Points * filters + Lanes;
   const Index spare_size = std::max(p.large.channels, filters);
   const Index thread_size = MostTiles * (large_size + small_size) + 2 * spare_size;
 
-  // Between an image and the spectrum of one tile. `spare` holds zeros for the padding, and then room for what is cut.
+  // Transforms between an image and one tile's spectrum. `spare` holds zeros for padding, then room for cut entries.
   // `place` gives the first point of a phase's channel, and the others follow at this stride.
   template <bool IsLarge, bool ToImage, typename Place>
   void move(T* images, Index group, Index tile, Place place, Index stride, T* spare) const {
@@ -75,7 +75,7 @@ struct Tiling {
     }
   }
 
-  // The same for a spectrum that lies in one piece.
+  // Does the same for a spectrum that is contiguous.
   template <bool IsLarge, bool ToImage>
   void move(T* images, Index group, Index tile, T* spectrum, T* spare) const {
     auto place = [=, channels = p.large.channels](Index phase, Index c) { return spectrum + phase * channels + c; };
@@ -86,7 +86,7 @@ struct Tiling {
   template <bool IsLarge>
   Ahead ahead(const T* images, Index group, Index first, Index last, Index turns) const {
     const Image& image = IsLarge ? p.large : p.small;
-    const int axis = rows > 1 ? 0 : 1;  // a signal has one row
+    const int axis = rows > 1 ? 0 : 1;  // A 1-D signal has only one row.
     auto start = [&](Index tile) {
       const Index place = axis ? tile % per_image * Across : parts(tile % per_image, columns) * Down;
       return tile / per_image * image.image_stride + std::min(place * (IsLarge ? p.stride[axis] : 1), image.size[axis]) * image.stride[axis];
@@ -95,7 +95,7 @@ struct Tiling {
     return {images + begin + share(size, group, p.groups), images + begin + share(size, group + 1, p.groups), turns};
   }
 
-  // Each tap of a phase, as a place among a filter's taps. A kernel that the stride does not divide lacks some: -1.
+  // Each tap of a phase, as its index in the filter. It is -1 for a tap that the kernel's size leaves out.
   std::array<Index, Weight0::columns * Weight1::columns> taps_of(Index phase) const {
     std::array<Index, Weight0::columns * Weight1::columns> taps;
     for (Index tap = 0; tap < Index(taps.size()); tap++) {

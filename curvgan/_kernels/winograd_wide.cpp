@@ -1,10 +1,10 @@
 // Winograd's filtering where a few tiles meet a large weight, in one group. The spectra of the images are made once,
 // and that of the weight a piece at a time, which stays in cache and is used up at once.
 
-// Rows of the weight's spectrum, for one panel: as many as fill about half of the second cache.
+// The rows of the weight's spectrum in one panel. They fill about half of the L2 cache.
 constexpr Index Piece = std::max(128, 200'000 / (Points * Widest * VectorBytes));
 
-// Of all tiles, in chunks of channels. For one point, a chunk is a dense matrix with a row for each tile.
+// The spectra of all tiles, in chunks of channels. At one point, a chunk is a dense matrix with a row for each tile.
 struct Spectra {
   const Index tiles, phases, channels, chunk;
   const Index row = phases * chunk, point_stride = tiles * row + Lanes;
@@ -74,7 +74,7 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
                      Stretch{from.matrix(input, point + 1), phase ? 0 : from.point_stride});
       }
     }
-    // Upwards the tiles overlap, so a thread takes whole images.
+    // In a transposed convolution the tiles' results overlap, so each thread takes whole images.
     const Index unit = Up ? t.per_image : 1;
 #pragma omp for
     for (Index first = 0; first < t.count; first += unit) {

@@ -20,11 +20,12 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from curvgan._compiler.timing import Shares, Stage, Stopwatch, Work
 from curvgan._evaluation.layers import Layer, LayerTracker
 from curvgan._intercept import OnEachCall
-from curvgan._rules.graph import nodes_behind
+from curvgan._rules.graph import nodes_behind, notes_on
 from curvgan._torch_internals.custom_functions import in_custom_forward
 from curvgan._torch_internals.engine import around_each_backward, in_backward, next_node_number, node_number
 from curvgan._torch_internals.modes import in_trace
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Gradients, Kwargs, Result, TorchFunction
 
 LOSS = Layer("(loss)", "Python")
 STEP = Layer("(step)", "Python")
@@ -73,7 +74,7 @@ class _Change(NamedTuple):
 
     layer: Layer | None
     stage: Stage
-    stamp: Any
+    stamp: object
     laps: list[Span]
 
 
@@ -107,12 +108,12 @@ class Attribution(LayerTracker):
     def owner(self, layer: Layer | None) -> Layer:
         return self._outside if layer is None else layer
 
-    def forward(self, loss: Callable[[], Any], spans: list[Span]) -> Any:
+    def forward(self, loss: Callable[[], Result], spans: list[Span]) -> Result:
         """Call the loss or the step, and add its timeline to ``spans``."""
         with self.tracking(lambda _: self.calls.update([self.owner(self.current)])), self._timeline(None, spans):
             return loss()
 
-    def backward(self, work: Callable[[], Any], spans: list[Span]) -> Any:
+    def backward(self, work: Callable[[], Result], spans: list[Span]) -> Result:
         """Run work that differentiates the loss, and add its timeline to ``spans``."""
         with self._timeline(FLAT_VECTORS, spans):
             return work()
@@ -153,7 +154,7 @@ class Attribution(LayerTracker):
                 Span(self.owner(layer), max(stage, self.stage), 0, ms / len(work.sources), own)
             )
 
-    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_call(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         name = getattr(func, "__name__", "call").strip("_")
         has_no_row = name in ("get", "grad", "backward") or name.startswith("record_function")
         if self.current is not None or has_no_row or in_custom_forward() or in_backward():
@@ -161,7 +162,9 @@ class Attribution(LayerTracker):
         with self.inside(self._function(name)):
             return func(*args, **kwargs)
 
-    def _on_backward(self, run: Callable[[], Any], outputs: Any, seeds: Any, _creates_graph: bool) -> Any:
+    def _on_backward(
+        self, run: Callable[[], Result], outputs: Sequence[Tensor], seeds: Sequence[Tensor], _creates_graph: bool
+    ) -> Result:
         if in_backward() or in_trace():  # A backward pass inside another one is counted under the node that started it.
             return run()
         with self.inside(_INSTRUMENT), ExitStack() as hooks:
@@ -174,7 +177,7 @@ class Attribution(LayerTracker):
                 if node.next_functions:
                     hooks.enter_context(node.register_prehook(partial(self._enter_node, layer)))
                     hooks.enter_context(node.register_hook(partial(self._leave_node, node)))
-            is_second = any(self._made_in_backward in _notes_on(node) for node in nodes)
+            is_second = any(self._made_in_backward in notes_on(node) for node in nodes)
             self.stage = Stage.SECOND_BACKWARD if is_second else Stage.FIRST_BACKWARD
             hooks.callback(setattr, self, "stage", Stage.FORWARD)
             with self.inside(ACCUMULATION):
@@ -183,11 +186,11 @@ class Attribution(LayerTracker):
                 return results
 
     def _layer_of(self, node: Node) -> Layer:
-        if _notes_on(node).get(self._key) is None:
+        if notes_on(node).get(self._key) is None:
             made_here = self._first_node <= node_number(node) < next_node_number()
             maker = (self.maker(node) or self._maker_outside(node)) if made_here else UNATTRIBUTED
-            _notes_on(node)[self._key] = maker
-        return _notes_on(node)[self._key]
+            notes_on(node)[self._key] = maker
+        return notes_on(node)[self._key]
 
     def _maker_outside(self, node: Node) -> Layer:
         """Name the row of a node that was made outside all modules.
@@ -196,7 +199,7 @@ class Attribution(LayerTracker):
         """
         return self._function(node.name()) if self._stopwatch.shares is None else self._outside
 
-    def _enter_node(self, layer: Layer, received: Any) -> None:
+    def _enter_node(self, layer: Layer, received: Gradients) -> None:
         self._claim(received)
         self._stack[-1] = layer
         self._note_change()
@@ -206,11 +209,11 @@ class Attribution(LayerTracker):
 
         Their numbers cannot tell the layer, since each thread numbers its nodes separately.
         """
-        for node in nodes_behind(tensors_in(gradients), lambda node: self._key not in _notes_on(node)):
-            if self._key not in _notes_on(node) and node.next_functions:
-                _notes_on(node).update({self._key: self.current, self._made_in_backward: True})
+        for node in nodes_behind(tensors_in(gradients), lambda node: self._key not in notes_on(node)):
+            if self._key not in notes_on(node) and node.next_functions:
+                notes_on(node).update({self._key: self.current, self._made_in_backward: True})
 
-    def _leave_node(self, node: Node, results: Any, received: Any) -> None:
+    def _leave_node(self, node: Node, results: Gradients, received: Gradients) -> None:
         self._claim(results)
         if self.after_node is not None:
             self.after_node(node, tensors_in(results), tensors_in(received))
@@ -219,7 +222,3 @@ class Attribution(LayerTracker):
 
     def _function(self, name: str) -> Layer:
         return Layer(f"{self._outside.name} {name.removesuffix('Backward')}", "function")
-
-
-def _notes_on(node: Any) -> dict[Any, Any]:
-    return node.metadata

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +49,7 @@ class BlockComparison:
 
 
 def compare_backends(
-    game: Game, batch: Sequence[Any], backends: Sequence[str], *, rounds: int, report: Reporter = lambda *_: None
+    game: Game, batch: Sequence[object], backends: Sequence[str], *, rounds: int, report: Reporter = lambda *_: None
 ) -> list[BlockComparison]:
     """Measure each mixed block's product with the column player's gradient."""
     blocks = list(permutations(game.players, 2))
@@ -68,7 +67,7 @@ def compare_backends(
         return [_Block(game, batch, row, column).compare(backends, rounds, tick) for row, column in blocks]
 
 
-def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
+def gradient_pass(game: Game, batch: Sequence[object]) -> None:
     """One forward pass and the field, in plain PyTorch."""
     scalars, _ = outputs.read(game.loss(*batch), game.players, game.maximize)
     for scalar, owner in zip(scalars, game.players if game.maximize is None else [None], strict=True):
@@ -77,7 +76,7 @@ def gradient_pass(game: Game, batch: Sequence[Any]) -> None:
 
 
 class _Block:
-    def __init__(self, game: Game, batch: Sequence[Any], row: str, column: str) -> None:
+    def __init__(self, game: Game, batch: Sequence[object], row: str, column: str) -> None:
         self._game = game
         self._batch = batch
         self._row = row

@@ -14,8 +14,8 @@ from curvgan._switches.interrupts import interruptible
 
 @interruptible
 def profile(
-    game: Game | Callable[..., Any],
-    *batch: Any,
+    game: Game | Callable[..., object],
+    *batch: object,
     block: Sequence[str] | None = USUAL_BLOCK,
     backend: BackendChoice | Sequence[BackendChoice] | None = None,
     repeats: int = 3,

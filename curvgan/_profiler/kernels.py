@@ -18,8 +18,9 @@ from curvgan._intercept import on_each_operator
 from curvgan._profiler.attribution import Attribution, Clock
 from curvgan._profiler.records import SWAPPED, Convolution
 from curvgan._torch_internals.engine import saved_weight
-from curvgan._torch_internals.operators import flop_formula, written_tensors
+from curvgan._torch_internals.operators import AtenOperator, flop_formula, written_tensors
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
 Storages = set[StorageWeakRef]
@@ -32,7 +33,9 @@ class TimedOperator:
     reads: Storages
     writes: Storages
     stage: Stage = Stage.FORWARD
-    stamps: tuple[Any, Any] | None = None  # This is None for an entry that only records which storages depend on which.
+    stamps: tuple[object, object] | None = (
+        None  # This is None for an entry that only records which storages depend on which.
+    )
     parts: list[tuple[Storages, int, Convolution | None]] = field(default_factory=list)  # The FLOPs of each result.
     start_ms: float = 0.0
     ms: float = 0.0
@@ -95,7 +98,7 @@ class _Recorder:
         self._node_start = 0
         self._imported = False
 
-    def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, op: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         start = self._clock.stamp()
         result = op(*args, **kwargs)
         stamps = start, self._clock.stamp()
@@ -107,7 +110,9 @@ class _Recorder:
             self._note(op, args, kwargs, result, stamps)
         return result
 
-    def _note(self, op: Any, args: Any, kwargs: Any, result: Any, stamps: tuple[Any, Any]) -> None:
+    def _note(
+        self, op: AtenOperator, args: Args, kwargs: Kwargs, result: object, stamps: tuple[object, object]
+    ) -> None:
         layer = self._attribution.owner(self._attribution.current)
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
@@ -138,7 +143,7 @@ class _Recorder:
             self.kernels.append(TimedOperator("link", layer, seen, _storages(results), stage))
 
 
-def _parts(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> list[tuple[Storages, int, Convolution | None]]:
+def _parts(op: AtenOperator, args: Args, kwargs: Kwargs, result: Any) -> list[tuple[Storages, int, Convolution | None]]:
     count = flop_formula(op)
     if count is None:
         return []
@@ -157,5 +162,7 @@ def _parts(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> list[tuple
     return [(_storages(tensors_in(result)), count(*args, **kwargs, out_val=result), None)]
 
 
-def _convolution(kind: str, x: Tensor, kernel: Tensor, stride: Any, dilation: Any, flops: int) -> Convolution:
+def _convolution(
+    kind: str, x: Tensor, kernel: Tensor, stride: Sequence[int], dilation: Sequence[int], flops: int
+) -> Convolution:
     return Convolution(kind, list(x.shape), list(kernel.shape), list(stride), list(dilation), flops)

@@ -17,7 +17,8 @@ def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
         for size in ((batch, channels, side, side), (channels, channels, 3, 3))
     )
     with torch.inference_mode(False), torch.enable_grad():
-        end = start = torch.ones(2, device=device, dtype=dtype, requires_grad=True)
+        start = torch.ones(2, device=device, dtype=dtype, requires_grad=True)
+        end = start
         for _ in range(_CHAIN):
             end = end * 1.0
         end = end.sum()

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -30,7 +29,7 @@ USUAL_BLOCK = ("G", "D")
 
 
 def profile_product(
-    game: Game, batch: Sequence[Any], block: Sequence[str] | None, backends: Sequence[BackendChoice], repeats: int
+    game: Game, batch: Sequence[object], block: Sequence[str] | None, backends: Sequence[BackendChoice], repeats: int
 ) -> ProductProfile:
     for choice in backends:
         resolve(choice)
@@ -51,7 +50,9 @@ def profile_product(
 
 
 class _Session:
-    def __init__(self, game: Game, batch: Sequence[Any], block: tuple[str, str] | None, backend: BackendChoice) -> None:
+    def __init__(
+        self, game: Game, batch: Sequence[object], block: tuple[str, str] | None, backend: BackendChoice
+    ) -> None:
         self._game = game
         self._backend = backend
         self._loss = partial(game.loss, *batch)
@@ -85,7 +86,7 @@ class _Session:
             point.require_finite_losses()
             self._product(point)
 
-    def _linearize(self, loss: Callable[[], Any]) -> Point:
+    def _linearize(self, loss: Callable[[], object]) -> Point:
         with self._game.preserved(), layer_by_layer():
             return Point(self._game, loss, self._backend)
 

@@ -28,6 +28,7 @@ from curvgan._rules import fast_double_backward
 from curvgan._rules.routing import uncompiled
 from curvgan._torch_internals.engine import around_each_backward, in_backward
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Result
 from curvgan.measure import timed
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class _Way:
 
 
 def profile_step(
-    step: Callable[..., Any], batch: Sequence[Any], ways: Sequence[Any] | None, repeats: int
+    step: Callable[..., object], batch: Sequence[object], ways: Sequence[Any] | None, repeats: int
 ) -> StepProfile:
     for way in ways or ():
         if way not in WAYS:
@@ -63,7 +64,7 @@ def profile_step(
 class _Session:
     """Every call of the step starts from the same state, so all of them do the same work."""
 
-    def __init__(self, step: Callable[..., Any], batch: Sequence[Any]) -> None:
+    def __init__(self, step: Callable[..., object], batch: Sequence[object]) -> None:
         self._batch = batch
         self._surroundings = Surroundings(step, batch)
         self._step = partial(_with_a_penalty, step) if isinstance(step, nn.Module) else step
@@ -80,7 +81,9 @@ class _Session:
         """Call the step once to learn what it touches, and return whether parts of it are compiled."""
         has_finished = False
 
-        def note(run: Callable[[], Any], _outputs: Any, _seeds: Any, creates_graph: bool) -> Any:
+        def note(
+            run: Callable[[], Result], _outputs: Sequence[Tensor], _seeds: Sequence[Tensor], creates_graph: bool
+        ) -> Result:
             nonlocal has_finished
             has_finished |= not (creates_graph or in_backward())
             return run()
@@ -151,7 +154,7 @@ class _Session:
             compiled_attributes = [dict(vars(owner)) for owner in owners]
             compilers = [compiler_of(own) for own in methods or networks.values()]
 
-        def with_compiled_parts(*batch: Any) -> Any:
+        def with_compiled_parts(*batch: object) -> object:
             """Call the step with the compiled parts in place.
 
             They are removed after each call, along with the step's other effects.
@@ -162,7 +165,7 @@ class _Session:
 
         return _Way(run, partial(self._call, with_compiled_parts), {}, compilers)
 
-    def _call(self, step: Callable[..., Any]) -> object:
+    def _call(self, step: Callable[..., object]) -> object:
         result = step(*self._batch)
         if self._adds_backward and (loss := _loss_in(result)) is not None:
             loss.backward()
@@ -218,7 +221,7 @@ def _loss_in(result: object) -> Tensor | None:
     return first if isinstance(first, Tensor) and first.numel() == 1 and first.grad_fn is not None else None
 
 
-def _with_a_penalty(module: nn.Module, *batch: Any) -> None:
+def _with_a_penalty(module: nn.Module, *batch: object) -> None:
     """A step with R1. A network without real-valued inputs gets the penalty on its weights' gradient."""
     given = [
         own.detach().requires_grad_() if torch.is_tensor(own) and own.is_floating_point() else own for own in batch

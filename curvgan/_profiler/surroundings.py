@@ -4,7 +4,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +15,10 @@ from curvgan._intercept import OnEachCall, on_each_module, on_each_operator
 from curvgan._state.reachable import Reachable
 from curvgan._state.snapshot import Snapshot, rewinder_of, storage_of
 from curvgan._torch_internals.modes import without_function_modes
-from curvgan._torch_internals.operators import written_tensors
+from curvgan._torch_internals.operators import AtenOperator, written_tensors
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 from curvgan.optim import DirectionOptimizer
 
 
@@ -92,7 +92,7 @@ class Surroundings:
                 self._variables.setdefault(id(found), route.label)
             self._keep_object(found)
 
-    def _keep_object(self, found: Any) -> None:
+    def _keep_object(self, found: object) -> None:
         if id(found) in self._seen or isinstance(found, type):
             return
         self._seen[id(found)] = found
@@ -140,7 +140,7 @@ class Surroundings:
             self.parameters += module.parameters(recurse=False)
             self._keep_object(module)
 
-    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_call(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         sets_an_attribute = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
         for tensor in () if in_transform() else tensors_in((args, kwargs)):
             if sets_an_attribute or tensor.requires_grad:
@@ -149,7 +149,7 @@ class Surroundings:
             self._snapshot.keep_generator(generator)
         return func(*args, **kwargs)
 
-    def _on_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _on_operator(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         for target in written_tensors(operator, args, kwargs):
             if (key := storage_of(target)) is not None and key not in self._storages:
                 self._storages.add(key)

@@ -1,7 +1,6 @@
 """A timeline in the Trace Event format, which Perfetto opens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from curvgan._profiler.attribution import Span
 from curvgan._profiler.kernels import TimedOperator
@@ -11,7 +10,7 @@ class Trace:
     """One process for each backend, with a track of passes and layers and a track of single kernels."""
 
     def __init__(self) -> None:
-        self.events: list[dict[str, Any]] = []
+        self.events: list[dict[str, object]] = []
         self._process = 0
 
     def add(self, backend: str, passes: Mapping[str, Sequence[Span]], kernels: Sequence[TimedOperator]) -> None:
@@ -22,7 +21,10 @@ class Trace:
         for name, spans in passes.items():
             self._slice(1, name, spans[0].start_ms, spans[-1].start_ms + spans[-1].ms)
             for span in spans:
-                details: dict[str, Any] = {"type": span.layer.type, "pass": span.stage.name.lower().replace("_", " ")}
+                details: dict[str, object] = {
+                    "type": span.layer.type,
+                    "pass": span.stage.name.lower().replace("_", " "),
+                }
                 self._slice(1, span.layer.name, span.start_ms, span.start_ms + span.ms, **details)
         for k in kernels:
             details = {"flops": k.flops, "wasted": k.wasted_ms > 0}
@@ -31,7 +33,7 @@ class Trace:
     def _label(self, what: str, track: int, name: str) -> None:
         self.events.append({"ph": "M", "name": what, "pid": self._process, "tid": track, "args": {"name": name}})
 
-    def _slice(self, track: int, name: str, start_ms: float, end_ms: float, **details: Any) -> None:
+    def _slice(self, track: int, name: str, start_ms: float, end_ms: float, **details: object) -> None:
         # Whole microseconds, since a viewer drops slices that overlap by a rounding error.
         start = round(start_ms * 1e3)
         end = round(end_ms * 1e3)

@@ -4,9 +4,8 @@ A *speed rule* makes a derivative cheaper. A *cure* supplies a derivative that P
 means PyTorch's own behaviour, without any rule.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +19,7 @@ from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
 from curvgan._torch_internals.hooks import saved_tensor_hooks
+from curvgan._types import Args, Kwargs, TorchFunction
 
 
 def _joined(*tables: Rules) -> Rules:
@@ -58,7 +58,7 @@ _POWERS = torch.pow, Tensor.pow, Tensor.__pow__
 _CURING = _CURED.keys() - saturation.RULES.keys() | {torch.log, Tensor.log, F.binary_cross_entropy}
 
 
-def needs_a_cure(function: Any, args: Sequence[Any]) -> bool:
+def needs_a_cure(function: TorchFunction, args: Args) -> bool:
     """Whether PyTorch's own derivatives of this call may be wrong or missing."""
     is_square = function in _POWERS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 2
     return function in _CURING and not is_square
@@ -68,7 +68,7 @@ def cures_alone() -> Handler:
     """The handler that costs least, and keeps every derivative right."""
     routing = Routing(_CURED, UNDER_TRANSFORMS, keep=None)
 
-    def handler(func: Any, args: Any, kwargs: Any) -> Any:
+    def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         is_routed = func in _CURED or saved_tensor_hooks() is not None
         return routing(func, args, kwargs) if is_routed else func(*args, **kwargs)
 

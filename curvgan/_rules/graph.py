@@ -1,6 +1,7 @@
 """Reads autograd graphs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -22,3 +23,8 @@ def reached(nodes: Iterable[Node], parameters: Sequence[Tensor]) -> set[int]:
     """The indices of the parameters whose leaves are among ``nodes``."""
     leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     return {index for index, parameter in enumerate(parameters) if id(parameter) in leaves}
+
+
+def notes_on(node: Node) -> dict[object, Any]:
+    """Return the dict in which anybody may keep notes on a node. PyTorch's type stubs take it for a method."""
+    return cast(dict[object, Any], node.metadata)

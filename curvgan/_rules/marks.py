@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from curvgan._errors import UnsupportedError
+from curvgan._rules.graph import notes_on
 
 
 class Kind(Enum):
@@ -24,13 +25,13 @@ class Mark(NamedTuple):
     when: Tensor | bool  # A tensor here is read only when the mark is needed.
 
 
-def mark(node: Any, kind: Kind, text: str, *, when: Tensor | bool = True) -> None:
+def mark(node: Node | None, kind: Kind, text: str, *, when: Tensor | bool = True) -> None:
     if node is not None:
-        node.metadata[__name__] = Mark(kind, text, when)
+        notes_on(node)[__name__] = Mark(kind, text, when)
 
 
-def marks_on(nodes: Iterable[Any]) -> list[tuple[Node, Mark]]:
-    return [(node, node.metadata[__name__]) for node in nodes if __name__ in node.metadata]
+def marks_on(nodes: Iterable[Node]) -> list[tuple[Node, Mark]]:
+    return [(node, notes_on(node)[__name__]) for node in nodes if __name__ in notes_on(node)]
 
 
 def broken(gradient: Tensor, message: str, sources: Sequence[Tensor] = ()) -> Tensor:

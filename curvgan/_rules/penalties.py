@@ -14,12 +14,13 @@ from curvgan._intercept import Handler
 from curvgan._rules.cures import matrices
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import Finding, finding_on, why_stale
-from curvgan._rules.graph import nodes_behind
+from curvgan._rules.graph import nodes_behind, notes_on
 from curvgan._rules.marks import broken
 from curvgan._torch_internals.custom_functions import function_of
 from curvgan._torch_internals.engine import next_node_number, node_number
 from curvgan._torch_internals.transforms import in_transform, is_batched
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Gradients, Kwargs, TorchFunction
 
 NO_GRAPH = (
     "The loss adds a penalty on a gradient that was taken without create_graph=True, so the penalty is a constant and "
@@ -57,7 +58,7 @@ def watch_backward(node: Any, name: str) -> None:
     A backward is linear in the gradient that it receives. So a result that autograd cannot trace to that gradient was
     computed outside autograd.
     """
-    if node.metadata.setdefault(__name__, token := object()) is not token:
+    if notes_on(node).setdefault(__name__, token := object()) is not token:
         return
     message = why_not_twice(node, name)
     once = is_once_differentiable(node)
@@ -65,12 +66,12 @@ def watch_backward(node: Any, name: str) -> None:
     finding = finding_on(node) or Finding(name, Verdict())
     is_stale = finding.verdict.is_stale and not once
 
-    def before(received: Any) -> Any:
+    def before(received: Gradients) -> Gradients | None:
         if not torch.is_grad_enabled() or is_batched(*received):
             return None
         return tuple(g if g is None or g.requires_grad else g + g.new_zeros((), requires_grad=True) for g in received)
 
-    def after(results: Any, received: Any) -> Any:
+    def after(results: Gradients, received: Gradients) -> Gradients | None:
         if not torch.is_grad_enabled() or is_batched(*received) or all(g is None for g in received):
             return None
 
@@ -107,7 +108,7 @@ class Penalties:
         self.adds_a_constant = False
         self.freed: list[Node] = []  # The outputs' nodes of each graph that such a gradient has freed.
 
-    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func is torch.autograd.grad:
             return self._gradient(args, kwargs)
         result = self._watching_ahead(func, args, kwargs) if self._ahead else self._inner(func, args, kwargs)
@@ -115,7 +116,7 @@ class Penalties:
             self._follow(getattr(func, "__name__", "").strip("_"), tensors_in((args, kwargs)), tensors_in(result))
         return result
 
-    def _watching_ahead(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _watching_ahead(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if in_transform():
             return self._inner(func, args, kwargs)
         operands = args[0] if args and type(args[0]) in (list, tuple) else args
@@ -133,7 +134,7 @@ class Penalties:
         for node in custom_nodes(nodes):
             watch_backward(node, self._name(node))
 
-    def _gradient(self, args: Any, kwargs: Any) -> Any:
+    def _gradient(self, args: Args, kwargs: Kwargs) -> object:
         outputs = tensors_in(args[0])
         if in_transform():
             return self._inner(torch.autograd.grad, args, kwargs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from curvgan._torch_internals.engine import engine_needs
 
 
-def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
+def apply(function: type[torch.autograd.Function], *args: object) -> Any:
     """Call ``function.apply`` so that its backward may use ``wanted``."""
     # The engine cannot be asked about a leaf, so each leaf goes in behind an alias.
     return function.apply(*[a[...] if isinstance(a, Tensor) and a.requires_grad and a.is_leaf else a for a in args])

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from curvgan._torch_internals.compilers import compiler_stance, set_compiler_sta
 from curvgan._torch_internals.hooks import Hooks
 from curvgan._torch_internals.modes import overriding_subclass
 from curvgan._torch_internals.transforms import in_transform
+from curvgan._types import Args, Kwargs, TorchFunction
 
 
 class Direct(NamedTuple):
@@ -46,7 +47,7 @@ class Routing:
         self._keep = keep
         self.dtypes: set[torch.dtype] = set()
 
-    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if self._keep is None:
             recompute_within(lambda: OnEachCall(self))
         else:
@@ -60,7 +61,7 @@ class Routing:
             self.dtypes.add(result.dtype)
         return result
 
-    def _by_rule(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _by_rule(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         transformed = in_transform()
         rule = (self._under_transforms if transformed else self._rules).get(func)
         operands = (*args, *kwargs.values())
@@ -76,7 +77,7 @@ class Routing:
         return rule.handler(func, args, kwargs) if isinstance(rule, Direct) else call_rule(rule, args, kwargs)
 
 
-def call_rule(rule: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+def call_rule(rule: Rule, args: Args, kwargs: Kwargs) -> object:
     """Call a rule, or return ``NotImplemented`` if the arguments do not fit its signature."""
     if not kwargs:
         return rule(*args)
@@ -85,7 +86,7 @@ def call_rule(rule: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) ->
 
 
 @cache
-def _keywords(rule: Callable[..., Any], positional: int, *given: str) -> list[tuple[str, str]] | None:
+def _keywords(rule: Rule, positional: int, *given: str) -> list[tuple[str, str]] | None:
     signature = inspect.signature(rule, follow_wrapped=False)
     names = [(old, old if old in signature.parameters else _SYNONYMS.get(old, old)) for old in given if old != "out"]
     try:
@@ -117,13 +118,18 @@ class Replicas(ExitStack):
     Kernel launches do not block, so one thread keeps all devices busy.
     """
 
-    def notice(self, module: nn.Module, *_: Any) -> None:
+    def notice(self, module: nn.Module, *_: object) -> None:
         if isinstance(module, nn.DataParallel) and "parallel_apply" not in vars(module):
             self.callback(vars(module).pop, "parallel_apply", None)
             vars(module)["parallel_apply"] = partial(_in_turn, module.device_ids)
 
 
-def _in_turn(devices: Any, replicas: Any, inputs: Any, keywords: Any) -> list[Any]:
+def _in_turn(
+    devices: Sequence[int | torch.device],
+    replicas: Sequence[nn.Module],
+    inputs: Sequence[Args],
+    keywords: Sequence[Kwargs],
+) -> list[object]:
     results = []
     for device, replica, args, kwargs in zip(devices, replicas, inputs, keywords, strict=False):
         with torch.accelerator.device_index(device if isinstance(device, int) else None):

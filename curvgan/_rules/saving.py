@@ -6,7 +6,6 @@ other tensors than the first run did. Both remedies swap the checkpoint's saved-
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import Tensor
 
@@ -15,14 +14,14 @@ from curvgan._torch_internals.modes import without_function_modes
 from curvgan._torch_internals.tensors import version
 
 
-def recompute_within(scope: Callable[[], AbstractContextManager[Any]]) -> None:
+def recompute_within(scope: Callable[[], AbstractContextManager[object]]) -> None:
     """Make the enclosing checkpoint, if any, recompute inside ``scope``."""
     hooks = _checkpoint_hooks()
     if hooks is None:
         return
     pack, unpack = hooks
 
-    def unpack_in_scope(packed: Any) -> Tensor:
+    def unpack_in_scope(packed: object) -> Tensor:
         with scope():
             return unpack(packed)
 

@@ -118,7 +118,7 @@ class Reachable:
         self.values[route] = found
         self._keepers.append(partial(_keep_tensor, found))
 
-    def _inside(self, route: Route, found: Any) -> Found:
+    def _inside(self, route: Route, found: object) -> Found:
         if isinstance(found, torch.Generator | OtherGenerator):
             self._note_generator(route, found)
         elif isinstance(found, dict | list | deque | tuple | set):
@@ -138,7 +138,7 @@ class Reachable:
         elif not isinstance(found, ModuleType) and isinstance(getattr(found, "__dict__", None), dict):
             yield from self._attributes(route, found)
 
-    def _note_generator(self, route: Route, generator: Any) -> None:
+    def _note_generator(self, route: Route, generator: torch.Generator | OtherGenerator) -> None:
         if isinstance(generator, torch.Generator):
             self.values[route] = generator.get_state().numpy().tobytes()
             self._keepers.append(partial(rewinder_of, generator))
@@ -175,7 +175,7 @@ class Reachable:
             yield from self._attributes(route, function)
             yield from self._globals(route, function.__globals__, _names_in(function.__code__), "", set())
 
-    def _globals(self, route: Route, table: dict[str, Any], names: Names, prefix: str, seen: set[int]) -> Found:
+    def _globals(self, route: Route, table: dict[str, object], names: Names, prefix: str, seen: set[int]) -> Found:
         """Yield the globals that the code names, including those that it reads as attributes of the user's other
         modules.
         """
@@ -218,7 +218,7 @@ class Reachable:
         yield route.then(".__class__"), type(owner)
 
 
-def generator_state(generator: OtherGenerator) -> Any:
+def generator_state(generator: OtherGenerator) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
@@ -281,7 +281,7 @@ def _keep_items(container: Any) -> Undo:
     It does not restore the objects' own contents.
     """
 
-    def listed() -> list[Any]:
+    def listed() -> list[object]:
         return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
 
     items = listed()

@@ -20,6 +20,7 @@ from curvgan._torch_internals.modules import registries
 from curvgan._torch_internals.tensors import DATA, version
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 
 _HOST = torch.device("cpu")
 _AUGMENTING = {
@@ -98,7 +99,7 @@ class Snapshot:
         else:
             self._unsorted += tensors
 
-    def keep_attribute(self, owners: Iterable[Any], name: str) -> None:
+    def keep_attribute(self, owners: Iterable[object], name: str) -> None:
         for owner in owners:
             self._undo.setdefault((name, id(owner)), partial(setattr, owner, name, getattr(owner, name)))
 
@@ -136,7 +137,7 @@ class Snapshot:
             tensor.data = value
         return self
 
-    def watch(self, inner: Handler, func: Any, args: Any, kwargs: Any) -> Any:
+    def watch(self, inner: Handler, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         """Pass a call on to ``inner``, after saving the guarded tensors and the ``torch.Generator`` that it will
         change.
         """
@@ -151,7 +152,7 @@ class Snapshot:
             self._before_writing(args[0] if args else kwargs, replaced=func == DATA.__set__)
         return inner(func, args, kwargs)
 
-    def _before_writing(self, targets: Any, *, replaced: bool = False) -> None:
+    def _before_writing(self, targets: object, *, replaced: bool = False) -> None:
         if in_transform():  # A transform's tensors have no storage, and it forbids writes to any other tensor.
             return
         with without_function_modes():
@@ -182,14 +183,14 @@ def storage_of(tensor: Tensor) -> StorageWeakRef | None:
 
 
 @lru_cache(4096)
-def _is_in_place(func: Any) -> bool:
+def _is_in_place(func: TorchFunction) -> bool:
     name = getattr(func, "__name__", "")
     if name.endswith("__"):
         return name in _AUGMENTING or func == DATA.__set__
     return name.endswith("_") and name != "requires_grad_"
 
 
-def _tensors_among(tables: Iterable[dict[Any, Any]]) -> list[Tensor]:
+def _tensors_among(tables: Iterable[dict[object, object]]) -> list[Tensor]:
     """Return the tensors in these dicts. They are picked by type, since ``isinstance`` is slow for tensors."""
     values = list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
     types = list(map(type, values))
@@ -197,7 +198,7 @@ def _tensors_among(tables: Iterable[dict[Any, Any]]) -> list[Tensor]:
     return list(compress(values, map(kinds.__contains__, types)))
 
 
-def _refill(tables: Sequence[dict[Any, Any]], copies: Sequence[dict[Any, Any]]) -> None:
+def _refill(tables: Sequence[dict[object, object]], copies: Sequence[dict[object, object]]) -> None:
     for table, entries in zip(tables, copies, strict=True):
         for key, value in entries.items():
             if key not in table or table[key] is not value:
@@ -228,7 +229,7 @@ class Fingerprint:
     def has_the_same_bits(self) -> Tensor:
         return (self.checksum == self._current_checksum()).all()
 
-    def _current_marks(self) -> list[tuple[Any, ...]]:
+    def _current_marks(self) -> list[tuple[object, ...]]:
         return [(version(p), p.dtype, p.device, p.requires_grad) for p in self._parameters]
 
     def _current_checksum(self) -> Tensor:

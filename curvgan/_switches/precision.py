@@ -13,7 +13,7 @@ def _precision_flags() -> list[Any]:
     return [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
 
 
-def _read_precision() -> tuple[Any, list[str]]:
+def _read_precision() -> tuple[tuple[bool, str] | None, list[str]]:
     """Read both of PyTorch's sets of precision flags. Reading the older set raises once the two disagree."""
     older = None
     with suppress(RuntimeError):
@@ -21,7 +21,7 @@ def _read_precision() -> tuple[Any, list[str]]:
     return older, [flag.fp32_precision for flag in _precision_flags()]
 
 
-def _write_precision(state: tuple[Any, list[str]] | None) -> None:
+def _write_precision(state: tuple[tuple[bool, str] | None, list[str]] | None) -> None:
     """Set the flags, where ``None`` means full precision. The older set is updated only if it could be read."""
     older, newer = state or (_read_precision()[0] and (False, "highest"), ["ieee"] * len(_precision_flags()))
     if older is not None:
@@ -37,7 +37,7 @@ def _write_precision(state: tuple[Any, list[str]] | None) -> None:
 FULL_PRECISION = SharedSetting(_read_precision, _write_precision, None)
 
 
-def kernel_choices() -> tuple[Any, ...]:
+def kernel_choices() -> tuple[bool | str, ...]:
     """The switches that compiled code and captured graphs take as constant."""
     cudnn = torch.backends.cudnn
     precisions = (flag.fp32_precision for flag in _precision_flags())

@@ -16,7 +16,7 @@ _holders: dict[object, tuple["SharedSetting", int]] = {}  # Each open hold, with
 class SharedSetting:
     """A switch of the whole process. The first holder sets it, and the last one, in whatever thread, puts it back."""
 
-    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> None:
+    def __init__(self, read: Callable[[], object], write: Callable[[Any], object], value: object) -> None:
         self._read = read
         self._write = write
         self._value = value
@@ -64,10 +64,10 @@ def release_holds_since(earlier: set[object]) -> None:
 def replaced_entries(entries: Sequence[Entry], replacements: Sequence[object]) -> SharedSetting:
     """While it is held, these functions of PyTorch's are replaced."""
 
-    def read() -> list[Any]:
+    def read() -> list[object]:
         return [vars(owner).get(name, _INHERITED) for owner, name in entries]
 
-    def write(values: Sequence[Any]) -> None:
+    def write(values: Sequence[object]) -> None:
         for (owner, name), value in zip(entries, values, strict=True):
             if value is not _INHERITED:
                 setattr(owner, name, value)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_dynamo(function: Callable[..., object]) -> Callable[..., object]:
     """Do what ``torch.compiler.disable`` does, without loading Dynamo at import."""
     return torch._disable_dynamo(function)
 
@@ -35,7 +35,7 @@ def leave_frame_to_python(reason: str) -> NoReturn:
     raise torch._dynamo.exc.SkipFrame(reason)
 
 
-def compiler_stance() -> Any:
+def compiler_stance() -> object:
     return torch._dynamo.eval_frame._stance
 
 
@@ -58,7 +58,7 @@ def on_each_traced_node(note: Callable[[torch.fx.Node], None]) -> Iterator[None]
     mode: Any = proxy_tensor.get_proxy_mode()
     create = mode.tracer.create_node
 
-    def noted(*args: Any, **kwargs: Any) -> torch.fx.Node:
+    def noted(*args: object, **kwargs: object) -> torch.fx.Node:
         note(node := create(*args, **kwargs))
         return node
 
@@ -92,7 +92,7 @@ def code_as_bytes(code: Any) -> bytes:
         return path.read_bytes()
 
 
-def code_from_bytes(content: bytes) -> Any:
+def code_from_bytes(content: bytes) -> object:
     from torch import _inductor
 
     with tempfile.TemporaryDirectory() as folder:

@@ -34,7 +34,7 @@ def only_saves_checkpoint_inputs(function: type) -> bool:
     return function is getattr(sys.modules.get("torch.utils.checkpoint"), "_NoopSaveInputs", None)
 
 
-def apply_custom_function(function: type, *args: Any, **kwargs: Any) -> Any:
+def apply_custom_function(function: type, *args: object, **kwargs: object) -> Any:
     """Apply a custom Function as the unwrapped ``custom_function_entry`` does."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
 

@@ -26,7 +26,7 @@ def in_backward() -> bool:
     return backward_pass_number() != -1
 
 
-def saved_spectrum(node: Any) -> Tensor | None:
+def saved_spectrum(node: Node) -> Tensor | None:
     """The singular values or eigenvalues that a decomposition's node holds."""
     name = _SPECTRA.get(node.name())
     return None if name is None else getattr(node, name).detach()
@@ -51,7 +51,7 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def node_output_forms(node: Any) -> Sequence[Any]:
+def node_output_forms(node: Node) -> Sequence[Any]:
     """The ``shape``, ``dtype`` and ``device`` of each gradient that this node takes."""
     return node._input_metadata
 
@@ -71,7 +71,14 @@ def around_each_backward(handler: Callable[[Callable[[], Any], Any, Any, bool], 
     run = owner._engine_run_backward
     thread = threading.get_ident()
 
-    def handled(outputs: Any, seeds: Any, retain_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
+    def handled(
+        outputs: Sequence[Tensor],
+        seeds: Sequence[Tensor],
+        retain_graph: bool,
+        create_graph: bool,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         work = partial(run, outputs, seeds, retain_graph, create_graph, *args, **kwargs)
         return handler(work, outputs, seeds, create_graph) if threading.get_ident() == thread else work()
 

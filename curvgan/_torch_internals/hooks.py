@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # A function mode sees this when a tensor gets its first hook, and when autograd moves the hooks of a tensor that a
 # custom Function has changed in place.
-SET_HOOKS: Any = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
+SET_HOOKS: object = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
 
 
 def hooks_of(tensor: Tensor) -> Any:
@@ -33,7 +33,7 @@ def hooks_on(node: Node) -> tuple[Any, Any]:
     return before, after
 
 
-def module_of_hook(hook: Callable[..., Any]) -> torch.nn.Module | None:
+def module_of_hook(hook: Callable[..., object]) -> torch.nn.Module | None:
     """If this hook of a node runs a module's backward hooks, return that module."""
     if isinstance(hook, torch.nn.modules.module._WrappedHook):
         return hook.module() if hook.with_module else None

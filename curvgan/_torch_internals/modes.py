@@ -2,21 +2,23 @@
 
 import importlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 Entry = tuple[Any, str]  # A function's owner, and the function's name there.
 # What a function mode sees when a block such as ``no_grad`` begins or ends.
-SET_GRAD_MODE: Any = torch._C._set_grad_enabled
+SET_GRAD_MODE: object = torch._C._set_grad_enabled
 
 
-def dispatch_mode() -> Any:
+def dispatch_mode() -> type:
     return torch.utils._python_dispatch.TorchDispatchMode
 
 
-def without_function_modes() -> Any:
+def without_function_modes() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
@@ -24,7 +26,7 @@ def are_function_modes_off() -> bool:
     return torch._C._is_torch_function_all_disabled()
 
 
-def with_function_modes() -> Any:
+def with_function_modes() -> AbstractContextManager[object]:
     """Undoes ``without_function_modes`` for a block."""
     return torch._C._EnableTorchFunction()
 
@@ -55,18 +57,18 @@ def is_device_context(mode: object) -> bool:
     return type(mode).__module__ == "torch.utils._device"
 
 
-def replace_function_modes(modes: Sequence[Any]) -> None:
+def replace_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def without_subclass_overrides() -> Any:
+def without_subclass_overrides() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def without_innermost_mode() -> Any:
+def without_innermost_mode() -> AbstractContextManager[object]:
     """Return a context manager that removes the innermost function mode, as PyTorch does while that mode handles a
     call.
     """

@@ -13,7 +13,7 @@ from torch import Tensor
 _MODULE_PLUMBING = frozenset([*(name for name in vars(torch.nn.Module()) if name.startswith("_")), "_call_impl"])
 
 
-def replace_module_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+def replace_module_call(module: torch.nn.Module, call: Callable[..., object]) -> None:
     """Make calls of the module go to ``call``, with the same arguments.
 
     Copies and pickles of the module keep the replacement.
@@ -49,12 +49,12 @@ def is_batch_norms_counter(tensor: Tensor) -> bool:
     return False
 
 
-def plain_module_call(module: torch.nn.Module) -> Callable[..., Any]:
+def plain_module_call(module: torch.nn.Module) -> Callable[..., object]:
     """Return the module's ordinary call, which is its ``forward`` with all hooks."""
     return type(module)._call_impl.__get__(module)
 
 
-def families_of(modules: Iterable[torch.nn.Module]) -> Iterator[dict[Any, Any]]:
+def families_of(modules: Iterable[torch.nn.Module]) -> Iterator[dict[object, object]]:
     """Return the dicts in which modules hold their children and their parameters, and not copies."""
     return chain.from_iterable(map(attrgetter("_modules", "_parameters"), modules))
 

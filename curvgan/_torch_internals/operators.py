@@ -1,24 +1,25 @@
 """Private ATen operators, and what an operator's schema declares."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 
 AtenOperator = torch._ops.OpOverload
 
-fused_weight_norm: Any = getattr(torch, "_weight_norm", None)
+fused_weight_norm: object = getattr(torch, "_weight_norm", None)
 
 
-def native_norms() -> list[Any]:
+def native_norms() -> list[TorchFunction]:
     names = "native_batch_norm", "native_layer_norm", "_native_batch_norm_legit", "_batch_norm_with_update"
     return [getattr(owner, name) for owner in (torch, torch.ops.aten) for name in names if hasattr(owner, name)]
 
 
-def batch_norm_with_statistics(*args: Any, momentum: float, eps: float) -> tuple[Tensor, ...]:
+def batch_norm_with_statistics(*args: object, momentum: float, eps: float) -> tuple[Tensor, ...]:
     """Run the kernel that ``F.batch_norm`` would choose, such as cuDNN's.
 
     Return the result, the mean and ``1 / deviation``.
@@ -37,37 +38,37 @@ def weight_norm_gradients(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor)
     return torch.ops.aten._weight_norm_interface_backward(gradient.contiguous(), v, g, norms, 0)
 
 
-def reads_a_number(op: Any) -> bool:
+def reads_a_number(op: AtenOperator) -> bool:
     """Whether this is the ATen operator behind ``.item()``."""
     return op is torch.ops.aten._local_scalar_dense.default
 
 
-def is_a_cast(op: Any) -> bool:
+def is_a_cast(op: AtenOperator) -> bool:
     """Whether this is the ATen operator behind ``.to()`` and ``.float()``."""
     return op is torch.ops.aten._to_copy.default
 
 
-def is_view_operator(op: Any) -> bool:
+def is_view_operator(op: object) -> bool:
     return op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
-def flop_formula(op: Any) -> Any:
+def flop_formula(op: Any) -> Callable[..., int] | None:
     from torch.utils.flop_counter import flop_registry
 
     return flop_registry.get(op.overloadpacket)
 
 
-def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+def written_tensors(op: Any, args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
     """The arguments that an ATen operator's schema declares as changed in place."""
     for position, argument in enumerate(op._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from tensors_in(args[position] if position < len(args) else kwargs.get(argument.name))
 
 
-def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def arguments_of(op: AtenOperator, args: Args, kwargs: Kwargs) -> list[object]:
     """Return all the arguments of an ATen operator in its schema's order, with the defaults filled in."""
     return [*args, *(kwargs.get(own.name, own.default_value) for own in op._schema.arguments[len(args) :])]
 
 
-def schema_names(op: Any) -> list[str]:
+def schema_names(op: AtenOperator) -> list[str]:
     return [argument.name for argument in op._schema.arguments]

@@ -11,7 +11,7 @@ import torch
 @contextmanager
 def profiler_events(**options: Any) -> Iterator[list[Any]]:
     """Profile the block, then fill the list with the raw events. The public summary is far slower to build."""
-    events: list[Any] = []
+    events: list[object] = []
     profiler = torch.autograd.profiler.profile(**options)
     with _muted_stderr():
         profiler.__enter__()

@@ -1,6 +1,7 @@
 """A tensor's private state, and operations on whole lists of tensors."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 # These work on whole lists of tensors in one call, which on a GPU takes only a few kernels.
 copy_each: Any = torch._foreach_copy_
-add_to_each: Any = torch._foreach_add_
+add_to_each: object = torch._foreach_add_
 # Descriptors, whose __get__ and __set__ are the functions that a mode sees.
 DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad
@@ -22,7 +23,7 @@ def blank_subclass(
     dtype: torch.dtype,
     device: torch.device,
     requires_grad: bool,
-) -> Any:
+) -> Tensor:
     """A tensor of this class that has no memory. Operators on it go to the class's ``__torch_dispatch__``."""
     blank = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)
     torch._C._set_throw_on_mutable_data_ptr(blank)
@@ -40,7 +41,7 @@ def dispatch_keys(tensor: Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 
-def views_by_their_operators() -> Any:
+def views_by_their_operators() -> AbstractContextManager[object]:
     """In this block autograd follows a write into a view through the operators that made it, and not its strides."""
     return torch.autograd.grad_mode._force_original_view_tracking(True)
 

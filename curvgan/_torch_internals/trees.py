@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 
-def tree_leaves(tree: Any) -> list[Any]:
+def tree_leaves(tree: object) -> list[object]:
     return torch.utils._pytree.tree_leaves(tree)
 
 
-def tree_map_only(kinds: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+def tree_map_only(kinds: Any, function: Callable[[Any], Any], tree: object) -> Any:
     return torch.utils._pytree.tree_map_only(kinds, function, tree)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

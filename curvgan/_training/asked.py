@@ -28,7 +28,7 @@ _SIMPLE = bool, int, float, str, type(None)
 Values = Mapping[str, Any]
 
 
-def _defaults(declared: Sequence[inspect.Parameter], known: Values) -> dict[str, Any]:
+def _defaults(declared: Sequence[inspect.Parameter], known: Values) -> dict[str, object]:
     """The values that the command line would store for these options, where no flag is given."""
     values = {}
     for parameter in map(with_paths_as_text, declared):
@@ -42,7 +42,7 @@ class Flags(NamedTuple):
     """The command-line flags that can be parsed only once the model's or the method's signature is known."""
 
     names: frozenset[str] = frozenset()
-    read: Callable[[Sequence[inspect.Parameter], Values], dict[str, Any]] = _defaults
+    read: Callable[[Sequence[inspect.Parameter], Values], dict[str, object]] = _defaults
 
 
 class Asked(NamedTuple):
@@ -71,7 +71,7 @@ class Asked(NamedTuple):
         options = {name: _storable(name, value) for name, value in given.items() if name not in FIELDS}
         return Asked({**self.settings, **settings}, {**self.options, **options}, self.flags)
 
-    def values_of(self, declared: Sequence[inspect.Parameter], known: Values) -> dict[str, Any]:
+    def values_of(self, declared: Sequence[inspect.Parameter], known: Values) -> dict[str, object]:
         """The value of each declared option: as asked, or else as ``known``, or else its default."""
         names = [parameter.name for parameter in declared]
         for name in sorted(self.options.keys() - set(names)):
@@ -95,7 +95,7 @@ def _model_of(model: object) -> str | None:
     return Live.of(model, name_of(model) if callable(model) else "<Setup>")
 
 
-def optimizer_of(given: object) -> tuple[str, dict[str, Any]]:
+def optimizer_of(given: object) -> tuple[str, dict[str, object]]:
     """Return the optimizer's name, and those options bound by a ``partial`` that a run can store."""
     if isinstance(given, str):
         return given, {}
@@ -126,7 +126,7 @@ def _is_a_method(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)
 
 
-def as_plain(value: Any) -> Any:
+def as_plain(value: object) -> Any:
     """Convert a path, a device, a dtype, or a NumPy or PyTorch number to a value that JSON can hold."""
     if isinstance(value, PurePath | torch.device):
         return str(value)
@@ -150,7 +150,7 @@ def _storable(name: str, value: object) -> object:
     return as_plain(value)
 
 
-def _validated(settings: dict[str, Any]) -> dict[str, Any]:
+def _validated(settings: dict[str, object]) -> dict[str, object]:
     from pydantic import ValidationError
 
     try:

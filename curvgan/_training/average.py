@@ -1,7 +1,6 @@
 """The moving average of the generator."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +48,7 @@ class Average:
         values = [*self.values.values(), *map(Tensor.clone, self._vectors.values())]
         return Snapshot().substitute([*self._live.values(), *self._vectors], values)
 
-    def state_dicts(self) -> dict[str, Any]:
+    def state_dicts(self) -> dict[str, object]:
         with self.in_place():
             return {path: weights for path, weights in weights_of(self._game).items() if path in self._members}
 
@@ -64,7 +63,7 @@ class Average:
         self._vectors = None
 
 
-def with_fitting_vectors(game: Game, averaged: Mapping[str, Any]) -> dict[str, Any]:
+def with_fitting_vectors(game: Game, averaged: Mapping[str, object]) -> dict[str, object]:
     """Return stored averages with spectral norm's vectors recomputed.
 
     Before format 3, they held the vectors of the raw weights.

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ def is_builtin(model: str | None) -> bool:
     return model is None or model in MODELS
 
 
-def function_of(model: str, seed: int) -> Any:
+def function_of(model: str, seed: int) -> Callable[..., object]:
     """Load the model's function.
 
     The generators are seeded first, since its file may draw data or weights when it is run.
@@ -59,9 +58,9 @@ def _itself(setup: object, /) -> object:
     return setup
 
 
-def own_defaults(function: Callable[..., Any]) -> dict[str, Any]:
+def own_defaults(function: Callable[..., object]) -> dict[str, object]:
     """Return the function's defaults for the batch size, seed, device and dtype. A default of ``None`` is ignored."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name in ("batch_size", "seed") and type(parameter.default) is int:
             found[name] = parameter.default
@@ -70,12 +69,12 @@ def own_defaults(function: Callable[..., Any]) -> dict[str, Any]:
     return found
 
 
-def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, Any]:
+def basics(batch_size: int, device: torch.device, dtype: str) -> dict[str, object]:
     """Return the arguments that every model function is given if it declares them."""
     return {"batch_size": batch_size, "device": device, "dtype": dtype_on(device, dtype)}
 
 
-def setup_for(settings: Settings, ranks: Ranks, function: Any = None) -> Setup:
+def setup_for(settings: Settings, ranks: Ranks, function: Callable[..., object] | None = None) -> Setup:
     """Build the model.
 
     Pass the model's ``function`` if ``function_of`` has just loaded it, so that it is not loaded again.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from curvgan import models
 from curvgan._errors import CurvganError
@@ -20,6 +20,7 @@ from curvgan._training.optimizers import kind_of, takes_a_base
 from curvgan._training.settings import MIXTURES, MODEL_FLAGS, Channels, Settings
 from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.trainer import Trainer
+from curvgan._types import Batch
 from curvgan.models._networks import SIZES
 
 SNEAKER = 7
@@ -41,7 +42,9 @@ _MINIMAX = {"loss": "minimax"}
 _SCALABLE = {**_IMAGES, **_LOSS, "labels": False, "labels_from": None, "width": 32}
 
 
-def _scalable(build: Callable[..., tuple[Any, Any]], width: int = 64, size: int = 32, **options: Any) -> Model:
+def _scalable(
+    build: Callable[..., tuple[nn.Module, nn.Module]], width: int = 64, size: int = 32, **options: object
+) -> Model:
     return Model(
         lambda s: build(size=s.image_size, channels=s.channels, width=s.width, classes=s.classes, **options),
         _SCALABLE,
@@ -84,7 +87,7 @@ class BuiltinSetup(Setup):
             found |= {"class_names": dataset.class_names, "class_counts": dataset.class_counts}
         return replace(self.settings, **found)
 
-    def keywords_at(self, step: int) -> dict[str, Any]:
+    def keywords_at(self, step: int) -> dict[str, object]:
         every = self.settings.penalty_every
         return {} if every == 1 else {"penalty": 0.0 if step % every else float(every)}
 
@@ -97,7 +100,7 @@ def builtin_trainer(settings: Settings) -> Trainer:
     return Trainer(setup, setup.settings)
 
 
-def builtin_game(model: str, batch_size: int, device: torch.device, dtype: torch.dtype) -> tuple[Game, Any]:
+def builtin_game(model: str, batch_size: int, device: torch.device, dtype: torch.dtype) -> tuple[Game, Batch]:
     """A model with one batch, the first of its data."""
     flags: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch."), **MODELS[model].studied}
     setup = builtin_setup(

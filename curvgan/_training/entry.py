@@ -16,7 +16,7 @@ Model = str | Setup | Callable[..., Any]
 
 def train(
     model: Model | None = None,
-    optimizer: str | Callable[..., Any] | None = None,
+    optimizer: str | Callable[..., object] | None = None,
     *,
     out: str | Path | None = None,
     resume: bool = False,
@@ -24,7 +24,7 @@ def train(
     new_data: bool = False,
     new_code: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Run:
     """Train a game, and keep its metrics, samples and checkpoint in a folder.
 

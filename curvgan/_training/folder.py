@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -128,7 +127,7 @@ class RunFolder:
         text = json.dumps({"format_version": stored.FORMAT_VERSION, **dataclasses.asdict(settings)}, indent=2) + "\n"
         write_atomically(self.config, lambda file: file.write(text.encode()))
 
-    def write_state(self, path: Path, state: Mapping[str, Any]) -> None:
+    def write_state(self, path: Path, state: Mapping[str, object]) -> None:
         write_atomically(path, lambda file: torch.save({"format_version": stored.FORMAT_VERSION, **state}, file))
 
     def read_metrics(self, last_step: int) -> list[Metrics]:

@@ -1,7 +1,6 @@
 """Built-in games on which second-order methods are known to win. They are built as a user's own models are."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -76,4 +75,4 @@ def _require_points(points: int) -> None:
         raise CurvganError(f"--points must be from 8 to {MAX_POINTS:,}, not {points}.")
 
 
-GAMES: dict[str, Callable[..., Any]] = {"poisson": poisson, "ipd": prisoners, "gaussian": gaussian}
+GAMES: dict[str, Callable[..., Setup]] = {"poisson": poisson, "ipd": prisoners, "gaussian": gaussian}

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan._intercept import OnEachCall
+from curvgan._types import Args, Kwargs, TorchFunction
 
 
 def walking(draw: Callable[[], Tensor], frames: int) -> Tensor:
@@ -17,7 +17,7 @@ def walking(draw: Callable[[], Tensor], frames: int) -> Tensor:
     """
     lengths: list[int] = []
 
-    def walk(func: Any, args: Any, kwargs: Any) -> Any:
+    def walk(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
         if func in (torch.randn, torch.randn_like) and result.dim() > 1 and len(result) >= frames:
             lengths.append(len(result))

@@ -31,16 +31,16 @@ class KeptState:
     References to the ``players`` are skipped, since those are stored anyway.
     """
 
-    def __init__(self, live: dict[str, Any], players: Collection[object], device: torch.device) -> None:
+    def __init__(self, live: dict[str, object], players: Collection[object], device: torch.device) -> None:
         self._live = live
         self._players = set(map(id, players))
         self._device = device
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, object]:
         """Return a copy of the state, which later steps do not change."""
         return {name: self._stored(value, f"state[{name!r}]", {id(self._live)}) for name, value in self._live.items()}
 
-    def require_loadable(self, stored: Mapping[str, Any]) -> None:
+    def require_loadable(self, stored: Mapping[str, object]) -> None:
         for name, value in stored.items():
             try:
                 torch.save(value, file := io.BytesIO())
@@ -50,17 +50,17 @@ class KeptState:
                     f"Setup's state[{name!r}] holds Python objects, which a checkpoint does not load. {_WAYS}"
                 ) from error
 
-    def load(self, stored: Mapping[str, Any]) -> None:
+    def load(self, stored: Mapping[str, object]) -> None:
         """Load the state, in place wherever possible, since the loss holds references to the live objects."""
         self._loaded(dict(stored), self._live, "state", {})
 
-    def resume(self, stored: Mapping[str, Any]) -> None:
+    def resume(self, stored: Mapping[str, object]) -> None:
         fresh = {name: value for name, value in self.stored().items() if name not in stored}
         self.load({**stored, **fresh})
         if fresh:
             warn(f"The checkpoint has no {', '.join(map(repr, fresh))} of Setup's state, so that starts afresh.")
 
-    def _stored(self, value: Any, label: str, owners: set[int]) -> Any:
+    def _stored(self, value: Any, label: str, owners: set[int]) -> object:
         if isinstance(value, np.generic):
             return value.item()
         if type(value) in _PLAIN:
@@ -89,7 +89,7 @@ class KeptState:
             return {_KIND: "object", "state_dict": _copied(own), "attributes": attributes}
         raise CurvganError(f"Setup's {label} is a {type(value).__name__}, which cannot be stored. {_WAYS}")
 
-    def _loaded(self, stored: Any, live: Any, label: str, written: dict[int, Tensor]) -> Any:
+    def _loaded(self, stored: object, live: object, label: str, written: dict[int, Tensor]) -> object:
         """Load a stored value into ``live`` if possible, and return the object that should now be in its place."""
         if isinstance(stored, Tensor):
             return self._loaded_tensor(stored, live, written)
@@ -114,7 +114,7 @@ class KeptState:
             return sequence
         return stored
 
-    def _loaded_tensor(self, stored: Tensor, live: Any, written: dict[int, Tensor]) -> Tensor:
+    def _loaded_tensor(self, stored: Tensor, live: object, written: dict[int, Tensor]) -> Tensor:
         if not isinstance(live, Tensor):
             return stored.to(self._device, copy=True)
         value = stored.to(live.device, copy=True)
@@ -128,7 +128,7 @@ class KeptState:
             live.data = value
         return live
 
-    def _loaded_object(self, stored: Mapping[str, Any], live: Any, label: str, written: dict[int, Tensor]) -> Any:
+    def _loaded_object(self, stored: Mapping[str, Any], live: object, label: str, written: dict[int, Tensor]) -> object:
         if stored[_KIND] == "array":
             values = stored["values"].numpy().copy()
             if not isinstance(live, np.ndarray) or (live.shape, live.dtype) != (values.shape, values.dtype):
@@ -185,7 +185,7 @@ def _is_storable(value: object) -> bool:
     return type(value) in _PLAIN or isinstance(value, kinds) or _has_a_state_dict(value) or _is_a_record(value)
 
 
-def _attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
+def _attributes_of(value: object) -> Iterator[tuple[str, object]]:
     """Yield an object's attributes.
 
     For a module, those are what its ``state_dict`` omits: non-persistent buffers and plain attributes.
@@ -201,7 +201,7 @@ def _attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
         yield from vars(value).items()
 
 
-def _copied(state_dict: Any) -> Any:
+def _copied(state_dict: object) -> object:
     plain = tree_map_only(
         (Tensor, np.generic), lambda v: v.detach().clone() if isinstance(v, Tensor) else v.item(), state_dict
     )

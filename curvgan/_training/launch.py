@@ -2,11 +2,10 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +17,7 @@ from curvgan._training import user_files
 from curvgan._training.asked import Asked
 from curvgan._training.building import device_named, digest_of, setup_for
 from curvgan._training.builtin import BuiltinSetup
+from curvgan._training.checkpoint import Checkpoint
 from curvgan._training.folder import RunFolder
 from curvgan._training.loop import train
 from curvgan._training.optimizers import OWN_SETTINGS
@@ -99,7 +99,7 @@ class Launch:
             self._say(dataset.describe())
         return setup.with_what_was_read()
 
-    def _fitting(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+    def _fitting(self, state: Checkpoint, trainer: Trainer) -> Checkpoint:
         if state["step"] > trainer.settings.steps:
             raise UsageError(f"The run is already at step {state['step']}. Give a larger --steps.")
         if state["data"] not in (None, trainer.data) and not self.new_data:
@@ -128,7 +128,7 @@ def _losses(record: Metrics) -> str:
     return "  ".join(f"{player} {loss:.3f}" for player, loss in record["losses"].items())
 
 
-def _described(settings: Settings, function: Any) -> str:
+def _described(settings: Settings, function: Callable[..., object] | None) -> str:
     names = "model", "width", "loss", "r1", "r2", "lr", *OWN_SETTINGS, "batch_size", "ema", "steps"
     values = {name: getattr(settings, name) for name in names} | (settings.options or {})
     if function is not None and not user_files.accepted(function, {"batch_size": None}):

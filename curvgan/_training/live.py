@@ -22,6 +22,7 @@ from curvgan._origins import is_users_module
 from curvgan._state.reachable import Reachable, Route
 from curvgan._training.setup import Setup
 from curvgan._training.user_code import Digests
+from curvgan._types import Batch
 
 _MOST_ENTRIES = 1 << 20
 _MOST_KEYS = 1000
@@ -52,7 +53,8 @@ class Live(str):
     def of(cls, target: object, name: str) -> "Live":
         live = cls(name)
         live.target = target
-        live.digests = live._in_this_process = live._present_digests()
+        live.digests = live._present_digests()
+        live._in_this_process = live.digests
         return live
 
     def steady_digests(self) -> Digests:
@@ -96,7 +98,7 @@ class Live(str):
             ) from error
         return self._pickled
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Batch:
         return _received, (str(self), self.pickled(), self.digests)
 
     def __deepcopy__(self, _: object) -> str:

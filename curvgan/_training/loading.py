@@ -39,7 +39,7 @@ def load_run(
     *,
     average: bool | None = None,
     device: str | torch.device = "cpu",
-    model: str | Setup | Callable[..., Any] | None = None,
+    model: str | Setup | Callable[..., object] | None = None,
 ) -> Run:
     """Open a stored run. If the model is your own, this runs its file or its function.
 
@@ -69,10 +69,10 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
         raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")
     settings = state["settings"]
     folder = folder_of(path.expanduser())
-    model = changes.pop("model", None) or _models.get((folder.path.resolve(), settings.model))
+    model = changes.pop("model", None) or _models.get((folder.path.resolve(), settings.model or ""))
     if model is not None and not isinstance(model, str):
         model = Asked().having({"model": model}).settings["model"]
-    if isinstance(model, Live) or (model and names_an_object(settings.model)):
+    if isinstance(model, Live) or (model and names_an_object(settings.model or "")):
         settings = dataclasses.replace(settings, model=model)
     changes = {key: value for key, value in (changes | {"model": model}).items() if value is not None}
     built = dataclasses.replace(settings, **changes)

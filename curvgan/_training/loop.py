@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -67,11 +68,11 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
     return trainer.step >= settings.steps
 
 
-def _copied(state: dict[str, Any]) -> dict[str, Any]:
+def _copied(state: dict[str, object]) -> dict[str, object]:
     return tree_map_only(Tensor, Tensor.clone, state)
 
 
-def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, Any] | None, first: Metrics) -> None:
+def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, object] | None, first: Metrics) -> None:
     """Write a complete run of one step. ``start`` is the snapshot from before that step."""
     if (samples := trainer.sample()) is not None:
         _plots.picture_of(samples)
@@ -173,7 +174,7 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM only sets the event. A second Ctrl-C stops at once."""
     stop = threading.Event()
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: FrameType | None) -> None:
         if stop.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         stop.set()

@@ -36,7 +36,7 @@ class LostState:
         self._as_built = self._reachable()
         self._rebuild = self._as_built.keep()
 
-    def require_none(self, load_stored: Callable[[], None], call_loss: Callable[[], Any]) -> None:
+    def require_none(self, load_stored: Callable[[], None], call_loss: Callable[[], object]) -> None:
         """Raise if resuming would change the run. The present state is left unchanged."""
         present = self._reachable()
         now = _copied(present)
@@ -73,7 +73,7 @@ class LostState:
     def _reachable(self) -> Reachable:
         return Reachable({**self._game.members, "loss": self._game.loss}, ignored=self._game.parameters())
 
-    def _outcome(self, call_loss: Callable[[], Any]) -> Outcome:
+    def _outcome(self, call_loss: Callable[[], object]) -> Outcome:
         with self._game.preserved(), torch.enable_grad():
             try:
                 result = call_loss()

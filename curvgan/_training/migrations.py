@@ -7,7 +7,7 @@ from curvgan._training.settings import MIXTURES, MODEL_FLAGS
 
 # What a null meant in format 1. These tables never change, whatever becomes of the defaults.
 _SOLVE_1 = {"rtol": 1e-3, "max_iter": 100, "restart": 20}
-_OPTIMIZERS_1: dict[str, dict[str, Any]] = {
+_OPTIMIZERS_1: dict[str, dict[str, object]] = {
     **{name: {"critic_steps": 1, "options": {"freeze_others": True}} for name in ("adam", "rmsprop", "sgd")},
     "alternating": {"base": "adam", "critic_steps": 1, "options": {"freeze_others": True}},
     **{name: {"base": "adam"} for name in ("simultaneous", "extragradient", "lcgd")},
@@ -19,7 +19,7 @@ _OPTIMIZERS_1: dict[str, dict[str, Any]] = {
     "acgd": {**_SOLVE_1, "beta": 0.99, "eps": 1e-5, "options": {"solver": None}},
     "follow-the-ridge": {**_SOLVE_1, "damping": 1e-2, "options": {"follower": None, "solver": None}},
 }
-_MODELS_1: dict[str, dict[str, Any]] = {
+_MODELS_1: dict[str, dict[str, object]] = {
     "dcgan": {"image_size": 32, "width": 32},
     "dcgan-plain": {"image_size": 64, "channels": 3},
     "small": {"image_size": 32, "channels": 3},
@@ -28,7 +28,7 @@ _MODELS_1: dict[str, dict[str, Any]] = {
 }
 
 
-def migrated_settings(values: Mapping[str, Any], version: int, channels: int | None) -> dict[str, Any]:
+def migrated_settings(values: Mapping[str, object], version: int, channels: int | None) -> dict[str, object]:
     """Return settings in today's format.
 
     ``channels`` is the networks' number of image channels, which format 1 did not store.
@@ -47,7 +47,7 @@ def migrated_checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**absent, **stored, "settings": settings}
 
 
-def _from_format_2(values: Mapping[str, Any]) -> dict[str, Any]:
+def _from_format_2(values: Mapping[str, Any]) -> dict[str, object]:
     """Make explicit settings of the behaviour that was implicit in formats 1 and 2."""
     result = dict(values)
     began_in_format_1 = result.pop("conventions", 2) == 1
@@ -61,7 +61,7 @@ def _from_format_2(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _from_format_1(values: Mapping[str, Any], channels: int | None) -> dict[str, Any]:
+def _from_format_1(values: Mapping[str, object], channels: int | None) -> dict[str, object]:
     """Replace each null with the value that format 1 meant by it."""
     given = {key: value for key, value in values.items() if value is not None}
     name = str(given.get("optimizer"))
@@ -77,20 +77,20 @@ def _from_format_1(values: Mapping[str, Any], channels: int | None) -> dict[str,
     return defaults | given
 
 
-def _channels_in(players: Mapping[str, Any]) -> int | None:
+def _channels_in(players: Mapping[str, object]) -> int | None:
     """Read the number of channels from a built-in critic's first kernel, so that a run opens without its data."""
     critic = players.get("D")
     kernels = [value for value in critic.values() if getattr(value, "ndim", 0) == 4] if isinstance(critic, dict) else []
     return kernels[0].shape[1] if kernels else None
 
 
-def _averaged_in(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _averaged_in(stored: Mapping[str, Any]) -> dict[str, object]:
     """Return format 1's averages as state dicts.
 
     It averaged only parameters, so the buffers are taken from the raw weights.
     """
     average = stored.get("average", {})
-    result: dict[str, Any] = {}
+    result: dict[str, object] = {}
     for path, own in stored["players"].items():
         if not isinstance(own, Mapping):
             result |= {path: average[path]} if path in average else {}

@@ -1,7 +1,7 @@
 """The losses of the built-in models, as the settings describe them."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -63,7 +63,7 @@ class _Objective:
         needs_real = self._name in ("relativistic", *_ZERO_SUM)
         return self._by_player(self._scored(real, labels) if needs_real else fake.detach(), fake)["G"]
 
-    def _scored(self, images: Tensor, labels: Any) -> Tensor:
+    def _scored(self, images: Tensor, labels: Sequence[Tensor]) -> Tensor:
         logits = self._D(images, *labels)
         return logits.to(torch.promote_types(logits.dtype, torch.float32))  # With --amp, the logits arrive in bfloat16.
 

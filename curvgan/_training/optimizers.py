@@ -50,7 +50,8 @@ def kind_of(name: str) -> type[optim.DirectionOptimizer]:
     if known is None or user_code.edited_files(path, known.digests):
         # Loading the file must not change the random state from which the model is built.
         with Snapshot(device=torch.device("cpu")):
-            known = _loaded[path, attribute] = _Loaded(user_files.load(path, attribute), user_code.digests_of(path))
+            _loaded[path, attribute] = _Loaded(user_files.load(path, attribute), user_code.digests_of(path))
+            known = _loaded[path, attribute]
     kind = known.kind
     if not (isinstance(kind, type) and issubclass(kind, optim.DirectionOptimizer)):
         raise CurvganError(f"{name} is not an optimizer. Name a subclass of curvgan.optim.DirectionOptimizer.")
@@ -85,7 +86,7 @@ def with_optimizer_defaults(settings: Settings) -> Settings:
 
 
 def make_optimizer(
-    game: Game, settings: Settings, next_batch: Callable[[], Any] | None = None
+    game: Game, settings: Settings, next_batch: Callable[[], object] | None = None
 ) -> optim.DirectionOptimizer:
     """The optimizer that ``curvgan train`` builds from these settings."""
     name = settings.optimizer
@@ -98,8 +99,8 @@ def make_optimizer(
     # This is the correction for lazy regularisation of Karras et al. (2020).
     laziness = every / (every + 1) if (every := settings.penalty_every) > 1 else 1
     rates[critic] *= laziness
-    arguments: list[Any] = [game]
-    supplied: dict[str, Any] = {} if takes_a_base(kind) else {"lr": rates}
+    arguments: list[object] = [game]
+    supplied: dict[str, object] = {} if takes_a_base(kind) else {"lr": rates}
     if takes_a_base(kind):
         base = name if name in BASES else given.pop("base", default_base(name))
         groups: Any = [{"params": game.parameters(p), "lr": NOT_NEGATIVE("lr", rate, ())} for p, rate in rates.items()]

@@ -2,7 +2,7 @@
 
 import inspect
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 from curvgan._training.user_files import takes_a_path
 
@@ -17,7 +17,7 @@ def with_paths_as_text(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(annotation=str, default=text)
 
 
-def flag_type(parameter: inspect.Parameter) -> Any:
+def flag_type(parameter: inspect.Parameter) -> object:
     """Return the type of a parameter's flag, from its annotation or its default, or ``None`` if it gets no flag."""
     annotation = parameter.annotation
     default = parameter.default

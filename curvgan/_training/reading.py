@@ -6,6 +6,7 @@ from typing import Any
 
 from curvgan._errors import CurvganError
 from curvgan._training import stored
+from curvgan._training.checkpoint import Checkpoint
 from curvgan._training.folder import RunFolder
 from curvgan._training.settings import PATHS
 
@@ -22,7 +23,7 @@ def folder_of(path: Path) -> RunFolder:
     return RunFolder(path if path.is_dir() else path.parents[path.parent.name == "snapshots"])
 
 
-def read_run(path: Path, step: int | None = None) -> tuple[dict[str, Any], list[int]]:
+def read_run(path: Path, step: int | None = None) -> tuple[Checkpoint, list[int]]:
     """One stored state, with the paths that ``config.json`` has now, and the steps that are kept."""
     path = path.expanduser()
     folder = folder_of(path)

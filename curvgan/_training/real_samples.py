@@ -1,7 +1,6 @@
 """The real side of a run's score."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +15,13 @@ from curvgan._training.setup import Setup
 _PATIENCE = 200
 
 
-def shaped_like(samples: Tensor, batch: Any) -> Tensor | None:
+def shaped_like(samples: Tensor, batch: object) -> Tensor | None:
     """The first tensor of a batch whose rows have the samples' shape."""
     rows = (t for t in tensors_in(batch) if t.is_floating_point() and t.dim() > 1 and len(t))
     return next((t for t in rows if t[0].squeeze().shape == samples[0].squeeze().shape), None)
 
 
-def real_samples(setup: Setup, draw: Callable[[], Any], like: Tensor, count: int) -> Iterator[Tensor]:
+def real_samples(setup: Setup, draw: Callable[[], object], like: Tensor, count: int) -> Iterator[Tensor]:
     """Yield up to ``count`` distinct real samples. A repeated image would be its own nearest neighbour."""
     dataset = setup.datasets[0] if isinstance(setup, BuiltinSetup) and like.dim() == 4 else None
     # Random batches would take many passes to meet a data set's last images.
@@ -31,7 +30,7 @@ def real_samples(setup: Setup, draw: Callable[[], Any], like: Tensor, count: int
     return (rows.view(-1, *like.shape[1:]).to(like.device) for rows in _distinct(batches, count))
 
 
-def _drawn(draw: Callable[[], Any], like: Tensor) -> Iterator[Tensor]:
+def _drawn(draw: Callable[[], object], like: Tensor) -> Iterator[Tensor]:
     while (rows := shaped_like(like, draw())) is not None:
         yield rows
     raise CurvganError(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib.util
+import inspect
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -40,7 +42,7 @@ class Resolved(NamedTuple):
     """A run's complete settings, and the model's function if it had to be loaded."""
 
     settings: Settings
-    function: Any
+    function: Callable[..., object] | None
 
 
 def new_settings(asked: Asked) -> Resolved:
@@ -65,7 +67,7 @@ def resumed_settings(asked: Asked, folder: RunFolder) -> Resolved:
     state = read_checkpoint(folder.checkpoint)
     with blamed_on_flags():
         stored = read_settings(folder.config, state["settings"])
-        # config.json may be edited to follow files that have moved, and in nothing else that shapes the run.
+        # The user may edit the paths in config.json when files move, but no other setting that affects the run.
         require_same(stored, state["settings"], *PATHS, *FOUND)
         settings = dataclasses.replace(stored, **asked.settings)
         if asked.settings.get("init_from"):
@@ -110,7 +112,9 @@ def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new:
     return Resolved(settings, function)
 
 
-def _keep_own_defaults(function: Any, settings: Settings, decided: set[str], asked: Asked) -> Any:
+def _keep_own_defaults(
+    function: Callable[..., object], settings: Settings, decided: set[str], asked: Asked
+) -> Callable[..., object]:
     """Adopt the function's own defaults. Return the function, which is loaded again if its default changed the seed."""
     seed = settings.seed
     for name, default in own_defaults(function).items():
@@ -128,7 +132,9 @@ def _keep_own_defaults(function: Any, settings: Settings, decided: set[str], ask
     return function if seed == settings.seed else function_of(settings.model or "", settings.seed)
 
 
-def _model_parameters(function: Any, settings: Settings, typed: set[str], new: bool) -> list[Any]:
+def _model_parameters(
+    function: Callable[..., object], settings: Settings, typed: set[str], new: bool
+) -> list[inspect.Parameter]:
     """The function's own options. Where it declares a flag of the built-in models, its default becomes the flag's."""
     declared = {parameter.name: parameter for parameter in user_files.options_of(function)}
     for name in MODEL_FLAGS if new else ():

@@ -31,6 +31,7 @@ from curvgan._training.setup import BatchStream, Setup, seed_everything
 from curvgan._training.standing import Standing, left_as_found
 from curvgan._training.trainer import Trainer
 from curvgan._training.weights import substituted
+from curvgan._types import Batch
 from curvgan.analysis._survey import Spectrum, SpectrumHistory, spectrum, survey
 
 if TYPE_CHECKING:
@@ -203,7 +204,7 @@ class Run(TableReport):
                 raise CurvganError(f"Setup's score returned a {type(value).__name__}. Return one number.")
             return float(value.detach() if isinstance(value, Tensor) else value)
 
-    def batches(self, seed: int = 0) -> Callable[[], tuple[Any, ...]]:
+    def batches(self, seed: int = 0) -> Callable[[], Batch]:
         """Return a function that draws a batch of the run's data, as a tuple of the loss's arguments.
 
         Args:
@@ -217,7 +218,7 @@ class Run(TableReport):
         device = self._setup.game.members.device()
         stream = BatchStream(self._setup, seed, Ranks(device, enabled=False))
 
-        def draw() -> tuple[Any, ...]:
+        def draw() -> tuple[object, ...]:
             with Snapshot(device=device):
                 return stream()
 

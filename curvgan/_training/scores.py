@@ -56,7 +56,7 @@ class Scorer:
             with setup.game.linearize(*batch, backend="fast") as point:
                 return {"measure": "The field's length", "score": float(widened(point.field()).norm())}
 
-    def _point_of(self, scores: Scores) -> dict[str, Any]:
+    def _point_of(self, scores: Scores) -> dict[str, object]:
         details = {key: value for key, value in scores.to_dict().items() if isinstance(value, float)}
         if self._by == "kid":
             return {"measure": f"KID on {scores.features} features", "score": scores.kid, **details}

@@ -14,6 +14,7 @@ from curvgan._game.game import Game
 from curvgan._ranks import Ranks
 from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.kept_state import KeptState
+from curvgan._types import Batch
 
 _END = object()
 
@@ -72,7 +73,7 @@ class Setup:
         return {}
 
 
-def as_batch(value: Any) -> tuple[Any, ...]:
+def as_batch(value: object) -> Batch:
     return tuple(value) if isinstance(value, tuple | list) else () if value is None else (value,)
 
 
@@ -93,9 +94,10 @@ class BatchStream:
         self._seed = seed
         self._ranks = ranks
         self._device = setup.game.parameters()[0].device
-        self._iterator: Iterator[Any] = iter(())
-        self._draws = self._pass_start = 0
-        self.last: tuple[Any, ...] = ()
+        self._iterator: Iterator[object] = iter(())
+        self._draws = 0
+        self._pass_start = 0
+        self.last: Batch = ()
 
     @property
     def position(self) -> tuple[int, int]:
@@ -103,18 +105,20 @@ class BatchStream:
 
     def seek(self, pass_start: int, draws: int) -> None:
         """An iterable is read again from the start of its current pass."""
-        self._draws = self._pass_start = pass_start
+        self._draws = pass_start
+        self._pass_start = pass_start
         while self._draws < draws:
             self._draw()
 
-    def __call__(self) -> tuple[Any, ...]:
+    def __call__(self) -> Batch:
         with self._ranks.together():
-            batch = self.last = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
+            batch = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
+            self.last = batch
         # The loss's own random numbers differ from rank to rank.
         seed_everything(self._seed, self._draws, 1 + self._ranks.rank)
         return batch
 
-    def _draw(self) -> Any:
+    def _draw(self) -> object:
         seed_everything(self._seed, self._draws)
         batch = next(self._iterator, _END)
         if batch is _END:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from curvgan._training.weights import load_weights, weights_of
 
 
 class Standing(NamedTuple):
-    players: Mapping[str, Any]
-    state: Mapping[str, Any]
+    players: Mapping[str, object]
+    state: Mapping[str, object]
 
     @classmethod
     def of(cls, setup: Setup) -> "Standing":

@@ -6,11 +6,12 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
 from curvgan._errors import CurvganError, is_out_of_memory
+from curvgan._training.checkpoint import Checkpoint
 from curvgan._training.migrations import migrated_checkpoint, migrated_settings
 from curvgan._training.settings import PATHS, Settings, absolute, settings_checker
 
@@ -21,7 +22,7 @@ class _ForeignError(CurvganError):
     """The file is intact, but curvgan did not write it."""
 
 
-def load_tensors(path: Path) -> Any:
+def load_tensors(path: Path) -> object:
     try:
         with path.open("rb") as file:
             # torch.load does not verify the archive's checksums.
@@ -43,15 +44,15 @@ def load_tensors(path: Path) -> Any:
         raise CurvganError(f"{path} is damaged or is no checkpoint ({cause}). Restore a copy.") from error
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> Checkpoint:
     return as_checkpoint(load_tensors(path), path)
 
 
-def as_checkpoint(stored: Any, path: Path) -> dict[str, Any]:
+def as_checkpoint(stored: Any, path: Path) -> Checkpoint:
     """Return a loaded checkpoint in today's format, with its settings as a ``Settings`` object."""
     _require_known(stored, path, "players")
     checkpoint = migrated_checkpoint(stored)
-    return checkpoint | {"settings": _as_settings(checkpoint["settings"], path)}
+    return cast(Checkpoint, checkpoint | {"settings": _as_settings(checkpoint["settings"], path)})
 
 
 def read_settings(path: Path, trained: Settings) -> Settings:
@@ -77,7 +78,7 @@ def read_settings(path: Path, trained: Settings) -> Settings:
     return settings
 
 
-def owner_of(path: Path) -> Mapping[str, Any] | Literal[False] | None:
+def owner_of(path: Path) -> Mapping[str, object] | Literal[False] | None:
     """The contents if curvgan wrote them, ``False`` if not, and ``None`` for a file that is missing or damaged."""
     try:
         stored = _read_json(path) if path.suffix == ".json" else load_tensors(path)

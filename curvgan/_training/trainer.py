@@ -15,6 +15,7 @@ from curvgan._errors import CurvganError, NotFiniteError, warn
 from curvgan._metrics import Metrics
 from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.average import Average
+from curvgan._training.checkpoint import Checkpoint
 from curvgan._training.live import Live
 from curvgan._training.lost_state import LostState
 from curvgan._training.optimizers import make_optimizer, with_optimizer_defaults
@@ -37,9 +38,11 @@ class Trainer:
         self.game = setup.game
         self.ranks = self.game.members.ranks(self.game.distributed)
         self._device = self.game.members.device()
-        backend = self.game.backend = settings.backend or self.game.backend
+        backend = settings.backend or self.game.backend
+        self.game.backend = backend
         named = resolve(backend).name if isinstance(backend, str) else None
-        self.settings = settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
+        settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
+        self.settings = settings
         self.stream = BatchStream(setup, settings.seed, self.ranks)
         self._optimizer = make_optimizer(self.game, settings, self.stream)
         if settings.compile:
@@ -50,7 +53,9 @@ class Trainer:
         self._kept.require_loadable(self._kept_values)
         is_users = file_of(settings.model) or isinstance(settings.model, Live)
         self._lost = LostState(self.game) if is_users else None
-        self._steps_taken = self._steps_checked = 0  # These count only the steps of this process.
+        # These count only the steps of this process.
+        self._steps_taken = 0
+        self._steps_checked = 0
         self.code = code_of(settings)
         self._position = self.stream.position  # This is the position after the last complete step.
         self.step = 0
@@ -92,9 +97,7 @@ class Trainer:
             except NotFiniteError as error:
                 cause = error
                 self._kept.load(before)
-                warn(
-                    "A batch gave a loss, gradient or step that is not finite. It is passed over; see skipped_batches."
-                )
+                warn("A batch gave a loss, gradient or step that is not finite. It is skipped; see skipped_batches.")
         raise CurvganError(
             f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. Start a run with a lower --lr, or "
             f"find the layer with curvgan check --checkpoint. The last said: {cause}"
@@ -118,7 +121,7 @@ class Trainer:
             load_weights(self.game, weights)
             self._kept.load(self._kept_values)
 
-        def call_loss() -> Any:
+        def call_loss() -> object:
             seed_everything(self.settings.seed, -4)
             with self._autocast():
                 return self.game.loss(*self.stream.last, **self.setup.keywords_at(self.step))
@@ -147,7 +150,7 @@ class Trainer:
             seed_everything(self.settings.seed, -1)
             return self.setup.sample()
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, object]:
         """What a snapshot holds."""
         self._kept.require_loadable(self._kept_values)
         return {
@@ -161,11 +164,11 @@ class Trainer:
             "averaged_players": self._average.state_dicts(),
         }
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         resuming = {"position": self._position, "optimizer": self._optimizer.state_dict()}
         return self.weights() | resuming | {"average": self._average.values}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Checkpoint) -> None:
         load_weights(self.game, state["players"])
         self._optimizer.load_state_dict(state["optimizer"])
         self._average.load(state["average"])

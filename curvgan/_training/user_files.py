@@ -38,7 +38,7 @@ def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
     return path, name
 
 
-def load(path: Path, name: str) -> Callable[..., Any]:
+def load(path: Path, name: str) -> Callable[..., object]:
     """Runs the file anew, as a script would be."""
     user_code.forget_stale_modules(path)
     module = ModuleType(f"curvgan_user_file_{next(_numbers)}")
@@ -55,7 +55,7 @@ def load(path: Path, name: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
-def options_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def options_of(function: Callable[..., object]) -> list[inspect.Parameter]:
     """Return the parameters that a model's function declares besides ``batch_size``, ``device`` and ``dtype``."""
     declared = inspect.signature(function).parameters.values()
     named = (
@@ -64,13 +64,13 @@ def options_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [parameter for parameter in named if parameter.name not in ("batch_size", "device", "dtype")]
 
 
-def accepted(function: Callable[..., Any], basics: Mapping[str, Any]) -> dict[str, Any]:
+def accepted(function: Callable[..., object], basics: Mapping[str, object]) -> dict[str, object]:
     declared = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     return {name: value for name, value in basics.items() if takes_all or name in declared}
 
 
-def build(function: Callable[..., Any], basics: Mapping[str, Any], given: Mapping[str, Any], spec: str) -> Setup:
+def build(function: Callable[..., object], basics: Mapping[str, object], given: Mapping[str, Any], spec: str) -> Setup:
     """Call a model's function with those of these arguments that it declares."""
     arguments = accepted(function, basics)
     for parameter in options_of(function):
@@ -125,7 +125,7 @@ def takes_a_path(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.default, Path) or Path in (parameter.annotation, *get_args(parameter.annotation))
 
 
-def as_setup(built: Any, spec: str) -> Setup:
+def as_setup(built: object, spec: str) -> Setup:
     """Return a model function's result as a ``Setup``.
 
     A game that comes with one batch is trained on that batch at every step.

@@ -13,12 +13,12 @@ from curvgan._state.snapshot import Snapshot
 _WRAPPERS = "module.", "_orig_mod."  # DataParallel and torch.compile add these prefixes to a state_dict's keys.
 
 
-def weights_of(game: Game) -> dict[str, Any]:
+def weights_of(game: Game) -> dict[str, object]:
     """A ``state_dict`` for each module, and each bare parameter itself, by path."""
     return {path: m.state_dict() if isinstance(m, nn.Module) else m.detach() for path, m in game.members.items()}
 
 
-def _shapes(entry: Any, prefix: str = "") -> dict[str, Any]:
+def _shapes(entry: object, prefix: str = "") -> dict[str, tuple[int, ...] | str]:
     if not isinstance(entry, Mapping):
         return {prefix[1:]: tuple(entry.shape) if isinstance(entry, Tensor) else "no tensor"}
     return {path: shape for key, value in entry.items() for path, shape in _shapes(value, f"{prefix}.{key}").items()}
@@ -55,7 +55,7 @@ def substituted(game: Game, stored: Mapping[str, Any]) -> Snapshot:
     return Snapshot().substitute([tensor for tensor, _ in pairs], [value.to(tensor) for tensor, value in pairs])
 
 
-def load_plain(game: Game, stored: Any, path: Path) -> list[str]:
+def load_plain(game: Game, stored: object, path: Path) -> list[str]:
     """Load a ``state_dict`` of one player or of all players, or a dict that holds some.
 
     Return the members that were loaded.
@@ -84,7 +84,7 @@ def load_plain(game: Game, stored: Any, path: Path) -> list[str]:
     return list(chosen)
 
 
-def _unwrapped(table: Mapping[Any, Any]) -> dict[str, Any]:
+def _unwrapped(table: Mapping[Any, Any]) -> dict[str, object]:
     result = {str(key): value for key, value in table.items()}
     for prefix in 2 * _WRAPPERS:
         if result and all(key.startswith(prefix) for key in result):

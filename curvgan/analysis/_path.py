@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +58,7 @@ def path_angle(
     game: Game,
     start: Tensor | Iterable[Tensor],
     end: Tensor | Iterable[Tensor],
-    *batch: Any,
+    *batch: object,
     positions: Iterable[float] | None = None,
 ) -> PathAngle:
     """Measure the angle between the field and the line from ``start`` to ``end`` (Berard et al. 2020).

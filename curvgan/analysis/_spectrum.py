@@ -168,7 +168,7 @@ def eigenvalues(
 
 def _by_arpack(
     operator: Operator, k: int, which: str, symmetric: bool, rtol: float, max_restarts: int, vectors: bool
-) -> Any:
+) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
     """The values, or the pair of values and vectors."""
     from scipy.sparse import linalg
 

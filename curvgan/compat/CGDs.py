@@ -33,7 +33,7 @@ __all__ = ["ACGD", "BCGD", "GACGD"]
 class _Competitive:
     _sides = "max", "min"
 
-    def __init__(self, first: Player, second: Player, **state: Any) -> None:
+    def __init__(self, first: Player, second: Player, **state: object) -> None:
         given = Players({f"{side}_params": own for side, own in zip(self._sides, (first, second), strict=True)})
         self._players = {side: list(given.owned(f"{side}_params")) for side in self._sides}
         vars(self).update({f"{side}_params": parameters for side, parameters in self._players.items()})
@@ -68,7 +68,7 @@ class _Competitive:
         """
         return copy.deepcopy(self.state)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], rank: Any = None) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object], rank: object = None) -> None:
         """Restore the optimizer's state.
 
         Args:
@@ -129,7 +129,7 @@ class _Competitive:
         self.state.update(state)
         self.info.update(info)
 
-    def _adjusted(self, point: Linearization, step: Tensor, state: dict[str, Any]) -> Tensor:
+    def _adjusted(self, point: Linearization, step: Tensor, state: dict[str, object]) -> Tensor:
         return step
 
     def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class _Competitive:
 
 
 class _ZeroSum(_Competitive):
-    def __init__(self, first: Player, second: Player, collect_info: bool, **state: Any) -> None:
+    def __init__(self, first: Player, second: Player, collect_info: bool, **state: object) -> None:
         super().__init__(first, second, **state)
         self.collect_info = collect_info
         self.info |= dict.fromkeys(["grad_x", "grad_y", "hvp_x", "hvp_y", "cg_x", "cg_y"]) | {"time": 0}
@@ -166,7 +166,7 @@ class _ZeroSum(_Competitive):
         """
         self._take(linearize(loss, self._players, maximize="max"), math.sqrt(self.state["tol"]), None)
 
-    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
+    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, object]:
         if not self.collect_info:
             return {}
         mixed = point.jacobian(off_diagonal=True)
@@ -207,8 +207,8 @@ class ACGD(_ZeroSum):
         self,
         max_params: Player,
         min_params: Player,
-        max_reducer: Any = None,
-        min_reducer: Any = None,
+        max_reducer: object = None,
+        min_reducer: object = None,
         lr_max: float = 1e-3,
         lr_min: float = 1e-3,
         eps: float = 1e-5,
@@ -217,7 +217,7 @@ class ACGD(_ZeroSum):
         atol: float = 1e-20,
         solve_x: bool = False,
         collect_info: bool = False,
-        device: Any = None,
+        device: object = None,
     ) -> None:
         state = {"lr_max": lr_max, "lr_min": lr_min, "eps": eps, "beta": beta, "tol": tol, "atol": atol}
         super().__init__(max_params, min_params, collect_info, **state)
@@ -254,7 +254,7 @@ class BCGD(_ZeroSum):
         tol: float = 1e-12,
         atol: float = 1e-20,
         momentum: float = 0.0,
-        device: Any = None,
+        device: object = None,
         solve_x: bool = False,
         collect_info: bool = True,
     ) -> None:
@@ -302,8 +302,8 @@ class GACGD(_Competitive):
         self,
         x_params: Player,
         y_params: Player,
-        x_reducer: Any = None,
-        y_reducer: Any = None,
+        x_reducer: object = None,
+        y_reducer: object = None,
         lr_x: float = 1e-3,
         lr_y: float = 1e-3,
         eps: float = 1e-6,
@@ -330,7 +330,7 @@ class GACGD(_Competitive):
         """
         self._set_rates(lr_x, lr_y)
 
-    def step(self, loss_x: Tensor, loss_y: Tensor, trigger: Any = None) -> None:
+    def step(self, loss_x: Tensor, loss_y: Tensor, trigger: object = None) -> None:
         """Take one step, in which each side descends its own loss.
 
         Args:
@@ -344,7 +344,7 @@ class GACGD(_Competitive):
         """
         self._take(linearize({"x": loss_x, "y": loss_y}, self._players), self.state["tol"], self.max_iter)
 
-    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, Any]:
+    def _report(self, point: Linearization, xi: Tensor, rates: Tensor, solution: Solution) -> dict[str, object]:
         if self.track_cond is None or not self.track_cond(point.losses["x"], self.state["step"] + 1):
             return {}
         tracked = {f"ada_lr_{side}": part.cpu().numpy() for side, part in point.split(rates).items()}

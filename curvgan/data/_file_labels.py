@@ -87,7 +87,7 @@ def _read_listing(entry: Entry) -> dict[str, object]:
     try:
         listing = json.loads(_content(entry))
     except ValueError as error:
-        raise CurvganError(f"{entry.path} is not valid JSON ({error}). Mend it, or move it away.") from error
+        raise CurvganError(f"{entry.path} is not valid JSON ({error}). Fix it, or move it away.") from error
     return listing if isinstance(listing, dict) else {}
 
 

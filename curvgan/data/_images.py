@@ -38,7 +38,8 @@ class Images:
         self.is_cached = count * size * size * channels <= CACHE_BYTES
         self._cache: dict[int, np.ndarray] = {}
         # What the reader found, for the user to see.
-        self.source = self.found = ""
+        self.source = ""
+        self.found = ""
         self.files: Sequence[Path] = ()
         self.range: tuple[float, float] | None = None
         self.brightest: float | None = None  # This is set only if the values are bytes.

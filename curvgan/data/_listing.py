@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path, PurePath
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from curvgan._errors import CurvganError
 
@@ -60,7 +60,7 @@ def list_files(folder: Path) -> list[Path]:
         folders[:] = [] if skipped else sorted(name for name in folders if not name.startswith(_HOUSEKEEPING))
         found += [] if skipped else [Path(root, name) for name in names if not name.startswith(".")]
     for path in (path for path in found if not path.exists()):
-        raise CurvganError(f"{path} is a link to {path.readlink()}, which is missing. Mend the link, or remove it.")
+        raise CurvganError(f"{path} is a link to {path.readlink()}, which is missing. Fix the link, or remove it.")
     return sorted(found, key=_order)
 
 
@@ -78,7 +78,7 @@ def on_disk(paths: Iterable[Path]) -> list[Entry]:
 
 def list_archive(path: Path, suffixes: Iterable[str]) -> list[Entry]:
     """Nothing is unpacked to disk. A compressed tar has no index, so its files with these suffixes stay in memory."""
-    openers: dict[str, Any] = {}
+    openers: dict[str, Callable[[], IO[bytes]]] = {}
     try:
         if path.suffix.lower() == ".zip":
             archive = zipfile.ZipFile(path)

@@ -58,7 +58,8 @@ def lanczos(A: Map, x0: Tensor | None = None, *, max_iter: int = 30) -> Ritz:
     basis[0] = x0.detach() / norm(x0)
     with torch.autocast(x0.device.type, enabled=False):
         for used in range(1, steps + 1):
-            column = projected[: used + 1, used - 1] = extend(basis, used, apply(basis[used - 1]))
+            projected[: used + 1, used - 1] = extend(basis, used, apply(basis[used - 1]))
+            column = projected[: used + 1, used - 1]
             if not np.isfinite(column).all():
                 raise NotFiniteError("A product with A is not finite. Look for NaN or infinity in what it is made of.")
             if column[-1] <= 10 * torch.finfo(x0.dtype).eps * abs(projected).max():

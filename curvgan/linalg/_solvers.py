@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -129,13 +129,17 @@ def gmres(
     return _confirmed(partial(restarted_gmres, restart=restart), A, b, x0, preconditioner, rtol, max_iter)
 
 
-def _confirmed(method: Callable[..., Solution], A: Map, b: Tensor, x0: Any, M: Any, rtol: Any, limit: Any) -> Solution:
+def _confirmed(
+    method: Callable[..., Solution], A: Map, b: Tensor, x0: Tensor | None, M: Map | None, rtol: float, limit: int | None
+) -> Solution:
     """Run ``method``, compute the true residual, and run it again on that residual for as long as this helps."""
     require_vector(b, "b")
     if not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
         raise CurvganError(f"rtol must be a finite number, zero or more, not {rtol!r}.")
     _require_count("max_iter", limit)
-    apply, b, limit = as_product(A, b, "A"), b.detach(), 10 * len(b) if limit is None else limit
+    apply = as_product(A, b, "A")
+    b = b.detach()
+    limit = 10 * len(b) if limit is None else limit
     options = {} if M is None else {"precondition": as_product(M, b, "The preconditioner")}
     if x0 is not None:
         require_like(x0, "x0", b.dtype, b.device)
@@ -159,7 +163,7 @@ def _confirmed(method: Callable[..., Solution], A: Map, b: Tensor, x0: Any, M: A
     return Solution(x, residual, residual <= rtol, iterations)
 
 
-def _require_count(name: str, value: Any) -> None:
+def _require_count(name: str, value: object) -> None:
     if value is not None and not (isinstance(value, Integral) and int(value) >= (name == "restart")):
         raise CurvganError(f"{name} must be a positive integer or None, not {value!r}.")
 
@@ -257,8 +261,11 @@ def _minimal_residuals(
     r = b / size
     q = b / size
     z = precondition(q)
-    beta = left = math.sqrt(max(float(q @ z), 0.0))
-    earlier = w = older = torch.zeros_like(b)
+    left = math.sqrt(max(float(q @ z), 0.0))
+    beta = left
+    older = torch.zeros_like(b)
+    earlier = older
+    w = older
     c = 1.0
     s = 0.0
     c_before = 1.0
@@ -292,7 +299,9 @@ def _minimal_residuals(
         c = pivot / gamma
         s = beta / gamma
         coupling = beta
-        older, w = w, (v - near * w - far * older) / gamma
+        newest = (v - near * w - far * older) / gamma
+        older = w
+        w = newest
         x.add_(w, alpha=c * left)
         along = -c * left / gamma
         left = -s * left

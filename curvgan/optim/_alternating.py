@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from curvgan._game.batches import Loss, Microbatches, bind
 from curvgan._game.game import Game
 from curvgan._game.point import Point
 from curvgan._torch_internals.trees import tree_map_only
+from curvgan._types import Result
 from curvgan.optim._base import CLIPPING, DirectionOptimizer
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import COUNT, SWITCH
@@ -51,7 +51,7 @@ class Alternating(DirectionOptimizer):
         base: Base,
         *,
         steps: Mapping[str, int] | None = None,
-        next_batch: Callable[[], Sequence[Any] | Microbatches] | None = None,
+        next_batch: Callable[[], Sequence[object] | Microbatches] | None = None,
         freeze_others: bool = True,
         max_grad_norm: float | None = None,
     ) -> None:
@@ -85,7 +85,7 @@ class Alternating(DirectionOptimizer):
             self._thawed |= {player}
         return evaluate(loss)
 
-    def _frozen(self, step: Step, player: str, loss: Callable[[], Any]) -> Any:
+    def _frozen(self, step: Step, player: str, loss: Callable[[], Result]) -> Result:
         others = [module for owner, _, module in self.game.members.named_members() if owner != player]
         parameters = [parameter for module in others for parameter in module.parameters() if parameter.requires_grad]
         with step.snapshot.nested() as thaw:

@@ -1,7 +1,5 @@
 """Methods in which each player foresees the others' next gradient step, of size ``eta``."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -28,7 +26,7 @@ class _Anticipating(DirectionOptimizer):
         if point.zero_sum and response is not None:
             return response
         eta = point.split(self._expected_rates(point))
-        chi: dict[str, Any] = {}
+        chi: dict[str, Tensor | float] = {}
         for i in point.players:
             chi[i] = sum(point.block(j, i).T @ (eta[j] * point.grad(i, wrt=j)) for j in point.players if j != i)
         return point.join(chi)

@@ -71,7 +71,7 @@ class DirectionOptimizer(StoredOptimizer):
     _compiled_steps: CompiledSteps | None = None
     _step_supports_amp_scaling = True  # This lets a GradScaler reach step(), whose error says what to do instead.
 
-    def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: Any) -> None:
+    def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: object) -> None:
         super().__init__(game, self._usable(require_game(game), base), settings)
         if not (solver is None or callable(solver) or solver in _SOLVERS):
             raise CurvganError(f"solver must be a function like linalg.cg, or one of {', '.join(_SOLVERS)}.")
@@ -209,7 +209,7 @@ class DirectionOptimizer(StoredOptimizer):
         ):
             yield point
 
-    def step(self, *batch: Any, closure: None = None, **keywords: Any) -> StepInfo:  # type: ignore[override]
+    def step(self, *batch: object, closure: None = None, **keywords: Any) -> StepInfo:  # type: ignore[override]
         """Call the game's loss and update the weights. If this raises, nothing has changed.
 
         Args:
@@ -327,7 +327,7 @@ class DirectionOptimizer(StoredOptimizer):
     def _expect_finite(self, step: Step, direction: Tensor) -> None:
         step.expect_finite("step" if isinstance(self.base, Subtract) else "direction", [direction])
 
-    def _usable(self, game: Game, base: Any) -> torch.optim.Optimizer:
+    def _usable(self, game: Game, base: object) -> torch.optim.Optimizer:
         return usable_base(game, base)
 
     def _under_way(self) -> Step:
@@ -336,7 +336,7 @@ class DirectionOptimizer(StoredOptimizer):
         return self._now
 
     @staticmethod
-    def _flat(vector: Any, what: str, layout: Layout) -> Tensor:
+    def _flat(vector: Tensor, what: str, layout: Layout) -> Tensor:
         require_like(vector, what, layout.dtype, layout.device)
         if vector.shape != (size := layout.size(layout.players),):
             raise CurvganError(
@@ -345,7 +345,7 @@ class DirectionOptimizer(StoredOptimizer):
             )
         return vector.detach().contiguous()
 
-    def _groups_of(self, layout: Layout) -> list[dict[str, Any]]:
+    def _groups_of(self, layout: Layout) -> list[dict[str, object]]:
         """The group of each of the layout's parameters."""
         groups = {id(parameter): group for group in self.param_groups for parameter in group["params"]}
         for parameter in layout.parameters:
@@ -357,7 +357,7 @@ class DirectionOptimizer(StoredOptimizer):
         return [groups[id(parameter)] for parameter in layout.parameters]
 
 
-def _tensors_of(states: Iterable[dict[Any, Any]]) -> list[Tensor]:
+def _tensors_of(states: Iterable[dict[object, object]]) -> list[Tensor]:
     return [t for state in states for v in state.values() for t in ([v] if type(v) is Tensor else tensors_in(v))]
 
 
@@ -384,7 +384,9 @@ class StepOptimizer(DirectionOptimizer):
         super().__init__(game, Subtract(require_game(game), lr, groups), **settings)
 
 
-def leader_and_follower(game: Game, method: str, *, leader: Any = None, follower: Any = None) -> tuple[str, str]:
+def leader_and_follower(
+    game: Game, method: str, *, leader: str | None = None, follower: str | None = None
+) -> tuple[str, str]:
     """Return the leader and the follower. By default the first player leads."""
     if len(require_game(game).players) != 2:
         raise CurvganError(f"{method} has one leader and one follower. For more players use CGD.")

@@ -46,7 +46,7 @@ class PerPlayer(Optimizer):
     It shares their groups and state, so a scheduler may be attached to any of them.
     """
 
-    def __init__(self, game: Game, bases: Mapping[str, Any]) -> None:
+    def __init__(self, game: Game, bases: Mapping[str, Optimizer]) -> None:
         if set(bases) != set(game.players):
             raise CurvganError(f"base names {list(bases)}, but the players are {list(game.players)}. Give each one.")
         self.parts = [usable_base(game, bases[player]) for player in game.players]
@@ -71,7 +71,7 @@ class PerPlayer(Optimizer):
         for part in self.parts:
             part.state = self.state
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         groups = iter(self.param_groups)
         for part in self.parts:
@@ -82,7 +82,7 @@ class PerPlayer(Optimizer):
             if any(p.grad is not None for group in part.param_groups for p in group["params"]):
                 part.step()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"parts": self.parts}
 
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 class CompiledSteps:
     def __init__(self, compiler: Compiler) -> None:
         self.compiler = compiler
-        self._was_one_graph = self._needs_own_backend = False
+        self._was_one_graph = False
+        self._needs_own_backend = False
 
     def __reduce__(self) -> tuple[type[CompiledSteps], tuple[Compiler]]:
         return type(self), (self.compiler,)

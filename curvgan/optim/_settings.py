@@ -18,7 +18,7 @@ Strength = float | Mapping[str, float]
 
 
 def _check(wanted: str, holds: Callable[[Any], bool], plain: Callable[[Any], Any] = float) -> Check:
-    def check(name: str, value: Any, _: Sequence[str] = ()) -> Any:
+    def check(name: str, value: Any, _: Sequence[str] = ()) -> object:
         if not holds(value):
             raise CurvganError(f"{name} must be {wanted}, not {value!r}.")
         return plain(value)
@@ -52,7 +52,7 @@ def optional(check: Check) -> Check:
 
 
 def per_player(check: Check) -> Check:
-    def each(name: str, value: Any, players: Sequence[str]) -> Any:
+    def each(name: str, value: Any, players: Sequence[str]) -> object:
         if not isinstance(value, Mapping):
             return check(name, value, players)
         if set(value) != set(players):
@@ -65,7 +65,7 @@ def per_player(check: Check) -> Check:
     return each
 
 
-def storable(name: str, value: Any, _: Sequence[str] = ()) -> Any:
+def storable(name: str, value: Any, _: Sequence[str] = ()) -> object:
     """Return the value in a form that ``torch.load(weights_only=True)`` reads back, or raise if there is none."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Mapping):

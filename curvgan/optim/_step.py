@@ -62,7 +62,7 @@ class Step:
         owner: object,
         game: Game,
         batch: tuple[Any, ...],
-        keywords: dict[str, Any],
+        keywords: dict[str, object],
         compiled: CompiledSteps | None,
     ) -> None:
         self.owner = owner  # This is the optimizer whose step() was called.

@@ -26,9 +26,9 @@ class StoredOptimizer(Optimizer):
 
     checks: ClassVar[Mapping[str, Check]] = {}
     # These settings are stored only if they differ from the values here. A state that lacks one has that value.
-    implied: ClassVar[Mapping[str, Any]] = {}
+    implied: ClassVar[Mapping[str, object]] = {}
 
-    def __init__(self, game: Game, base: Optimizer, settings: Mapping[str, Any]) -> None:
+    def __init__(self, game: Game, base: Optimizer, settings: Mapping[str, object]) -> None:
         self.game = game
         self.base = base
         self.memory: dict[Any, Any] = {}
@@ -45,7 +45,7 @@ class StoredOptimizer(Optimizer):
         self.param_groups = base.param_groups
         self.state = base.state
 
-    def _checked(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked(self, settings: Mapping[str, object]) -> dict[str, object]:
         return {
             name: self.checks.get(name, storable)(name, value, self.game.players) for name, value in settings.items()
         }
@@ -123,7 +123,7 @@ class StoredOptimizer(Optimizer):
                 "was trained with to state['settings']."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A scheduler wraps step(), and its wrapper cannot be pickled.
         return {key: value for key, value in vars(self).items() if key != "step"}
 

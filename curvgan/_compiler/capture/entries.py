@@ -8,25 +8,26 @@ those few entries first tell the capture of their own thread.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from curvgan._rules.functions.applying import watching_functions
 from curvgan._switches.shared import SharedSetting, replaced_entries
 from curvgan._torch_internals.modes import function_modes, unannounced_entries
+from curvgan._types import Result
 
 
 class Listener(Protocol):
     def before_transform(self) -> None: ...
 
-    def between_graphs(self, work: Callable[[], Any]) -> Any: ...
+    def between_graphs(self, work: Callable[[], Result]) -> Result: ...
 
 
 def _listener() -> Listener | None:
     return next((mode for mode in function_modes() if hasattr(type(mode), "before_transform")), None)
 
 
-def _announced(entry: Callable[..., Any]) -> Callable[..., Any]:
-    def enter(*args: Any) -> Any:
+def _announced(entry: Callable[..., object]) -> Callable[..., object]:
+    def enter(*args: object) -> object:
         if (listener := _listener()) is not None:
             listener.before_transform()
         return entry(*args)
@@ -34,8 +35,8 @@ def _announced(entry: Callable[..., Any]) -> Callable[..., Any]:
     return enter
 
 
-def _between_graphs(entry: Callable[..., Any]) -> Callable[..., Any]:
-    def enter(*args: Any, **kwargs: Any) -> Any:
+def _between_graphs(entry: Callable[..., object]) -> Callable[..., object]:
+    def enter(*args: object, **kwargs: object) -> object:
         listener = _listener()
         work = partial(entry, *args, **kwargs)
         return work() if listener is None else listener.between_graphs(work)

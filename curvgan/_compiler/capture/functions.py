@@ -1,8 +1,8 @@
 """What can be said of a PyTorch function from its name alone. The rest is learned by watching it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from curvgan._compiler.graph import Function, name_of
 from curvgan._compiler.obstacles import Reason
 from curvgan._evaluation.program import family
 from curvgan._torch_internals.modes import SET_GRAD_MODE
+from curvgan._torch_internals.operators import AtenOperator
 from curvgan._torch_internals.tensors import REQUIRES_GRAD
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs
 
 _FORM_PROPERTIES = """
     shape ndim dtype device layout requires_grad itemsize nbytes is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested
@@ -91,7 +93,8 @@ def traits_of(function: Function) -> Traits:
             return _CUSTOM
         if not _is_pytorchs(function):
             return _FOREIGN  # Such a function is not remembered, since it may hold a whole model.
-        traits = _known[function] = _traits_by_name(function)
+        _known[function] = _traits_by_name(function)
+        traits = _known[function]
     return traits
 
 
@@ -124,7 +127,7 @@ def _traits_by_name(function: Function) -> Traits:
     )
 
 
-def write_targets(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+def write_targets(traits: Traits, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """Return the operands that a call may change in place."""
     if traits.writes_any or (kwargs and kwargs.get("max_norm") is not None):
         return tensors_in((args, kwargs))
@@ -135,7 +138,7 @@ def write_targets(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 
-def is_shaped_by_values(operator: Any, args: Any, kwargs: Any) -> bool:
+def is_shaped_by_values(operator: AtenOperator, args: Args, kwargs: Kwargs) -> bool:
     if family(operator) == "_pack_padded_sequence":  # This operator lacks the tag for dynamic shapes.
         return True
     # Its gradient picks the masked entries out, so that gradient's shape depends on the mask.

@@ -17,8 +17,9 @@ from curvgan._compiler.replay import is_draw
 from curvgan._evaluation.program import family, is_alias
 from curvgan._intercept import on_each_operator
 from curvgan._state.snapshot import rewinder_of, storage_of
-from curvgan._torch_internals.operators import arguments_of, written_tensors
+from curvgan._torch_internals.operators import AtenOperator, arguments_of, written_tensors
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
 
@@ -34,8 +35,8 @@ _RULED_NORMS = {"batch_norm", "instance_norm", "_batch_norm"}
 def learn(
     rehearsal: Rehearsal,
     function: Function,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
     inputs: Mapping[int, TensorForm],
     first_free: int,
 ) -> Call:
@@ -44,7 +45,7 @@ def learn(
     The arguments hold a ``Ref`` in place of each tensor. ``inputs`` are the graph's new inputs, which the rehearsal has
     taken already. The random generators are left as they were. After an error the rehearsal is of no further use.
     """
-    refs: list[Any] = []
+    refs: list[object] = []
     map_arguments(refs.append, (args, kwargs))
     operands = {ref.number: rehearsal.values[ref.number] for ref in refs if type(ref) is Ref}
     if type(function) is CustomFunction:
@@ -144,9 +145,10 @@ class _Watcher:
         self.drawn: dict[int, TensorForm] = {}
         self.read: set[Storage] = set()
         self.written: dict[int, None] = {}
-        self.works = self.is_heavy = False
+        self.works = False
+        self.is_heavy = False
 
-    def __call__(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         name = family(operator)
         _require(operator.namespace == "aten", obstacles.FOREIGN_FUNCTION)
         _require(torch.Tag.data_dependent_output not in operator.tags, obstacles.READS_VALUES)
@@ -160,7 +162,7 @@ class _Watcher:
             self._note_write(target)
         return self._draw(operator, args, kwargs) if is_draw(operator, args, kwargs) else operator(*args, **kwargs)
 
-    def _statistics(self, operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    def _statistics(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> list[Tensor]:
         if family(operator) not in _ADVANCING_STATISTICS:
             return []
         _require(family(operator) != "batch_norm_update_stats")
@@ -176,7 +178,7 @@ class _Watcher:
             _require(value is not self._rehearsal.sources.get(number), obstacles.WRITES_A_PARAMETER)
             self.written[number] = None
 
-    def _draw(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _draw(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         drops = operator is aten.native_dropout.default
         name = operator.overloadpacket.__name__
         tensors = tensors_in((args, kwargs))

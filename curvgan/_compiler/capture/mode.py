@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from curvgan._compiler import cuda_graphs, obstacles
@@ -50,6 +51,7 @@ from curvgan._torch_internals.tensors import DATA, REQUIRES_GRAD
 from curvgan._torch_internals.threads import thread_state
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, Result, TorchFunction
 
 # A call gets at most this many branches that differ only in Python numbers which cannot become inputs.
 MOST_VARIANTS = 4
@@ -64,7 +66,7 @@ class Host(Protocol):
     is_game: bool
     has_obstacles: bool
 
-    def eager(self, func: Any, args: Any, kwargs: Any) -> Any: ...
+    def eager(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object: ...
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
         """Give every placeholder its tensor. ``directly`` asks for plain eager calls in place of compiled code."""
@@ -88,7 +90,8 @@ class Capture(TorchFunctionMode):
         self._tree = tree
         self._host = host
         self._lock = threading.RLock()  # Another thread may ask a placeholder for its values.
-        self._may_learn = self._is_eager = False
+        self._may_learn = False
+        self._is_eager = False
         self._region: Reason | None = None  # This is the reason why the last call that ran eagerly did so.
         # These are the ids of the real tensors on which this call has switched requires_grad on.
         self._new_leaves: list[int] = []
@@ -100,7 +103,9 @@ class Capture(TorchFunctionMode):
         self._end_for_unseen_use = partial(type(self).before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._end_for_unseen_use)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if func in FACTS or (func is Tensor.type and len(args) == 1 and not kwargs):
             return self._fact(func, args, kwargs or {})
         if self._is_eager:
@@ -147,7 +152,7 @@ class Capture(TorchFunctionMode):
         self._region = obstacles.TRANSFORM
         self._break(obstacles.TRANSFORM)
 
-    def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
+    def custom_function(self, function: type[torch.autograd.Function], args: Args, kwargs: Kwargs) -> object:
         """Handle a custom Function as any other call. If it must run eagerly, the calls inside it are watched."""
         if self._is_eager:
             return apply_with_verdict(function, args, kwargs)
@@ -171,20 +176,20 @@ class Capture(TorchFunctionMode):
         if not self._is_eager:
             self._break(obstacles.BOUND_APPLY.about(function.__name__))
 
-    def bound_function(self, node: Any, function: type, _: object, forward: Callable[[], Any]) -> Any:
+    def bound_function(self, node: Node, function: type, _: object, forward: Callable[[], Result]) -> Result:
         result = self.between_graphs(forward)
         if not (self._host.is_game or self._is_eager):
             with without_function_modes():
                 watch_backward(node, function.__name__)
         return result
 
-    def _save_checkpoint_inputs(self, function: type, args: Any) -> Any:
+    def _save_checkpoint_inputs(self, function: type, args: Args) -> object:
         if self._host.is_game:
             # This tensor has no history, so the region keeps its saved tensors, as it would under any game.
             return args[0]
         return self.between_graphs(partial(apply_custom_function, function, *args))
 
-    def between_graphs(self, work: Callable[[], Any]) -> Any:
+    def between_graphs(self, work: Callable[[], Result]) -> Result:
         was_eager = self._is_eager
         self._follow_checkpoints()
         self.end_graph()
@@ -202,7 +207,7 @@ class Capture(TorchFunctionMode):
         self._host.note(reason)
         self.end_graph(directly=directly)
 
-    def _fact(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _fact(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if args and type(args[0]) is Placeholder:
             with without_subclass_overrides():
                 return func(*args, **kwargs)
@@ -210,7 +215,7 @@ class Capture(TorchFunctionMode):
             return True
         return func(*args, **kwargs)
 
-    def _unwatched(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _unwatched(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if type(func) is CustomFunction:
             return NotImplemented
         if targets := write_targets(traits_of(func), args, kwargs):
@@ -232,7 +237,7 @@ class Capture(TorchFunctionMode):
             self.end_graph()
             self._checkpoints.move()
 
-    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         state = thread_state()
         if state.saving or self._checkpoints.region is not None:
             self._follow_checkpoints()
@@ -278,12 +283,12 @@ class Capture(TorchFunctionMode):
             return self._defer_unknown(func, args, kwargs, operands, key)
         return self._append(branch, func, args, kwargs, operands)
 
-    def _note_eager_region(self, func: Any) -> None:
+    def _note_eager_region(self, func: TorchFunction) -> None:
         if not self._checkpoints.are_tried and self._region is not obstacles.SAVED_TENSOR_HOOKS:
             self._region = obstacles.SAVED_TENSOR_HOOKS  # One report serves for the whole block.
             self._host.note(obstacles.SAVED_TENSOR_HOOKS.about(name_of(func)))
 
-    def _runs_ahead(self, func: Any, traits: Traits, args: Any, kwargs: Any, operands: Operands) -> bool:
+    def _runs_ahead(self, func: TorchFunction, traits: Traits, args: Args, kwargs: Kwargs, operands: Operands) -> bool:
         """Whether a call on real tensors is made at once.
 
         A write into one of the graph's inputs joins the graph instead, and so does an alias through which such a write
@@ -302,7 +307,7 @@ class Capture(TorchFunctionMode):
             return False
         return not (operands.trains or traits.is_heavy or any(map(self._pending.holds, targets)))
 
-    def _barrier_here(self, func: Any, args: Any, kwargs: Any, operands: Operands) -> Reason | None:
+    def _barrier_here(self, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands) -> Reason | None:
         if in_transform():
             return obstacles.TRANSFORM
         if operands.is_unusual or (kwargs and (kwargs.get("sparse") or kwargs.get("sparse_grad"))):
@@ -325,7 +330,7 @@ class Capture(TorchFunctionMode):
                 return obstacles.GRADIENT_ACROSS_GRAPHS
         return None
 
-    def _switch(self, func: Any, args: Any, kwargs: Any, *, is_written: bool) -> Any:
+    def _switch(self, func: TorchFunction, args: Args, kwargs: Kwargs, *, is_written: bool) -> object:
         """Handle ``requires_grad_`` on one of the user's own tensors, which takes effect at once."""
         tensor = args[0]
         flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
@@ -344,7 +349,9 @@ class Capture(TorchFunctionMode):
                 self._break(obstacles.FREEZES)
         return self._host.eager(func, args, kwargs)
 
-    def _eagerly(self, func: Any, args: Any, kwargs: Any, operands: Operands, reason: Reason | None) -> Any:
+    def _eagerly(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands, reason: Reason | None
+    ) -> object:
         """Make a call now.
 
         With no ``reason``, it is one that may run ahead, so the graph ends only if the call needs it to.
@@ -377,7 +384,9 @@ class Capture(TorchFunctionMode):
             self._host.note(reason.about(name_of(func)))
         return result
 
-    def _defer_with_copy(self, func: Any, args: Any, kwargs: Any, operands: Operands, shared: Tensor) -> Any:
+    def _defer_with_copy(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands, shared: Tensor
+    ) -> object:
         """Defer a call on a copy of ``shared``.
 
         Memory that PyTorch cannot resize may be a NumPy array's, which Python could change before the graph runs.
@@ -387,7 +396,7 @@ class Capture(TorchFunctionMode):
         copy = alike(shared)
         return self._handle(func, *map_arguments(lambda value: copy if value is shared else value, (args, kwargs)))
 
-    def _append(self, branch: Branch, func: Any, args: Any, kwargs: Any, operands: Operands) -> Any:
+    def _append(self, branch: Branch, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands) -> object:
         pending = self._pending
         if branch.call.written and self._checkpoints.region is not None:
             self._tree.checkpoints_write = True
@@ -399,7 +408,9 @@ class Capture(TorchFunctionMode):
         self._break(obstacles.SHARED_MEMORY.about(name_of(func)))
         return self._handle(func, args, kwargs)
 
-    def _defer_unknown(self, func: Any, args: Any, kwargs: Any, operands: Operands, key: tuple[Any, ...]) -> Any:
+    def _defer_unknown(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands, key: tuple[Any, ...]
+    ) -> object:
         parent = self._pending.branch
         tree = self._tree
         if (reason := tree.barred.get((parent.serial, key))) is not None:
@@ -436,7 +447,7 @@ class Capture(TorchFunctionMode):
         self._host.note(obstacles.UNSUPPORTED_CALL.about(name_of(func)))
         return result
 
-    def _lifted(self, func: Function, args: Any, kwargs: Any) -> numbers.LiftedCall | None:
+    def _lifted(self, func: Function, args: Args, kwargs: Kwargs) -> numbers.LiftedCall | None:
         """Return the call with tensors in place of its numbers, if this line has been seen with other numbers."""
         lift = numbers.LIFTS.get(func)
         if lift is None or not (given := lift.numbers_in(args, kwargs)):
@@ -453,5 +464,5 @@ def _is_number(token: Any) -> bool:
     return type(token) is tuple and len(token) == 2 and type(token[0]) is type and token[0] in numbers.NUMBER_TYPES
 
 
-def _has_history(result: Any) -> bool:
+def _has_history(result: object) -> bool:
     return any(tensor.grad_fn is not None for tensor in tensors_in(result))

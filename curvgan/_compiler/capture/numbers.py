@@ -1,6 +1,6 @@
 """Turns a Python number that keeps changing, such as an annealed weight, into an input of the graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._compiler.graph import Function
+from curvgan._types import Args, Kwargs
 
 NUMBER_TYPES = frozenset({int, float, np.float64, np.float32, np.int64, np.int32})
 
 
 class LiftedCall(NamedTuple):
     function: Function
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
 class Lift(NamedTuple):
@@ -28,20 +29,20 @@ class Lift(NamedTuple):
     function: Function
     keyword: str | None = None
 
-    def numbers_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[float, ...]:
+    def numbers_in(self, args: Args, kwargs: Kwargs) -> tuple[float, ...]:
         if kwargs.get("training") is False:  # In eval mode the momentum is not used.
             return ()
         values: list[Any] = [kwargs.get(self.keyword)] if self.keyword else [*args, *kwargs.values()]
         return tuple(value for value in values if type(value) in NUMBER_TYPES)
 
-    def lifted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiftedCall | None:
+    def lifted(self, args: Args, kwargs: Kwargs) -> LiftedCall | None:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         dtype = self._dtype_beside(tensors, self.numbers_in(args, kwargs))
         if dtype is None or "out" in kwargs or "dtype" in kwargs:
             return None
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
 
-        def as_tensor(name: str, value: Any) -> Any:
+        def as_tensor(name: str, value: Any) -> object:
             is_meant = type(value) in NUMBER_TYPES and self.keyword in (None, name)
             return torch.full((), value, dtype=dtype, device=device) if is_meant else value
 
@@ -74,11 +75,11 @@ class RollLift:
     With tensors for its shifts, a roll becomes an indexing operation.
     """
 
-    def numbers_in(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[float, ...]:
+    def numbers_in(self, args: Args, kwargs: Kwargs) -> tuple[float, ...]:
         shifts = self._named(args, kwargs).get("shifts", ())
         return tuple(shifts) if isinstance(shifts, tuple | list) else (shifts,)
 
-    def lifted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiftedCall | None:
+    def lifted(self, args: Args, kwargs: Kwargs) -> LiftedCall | None:
         named = self._named(args, kwargs)
         shifts = self.numbers_in(args, kwargs)
         input = named["input"]
@@ -90,7 +91,7 @@ class RollLift:
         return LiftedCall(_roll, (input, torch.tensor(shifts, device=input.device), dims), {})
 
     @staticmethod
-    def _named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _named(args: Args, kwargs: Kwargs) -> dict[str, Any]:
         return dict(zip(("input", "shifts", "dims"), args, strict=False), **kwargs)
 
 

@@ -1,7 +1,7 @@
 """The graph that is being collected: its calls so far, its inputs, and the placeholders that wait for it."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from curvgan._rules.graph import nodes_behind
 from curvgan._torch_internals.hooks import has_any_hook, hooks_of
 from curvgan._torch_internals.modes import without_subclass_overrides
 from curvgan._torch_internals.tensors import dispatch_keys, version
+from curvgan._types import Args, Kwargs
 
 _CONSTANT_TYPES = frozenset(
     {
@@ -49,7 +50,9 @@ class Operands:
     forms: tuple[Hashable, ...] = ()
     addresses: tuple[int, ...] = ()
     exposed: tuple[Tensor, ...] = ()
-    waits = overlaps_a_write = is_unusual = False
+    waits = False
+    overlaps_a_write = False
+    is_unusual = False
 
     def __init__(self) -> None:
         self.tokens: list[object] = []
@@ -155,7 +158,7 @@ class Pending:
         """Forget that this tensor is an input, so that its next use makes it a new one."""
         del self._numbers[id(tensor)]
 
-    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operands:
+    def read(self, args: Args, kwargs: Kwargs) -> Operands:
         operands = Operands()
         self._read(args, operands)
         if kwargs:
@@ -198,7 +201,7 @@ class Pending:
             else:
                 self._read_unusual(value, operands)
 
-    def _read_unusual(self, value: Any, operands: Operands) -> None:
+    def _read_unusual(self, value: object, operands: Operands) -> None:
         operands.is_unusual = True
         if isinstance(value, Tensor):
             operands.real.append(value)
@@ -230,10 +233,10 @@ class Pending:
             operands.overlaps_a_write = True
         return number
 
-    def learn(self, function: Function, args: Any, kwargs: Any, operands: Operands) -> Call:
+    def learn(self, function: Function, args: Args, kwargs: Kwargs, operands: Operands) -> Call:
         numbers = self._numbers | {id(tensor): number for number, tensor in operands.fresh.items()}
 
-        def as_ref(value: Any) -> Any:
+        def as_ref(value: object) -> object:
             if type(value) is Placeholder:
                 return Ref(value.__dict__[LINK].number)
             return Ref(numbers[id(value)]) if isinstance(value, Tensor) else value
@@ -275,7 +278,7 @@ class Pending:
                 return True
         return False
 
-    def append(self, branch: Branch, operands: Operands) -> Any:
+    def append(self, branch: Branch, operands: Operands) -> object:
         """Add the branch's call, and return what the user's code gets from it."""
         call: Call = branch.call
         if call.inputs:
@@ -322,7 +325,7 @@ class Pending:
             with without_subclass_overrides():
                 blank.requires_grad_(flag)
 
-    def contains_every_path(self, targets: Sequence[Any], operands: Operands) -> bool:
+    def contains_every_path(self, targets: Sequence[Tensor], operands: Operands) -> bool:
         """Whether a gradient in ``targets`` flows through this graph alone, and meets no hook."""
         real = [target for target in targets if type(target) is not Placeholder]
         if any(hooks_of(target) or target.retains_grad for target in real):

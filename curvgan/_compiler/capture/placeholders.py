@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,6 +17,7 @@ from curvgan._torch_internals.modes import without_function_modes, without_subcl
 from curvgan._torch_internals.operators import written_tensors
 from curvgan._torch_internals.tensors import blank_subclass, exchange
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args, Kwargs, TorchFunction
 
 LINK = "_curvgan_link"
 _NEVER_COMPUTED = "This tensor has no values, since the compiled call that was to compute it raised an error."
@@ -49,7 +50,9 @@ class Placeholder(Tensor):
     """
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: TorchFunction, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if func in FACTS:
             with without_subclass_overrides():
                 return func(*args, **(kwargs or {}))
@@ -57,12 +60,14 @@ class Placeholder(Tensor):
             settle(tensor)
         return func(*args, **(kwargs or {}))
 
-    def as_subclass(self, cls: Any) -> Any:
+    def as_subclass(self, cls: object) -> Any:
         settle(self)
         return self.as_subclass(cls)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: TorchFunction, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         """Handle an operator that C++ has called. Autograd has already linked its result to the empty shell."""
         kwargs = kwargs or {}
         with torch.overrides.enable_reentrant_dispatch(), without_function_modes():

@@ -19,14 +19,15 @@ from curvgan._rules.penalties import custom_nodes
 from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.engine import next_node_number, node_number, node_output_forms
 from curvgan._torch_internals.hooks import SET_HOOKS
-from curvgan._torch_internals.operators import written_tensors
+from curvgan._torch_internals.operators import AtenOperator, written_tensors
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 
 _ORDERS = 3  # Derivatives are tried up to this order.
 _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new
 
 
-def probe(function: CustomFunction, args: Any, kwargs: Any) -> None:
+def probe(function: CustomFunction, args: Args, kwargs: Kwargs) -> None:
     """Raise ``NotDeferrableError`` unless the Function is all PyTorch operators, and its backward is differentiable."""
     args, kwargs = map_arguments(_copy, (args, kwargs))
     verdict = verdict_for_call(function.kind, args, kwargs)
@@ -50,7 +51,7 @@ def probe(function: CustomFunction, args: Any, kwargs: Any) -> None:
         raise NotDeferrableError(obstacles.OPAQUE_FUNCTION) from None
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     if not isinstance(value, Tensor):
         return value
     return with_history_of(value.detach().requires_grad_(), alike(value)) if value.requires_grad else alike(value)
@@ -76,7 +77,7 @@ def _require(condition: bool) -> None:
         raise NotDeferrableError(obstacles.OPAQUE_FUNCTION)
 
 
-def _vetted_call(func: Any, args: Any, kwargs: Any) -> Any:
+def _vetted_call(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     _require(func in FACTS or func == SET_HOOKS or traits_of(func).barrier is None)
     _require(func not in _FROM_DATA or not any(tensors_in(arg) for arg in args if isinstance(arg, list | tuple)))
     return func(*args, **kwargs)
@@ -86,9 +87,9 @@ class _Watcher:
     """Refuses the operators that a trace cannot follow, and writes into the storages in ``guarded``."""
 
     def __init__(self) -> None:
-        self.guarded: set[Any] = set()
+        self.guarded: set[object] = set()
 
-    def __call__(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         _require(operator.namespace == "aten" and torch.Tag.data_dependent_output not in operator.tags)
         _require(not is_draw(operator, args, kwargs) and not is_shaped_by_values(operator, args, kwargs))
         _require(self.guarded.isdisjoint(map(storage_of, written_tensors(operator, args, kwargs))))

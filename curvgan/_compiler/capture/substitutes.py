@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._compiler.graph import Function
+from curvgan._types import Args, Kwargs
 
 
 def _one_hot(input: Tensor, num_classes: int) -> Tensor:
@@ -17,22 +18,20 @@ def _one_hot(input: Tensor, num_classes: int) -> Tensor:
     return zeros.scatter_(-1, input.unsqueeze(-1), 1)
 
 
-def _for_one_hot(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
+def _for_one_hot(args: Args, kwargs: Kwargs) -> Function:
     classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
     return _one_hot if args and args[0].dtype == torch.int64 and classes > 0 else F.one_hot
 
 
 # Each entry chooses the function to defer, from a call's arguments.
-SUBSTITUTES: dict[Function, Callable[[Sequence[Any], Mapping[str, Any]], Function]] = {F.one_hot: _for_one_hot}
+SUBSTITUTES: dict[Function, Callable[[Sequence[object], Mapping[str, object]], Function]] = {F.one_hot: _for_one_hot}
 
 
 _NAMES = "view", "reshape", "repeat", "expand", "unflatten", "narrow", "split", "chunk", "__getitem__", "__setitem__"
 SIZE_TAKING = frozenset(getattr(owner, name) for name in _NAMES for owner in (Tensor, torch) if hasattr(owner, name))
 
 
-def with_usual_sizes(
-    function: Function, args: tuple[Any, ...], is_known: Callable[[Tensor], bool]
-) -> tuple[Any, ...] | None:
+def with_usual_sizes(function: Function, args: Args, is_known: Callable[[Tensor], bool]) -> tuple[object, ...] | None:
     """Return the arguments in the form in which a graph takes them, or ``None`` if they have it already.
 
     A size that is a tensor of known value becomes an integer. An index that is a list or a NumPy array becomes a
@@ -53,12 +52,12 @@ class _Rewriter:
     make them outputs of the graph.
     """
 
-    def __init__(self, is_known: Callable[[Tensor], bool], args: tuple[Any, ...]) -> None:
+    def __init__(self, is_known: Callable[[Tensor], bool], args: Args) -> None:
         self._is_known = is_known
         self._args = args
         self.has_changed = False
 
-    def usual(self, value: Any, *, is_index: bool) -> Any:
+    def usual(self, value: Any, *, is_index: bool) -> object:
         if type(value) is slice:
             return slice(*(self.usual(end, is_index=False) for end in (value.start, value.stop, value.step)))
         if type(value) is Tensor and _is_whole_number(value) and self._is_known(value):
@@ -90,7 +89,7 @@ def one_from_each_row(input: Tensor, columns: Tensor) -> Tensor:
     return input[torch.arange(len(input), device=input.device), columns]
 
 
-def columns_if_one_from_each_row(args: tuple[Any, ...], is_known: Callable[[Tensor], bool]) -> Tensor | None:
+def columns_if_one_from_each_row(args: Args, is_known: Callable[[Tensor], bool]) -> Tensor | None:
     """Return the columns if the call is ``input[arange(n), columns]``, as when a critic picks each class's logit."""
     input, index = args
     if type(index) is not tuple or len(index) != 2 or not all(isinstance(part, Tensor) for part in index):

@@ -5,7 +5,6 @@ read it as it was. The calls that use such a tensor therefore run eagerly.
 """
 
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -14,6 +13,7 @@ from curvgan._compiler.capture.functions import traits_of, write_targets
 from curvgan._compiler.capture.pending import address_of
 from curvgan._compiler.capture.placeholders import Placeholder
 from curvgan._torch_internals.tensors import DATA
+from curvgan._types import Args, Kwargs, TorchFunction
 
 
 class Volatile:
@@ -28,7 +28,7 @@ class Volatile:
     def __contains__(self, tensor: Tensor) -> bool:
         return self.exist and id(tensor) in self._known
 
-    def found_in(self, func: Any, args: Any, kwargs: Any) -> Sequence[Tensor]:
+    def found_in(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
         """Return the tensors that this PyTorch call is the first to change through ``.data``."""
         if func == DATA.__get__ and type(args[0]) is not Placeholder:
             self._owners[address_of(args[0])] = args[0]
@@ -38,7 +38,7 @@ class Volatile:
             self.exist = True
         return found
 
-    def _changed_by(self, func: Any, args: Any, kwargs: Any) -> Sequence[Tensor]:
+    def _changed_by(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
         if func == DATA.__set__:
             # Setting .data is no change if the tensor had no memory, as in a lazy module's first call, or keeps the
             # same memory, as in a move to the device where it already is.

@@ -39,7 +39,7 @@ class PhaseFunction:
         else:
             self._function = _interpreted(own)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         try:
             return vars(self) | {"_function": code_as_bytes(self._function)}
         except Exception as error:  # The function is interpreted and has no code to store, or PyTorch's caches are off.

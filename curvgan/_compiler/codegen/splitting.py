@@ -76,7 +76,7 @@ def _is_cheaper_to_redo(node: fx.Node) -> bool:
 
 
 def part(
-    whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Any, late: Set[fx.Node] = frozenset()
+    whole: fx.GraphModule, inputs: Sequence[fx.Node], outputs: list[fx.Node], late: Set[fx.Node] = frozenset()
 ) -> fx.GraphModule:
     """Cut a part out of a trace.
 

@@ -15,6 +15,7 @@ from curvgan._evaluation.program import family
 from curvgan._kernels.choice import LAST
 from curvgan._kernels.problem import as_image, in_the_plane, result_shape
 from curvgan._torch_internals.operators import is_view_operator
+from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
 # From this many multiplications on, a matrix product may gain more from our kernels than the call costs.
@@ -47,7 +48,7 @@ def choose_layouts(trace: Trace) -> Trace:
     return trace._replace(module=purified(rewritten, trace.examples))
 
 
-def _assumes_layout(op: Any, args: Any) -> bool:
+def _assumes_layout(op: Any, args: Args) -> bool:
     """Whether an operator needs the traced strides.
 
     PyTorch's public operators take any strides, but its inner ones may count on those that their usual caller makes.
@@ -61,7 +62,7 @@ def _assumes_layout(op: Any, args: Any) -> bool:
     return is_inner and name not in _ANY_LAYOUT
 
 
-def _laid_out_as(argument: Any, traced: object) -> Any:
+def _laid_out_as(argument: Any, traced: object) -> object:
     return in_order_of(argument, traced.stride()) if isinstance(traced, Tensor) and all(traced.stride()) else argument
 
 
@@ -96,7 +97,7 @@ def _is_a_product(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> bool:
     return x.is_cpu and covers and groups == 1 and set(dilation) == {1} and not any((*padding, *output_padding))
 
 
-def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any, *geometry: Any) -> Tensor:
+def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any, *geometry: object) -> Tensor:
     """Compute average pooling's gradient under ``ceil_mode``.
 
     Inductor's own formula divides by a whole window where only a part of one is left.
@@ -117,7 +118,7 @@ class _Rewriter(KeepingSources):
         self._operands: dict[tuple[int, torch.dtype | None, torch.memory_format | None], tuple[Tensor, Tensor]] = {}
         self._gated: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def run_node(self, n: fx.Node) -> Any:
+    def run_node(self, n: fx.Node) -> object:
         """Run one node. Only work that depends on a vector is reduced in precision, so the loss and its gradient keep
         theirs.
         """
@@ -137,7 +138,7 @@ class _Rewriter(KeepingSources):
             args = tuple(map(_laid_out_as, args, traced))
         return args, kwargs
 
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call_function(self, target: Any, args: Args, kwargs: Kwargs) -> object:
         if target in (aten.detach.default, aten.alias.default):
             return args[0]
         # This is rewritten in operators that any code generator knows.
@@ -172,7 +173,7 @@ class _Rewriter(KeepingSources):
             return _product(*args) if len(args) == 2 else args[0] + _product(*args[1:])
         return target(*args, **kwargs)
 
-    def _convolution(self, x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> Tensor | None:
+    def _convolution(self, x: Tensor, weight: Tensor, geometry: Sequence[object]) -> Tensor | None:
         """Return the convolution by our own operator, or ``None`` to leave it to PyTorch."""
         if not x.is_floating_point():
             return None
@@ -190,7 +191,7 @@ class _Rewriter(KeepingSources):
         y = convolution(self._operand(image), shape, self._operand(filters, layout), *plane).to(x.dtype)
         return y.squeeze(2) if x.dim() == 3 else y
 
-    def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> Tensor | None:
+    def _weight_gradient(self, grad: Tensor, x: Tensor, weight: Tensor, geometry: Sequence[object]) -> Tensor | None:
         if self._dtype is None and _is_a_product(x, weight, geometry):
             small, large = (x, grad) if geometry[3] else (grad, x)
             return _any_product(small.flatten(1).T, large.flatten(1)).reshape(weight.shape)

@@ -5,22 +5,22 @@ These operators fix the format.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from curvgan._kernels.choice import blank, solve
 from curvgan._kernels.problem import problem_of
+from curvgan._types import Args
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 
 
-def _convolution(x: Tensor, shape: Sequence[int], weight: Tensor, *geometry: Any) -> Tensor:
+def _convolution(x: Tensor, shape: Sequence[int], weight: Tensor, *geometry: object) -> Tensor:
     return solve(problem_of(x.shape, shape, weight.shape, geometry, for_weight=False), x, weight)
 
 
-def _weight_gradient(x: Tensor, shape: Sequence[int], grad: Tensor, *geometry: Any) -> Tensor:
+def _weight_gradient(x: Tensor, shape: Sequence[int], grad: Tensor, *geometry: object) -> Tensor:
     problem = problem_of(x.shape, grad.shape, shape, geometry, for_weight=True)
     return solve(problem, grad, x) if geometry[3] else solve(problem, x, grad)
 
@@ -34,7 +34,7 @@ convolution = torch.ops.curvgan.convolution.default
 weight_gradient = torch.ops.curvgan.weight_gradient.default
 
 
-def flops_of(operator: object, args: Sequence[Any]) -> int:
+def flops_of(operator: object, args: Args) -> int:
     """Return the FLOPs of a call of one of these two operators, or 0 for any other."""
     if operator is convolution:
         return problem_of(args[0].shape, args[1], args[2].shape, args[3:], for_weight=False).flops

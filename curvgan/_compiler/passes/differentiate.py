@@ -18,6 +18,7 @@ from curvgan._rules.speed.normalization import STATISTICS_RULES
 from curvgan._torch_internals.compilers import make_fx, on_each_traced_node
 from curvgan._torch_internals.tensors import views_by_their_operators
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Kwargs, TorchFunction
 
 
 def differentiate(job: Job) -> Trace:
@@ -95,7 +96,7 @@ class _TracedReplay(Replay):
     def __init__(self, calls: int) -> None:
         routing = Routing(_rules.TRACED, _rules.UNDER_TRANSFORMS, keep=None)
 
-        def handler(func: Any, args: Any, kwargs: Any) -> Any:
+        def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
             if func is torch.autograd.grad:
                 return _lenient_grad(*args, **kwargs)
             # PyTorch's kernels advance running statistics without declaring it, also where nothing is differentiated.
@@ -123,7 +124,10 @@ class _TracedReplay(Replay):
 
 
 def _lenient_grad(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], grad_outputs: Any = None, **options: Any
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor] | None = None,
+    **options: Any,
 ) -> tuple[Tensor | None, ...]:
     """Stand in for ``autograd.grad``, and allow unused inputs.
 

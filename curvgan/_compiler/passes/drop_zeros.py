@@ -53,7 +53,7 @@ def is_zeros(node: object) -> bool:
     return _name(node) in _ZEROS
 
 
-def _name(node: Any) -> str:
+def _name(node: object) -> str:
     return family(node.target) if isinstance(node, fx.Node) and hasattr(node.target, "tags") else ""
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from operator import getitem
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -27,7 +26,7 @@ def functionalize(trace: Trace) -> Trace:
     return trace._replace(module=module)
 
 
-def purified(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+def purified(function: Callable[..., object], inputs: Sequence[Tensor]) -> fx.GraphModule:
     """Trace a function without its changes in place and its dead terms, and with each node's shape."""
     # The inputs must be distinct objects, or the tracer would take two equal ones for one.
     pure = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*(tensor.detach() for tensor in inputs))

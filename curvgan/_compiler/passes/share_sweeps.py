@@ -142,7 +142,7 @@ def _fills_each_row(node: Any) -> bool:
     return counts_up and all(own is not None and _value(own).shape == _value(rows).shape for own in others)
 
 
-def _value(node: Any) -> Any:
+def _value(node: object) -> Any:
     value = node.meta.get("val") if isinstance(node, fx.Node) else None
     return value if isinstance(value, Tensor) else None
 

@@ -1,7 +1,7 @@
 """What the passes take and give."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +16,7 @@ class Example(NamedTuple):
 
     request: Request
     vectors: Sequence[Tensor]
-    answer: Sequence[Any]
+    answer: Sequence[object]
 
 
 class Job(NamedTuple):
@@ -48,7 +48,7 @@ class Answer(NamedTuple):
     phase: int
     vectors: int
     part: slice
-    form: Sequence[Any]
+    form: Sequence[object]
     after: frozenset[int] = frozenset()
 
 

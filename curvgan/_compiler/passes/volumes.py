@@ -71,5 +71,5 @@ def _stacked(x: Tensor, taps: int, stride: int, padding: int, positions: int) ->
     return pixels.permute(0, 3, 1, 2).contiguous(memory_format=LAST)
 
 
-def _in_a_slice(geometry: Sequence[Any]) -> list[Any]:
+def _in_a_slice(geometry: Sequence[Any]) -> list[object]:
     return [own[1:] if isinstance(own, Sequence) else own for own in geometry]

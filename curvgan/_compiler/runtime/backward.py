@@ -209,7 +209,8 @@ class Backward:
         else:
             step = Step(pullback.request, [alike(vector) for vector in vectors], after)
             found = self.execution.take(step)
-            part = self._extensions[question] = self._new_part(pullback, step, vectors, before)
+            part = self._new_part(pullback, step, vectors, before)
+            self._extensions[question] = part
             part.results = found if len(before) == 1 and _is_worth_sharing(part, vectors, found) else None
 
         wiring = Wiring(self, part, pullback.groups)

@@ -15,6 +15,8 @@ from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
 from curvgan._kernels.races import noting_expiries
 from curvgan._switches.precision import kernel_choices
+from curvgan._torch_internals.operators import AtenOperator
+from curvgan._types import TorchFunction
 
 
 def plan_for(job: Job, target: Target) -> Plan:
@@ -54,15 +56,15 @@ def _key(job: Job, target: Target) -> object:
     )
 
 
-def _full_name(function: Any) -> str:
+def _full_name(function: TorchFunction) -> str:
     return getattr(function, "__qualname__", name_of(function))
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         is_operator = hasattr(value, "overloadpacket") and not isinstance(value, type)
         return (_operator, tuple(str(value).split("."))) if is_operator else NotImplemented
 
 
-def _operator(space: str, name: str, overload: str) -> Any:
+def _operator(space: str, name: str, overload: str) -> AtenOperator:
     return getattr(getattr(getattr(torch.ops, space), name), overload)

@@ -167,7 +167,8 @@ class CompiledGraph:
             _log.info("curvgan: tracing failed.", exc_info=True)
             plan = None
         if plan is None and self._is_cautious:
-            self._is_cautious = self._can_be_cautious = False
+            self._is_cautious = False
+            self._can_be_cautious = False
             self.ledger.note(obstacles.SINGULAR_POINT, self.place)
             return None
         if plan is None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from curvgan._compiler.graph import Function, Graph, alike
 from curvgan._compiler.passes.trace import Example
 from curvgan._compiler.replay import Replay, with_history_of
 from curvgan._intercept import Handler, OnEachCall, plainly
+from curvgan._types import Args, Kwargs
 
 Result = TypeVar("Result")
 
@@ -44,20 +45,20 @@ class Cost:
     needs_watching: bool = False
     needs_cures: bool = False
 
-    def add(self, work: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    def add(self, work: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
         start = clock()
         try:
             return work(*args, **kwargs)
         finally:
             self.ours += clock() - start
 
-    def weigh(self, call: Callable[..., Result], /, *args: Any) -> Result:
+    def weigh(self, call: Callable[..., Result], /, *args: object) -> Result:
         start = clock()
         result = self.add(call, *args)
         self.whole = clock() - start
         return result
 
-    def leave_out(self, work: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    def leave_out(self, work: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
         start = clock()
         try:
             return work(*args, **kwargs)
@@ -107,7 +108,7 @@ class _PlainReplay(Replay):
         self._has_cures = handler is not None
         self.seconds = 0.0
 
-    def invoke(self, function: Function, args: Any, kwargs: Any) -> Any:
+    def invoke(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         args, kwargs = self.resolved((args, kwargs))
         with OnEachCall(self._handler) if self._has_cures else nullcontext():
             start = clock()

@@ -56,7 +56,8 @@ class Execution:
         self._plan: Plan | None = None
         self._call: PlanCall | None = None
         self._rehearsal: Rehearsal | None = None
-        self._in_call = self._in_rehearsal = _NO_STEPS
+        self._in_call = _NO_STEPS
+        self._in_rehearsal = _NO_STEPS
         self._asked: dict[Hashable, None] = {}
         self.results: dict[int, Tensor] = {}
         self.is_forgetful = False
@@ -123,7 +124,8 @@ class Execution:
 
     def forget(self) -> None:
         """Free everything but the inputs. The first derivative then runs the graph again."""
-        self._call = self._rehearsal = None
+        self._call = None
+        self._rehearsal = None
         self.is_forgetful = True
 
     def without_code(self) -> "Execution":
@@ -205,7 +207,9 @@ class Execution:
             return False
         for key in (*request.after, request.key):
             self._ask(key)
-        self._plan = self._call = self._rehearsal = None
+        self._plan = None
+        self._call = None
+        self._rehearsal = None
         self.unchanged_inputs()
         with OutsideModes():
             has_plan = self.run_plan()
@@ -228,7 +232,7 @@ class Execution:
     def _is_planned_for(self, key: Hashable) -> bool:
         return self._plan is not None and key in self._plan.signature.answers
 
-    def _planned_answer(self, step: Step) -> Sequence[Any]:
+    def _planned_answer(self, step: Step) -> Sequence[object]:
         assert self._plan is not None
         self._tell_layers()
         call = self._call
@@ -236,7 +240,8 @@ class Execution:
         if call is None or any(call.is_spent_for(own.request.key) for own in (*due, step)):
             # The call has reused memory that is needed again, so the next plan must keep it.
             self.compiled.repeats |= call is not None
-            call = self._call = self._plan.start(list(self.unchanged_inputs().values()))
+            call = self._plan.start(list(self.unchanged_inputs().values()))
+            self._call = call
             self._in_call = StepsInEffect()
             due = list(step.after)
         due.sort(key=lambda own: call.plan.signature.answers[own.request.key].phase)

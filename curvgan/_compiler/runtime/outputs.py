@@ -1,7 +1,6 @@
 """Keeps a graph's contract: makes its writes, and gives each output its memory, its aliases and its history."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +53,8 @@ class _Outputs:
         self._execution = execution
         self._inputs = inputs
         self._blanks = blanks
-        self._contract = contract = execution.compiled.contract
+        contract = execution.compiled.contract
+        self._contract = contract
         self._histories = {} if backward is None else contract.histories
         self._backward = backward
         self._wiring = None if backward is None else Wiring(backward, backward.base, contract.groups)
@@ -116,7 +116,7 @@ class _Outputs:
         call = self._contract.views[number]
         if (call, is_tracked) not in self._views:
 
-            def resolve(argument: Any) -> Any:
+            def resolve(argument: object) -> object:
                 return operand(argument.number) if type(argument) is Ref else argument
 
             args, kwargs = map_arguments(resolve, (call.args, call.kwargs))

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ class PlanCall:
         phase = self.plan.signature.answers[key].phase
         return bool(phase) and self._call.is_spent_for(phase)
 
-    def answer(self, key: Hashable, vectors: Sequence[Tensor]) -> list[Any]:
+    def answer(self, key: Hashable, vectors: Sequence[Tensor]) -> list[object]:
         answer = self.plan.signature.answers[key]
         tensors = iter((self._call(answer.phase, vectors) if answer.phase else self._call.first)[answer.part])
         return [next(tensors) if value is ... else value for value in answer.form]

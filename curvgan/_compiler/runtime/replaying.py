@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -24,7 +23,7 @@ def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
     if len({tensor.device for tensor in inputs if tensor.dim() or not tensor.is_cpu}) > 1:
         return "it reads tensors on several devices"
     for node in graph.nodes:
-        op: Any = node.target
+        op: object = node.target
         if node.op != "call_function" or not hasattr(op, "tags"):
             continue
         name = family(op)

@@ -64,7 +64,8 @@ class Ledger:
     def __init__(self, *, strict: bool) -> None:
         self._strict = strict
         self.rations = Rations()
-        self.calls = self._compiled_calls = 0
+        self.calls = 0
+        self._compiled_calls = 0
         self._last_compiled_call = -1
         self._obstacles: dict[Obstacle, None] = {}
 

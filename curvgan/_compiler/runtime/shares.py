@@ -6,7 +6,7 @@ The operators are timed one by one. Fusion makes the small ones cheaper than tha
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -23,8 +23,8 @@ from curvgan.measure import timed
 class _Operation(NamedTuple):
     """One operator. ``arguments`` are its positional and named ones, with a ``Ref`` for each earlier value."""
 
-    operator: Callable[..., Any]
-    arguments: Any
+    operator: Callable[..., object]
+    arguments: object
     source: Source
     freed: Sequence[int]
 
@@ -70,7 +70,7 @@ class OneByOne:
         return laps
 
 
-def _with_references(value: Any, numbers: dict[fx.Node, int]) -> Any:
+def _with_references(value: object, numbers: dict[fx.Node, int]) -> object:
     if isinstance(value, dict):
         return {name: _with_references(entry, numbers) for name, entry in value.items()}
     if isinstance(value, list | tuple):

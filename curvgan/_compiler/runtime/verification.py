@@ -6,7 +6,7 @@ plainly equal, that is measured, by eager runs on inputs that differ in their la
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,7 +93,7 @@ class Trial:
                 allowed = allowed + _MARGIN * noise.nan_to_num(posinf=0.0)
         return not (gaps > allowed).any()
 
-    def _eager_run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], list[Sequence[Any]]]:
+    def _eager_run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], list[Sequence[object]]]:
         rehearsal = Rehearsal.of(self._graph, inputs)
         results = [rehearsal.values[number].detach() for number in self._contract.results]
         return results, [example.request.work(rehearsal, example.vectors) for example in self.examples]

@@ -4,9 +4,8 @@ This is called *weighing*. Nothing extra is run for it: the ``Cost`` of the user
 separately for each set of argument shapes.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from curvgan._compiler.capture.tree import Notes, Tree
 from curvgan._compiler.runtime.costs import Cost
 from curvgan._rules.cures.matrices import DECOMPOSING
 from curvgan._torch_internals.compilers import in_torch_compile
+from curvgan._types import Args, Kwargs, Result, TorchFunction
 
 WEIGHED_CALLS = 12
 _LASTS = 4096  # A verdict holds for this many calls and is then made anew, since a network may have grown meanwhile.
@@ -33,7 +33,8 @@ class Verdict:
     """
 
     def __init__(self) -> None:
-        self.is_plain = self.needs_cures = False
+        self.is_plain = False
+        self.needs_cures = False
         self._costs: list[Cost] = []
         self._calls_left = 0
 
@@ -62,7 +63,7 @@ class Scales:
     def __init__(self) -> None:
         self._verdicts = Notes[Verdict]()
 
-    def verdict_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
+    def verdict_for(self, args: Args, kwargs: Kwargs) -> Verdict:
         tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor and not value.is_nested]
         key: Hashable = torch.is_grad_enabled(), *[(tensor.shape, tensor.requires_grad) for tensor in tensors]
         if (verdict := self._verdicts.get(key)) is None:
@@ -75,14 +76,16 @@ class WeighedCapture(Capture):
         super().__init__(tree, host)
         self.cost = cost
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         cost = self.cost
         cost.ours += _DISPATCH
         cost.needs_cures = cost.needs_cures or _rules.needs_a_cure(func, args)
         cost.needs_watching = cost.needs_watching or func in DECOMPOSING or in_torch_compile()
         return cost.add(super().__torch_function__, func, types, args, kwargs)
 
-    def custom_function(self, function: type[torch.autograd.Function], args: Any, kwargs: Any) -> Any:
+    def custom_function(self, function: type[torch.autograd.Function], args: Args, kwargs: Kwargs) -> object:
         return self.cost.add(super().custom_function, function, args, kwargs)
 
     def before_unseen_use(self) -> None:
@@ -90,7 +93,7 @@ class WeighedCapture(Capture):
         self.cost.needs_watching = True
         super().before_unseen_use()
 
-    def between_graphs(self, work: Callable[[], Any]) -> Any:
+    def between_graphs(self, work: Callable[[], Result]) -> Result:
         """Keep all the rules on, since an eager custom Function may have a backward that must be refused."""
         self.cost.needs_watching = True
         return super().between_graphs(work)

@@ -12,6 +12,7 @@ from curvgan._rules.cures.roots import vector_norm
 from curvgan._rules.speculation import usually
 from curvgan._torch_internals.operators import fused_weight_norm
 from curvgan._torch_internals.transforms import in_transform
+from curvgan._types import RuleResult
 
 # Within these bounds on a filter's squared norm, its third derivatives neither overflow nor vanish in float32.
 _LEAST_SQUARES = 1e-8
@@ -31,7 +32,9 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / (vector_norm(v) if dim == -1 else vector_norm(v, 2, others, True) if others else v.abs()))
 
 
-def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None) -> Any:
+def _rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     x = input.to(torch.promote_types(input.dtype, torch.float32))
     power = (x.abs() if x.is_complex() else x).square().mean(list(range(-len(normalized_shape), 0)), True)
     y = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
@@ -49,7 +52,7 @@ def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> T
     return x if length > 1 else x.clone()
 
 
-def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Any:
+def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> RuleResult:
     """Compute running products without division.
 
     PyTorch's own derivative divides by the factors, and branches where one is zero.
@@ -57,7 +60,9 @@ def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Any:
     return _scan(input.to(dtype or input.dtype), dim, torch.mul) if input.dim() else NotImplemented
 
 
-def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _prod(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> RuleResult:
     if not input.dim() or not input.numel():
         return NotImplemented
     x = (input.flatten() if dim is None else input.movedim(dim, 0)).to(dtype or input.dtype)
@@ -67,7 +72,7 @@ def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype
     return x[0].clone() if dim is None or not keepdim else x.movedim(0, dim).clone()
 
 
-def _logcumsumexp(input: Tensor, dim: int) -> Any:
+def _logcumsumexp(input: Tensor, dim: int) -> RuleResult:
     if not input.dim() or input.is_complex():
         return NotImplemented
     # The sum of two terms of minus infinity would have NaN derivatives.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure
+from curvgan._rules.routing import Rules
 
 _IMPOSSIBLE = -1e30  # This stands for the logarithm of zero, since minus infinity would give NaN derivatives.
 
@@ -68,7 +69,7 @@ def _ctc(
     )
 
 
-RULES: dict[Any, Any] = {
+RULES: Rules = {
     F.multi_margin_loss: cure(_multi_margin),
     F.multilabel_margin_loss: cure(_multilabel_margin),
     F.ctc_loss: cure(_ctc),

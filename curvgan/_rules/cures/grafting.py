@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._rules.routing import Direct, call_rule
+from curvgan._rules.routing import Direct, Rule, call_rule
 from curvgan._rules.speculation import is_speculating
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
 
 # Tells from PyTorch's result and the call's arguments whether PyTorch's own derivatives are right for this call.
 IsSound = Callable[[Any, Any, Any], bool]
 
 
-def cure(surrogate: Callable[..., Any], is_sound: IsSound | None = None) -> Direct:
+def cure(surrogate: Rule, is_sound: IsSound | None = None) -> Direct:
     """A rule with the derivatives of ``surrogate``, which computes the same function in other operators."""
 
-    def rule(func: Any, args: Any, kwargs: Any) -> Any:
+    def rule(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if is_sound is not None and not in_transform():  # Under vmap, code cannot branch on a tensor's values.
             stock = func(*args, **kwargs)
             if is_sound(stock, args, kwargs):
@@ -31,20 +32,20 @@ def cure(surrogate: Callable[..., Any], is_sound: IsSound | None = None) -> Dire
     return Direct(rule)
 
 
-def in_place(rule: Direct, out_of_place: Any) -> Callable[..., Any]:
-    def edit(input: Tensor, *args: Any) -> Any:
+def in_place(rule: Direct, out_of_place: TorchFunction) -> Rule:
+    def edit(input: Tensor, *args: object) -> RuleResult:
         result = rule.handler(out_of_place, (input.clone(), *args), {})
         return result if result is NotImplemented else input.copy_(result)
 
     return edit
 
 
-def plain_value(func: Any, args: Any, kwargs: Any) -> Any:
+def plain_value(func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
     return func(*args, **kwargs)
 
 
-def all_grafted(stock: Any, twin: Any) -> Any:
+def all_grafted(stock: object, twin: object) -> object:
     twins = iter(tensors_in(twin))
     return tree_map_only(Tensor, lambda value: grafted(value, next(twins)), stock)
 
@@ -53,7 +54,8 @@ def grafted(value: Tensor, twin: Tensor) -> Tensor:
     """Return a tensor that has exactly the values of ``value`` and the autograd history of ``twin``."""
     if not (value.is_floating_point() or value.is_complex()):
         return value
-    value, twin = value.detach(), twin.reshape(value.shape)
+    value = value.detach()
+    twin = twin.reshape(value.shape)
     if in_transform():  # A torch.func transform forbids writing through .data.
         return value - torch.where(twin.isfinite(), twin.detach() - twin, 0).to(value.dtype)
     result = torch.empty_like(value).copy_(twin)

@@ -1,6 +1,6 @@
 """Look-ups and scatters whose stock derivative is missing or is not that of their value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure
+from curvgan._rules.routing import Rule, Rules
+from curvgan._types import RuleResult
 
 
 def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
@@ -19,7 +21,7 @@ def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options
     return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
 
-def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Any:
+def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     indices = input.flatten()
     padding = options["padding_idx"]
     scales = options["per_sample_weights"]
@@ -39,7 +41,7 @@ def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Any:
 
 
 def _segment_reduce(
-    data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, **options: Any
+    data: Tensor, reduce: str, *, lengths: Any = None, offsets: Tensor | None = None, axis: int = 0, **options: Any
 ) -> Tensor:
     stock = torch.segment_reduce(data.detach(), reduce, lengths=lengths, offsets=offsets, axis=axis, **options)
     axis = axis % data.dim()
@@ -62,7 +64,7 @@ def _by_segment(
     return reduced.narrow(axis, 0, count).contiguous()
 
 
-def _max_unpool(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _max_unpool(function: Callable[..., Tensor], input: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Unpool with the right gradient where windows overlap.
 
     Only one value lands at a repeated index, but PyTorch sends the gradient to all of them.
@@ -72,7 +74,9 @@ def _max_unpool(function: Callable[..., Tensor], input: Tensor, *args: Any, **kw
     return F.pad(input.flatten(), (1, 0))[function(numbers, *args, **kwargs).long()]
 
 
-def _as_strided_scatter(input: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+def _as_strided_scatter(
+    input: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> RuleResult:
     if not input.is_contiguous() or input.storage_offset():
         return NotImplemented
     result = input.clone()
@@ -80,18 +84,18 @@ def _as_strided_scatter(input: Tensor, src: Tensor, size: Any, stride: Any, stor
     return result
 
 
-def _dense(rule: Callable[..., Any]) -> Callable[..., Any]:
+def _dense(rule: Rule) -> Rule:
     return lambda *args, **options: rule(*args, **(options | {"sparse": False}))
 
 
 # For backends that cannot follow a sparse gradient.
-DENSE_RULES: dict[Any, Any] = {F.embedding: _dense(_embedding), F.embedding_bag: cure(_dense(_embedding_bag))}
+DENSE_RULES: Rules = {F.embedding: _dense(_embedding), F.embedding_bag: cure(_dense(_embedding_bag))}
 
-SCATTERS: dict[Any, Any] = {
+SCATTERS: Rules = {
     **{f: cure(partial(_max_unpool, f)) for f in (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)},
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], cure(_as_strided_scatter)),
 }
-RULES: dict[Any, Any] = {
+RULES: Rules = {
     F.embedding: _embedding,
     F.embedding_bag: cure(_embedding_bag),
     torch.segment_reduce: cure(_segment_reduce),

@@ -1,7 +1,7 @@
 """Matrix functions whose stock formulas are right to first order only."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch.autograd.graph import Node
 
 from curvgan._rules.cures.grafting import cure
 from curvgan._rules.marks import broken
-from curvgan._rules.routing import Direct
+from curvgan._rules.routing import Direct, Rules
 from curvgan._torch_internals.engine import saved_spectrum
 from curvgan._torch_internals.transforms import in_forward_mode
+from curvgan._types import Args, Gradients, Kwargs, TorchFunction
 
 TIED = (
     "has singular values or eigenvalues that are equal to within rounding, as an orthogonal or a rank-deficient matrix "
@@ -42,7 +43,7 @@ def is_tied(node: Node) -> bool:
 
 
 def refuse_second_derivative(node: Node) -> None:
-    def after(results: Any, _: Any) -> Any:
+    def after(results: Gradients, _: object) -> Gradients | None:
         if not torch.is_grad_enabled():
             return None
         return tuple(None if g is None else broken(g, f"A matrix in the loss {TIED}") for g in results)
@@ -68,7 +69,7 @@ def _solve(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = Fals
     return inverse @ B if left else B @ inverse, info
 
 
-def _tensorsolve(A: Tensor, B: Tensor, dims: Any = None) -> Tensor:
+def _tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
     A = A.movedim(tuple(dims), tuple(range(-len(dims), 0))) if dims else A
     return _solve(A.reshape(B.numel(), -1), B.flatten())[0]
 
@@ -83,7 +84,7 @@ def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
     return result
 
 
-def _under_jvp(rule: Direct, func: Any, args: Any, kwargs: Any) -> Any:
+def _under_jvp(rule: Direct, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     """Apply the cure in forward mode only.
 
     PyTorch's tangents reuse a factorisation that has no history, so the gradient of a tangent is wrong.
@@ -91,7 +92,7 @@ def _under_jvp(rule: Direct, func: Any, args: Any, kwargs: Any) -> Any:
     return rule.handler(func, args, kwargs) if in_forward_mode() else NotImplemented
 
 
-FORWARD_RULES: dict[Any, Any] = {
+FORWARD_RULES: Rules = {
     function: Direct(partial(_under_jvp, cure(surrogate)))
     for functions, surrogate in (
         ((torch.linalg.det, torch.det, Tensor.det), _det),

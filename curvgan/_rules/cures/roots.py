@@ -15,10 +15,11 @@ from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure, in_place
 from curvgan._rules.marks import Kind, mark
-from curvgan._rules.routing import Direct
+from curvgan._rules.routing import Direct, Rules
 from curvgan._rules.speculation import usually
 from curvgan._torch_internals.transforms import in_transform, is_batched
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._types import Args, Dims, Kwargs, RuleResult, TorchFunction
 
 _LARGEST_DIRECT_DISTANCES = 2**26
 _probing: set[int] = set()  # The threads that are inside _AtZero's own call of autograd.
@@ -63,7 +64,7 @@ def _root(total: Tensor) -> Tensor:
     if usually(total.all()):
         return total.sqrt()
     result = _AtZero.apply(total, _masked_power(total, 0.5))
-    mark(result.grad_fn, Kind.ZERO_ROOT, "a root of zero")
+    mark(result.grad_fn, Kind.ZERO_ROOT, "a square root of zero")
     return result
 
 
@@ -71,11 +72,11 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _sqrt(input: Tensor, exponent: float = 0.5) -> Any:
+def _sqrt(input: Tensor, exponent: float = 0.5) -> RuleResult:
     return _root(input) if input.is_floating_point() else NotImplemented
 
 
-def _pow(func: Any, args: Any, kwargs: Any) -> Any:
+def _pow(func: TorchFunction, args: Args, kwargs: Kwargs) -> RuleResult:
     """Cure a power of one half as a square root.
 
     Other fractional powers may have no derivative at zero, so they are marked, and an error can then name them.
@@ -92,7 +93,9 @@ def _pow(func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def vector_norm(
+    input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
     x = _widened(input.to(dtype or input.dtype))
     if not 0 < ord < math.inf or ord == 1 or not x.numel():
         return torch.linalg.vector_norm(_magnitude(x) if x.is_complex() else x, ord, dim, keepdim)
@@ -110,17 +113,31 @@ def _squared(x: Tensor) -> Tensor:
     return x.real.square() + x.imag.square() if x.is_complex() else x.square()
 
 
-def _magnitude(input: Tensor) -> Any:
+def _magnitude(input: Tensor) -> RuleResult:
     return vector_norm(input.unsqueeze(-1), 2, -1) if input.is_complex() else NotImplemented
 
 
-def _norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _norm(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> RuleResult:
     return (
         NotImplemented if p == "nuc" else vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
     )
 
 
-def _linalg_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _linalg_norm(
+    input: Tensor,
+    ord: float | str | None = None,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> RuleResult:
     axes = input.dim() if dim is None else 1 if isinstance(dim, int) else len(dim)
     if (ord is None and (dim is None or axes <= 2)) or (ord == "fro" and axes == 2):
         return vector_norm(input, 2, dim, keepdim, dtype=dtype)
@@ -129,8 +146,13 @@ def _linalg_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool 
 
 
 def _matrix_norm(
-    input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+    input: Tensor,
+    ord: float | str | None = "fro",
+    dim: Dims = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> RuleResult:
     return _linalg_norm(input, ord, dim, keepdim, dtype=dtype)
 
 
@@ -141,12 +163,12 @@ def _std_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]
     return _root(variance), mean
 
 
-def _clamped_norm(x: Tensor, order: float, dim: Any, least: float) -> Tensor:
+def _clamped_norm(x: Tensor, order: float, dim: Dims, least: float) -> Tensor:
     short = torch.linalg.vector_norm(_widened(x.detach()), order, dim, True) < least
     return torch.where(short, least, vector_norm(torch.where(short, 1, x), order, dim, True))
 
 
-def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+def _normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     return input / _clamped_norm(input, p, dim, eps)
 
 
@@ -167,7 +189,7 @@ def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6
     return vector_norm(x1 - x2 + eps, p, -1, keepdim)
 
 
-def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Any:
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
     x1 = _widened(x1)
     x2 = _widened(x2)
     if p == 2 and x1.numel() * x2.shape[-2] > _LARGEST_DIRECT_DISTANCES and not compute_mode.startswith("donot"):
@@ -177,12 +199,12 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> An
     return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
-def _pdist(input: Tensor, p: float = 2.0) -> Any:
+def _pdist(input: Tensor, p: float = 2.0) -> Tensor:
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
     return vector_norm(input[first] - input[second], p, -1)
 
 
-def _off_the_origin(function: Any, input: Tensor) -> Any:
+def _off_the_origin(function: TorchFunction, input: Tensor) -> RuleResult:
     return function(torch.where(input == 0, 1, input)) if input.is_complex() else NotImplemented
 
 
@@ -191,11 +213,11 @@ def _atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.atan2(torch.where(origin, 0, input), torch.where(origin, 1, other))
 
 
-def _has_no_zero(stock: Any, *_: Any) -> bool:
+def _has_no_zero(stock: object, *_: object) -> bool:
     return usually(tensors_in(stock)[0].detach().all())
 
 
-def _is_plain_norm(position: int, stock: Tensor, args: Any, kwargs: Any) -> bool:
+def _is_plain_norm(position: int, stock: Tensor, args: Args, kwargs: Kwargs) -> bool:
     """Whether this is a 2-norm that is nowhere zero.
 
     Other orders raise each zero entry to a power, so they always need the cure.
@@ -204,12 +226,12 @@ def _is_plain_norm(position: int, stock: Tensor, args: Any, kwargs: Any) -> bool
     return order in (None, "fro", "nuc", 2) and _has_no_zero(stock)
 
 
-def _avoids_complex_zero(_: Tensor, args: Any, kwargs: Any) -> bool:
+def _avoids_complex_zero(_: Tensor, args: Args, kwargs: Kwargs) -> bool:
     x = tensors_in((args, kwargs))[0]
     return not x.is_complex() or _has_no_zero(x)
 
 
-def _avoids_origin(_: Tensor, args: Any, kwargs: Any) -> bool:
+def _avoids_origin(_: Tensor, args: Args, kwargs: Kwargs) -> bool:
     y, x = tensors_in((args, kwargs))
     return usually(((y != 0) | (x != 0)).all())
 
@@ -219,7 +241,7 @@ _unary = partial(_is_plain_norm, 1)
 _binary = partial(_is_plain_norm, 2)
 _ABS = torch.abs, Tensor.abs, Tensor.__abs__, torch.absolute, Tensor.absolute
 
-RULES: dict[Any, Any] = {
+RULES: Rules = {
     **dict.fromkeys([torch.sqrt, Tensor.sqrt], _SQRT),
     **dict.fromkeys([torch.sqrt_, Tensor.sqrt_], in_place(_SQRT, torch.sqrt)),
     **dict.fromkeys([torch.pow, Tensor.pow, Tensor.__pow__, torch.float_power, Tensor.float_power], Direct(_pow)),

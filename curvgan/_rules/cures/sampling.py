@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure
+from curvgan._rules.routing import Rules
 
 _CUBIC = -0.75
 
@@ -63,4 +64,4 @@ def _far(d: Tensor) -> Tensor:
     return _CUBIC * (((d - 5) * d + 8) * d - 4)
 
 
-RULES: dict[Any, Any] = {F.grid_sample: cure(_grid_sample)}
+RULES: Rules = {F.grid_sample: cure(_grid_sample)}

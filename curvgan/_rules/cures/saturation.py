@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -20,13 +21,16 @@ from torch import Tensor
 
 from curvgan._errors import warn
 from curvgan._rules.cures.criteria import reduced
+from curvgan._rules.graph import notes_on
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.pruning import apply, wanted
+from curvgan._rules.routing import Rules
 from curvgan._rules.speculation import usually
 from curvgan._torch_internals.hooks import hooks_of
 from curvgan._torch_internals.tensors import version
 from curvgan._torch_internals.transforms import is_batched
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import RuleResult
 
 _MOVES = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t contiguous clone expand
@@ -54,9 +58,9 @@ class _Note:
 
 
 def _noted(probability: Tensor, logits: Callable[[], Tensor | None], *parents: _Note) -> Tensor:
-    node: Any = probability.grad_fn
+    node = probability.grad_fn
     if node is not None:
-        node.metadata[__name__, probability.output_nr] = _Note(logits, weakref.ref(probability), parents)
+        notes_on(node)[__name__, probability.output_nr] = _Note(logits, weakref.ref(probability), parents)
     return probability
 
 
@@ -68,7 +72,7 @@ def _note_on(tensor: Any) -> _Note | None:
     # A tensor subclass adds these alias nodes.
     while type(tensor) is not Tensor and node is not None and node.name() == "AliasBackward0":
         node, number = node.next_functions[0]
-    return None if node is None else node.metadata.get((__name__, number))
+    return None if node is None else notes_on(node).get((__name__, number))
 
 
 def remembers_logits(tensor: Tensor) -> bool:
@@ -80,30 +84,30 @@ def has_saturated(p: Tensor) -> bool:
     return bool((p * (1 - p) < _floor(p)).any())
 
 
-def _watch(*args: Any, **kwargs: Any) -> Any:
+def _watch(*args: object, **kwargs: object) -> NotImplementedType:
     for note in filter(None, map(_note_on, tensors_in((args, kwargs)))):
         note.watched = True
     return NotImplemented
 
 
-def _sigmoid(input: Tensor) -> Any:
+def _sigmoid(input: Tensor) -> Tensor:
     seen = version(input)
     return _noted(torch.sigmoid(input), lambda: input if version(input) == seen else None)
 
 
-def _sigmoid_in_place(input: Tensor) -> Any:
+def _sigmoid_in_place(input: Tensor) -> Tensor:
     logits = input.clone()
     return _noted(torch.sigmoid_(input), lambda: logits)
 
 
-def _one_minus(input: Tensor, other: Any) -> Any:
+def _one_minus(input: Tensor, other: object) -> RuleResult:
     note = _note_on(input)
     if note is None or not isinstance(other, int | float) or other != 1:
         return NotImplemented
     return _noted(1 - input, lambda: None if (logits := note.logits()) is None else -logits, note)
 
 
-def _moved(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _moved(function: Callable[..., object], *args: Any, **kwargs: Any) -> object:
     is_list = bool(args) and isinstance(args[0], list | tuple)
     if not args or _note_on(next(iter(args[0]), None) if is_list else args[0]) is None:
         return NotImplemented
@@ -148,7 +152,9 @@ def _floor(p: Tensor) -> float:
     return max(1e-12, torch.finfo(p.dtype).max ** (-1 / 3))
 
 
-def _rescued(p: Tensor, lost: Tensor, of_p: Callable[[Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]) -> Any:
+def _rescued(
+    p: Tensor, lost: Tensor, of_p: Callable[[Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]
+) -> RuleResult:
     note = _note_on(p)
     logits = None if note is None or note.is_watched() else note.logits()
     if logits is None:
@@ -166,13 +172,13 @@ def _rescued(p: Tensor, lost: Tensor, of_p: Callable[[Tensor], Tensor], of_logit
     return result
 
 
-def _log(input: Tensor) -> Any:
+def _log(input: Tensor) -> RuleResult:
     if _note_on(input) is None or not input.is_floating_point():
         return NotImplemented
     return _rescued(input, input < _floor(input), torch.log, F.logsigmoid)
 
 
-def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, **reduction: Any) -> Any:
+def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, **reduction: Any) -> RuleResult:
     if input.shape != target.shape or usually(~(lost := input.detach() * (1 - input.detach()) < _floor(input)).any()):
         return NotImplemented
     of_p, of_logits = (
@@ -187,7 +193,7 @@ def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None =
     return NotImplemented
 
 
-RULES: dict[Any, Any] = {
+RULES: Rules = {
     **{
         function: partial(_moved, function)
         for name in _MOVES

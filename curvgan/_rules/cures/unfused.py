@@ -1,6 +1,6 @@
 """Layers whose fused kernel has no second derivative take theirs from PyTorch's own unfused path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,19 @@ import torch.nn.functional as F
 from curvgan._rules.cures.grafting import all_grafted, cure, plain_value
 from curvgan._rules.routing import Direct
 from curvgan._switches.shared import SharedSetting
+from curvgan._types import Args, Kwargs, TorchFunction
 
-_cuda: Any = torch.backends.cuda
+_cuda: object = torch.backends.cuda
 _KERNELS = "flash", "mem_efficient", "cudnn", "math"
 _LIBRARIES: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
 
 
-def _choose_kernels(enabled: Any) -> None:
+def _choose_kernels(enabled: Sequence[bool]) -> None:
     for name, flag in zip(_KERNELS, enabled, strict=True):
         getattr(_cuda, f"enable_{name}_sdp")(flag)
 
 
-def _choose_libraries(enabled: Any) -> None:
+def _choose_libraries(enabled: Sequence[bool]) -> None:
     for library, flag in zip(_LIBRARIES, enabled, strict=True):
         library.enabled = flag  # The libraries' flags() context would reset all their other settings too.
 
@@ -32,7 +33,7 @@ _MATH = SharedSetting(
 _NATIVE = SharedSetting(lambda: [library.enabled for library in _LIBRARIES], _choose_libraries, (False, False))
 
 
-def _unfused(setting: SharedSetting, func: Any, args: Any, kwargs: Any) -> Any:
+def _unfused(setting: SharedSetting, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     # The only positional float of these functions is the rate of dropout, which a second call would draw anew.
     drops = kwargs.get("dropout_p") or kwargs.get("dropout") or any(isinstance(arg, float) and arg for arg in args)
     stock = None if drops or kwargs.get("need_weights") else plain_value(func, args, kwargs)
@@ -41,11 +42,11 @@ def _unfused(setting: SharedSetting, func: Any, args: Any, kwargs: Any) -> Any:
     return twin if stock is None else all_grafted(stock, twin)
 
 
-def _with_options(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def _with_options(function: Callable[..., object], **options: object) -> Callable[..., object]:
     return lambda *args, **kwargs: function(*args, **(kwargs | options))
 
 
-RULES: dict[Any, Any] = {
+RULES: dict[object, Direct] = {
     **dict.fromkeys([F.scaled_dot_product_attention, F.multi_head_attention_forward], Direct(partial(_unfused, _MATH))),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], Direct(partial(_unfused, _NATIVE))),
 }

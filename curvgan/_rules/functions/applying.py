@@ -25,6 +25,7 @@ from curvgan._torch_internals.engine import in_backward
 from curvgan._torch_internals.modes import function_modes, in_trace, without_function_modes
 from curvgan._torch_internals.tensors import base_of, is_autograd_view
 from curvgan._torch_internals.transforms import in_transform
+from curvgan._types import Args, Kwargs
 
 _IS_WATCHING = ContextVar("is_watching", default=False)
 
@@ -44,7 +45,7 @@ def watching_functions() -> Iterator[None]:
         _IS_WATCHING.reset(token)
 
 
-def _apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
+def _apply(function: type[Function], *args: Any, **kwargs: Any) -> object:
     # PyTorch removes a mode from the stack while it handles a call, so the Functions of our own rules are not reported
     # to it.
     for mode in function_modes():
@@ -53,7 +54,7 @@ def _apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
     return apply_with_verdict(function, args, kwargs)
 
 
-def _attribute(function: type[Function], name: str) -> Any:
+def _attribute(function: type[Function], name: str) -> object:
     return bound.attribute_of(verdict_for_call, function, name)
 
 
@@ -78,7 +79,7 @@ def _require_calls_to_be_seen() -> None:
         def before_bound_function(self, _: object) -> None:
             seen.append("start")
 
-        def bound_function(self, *told: Any) -> Any:
+        def bound_function(self, *told: Any) -> object:
             seen.append("forward")
             return told[-1]()
 
@@ -98,7 +99,7 @@ def _require_calls_to_be_seen() -> None:
         )
 
 
-def verdict_for_call(function: type[Function], args: Any, kwargs: Any) -> Verdict | None:
+def verdict_for_call(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict | None:
     """Return the verdict on a Function, or ``None`` if the call needs none or its tensors have no values."""
     if is_trusted(function) or not _IS_WATCHING.get() or not torch.is_grad_enabled() or in_trace() or in_transform():
         return None
@@ -112,7 +113,7 @@ def verdict_for_call(function: type[Function], args: Any, kwargs: Any) -> Verdic
     return verdict._replace(is_false=False) if in_backward() else verdict
 
 
-def apply_with_verdict(function: type[Function], args: Any, kwargs: Any) -> Any:
+def apply_with_verdict(function: type[Function], args: Args, kwargs: Kwargs) -> Any:
     verdict = verdict_for_call(function, args, kwargs)
     found = apply_custom_function(function, *args, **kwargs)
     if verdict is None:

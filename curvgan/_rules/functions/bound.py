@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.graph import Node
 
 from curvgan._errors import UnsupportedError
 from curvgan._rules.functions.trial import Verdict
@@ -24,6 +25,7 @@ from curvgan._torch_internals.custom_functions import (
 )
 from curvgan._torch_internals.modes import function_modes, without_function_modes
 from curvgan._torch_internals.tensors import is_autograd_view, version
+from curvgan._types import Result
 
 Judge = Callable[[type[Function], Any, Any], Verdict | None]
 
@@ -35,7 +37,7 @@ def read_unnoticed(owner: object, name: str, default: object = None) -> Any:
     return getattr(owner, name, default)
 
 
-def attribute_of(judge: Judge, function: type[Function], name: str) -> Any:
+def attribute_of(judge: Judge, function: type[Function], name: str) -> object:
     """The ``__getattribute__`` of every Function's class.
 
     A function mode may have the methods ``before_bound_function(function)``, which is called before PyTorch reads the
@@ -56,14 +58,14 @@ def attribute_of(judge: Judge, function: type[Function], name: str) -> Any:
     return value
 
 
-def _node(kind: type) -> Any:
+def _node(kind: type) -> object:
     _call.made = (node := kind()), torch.is_grad_enabled()
     return node
 
 
 def _forward(
-    judge: Judge, function: type[Function], forward: Any, node: Any, had_grad: bool, *given: Any, **kwargs: Any
-) -> Any:
+    judge: Judge, function: type[Function], forward: Any, node: Node, had_grad: bool, *given: Any, **kwargs: object
+) -> object:
     args = given[1:] if given and given[0] is node else given
     with torch.set_grad_enabled(had_grad):
         verdict = judge(function, args, kwargs)
@@ -77,8 +79,8 @@ def _forward(
 
 
 def _noting(
-    verdict: Verdict, function: type[Function], node: Any, tensors: list[Tensor], forward: Callable[[], Any]
-) -> Any:
+    verdict: Verdict, function: type[Function], node: Node, tensors: list[Tensor], forward: Callable[[], Result]
+) -> Result:
     with without_function_modes():
         versions = list(map(version, tensors))
     found = forward()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import verdict_on
@@ -30,7 +30,7 @@ def guessed_verdict(node: Any) -> Verdict:
     return Verdict(is_stale=len(smooth) > sum(source is None for source, _ in node.next_functions))
 
 
-def _arguments(node: Any, function: type[Function], held: list[Tensor], constants: list[Tensor]) -> list[Any] | None:
+def _arguments(node: Any, function: type[Function], held: list[Tensor], constants: list[Tensor]) -> list[object] | None:
     takes_a_context = function.setup_context is Function.setup_context
     declared = list(inspect.signature(function.forward).parameters.values())[takes_a_context:]
     sources = [edge for edge in node.next_functions if edge[0] is not None]
@@ -38,7 +38,7 @@ def _arguments(node: Any, function: type[Function], held: list[Tensor], constant
     attributes = vars(node)
     names = {parameter.name for parameter in declared}
     unnamed_numbers = [value for name, value in attributes.items() if name not in names and isinstance(value, Real)]
-    arguments: list[Any] = []
+    arguments: list[object] = []
     for position, is_differentiable in enumerate(node.needs_input_grad):
         parameter = declared[min(position, len(declared) - 1)]
         if is_differentiable:
@@ -54,7 +54,7 @@ def _arguments(node: Any, function: type[Function], held: list[Tensor], constant
     return arguments
 
 
-def _value_of(edge: tuple[Any, int], held: list[Tensor]) -> Tensor:
+def _value_of(edge: tuple[Node, int], held: list[Tensor]) -> Tensor:
     """Return the argument itself if the node holds it.
 
     Otherwise return numbers from 0.1 to 0.9, where most functions are defined.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from curvgan._precision import widened
 from curvgan._state.reachable import Reachable
 from curvgan._state.snapshot import Snapshot
 from curvgan._switches.precision import FULL_PRECISION
-from curvgan._torch_internals.operators import is_a_cast, written_tensors
+from curvgan._torch_internals.operators import AtenOperator, is_a_cast, written_tensors
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Args
 
 _MOST_TRIED = 8  # At most this many of a Function's differentiable arguments are tested, and as many of its results.
 # A backward must be linear in the gradient that it receives. Clipping, or a test of the sign, shows only at some of
@@ -60,7 +61,7 @@ class Verdict(NamedTuple):
     is_judged: bool = False
 
 
-def judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type) -> Verdict:
+def judge(apply: Callable[..., object], arguments: Sequence[object], function: type) -> Verdict:
     """Test a Function.
 
     The random state, and everything that the Function and its arguments can reach, are left unchanged.
@@ -73,7 +74,7 @@ def judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type) -
         return thread.submit(_judge, apply, arguments, function, device).result()
 
 
-def _judge(apply: Callable[..., Any], arguments: Sequence[Any], function: type, device: torch.device) -> Verdict:
+def _judge(apply: Callable[..., object], arguments: Sequence[object], function: type, device: torch.device) -> Verdict:
     others = [argument for argument in arguments if not isinstance(argument, Tensor)]
     with (
         torch.autograd.set_multithreading_enabled(False),
@@ -92,8 +93,8 @@ class _Trial:
 
     def __init__(
         self,
-        apply: Callable[..., Any],
-        arguments: Sequence[Any],
+        apply: Callable[..., object],
+        arguments: Sequence[object],
         dtype: torch.dtype,
         device: torch.device,
         restore: Callable[[], object],
@@ -266,7 +267,7 @@ class _Trial:
             finally:
                 self._restore()
 
-    def _watch(self, snapshot: Snapshot, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _watch(self, snapshot: Snapshot, operator: AtenOperator, args: Args, kwargs: dict[str, object]) -> object:
         if "c10d" in operator.namespace:
             raise NotImplementedError("The other ranks do not expect this call.")
         if is_a_cast(operator) and getattr(kwargs.get("dtype"), "is_floating_point", False):

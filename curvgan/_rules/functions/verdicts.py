@@ -1,18 +1,20 @@
 """Remembers each Function's verdict, so that it is tested once, and holds the messages for those that fail."""
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from numbers import Real
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from curvgan._rules.functions.trial import Verdict, judge
+from curvgan._rules.graph import notes_on
 from curvgan._torch_internals.custom_functions import apply_custom_function
+from curvgan._types import Args, Kwargs
 
 # A numeric argument may start at a harmless value, such as 0 or 1, and then be annealed. So a Function is tested again
 # for this many values of its numbers.
@@ -40,7 +42,7 @@ def is_trusted(function: type[Function]) -> bool:
     return home.startswith(("curvgan.", "torch.")) and not home.startswith("torch._library")
 
 
-def verdict_on(function: type[Function], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Verdict:
+def verdict_on(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict:
     """Return the verdict on a call, testing the Function if needed. At least one argument must require a gradient."""
     arguments = [*args, *kwargs.values()]
     numbers: list[Real] = []
@@ -51,7 +53,7 @@ def verdict_on(function: type[Function], args: Sequence[Any], kwargs: Mapping[st
         if len(variants) >= _MOST_VARIANTS:
             return max(variants.values())
 
-        def apply(*values: Any) -> Any:
+        def apply(*values: object) -> object:
             keywords = dict(zip(kwargs, values[len(args) :], strict=True))
             return apply_custom_function(function, *values[: len(args)], **keywords)
 
@@ -83,13 +85,12 @@ def _described(value: object, numbers: list[Real], depth: int) -> Hashable:
     return type(value).__qualname__
 
 
-def note(node: Any, finding: Finding) -> None:
-    node.metadata[__name__] = finding
+def note(node: Node, finding: Finding) -> None:
+    notes_on(node)[__name__] = finding
 
 
 def finding_on(node: Node) -> Finding | None:
-    metadata: Any = node.metadata
-    return metadata.get(__name__)
+    return notes_on(node).get(__name__)
 
 
 def why_false(name: str) -> str:

@@ -41,7 +41,7 @@ def batch_norm(
     return apply(_BatchNorm, x, gamma, beta, (running_mean, running_var, momentum), eps)
 
 
-def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Any, eps: float) -> Tensor:
+def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Running, eps: float) -> Tensor:
     running_mean, running_var, momentum = running
     stock = plain_value(torch.native_batch_norm, (x, gamma, beta, running_mean, running_var, True, momentum, eps), {})
     _, r, h = _standardised(x.to(torch.promote_types(x.dtype, torch.float32)), eps)
@@ -49,7 +49,9 @@ def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running
     return grafted(stock[0], y if beta is None else y + beta.view(r.shape))
 
 
-def _with_visible_updates(x: Tensor, gamma: Any, beta: Any, running: Any, eps: float) -> tuple[Tensor, ...]:
+def _with_visible_updates(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Running, eps: float
+) -> tuple[Tensor, ...]:
     """Normalise in elementary operators.
 
     PyTorch's kernels update the running statistics without declaring it, so a trace would lose the update.
@@ -80,7 +82,7 @@ def _native_backward(
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Any, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Running, eps: float) -> Tensor:
         running_mean, running_var, momentum = running
         if is_speculating():
             y, mean, r = _with_visible_updates(x, gamma, beta, running, eps)
@@ -143,7 +145,8 @@ class _BatchNormBackward(torch.autograd.Function):
         b_r = b * r
         if for_g:
             grad_g.addcmul_(x, b_r.view(channel)).add_(torch.addcmul(c, b_r, mean, value=-1).view(channel))
-        grad_x = grad_gamma = None
+        grad_x = None
+        grad_gamma = None
         if for_x or for_gamma:
             # With g in the place of x, the same kernel reduces r <a, g - mean(g)> and makes no temporary.
             centred = _native_backward(a, g, gamma, mean_g, r, for_x=False)[1]

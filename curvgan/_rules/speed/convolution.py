@@ -18,9 +18,11 @@ from curvgan._kernels.choice import Solver, solve_eagerly
 from curvgan._kernels.problem import as_image, in_the_plane, problem_of, result_shape
 from curvgan._memory import is_in_memory
 from curvgan._rules.pruning import apply, wanted
+from curvgan._rules.routing import Rules
 from curvgan._torch_internals.engine import in_backward
 from curvgan._torch_internals.modes import has_operator_modes, in_trace
 from curvgan._torch_internals.transforms import in_transform, is_batched
+from curvgan._types import RuleResult
 
 Size = int | Sequence[int]
 _MANY = 1 << 14  # From this many entries on, testing a gradient for zero costs little compared with its convolutions.
@@ -200,7 +202,7 @@ def _conv(
     padding: Size | str = 0,
     dilation: Size = 1,
     groups: int = 1,
-) -> Any:
+) -> RuleResult:
     if not _is_ordinary(dims, input, weight):
         return NotImplemented
     stride = _expand(stride, dims)
@@ -228,7 +230,7 @@ def _conv_transpose(
     output_padding: Size = 0,
     groups: int = 1,
     dilation: Size = 1,
-) -> Any:
+) -> RuleResult:
     if not _is_ordinary(dims, input, weight):
         return NotImplemented
     stride, padding, dilation, output_padding = (_expand(v, dims) for v in (stride, padding, dilation, output_padding))
@@ -260,7 +262,7 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> 
     return convolve(x, weight, bias, geometry)
 
 
-def rules(kind: type[Geometry]) -> dict[Any, Any]:
+def rules(kind: type[Geometry]) -> Rules:
     plain = (F.conv1d, F.conv2d, F.conv3d)
     transposed = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
     return {

@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.routing import Rule
+from curvgan._types import RuleResult
+
 _FEW = 1 << 16  # Up to this many activations in a layer, the zeros cost less than this rule's Python code.
 
 
@@ -40,21 +43,21 @@ class _Gate(torch.autograd.Function):
         return torch.ops.aten.threshold_backward(grad, signs, 0), None, None
 
 
-def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> RuleResult:
     if negative_slope < 0 or (inplace and input.is_leaf):
         return NotImplemented
     return _Gate.apply(input, negative_slope, inplace)
 
 
-def _relu(input: Tensor, inplace: bool = False) -> Any:
+def _relu(input: Tensor, inplace: bool = False) -> RuleResult:
     return NotImplemented if inplace and input.is_leaf else _Gate.apply(input, None, inplace)
 
 
-def _where_it_gains(rule: Any, input: Tensor, *args: Any, **options: Any) -> Any:
+def _where_it_gains(rule: Rule, input: Tensor, *args: object, **options: object) -> object:
     return NotImplemented if input.dim() <= 2 and input.numel() <= _FEW else rule(input, *args, **options)
 
 
-RULES: dict[Any, Any] = {
+RULES: dict[object, Rule] = {
     F.leaky_relu: _leaky_relu,
     **dict.fromkeys([F.relu, torch.relu, Tensor.relu], _relu),
     **dict.fromkeys([torch.relu_, Tensor.relu_], partial(_relu, inplace=True)),

@@ -7,7 +7,7 @@ which any gradient penalty needs, comes out wrong.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from types import NotImplementedType
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from curvgan._errors import UnsupportedError
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
+from curvgan._rules.routing import Rule, Rules
 from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
 from curvgan._rules.speed.sample_norms import Extent, standardised, standardised_channels
 from curvgan._torch_internals.operators import native_norms
 from curvgan._torch_internals.transforms import in_forward_mode
+from curvgan._types import RuleResult
 
 
 def _batch_norm(
@@ -31,7 +33,7 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Any:
+) -> RuleResult:
     if input.dim() < 2 or not _per_channel(input, running_mean, running_var, weight, bias):
         return NotImplemented
     if training and input.numel() > input.shape[1] and eps > 0:
@@ -51,7 +53,7 @@ def _instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Any:
+) -> RuleResult:
     if not use_input_stats:
         return _batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
     if math.prod(input.shape[2:]) < 2 or not _per_channel(input, running_mean, running_var, weight, bias):
@@ -76,7 +78,7 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Any:
+) -> RuleResult:
     shape = tuple(normalized_shape)
     shapes = [input.shape[-len(shape) :], *(t.shape for t in (weight, bias) if t is not None)]
     if input.numel() == 0 or any(other != shape for other in shapes):
@@ -96,7 +98,7 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Any:
+) -> RuleResult:
     if input.dim() < 3 or not _per_channel(input, weight, bias):
         return NotImplemented
     return standardised_channels(input, input.shape[1] // num_groups, weight, bias, eps)
@@ -117,7 +119,7 @@ def _affine(x: Tensor, mean: Tensor, var: Tensor, gamma: Tensor | None, beta: Te
     return y if beta is None else y + beta.view(channel)
 
 
-def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor | None, **options: Any) -> Any:
+def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor | None, **options: object) -> RuleResult:
     """PyTorch's own layer, kept clear of two faults in its gradient."""
     # In eval mode PyTorch saves the statistics by reference, and a later training call would change them.
     if options.get("training") is False:
@@ -133,10 +135,10 @@ def _stock(function: Callable[..., Tensor], input: Tensor, *statistics: Tensor |
     return grafted(plain_value(function, (input, *advanced), options), twin)
 
 
-def _in_aten_order(rule: Any) -> Any:
+def _in_aten_order(rule: Rule) -> Rule:
     """Adapt a rule to ``torch.batch_norm`` and ``torch.instance_norm``, which order their arguments otherwise."""
 
-    def adapted(*args: Any, **kwargs: Any) -> Any:
+    def adapted(*args: object, **kwargs: object) -> object:
         if kwargs or len(args) != 9:
             return NotImplemented
         x, weight, bias, running_mean, running_var, on_batch, momentum, eps, _ = args
@@ -145,7 +147,7 @@ def _in_aten_order(rule: Any) -> Any:
     return adapted
 
 
-def _refuse_tangents(*_: Any, **__: Any) -> Any:
+def _refuse_tangents(*_: object, **__: object) -> NotImplementedType:
     if in_forward_mode():
         raise UnsupportedError(
             "The gradient of a jvp through torch.native_*_norm is wrong in PyTorch. Call F.batch_norm or F.layer_norm."
@@ -153,15 +155,15 @@ def _refuse_tangents(*_: Any, **__: Any) -> Any:
     return NotImplemented
 
 
-FORWARD_RULES: dict[Any, Any] = dict.fromkeys(native_norms(), _refuse_tangents)
-STOCK_RULES: dict[Any, Any] = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
+FORWARD_RULES: Rules = dict.fromkeys(native_norms(), _refuse_tangents)
+STOCK_RULES: Rules = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
 
 # The rules of the layers that keep running statistics.
-STATISTICS_RULES: dict[Any, Any] = {
+STATISTICS_RULES: dict[object, Rule] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     torch.batch_norm: _in_aten_order(_batch_norm),
     torch.instance_norm: _in_aten_order(_instance_norm),
 }
-RULES: dict[Any, Any] = {**STATISTICS_RULES, F.layer_norm: cure(_layer_norm), torch.layer_norm: cure(_layer_norm)}
-TRACED_RULES: dict[Any, Any] = dict.fromkeys([F.group_norm, torch.group_norm], cure(_group_norm))
+RULES: Rules = {**STATISTICS_RULES, F.layer_norm: cure(_layer_norm), torch.layer_norm: cure(_layer_norm)}
+TRACED_RULES: Rules = dict.fromkeys([F.group_norm, torch.group_norm], cure(_group_norm))

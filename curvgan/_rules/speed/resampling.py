@@ -3,6 +3,7 @@
 Adding up 2x2 windows and repeating entries over them are each other's adjoints.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._rules.routing import Rules
 from curvgan._torch_internals.transforms import is_batched
+from curvgan._types import RuleResult
 
 _FEW = 1 << 16  # Below this many entries in the larger image, this rule's Python code costs more than it saves.
 _TWO = 2, (2, 2), [2, 2]
@@ -58,13 +61,13 @@ def _gains(x: Tensor, entries: int) -> bool:
 
 def _avg_pool2d(
     input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Any:
+) -> RuleResult:
     tiles = isinstance(kernel_size, int | tuple | list) and kernel_size in _TWO
     tiles = tiles and stride in (None, *_TWO) and padding in (0, (0, 0)) and divisor_override is None
     if not (tiles and _gains(input, input.numel())) or input.shape[2] % 2 or input.shape[3] % 2:
@@ -74,13 +77,13 @@ def _avg_pool2d(
 
 def _interpolate(
     input: Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Any:
+) -> RuleResult:
     is_number = isinstance(scale_factor, int | float | tuple | list)
     repeats = is_number and scale_factor in _TWO and mode == "nearest" and size is align_corners is None
     if not repeats or antialias or not _gains(input, 4 * input.numel()):
@@ -88,7 +91,7 @@ def _interpolate(
     return _Resampling.apply(input, False, 1)
 
 
-def _global_average(axes: int, input: Tensor, output_size: Any) -> Any:
+def _global_average(axes: int, input: Tensor, output_size: int | Sequence[int | None]) -> RuleResult:
     """Pool globally with a mean.
 
     On channels-last images PyTorch's own version sets raw strides, which our code generator cannot compile.
@@ -97,8 +100,8 @@ def _global_average(axes: int, input: Tensor, output_size: Any) -> Any:
     return input.mean(list(range(-axes, 0)), keepdim=True) if is_global else NotImplemented
 
 
-TRACED_RULES: dict[Any, Any] = {
+TRACED_RULES: Rules = {
     F.adaptive_avg_pool2d: partial(_global_average, 2),
     F.adaptive_avg_pool3d: partial(_global_average, 3),
 }
-RULES: dict[Any, Any] = {F.avg_pool2d: _avg_pool2d, F.interpolate: _interpolate}
+RULES: Rules = {F.avg_pool2d: _avg_pool2d, F.interpolate: _interpolate}

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from curvgan._rules.cures import composed
-from curvgan._rules.routing import Direct
+from curvgan._rules.routing import Direct, Rules
 from curvgan._torch_internals.operators import fused_weight_norm, weight_norm_gradients, weight_norm_with_norms
 from curvgan._torch_internals.transforms import is_batched
+from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
 
 
 class _WeightNorm(torch.autograd.Function):
@@ -30,7 +31,7 @@ class _WeightNorm(torch.autograd.Function):
         return g / length * (gradient - for_g * direction), for_g
 
 
-def _weight_norm(func: Any, args: Any, kwargs: Any) -> Any:
+def _weight_norm(func: TorchFunction, args: Args, kwargs: Kwargs) -> RuleResult:
     if not kwargs and len(args) > 1 and _fits_the_kernels(*args):
         return _WeightNorm.apply(*args[:2])
     return composed.RULES[fused_weight_norm].handler(func, args, kwargs)
@@ -42,4 +43,4 @@ def _fits_the_kernels(v: Tensor, g: Tensor, dim: int = 0) -> bool:
     return has_filters and is_dense and v.dtype == g.dtype in (torch.float32, torch.float64)
 
 
-RULES: dict[Any, Any] = {fused_weight_norm: Direct(_weight_norm)}
+RULES: Rules = {fused_weight_norm: Direct(_weight_norm)}

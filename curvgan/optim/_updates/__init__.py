@@ -24,13 +24,20 @@ class Updates:
     def __init__(self) -> None:
         # The table for each set of players that takes a turn. The listed objects are held too, so that their ids cannot
         # be reused.
-        self._known: dict[Sequence[str], tuple[Any, list[Any], Table]] = {}
+        self._known: dict[Sequence[str], tuple[object, list[object], Table]] = {}
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Updates, ()
 
     def of(
-        self, base: Any, layout: Layout, players: Sequence[str], used: set[int], direction: Tensor, *, natively: bool
+        self,
+        base: torch.optim.Optimizer,
+        layout: Layout,
+        players: Sequence[str],
+        used: set[int],
+        direction: Tensor,
+        *,
+        natively: bool,
     ) -> Update | None:
         """Prepare an update.
 
@@ -55,7 +62,12 @@ class Updates:
 
 
 def _table(
-    base: Any, groups: Sequence[Group], layout: Layout, players: Sequence[str], used: set[int], natively: bool
+    base: torch.optim.Optimizer,
+    groups: Sequence[Group],
+    layout: Layout,
+    players: Sequence[str],
+    used: set[int],
+    natively: bool,
 ) -> Table | None:
     may_join = layout.device.type != "cpu" or layout.size(players) <= _MOST_JOINED
     numbers = {id(weight): number for number, group in enumerate(groups) for weight in group.settings["params"]}
@@ -75,6 +87,6 @@ def _table(
     return joined.Joined(entries) if entries and may_join else None
 
 
-def _fits(key: str, value: Any, weight: Tensor) -> bool:
+def _fits(key: str, value: object, weight: Tensor) -> bool:
     form = ((), torch.float32, torch.device("cpu")) if key == "step" else (weight.shape, weight.dtype, weight.device)
     return type(value) is Tensor and value.layout == torch.strided and (value.shape, value.dtype, value.device) == form

@@ -31,11 +31,11 @@ class Update:
         results: The new values, which must be checked for being finite first.
     """
 
-    def __init__(self, direction: Tensor, calls: Sequence[tuple[Any, ...]], results: Sequence[Tensor] = ()) -> None:
+    def __init__(self, direction: Tensor, calls: Sequence[tuple[object, ...]], results: Sequence[Tensor] = ()) -> None:
         self.direction = direction
         self.results = results
         self._calls = calls
-        self._returned: list[Any] = []
+        self._returned: list[object] = []
 
     @property
     def is_made(self) -> bool:

@@ -25,7 +25,7 @@ def table_of(entries: Sequence[Entry]) -> "Native | None":
 
 
 class Native:
-    def __init__(self, library: Any, entries: Sequence[Entry]) -> None:
+    def __init__(self, library: ctypes.CDLL, entries: Sequence[Entry]) -> None:
         self._kernel = _SIGNATURE(("update", library))
         self.weights = [entry.weight for entry in entries]
         self._tensors = [t for entry in entries for t in (entry.weight, *entry.state.values())]

@@ -5,7 +5,8 @@
 // Our flags turn GCC's vectoriser off. It would also move work into the arms of a `?:`, and leave that loop scalar.
 #pragma GCC optimize("tree-loop-vectorize", "no-tree-sink", "no-tree-pre", "no-trapping-math", "no-thread-jumps", "no-math-errno")
 #ifdef __AVX512F__
-#pragma GCC target("prefer-vector-width=512")  // as in our kernels. For Intel's processors GCC would take half of that.
+// Our kernels use this width too. For Intel's processors, GCC would choose half of it.
+#pragma GCC target("prefer-vector-width=512")
 #endif
 #endif
 #include <stdint.h>
@@ -13,7 +14,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-// A profile passes a place for the time after each statement. Otherwise `clock` is null.
+// When profiling, `clock` points to where the time after each statement is stored. Otherwise it is null.
 static __attribute__((noinline)) void lap(int64_t*& clock) {
   if (!clock) return;
   timespec now;
@@ -37,9 +38,9 @@ INLINE float rounded(float x) {
   return from_bits(x == x ? nearest : 0x7fc00000);
 }
 
-// As `?:`, but both sides are computed. GCC does not vectorise a function's own choices inside another.
+// Works like `?:`, but computes both sides. GCC does not vectorise a choice that is nested inside another.
 template <typename T> INLINE T chosen(bool is_first, T first, T second) { return is_first ? first : second; }
-// A tap that only fills a table up adds nothing, not even NaN.
+// A tap that only pads a table must add nothing, even if its input is NaN.
 template <typename T> INLINE T weighted(T weight, T x) { return chosen(weight != 0, weight * x, T(0)); }
 template <typename T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <typename T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : b; }
@@ -55,7 +56,7 @@ INLINE float polynomial(float x, float first, Rest... rest) {
 #endif
 }
 
-constexpr float Log2High = 0.693359375f, Log2Low = -2.12194440e-4f;  // the logarithm of 2, in two parts
+constexpr float Log2High = 0.693359375f, Log2Low = -2.12194440e-4f;  // These two add up to the logarithm of 2.
 
 INLINE float power_of_two(int32_t n) { return from_bits(uint32_t(n + 127) << 23); }
 
@@ -67,12 +68,12 @@ INLINE float exp_series(float x, float n) {
 
 INLINE float exp_of(float x) {
   const float y = x > -104 ? (x < 89 ? x : 89) : -104, n = __builtin_rintf(y * 1.44269504f);
-  const int32_t half = int32_t(n) >> 1;  // two factors reach the numbers at both ends of the range
+  const int32_t half = int32_t(n) >> 1;  // Scaling by two factors reaches both ends of the float range.
   const float result = (1 + exp_series(y, n)) * power_of_two(half) * power_of_two(int32_t(n) - half);
   return x == x ? result : x;
 }
 
-// For an argument that is not positive.
+// The argument must not be positive.
 INLINE float expm1_below(float x) {
   const float y = x > -20 ? x : -20, n = __builtin_rintf(y * 1.44269504f), power = power_of_two(int32_t(n));
   const float result = power * exp_series(y, n) + (power - 1);
@@ -87,7 +88,7 @@ INLINE float expm1_of(float x) {
 INLINE float log_of(float x) {
   const bool is_tiny = x < 0x1p-126f;
   const uint32_t bits = bits_of(x * (is_tiny ? 0x1p24f : 1));
-  const int32_t exponent = int32_t(bits - 0x3f3504f3) >> 23;  // it leaves a factor between the roots of 1/2 and 2
+  const int32_t exponent = int32_t(bits - 0x3f3504f3) >> 23;  // This leaves a factor between sqrt(1/2) and sqrt(2).
   const float m = from_bits(bits - (uint32_t(exponent) << 23)), s = (m - 1) / (m + 1), n = exponent - (is_tiny ? 24 : 0);
   const float series = 2 * s + s * s * s * polynomial(s * s, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
   const float result = n * Log2High + (series + n * Log2Low);

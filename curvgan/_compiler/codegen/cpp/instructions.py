@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from curvgan._compiler.codegen.cpp.values import Sizes, Value, View, restrided, views_in
 from curvgan._compiler.timing import Source
 from curvgan._kernels.native import Library
+from curvgan._types import Args, Kwargs
 
 
 class Origin(NamedTuple):
@@ -127,8 +128,8 @@ class KernelCall(NamedTuple):
 
 class OperatorCall(NamedTuple):
     operator: Any
-    args: Any
-    kwargs: Any
+    args: Args
+    kwargs: Kwargs
     reads: Sequence[View]  # These are the views among the arguments.
     results: Sequence[View | None]
     title: str

@@ -112,7 +112,7 @@ class _Linker:
         return f"{{ static const int64_t fields[] = {{{fields}}}; ((Kernel)at[{slot}])(fields, {pointers}); }}"
 
     def _operation(self, number: int, call: OperatorCall) -> Operation:
-        def windows(value: Any) -> Any:
+        def windows(value: object) -> Any:
             if isinstance(value, View):
                 return self._window(value)
             return [windows(entry) for entry in value] if isinstance(value, list | tuple) else value

@@ -1,7 +1,7 @@
 """From a graph to instructions: what is fused, what is stored, and what is left to PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import getitem
 from typing import Any
 
@@ -90,7 +90,9 @@ class Lowering:
     """
 
     def __init__(self, module: fx.GraphModule, phases: Sequence[Phase], repeats: bool) -> None:
-        fixed: Any = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+        fixed: Mapping[fx.Node, Tensor] = {
+            node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")
+        }
         self.instructions = Builder()
         self.constants = list(fixed.values())
         self._values: dict[fx.Node, Any] = {}
@@ -120,7 +122,7 @@ class Lowering:
         if not isinstance(self._values[node], View):
             self._fused[node] = sources
 
-    def _settled(self, node: fx.Node, value: Any) -> Any:
+    def _settled(self, node: fx.Node, value: Value | list[Value]) -> Value | list[Value]:
         if not (isinstance(value, Formula) and _is_worth_storing(node, value)):
             return value
         stored = self.instructions.stored(value, _form(node) if _has_a_set_layout(node) else natural_form(value))
@@ -150,7 +152,7 @@ class Lowering:
                 return self._call(node, declined.title, declined.flops)
         return self._call(node)
 
-    def _view(self, node: fx.Node, value: Value, view: Any) -> Any:
+    def _view(self, node: fx.Node, value: Value, view: Any) -> object:
         if isinstance(result := node.meta["val"], Sequence):
             return [viewed(value, lambda t, place=place: view(t)[place]) for place in range(len(result))]  # type: ignore[misc]
         if _name(node) == "aten::expand":
@@ -162,7 +164,7 @@ class Lowering:
             value, _form(next((own for own in node.users if _name(own) == "aten::clone"), node))
         )
 
-    def _call(self, node: fx.Node, title: str = "", flops: int = 0) -> Any:
+    def _call(self, node: fx.Node, title: str = "", flops: int = 0) -> object:
         """Leave an operator to PyTorch.
 
         Its arguments get the strides that they had in the trace, which it may rely on.

@@ -17,6 +17,8 @@ from curvgan._compiler.timing import STOPWATCH, Stopwatch, Work
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
 from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
+from curvgan._torch_internals.operators import AtenOperator
+from curvgan._types import Args
 
 KEPT = 0
 SCRATCH = 1  # KEPT and SCRATCH are the slots of the arena's two parts in the table of addresses.
@@ -50,9 +52,9 @@ class Segment(NamedTuple):
 
 
 class Operation(NamedTuple):
-    operator: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    operator: AtenOperator
+    args: Args
+    kwargs: dict[str, object]
     results: Sequence[tuple[int, int, Form]]  # This has each result's position, slot and form.
     freed: Sequence[int]
     work: Work
@@ -95,7 +97,7 @@ class Program:
         addresses: Any = [ctypes.cast(own.function(symbol), ctypes.c_void_p).value for own, symbol in self.kernels]
         return array("Q", [0] * self.slots + addresses), functions
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Program, tuple(getattr(self, field.name) for field in fields(self))
 
     def rereads(self, phase: int) -> Rereads:
@@ -141,7 +143,8 @@ class ProgramCall:
         table = self._table
         self._done = number
         for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
-            slots[slot] = tensor = _conformed(tensor, form)
+            tensor = _conformed(tensor, form)
+            slots[slot] = tensor
             table[slot] = tensor.data_ptr()
         scratch = self._program.pool.take(phase.scratch)
         stopwatch = STOPWATCH.get()
@@ -184,7 +187,8 @@ class ProgramCall:
 
     def _run_segment(self, segment: Segment) -> None:
         for slot, form in segment.fresh:
-            self._slots[slot] = tensor = with_huge_pages(form.blank())
+            tensor = with_huge_pages(form.blank())
+            self._slots[slot] = tensor
             self._table[slot] = tensor.data_ptr()
         if segment.symbol:
             self._program.functions[segment.symbol](self._table.buffer_info()[0])
@@ -194,7 +198,8 @@ class ProgramCall:
         found = operation.operator(*_opened(operation.args, self._slots), **keywords)
         for place, slot, form in operation.results:
             tensor = _conformed(found if isinstance(found, Tensor) else found[place], form)
-            self._slots[slot] = tensor = tensor.clone() if self._is_in_arena(tensor) else tensor
+            tensor = tensor.clone() if self._is_in_arena(tensor) else tensor
+            self._slots[slot] = tensor
             self._table[slot] = tensor.data_ptr()
 
     def _is_in_arena(self, tensor: Tensor) -> bool:

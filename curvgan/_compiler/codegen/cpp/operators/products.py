@@ -89,7 +89,7 @@ def _affine(
 
 
 def _convolution(
-    for_weight: bool, out: Builder, form: Form, x: Value, _shape: object, other: Value, *geometry: Any
+    for_weight: bool, out: Builder, form: Form, x: Value, _shape: object, other: Value, *geometry: object
 ) -> Value:
     require(form.dtype in FLOATS)
     y, weight = (other.shape, form.shape) if for_weight else (form.shape, other.shape)

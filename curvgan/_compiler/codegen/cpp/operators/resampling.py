@@ -31,7 +31,7 @@ from curvgan._torch_internals.operators import schema_names
 _MOST_TAPS = 6  # A *tap* is one weighted source entry of a result. One pass over several axes takes at most this many.
 
 
-def _resampled(name: str, axes: int, out: Builder, form: Form, x: Value, *options: Any) -> Value:
+def _resampled(name: str, axes: int, out: Builder, form: Form, x: Value, *options: object) -> Value:
     """Lower a resampling operator. An input without a batch axis first gets axes of size 1 in front."""
     require(form.dtype in FLOATS and x.dtype == form.dtype)
     dtype = working_type(form.dtype)

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from curvgan._compiler.codegen.cpp.builder import Builder, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule
 from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Value, View, constant, restrided, viewed, views_in
+from curvgan._torch_internals.operators import AtenOperator
 
 Window = Callable[[Tensor], Tensor]
 
@@ -39,7 +39,7 @@ def _stacked(out: Builder, form: Form, parts: Sequence[Value], axis: int) -> Val
     return out.assembled(form, [(partial(Tensor.select, dim=axis, index=at), part) for at, part in enumerate(parts)])
 
 
-def _overwritten(window: Any, out: Builder, form: Form, whole: Value, part: Value, *where: object) -> Value:
+def _overwritten(window: AtenOperator, out: Builder, form: Form, whole: Value, part: Value, *where: object) -> Value:
     """Lower a scatter into a window.
 
     PyTorch's own operator would copy its operand's whole storage, which is the arena.
@@ -48,7 +48,7 @@ def _overwritten(window: Any, out: Builder, form: Form, whole: Value, part: Valu
     return out.assembled(_laid_out_like(form, [whole, part]), parts)
 
 
-def _embedded(window: Any, out: Builder, form: Form, part: Value, _shape: object, *where: object) -> Value:
+def _embedded(window: AtenOperator, out: Builder, form: Form, part: Value, _shape: object, *where: object) -> Value:
     return _overwritten(window, out, form, constant(0, form.shape, form.dtype), part, *where)
 
 
