@@ -1,4 +1,4 @@
-"""Helpers for experiment scripts: they run jobs in parallel, and save a figure together with its numbers.
+"""Helpers for experiment scripts: a trainer without a run folder, parallel jobs, and figures with their numbers.
 
 To train and to compare methods, use ``curvgan.train`` and ``curvgan.compare``. Import this module with
 ``from curvgan import studies``. It is not loaded by ``import curvgan``, since it needs Matplotlib and tyro.
@@ -16,9 +16,25 @@ from curvgan._cli.compare import Compare
 from curvgan._comparison.jobs import run_jobs
 from curvgan._plots import draw_spectra, figure, picture_of
 from curvgan._text import Table, as_text
+from curvgan._training.in_memory import builtin_trainer
+from curvgan._training.optimizers import make_optimizer
+from curvgan._training.settings import Settings
+from curvgan._training.trainer import Trainer
 from curvgan.measure import environment
 
-__all__ = ["Table", "compare", "draw_spectra", "figure", "picture_of", "publish", "run_jobs"]
+__all__ = [
+    "Settings",
+    "Table",
+    "Trainer",
+    "builtin_trainer",
+    "compare",
+    "draw_spectra",
+    "figure",
+    "make_optimizer",
+    "picture_of",
+    "publish",
+    "run_jobs",
+]
 
 
 def compare(*words: object) -> dict[str, Any]:

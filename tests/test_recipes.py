@@ -18,7 +18,7 @@ from PIL import Image
 import curvgan
 from curvgan._cli.main import main
 from curvgan._training import recipes
-from curvgan._training.builtin import builtin_trainer
+from curvgan._training.in_memory import builtin_trainer
 from curvgan._training.optimizers import NAMES
 from curvgan._training.settings import Settings
 from curvgan.data._sources import open_images

@@ -20,6 +20,7 @@ import curvgan
 from curvgan import _plots
 from curvgan._cli.main import main
 from curvgan._training import builtin
+from curvgan._training.in_memory import builtin_trainer
 from tests import oracles
 from tests.test_train import RING, TINY, assert_same_run, metrics, train
 
@@ -331,7 +332,7 @@ def test_a_redraw_costs_the_same_however_long_the_run(monkeypatch):
 
 def test_large_images_are_resized_a_batch_at_a_time():
     settings = builtin.Settings(model="cyclegan", image_size=512, width=1, batch_size=1)
-    peak = curvgan.measure.peak_bytes(lambda: builtin.builtin_trainer(settings).setup.batches(), torch.device("cpu"))
+    peak = curvgan.measure.peak_bytes(lambda: builtin_trainer(settings).setup.batches(), torch.device("cpu"))
     assert peak < 50e6
 
 

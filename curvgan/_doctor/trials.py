@@ -22,8 +22,8 @@ from curvgan._profiler.entry import profile
 from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals.trees import tensors_in
 from curvgan._training.building import device_named
-from curvgan._training.builtin import builtin_trainer
 from curvgan._training.folder import RunFolder
+from curvgan._training.in_memory import builtin_trainer
 from curvgan._training.settings import Settings
 from curvgan._training.stored import read_checkpoint
 from curvgan._training.weights import weights_of

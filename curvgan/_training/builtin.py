@@ -18,8 +18,7 @@ from curvgan._training.datasets import Dataset, Pick, at_random, in_order
 from curvgan._training.objectives import adversarial_game, translation_game
 from curvgan._training.optimizers import kind_of, takes_a_base
 from curvgan._training.settings import MIXTURES, MODEL_FLAGS, Channels, Settings
-from curvgan._training.setup import Setup, seed_everything
-from curvgan._training.trainer import Trainer
+from curvgan._training.setup import Setup
 from curvgan._types import Batch
 from curvgan.models._networks import SIZES
 
@@ -90,14 +89,6 @@ class BuiltinSetup(Setup):
     def keywords_at(self, step: int) -> dict[str, object]:
         every = self.settings.penalty_every
         return {} if every == 1 else {"penalty": 0.0 if step % every else float(every)}
-
-
-def builtin_trainer(settings: Settings) -> Trainer:
-    """Return a trainer of a built-in model, for one process and without a run folder."""
-    seed_everything(settings.seed)
-    device = torch.device(settings.device)
-    setup = builtin_setup(settings, device, Ranks(device))
-    return Trainer(setup, setup.settings)
 
 
 def builtin_game(model: str, batch_size: int, device: torch.device, dtype: torch.dtype) -> tuple[Game, Batch]:

@@ -88,7 +88,19 @@ def with_optimizer_defaults(settings: Settings) -> Settings:
 def make_optimizer(
     game: Game, settings: Settings, next_batch: Callable[[], object] | None = None
 ) -> optim.DirectionOptimizer:
-    """The optimizer that ``curvgan train`` builds from these settings."""
+    """Return the optimizer that ``curvgan train`` builds from these settings.
+
+    Args:
+        game: The game to optimize.
+        settings: The method's name, its learning rates and its own options.
+        next_batch: A function that returns a new batch. Methods that need several batches for a step call it.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> optimizer = studies.make_optimizer(game, studies.Settings(optimizer="consensus", gamma=0.5))
+        >>> optimizer.gamma
+        0.5
+    """
     name = settings.optimizer
     kind = kind_of(settings.optimizer)
     generator, critic = roles(game)

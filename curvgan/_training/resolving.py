@@ -158,7 +158,7 @@ def require_same(settings: Settings, stored: Settings, *free: str) -> None:
             )
 
 
-def validate(settings: Settings, ranks: int, out: Path) -> Settings:
+def validate(settings: Settings, ranks: int, out: Path | None) -> Settings:
     counts = "batch_size", "steps", "image_size", "width", "critic_steps", "penalty_every"
     for key in (*counts, "checkpoint_every", "sample_every", "snapshot_every"):
         require_count(key, getattr(settings, key))
@@ -176,7 +176,7 @@ def validate(settings: Settings, ranks: int, out: Path) -> Settings:
         raise UsageError("--pixel-range takes two different numbers, those of black and of white.")
     if settings.amp and settings.dtype != "float32":
         raise UsageError("--amp runs a float32 model in bfloat16. Leave out --dtype.")
-    if str(out.resolve()) in (settings.data, settings.data_b):
+    if out is not None and str(out.resolve()) in (settings.data, settings.data_b):
         raise UsageError("--out is the data's own folder, so samples would become training images. Choose another.")
     if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs that package. Run: pip install tensorboard")

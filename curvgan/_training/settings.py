@@ -41,6 +41,14 @@ MIXTURES = "ring", "grid"
 
 @dataclass(kw_only=True)
 class Settings:
+    """What to train and how. Each field is a flag of ``curvgan train``, and is given as a keyword.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> studies.Settings(data="ring", optimizer="consensus", lr=1e-3).optimizer
+        'consensus'
+    """
+
     model: str | None = None
     """dcgan-lean (the default), dcgan, resnet, r3gan, dcgan-plain, small, cyclegan, mlp (the default for a mixture),
     the games poisson, ipd and gaussian, or path/to/file.py:function."""

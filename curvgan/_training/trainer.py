@@ -31,7 +31,20 @@ MAX_SKIPS = 10
 
 
 class Trainer:
-    """A game, its optimizer and its data, which advance together. ``settings`` has every default filled in."""
+    """A game, its optimizer and its data, which advance together. ``builtin_trainer`` returns one.
+
+    Attributes:
+        game: The game, whose players have the current weights.
+        settings: The settings, with every default filled in.
+        step: The number of steps that have been taken.
+        seconds: The time that those steps took.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> trainer = studies.builtin_trainer(studies.Settings(data="ring"))
+        >>> trainer.step, list(trainer.game.players)
+        (0, ['G', 'D'])
+    """
 
     def __init__(self, setup: Setup, settings: Settings) -> None:
         self.setup = setup
@@ -63,7 +76,20 @@ class Trainer:
         self.data: str | None = None  # A digest of the files that it trains on.
 
     def advance(self, *, counts_time: bool = True) -> Metrics:
-        """Take one step, passing over batches that are not finite. Returns the step's line of metrics."""
+        """Take one step. A batch that gives a loss or a gradient that is not finite is skipped.
+
+        Args:
+            counts_time: Add the step's time to ``seconds``.
+
+        Returns:
+            The step's metrics, as a run writes them to ``metrics.jsonl``.
+
+        Examples:
+            >>> from curvgan import studies
+            >>> trainer = studies.builtin_trainer(studies.Settings(data="ring"))
+            >>> trainer.advance()["step"]
+            1
+        """
         (info, skipped), ms = timed(self._first_finite_step, self._device)
         self.step += 1
         self.seconds += counts_time * ms / 1e3
@@ -107,10 +133,8 @@ class Trainer:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp)
 
     def require_nothing_lost(self, *, always: bool = True) -> None:
-        """Refuse a loss with state that no checkpoint holds.
-
-        Unless ``always`` is set, this is checked only after 1, 2, 4, ... steps.
-        """
+        # This refuses a loss with state that no checkpoint holds. Unless always is set, it checks only after 1, 2, 4,
+        # ... steps.
         is_due = always or self._steps_taken.bit_count() == 1
         if self._lost is None or not is_due or self._steps_checked == self._steps_taken:
             return
@@ -130,7 +154,7 @@ class Trainer:
             self._lost.require_none(load_stored, call_loss)
 
     def start_from_stored(self) -> str | None:
-        """Load the weights that ``init_from`` names, if any, and say what they were."""
+        # This loads the weights that init_from names, if any, and returns a sentence that says what they were.
         if self.settings.init_from is None:
             return None
         path = Path(self.settings.init_from)
@@ -144,6 +168,14 @@ class Trainer:
         return f"Starting {' and '.join(loaded)} from {path}."
 
     def sample(self) -> Tensor | None:
+        """Return samples from the averaged weights and from fixed noise, or ``None`` if the model has no samples.
+
+        Examples:
+            >>> from curvgan import studies
+            >>> trainer = studies.builtin_trainer(studies.Settings(data="ring"))
+            >>> trainer.sample().shape[1]
+            2
+        """
         if self.setup.sample is None:
             return None
         with self._average.in_place(), self.game.preserved(), torch.no_grad():
@@ -151,7 +183,7 @@ class Trainer:
             return self.setup.sample()
 
     def weights(self) -> dict[str, object]:
-        """What a snapshot holds."""
+        # A snapshot holds exactly these entries.
         self._kept.require_loadable(self._kept_values)
         return {
             "settings": dataclasses.asdict(self.settings),
