@@ -4,6 +4,7 @@ import torch
 
 from curvgan._errors import UsageError
 from curvgan._ranks import Ranks
+from curvgan._training.building import is_builtin
 from curvgan._training.builtin import MODELS, builtin_setup
 from curvgan._training.resolving import validate
 from curvgan._training.settings import Settings
@@ -14,7 +15,8 @@ from curvgan._training.trainer import Trainer
 def builtin_trainer(settings: Settings) -> Trainer:
     """Return a trainer of a built-in GAN, which you step yourself. It runs in one process and writes no files.
 
-    It uses the defaults of ``Settings``, and not the tuned recipes that ``curvgan.train`` has for each method.
+    It uses the defaults of ``Settings``, and not the tuned recipes that ``curvgan.train`` has for each method. So
+    the default model for images is ``dcgan`` here.
 
     Args:
         settings: The model, its data and the method.
@@ -25,7 +27,7 @@ def builtin_trainer(settings: Settings) -> Trainer:
         >>> trainer.settings.model
         'mlp'
     """
-    if settings.model is not None and settings.model not in MODELS:
+    if not is_builtin(settings.model):
         raise UsageError(
             f"{settings.model!r} is not a built-in GAN. Choose one of {', '.join(MODELS)}, or use curvgan.train."
         )
