@@ -1,5 +1,7 @@
 """Run by test_distributed.py on two gloo ranks. A compiled network under DDP must train as the plain one does."""
 
+import gc
+import weakref
 from contextlib import nullcontext
 from itertools import product
 
@@ -49,7 +51,7 @@ def train(place, has_spare):
     return D.state_dict(), step if place == "step" else D
 
 
-for place, has_spare in product(("module", "wrapper", "step"), (False, True)):
+def check(place, has_spare):
     (expected, _), (state, compiled) = train(None, has_spare), train(place, has_spare)
     torch.testing.assert_close(state, expected, rtol=1e-10, atol=1e-12)
     assert curvgan.explain(compiled).compiled_calls >= 8, (place, curvgan.explain(compiled))
@@ -57,7 +59,14 @@ for place, has_spare in product(("module", "wrapper", "step"), (False, True)):
     dist.all_gather(weights, state["module.body.0.weight"])
     assert weights[0].equal(weights[1])
 
-del compiled
+
+for place, has_spare in product(("module", "wrapper", "step"), (False, True)):
+    check(place, has_spare)
+
+# A DDP module that is still alive keeps the group's threads running, and they can abort the process as it exits.
+gc.collect()
+group = weakref.ref(dist.group.WORLD)
 dist.barrier()
 dist.destroy_process_group()
+assert group() is None
 print("is done")
