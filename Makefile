@@ -3,7 +3,7 @@ BIN := .venv/bin
 # For the targets that test another release of PyTorch. Each gets an environment of its own, of several gigabytes.
 TORCH ?= 2.11.0
 OTHER := .venvs/torch-$(TORCH)
-CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py code_generator.py generated_operators.py toolchains.py)
+CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py windows.py code_generator.py generated_operators.py toolchains.py)
 
 .PHONY: run test test-slow test-compilers test-torch test-triton lint docs
 

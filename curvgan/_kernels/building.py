@@ -38,6 +38,14 @@ def load_cpp(source: str) -> ctypes.CDLL:
     return _library(own, threading_of(own), source)
 
 
+def has_threads() -> bool:
+    """Whether the code that is built here runs on several threads."""
+    try:
+        return threading_of(compiler()) != ONE_THREAD
+    except NoCompilerError:
+        return False
+
+
 def described_compiler() -> str:
     try:
         own = compiler()

@@ -104,8 +104,13 @@ EXPORT(to_weight) {
         Vector sums[Run] = {};
         for (Index y = 0; y < rows; y++) {
           const T* read = copy + y * band.y.step * band.width * Lanes + band.place(tap);
-          for (Index x = 0; x < p.small.size[1]; x += Run)
-            UNROLLED for (int i = 0; i < Run; i++) sums[i] += load(factors + y * line + (x + i) * Lanes) * load(read + (x + i) * step);
+          auto term = [&](Index x) { return load(factors + y * line + x * Lanes) * load(read + x * step); };
+          Index x = 0;
+          for (; x + Run <= p.small.size[1]; x += Run)
+            UNROLLED for (int i = 0; i < Run; i++) sums[i] += term(x + i);
+          // The last run stops at the row's end, since no window holds the pixels beyond it.
+          UNROLLED for (int i = 0; i < Run - 1; i++)
+            if (x + i < p.small.size[1]) sums[i] += term(x + i);
         }
         UNROLLED for (int i = 1; i < Run; i++) sums[0] += sums[i];
         add_to(totals + channel * taps + tap * Lanes, sums[0]);

@@ -86,6 +86,15 @@ struct Patches {
   }
 };
 
+// A product with zero stays zero unless the factor is infinite or NaN. The count is a whole number of vectors.
+static bool are_finite(const T* values, Index count) {
+  decltype(Vector{} != Vector{}) is_spoilt = {};
+  for (Index i = 0; i < count; i += Lanes) is_spoilt |= load(values + i) * 0 != 0;
+  for (int lane = 0; lane < Lanes; lane++)
+    if (is_spoilt[lane]) return false;
+  return true;
+}
+
 static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight, char* memory) {
   constexpr Index Block = 96;  // This many patches stay in cache while all panels are applied to them.
   const Image& target = up ? p.large : p.small;
@@ -103,6 +112,7 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
 
   const Index in_stride = up ? p.small_stride : p.large_stride, out_stride = up ? p.large_stride : p.small_stride;
   const bool is_dense = !up && columns % span == 0 && target.has_even_pixels();
+  const bool lacks_taps = up && (p.kernel[0] % p.stride[0] || p.kernel[1] % p.stride[1]);
   const bool has_plain_rows = !up && target.has_even_pixels();
   // The most results that lie side by side, and never straddle two phases.
   const Index run = target.channel_stride != 1 ? 1 : target.channels % Lanes == 0 ? Lanes : target.channels % 4 == 0 && Lanes > 4 ? 4 : 1;
@@ -172,6 +182,20 @@ static Index convolve(const Problem& p, bool up, T* from, T* to, const T* weight
       for (Index i = skipped_down; i < (skipped_across ? y.taps : skipped_down + 1); i++, write.adds = true) {
         const Index begin = (i * x.taps + skipped_across) * inputs, end = skipped_across ? (i + 1) * x.taps * inputs : depth;
         multiply(width, a, patches.rows + first, count, patches.steps + begin, end - begin, b + begin * span, span, write);
+      }
+      // In other panels the lacking taps are zeros, which a pixel that is not finite turns into NaN. Those results are
+      // computed again from the taps that exist.
+      const bool has_zero_taps = lacks_taps && !(is_one_phase && y.taps > 1 && x.taps > 1);
+      for (Index entry = 0, end = has_zero_taps && !are_finite(results, count * span) ? count * span : 0; entry < end; entry++) {
+        if (results[entry] == results[entry]) continue;
+        const Index lane = entry % span;
+        const T* patch = a + patches.rows[first + entry / span];
+        results[entry] = 0;
+        for (Index tap = 0; tap < y.taps * x.taps; tap++) {
+          const auto [i, j] = tap_at((start + lane) / target.channels, tap);
+          for (Index k = tap * inputs; i < p.kernel[0] && j < p.kernel[1] && k < (tap + 1) * inputs; k++)
+            results[entry] += patch[patches.steps[k]] * b[k * span + lane];
+        }
       }
       for (Index row = 0, used = std::min(span, columns - start); has_plain_rows && !is_dense && row < count; row++)
         copy_padded(place + row * target.stride[1], results + row * span, used, used);
@@ -292,10 +316,26 @@ EXPORT(to_large) {
   return convolve(twin, false, small, large, weight, memory);
 }
 
+static bool is_finite_weight(const Problem& p, const T* weight) {
+  T zero = 0;
+  for (Index group = 0; group < p.groups; group++)
+    for (Index filter = 0; filter < p.small.channels; filter++)
+      for (Index i = 0; i < p.kernel[0]; i++)
+        for (Index j = 0; j < p.kernel[1]; j++) {
+          const T* tap = weight + group * p.group_stride + filter * p.small_stride + i * p.tap_stride[0] + j * p.tap_stride[1];
+          for (Index c = 0; c < p.large.channels; c++) zero += 0 * tap[c * p.large_stride];
+        }
+  return zero == 0;
+}
+
 EXPORT(to_weight) {
   // The vectors run along the small image's channels, so the images exchange roles if it has too few.
   if (!problem->has_unit_stride() || problem->small.channels >= std::min(Lanes, problem->large.channels))
     return weight_gradient(*problem, large, small, weight, memory);
-  const Problem twin = problem->mirrored(weight);
-  return weight_gradient(twin, small, large, weight, memory);
+  T* flipped = weight;
+  const Problem twin = problem->mirrored(flipped);
+  const Index needed = weight_gradient(twin, small, large, flipped, memory);
+  // That pads the small image with zeros, so a NaN near the edge of the large one reaches taps that it never meets.
+  if (memory && is_finite_weight(*problem, weight)) return needed;
+  return std::max(needed, weight_gradient(*problem, large, small, weight, memory));
 }

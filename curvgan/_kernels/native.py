@@ -16,7 +16,7 @@ from torch import Tensor
 
 from curvgan._errors import warn_once
 from curvgan._kernels import winograd
-from curvgan._kernels.building import load_cpp
+from curvgan._kernels.building import has_threads, load_cpp
 from curvgan._kernels.problem import Problem
 from curvgan._memory import with_huge_pages
 from curvgan._toolchain import BuildError, NoCompilerError
@@ -27,8 +27,8 @@ Kernel = Callable[[Tensor, Tensor, Tensor], object]
 _TYPES = {torch.float32: "float", torch.float64: "double"}
 _HEADERS = {
     "direct": ["filters.h"],
-    "winograd": ["filters.h", "winograd.h"],
-    "winograd_wide": ["filters.h", "winograd.h"],
+    "winograd": ["filters.h", "winograd.h", "winograd_windows.h"],
+    "winograd_wide": ["filters.h", "winograd.h", "winograd_windows.h"],
 }
 _MOST_PIXELS = 2**30  # The kernels count pixels in 32 bits.
 _MOST_PADDING = 1.45  # Padding the channels may raise the number of multiplications by at most this factor.
@@ -46,6 +46,17 @@ def workspace() -> Workspace:
     return _workspaces.setdefault(threading.get_ident(), Workspace())
 
 
+_unbuilt: set[str] = set()  # These are the libraries whose build has failed in this process.
+
+
+def shortcomings() -> object:
+    """Describe what this process has failed to build.
+
+    That belongs in the key of each choice of kernel, so that no process inherits a choice among fewer than it has.
+    """
+    return has_threads(), sorted(_unbuilt)
+
+
 @cache
 def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> ctypes.CDLL | None:
     """Load a file of kernels, or return ``None`` if it cannot be built. PyTorch's own kernels then do the work."""
@@ -58,6 +69,7 @@ def library_of(name: str, dtype: torch.dtype, definitions: str = "") -> ctypes.C
     except NoCompilerError:
         return None
     except BuildError as error:
+        _unbuilt.add(name)
         warn_once(
             f"A kernel of curvgan's could not be built, so PyTorch's own does the work, with the same results. {error}"
         )

@@ -59,13 +59,13 @@ def winner(key: object, measure: Callable[[], Times], stock_margin: float) -> st
         own = _judged(measure(), verdict, stock_margin)
         meanwhile = _stored(key)
         verdict = meanwhile if meanwhile and meanwhile != verdict else own
-        _cache.write("kernel", key, json.dumps(verdict).encode())
+        _cache.write("kernel", (key, native.shortcomings()), json.dumps(verdict).encode())
     _expiries.get([]).append(verdict.expires)
     return verdict.name
 
 
 def _stored(key: object) -> _Verdict | None:
-    content = _cache.read("kernel", key)
+    content = _cache.read("kernel", (key, native.shortcomings()))
     return _Verdict(*json.loads(content)) if content else None
 
 

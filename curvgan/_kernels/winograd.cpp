@@ -1,8 +1,8 @@
 // Winograd's filtering for a weight that many tiles share. The weight is transformed once, and the tiles in blocks.
 
 template <bool Up>
-static Index convolve(const Problem& p, T* large, T* small, const T* weight, char* memory) {
-  const Tiling t{p};
+static Index convolve(const Tiling& t, T* large, T* small, const T* weight, char* memory) {
+  const Problem& p = t.p;
   const Index inner = Up ? t.filters : t.depth, outer = Up ? t.depth : t.filters;
   const Index from_size = Up ? t.small_size : t.large_size, to_size = Up ? t.large_size : t.small_size;
   const int width = whole_panel(outer);
@@ -73,17 +73,8 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
   return 0;
 }
 
-EXPORT(to_small) { return convolve<false>(*problem, large, small, weight, memory); }
-
-EXPORT(to_large) {
-  if (!problem->has_unit_stride()) return convolve<true>(*problem, large, small, weight, memory);
-  const Problem twin = problem->mirrored(weight);
-  return convolve<false>(twin, small, large, weight, memory);
-}
-
-EXPORT(to_weight) {
-  const Problem& p = *problem;
-  const Tiling t{p};
+static Index correlate(const Tiling& t, T* large, T* small, T* weight, char* memory) {
+  const Problem& p = t.p;
   const int width = whole_panel(t.filters);
   const Index span = width * Lanes, point_size = t.depth * t.filters + Lanes, size = Points * point_size;
   // Small groups take turns on each block, so that the images pass through the cache once.

@@ -1,6 +1,8 @@
 // Winograd's minimal filtering, on channels-last images whose groups fill whole vectors. winograd.py has the algebra,
 // and defines the matrices Large0, Weight0 and Small0 of the first axis, and those of the second.
 
+#include <limits>
+
 constexpr int Points = Large0::rows * Large1::rows, Down = Small0::columns, Across = Small1::columns;
 constexpr Index MostTiles = 48;  // The spectra of a block of this many tiles stay in cache until their product.
 
@@ -34,9 +36,35 @@ static INLINE void transform(Load load, Store store) {
   }
 }
 
+using Bits = decltype(Vector{} < Vector{});
+constexpr T Infinity = std::numeric_limits<T>::infinity();
+
+// Without their signs, floats are in the order of their bit patterns, and NaN comes last.
+static INLINE Bits larger(Bits a, Bits b) { return a > b ? a : b; }
+
+// The largest absolute value among the channels of each of these Lanes pixels. NaN counts as infinity.
+static INLINE Vector magnitudes_at(const T* const* pixels, Index channels) {
+  const Bits unsigned_part = ~(Bits)(-Vector{});
+  Bits largest[Lanes] = {};
+  for (Index c = 0; c < channels; c += Lanes)
+    UNROLLED for (int i = 0; i < Lanes; i++) largest[i] = larger(largest[i], (Bits)load(pixels[i] + c) & unsigned_part);
+  // Each round halves the number of vectors, and the number of lanes that one pixel takes up.
+  constexpr auto places = std::make_integer_sequence<int, Lanes>{};
+  UNROLLED for (int round = 1; round <= __builtin_ctz(Lanes); round++) {
+    const int count = Lanes >> round;
+    UNROLLED for (int i = 0; i < count; i++) {
+      const Vector a = (Vector)largest[i], b = (Vector)largest[i + count];
+      largest[i] = larger((Bits)zipped<0>(a, b, places), (Bits)zipped<1>(a, b, places));
+    }
+  }
+  const Vector found = (Vector)largest[0], infinite = Vector{} + Infinity;
+  return found < infinite ? found : infinite;
+}
+
 // The tiles of both images. A spectrum holds, for each point, the channels of each phase of the stride.
 struct Tiling {
   const Problem& p;
+  T* magnitudes[2] = {};  // The transforms note that of each pixel, for the small and for the large image.
   const Index rows = parts(p.small.size[0], Down), columns = parts(p.small.size[1], Across);
   const Index per_image = rows * columns, count = p.images * per_image, phases = p.stride[0] * p.stride[1];
   const Index depth = phases * p.large.channels, filters = p.small.channels;
@@ -44,6 +72,36 @@ struct Tiling {
   const Index large_size = Points * depth + Lanes, small_size = Points * filters + Lanes;
   const Index spare_size = std::max(p.large.channels, filters);
   const Index thread_size = MostTiles * (large_size + small_size) + 2 * spare_size;
+
+  // The magnitudes of one image and one group, row by row.
+  template <bool IsLarge>
+  T* magnitudes_of(Index number, Index group) const {
+    const Image& image = IsLarge ? p.large : p.small;
+    return magnitudes[IsLarge] + (number * p.groups + group) * image.size[0] * image.size[1];
+  }
+
+  // Notes the magnitudes of a tile's pixels while they are in the cache. It does so for as many tiles of a row at once
+  // as fill a few vectors, at the last of them. Tiles overlap, so each leaves the pixels that it shares to the next.
+  template <bool IsLarge>
+  void note_magnitudes(const T* images, Index number, Index group, Index top, Index left) const {
+    constexpr Index Together = 32 / Across * Across;
+    const bool ends_a_row = left + Across >= p.small.size[1], ends_a_column = top + Down >= p.small.size[0];
+    if (!ends_a_row && (left + Across) % Together) return;
+    const Image& image = IsLarge ? p.large : p.small;
+    auto edge = [&](int axis, Index place) {
+      return IsLarge ? std::clamp(place * p.stride[axis] - p.padding[axis], Index(0), image.size[axis]) : place;
+    };
+    const Index first_row = edge(0, top), last_row = ends_a_column ? image.size[0] : edge(0, top + Down);
+    const Index first = edge(1, left / Together * Together), last = ends_a_row ? image.size[1] : edge(1, left + Across);
+    for (Index y = first_row; y < last_row; y++)
+      for (Index x = first; x < last; x += Lanes) {
+        const T *pixels[Lanes], *corner = images + image.offset(number, group, y, x);
+        UNROLLED for (Index i = 0; i < Lanes; i++) pixels[i] = corner + std::min(i, last - 1 - x) * image.stride[1];
+        T* noted = magnitudes_of<IsLarge>(number, group) + y * image.size[1] + x;
+        const Vector found = magnitudes_at(pixels, image.channels);
+        x + Lanes <= last ? store(noted, found) : Leading(last - x).store(noted, found);
+      }
+  }
 
   // Transforms between an image and one tile's spectrum. `spare` holds zeros for padding, then room for cut entries.
   // `place` gives the first point of a phase's channel, and the others follow at this stride.
@@ -73,6 +131,7 @@ struct Tiling {
                                    [&](int point, Vector value) { store(spectrum + point * stride, value); });
       }
     }
+    if (!ToImage) note_magnitudes<IsLarge>(images, number, group, top, left);
   }
 
   // Does the same for a spectrum that is contiguous.

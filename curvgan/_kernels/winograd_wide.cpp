@@ -28,8 +28,8 @@ static Index chunk_of(Index channels, Index phases) {
 }
 
 template <bool Up>
-static Index convolve(const Problem& p, T* large, T* small, const T* weight, char* memory) {
-  const Tiling t{p};
+static Index convolve(const Tiling& t, T* large, T* small, const T* weight, char* memory) {
+  const Problem& p = t.p;
   const Index inputs = Up ? t.filters : p.large.channels, outputs = Up ? p.large.channels : t.filters;
   const int width = whole_panel(outputs);
   const Index span = width * Lanes, chunk = chunk_of(inputs, t.phases), point_size = t.phases * chunk * span + Lanes;
@@ -87,17 +87,8 @@ static Index convolve(const Problem& p, T* large, T* small, const T* weight, cha
   return 0;
 }
 
-EXPORT(to_small) { return convolve<false>(*problem, large, small, weight, memory); }
-
-EXPORT(to_large) {
-  if (!problem->has_unit_stride()) return convolve<true>(*problem, large, small, weight, memory);
-  const Problem twin = problem->mirrored(weight);
-  return convolve<false>(twin, small, large, weight, memory);
-}
-
-EXPORT(to_weight) {
-  const Problem& p = *problem;
-  const Tiling t{p};
+static Index correlate(const Tiling& t, T* large, T* small, T* weight, char* memory) {
+  const Problem& p = t.p;
   const int width = whole_panel(t.filters);
   const Index span = width * Lanes, chunk = chunk_of(p.large.channels, t.phases), panels = t.filters / span;
   Spectra V{t.count, t.phases, p.large.channels, chunk}, Y{t.count, 1, t.filters, span};
