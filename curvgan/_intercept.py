@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from curvgan._torch_internals.modes import dispatch_mode, without_function_modes
+from curvgan._torch_internals.modes import (
+    dispatch_mode,
+    dispatch_modes,
+    has_operator_modes,
+    without_dispatch_modes,
+    without_function_modes,
+)
 from curvgan._torch_internals.operators import AtenOperator
 from curvgan._types import Args, Kwargs, TorchFunction
 
@@ -51,6 +57,16 @@ def on_each_operator(handler: Handler) -> AbstractContextManager[object]:
     mode = _operator_mode()()
     mode.handler = handler
     return mode
+
+
+def is_user_watching_operators() -> bool:
+    """Whether a ``TorchDispatchMode`` other than ours is active. Such a mode may read or change every operator."""
+    return has_operator_modes() and not all(isinstance(mode, _operator_mode()) for mode in dispatch_modes())
+
+
+def unseen_by_the_user() -> AbstractContextManager[object]:
+    """Return a block for work that a plain run would have done before the user's dispatch mode began."""
+    return without_dispatch_modes() if is_user_watching_operators() else nullcontext()
 
 
 @cache

@@ -6,11 +6,11 @@ The page faults of fresh memory take about as long as the convolution that fills
 import ctypes
 import mmap
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -22,7 +22,10 @@ _REMEMBERED = 64  # The pool shrinks once it has been too large for this many pe
 
 @dataclass(eq=False)
 class Lease:
-    """A range of a pool's block. If the block is too short to hold it, ``memory`` is a separate tensor."""
+    """A range of a pool's block. It is given back when nothing refers to it, so an interrupt cannot lose it.
+
+    If the block is too short to hold it, ``memory`` is a separate tensor.
+    """
 
     start: int
     end: int
@@ -37,14 +40,14 @@ class Pool:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._leases: set[Lease] = set()
+        self._leases: set[weakref.ref[Lease]] = set()
         self._block: Tensor | None = None
         self._misses = 0
         self._reaches = deque([0], maxlen=_REMEMBERED)  # The highest offset that was used in each period of use.
 
     def take(self, size: int) -> Lease:
         with self._lock:
-            leases = sorted(self._leases.copy(), key=lambda lease: lease.start)
+            leases = sorted((own for ref in self._leases.copy() if (own := ref())), key=lambda lease: lease.start)
             start = 0
             for lease in leases:
                 if start + size <= lease.start:
@@ -60,11 +63,9 @@ class Pool:
             else:
                 lease = Lease(start, end, _bytes(size))
                 self._misses += 1
-            self._leases.add(lease)
+            # The callback is no Python code, so Ctrl-C cannot land in it.
+            self._leases.add(weakref.ref(lease, self._leases.discard))
             return lease
-
-    def give(self, lease: Lease) -> None:
-        self._leases.discard(lease)
 
     def clear(self) -> None:
         """Frees the block, and forgets how long it was."""
@@ -90,7 +91,7 @@ def _bytes(size: int) -> Tensor:
         return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
-_shared: WeakValueDictionary[None, Pool] = WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[None, Pool] = weakref.WeakValueDictionary()
 
 
 def pool() -> Pool:
@@ -118,3 +119,8 @@ def with_huge_pages(tensor: Tensor) -> Tensor:
 def _advise() -> Callable[[int, int, int], int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return signature(("madvise", ctypes.CDLL(None)))
+
+
+# The pools of the CUDA graphs that were replayed since this was last cleared. A replay allocates nothing, so the
+# allocator's peak does not show the memory that it works in.
+replayed_pools: set[tuple[int, int]] = set()

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from curvgan._memory import pool
+from curvgan._memory import pool, replayed_pools
 from curvgan._torch_internals.profiler import profiler_events
 
 __all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
@@ -79,7 +79,8 @@ def interleaved(
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     """Measure the peak memory of one call.
 
-    The block that compiled code keeps between steps is freed first, so that it is counted.
+    The block that compiled code keeps between steps is freed first, so that it is counted. The memory of the CUDA
+    graphs that the call replays is counted too.
 
     Args:
         work: A function without arguments.
@@ -96,8 +97,11 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
+        segments = torch.cuda.memory_snapshot()
+        replayed_pools.clear()
         work()
-        return torch.cuda.max_memory_allocated(device) - before
+        of_graphs = sum(own["total_size"] for own in segments if tuple(own["segment_pool_id"]) in replayed_pools)
+        return torch.cuda.max_memory_allocated(device) - before + of_graphs
     with profiler_events(profile_memory=True) as events:
         work()
     return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))

@@ -122,6 +122,9 @@ class Pinned(TorchFunctionMode):
             args = (args[0] + 1e-200,)
         if func is F.batch_norm and not kwargs["training"]:  # or it reads statistics that changed later
             args = (args[0], self.held(args[1]).clone(), self.held(args[2]).clone())
+        if func is torch._weight_norm:  # or CUDA's kernel takes the root in float32
+            v, g, dim = args
+            return v * g / torch.norm_except_dim(v, 2, dim)
         result = func(*args, **(kwargs or {}))
         if func is F.embedding and kwargs["padding_idx"] is not None:
             return result * (args[0] != kwargs["padding_idx"]).unsqueeze(-1)
@@ -142,9 +145,10 @@ def reference(name, row, column, vector, device="cpu", step=1e-6):
     for distance in (0, step, -step):
         game = build(name, device=device)
         oracles.shift(game.parameters(column), distance * vector)
-        with sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"), Pinned(constants):
-            loss = game.loss()[row]
-        gradients.append(oracles.grad(loss, game.parameters(row)))
+        with torch.backends.cudnn.flags(enabled=False):  # Its recurrent layers have no second derivative.
+            with sdpa_kernel(SDPBackend.MATH), torch.compiler.set_stance("force_eager"), Pinned(constants):
+                loss = game.loss()[row]
+            gradients.append(oracles.grad(loss, game.parameters(row)))
     return (gradients[1] - gradients[2]) / (2 * step)
 
 

@@ -12,11 +12,11 @@ from itertools import count
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.capture import draws
 from curvgan._torch_internals.trees import tensors_in
+from tests.stand_ins import Hardware
 
 aten = torch.ops.aten
 _ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -114,7 +114,7 @@ def takes_the_fast_path(targets, sources):
     )
 
 
-class Gpu(TorchDispatchMode):
+class Gpu(Hardware):
     """
     Attributes:
         launches: By name, the kernels and replays that the host has started.

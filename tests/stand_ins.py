@@ -8,12 +8,16 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from curvgan._intercept import _operator_mode
 from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 _WIDE = torch.float64, torch.complex128
+
+# A mode that stands for a device is of curvgan's own kind, since nothing is compiled under a user's.
+Hardware = _operator_mode()
 
 
 @contextmanager
@@ -45,7 +49,7 @@ def backward_on_a_worker_thread():
         yield threads
 
 
-class TF32(TorchDispatchMode):
+class TF32(Hardware):
     """Rounds the float32 operands of convolutions to ten bits. Unless ``always``, cuDNN's flag can turn that off."""
 
     def __init__(self, always=False):
@@ -111,7 +115,7 @@ def without_float64():
         (tensor := tensor.clone()).untyped_storage().is_on_the_host = True
         return tensor
 
-    class Device(TorchDispatchMode):
+    class Device(Hardware):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result, operands = op(*args, **(kwargs or {})), tensors_in((args, kwargs))
             if operands and all(map(is_on_the_host, operands)):

@@ -48,7 +48,7 @@ def test_every_backend_is_right_or_refuses(name):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", awkward.CASES)
 def test_on_a_gpu(name):
-    for backend in ("autograd", "fast"):
+    for backend in BACKENDS:
         assert_right_or_refused(name, backend, "cuda")
 
 

@@ -145,9 +145,13 @@ def test_memory_that_holds_nothing_is_not_handed_from_phase_to_phase():
 def test_runs_agree_only_if_their_infinities_do():
     finite = torch.linspace(0, 1, 1000)
     infinite = finite.index_fill(0, torch.tensor(0), torch.inf)
-    assert replaying._is_replay_of([infinite], [infinite.clone()])
-    assert not replaying._is_replay_of([infinite], [finite])
-    assert not replaying._is_replay_of([2 * infinite], [infinite])
+
+    def agree(found, expected):
+        return replaying._is_replay_of([found], [expected], lambda: [expected.clone()])
+
+    assert agree(infinite, infinite.clone())
+    assert not agree(infinite, finite)
+    assert not agree(2 * infinite, infinite)
 
 
 @pytest.mark.slow

@@ -290,7 +290,7 @@ def rehearsals():
         yield runs
 
 
-def assert_as_plain(run, **options):
+def assert_as_plain(run, rtol=1e-10, **options):
     """Returns the compiled ones' reports, and the count of eager runs in the last step."""
     compiled, results = [], []
 
@@ -305,7 +305,7 @@ def assert_as_plain(run, **options):
             results.append(list(islice(steps, STEPS - 1)))
             with rehearsals() as eager_runs:
                 results[-1].append(next(steps))
-    torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(results[1], results[0], rtol=rtol, atol=rtol / 100)
     return [curvgan.explain(own) for own in compiled], len(eager_runs)
 
 
@@ -320,8 +320,10 @@ def test_a_trainer_gets_the_plain_results_from_compiled_code(name, generate):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_trainer_gets_the_plain_results_on_a_gpu(name):
+    # The plain run has CUDA's weight norm, which takes its root in float32.
+    rtol = 1e-5 if TRAINERS[name] is r1_in_channels_last_with_hook_style_norms else 1e-10
     with torch.device("cuda"):
-        reports, _ = assert_as_plain(TRAINERS[name])
+        reports, _ = assert_as_plain(TRAINERS[name], rtol)
     assert all(report.compiled_calls for report in reports)
 
 

@@ -11,7 +11,7 @@ import curvgan
 from curvgan import losses, optim
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.inductor import on_one_device
-from curvgan._compiler.runtime.replaying import obstacle_in
+from curvgan._compiler.runtime.replaying import Capturable, first_run, obstacle_in
 from curvgan._copies import clones, copy_all
 from tests import games, stand_ins
 from tests.oracles import error
@@ -214,6 +214,29 @@ def test_what_cannot_be_captured_says_so_once_and_runs_uncaptured(message, loss,
     with pytest.warns(curvgan.CurvganWarning, match=message):
         assert_right_products(game)
     assert_right_products(game)
+
+
+def test_a_result_that_is_all_rounding_noise_does_not_void_a_replay(gpu):
+    def noisy(x):
+        return [100 * x, torch.rand_like(x) / 1000, torch.zeros_like(x)]
+
+    def replay_after(damage):
+        gpu.after_replay = damage
+        return first_run(Capturable(noisy, 3, None), [], [torch.ones(50)], torch.device("cpu"), (0, 0))[1]
+
+    assert replay_after(id) is not None
+    with pytest.warns(curvgan.CurvganWarning, match="first replay"):
+        assert replay_after(lambda graph: graph.scramble()) is None
+
+
+@pytest.mark.cuda
+def test_the_peak_of_a_replayed_call_includes_the_memory_of_its_graphs():
+    weight = torch.randn(4096, 8, device="cuda", requires_grad=True)
+    compiled = curvgan.compile(lambda x: (x @ weight.T).tanh().sum(), generate=False)
+    x = torch.randn(2048, 8, device="cuda")
+    peaks = [curvgan.measure.peak_bytes(lambda: compiled(x).backward(), x.device) for _ in range(6)]
+    assert peaks[-1] >= 4096 * 2048 * 4
+    assert curvgan.measure.peak_bytes(x.clone, x.device) == x.nbytes
 
 
 def test_a_large_plan_is_not_captured(gpu, monkeypatch):

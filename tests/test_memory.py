@@ -24,7 +24,7 @@ def test_leases_never_overlap(seed):
         if held and choices.random() < 0.55:
             lease = choices.choice(list(held))
             assert (lease.memory == held.pop(lease)).all()
-            pool.give(lease)
+            del lease
         else:
             lease = pool.take(size := 64 * choices.randrange(20))
             assert len(lease.memory) == size
@@ -37,8 +37,6 @@ def test_a_step_that_repeats_uses_one_block_which_shrinks_with_the_steps():
 
     def storages(*sizes):
         leases = [pool.take(size) for size in sizes]
-        for lease in leases:
-            pool.give(lease)
         return {(own.data_ptr(), own.nbytes()) for own in (lease.memory.untyped_storage() for lease in leases)}
 
     assert len(storages(640, 1280)) == 2

@@ -129,7 +129,8 @@ def numbers_that_change_at_every_call(wrap):
         score = score.roll(t, 0) + torch.roll(hidden, shifts=(1, -t), dims=(0, 1))[:, :1]
         smoothed = F.binary_cross_entropy_with_logits(score, torch.full_like(score, 1 - 0.01 * t))
         return (
-            torch.add(smoothed, (t - score).square().mean() / t, alpha=random.random()) + score.exp().pow(1 / t).sum()
+            torch.add(smoothed, (t - score).square().mean() / t, alpha=random.random())
+            + score.exp().pow(1 / (t + 2)).sum()
         )
 
     return train(D, wrap(loss))
@@ -722,7 +723,7 @@ def test_code_that_reads_raw_memory_gets_values_or_a_clear_error():
 def test_a_change_that_the_capture_cannot_see_is_refused():
     D, doubled = net(), awkward.jit_trace(lambda x: x.mul_(2), batch(), check_trace=False)
     compiled = curvgan.compile(lambda x: (D(x), doubled(x)), generate=False)
-    with pytest.raises(curvgan.CurvganError, match="changed a tensor in place"):
+    with pytest.raises(curvgan.CurvganError, match="changed a tensor that a compiled function had yet to read"):
         compiled(batch())
 
 

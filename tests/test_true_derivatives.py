@@ -320,7 +320,7 @@ def test_a_class_is_tried_once_and_a_harmless_first_number_does_not_clear_it(mon
     for strength in np.linspace(0.1, 2, 20).tolist():
         with pytest.raises(curvgan.CurvganError, match="Reversal"):
             assert_product_of(torch.clone, lambda x, strength=strength: Reversal.apply(x, strength), "fast")
-    assert len(judged) == 1 + verdicts._MOST_VARIANTS
+    assert len(judged) == 1 + verdicts._MOST_VARIANTS + 1  # The last verdict serves all further positive numbers.
 
 
 def test_a_trial_leaves_no_trace():

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from curvgan import _rules
 from curvgan._compiler import obstacles
-from curvgan._compiler.timing import is_profiled, is_switched_off
+from curvgan._compiler.timing import is_switched_off
 from curvgan._errors import warn
 from curvgan._intercept import OnEachCall, Welcoming
 from curvgan._rules.penalties import NO_GRAPH
@@ -19,15 +17,11 @@ from curvgan._rules.routing import uncompiled
 from curvgan._rules.saving import is_checkpointing
 from curvgan._switches.interrupts import interruptible
 from curvgan._torch_internals.engine import in_backward
-from curvgan._torch_internals.modes import function_modes, replace_function_modes
+from curvgan._torch_internals.modes import function_modes, in_trace, replace_function_modes
 from curvgan._types import Args, Kwargs, Result
 
 if TYPE_CHECKING:
-    from curvgan._compiler.runtime.costs import Cost
     from curvgan._compiler.runtime.invocation import Compiler
-
-# This is true inside a call that runs as plain PyTorch, so that its compiled parts do so too.
-_RUNS_PLAINLY = ContextVar("runs_plainly", default=False)
 
 
 def new_compiler(**options: Any) -> Compiler:
@@ -40,13 +34,13 @@ def new_compiler(**options: Any) -> Compiler:
 
 class Compilation:
     def __init__(self, generate: bool, strict: bool) -> None:
-        self.compiler = new_compiler(generate=generate, strict=strict, is_weighed=generate and not strict)
+        self.compiler = new_compiler(generate=generate, strict=strict)
 
     def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        if torch.compiler.is_compiling() or _RUNS_PLAINLY.get():
+        if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         if is_switched_off():
-            return _run_plainly(function, args, kwargs, needs_cures=True)
+            return _run_cured(function, args, kwargs)
         modes = function_modes()
         ledger = self.compiler.ledger
         for mode in modes:
@@ -60,33 +54,14 @@ class Compilation:
         ledger.count_call()
         if modes and isinstance(modes[-1], Welcoming):
             return self._run_as_guest(modes, function, args, kwargs)
-        return self._run_where_it_gains(function, args, kwargs)
-
-    def _run_where_it_gains(self, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
-        compiler = self.compiler
-        cost = None
-        # Timing may switch between compiled and plain calls. That is ruled out where a checkpoint must repeat a call in
-        # the same way, and where results must repeat bit for bit.
-        if compiler.options.is_weighed and not (is_checkpointing() or torch.are_deterministic_algorithms_enabled()):
-            verdict = compiler.scales.verdict_for(args, kwargs)
-            was_plain = verdict.is_plain
-            cost = None if is_profiled() else verdict.next_call()
-            if verdict.is_plain:
-                if not was_plain:
-                    compiler.ledger.note(obstacles.NO_GAIN, obstacles.users_place())
-                return _run_plainly(function, args, kwargs, needs_cures=verdict.needs_cures)
-        if not compiler.can_capture():
-            if cost is not None:
-                cost.is_usual = False
-            return function(*args, **kwargs)
-        if cost is None:
-            return self._run_alone(function, args, kwargs, None)
-        return cost.weigh(self._run_alone, partial(cost.leave_out, function), args, kwargs, cost)
+        if self.compiler.can_capture():
+            return self._run_alone(function, args, kwargs)
+        return _run_cured(function, args, kwargs)
 
     @interruptible
-    def _run_alone(self, function: Callable[..., Result], args: Args, kwargs: Kwargs, cost: Cost | None) -> Result:
+    def _run_alone(self, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
         rules = _rules.added_line()
-        with uncompiled(), self.compiler.invocation(rules, cost=cost).capturing():
+        with uncompiled(), self.compiler.invocation(rules).capturing():
             result = function(*args, **kwargs)
         if rules.adds_a_constant:
             warn(NO_GRAPH)
@@ -110,15 +85,12 @@ class Compilation:
         return function(*args, **kwargs)
 
 
-def _run_plainly(function: Callable[..., Result], args: Args, kwargs: Kwargs, *, needs_cures: bool) -> Result:
-    try:
-        _RUNS_PLAINLY.set(True)
-        return _run_cured(function, args, kwargs) if needs_cures else function(*args, **kwargs)
-    finally:
-        _RUNS_PLAINLY.set(False)
-
-
 @interruptible
 def _run_cured(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
+    """Make a call eagerly, with the derivatives that compiled code would give."""
+    has_rules = any(isinstance(mode, OnEachCall) for mode in function_modes())
+    # A tracer would record the branch that a cure takes for these values, and replay it for all others.
+    if has_rules or in_trace() or torch.jit.is_tracing():
+        return function(*args, **kwargs)
     with OnEachCall(_rules.cures_alone()):
         return function(*args, **kwargs)

@@ -68,6 +68,11 @@ class History:
         wanted = sum(1 << number for number in sources)
         return _as_bits(saver for saver in self.savers if saver.sources & wanted)
 
+    @cached_property
+    def nodes_by_source(self) -> list[dict[int, int]]:
+        """For each source that has any, the ``nodes`` that lie on the way to it."""
+        return [nodes for source in self.sources if (nodes := self.nodes_towards([source]))]
+
 
 @dataclass(frozen=True)
 class Contract:
@@ -80,6 +85,7 @@ class Contract:
         histories: The history of each output and written input that has one, and of what such views are made from.
         feeding: Those values with a history whose gradient the user's code can watch with a hook.
         guarded: The inputs that need no copy, since every history forbids changing them.
+        weights: The inputs that are parameters or trainable leaves, and that the graph does not write into.
         probabilities: The results that come from a sigmoid.
         dtypes: The dtypes of the values that are differentiated.
     """
@@ -93,6 +99,7 @@ class Contract:
     histories: Mapping[int, History]
     feeding: tuple[int, ...]
     guarded: frozenset[int]
+    weights: frozenset[int]
     probabilities: tuple[int, ...]
     dtypes: frozenset[torch.dtype]
 
@@ -108,6 +115,14 @@ class Contract:
     def saved(self) -> frozenset[int]:
         return frozenset(number for history in self.histories.values() for number in history.saved)
 
+    @cached_property
+    def saved_weights(self) -> list[list[int]]:
+        """The weights that a backward pass reads again, in groups that the same outputs need."""
+        groups: dict[tuple[bool, ...], list[int]] = {}
+        for number in sorted(self.saved & self.weights):
+            groups.setdefault(tuple(number in own.saved for own in self.histories.values()), []).append(number)
+        return list(groups.values())
+
     def __str__(self) -> str:
         def listed(numbers: Iterable[int]) -> str:
             return ", ".join(f"%{number}" for number in numbers) or "none"
@@ -122,7 +137,7 @@ class Contract:
         return "\n".join(lines)
 
 
-def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
+def contract_of(graph: Graph, rehearsal: Rehearsal, weights: Collection[int]) -> Contract:
     """Read a graph's contract off its rehearsal's memory and autograd graph."""
     values = rehearsal.values
     inputs = graph.inputs
@@ -152,6 +167,7 @@ def contract_of(graph: Graph, rehearsal: Rehearsal) -> Contract:
         histories=histories,
         feeding=feeding,
         guarded=frozenset(inputs).intersection(*(history.saved for history in histories.values())),
+        weights=frozenset(weights).difference(written),
         probabilities=tuple(number for number in results if remembers_logits(values[number])),
         dtypes=frozenset(form.dtype for form in forms.values() if form.requires_grad),
     )

@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from curvgan._memory import replayed_pools
 from curvgan._switches.shared import SharedSetting
 from curvgan._torch_internals.compilers import stop_allocating_to_pool
 
@@ -53,11 +54,13 @@ class Captured:
 
     graph: torch.cuda.CUDAGraph
     outputs: Sequence[Tensor]
+    pool: Pool
     replays: ClassVar[int] = 0
 
     def replay(self) -> Sequence[Tensor]:
         self.graph.replay()
         Captured.replays += 1
+        replayed_pools.add(self.pool)
         return self.outputs
 
 
@@ -100,7 +103,7 @@ def _captured(function: Callable[[], Sequence[Tensor]], device: torch.device, po
             _end(graph, device, pool)
         raise
     _end(graph, device, pool)
-    return Captured(graph, outputs)
+    return Captured(graph, outputs, pool)
 
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Pool) -> None:

@@ -165,7 +165,7 @@ TRANSFORM = Reason(
 )
 INFERENCE_MODE = Reason("{name} runs in inference mode, or on a tensor that was made there.", "Use torch.no_grad().")
 WATCHED = Reason(
-    "A tracer, a profile, anomaly detection or a backend that needs every call is watching, so the calls run eagerly.",
+    "A tracer, a dispatch mode, anomaly detection or a backend needs to see every call, so the calls run eagerly.",
     "Call the compiled function outside that block. For a Game, use the default backend or optimizer.compile().",
 )
 LEAVES_PYTHON = Reason(
@@ -183,10 +183,6 @@ DISAGREED = Reason(
 SINGULAR_POINT = Reason(
     "In the graph that ends here, a sigmoid has saturated under a logarithm. Only eager code can correct that.",
     "Compute the loss from logits, with binary_cross_entropy_with_logits or logsigmoid.",
-)
-NO_GAIN = Reason(
-    "Calls with these shapes measured slower compiled than plain, so they run as plain PyTorch.",
-    "Compile the whole step, or use larger batches. strict=True keeps them compiled.",
 )
 MANY_DERIVATIVES = Reason(
     "Too many different derivatives are asked of the graph that ends here.",

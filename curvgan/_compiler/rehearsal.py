@@ -15,7 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from curvgan import _rules
 from curvgan._compiler.graph import Call, Function, Graph, TensorForm, alike
-from curvgan._compiler.replay import Replay, with_history_of
+from curvgan._compiler.replay import Replay
+from curvgan._rules.graph import with_history_of
 from curvgan._rules.routing import Routing
 from curvgan._rules.saving import Box
 from curvgan._state.snapshot import storage_of

@@ -185,23 +185,3 @@ def _in_place_of_draws(drawn: Sequence[Tensor]) -> Iterator[None]:
 
     with on_each_operator(handler):
         yield
-
-
-class _Graft(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, memory: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return memory[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
-
-
-def with_history_of(source: Tensor, memory: Tensor) -> Tensor:
-    """Return a tensor on ``memory`` whose gradient goes to ``source``.
-
-    It is no view, so its history is not affected by later changes to the source.
-    """
-    with torch.enable_grad():
-        return _Graft.apply(source, [memory])

@@ -78,26 +78,7 @@ class Stopwatch:
 
 
 STOPWATCH: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
-_IS_TIMED = ContextVar("is_timed", default=False)
 _ASKED_TO_COMPILE: ContextVar[list[None] | None] = ContextVar("asked_to_compile", default=None)
-
-
-@contextmanager
-def timed_from_outside() -> Iterator[None]:
-    token = _IS_TIMED.set(True)
-    try:
-        yield
-    finally:
-        _IS_TIMED.reset(token)
-
-
-def is_profiled() -> bool:
-    """Whether a profile is timing this call.
-
-    It is then not weighed, since the instruments would distort the verdict, and since a weighed call is slower than
-    later ones.
-    """
-    return _IS_TIMED.get() or STOPWATCH.get() is not None
 
 
 @contextmanager

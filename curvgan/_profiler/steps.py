@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from curvgan._compiler.entry import CompiledFunction, compiler_of
 from curvgan._compiler.modules import compile_in_place
-from curvgan._compiler.timing import Shares, switched_off, timed_from_outside
+from curvgan._compiler.timing import Shares, switched_off
 from curvgan._errors import CurvganError, first_line
 from curvgan._profiler import kernels
 from curvgan._profiler.attribution import STEP, Attribution, Clock, Span
@@ -177,7 +177,7 @@ class _Session:
             return self._call(self._step)
 
     def _timed(self, call: Callable[[], object]) -> float:
-        with self._one_call(), timed_from_outside():
+        with self._one_call():
             return timed(call, self._like.device)[1]
 
     def _warmed(self, way: _Way) -> _Way:

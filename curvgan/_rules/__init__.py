@@ -7,9 +7,7 @@ means PyTorch's own behaviour, without any rule.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from curvgan._errors import warn
 from curvgan._intercept import Handler, Welcoming, on_each_module
@@ -53,15 +51,6 @@ UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
 _CURED = _joined(CURES, normalization.RULES)
-_POWERS = torch.pow, Tensor.pow, Tensor.__pow__
-# The other rules for a saturated sigmoid change no derivative. They only pass its logits on to these three functions.
-_CURING = _CURED.keys() - saturation.RULES.keys() | {torch.log, Tensor.log, F.binary_cross_entropy}
-
-
-def needs_a_cure(function: TorchFunction, args: Args) -> bool:
-    """Whether PyTorch's own derivatives of this call may be wrong or missing."""
-    is_square = function in _POWERS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 2
-    return function in _CURING and not is_square
 
 
 def cures_alone() -> Handler:

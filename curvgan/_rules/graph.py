@@ -1,8 +1,9 @@
-"""Reads autograd graphs."""
+"""Reads autograd graphs, and attaches tensors to them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -28,3 +29,23 @@ def reached(nodes: Iterable[Node], parameters: Sequence[Tensor]) -> set[int]:
 def notes_on(node: Node) -> dict[object, Any]:
     """Return the dict in which anybody may keep notes on a node. PyTorch's type stubs take it for a method."""
     return cast(dict[object, Any], node.metadata)
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, memory: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return memory[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+def with_history_of(source: Tensor, memory: Tensor) -> Tensor:
+    """Return a tensor on ``memory`` whose gradient goes to ``source``.
+
+    It is no view, so its history is not affected by later changes to the source.
+    """
+    with torch.enable_grad():
+        return _Graft.apply(source, [memory])

@@ -20,10 +20,11 @@ from curvgan._state.snapshot import Snapshot, rewinder_of
 from curvgan._torch_internals.modules import is_module_plumbing, registries
 
 # A loss may close over a whole data set. Only so many items of a container are followed, and only so many entries of
-# a tensor, evenly spread, are kept.
+# a tensor, evenly spread, stand for its value. A tensor is restored whole or, above the last limit, not at all.
 _MOST_ITEMS = 1000
 _MOST_ENTRIES = 1 << 20
 _MOST_OBJECTS = 200_000
+_MOST_KEPT_BYTES = 64 << 20
 _ABSENT = object()
 _PLAIN = bool, int, float, complex, str, type(None), np.generic
 
@@ -111,12 +112,13 @@ class Reachable:
             found = torch.from_numpy(found)
         if type(found) not in (Tensor, nn.Parameter) or found.layout != torch.strided or found.is_meta:
             return
+        if found.nbytes <= _MOST_KEPT_BYTES:
+            self._keepers.append(partial(_keep_tensor, found))
         if found.numel() > _MOST_ENTRIES:
             if not found.is_contiguous():
                 return
             found = found.data.view(-1)[:: found.numel() // _MOST_ENTRIES + 1]
         self.values[route] = found
-        self._keepers.append(partial(_keep_tensor, found))
 
     def _inside(self, route: Route, found: object) -> Found:
         if isinstance(found, torch.Generator | OtherGenerator):
@@ -173,7 +175,7 @@ class Reachable:
             yield route.then(".__defaults__"), function.__defaults__
             yield route.then(".__kwdefaults__"), function.__kwdefaults__
             yield from self._attributes(route, function)
-            yield from self._globals(route, function.__globals__, _names_in(function.__code__), "", set())
+            yield from self._globals(route, function.__globals__, names_in(function.__code__), "", set())
 
     def _globals(self, route: Route, table: dict[str, object], names: Names, prefix: str, seen: set[int]) -> Found:
         """Yield the globals that the code names, including those that it reads as attributes of the user's other
@@ -234,7 +236,7 @@ def set_generator_state(generator: OtherGenerator, state: Any) -> None:
 
 
 @lru_cache(4096)
-def _names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> Names:
     variables = []
     attributes = []
     for own in (own for own in dis.get_instructions(code) if own.opcode in dis.hasname):
@@ -242,7 +244,7 @@ def _names_in(code: CodeType) -> Names:
             variables.append(own.argval)
         else:
             attributes.append(own.argval)
-    for inner in (_names_in(own) for own in code.co_consts if isinstance(own, CodeType)):
+    for inner in (names_in(own) for own in code.co_consts if isinstance(own, CodeType)):
         variables += inner.variables
         attributes += inner.attributes
     return Names(list(dict.fromkeys(variables)), list(dict.fromkeys(attributes)))

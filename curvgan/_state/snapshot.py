@@ -1,8 +1,8 @@
-"""Snapshots of what a forward pass changes, and fingerprints of what it must not."""
+"""Snapshots of what a forward pass changes."""
 
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, compress
 from operator import methodcaller
 from typing import Any
@@ -15,18 +15,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from curvgan._copies import clones
 from curvgan._intercept import Handler
+from curvgan._state.writes import Writes, write_targets, writes_of
 from curvgan._torch_internals.modes import without_function_modes
 from curvgan._torch_internals.modules import registries
-from curvgan._torch_internals.tensors import DATA, version
+from curvgan._torch_internals.tensors import DATA
 from curvgan._torch_internals.transforms import in_transform
-from curvgan._torch_internals.trees import tensors_in
 from curvgan._types import Args, Kwargs, TorchFunction
 
 _HOST = torch.device("cpu")
-_AUGMENTING = {
-    "__setitem__",
-    *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")),
-}
 
 
 class Snapshot:
@@ -141,25 +137,21 @@ class Snapshot:
         """Pass a call on to ``inner``, after saving the guarded tensors and the ``torch.Generator`` that it will
         change.
         """
-        if kwargs:
-            if (generator := kwargs.get("generator")) is not None:
-                self.keep_generator(generator)
-            if kwargs.get("max_norm") is not None:  # An embedding with max_norm rescales its table in place.
-                self._before_writing(args)
-            if kwargs.get("out") is not None:
-                self._before_writing(kwargs["out"])
-        if _is_in_place(func):
-            self._before_writing(args[0] if args else kwargs, replaced=func == DATA.__set__)
+        if kwargs and (generator := kwargs.get("generator")) is not None:
+            self.keep_generator(generator)
+        # Running statistics were kept together with their modules.
+        if (writes := writes_of(func)) is not Writes.STATISTICS and (targets := write_targets(writes, args, kwargs)):
+            self._before_writing(targets, replaced=func == DATA.__set__)
         return inner(func, args, kwargs)
 
-    def _before_writing(self, targets: object, *, replaced: bool = False) -> None:
+    def _before_writing(self, targets: Sequence[Tensor], *, replaced: bool) -> None:
         if in_transform():  # A transform's tensors have no storage, and it forbids writes to any other tensor.
             return
         with without_function_modes():
             while self._unsorted:
                 tensor = self._unsorted.pop()
                 self._guarded.setdefault(storage_of(tensor), []).append(tensor)
-            for target in tensors_in(targets):
+            for target in targets:
                 owners = self._guarded.get(storage_of(target), ())
                 self.keep(owner for owner in owners if owner is target or not replaced)
 
@@ -180,14 +172,6 @@ def rewinder_of(source: torch.Generator | torch.device) -> Callable[[], object]:
 
 def storage_of(tensor: Tensor) -> StorageWeakRef | None:
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
-
-
-@lru_cache(4096)
-def _is_in_place(func: TorchFunction) -> bool:
-    name = getattr(func, "__name__", "")
-    if name.endswith("__"):
-        return name in _AUGMENTING or func == DATA.__set__
-    return name.endswith("_") and name != "requires_grad_"
 
 
 def _tensors_among(tables: Iterable[dict[object, object]]) -> list[Tensor]:
@@ -213,28 +197,3 @@ def _put_back(tensor: Tensor, storage: Tensor, value: Tensor) -> None:
     if not ((storage.is_cpu or 0 in storage.stride()) and torch.equal(storage, value)):
         storage.copy_(value)
     tensor.data = storage
-
-
-class Fingerprint:
-    """Tells whether parameters have changed, also through ``.data`` or a fused optimizer, which bump no version."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
-        self._marks = self._current_marks()
-        self.checksum = self._current_checksum()
-
-    def has_the_same_versions(self) -> bool:
-        return self._marks == self._current_marks()
-
-    def has_the_same_bits(self) -> Tensor:
-        return (self.checksum == self._current_checksum()).all()
-
-    def _current_marks(self) -> list[tuple[object, ...]]:
-        return [(version(p), p.dtype, p.device, p.requires_grad) for p in self._parameters]
-
-    def _current_checksum(self) -> Tensor:
-        # Integer reductions of the bit patterns are exact, whatever the order or the thread count.
-        parts = [p.detach() for p in self._parameters if p.numel()]
-        integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[parts[0].dtype.itemsize]
-        bits = [part.view(integer) for part in parts]
-        return torch.stack([digest for b in bits for digest in (b.sum(dtype=integer), b.amax())])

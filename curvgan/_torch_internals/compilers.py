@@ -1,8 +1,6 @@
 """PyTorch's own compiler stack: Dynamo, ``make_fx``, Inductor and CUDA graphs."""
 
-import sys
 import tempfile
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +13,6 @@ from torch import Tensor
 def hidden_from_dynamo(function: Callable[..., object]) -> Callable[..., object]:
     """Do what ``torch.compiler.disable`` does, without loading Dynamo at import."""
     return torch._disable_dynamo(function)
-
-
-def in_torch_compile() -> bool:
-    """Whether this was called from inside a function that ``torch.compile`` has wrapped."""
-    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def holds_subgraphs(graph: torch.fx.Graph) -> bool:

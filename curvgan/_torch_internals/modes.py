@@ -41,6 +41,14 @@ def has_operator_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def dispatch_modes() -> list[object]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()  # type: ignore[return-value]
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def overriding_subclass(tensor: Tensor) -> bool:
     """Whether this tensor's own ``__torch_function__`` has yet to see the running call."""
     overridden = type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl

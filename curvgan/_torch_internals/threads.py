@@ -17,6 +17,7 @@ class ThreadState(NamedTuple):
     inference: bool
     transformed: bool
     saving: str | None  # The module that defines the active saved-tensor hooks.
+    is_watched: bool  # Whether a dispatch mode is active.
 
 
 def thread_state() -> ThreadState:
@@ -32,6 +33,7 @@ def thread_state() -> ThreadState:
         C.is_inference_mode_enabled(),
         C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0,
         hooks and str(getattr(hooks[1], "__module__", None)),
+        C._len_torch_dispatch_stack() > 0,
     )
 
 

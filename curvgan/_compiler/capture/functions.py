@@ -12,6 +12,7 @@ from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Function, name_of
 from curvgan._compiler.obstacles import Reason
 from curvgan._evaluation.program import family
+from curvgan._state.writes import Writes, writes_of
 from curvgan._torch_internals.modes import SET_GRAD_MODE
 from curvgan._torch_internals.operators import AtenOperator
 from curvgan._torch_internals.tensors import REQUIRES_GRAD
@@ -55,7 +56,6 @@ _BARRIERS = {
     "backward": obstacles.BACKWARD,
     "_is_all_true": obstacles.VALIDATES,
 }
-_AUGMENTING = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
 _HEAVY = {"linear", "bilinear", "matmul", "mm", "bmm", "addmm", "einsum"}
 _OWN_KINDS = BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 
@@ -65,22 +65,22 @@ class Traits(NamedTuple):
 
     Attributes:
         barrier: The reason why the function is never deferred, or ``None`` if it may be.
-        writes_first: Whether it changes its first argument.
-        writes_any: Whether it may change any of its arguments.
-        is_norm: Whether it may advance running statistics, which PyTorch's kernels do without declaring it.
+        writes: Which of its arguments it may change.
         is_heavy: Whether it is worth compiling even on tensors that nothing trains.
         exposes: Whether it hands memory to code that PyTorch does not see.
     """
 
     barrier: Reason | None
-    writes_first: bool = False
-    writes_any: bool = False
-    is_norm: bool = False
+    writes: Writes = Writes.NOTHING
     is_heavy: bool = False
     exposes: bool = False
 
+    @property
+    def is_norm(self) -> bool:
+        return self.writes is Writes.STATISTICS
 
-_FOREIGN = Traits(obstacles.FOREIGN_FUNCTION, writes_any=True)
+
+_FOREIGN = Traits(obstacles.FOREIGN_FUNCTION, Writes.ANY)
 # A custom Function counts as heavy so that it never runs ahead of the graph, since only a rehearsal shows what it
 # writes.
 _CUSTOM = Traits(None, is_heavy=True)
@@ -114,28 +114,10 @@ def _traits_by_name(function: Function) -> Traits:
     if name in _EXPOSING:
         return Traits(obstacles.READS_VALUES, exposes=True)
     if access == "__set__":
-        return Traits(obstacles.NEEDS_AUTOGRAD, writes_first=name == "data")
+        return Traits(obstacles.NEEDS_AUTOGRAD, writes_of(function))
     if access == "__get__":
         return Traits(None if name in _VIEW_PROPERTIES else obstacles.NEEDS_AUTOGRAD)
-    is_in_place = name in _AUGMENTING or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    return Traits(
-        _BARRIERS.get(name),
-        writes_first=is_in_place,
-        writes_any=name.startswith(("_fused_", "fused_", "_amp_", "rrelu_with_noise")),
-        is_norm="batch_norm" in name or "instance_norm" in name,
-        is_heavy=name in _HEAVY or name.startswith("conv"),
-    )
-
-
-def write_targets(traits: Traits, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    """Return the operands that a call may change in place."""
-    if traits.writes_any or (kwargs and kwargs.get("max_norm") is not None):
-        return tensors_in((args, kwargs))
-    if traits.is_norm:
-        return [tensor for tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad]
-    if traits.writes_first or (kwargs and kwargs.get("inplace")):
-        return [args[0]] if args and isinstance(args[0], Tensor) else tensors_in(args[0] if args else kwargs)
-    return tensors_in(kwargs["out"]) if "out" in kwargs else []
+    return Traits(_BARRIERS.get(name), writes_of(function), is_heavy=name in _HEAVY or name.startswith("conv"))
 
 
 def is_shaped_by_values(operator: AtenOperator, args: Args, kwargs: Kwargs) -> bool:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from curvgan._compiler import cuda_graphs, obstacles
 from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.checkpoints import Checkpoints
-from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of, write_targets
+from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
 from curvgan._compiler.capture.substitutes import (
@@ -34,9 +34,11 @@ from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.custom_functions import CustomFunction, are_current, as_recorded
 from curvgan._compiler.graph import Function, alike, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
+from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
 from curvgan._rules.functions.applying import apply_with_verdict
 from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
+from curvgan._state.writes import write_targets
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.custom_functions import apply_custom_function, only_saves_checkpoint_inputs
 from curvgan._torch_internals.hooks import saved_tensor_hooks
@@ -124,6 +126,7 @@ class Capture(TorchFunctionMode):
             pending = self._pending
             self._pending = Pending(self._tree.root, self._end_for_unseen_use)
             blanks = pending.alive()
+            pending.renewed = self._volatile.renewed
             pending.is_checkpointed = self._checkpoints.region is not None
             try:
                 pending.draws.settle()
@@ -138,7 +141,12 @@ class Capture(TorchFunctionMode):
         with self._lock:
             if self._pending.path:
                 directly = directly or not are_current(self._pending.functions)
-                with OutsideModes(), as_recorded(self._pending.functions), self.ending() as (pending, blanks):
+                with (
+                    OutsideModes(),
+                    unseen_by_the_user(),
+                    as_recorded(self._pending.functions),
+                    self.ending() as (pending, blanks),
+                ):
                     self._host.finish(pending, blanks, directly=directly)
                 if self._host.has_obstacles:
                     self._produced.update((id(output), output) for output in blanks.values())
@@ -218,7 +226,7 @@ class Capture(TorchFunctionMode):
     def _unwatched(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if type(func) is CustomFunction:
             return NotImplemented
-        if targets := write_targets(traits_of(func), args, kwargs):
+        if targets := write_targets(traits_of(func).writes, args, kwargs):
             self._host.before_write(targets)
         if self._checkpoints.region is None:
             return self._host.eager(func, args, kwargs)
@@ -239,6 +247,9 @@ class Capture(TorchFunctionMode):
 
     def _handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         state = thread_state()
+        if state.is_watched and is_user_watching_operators():
+            self._break(obstacles.WATCHED)
+            return self._unwatched(func, args, kwargs)
         if state.saving or self._checkpoints.region is not None:
             self._follow_checkpoints()
             if self._checkpoints.region is not None and not self._checkpoints.are_compiled:
@@ -264,7 +275,7 @@ class Capture(TorchFunctionMode):
         if func in SIZE_TAKING and (usual := with_usual_sizes(func, args, pending.is_unwritten)) is not None:
             return self._handle(func, usual, kwargs)
         traits = traits_of(func)
-        if any(map(pending.holds, self._volatile.found_in(func, args, kwargs))):
+        if any(map(pending.holds, self._volatile.found_in(func, args, kwargs, pending))):
             self._break(obstacles.CHANGED_UNSEEN.about("An earlier call"), directly=True)
             return self._handle(func, args, kwargs)
         if func in SWITCHES and operands.real:
@@ -298,7 +309,7 @@ class Capture(TorchFunctionMode):
             return True
         if func in (Tensor.detach, torch.detach):
             return not self._pending.holds(operands.real[0]) or operands.trains
-        targets = write_targets(traits, args, kwargs)
+        targets = write_targets(traits.writes, args, kwargs)
         if any(target.requires_grad and target.is_leaf for target in targets):
             return not torch.is_grad_enabled()
         if func is Tensor.add_ and cuda_graphs.has_graphs(args[0].device) and is_batch_norms_counter(args[0]):
@@ -358,7 +369,7 @@ class Capture(TorchFunctionMode):
         """
         pending = self._pending
         traits = traits_of(func)
-        targets = write_targets(traits, args, kwargs)
+        targets = write_targets(traits.writes, args, kwargs)
         touched = operands.real if traits.exposes else targets
         overwrites = not operands.waits and any(address_of(tensor) in pending.users for tensor in touched)
         # A backward pass runs hooks and adds to .grad, either of which may change an input.
@@ -391,7 +402,7 @@ class Capture(TorchFunctionMode):
 
         Memory that PyTorch cannot resize may be a NumPy array's, which Python could change before the graph runs.
         """
-        if any(target is shared for target in write_targets(traits_of(func), args, kwargs)):
+        if any(target is shared for target in write_targets(traits_of(func).writes, args, kwargs)):
             return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
         copy = alike(shared)
         return self._handle(func, *map_arguments(lambda value: copy if value is shared else value, (args, kwargs)))
@@ -420,7 +431,8 @@ class Capture(TorchFunctionMode):
         if (lifted := self._lifted(func, args, kwargs)) is not None:
             # The variants are dropped, since each line that varies would otherwise double the number of graphs.
             for variant in variants:
-                parent.children.pop(variant.key, None)
+                if not numbers.LIFTS[func].keeps_its_number(variant.call.args, variant.call.kwargs):
+                    parent.children.pop(variant.key, None)
             return self._handle(*lifted)
         if len(variants) >= MOST_VARIANTS:
             return self._eagerly(func, args, kwargs, operands, obstacles.CHANGING_NUMBER)

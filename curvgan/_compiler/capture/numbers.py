@@ -1,5 +1,6 @@
 """Turns a Python number that keeps changing, such as an annealed weight, into an input of the graph."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ class LiftedCall(NamedTuple):
 class Lift(NamedTuple):
     """How to *lift* a call, which is to replace its Python numbers by tensors.
 
-    ``function`` makes the same call with a tensor for each number, or only for the one named ``keyword``.
+    ``function`` makes the same call with a tensor for each number, or only for the one named ``keyword``. It has
+    the same values and the same derivatives of every order.
     """
 
     function: Function
@@ -35,10 +37,25 @@ class Lift(NamedTuple):
         values: list[Any] = [kwargs.get(self.keyword)] if self.keyword else [*args, *kwargs.values()]
         return tuple(value for value in values if type(value) in NUMBER_TYPES)
 
+    def keeps_its_number(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether this is a power whose exponent is whole or one half.
+
+        The derivatives of those are finite at zero, which they would not be with a tensor for the exponent.
+        """
+        if self.function not in _POWERS:
+            return False
+        exponent: Any = args[1] if len(args) > 1 else kwargs.get("exponent")
+        return type(exponent) in NUMBER_TYPES and (exponent % 1 == 0 or exponent == 0.5)
+
     def lifted(self, args: Args, kwargs: Kwargs) -> LiftedCall | None:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        dtype = self._dtype_beside(tensors, self.numbers_in(args, kwargs))
-        if dtype is None or "out" in kwargs or "dtype" in kwargs:
+        numbers = self.numbers_in(args, kwargs)
+        dtype = self._dtype_beside(tensors, numbers)
+        if dtype is None or "out" in kwargs or "dtype" in kwargs or self.keeps_its_number(args, kwargs):
+            return None
+        # PyTorch decides for each function whether a number beyond its range is an error.
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        if any(limits.max < abs(number) < math.inf for number in numbers):
             return None
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
 
@@ -78,6 +95,9 @@ class RollLift:
     def numbers_in(self, args: Args, kwargs: Kwargs) -> tuple[float, ...]:
         shifts = self._named(args, kwargs).get("shifts", ())
         return tuple(shifts) if isinstance(shifts, tuple | list) else (shifts,)
+
+    def keeps_its_number(self, args: Args, kwargs: Kwargs) -> bool:
+        return False
 
     def lifted(self, args: Args, kwargs: Kwargs) -> LiftedCall | None:
         named = self._named(args, kwargs)
@@ -124,12 +144,13 @@ def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Tensor) 
 
 
 def _leaky_relu(input: Tensor, negative_slope: Tensor, inplace: bool = False) -> Tensor:
-    result = input * torch.where(input > 0, 1, negative_slope).to(input.dtype)
+    with torch.autocast(input.device.type, enabled=False):  # Autocast rounds a PReLU, but not a leaky ReLU.
+        result = F.prelu(input.clone() if inplace else input, negative_slope.view(1))
     return input.copy_(result) if inplace else result
 
 
-def _full_like(input: Tensor, fill_value: Tensor, **options: Any) -> Tensor:
-    return torch.empty_like(input, **options).copy_(fill_value)
+def _full_like(input: Tensor, fill_value: Tensor, *, requires_grad: bool = False, **options: Any) -> Tensor:
+    return torch.empty_like(input, **options).copy_(fill_value).requires_grad_(requires_grad)
 
 
 def _batch_norm(
@@ -155,6 +176,7 @@ _EITHER = """
     clamp clamp_ clip clamp_min clamp_max where masked_fill masked_fill_ fill_ lt le gt ge eq ne __eq__
 """
 _OWNERS = torch, Tensor
+_POWERS = {torch.pow, Tensor.pow, Tensor.pow_, Tensor.__pow__}
 _PROMOTING = {torch.mul, Tensor.mul, Tensor.mul_, torch.div, Tensor.div, Tensor.div_, _add, _add_, _sub, _sub_}
 LIFTS: dict[Function, Lift | RollLift] = {
     **{f: Lift(f) for name in _EITHER.split() for owner in _OWNERS if (f := getattr(owner, name, None))},

@@ -1,7 +1,7 @@
 """The graph that is being collected: its calls so far, its inputs, and the placeholders that wait for it."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.timing import STOPWATCH
 from curvgan._errors import CurvganError
 from curvgan._rules.graph import nodes_behind
+from curvgan._state.checksum import Checksum
 from curvgan._torch_internals.hooks import has_any_hook, hooks_of
 from curvgan._torch_internals.modes import without_subclass_overrides
 from curvgan._torch_internals.tensors import dispatch_keys, version
@@ -85,6 +86,7 @@ class Pending:
         users: For each storage's address, the inputs that lie in it.
         promoted: The ids of the inputs that will require a gradient once the graph has written into them.
         orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
+        renewed: The ids of the weights that the call has changed through ``.data`` before using them.
         functions: The custom Functions among the calls.
         draws: The graph's random numbers, which must be settled before the inputs are read.
         layers: While a profile is taken, the layer that made each call.
@@ -99,6 +101,7 @@ class Pending:
         self.users: dict[int, list[int]] = {}
         self.promoted: set[int] = set()
         self.orphans: set[int] = set()
+        self.renewed: Set[int] = frozenset()
         self.functions: set[CustomFunction] = set()
         self.draws = Draws()
         self.is_checkpointed = False
@@ -110,6 +113,10 @@ class Pending:
         self._written_inputs: set[int] = set()
         self._written: set[int] = set()  # These are the addresses of the written inputs' storages.
         self._versions: dict[int, int] = {}
+        self._starts: dict[int, int] = {}  # These are the addresses of the inputs' first entries.
+        self._was_swapped = False
+        # These are for the trainable inputs whose memory may be a NumPy array's. Other such inputs are copied.
+        self._checksums: list[Checksum] = []
         self._count = 0
 
     @property
@@ -119,6 +126,14 @@ class Pending:
     def alive(self) -> dict[int, Tensor]:
         """Return the placeholders that Python still holds."""
         return {number: blank for number, ref in self._placeholders.items() if (blank := ref()) is not None}
+
+    def weights(self) -> list[int]:
+        """Return the inputs that an optimizer may update. A frozen parameter is one, since it may be another's."""
+        return [
+            number
+            for number, tensor in self.inputs.items()
+            if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf)
+        ]
 
     def drop_orphans(self, candidates: Collection[int]) -> None:
         """Find the leaves, among those with these ids, that nothing else holds.
@@ -139,11 +154,16 @@ class Pending:
 
         A write that the capture sees ends the graph first, so this catches the rest.
         """
-        if any(version(self.inputs[number]) != seen for number, seen in self._versions.items()):
+        is_intact = all(
+            version(self.inputs[number]) == seen and self.inputs[number].data_ptr() == self._starts[number]
+            for number, seen in self._versions.items()
+        )
+        if self._was_swapped or not is_intact or not all(checksum.holds() for checksum in self._checksums):
             raise CurvganError(
-                "TorchScript, an extension or another thread changed a tensor in place that a compiled function had "
-                "yet to read. Make that change before or after the compiled call, or in a torch.autograd.Function."
+                "NumPy, swap_tensors, TorchScript, an extension or another thread changed a tensor that a compiled "
+                "function had yet to read. Make that change before or after the compiled call, or use a copy."
             )
+        self._checksums = []
 
     def is_waiting(self, tensor: Tensor) -> bool:
         return type(tensor) is Placeholder and tensor.__dict__[LINK].end_graph is self.end_graph
@@ -182,8 +202,9 @@ class Pending:
                 number = self._numbers.get(id(value))
                 if number is None:
                     number = self._read_fresh(value, operands)
-                elif number in self._written_inputs:
-                    operands.waits = True
+                else:
+                    operands.waits |= number in self._written_inputs
+                    self._was_swapped |= value.data_ptr() != self._starts[number]
                 tokens.append(number)
                 operands.real.append(value)
             elif kind in NUMBER_TYPES:
@@ -287,6 +308,9 @@ class Pending:
                 self._numbers[id(tensor)] = number
                 self.users.setdefault(address, []).append(number)
                 self._versions[number] = version(tensor)
+                self._starts[number] = tensor.data_ptr()
+                if tensor.requires_grad and not tensor.untyped_storage().resizable():
+                    self._checksums.append(Checksum([tensor]))
             for draw in call.draws:
                 self.inputs[draw.number] = self.draws.take(call, draw)
         for number in call.written:

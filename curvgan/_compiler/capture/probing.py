@@ -11,10 +11,10 @@ from curvgan._compiler.capture.functions import FACTS, is_shaped_by_values, trai
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import alike, map_arguments
 from curvgan._compiler.obstacles import NotDeferrableError
-from curvgan._compiler.replay import is_draw, with_history_of
+from curvgan._compiler.replay import is_draw
 from curvgan._intercept import OnEachCall, on_each_operator
 from curvgan._rules.functions.applying import verdict_for_call
-from curvgan._rules.graph import nodes_behind
+from curvgan._rules.graph import nodes_behind, with_history_of
 from curvgan._rules.penalties import custom_nodes
 from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.engine import next_node_number, node_number, node_output_forms

@@ -9,30 +9,39 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from curvgan._compiler.capture.functions import traits_of, write_targets
-from curvgan._compiler.capture.pending import address_of
+from curvgan._compiler.capture.functions import traits_of
+from curvgan._compiler.capture.pending import Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder
+from curvgan._state.writes import write_targets
 from curvgan._torch_internals.tensors import DATA
 from curvgan._types import Args, Kwargs, TorchFunction
 
 
 class Volatile:
-    """Watches one call of a compiled function. ``known`` holds such tensors by id, from call to call."""
+    """Watches one call of a compiled function. ``known`` holds such tensors by id, from call to call.
+
+    Attributes:
+        renewed: The ids of the trainable weights that this call has changed in that way before a graph used them, as a
+            layer does that masks or normalises its own weight. Those stay compiled.
+    """
 
     def __init__(self, known: WeakValueDictionary[int, Tensor]) -> None:
         self._known = known
         self.exist = bool(known)
+        self.renewed: set[int] = set()
         # These are the tensors whose .data has been taken, by the address of their memory.
         self._owners: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return self.exist and id(tensor) in self._known
 
-    def found_in(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
+    def found_in(self, func: TorchFunction, args: Args, kwargs: Kwargs, pending: Pending) -> Sequence[Tensor]:
         """Return the tensors that this PyTorch call is the first to change through ``.data``."""
         if func == DATA.__get__ and type(args[0]) is not Placeholder:
             self._owners[address_of(args[0])] = args[0]
-        found = [t for t in self._changed_by(func, args, kwargs) if not t.requires_grad and t not in self]
+        changed = self._changed_by(func, args, kwargs)
+        self.renewed.update(id(t) for t in changed if t.requires_grad and not pending.holds(t))
+        found = [t for t in changed if not t.requires_grad and t not in self]
         if found:
             self._known.update((id(tensor), tensor) for tensor in found)
             self.exist = True
@@ -43,7 +52,7 @@ class Volatile:
             # Setting .data is no change if the tensor had no memory, as in a lazy module's first call, or keeps the
             # same memory, as in a move to the device where it already is.
             return [args[0]] if _address_if_real(args[0]) not in (0, _address_if_real(args[1])) else []
-        targets = write_targets(traits_of(func), args, kwargs) if self._owners else []
+        targets = write_targets(traits_of(func).writes, args, kwargs) if self._owners else []
         pairs = [(target, self._owners.get(_address_if_real(target))) for target in targets]
         return [owner for target, owner in pairs if owner is not None and owner is not target]
 

@@ -1,6 +1,7 @@
-"""Drops the terms that are zero.
+"""Drops the terms of a derivative that are zero.
 
 Where a second derivative vanishes, as that of pooling does, PyTorch sends a tensor of zeros down the whole network.
+The user's own zeros stay, since their product with NaN is NaN and their negation has a sign.
 """
 
 from operator import getitem
@@ -11,7 +12,8 @@ from torch import Tensor, fx
 from torch.fx.node import Argument
 
 from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.sources import copy_source
+from curvgan._compiler.sources import copy_source, source_of
+from curvgan._compiler.timing import Stage
 from curvgan._evaluation.program import family
 
 aten = torch.ops.aten
@@ -34,10 +36,11 @@ def drop_zeros(trace: Trace) -> Trace:
     for node in list(graph.nodes):
         if not isinstance(value := node.meta.get("val"), Tensor):
             continue
-        if (term := _only_term(node)) is not None:
+        is_derivative = not _is_users(node)
+        if is_derivative and (term := _only_term(node)) is not None:
             node.replace_all_uses_with(term)
         # The result of new_zeros only seems to depend on its operand.
-        elif _vanishes(node) or _name(node) == "new_zeros":
+        elif (is_derivative and _vanishes(node)) or _name(node) == "new_zeros":
             with graph.inserting_before(node):
                 options: dict[str, Argument] = {"dtype": value.dtype, "device": value.device}
                 zeros = graph.call_function(aten.zeros.default, (list(value.shape),), options)
@@ -50,7 +53,13 @@ def drop_zeros(trace: Trace) -> Trace:
 
 
 def is_zeros(node: object) -> bool:
-    return _name(node) in _ZEROS
+    """Whether this node is a derivative that is known to be zero."""
+    return isinstance(node, fx.Node) and _name(node) in _ZEROS and not _is_users(node)
+
+
+def _is_users(node: fx.Node) -> bool:
+    source = source_of(node)
+    return source.call is not None and source.stage is Stage.FORWARD
 
 
 def _name(node: object) -> str:

@@ -20,6 +20,8 @@ from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.nodes import Part, Source, Wiring
 from curvgan._compiler.runtime.pullbacks import Pullback, Question
 from curvgan._compiler.runtime.steps import Step, with_all_before
+from curvgan._errors import CurvganError
+from curvgan._state.checksum import Checksum, Likeness
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.engine import (
     after_backward_pass,
@@ -33,10 +35,14 @@ from curvgan._torch_internals.transforms import is_batched
 
 MOST_EXTENSIONS = 20  # At most this many extensions are differentiated in one sweep.
 _MOST_SHARED = 1 << 18  # An extension is shared only if its seeds and results have at most this many entries.
-_NODES = 60e-6  # The engine takes about this many seconds to call a port and a sink.
 _FREED = (
     "Trying to backward through the graph a second time. The first pass freed what the compiled function had saved. "
     "Specify retain_graph=True in that pass."
+)
+_STALE = (
+    "Weights have changed between a compiled forward pass and its backward pass, as a fused optimizer or a write "
+    "through .data changes them. The gradient would mix old and new weights. Take the backward pass before that "
+    "change, or run the forward pass again after it."
 )
 
 
@@ -53,6 +59,13 @@ class Watch(NamedTuple):
         """
         tensor = self.tensor()
         return bool(self.hooks) or (tensor is not None and (tensor.retains_grad or not reaches_every_leaf()))
+
+
+class _Weights(NamedTuple):
+    """Inputs that the same outputs need for their gradients, with the checksum that they had in the forward pass."""
+
+    numbers: Sequence[int]
+    checksum: Checksum | Likeness
 
 
 @dataclass
@@ -74,8 +87,9 @@ class _Seed:
 
 @dataclass
 class _Sweep:
-    """The state of one backward pass."""
+    """The state of one backward pass. ``checked`` has the weights that it has found to be unchanged."""
 
+    checked: set[Checksum | Likeness] = field(default_factory=set)
     is_complete: bool = field(default_factory=reaches_every_leaf)
     seeds: dict[int, _Seed] = field(default_factory=dict)
     stand_ins: dict[int, Tensor] = field(default_factory=dict)
@@ -86,20 +100,28 @@ class _Sweep:
 class Backward:
     """The state that the ports and sinks of one execution share. It does not refer back to them, to avoid a cycle.
 
-    ``orphans`` are the sources whose gradient nobody can read.
+    ``orphans`` are the sources whose gradient nobody can read. ``renewed`` has the ids of the weights that the
+    forward pass changes itself. Another call before the backward pass may round those anew.
     """
 
-    def __init__(self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int]) -> None:
+    def __init__(
+        self, execution: Execution, inputs: Mapping[int, Tensor], orphans: Set[int], renewed: Set[int]
+    ) -> None:
         self.execution: Execution | None = execution
         self._compiled = execution.compiled
         self._orphans = orphans
-        self._cost = execution.cost
         contract = execution.compiled.contract
         self.base = Part(BASE, contract.histories, {})
         self.base.sources |= {n: Source(inputs[n]) for n in contract.sources if n in contract.inputs}
+        self._weights: list[_Weights] = []
+        for numbers in contract.saved_weights:
+            for kind, is_renewed in ((Checksum, False), (Likeness, True)):
+                if own := [inputs[n] for n in numbers if (id(inputs[n]) in renewed) == is_renewed]:
+                    self._weights.append(_Weights(numbers, kind(own)))
         self._extensions: weakref.WeakValueDictionary[Question, Part] = weakref.WeakValueDictionary()
         self._watches: dict[int, Watch] = {}
-        self._sweeps: dict[int, _Sweep] = {}
+        # Only the engine's callback holds a sweep. So it ends with its pass, also if that is interrupted.
+        self._sweeps = weakref.WeakValueDictionary[int, _Sweep]()
 
     def watch(self, number: int, tensor: Tensor) -> None:
         self._watches[number] = Watch(weakref.ref(tensor), future_hooks_of(tensor))
@@ -113,6 +135,7 @@ class Backward:
         if self.execution is None:
             raise RuntimeError(_FREED)
         self.execution.require_unchanged(history.saved)
+        self._require_the_same_weights(history.saved, sweep)
         if torch.is_grad_enabled():
             sweep.stand_ins |= zip((number, *history.feeders), stand_ins(), strict=True)
         vector = gradient if gradient.layout == torch.strided else gradient.to_dense()
@@ -127,6 +150,13 @@ class Backward:
         at_stops = dict(zip(stops, self._pull({number: seed}, [*part.before, part], stops, sweep), strict=True))
         return [at_stops.get(feeder) for feeder in history.feeders]
 
+    def _require_the_same_weights(self, saved: Sequence[int], sweep: _Sweep) -> None:
+        for numbers, checksum in self._weights:
+            if checksum not in sweep.checked and any(number in saved for number in numbers):
+                if not checksum.holds():
+                    raise CurvganError(_STALE)
+                sweep.checked.add(checksum)
+
     def hand_out(self, part: Part, numbers: Sequence[int]) -> list[Tensor | None]:
         """Return the gradients of these sources of the part, which a sink asks for.
 
@@ -139,10 +169,7 @@ class Backward:
             seed.owed.remove(part)
             if not seed.owed:
                 del sweep.seeds[head]
-        if due and self._cost is not None:
-            self._cost.ours += _NODES
-            self._cost.add(self._pull, due, [part], (), sweep)
-        elif due:
+        if due:
             self._pull(due, [part], (), sweep)
         return [sweep.gradients.pop(number, None) for number in numbers]
 
@@ -240,7 +267,7 @@ class Backward:
         """
         fork = copy.copy(self)
         extensions = {question: part for question, part in self._extensions.items() if part in kept}
-        vars(fork).update(_extensions=weakref.WeakValueDictionary(extensions), _sweeps={})
+        vars(fork).update(_extensions=weakref.WeakValueDictionary(extensions), _sweeps=type(self._sweeps)())
         return fork
 
     def _pullback(
@@ -262,19 +289,22 @@ class Backward:
         return pullback
 
     def _sweep(self) -> _Sweep:
-        if (number := backward_pass_number()) not in self._sweeps:
-            self._sweeps[number] = _Sweep()
-            after_backward_pass(partial(self._end_sweep, number))
-        return self._sweeps[number]
+        sweep = self._sweeps.get(number := backward_pass_number())
+        if sweep is None:
+            sweep = self._sweeps.setdefault(number, _Sweep())
+            after_backward_pass(partial(self._end_sweep, sweep))
+        return sweep
 
-    def _end_sweep(self, number: int) -> None:
+    def _end_sweep(self, sweep: _Sweep) -> None:
         """Let go of the memory that a plain backward pass would have freed."""
-        sweep = self._sweeps.pop(number)
         for part, nodes in sweep.freed.items():
             part.freed |= nodes
         if self.execution is not None and sweep.freed and _is_spent(self.base):
-            is_over = sweep.is_complete and all(map(_is_spent, self._extensions.values()))
+            parts = self.base, *self._extensions.values()
+            is_over = all(map(_is_spent, parts)) and (sweep.is_complete or all(map(_is_exhausted, parts)))
             self.execution = None if is_over else self.execution.without_code()
+            if is_over:
+                self._weights = []
 
 
 def _parts_behind(seeds: Mapping[int, _Seed]) -> list[Part]:
@@ -297,3 +327,12 @@ def _has_seeds(part: Part, seeds: Sequence[Tensor]) -> bool:
 def _is_spent(part: Part) -> bool:
     """Whether so much has been freed that no complete backward pass can start from any of the part's results."""
     return all(history.nodes.get(part.name, 0) & part.freed for history in part.histories.values())
+
+
+def _is_exhausted(part: Part) -> bool:
+    """Whether no backward pass is left either that asks for only some of the sources."""
+    return all(
+        any(nodes & owner.freed for owner in (*part.before, part) if (nodes := on_the_way.get(owner.name)))
+        for history in part.histories.values()
+        for on_the_way in history.nodes_by_source
+    )

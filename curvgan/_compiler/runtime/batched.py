@@ -6,9 +6,10 @@ from torch import Tensor
 
 from curvgan import _rules
 from curvgan._compiler.graph import Call, alike
-from curvgan._compiler.replay import Replay, pull_back, with_history_of
+from curvgan._compiler.replay import Replay, pull_back
 from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.nodes import Part
+from curvgan._rules.graph import with_history_of
 from curvgan._rules.routing import Routing
 
 

@@ -13,6 +13,7 @@ from curvgan import _cache
 from curvgan._compiler.graph import name_of
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
+from curvgan._kernels.native import shortcomings
 from curvgan._kernels.races import noting_expiries
 from curvgan._switches.precision import kernel_choices
 from curvgan._torch_internals.operators import AtenOperator
@@ -22,8 +23,7 @@ from curvgan._types import TorchFunction
 def plan_for(job: Job, target: Target) -> Plan:
     if not target.generate or shows_stages():
         return build_plan(job, target)
-    key = _key(job, target)
-    if stored := _cache.read("plan", key):
+    if stored := _cache.read("plan", _key(job, target)):
         # Unpickling is safe, since only this user can write to the cache. It fails if PyTorch has dropped a part from
         # its own cache, and the plan is then built again.
         with COMPILING, suppress(Exception):
@@ -35,7 +35,7 @@ def plan_for(job: Job, target: Target) -> Plan:
         plan = build_plan(job, target)
     with COMPILING, suppress(pickle.PicklingError):
         _Pickler(file := io.BytesIO()).dump((min(expiries, default=math.inf), plan))
-        _cache.write("plan", key, file.getvalue())
+        _cache.write("plan", _key(job, target), file.getvalue())
     return plan
 
 
@@ -52,7 +52,7 @@ def _key(job: Job, target: Target) -> object:
         [(own.request.key, own.request.after, [(v.shape, v.dtype) for v in own.vectors]) for own in job.examples],
         (job.is_cautious, job.product_dtype, target, kernel_choices()),
         (torch.get_default_dtype(), torch.get_num_threads()),
-        torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        torch.cuda.get_device_name(device) if device.type == "cuda" else shortcomings(),
     )
 
 

@@ -13,10 +13,10 @@ from curvgan._compiler import obstacles
 from curvgan._compiler.contract import Contract
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Graph, Request
+from curvgan._compiler.lessons import note_lesson
 from curvgan._compiler.obstacles import Place, Reason
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.cache import plan_for
-from curvgan._compiler.runtime.costs import plain_seconds
 from curvgan._compiler.runtime.plan import Plan, Target
 from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
@@ -38,14 +38,12 @@ class Options(NamedTuple):
         generate: Whether plans are machine code, or traces that run operator by operator.
         on_demand: For points that may take any products. Each product is compiled when it is first asked for, together
             with those that its point has taken. Otherwise a plan holds every request that has ever been made.
-        is_weighed: Whether calls are timed, and run as plain PyTorch where that is faster.
     """
 
     generate: bool = True
     strict: bool = False
     on_demand: bool = False
     product_dtype: torch.dtype | None = None
-    is_weighed: bool = False
 
 
 @dataclass(eq=False)
@@ -66,7 +64,6 @@ class CompiledGraph:
         repeats: Whether one call's requests have come twice, or out of their first order.
         is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
         last_asked: The keys of the requests of the last execution that made any.
-        plain_seconds: What plain PyTorch takes for the forward pass and for each request, where that was measured.
         first_backward: The ``Backward`` of its first execution, until a backward pass has taken a last derivative.
         blank_vector: A dummy for a request that needs no vector, but has to be a phase of its own.
     """
@@ -90,10 +87,8 @@ class CompiledGraph:
         # compilations.
         weights = [form for form in contract.inputs.values() if form.requires_grad]
         self._account = hash((*(call.function for call in graph.calls), *weights)) if options.on_demand else None
-        self.plain_seconds: Mapping[Hashable, float] = {}
         self.first_backward: weakref.ref[object] | None = None
         self._kept: list[_Kept] = []  # The plan that was used last comes first.
-        self.plans_made = 0
         self._visits = 0
         self._last_visit = -1
         self._postponements = 0
@@ -110,6 +105,8 @@ class CompiledGraph:
         if self.failure is not None:
             self.ledger.note(self.failure, self.place)
             return False
+        if not self._kept:
+            note_lesson()
         if self._visits > 1 and not self.is_worth_compiling():
             self.ledger.note(obstacles.RARE_SHAPES, self.place)
             return False
@@ -128,12 +125,14 @@ class CompiledGraph:
             if len(self.requests) >= MOST_REQUESTS:
                 self.ledger.note(obstacles.MANY_DERIVATIVES, self.place)
                 return False
+            note_lesson()
             self.requests[request.key] = NotedRequest(request, [VectorKind.of(vector) for vector in vectors])
         return True
 
     def plan(self, inputs: Mapping[int, Tensor], keys: Collection[Hashable]) -> Plan | None:
         """Return a verified plan that answers these requests, or ``None`` if this call has to run eagerly."""
-        settings = kernel_choices(), self.repeats, self._is_cautious
+        # Code for several threads would wait for ever in a forked process, which has only one.
+        settings = kernel_choices(), torch.get_num_threads(), self.repeats, self._is_cautious
         for kept in self._kept:
             if kept.settings == settings and all(map(kept.plan.signature.answers.__contains__, keys)):
                 if kept is not self._kept[0]:
@@ -175,9 +174,6 @@ class CompiledGraph:
             return self._give_up(obstacles.NOT_TRACEABLE)
         if not self._kept:
             self.ledger.rations.spend(self._account, self.ledger.calls)
-        if self.options.is_weighed and self.device.type == "cpu":
-            self.plain_seconds = plain_seconds(self.graph, inputs, trial.examples)
-        self.plans_made += 1
         answers = plan.signature.answers.keys()
         others = [k for k in self._kept if k.settings != settings or not k.plan.signature.answers.keys() <= answers]
         self._kept = [_Kept(plan, settings), *others][:_MOST_PLANS]

@@ -1,7 +1,6 @@
 """One run of a graph. Its derivatives all refer to the same inputs, whatever has become of the user's tensors since."""
 
 import copy
-import math
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,10 +12,10 @@ from curvgan._compiler.custom_functions import are_current, as_recorded
 from curvgan._compiler.graph import Request, all_alike
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph
-from curvgan._compiler.runtime.costs import FORWARD, Cost
 from curvgan._compiler.runtime.plan import Plan, PlanCall
 from curvgan._compiler.runtime.steps import Step, StepsInEffect
 from curvgan._compiler.timing import STOPWATCH
+from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
 from curvgan._switches.blocks import OutsideModes, PlainState
 from curvgan._torch_internals.tensors import version
 from curvgan._torch_internals.transforms import in_transform, is_batched
@@ -35,7 +34,6 @@ class Execution:
 
     Attributes:
         results: The values that the contract lists as results, once it has run.
-        cost: The times of the call that made it, if that call is being timed.
         is_forgetful: Whether it is to hold only its inputs between backward passes, as a checkpoint does.
     """
 
@@ -43,13 +41,11 @@ class Execution:
         self,
         compiled: CompiledGraph,
         inputs: Mapping[int, Tensor],
-        cost: Cost | None = None,
         layers: Sequence[Hashable] = (),
     ) -> None:
         self._layers = layers
         self.compiled = compiled
         contract = compiled.contract
-        self.cost = cost
         self._aliases = {number: inputs[number].detach() for number in contract.inputs}
         self._inputs = dict(self._aliases)  # Each input that may change is later replaced by a copy here.
         self._versions: dict[int, int] = {}
@@ -79,9 +75,7 @@ class Execution:
         compiled = self.compiled
         keys = (self._asked or compiled.last_asked) if compiled.options.on_demand else compiled.requests
         with PlainState(compiled.device):
-            plans_made = compiled.plans_made
             plan = compiled.plan(self._inputs, tuple(keys))
-            self._count(FORWARD, is_usual=plans_made == compiled.plans_made)
             call = None if plan is None else self._started(plan)
         if call is None:
             return False
@@ -100,7 +94,6 @@ class Execution:
         """Run the graph eagerly, or take over a ``rehearsal`` that has made its calls on these very inputs."""
         self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
         self._in_rehearsal = StepsInEffect()
-        self._count(FORWARD, is_usual=False)
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
     def output(self, number: int) -> Tensor:
@@ -153,13 +146,13 @@ class Execution:
         request = step.request
         vectors = step.vectors
         is_plain = not in_transform() and not is_batched(*vectors) and all(type(v) is Tensor for v in vectors)
+        is_plain = is_plain and not is_user_watching_operators()
         is_plain = is_plain and all(key in compiled.requests for key in request.after)
         if not are_current(compiled.functions):
             compiled.failure = obstacles.REBOUND
         is_plain = is_plain and compiled.failure is not obstacles.REBOUND
         with PlainState(compiled.device):
             if is_plain and (self._is_planned_for(request.key) or self.compile_on_demand(request, vectors)):
-                self._count(request.key)
                 return self._planned_answer(step)
             with OutsideModes():
                 found = request.work(self._rehearsed(step.after), vectors)
@@ -176,7 +169,7 @@ class Execution:
             return self._rehearsed(steps)
 
     def _rehearsed(self, steps: Sequence[Step]) -> Rehearsal:
-        with as_recorded(self.compiled.functions):
+        with as_recorded(self.compiled.functions), unseen_by_the_user():
             if self._rehearsal is None:
                 self.rehearse()
                 self.results = {}
@@ -215,15 +208,6 @@ class Execution:
             has_plan = self.run_plan()
         self.results = {}
         return has_plan
-
-    def _count(self, key: Hashable, *, is_usual: bool = True) -> None:
-        """Add plain PyTorch's time for this work.
-
-        Where that was not measured, as on a GPU, compiling counts as a gain.
-        """
-        if self.cost is not None:
-            self.cost.plain += self.compiled.plain_seconds.get(key, math.inf)
-            self.cost.is_usual &= is_usual
 
     def _ask(self, key: Hashable) -> None:
         self._asked[key] = None

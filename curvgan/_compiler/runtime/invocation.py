@@ -4,7 +4,6 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,15 +21,13 @@ from curvgan._compiler.obstacles import Reason, users_place
 from curvgan._compiler.replay import Replay
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph, Options
-from curvgan._compiler.runtime.costs import Cost
 from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.outputs import deliver
 from curvgan._compiler.runtime.report import Ledger
-from curvgan._compiler.runtime.weighing import Scales, WeighedCapture
 from curvgan._compiler.timing import is_switched_off
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import GameHooks
-from curvgan._intercept import Handler
+from curvgan._intercept import Handler, is_user_watching_operators
 from curvgan._rules.cures.saturation import has_saturated
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.hooks import hooks_of
@@ -52,15 +49,12 @@ class Compiler:
         self.options = options
         self.ledger = Ledger(strict=options.strict)
         self.tree = Tree(is_rationed=not options.on_demand)
-        self.scales = Scales()
 
     def __reduce__(self) -> tuple[type["Compiler"], tuple[Options]]:
         return type(self), (self.options,)
 
-    def invocation(
-        self, eager: Handler, game: GameHooks | None = None, *, is_guest: bool = False, cost: Cost | None = None
-    ) -> "Invocation":
-        return Invocation(self, eager, game, is_guest, cost)
+    def invocation(self, eager: Handler, game: GameHooks | None = None, *, is_guest: bool = False) -> "Invocation":
+        return Invocation(self, eager, game, is_guest)
 
     def can_capture(self) -> bool:
         """Whether a capture can start here. If not, the reason is noted as an obstacle."""
@@ -71,6 +65,7 @@ class Compiler:
             reason = obstacles.TRANSFORM
         elif (
             in_trace()
+            or is_user_watching_operators()
             or torch.jit.is_tracing()
             or torch.is_anomaly_enabled()
             or not all(map(is_device_context, function_modes()))
@@ -100,14 +95,11 @@ class Invocation:
     where that same handler also serves the code around it.
     """
 
-    def __init__(
-        self, compiler: Compiler, eager: Handler, game: GameHooks | None, is_guest: bool, cost: Cost | None
-    ) -> None:
+    def __init__(self, compiler: Compiler, eager: Handler, game: GameHooks | None, is_guest: bool) -> None:
         self._compiler = compiler
         self._game = game
         self._is_guest = is_guest
-        self._cost = cost
-        self.eager: Handler = eager if cost is None else partial(cost.leave_out, eager)
+        self.eager: Handler = eager
         self.is_game = game is not None
         self.has_obstacles = False
         self._made: set[int] = set()  # These are the addresses of the storages that this call has made.
@@ -117,8 +109,7 @@ class Invocation:
     @contextmanager
     def capturing(self) -> Iterator[Capture]:
         """Capture the block's calls. No placeholder outlives it, unless the placeholder's own calls raise an error."""
-        tree = self._compiler.tree
-        capture = Capture(tree, self) if self._cost is None else WeighedCapture(tree, self, self._cost)
+        capture = Capture(self._compiler.tree, self)
         try:
             with announcing_entries(), capture:
                 yield capture
@@ -190,7 +181,7 @@ class Invocation:
         def planned() -> Execution | None:
             nonlocal execution
             compiled = self._compiled(pending, blanks, is_whole=True)
-            execution = Execution(compiled, pending.inputs, layers=pending.layers)
+            execution = Execution(compiled, pending.inputs, pending.layers)
             pending.rehearsal = None
             if not compiled.is_vetted and self._game is not None:
                 self._game.unvetted.append(compiled)
@@ -248,7 +239,7 @@ class Invocation:
         if ending not in endings:
             graph = Graph(pending.calls, tuple(blanks))
             options = compiler.options if is_whole else compiler.options._replace(on_demand=False, product_dtype=None)
-            contract = contract_of(graph, pending.rehearsed())
+            contract = contract_of(graph, pending.rehearsed(), pending.weights())
             endings[ending] = CompiledGraph(graph, contract, options, compiler.ledger, users_place())
             if any(call.modes.default_dtype != torch.get_default_dtype() for call in graph.calls):
                 endings[ending].failure = obstacles.UNSUPPORTED_CALL.about("set_default_dtype")
@@ -273,7 +264,7 @@ class Invocation:
         if self._game is not None and not compiled.is_vetted:
             self._game.unvetted.append(compiled)
             return None
-        execution = Execution(compiled, pending.inputs, self._cost, pending.layers)
+        execution = Execution(compiled, pending.inputs, pending.layers)
         if compiled.visit():
             pending.rehearsal = None
             return execution if execution.run_plan() else None
@@ -300,7 +291,7 @@ class Invocation:
 
 
 def _backward(execution: Execution, pending: Pending) -> Backward:
-    return Backward(execution, pending.inputs, pending.orphans)
+    return Backward(execution, pending.inputs, pending.orphans, pending.renewed)
 
 
 def _numbers_if_whole(pending: Pending, losses: Sequence[Tensor]) -> tuple[int | None, ...] | None:

@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from curvgan._compiler.contract import Groups, History
-from curvgan._compiler.replay import with_history_of
 from curvgan._compiler.runtime.steps import Step
+from curvgan._rules.graph import with_history_of
 from curvgan._torch_internals.custom_functions import apply_custom_function
 from curvgan._torch_internals.engine import engine_needs, next_node_number, set_node_number
 

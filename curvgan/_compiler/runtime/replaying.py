@@ -1,6 +1,6 @@
 """Replays a phase as one CUDA graph, where that is possible and gives the phase's own results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -84,21 +84,34 @@ def first_run(
 ) -> tuple[Sequence[Tensor], Replayed | None]:
     """Run a phase for the first time. Return its outputs, and its CUDA graph if a capture succeeds."""
     inputs = all_alike(given)
-    expected = code.function(*handed, *inputs)[: code.results]
+
+    def rerun() -> Sequence[Tensor]:
+        return code.function(*handed, *inputs)[: code.results]
+
+    expected = rerun()
     try:
         captured = cuda_graphs.capture(lambda: code.function(*handed, *inputs), device, pool)
         captured.replay()
     except RuntimeError as error:
         code.give_up(f"the capture failed with: {first_line(error)}")
     else:
-        if _is_replay_of(captured.outputs[: code.results], expected):
+        if _is_replay_of(captured.outputs[: code.results], expected, rerun):
             return captured.outputs, Replayed(captured, handed, inputs)
         code.give_up("its first replay gave other results than the code itself", DisagreementWarning)
     return code.function(*handed, *given), None
 
 
-def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Whether two runs agree. They need not be equal, since kernels that add atomically round differently each time."""
+def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor], rerun: Callable[[], Sequence[Tensor]]) -> bool:
+    """Whether two runs agree. They need not be equal, since kernels that add atomically round differently each time.
+
+    Some results are nothing but such noise, as is the gradient of a bias in front of a norm. So where the runs are not
+    plainly equal, another run without the graph measures the noise.
+    """
+    if not expected:
+        return True
     gaps = distances(found, expected)
     sizes = lengths(expected)
-    return not len(gaps) or bool((gaps <= 1e-2 * sizes + 1e-4 * sizes.median()).all())
+    allowed = 1e-2 * sizes + 1e-4 * sizes.median()
+    if (gaps > allowed).any():
+        allowed += (10 * distances(rerun(), expected)).clamp(max=1e-2 * sizes.max())
+    return bool((gaps <= allowed).all())

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from curvgan._rules.cures.grafting import cure, grafted
 from curvgan._rules.cures.roots import vector_norm
+from curvgan._rules.routing import Direct
 from curvgan._rules.speculation import usually
 from curvgan._torch_internals.operators import fused_weight_norm
 from curvgan._torch_internals.transforms import in_transform
-from curvgan._types import RuleResult
+from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
 
 # Within these bounds on a filter's squared norm, its third derivatives neither overflow nor vanish in float32.
 _LEAST_SQUARES = 1e-8
@@ -30,6 +31,20 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
         if usually(((squares > _LEAST_SQUARES) & (squares < 1 / _LEAST_SQUARES)).all()):
             return v * (g * squares.rsqrt())
     return v * (g / (vector_norm(v) if dim == -1 else vector_norm(v, 2, others, True) if others else v.abs()))
+
+
+def has_coarse_weight_norm(v: Tensor) -> bool:
+    """Whether PyTorch's kernel would take the root in float32, although ``v`` is in float64.
+
+    CUDA's does. Finite differences of its values are off by per cents, so the formula gives the values there too.
+    """
+    return v.dtype == torch.float64 and not v.is_cpu
+
+
+def _cured_weight_norm(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    if has_coarse_weight_norm(args[0] if args else kwargs["v"]):
+        return _weight_norm(*args, **kwargs)
+    return cure(_weight_norm).handler(func, args, kwargs)
 
 
 def _rms_norm(
@@ -82,7 +97,7 @@ def _logcumsumexp(input: Tensor, dim: int) -> RuleResult:
 
 RULES: dict[Any, Any] = {
     F.hardsigmoid: _hardsigmoid,
-    fused_weight_norm: cure(_weight_norm),
+    fused_weight_norm: Direct(_cured_weight_norm),
     **dict.fromkeys([F.rms_norm, torch.rms_norm], cure(_rms_norm)),
     **dict.fromkeys([torch.cumprod, Tensor.cumprod], cure(_cumprod)),
     **dict.fromkeys([torch.prod, Tensor.prod], cure(_prod)),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._rules.graph import with_history_of
 from curvgan._rules.routing import Direct, Rule, call_rule
 from curvgan._rules.speculation import is_speculating
 from curvgan._torch_internals.transforms import in_transform
@@ -16,8 +17,11 @@ from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
 IsSound = Callable[[Any, Any, Any], bool]
 
 
-def cure(surrogate: Rule, is_sound: IsSound | None = None) -> Direct:
-    """A rule with the derivatives of ``surrogate``, which computes the same function in other operators."""
+def cure(surrogate: Rule, is_sound: IsSound | None = None, *, is_restated: bool = False) -> Direct:
+    """A rule with the derivatives of ``surrogate``, which computes the same function in other operators.
+
+    ``grafted`` explains ``is_restated``.
+    """
 
     def rule(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if is_sound is not None and not in_transform():  # Under vmap, code cannot branch on a tensor's values.
@@ -27,7 +31,7 @@ def cure(surrogate: Rule, is_sound: IsSound | None = None) -> Direct:
         else:
             stock = plain_value(func, args, kwargs)
         twin = call_rule(surrogate, args, kwargs)
-        return twin if twin is NotImplemented else all_grafted(stock, twin)
+        return twin if twin is NotImplemented else all_grafted(stock, twin, is_restated=is_restated)
 
     return Direct(rule)
 
@@ -45,21 +49,27 @@ def plain_value(func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
-def all_grafted(stock: object, twin: object) -> object:
+def all_grafted(stock: object, twin: object, *, is_restated: bool = False) -> object:
     twins = iter(tensors_in(twin))
-    return tree_map_only(Tensor, lambda value: grafted(value, next(twins)), stock)
+    return tree_map_only(Tensor, lambda value: grafted(value, next(twins), is_restated=is_restated), stock)
 
 
-def grafted(value: Tensor, twin: Tensor) -> Tensor:
-    """Return a tensor that has exactly the values of ``value`` and the autograd history of ``twin``."""
+def grafted(value: Tensor, twin: Tensor, *, is_restated: bool = False) -> Tensor:
+    """Return a tensor that has exactly the values of ``value`` and the autograd history of ``twin``.
+
+    A twin ``is_restated`` if it only spells out the arithmetic of PyTorch's fused kernel, and so differs from it in
+    rounding alone, whatever its input. Generated code would spell that kernel out anyhow, so a trace takes its values.
+    """
     if not (value.is_floating_point() or value.is_complex()):
         return value
     value = value.detach()
     twin = twin.reshape(value.shape)
     if in_transform():  # A torch.func transform forbids writing through .data.
         return value - torch.where(twin.isfinite(), twin.detach() - twin, 0).to(value.dtype)
+    # A tracer does not follow a write through .data.
+    if is_speculating() and not is_restated:
+        return with_history_of(twin.to(value.dtype), value)
     result = torch.empty_like(value).copy_(twin)
-    # Generated code rounds in its own way anyhow, so computing each value twice would gain nothing.
     if not is_speculating():
         result.data.copy_(value)
     return result

@@ -39,7 +39,7 @@ def _unfused(setting: SharedSetting, func: TorchFunction, args: Args, kwargs: Kw
     stock = None if drops or kwargs.get("need_weights") else plain_value(func, args, kwargs)
     with setting.held():
         twin = func(*args, **kwargs)
-    return twin if stock is None else all_grafted(stock, twin)
+    return twin if stock is None else all_grafted(stock, twin, is_restated=True)
 
 
 def _with_options(function: Callable[..., object], **options: object) -> Callable[..., object]:

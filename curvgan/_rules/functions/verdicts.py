@@ -1,25 +1,37 @@
-"""Remembers each Function's verdict, so that it is tested once, and holds the messages for those that fail."""
+"""Remembers each Function's verdict until what it reads changes, and holds the messages for those that fail."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from numbers import Real
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
+from curvgan._origins import is_users_module
 from curvgan._rules.functions.trial import Verdict, judge
 from curvgan._rules.graph import notes_on
+from curvgan._state.reachable import names_in
 from curvgan._torch_internals.custom_functions import apply_custom_function
+from curvgan._torch_internals.engine import in_backward
+from curvgan._torch_internals.modules import registries
 from curvgan._types import Args, Kwargs
 
-# A numeric argument may start at a harmless value, such as 0 or 1, and then be annealed. So a Function is tested again
-# for this many values of its numbers.
+# A number may start at a harmless value, such as 0 or 1, and then be annealed. So a Function is tested again for this
+# many sets of values. After that it is tested once more only when another of its numbers moves, or one changes sign.
 _MOST_VARIANTS = 8
-_verdicts: dict[Hashable, dict[tuple[Real, ...], Verdict]] = {}
+_MOST_ITEMS = 32  # Only so many items of a container are followed, since it may be a log or a data set.
+_MOST_LISTED = 4
+_DEPTH = 4
+
+Numbers = tuple[float, ...]
+_verdicts: dict[Hashable, dict[Hashable, Verdict]] = {}
+_first_numbers: dict[Hashable, Numbers] = {}
+_last_readings: dict[Hashable, "_Reading"] = {}
 
 
 class Finding(NamedTuple):
@@ -45,44 +57,95 @@ def is_trusted(function: type[Function]) -> bool:
 def verdict_on(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict:
     """Return the verdict on a call, testing the Function if needed. At least one argument must require a gradient."""
     arguments = [*args, *kwargs.values()]
-    numbers: list[Real] = []
+    steps = function.forward, function.backward
     # A Function is recognised by its code, since a factory may define the same class again for every call.
-    kind = function.__qualname__, _described((function.forward, function.backward, *arguments), numbers, 4)
+    given = _Reading((*steps, *arguments), steps, follows_names=False)
+    call = function.__qualname__, given.kind
+    # A flag may be switched for the time of one backward pass, as StyleGAN's for weight gradients is. The Functions
+    # that run in that pass are then meant to leave terms out, so the flag does not count.
+    if not in_backward() or call not in _last_readings:
+        _last_readings[call] = _Reading((*steps, *arguments), steps, follows_names=True)
+    reading = _last_readings[call]
+    kind = call, reading.kind
+    numbers = *given.numbers, *reading.numbers
     variants = _verdicts.setdefault(kind, {})
-    if tuple(numbers) not in variants:
-        if len(variants) >= _MOST_VARIANTS:
-            return max(variants.values())
+    first = _first_numbers.setdefault(kind, numbers)
+    variant: Hashable = numbers
+    if variant not in variants and len(variants) >= _MOST_VARIANTS:
+        variant = tuple((now == then, now > 0, now < 0) for now, then in zip(numbers, first, strict=True))
+    if variant not in variants:
 
         def apply(*values: object) -> object:
             keywords = dict(zip(kwargs, values[len(args) :], strict=True))
             return apply_custom_function(function, *values[: len(args)], **keywords)
 
-        variants[tuple(numbers)] = judge(apply, arguments, function)
-    return variants[tuple(numbers)]
+        variants[variant] = judge(apply, arguments, function)
+    return variants[variant]
 
 
-def _described(value: object, numbers: list[Real], depth: int) -> Hashable:
-    """Describe the parts of a value that may select among a Function's formulas.
+class _Reading:
+    """The present state of whatever may select among a Function's formulas.
 
-    Its numbers are appended to ``numbers`` instead.
+    That is its arguments and its closures and, with ``follows_names``, the globals and attributes that its code names.
+
+    Attributes:
+        numbers: The numbers among those.
+        kind: A description of all the rest.
     """
-    if isinstance(value, Tensor):
-        return Tensor, value.requires_grad
-    if isinstance(value, bool | str | None):
-        return value
-    if isinstance(value, Real):
-        numbers.append(value)
-    elif isinstance(value, tuple | list) and depth and len(value) < 100:
-        return tuple(_described(item, numbers, depth - 1) for item in value)
-    elif isinstance(value, FunctionType):
-        cells = []
-        for cell in value.__closure__ or ():
+
+    def __init__(self, values: Sequence[object], steps: Sequence[object], *, follows_names: bool) -> None:
+        self._follows_names = follows_names
+        self.numbers: list[float] = []
+        codes = [step.__code__ for step in steps if follows_names and isinstance(step, FunctionType)]
+        attributes = [name for code in codes for name in names_in(code).attributes]
+        self.kind = tuple(self._described(value, attributes, _DEPTH) for value in values)
+
+    def _described(self, value: object, attributes: Sequence[str], depth: int) -> Hashable:
+        if isinstance(value, Tensor):
+            is_a_number = type(value) is Tensor and value.is_cpu and value.numel() == 1 and not value.requires_grad
+            if is_a_number and not value.is_complex():
+                self.numbers.append(value.flatten().tolist()[0])
+            return Tensor, value.requires_grad, is_a_number
+        if isinstance(value, bool | str | None):
+            return value
+        if isinstance(value, Real):
+            self.numbers.append(float(value))
+            return Real
+        if inspect.isbuiltin(value) or inspect.ismethoddescriptor(value):
+            return getattr(value, "__name__", None)
+        name = value.__code__ if isinstance(value, FunctionType) else type(value).__qualname__
+        if not depth:
+            return name
+        if self._follows_names and isinstance(value, FunctionType):
+            attributes = [*attributes, *names_in(value.__code__).attributes]
+        return name, *[self._described(part, attributes, depth - 1) for part in self._parts(value, attributes, depth)]
+
+    def _parts(self, value: object, attributes: Sequence[str], depth: int) -> Iterable[object]:
+        if isinstance(value, tuple) or (isinstance(value, list) and depth == _DEPTH):
+            return value[:_MOST_ITEMS]
+        if isinstance(value, FunctionType):
+            return self._variables_of(value)
+        if not self._follows_names:
+            return ()
+        if isinstance(value, list):
+            return value[:_MOST_LISTED]
+        if isinstance(value, dict):
+            return islice(value.values(), _MOST_ITEMS)
+        if isinstance(value, ModuleType) and not is_users_module(value.__name__):
+            return ()
+        # The tables are read directly, since a property would run the user's code.
+        tables = [getattr(value, "__dict__", {}), vars(type(value))]
+        tables += registries([value], "buffers") if isinstance(value, nn.Module) else []
+        return [table[name] for table in tables for name in attributes if name in table]
+
+    def _variables_of(self, function: FunctionType) -> list[object]:
+        found = []
+        for cell in function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
-                cells.append(cell.cell_contents)
-        return value.__code__, _described(cells, numbers, max(depth - 1, 0))
-    elif inspect.isbuiltin(value) or inspect.ismethoddescriptor(value):
-        return getattr(value, "__name__", None)
-    return type(value).__qualname__
+                found.append(cell.cell_contents)
+        if self._follows_names and is_users_module(function.__globals__.get("__name__", "")):
+            found += map(function.__globals__.get, names_in(function.__code__).variables)
+        return found
 
 
 def note(node: Node, finding: Finding) -> None:

@@ -46,7 +46,7 @@ def _in_primitives(x: Tensor, gamma: Tensor | None, beta: Tensor | None, running
     stock = plain_value(torch.native_batch_norm, (x, gamma, beta, running_mean, running_var, True, momentum, eps), {})
     _, r, h = _standardised(x.to(torch.promote_types(x.dtype, torch.float32)), eps)
     y = h if gamma is None else h * gamma.view(r.shape)
-    return grafted(stock[0], y if beta is None else y + beta.view(r.shape))
+    return grafted(stock[0], y if beta is None else y + beta.view(r.shape), is_restated=True)
 
 
 def _with_visible_updates(

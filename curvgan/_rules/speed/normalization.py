@@ -40,7 +40,7 @@ def _batch_norm(
         return batch_norm(input, weight, bias, running_mean, running_var, momentum, eps)
     if not training and running_mean is not None and running_var is not None:
         stock = plain_value(F.batch_norm, (input, running_mean, running_var, weight, bias, False, momentum, eps), {})
-        return grafted(stock, _affine(input, running_mean, running_var, weight, bias, eps))
+        return grafted(stock, _affine(input, running_mean, running_var, weight, bias, eps), is_restated=True)
     return NotImplemented
 
 
@@ -165,5 +165,8 @@ STATISTICS_RULES: dict[object, Rule] = {
     torch.batch_norm: _in_aten_order(_batch_norm),
     torch.instance_norm: _in_aten_order(_instance_norm),
 }
-RULES: Rules = {**STATISTICS_RULES, F.layer_norm: cure(_layer_norm), torch.layer_norm: cure(_layer_norm)}
-TRACED_RULES: Rules = dict.fromkeys([F.group_norm, torch.group_norm], cure(_group_norm))
+RULES: Rules = {
+    **STATISTICS_RULES,
+    **dict.fromkeys([F.layer_norm, torch.layer_norm], cure(_layer_norm, is_restated=True)),
+}
+TRACED_RULES: Rules = dict.fromkeys([F.group_norm, torch.group_norm], cure(_group_norm, is_restated=True))

@@ -40,7 +40,8 @@ def _weight_norm(func: TorchFunction, args: Args, kwargs: Kwargs) -> RuleResult:
 def _fits_the_kernels(v: Tensor, g: Tensor, dim: int = 0) -> bool:
     has_filters = dim == 0 and v.dim() > 1 and v.numel() > 0 and g.shape == (len(v), *[1] * (v.dim() - 1))
     is_dense = v.is_contiguous() and g.is_contiguous()
-    return has_filters and is_dense and v.dtype == g.dtype in (torch.float32, torch.float64)
+    is_precise = v.dtype == g.dtype in (torch.float32, torch.float64) and not composed.has_coarse_weight_norm(v)
+    return has_filters and is_dense and is_precise
 
 
 RULES: Rules = {fused_weight_norm: Direct(_weight_norm)}

@@ -51,6 +51,8 @@ class Body:
 
     def _code(self, term: Value) -> str:
         is_half = term.dtype == torch.bfloat16
+        if isinstance(term, View) and term.dtype == torch.bool:
+            return f"{self.place(term)} != 0"  # Any byte but zero is true, and Pillow writes 255.
         if isinstance(term, View):
             return f"widened({self.place(term)})" if is_half else self.place(term)
         code = term.code.format(*(self.names[operand] for operand in term.operands))

@@ -113,26 +113,15 @@ class Program:
 class ProgramCall:
     """One call of a program, from its first phase to its last. ``first`` has the results of the first phase."""
 
-    _kept: Lease | None = None
-
     def __init__(self, program: Program, table: Any, inputs: Sequence[Tensor]) -> None:
         self._program = program
         self._table = table
         self._done = 0
-        self._kept = program.pool.take(program.kept)
-        self._slots: Slots = [self._kept.memory, *[None] * (program.slots - 1)]
-        table[KEPT] = self._kept.memory.data_ptr()
+        kept = program.pool.take(program.kept)
+        self._kept: Lease | None = kept
+        self._slots: Slots = [kept.memory, *[None] * (program.slots - 1)]
+        table[KEPT] = kept.memory.data_ptr()
         self.first = self(0, [*inputs, *program.constants])
-
-    def __del__(self) -> None:
-        self._release()
-
-    def _release(self) -> None:
-        kept = self._kept
-        self._kept = None
-        self._slots = []
-        if kept is not None:
-            self._program.pool.give(kept)
 
     def is_spent_for(self, number: int) -> bool:
         return number <= self._done and not self._program.repeats
@@ -162,12 +151,13 @@ class ProgramCall:
                     slots[slot] = None
         finally:
             slots[SCRATCH] = None
-            self._program.pool.give(scratch)
+            del scratch  # A traceback would otherwise keep it.
         results = [window.on(slots) for window in phase.results]
         for slot in phase.freed:
             slots[slot] = None
         if self.is_spent_for(len(self._program.phases) - 1):
-            self._release()
+            self._kept = None
+            self._slots = []
         return results
 
     def _run_timed(self, part: Segment | Operation, stopwatch: Stopwatch) -> None:

@@ -8,16 +8,11 @@ from torch import Tensor
 
 from curvgan._compiler.codegen.cpp.builder import Builder, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Operand, Rule, arithmetic, operands, step
-from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Formula, Value, constant, viewed
+from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Formula, Value, constant, viewed, views_in
 
 # A number in braces is the position of an argument in the operator's schema. Each formula passes NaN on as PyTorch
 # does.
 _ARITHMETIC = {
-    "add.Tensor add.Scalar": "{0} + {2} * {1}",
-    "sub.Tensor sub.Scalar": "{0} - {2} * {1}",
-    "rsub.Tensor rsub.Scalar": "{1} - {2} * {0}",
-    "mul.Tensor mul.Scalar": "{0} * {1}",
-    "div.Tensor div.Scalar": "{0} / {1}",
     "addcmul": "{0} + {3} * {1} * {2}",
     "addcdiv": "{0} + {3} * {1} / {2}",
     "lerp.Scalar lerp.Tensor": "{2} * {2} < 0.25f ? {0} + {2} * ({1} - {0}) : {1} - ({1} - {0}) * (1 - {2})",
@@ -53,8 +48,14 @@ _ACTIVATIONS = {
     "hardsigmoid": "{0} <= -3 ? 0 : {0} >= 3 ? 1 : ({0} + 3) / 6",
     "hardswish": "{0} * ({0} <= -3 ? 0 : {0} >= 3 ? 6 : {0} + 3) / 6",
     "hardswish_backward": "{1} <= -3 ? 0 : {1} < 3 ? {0} * ({1} / 3 + 0.5f) : {0}",
-    "hardshrink": "({0} >= -{1}) & ({0} <= {1}) ? 0 : {0}",
     "softshrink": "{0} > {1} ? {0} - {1} : {0} < -{1} ? {0} + {1} : {0} * 0",
+}
+# In bfloat16, PyTorch rounds the arguments of these operators first, also the numbers. In those above it does not.
+_OF_ROUNDED_ARGUMENTS = {
+    "add.Tensor add.Scalar": "{0} + {2} * {1}",
+    "sub.Tensor sub.Scalar": "{0} - {2} * {1}",
+    "rsub.Tensor rsub.Scalar": "{1} - {2} * {0}",
+    "hardshrink": "({0} >= -{1}) & ({0} <= {1}) ? 0 : {0}",
     "hardshrink_backward softshrink_backward": "({1} >= -{2}) & ({1} <= {2}) ? 0 : {0}",
 }
 _POWERS: dict[float, str] = {
@@ -71,8 +72,22 @@ _POWERS: dict[float, str] = {
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
+def _of_rounded(code: str, out: Builder, form: Form, *args: Operand) -> Value:
+    return arithmetic(code, out, form, *operands(out, form.shape, form.dtype, args))
+
+
+def _scaled(code: str, out: Builder, form: Form, first: Operand, second: Operand) -> Value:
+    """Multiply or divide. PyTorch rounds both operands to the result's dtype, unless the second is a single number."""
+    if isinstance(second, Value) and any(view.footprint > 1 for view in views_in(second)):
+        return _of_rounded(code, out, form, first, second)
+    return arithmetic(code, out, form, *operands(out, form.shape, form.dtype, [first]), second)
+
+
 def _power(out: Builder, form: Form, base: Value, exponent: float) -> Value:
     require(exponent in _POWERS)
+    if form.dtype == torch.bfloat16 and exponent in (3, -2):  # PyTorch rounds the square on the way to these.
+        square = arithmetic("{0} * {0}", out, form, base)
+        return arithmetic("{0} * {1}" if exponent == 3 else "1 / {0}", out, form, square, base)
     return arithmetic(_POWERS[exponent], out, form, base)
 
 
@@ -172,6 +187,9 @@ def _filled(number: float, out: Builder, form: Form, *_: object) -> Value:
 
 RULES: dict[str, Rule] = {
     **{names: partial(arithmetic, code) for names, code in (_ARITHMETIC | _ACTIVATIONS).items()},
+    **{names: partial(_of_rounded, code) for names, code in _OF_ROUNDED_ARGUMENTS.items()},
+    "mul.Tensor mul.Scalar": partial(_scaled, "{0} * {1}"),
+    "div.Tensor div.Scalar": partial(_scaled, "{0} / {1}"),
     **{f"{name}.Tensor {name}.Scalar": partial(_comparison, sign) for name, sign in _COMPARISONS.items()},
     "isnan": _is_nan,
     "bitwise_and.Tensor logical_and": partial(_logic, "{0} & {1}"),
