@@ -1,13 +1,17 @@
 """Averages over the ranks of ``torch.distributed``, such that a failure on one rank is raised on all."""
 
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from curvgan._errors import CurvganError, NotFiniteError
+
+Item = TypeVar("Item")
 
 
 class Ranks:
@@ -17,6 +21,7 @@ class Ranks:
         joined = enabled and dist.is_available() and dist.is_initialized()
         self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if joined else (1, 0)
         self._device = device
+        self._weight = 1.0  # This is relative to the mean weight of a rank.
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -40,13 +45,21 @@ class Ranks:
         if failures[1].any():
             raise NotFiniteError(f"A value is not finite on rank {int(failures[1].argmax())}. Look at its batch.")
 
+    def weigh(self, own: Item, weights_of: Callable[[Sequence[Item]], Sequence[float]]) -> None:
+        """Weigh the ranks in later averages by ``weights_of`` what they pass here. Usually all pass the same."""
+        if not self.agree(torch.tensor([zlib.crc32(repr(own).encode())], device=self._device)):
+            gathered = [own] * self.size
+            dist.all_gather_object(gathered, own)
+            weights = weights_of(gathered)
+            self._weight = weights[self.rank] * self.size / sum(weights)
+
     def average(self, compute: Callable[[], Tensor]) -> Tensor:
-        """The mean of a new tensor that each rank computes."""
+        """The weighted mean of a new tensor that each rank computes."""
         if self.size == 1:
             return compute()
         with self.together():
             result = compute()
-        dist.all_reduce(result)
+        dist.all_reduce(result if self._weight == 1 else result.mul_(self._weight))
         return result.div_(self.size)
 
     def share(self, count: int) -> slice:

@@ -123,3 +123,42 @@ def hidden_edges(left):
 def test_the_step_size_heeds_the_left_edge_and_the_fastest_rotation():
     assert analysis.stable_step_size(hidden_edges(-78).jacobian()) == analysis.StepSize(0, True)
     assert analysis.stable_step_size(hidden_edges(1).jacobian()).value == pytest.approx(32 / (16**2 + 102**2), rel=1e-3)
+
+
+def with_spectrum(blocks, side, *, is_symmetric, dtype=torch.float64):
+    """A matrix with these blocks and a cluster of small eigenvalues, in a random basis."""
+    rest = torch.linspace(0.01, 0.5, side - sum(map(len, blocks))).diag()
+    basis = torch.linalg.qr(torch.randn(side, side, dtype=torch.float64)).Q
+    basis = basis if is_symmetric else basis + 0.01 * torch.randn_like(basis)
+    matrix = (basis @ torch.block_diag(*map(torch.tensor, blocks), rest).double() @ basis.inverse()).to(dtype)
+    options = {"shape": matrix.shape, "dtype": dtype, "device": matrix.device, "is_symmetric": is_symmetric}
+    return matrix, curvgan.Operator(matrix.mv, matrix.T.mv, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("side", [40, 320])
+@pytest.mark.parametrize(("which", "expected"), [("LM", [3] * 5 + [-2] * 3), ("SR", [-2] * 4 + [-1] * 2)])
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_a_repeated_eigenvalue_comes_as_often_as_it_occurs(is_symmetric, which, expected, side, dtype):
+    blocks = [[[value]] for value in [3.0] * 5 + [-2.0] * 4 + [1.9, 1.8, 1.7] + [-1.0] * 3 + [-0.9, -0.8]]
+    matrix, operator = with_spectrum(blocks, side, is_symmetric=is_symmetric, dtype=dtype)
+    values, vectors = curvgan.analysis.eigenvalues(operator, k=len(expected), which=which, vectors=True)
+    assert values == pytest.approx(expected, abs=1e-3)
+    assert torch.linalg.svdvals(vectors).min() > 1e-2
+    assert (matrix.to(vectors) @ vectors - vectors * torch.tensor(expected)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("side", [40, 320])
+@pytest.mark.parametrize("k", range(1, 8))
+def test_a_conjugate_pair_is_never_cut(k, side):
+    blocks = [[[2.0, 2.0], [-2.0, 2.0]]] * 2 + [[[2.5]], [[0.0, 2.0], [-2.0, 0.0]], [[1.5]]]
+    _, operator = with_spectrum(blocks, side, is_symmetric=False)
+    expected = [2 + 2j, 2 - 2j, 2 + 2j, 2 - 2j, 2.5, 2j, -2j][: k + (k in (1, 3, 6))]
+    assert curvgan.analysis.eigenvalues(operator, k=k) == pytest.approx(expected, abs=1e-7)
+
+
+def test_a_linear_layer_has_each_eigenvalue_once_for_each_output():
+    layer, x = torch.nn.Linear(40, 10, bias=False), torch.randn(200, 40)
+    values = curvgan.analysis.eigenvalues(curvgan.hessian(lambda: layer(x).square().sum() / 2, layer), k=12)
+    first, second = torch.linalg.svdvals(x)[:2].square().tolist()
+    assert values == pytest.approx([first] * 10 + [second] * 2, rel=1e-3)

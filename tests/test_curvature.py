@@ -125,11 +125,12 @@ def test_eigenvectors_belong_to_their_values(side, symmetric):
     matrix = torch.randn(side, side, dtype=torch.float64)
     matrix = matrix + matrix.T if symmetric else matrix
     values, vectors = analysis.eigenvalues(operator_of(matrix), k=3, symmetric=symmetric, vectors=True)
-    assert abs(values) == pytest.approx(torch.linalg.eigvals(matrix).abs().sort(descending=True).values[:3].numpy())
+    count = 3 + (values[2].imag > 0)
+    assert abs(values) == pytest.approx(sorted(torch.linalg.eigvals(matrix).abs().tolist(), reverse=True)[:count])
     assert vectors.is_complex() != symmetric
     vectors = vectors.to(torch.complex128)
     torch.testing.assert_close(matrix.to(vectors) @ vectors, vectors * torch.from_numpy(values))
-    torch.testing.assert_close(vectors.norm(dim=0), torch.ones(3).double())
+    torch.testing.assert_close(vectors.norm(dim=0), torch.ones(count).double())
 
 
 def test_a_hessian_advances_buffers_as_one_plain_call():

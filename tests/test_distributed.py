@@ -45,6 +45,19 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
     ]
 
 
+def test_two_ranks_resume_a_model_that_keeps_its_place_in_the_data(tmp_path):
+    pytest.importorskip("tyro")
+    from tests.test_resuming import MODEL
+
+    (tmp_path / "own.py").write_text(MODEL.format(batches="partial(next, cycle(DATA.split(4)))"))
+    flags = "curvgan", "train", "--model", f"{tmp_path}/own.py:build", "--optimizer", "simultaneous", "--out"
+    torchrun(*flags, tmp_path / "whole", "--steps", 5)
+    torchrun(*flags, tmp_path / "parts", "--steps", 3)
+    torchrun(*flags, tmp_path / "parts", "--steps", 5, "--resume")
+    ends = [torch.load(tmp_path / name / "checkpoint.pt", weights_only=True)["players"] for name in ("whole", "parts")]
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
 def test_training_frees_its_process_group_before_the_interpreter_shuts_down(tmp_path):
     pytest.importorskip("tyro")
     assert torchrun("tests.freed_group", "--out", tmp_path).count("is freed") == 2

@@ -126,3 +126,18 @@ TWO, THREE = linalg.diagonal(torch.ones(2)), linalg.diagonal(torch.ones(3))
 def test_slips_are_named(message, slip):
     with pytest.raises(curvgan.CurvganError, match=message):
         slip()
+
+
+@pytest.mark.parametrize("name", ["product", "cg", "minres", "gmres"])
+def test_a_vector_with_a_graph_keeps_it_to_any_order(name):
+    root = torch.randn(4, 4, dtype=torch.float64)
+    matrix = (root @ root.T if name in ("cg", "minres") else root) + 4 * torch.eye(4)
+    A = curvgan.Operator(matrix.mv, matrix.T.mv, shape=(4, 4), dtype=torch.float64, device=matrix.device)
+
+    def apply(v):
+        return A @ v if name == "product" else getattr(curvgan.linalg, name)(A, v, rtol=1e-12).value
+
+    v = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(apply, v)
+    assert torch.autograd.gradgradcheck(apply, v)
+    assert not apply(v.detach()).requires_grad

@@ -42,6 +42,17 @@ OPTIMIZERS["acgd"](alone).step(*whole)
 OPTIMIZERS["acgd"](joint).step(curvgan.Microbatches([tuple(share[:, [i]]) for i in range(3)]))
 assert oracles.error(oracles.weights(joint), oracles.weights(alone)) < 1e-10
 
+unequal = whole[:, :5] if rank == 0 else whole[:, 5:]
+pieces = [tuple(unequal[:, [i]]) for i in range(unequal.shape[1])]
+weighed = curvgan.Microbatches([tuple(unequal)], weights=[unequal.shape[1]])
+for batch in (unequal, [curvgan.Microbatches(pieces)], [weighed]):
+    alone, joint = build(distributed=False), build()
+    expected, info = OPTIMIZERS["acgd"](alone).step(*whole), OPTIMIZERS["acgd"](joint).step(*batch)
+    assert oracles.error(oracles.weights(joint), oracles.weights(alone)) < 1e-10
+    torch.testing.assert_close(info.losses, expected.losses)
+with pytest.raises(curvgan.CurvganError, match="ranks' batches have no one size"):
+    build().linearize(unequal[0], whole[1, : 2 + rank])
+
 wrapped = build(wrap=nn.parallel.DistributedDataParallel)
 for _ in range(2):
     with wrapped.linearize(*share) as point:

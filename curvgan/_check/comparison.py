@@ -53,6 +53,7 @@ class Comparison:
         with self._point(AUTO) as point:
             point.require_finite_losses()
             self._ours = _values(point)
+            self.leaders = list(filter(point.connections.leads, game.players))
             self._tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in point.dtypes)
             cured: dict[Kind, str] = {mark.kind: mark.text for mark in point.marks if mark.kind is not Kind.SINGULAR}
         self._plain = plain_call(game, self._loss)

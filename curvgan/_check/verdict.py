@@ -59,7 +59,8 @@ def run_check(
     with warnings.catch_warnings(record=True) as caught, FULL_PRECISION.held():
         warnings.simplefilter("always", CurvganWarning)
         try:
-            _compare(game, batch, list(chosen.values()), report, tell)
+            leaders = _compare(game, batch, list(chosen.values()), report, tell)
+            _judge_connections(game, leaders, report)
             _judge(game, batch, report, set(chosen) if named else None)
             report.notes += cut_terms(game, partial(_rewinding, game, batch))
         except NotFiniteError as error:
@@ -78,7 +79,10 @@ def _rewinding(game: Game, batch: Sequence[object]) -> object:
         return game.loss(*batch)
 
 
-def _compare(game: Game, batch: Sequence[object], backends: Sequence[Any], report: CheckReport, tell: Reporter) -> None:
+def _compare(
+    game: Game, batch: Sequence[object], backends: Sequence[Any], report: CheckReport, tell: Reporter
+) -> list[str]:
+    """Fill in the report's blocks, and return the players that act on their losses through others."""
     tell("the references", 0)
     require_float64(game.members.device())
     with Snapshot() as widths:
@@ -95,6 +99,20 @@ def _compare(game: Game, batch: Sequence[object], backends: Sequence[Any], repor
         for number, backend in enumerate(backends, 1):
             tell(resolve(backend).name, number / (len(backends) + 1))
             comparison.try_backend(backend)
+    return comparison.leaders
+
+
+def _judge_connections(game: Game, leaders: Sequence[str], report: CheckReport) -> None:
+    mixed = [block for block in report.blocks if block.connected and block.row != block.column]
+    for player in (player for player in game.players if not any(block.row == player for block in mixed)):
+        finding = f"The gradient of {player!r} depends on no other player"
+        if player in leaders and any(block.column == player for block in mixed):
+            report.notes.append(
+                f"{finding}, so it acts only through their response, as in a bilevel game. Train it with a method that "
+                "follows that response, such as Stackelberg. In a GAN, look for a detach() in that player's loss."
+            )
+        else:
+            report.problems.append(f"{finding}: it is disconnected. {RECONNECT}")
 
 
 def _judge(game: Game, batch: Sequence[object], report: CheckReport, named: set[str] | None) -> None:
@@ -103,9 +121,6 @@ def _judge(game: Game, batch: Sequence[object], report: CheckReport, named: set[
     decisive = named or {AUTO, resolve(game.backend).name}
     trials = [trial for block in report.blocks for trial in block.backends]
     failing = [trial for trial in trials if trial.backend in decisive and trial.status != "ok"]
-    for player in game.players:
-        if not any(block.connected for block in report.blocks if block.row == player != block.column):
-            problems.append(f"The gradient of {player!r} depends on no other player: it is disconnected. {RECONNECT}")
     for block in report.blocks:
         block.finite &= not any(t.status == "not finite" and t.backend in decisive for t in block.backends)
     if not all(block.finite for block in report.blocks):

@@ -5,12 +5,19 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from curvgan._errors import CurvganError
 from curvgan._game.definition import GameDefinition
+
+# The length of each tensor, array and list in a batch, by its place there.
+Lengths = dict[str, int]
+
+_GIVE_WEIGHTS = "Say how much each batch weighs, with weights=."
+_GIVE_A_WEIGHT = "Say how much each rank's batch weighs, as in Microbatches([batch], weights=[count])."
 
 
 class Microbatches:
@@ -38,7 +45,11 @@ class Microbatches:
             raise CurvganError(
                 "Microbatches is empty. Give it one batch or more; an iterator is used up after one pass."
             )
-        self.weights = _sizes_of(self.batches) if weights is None else _checked(weights, len(self.batches))
+        self.has_own_weights = weights is not None
+        if weights is None:
+            self.weights = _sizes_of(list(map(_lengths_in, self.batches)), "microbatches", _GIVE_WEIGHTS)
+        else:
+            self.weights = _checked(weights, len(self.batches))
 
 
 def _checked(weights: Iterable[float], count: int) -> list[float]:
@@ -54,25 +65,25 @@ def _checked(weights: Iterable[float], count: int) -> list[float]:
     return values
 
 
-def _sizes_of(batches: Sequence[tuple[object, ...]]) -> list[float]:
+def _lengths_in(batch: Sequence[object]) -> Lengths:
+    return dict(pair for position, argument in enumerate(batch) for pair in _lengths(argument, f"argument {position}"))
+
+
+def _sizes_of(lengths: Sequence[Lengths], what: str, advice: str) -> list[float]:
     """Count each batch's samples.
 
     A length that is the same in all batches is ignored, since it may be that of something shared.
     """
-    lengths = [
-        dict(pair for position, argument in enumerate(batch) for pair in _lengths(argument, f"argument {position}"))
-        for batch in batches
-    ]
     common = {place: [own[place] for own in lengths] for place in lengths[0] if all(place in own for own in lengths)}
     varying = [(place, sizes) for place, sizes in common.items() if len(set(sizes)) > 1]
     if not varying:
-        return [1.0] * len(batches)
+        return [1.0] * len(lengths)
     first_place, first = varying[0]
     for place, sizes in varying:
         if any(size * sum(first) != other * sum(sizes) for size, other in zip(sizes, first, strict=True)):
             raise CurvganError(
-                f"The microbatches have no one size: {first_place} has the lengths {reprlib.repr(first)}, and {place} "
-                f"has {reprlib.repr(sizes)}. Say how much each batch weighs, with weights=."
+                f"The {what} have no one size: {first_place} has the lengths {reprlib.repr(first)}, and {place} "
+                f"has {reprlib.repr(sizes)}. {advice}"
             )
     if 0 in first:
         raise CurvganError(f"Microbatch {first.index(0)} has no samples, so it has no mean. Leave it out.")
@@ -89,6 +100,31 @@ def _lengths(value: object, place: str) -> Iterator[tuple[str, int]]:
         yield place, len(value)
         for position, item in enumerate(value if isinstance(value, tuple | list) else ()):
             yield from _lengths(item, f"{place}[{position}]")
+
+
+class Extent(NamedTuple):
+    """How much data one rank has: the lengths in each of its batches, or the sum of the weights that it gave them."""
+
+    lengths: list[Lengths]
+    weight: float | None = None
+
+
+def _extent_of(batch: Sequence[Any], keywords: Mapping[str, object]) -> Extent:
+    if not batch or not isinstance(batch[0], Microbatches):
+        return Extent([_lengths_in([*batch, *keywords.values()])])
+    several = batch[0]
+    return Extent([], sum(several.weights)) if several.has_own_weights else Extent([*map(_lengths_in, several.batches)])
+
+
+def ranks_weights(extents: Sequence[Extent]) -> list[float]:
+    """Weigh the ranks as if all their batches were the microbatches of one process."""
+    given = [extent.weight for extent in extents if extent.weight is not None]
+    if len(given) == len(extents):
+        return given
+    if given:
+        raise CurvganError("Only some ranks have given their microbatches weights=. Give them on all or on none.")
+    sizes = iter(_sizes_of([own for extent in extents for own in extent.lengths], "ranks' batches", _GIVE_A_WEIGHT))
+    return [sum(islice(sizes, len(extent.lengths))) for extent in extents]
 
 
 class SeparateLosses:
@@ -111,6 +147,7 @@ class Loss(NamedTuple):
     # This records the caller's autocast, since later calls of the loss come from elsewhere.
     autocast: torch.dtype | None = None
     weights: Sequence[float] = (1.0,)  # The largest weight is 1, so that equal weights cause no rounding.
+    extent: Callable[[], Extent] = partial(Extent, [{}])  # This is called only if there are other ranks.
 
 
 def bind(
@@ -137,7 +174,7 @@ def bind(
     parts, weights = (batch[0].batches, batch[0].weights) if several else ([batch], [1.0])
     calls = [partial(function, *part, **keywords) for part in parts]
     heaviest = max(weights)
-    return Loss(calls, several, cast, [weight / heaviest for weight in weights])
+    return Loss(calls, several, cast, [weight / heaviest for weight in weights], partial(_extent_of, batch, keywords))
 
 
 def _no_loss(*_: object, **__: object) -> None:

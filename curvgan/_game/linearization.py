@@ -97,6 +97,7 @@ class Linearization:
         if wrt is None or self._members.require(wrt) == player or self.zero_sum:
             own = self._checked("gradient", partial(self._mean_loss.gradient, (wrt or player,)))
             return own if wrt in (None, player) else own.neg_()
+        self._mean_loss.connections.leaders.add(player)
         return self._checked("gradient", partial(self._mean_loss.mean, Flat.cross_gradient, (player, wrt)))
 
     def field(self) -> Tensor:
@@ -257,7 +258,7 @@ class Linearization:
             result = compute()
             finiteness = torch.stack(extremes_of([result])).isfinite().all()
             # Both answers are read together, so that the host waits for the device only once.
-            intact, finite = torch.stack([fingerprint.has_the_same_bits(), finiteness]).tolist()
+            intact, finite = torch.stack([fingerprint.checksum.holds_on_device(), finiteness]).tolist()
         if result is None or not intact:
             raise CurvganError(
                 "The weights have changed since this point was linearized, so its derivatives are stale. "

@@ -14,14 +14,15 @@ from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._game import outputs
-from curvgan._game.batches import Loss
+from curvgan._game.batches import Loss, ranks_weights
 from curvgan._game.connections import Connections
 from curvgan._game.definition import GameDefinition
 from curvgan._game.flat import Flat, Formula, Names, Task
 from curvgan._game.players import Roster
 from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
-from curvgan._state.snapshot import Fingerprint, Snapshot
+from curvgan._state.checksum import Fingerprint
+from curvgan._state.snapshot import Snapshot
 
 
 class _Evaluated(NamedTuple):
@@ -220,7 +221,7 @@ class MeanLoss:
         if self._is_checked:
             self.require_finite_losses()
         self.members.require_current(self.roster)
-        self.connections = Connections(self.layout, reach)
+        self.connections = Connections(self.layout, reach, is_zero_sum=self.maximize is not None)
         self.connections.vet_calls(self.members, called, self._wanted)
         return None if total is None else total.div_(sum(self._loss.weights))
 
@@ -253,7 +254,7 @@ class MeanLoss:
             self.fingerprint = Fingerprint(self.layout.parameters)
         if self.ranks.size > 1:
             present = torch.tensor([player in self.losses for player in self.players], device=self.layout.device)
-            if not self.ranks.agree(self.fingerprint.checksum):
+            if not self.ranks.agree(self.fingerprint.checksum.shortened()):
                 raise CurvganError(
                     "The ranks hold different weights, so their derivatives cannot be averaged. Build the models from "
                     "one seed, or create the optimizer first, which copies rank 0's. For separate games pass "
@@ -261,6 +262,7 @@ class MeanLoss:
                 )
             if self._turn and not self.ranks.agree(present.long()):
                 raise CurvganError("A player's loss is None on some ranks only. Skip a turn on all or none.")
+            self.ranks.weigh(self._loss.extent(), ranks_weights)
             if self.losses:
                 means = self.ranks.average(lambda: torch.stack(list(self.losses.values())))
                 self.losses = dict(zip(self.losses, means, strict=True))

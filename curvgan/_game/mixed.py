@@ -77,7 +77,7 @@ def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: li
                 f"The vector has shape {tuple(vector.shape)}, but a flat one needs size {size}, the number of "
                 "trainable elements of the second player. Pass that, or a list with one tensor per parameter."
             )
-        return vector
+        return vector.detach()
     parts = list(vector)
     if len(parts) == len(owned):
         parts = [part for part, parameter in zip(parts, owned, strict=True) if parameter.requires_grad]

@@ -1,6 +1,7 @@
 """Eigenvalues, and the step sizes that they allow."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, overload
@@ -10,29 +11,14 @@ import torch
 from torch import Tensor
 
 from curvgan._errors import CurvganError
+from curvgan.analysis._arpack import FOR_LANCZOS, ORDERS, NotConvergedError, by_arpack, require_symmetric
 from curvgan.linalg._operator import Operator
 
 DENSE_SIDE = 300  # Up to this size, the whole spectrum costs about as many products as a part of it.
 MAX_PARTIAL = 1000
 
-# Sorting by one of these puts the wanted eigenvalues first.
-_ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "LM": lambda values: -abs(values),
-    "SM": abs,
-    "LR": lambda values: -values.real,
-    "SR": lambda values: values.real,
-    "LI": lambda values: -abs(values.imag),
-    "SI": lambda values: abs(values.imag),
-}
 _EDGE_RTOL = 1e-3
 _EDGE_RESTARTS = 15
-_FOR_LANCZOS = {"LM": "LM", "SM": "SM", "LR": "LA", "SR": "SA"}
-
-
-class NotConvergedError(CurvganError):
-    """ARPACK ran out of restarts."""
-
-    converged = np.zeros(0, np.complex128)
 
 
 def average(operators: Iterable[Operator]) -> Operator:
@@ -124,7 +110,8 @@ def eigenvalues(
 
     Args:
         operator: A square operator, such as ``point.jacobian()``.
-        k: The number of eigenvalues. An operator that has fewer returns them all.
+        k: The number of eigenvalues. A repeated one counts as often as it occurs. If the last is half of a conjugate
+            pair, the other half comes too. An operator that has fewer returns them all.
         which: ``L`` or ``S`` for the largest or the smallest, followed by ``M``, ``R`` or ``I`` for the magnitude, the
             real part or the size of the imaginary part.
         symmetric: Use Lanczos's method instead of Arnoldi's. For a Hessian that happens automatically.
@@ -136,7 +123,7 @@ def eigenvalues(
         A complex array, sorted as ``which`` asks. With ``vectors``, the pair ``(values, vectors)``.
 
     Examples:
-        >>> curvgan.analysis.eigenvalues(point.jacobian(), k=4).shape
+        >>> curvgan.analysis.eigenvalues(point.block("D", "D"), k=4).shape
         (4,)
     """
     side = side_of(operator)
@@ -144,64 +131,29 @@ def eigenvalues(
         raise CurvganError(f"k must be an integer, 1 or more, not {k!r}.")
     if rtol is not None and not 0 <= rtol < 1:
         raise CurvganError(f"rtol must be from 0 up to 1, not {rtol!r}.")
-    allowed = _FOR_LANCZOS if symmetric else _ORDERS
+    allowed = FOR_LANCZOS if symmetric else ORDERS
     if which not in allowed:
         raise CurvganError(f"Unknown which={which!r}. Choose one of {', '.join(allowed)}.")
-    symmetric = symmetric or (operator.is_symmetric and which in _FOR_LANCZOS)
+    symmetric = symmetric or (operator.is_symmetric and which in FOR_LANCZOS)
     if side <= DENSE_SIDE or k >= side - 1:
         matrix = operator.to_dense().cpu().double().numpy()
         if symmetric:
-            _require_symmetric(matrix, matrix.T)
+            require_symmetric(matrix, matrix.T)
         solvers: Any = (np.linalg.eigh, np.linalg.eigvalsh) if symmetric else (np.linalg.eig, np.linalg.eigvals)
         found = solvers[0 if vectors else 1](matrix)
     elif k > MAX_PARTIAL:
         raise CurvganError(f"k is {k:,}, and the limit for an operator of this size is {MAX_PARTIAL:,}. Lower it.")
     else:
-        found = _by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts, vectors)
+        pairs = by_arpack(operator, k, which, symmetric, rtol or rounding(operator.dtype) * 10, max_restarts)
+        found = pairs if vectors else pairs[0]
     values = np.asarray(found[0] if vectors else found, dtype=np.complex128)
-    wanted = _order_of(values, which)[:k]
+    wanted = _order_of(values, which)
+    is_cut = k < len(wanted) and values[wanted[k - 1]].imag > rounding(operator.dtype) * abs(values[wanted[k - 1]])
+    wanted = wanted[: k + is_cut]
     if not vectors:
         return values[wanted]
     dtype = operator.dtype if symmetric else torch.promote_types(operator.dtype, torch.complex64)
     return Eigenpairs(values[wanted], torch.from_numpy(found[1][:, wanted]).to(operator.device, dtype))
-
-
-def _by_arpack(
-    operator: Operator, k: int, which: str, symmetric: bool, rtol: float, max_restarts: int, vectors: bool
-) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-    """The values, or the pair of values and vectors."""
-    from scipy.sparse import linalg
-
-    matrix = operator.to_scipy()
-    start = np.random.default_rng(0).standard_normal(matrix.shape[0]).astype(matrix.dtype)
-    image = matrix @ start
-    size = np.linalg.norm(image.astype(np.float64)) / np.linalg.norm(start)
-    if size == 0:
-        return (np.zeros(k), np.eye(len(start), k)) if vectors else np.zeros(k)
-    if symmetric:
-        _require_symmetric(image, matrix.T @ start)
-    solve: Any = linalg.eigsh if symmetric else linalg.eigs
-    options = {"v0": start, "tol": rtol, "maxiter": max_restarts, "return_eigenvectors": vectors}
-    try:
-        # ARPACK's test is absolute for small eigenvalues, so it gets an operator of about unit size.
-        found = solve(
-            matrix * matrix.dtype.type(1 / size), k, which=_FOR_LANCZOS[which] if symmetric else which, **options
-        )
-    except linalg.ArpackError as error:
-        failure = NotConvergedError(
-            f"ARPACK did not converge on which={which!r} ({error}). Raise rtol or max_restarts, or ask for fewer "
-            "eigenvalues; the largest converge soonest."
-        )
-        failure.converged = size * np.asarray(getattr(error, "eigenvalues", ()), dtype=np.complex128)
-        raise failure from error
-    return (size * found[0], found[1]) if vectors else size * found
-
-
-def _require_symmetric(image: np.ndarray, transposed: np.ndarray) -> None:
-    if np.linalg.norm(image - transposed) > 0.1 * np.linalg.norm(image):
-        raise CurvganError(
-            "symmetric=True, but this operator is not symmetric. A game's Jacobian seldom is: leave it out."
-        )
 
 
 def side_of(operator: object) -> int:
@@ -281,7 +233,14 @@ def ordered(values: np.ndarray, which: str) -> np.ndarray:
 
 
 def _order_of(values: np.ndarray, which: str) -> np.ndarray:
-    return np.lexsort((-values.imag, _ORDERS[which](values)))
+    """Return the order in which ``which`` wants these values. Each is followed by its conjugate, if it has one."""
+    # The copies of a repeated value are numbered, so that each stays with one copy of its conjugate.
+    seen: Counter[complex] = Counter()
+    copies = []
+    for value in values.tolist():
+        copies.append(seen[value])
+        seen[value] += 1
+    return np.lexsort((-values.imag, np.array(copies), -values.real, -abs(values.imag), ORDERS[which](values)))
 
 
 def step_size_from(values: np.ndarray, jacobian: Operator) -> StepSize:

@@ -25,8 +25,9 @@ MAX_DENSE_ENTRIES = 400_000_000
 class Operator:
     """A matrix that is known only by its products, as ``Linearization.block`` and ``Linearization.jacobian`` return it.
 
-    ``operator @ v`` takes a flat vector, or a matrix whose columns are vectors, and returns a new tensor without a
-    graph. Operators can be added, subtracted, scaled by a number, and composed with ``@``.
+    ``operator @ v`` takes a flat vector, or a matrix whose columns are vectors, and returns a new tensor. The operator
+    counts as a constant, so the result has a graph only if ``v`` has one. Operators can be added, subtracted, scaled by
+    a number, and composed with ``@``.
 
     Args:
         product: Multiplies a flat vector by the matrix.
@@ -162,10 +163,13 @@ class Operator:
                 f"of size {columns}. Give one entry per trainable parameter element of the column players; "
                 "a vector of the row players goes with operator.T."
             )
-        vector = vector.detach()
+        product = self._times(vector.detach())
+        return linear_in(vector, product, self.T) if needs_a_graph(vector) else product
+
+    def _times(self, vector: Tensor) -> Tensor:
         if vector.dim() == 1:
             return self._product(vector.contiguous())
-        result = vector.new_empty(rows, vector.shape[1])
+        result = vector.new_empty(self.shape[0], vector.shape[1])
         for column in range(vector.shape[1]):
             result[:, column] = self._product(vector[:, column].contiguous())
         return result
@@ -208,6 +212,26 @@ class Operator:
             return self._on_array(array.real) + 1j * self._on_array(array.imag)
         product = self @ torch.tensor(np.ascontiguousarray(array).ravel(), dtype=self.dtype, device=self.device)
         return product.cpu().to(torch.promote_types(self.dtype, torch.float32)).numpy()
+
+
+def needs_a_graph(vector: Tensor) -> bool:
+    return vector.requires_grad and torch.is_grad_enabled()
+
+
+def linear_in(vector: Tensor, image: Tensor, transposed: Product) -> Tensor:
+    """Give ``image``, the result of a constant linear map of ``vector``, its place in autograd's graph."""
+    return _Linear.apply(vector, [image], transposed)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vector: Tensor, image: list[Tensor], transposed: Product) -> Tensor:
+        ctx.transposed = transposed
+        return image[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transposed(gradient), None, None
 
 
 # What the solvers take for a matrix.

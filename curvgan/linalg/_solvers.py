@@ -10,9 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, warn
 from curvgan._torch_internals.modes import in_trace
-from curvgan.linalg._operator import Map, Product, as_product, require_like, require_vector
+from curvgan.linalg._operator import (
+    Map,
+    Operator,
+    Product,
+    as_product,
+    linear_in,
+    needs_a_graph,
+    require_like,
+    require_vector,
+)
 
 _BASIS_ENTRIES = 1 << 26
 
@@ -65,7 +74,7 @@ def cg(
         >>> x = curvgan.linalg.cg(curvgan.linalg.identity(B) + 0.01 * (B @ B.T), point.grad("G")).value
     """
     method = partial(conjugate_gradients, patience=1 if getattr(b, "is_cpu", True) else 4)
-    return _confirmed(method, A, b, x0, preconditioner, rtol, max_iter)
+    return _solved(method, A, A, b, x0, preconditioner, rtol, max_iter)
 
 
 def minres(
@@ -94,7 +103,7 @@ def minres(
         >>> curvgan.linalg.minres(torch.diag(torch.tensor([2.0, -4.0])), torch.ones(2)).value
         tensor([ 0.5000, -0.2500])
     """
-    return _confirmed(_minimal_residuals, A, b, x0, preconditioner, rtol, max_iter)
+    return _solved(_minimal_residuals, A, A, b, x0, preconditioner, rtol, max_iter)
 
 
 def gmres(
@@ -126,7 +135,32 @@ def gmres(
         >>> x = curvgan.linalg.gmres(curvgan.linalg.identity(J) + 0.01 * J, point.field()).value
     """
     _require_count("restart", restart)
-    return _confirmed(partial(restarted_gmres, restart=restart), A, b, x0, preconditioner, rtol, max_iter)
+    transposed = A.T if isinstance(A, Operator) or (isinstance(A, Tensor) and A.dim() == 2) else None
+    return _solved(partial(restarted_gmres, restart=restart), A, transposed, b, x0, preconditioner, rtol, max_iter)
+
+
+def _solved(
+    method: Callable[..., Solution],
+    A: Map,
+    transposed: Map | None,
+    b: Tensor,
+    x0: Tensor | None,
+    M: Map | None,
+    rtol: float,
+    limit: int | None,
+) -> Solution:
+    """Solve a system. If ``b`` has a graph, its gradient is the solution of the ``transposed`` system."""
+
+    def pulled_back(gradient: Tensor) -> Tensor:
+        if transposed is None:
+            raise CurvganError("The gradient of this solve needs the transpose of A. Give A as an Operator.")
+        adjoint = _solved(method, transposed, A, gradient.contiguous(), None, M, rtol, limit)
+        if not adjoint.converged:
+            warn(f"The solve for a gradient stopped at residual {adjoint.residual:.1e}. Raise max_iter or rtol.")
+        return adjoint.value
+
+    solution = _confirmed(method, A, b, x0, M, rtol, limit)
+    return solution._replace(value=linear_in(b, solution.value, pulled_back)) if needs_a_graph(b) else solution
 
 
 def _confirmed(

@@ -24,7 +24,7 @@ from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
-from curvgan.optim._bases import Base, Groups, Subtract, usable_base
+from curvgan.optim._bases import Base, Groups, Subtract, step_of, usable_base
 from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 from curvgan.optim._step import Step, StepInfo
@@ -230,7 +230,7 @@ class DirectionOptimizer(StoredOptimizer):
             raise CurvganError(_frameworks.NO_CLOSURE)
         if closure is not None:
             _frameworks.run_closure(closure)
-        step = Step(self, self.game, batch, keywords, self._compiled_steps)
+        step = Step(self, self.game, batch, keywords, self._compilation())
         try:
             self._take(step)
         except BaseException:
@@ -283,6 +283,9 @@ class DirectionOptimizer(StoredOptimizer):
             )
         self._descend(step, point, direction, is_last=True)
 
+    def _compilation(self) -> CompiledSteps | None:
+        return self._compiled_steps
+
     def _takes_one_pass(self) -> bool:
         """Whether ``direction`` is known to pass through second derivatives only once."""
         return False
@@ -309,7 +312,9 @@ class DirectionOptimizer(StoredOptimizer):
             step.last_update = update
             return
         self._groups_of(layout)
-        gradients = {layout.parameters[i]: piece for i, piece in layout.split(direction, players).items() if i in used}
+        # A base may edit its gradients or keep them, and the method may still hold this tensor.
+        own = direction.clone() if update is None else direction
+        gradients = {layout.parameters[i]: piece for i, piece in layout.split(own, players).items() if i in used}
         states = [] if isinstance(self.base, Subtract) else [self.state[p] for p in gradients if p in self.state]
         step.snapshot.keep_entries(*states)
         step.snapshot.keep([*gradients, *_tensors_of(states)])
@@ -321,7 +326,7 @@ class DirectionOptimizer(StoredOptimizer):
             for parameter in listed:
                 # Fused optimizers read a gradient in its parameter's memory order.
                 parameter.grad = laid_out_as(parameter, gradients[parameter]) if parameter in gradients else None
-            self.base.step()
+            step_of(self.base)
         step.expect_finite("step", [*gradients, *_tensors_of(self.state.get(parameter, {}) for parameter in gradients)])
 
     def _expect_finite(self, step: Step, direction: Tensor) -> None:
@@ -355,6 +360,11 @@ class DirectionOptimizer(StoredOptimizer):
                     "Build it over game.parameters(), add the parameter with add_param_group, or freeze it."
                 )
         return [groups[id(parameter)] for parameter in layout.parameters]
+
+
+def share_compiler(source: DirectionOptimizer, target: DirectionOptimizer) -> None:
+    """Let the target run the code that the source has compiled for a copy of its game."""
+    vars(target).update({name: own for name, own in vars(source).items() if name in ("_compiler", "_compiled_steps")})
 
 
 def _tensors_of(states: Iterable[dict[object, object]]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The torch optimizers that follow a direction: the user's one, one for each player, or plain subtraction."""
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,6 +35,18 @@ def usable_base(game: Game, base: object) -> Optimizer:
     if any(p not in owned and p.requires_grad for group in base.param_groups for p in group["params"]):
         raise CurvganError("The base optimizer holds a parameter that no player owns. Build it over game.parameters().")
     return base
+
+
+def step_of(base: Optimizer) -> None:
+    try:
+        base.step()
+    except RuntimeError as error:
+        if not re.search("grad_fn|create_graph", str(error)):
+            raise
+        raise CurvganError(
+            f"{name_of(base)} differentiates its gradients, and a game's direction has no graph. Use a first-order "
+            "base, or write the method as a DirectionOptimizer, which gets Hessian products from point.block()."
+        ) from error
 
 
 def name_of(base: Optimizer) -> str:

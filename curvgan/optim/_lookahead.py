@@ -8,6 +8,7 @@ from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan.optim._base import DirectionOptimizer
 from curvgan.optim._bases import Base
+from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._first_order import Simultaneous
 from curvgan.optim._settings import COUNT, SHARE
 from curvgan.optim._step import Step
@@ -39,6 +40,9 @@ class Lookahead(DirectionOptimizer):
         if isinstance(base, DirectionOptimizer) and base.game is not game:
             raise CurvganError("Lookahead's base is an optimizer of another game. Build both on the same one.")
         return base if isinstance(base, DirectionOptimizer) else Simultaneous(game, base)
+
+    def _compilation(self) -> CompiledSteps | None:
+        return super()._compilation() or self.base._compilation()  # noqa: SLF001
 
     def _advance(self, step: Step) -> None:
         parameters = self._listed()

@@ -108,9 +108,9 @@ class Step:
                 self._pending.append((f"loss of {player!r}", value, None))
             if players := tuple(player for player in wanted or point.players if player in point.losses):
                 for player, size in zip(players, point.gradient_lengths(players), strict=True):
-                    point.connections.vet_loss(player, [player])
                     self._pending.append((f"gradient of {player!r}", size, player))
             yield point
+            point.connections.vet_movers(players)
         self.info.products += point.products
 
     @property
