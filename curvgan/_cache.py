@@ -50,6 +50,8 @@ def read(kind: str, key: object) -> bytes | None:
     with suppress(OSError), _place(kind, key).open("rb") as file:
         stored = file.read()
         if is_private(os.fstat(file.fileno())) and stored[:_DIGEST] == _digest(stored[_DIGEST:]):
+            with suppress(OSError):
+                os.utime(file.name)  # This tells trim that the entry is in use.
             return stored[_DIGEST:]
     return None
 
@@ -61,6 +63,17 @@ def write(kind: str, key: object, content: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=place.parent, delete=False) as file:
             file.write(_digest(content) + content)
         Path(file.name).replace(place)
+
+
+def trim(kind: str, most_bytes: int) -> None:
+    """Delete the entries of a kind that were used longest ago, until the rest fit. The latest always stays."""
+    with suppress(OSError):
+        entries = {path: path.stat() for path in cache_folder().glob(f"{kind}-*")}
+        total = 0
+        for place, path in enumerate(sorted(entries, key=lambda path: -entries[path].st_mtime)):
+            total += entries[path].st_size
+            if place and total > most_bytes:
+                path.unlink(missing_ok=True)
 
 
 def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:

@@ -281,3 +281,101 @@ def test_mixtures(name, modes, deviation):
     distances, nearest = torch.cdist(curvgan.data.mixture(name, 5000), curvgan.data.mixture_modes(name)).min(1)
     assert len(nearest.unique()) == modes
     assert (distances.square().mean() / 2).sqrt() == pytest.approx(deviation, rel=0.05)
+
+
+def tiff(planes, *, photometric=1, deflate=False):
+    """A TIFF file with a strip for each plane, in the array's own byte order."""
+    order = ">" if planes.dtype.byteorder == ">" else "<"
+    strips = [(zlib.compress if deflate else bytes)(plane.tobytes()).ljust(2048, b"\0") for plane in planes]
+    count = len(strips)
+    tags = {256: [16], 257: [16], 258: [8 * planes.itemsize] * count, 259: [8 if deflate else 1], 262: [photometric]}
+    tags |= {273: [8 + 2048 * n for n in range(count)], 277: [count], 278: [16], 279: [2048] * count}
+    tags |= {284: [1 + (count > 1)], 339: ["uif".index(planes.dtype.kind) + 1] * count}
+    lists = b"".join(struct.pack(f"{order}{len(own)}H", *own).ljust(8, b"\0") for own in tags.values())
+    start = 8 + 2048 * count
+    directory = struct.pack(f"{order}H", len(tags))
+    for place, (tag, own) in enumerate(tags.items()):
+        value = struct.pack(f"{order}I", start + 8 * place) if len(own) > 2 else lists[8 * place : 8 * place + 4]
+        directory += struct.pack(f"{order}HHI", tag, 3, len(own)) + value
+    head = {">": b"MM", "<": b"II"}[order] + struct.pack(f"{order}HI", 42, start + len(lists))
+    return head + b"".join(strips) + lists + directory + bytes(4)
+
+
+DEEP = GREY[:1].astype("u2") * 257
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (tiff(65535 - DEEP, photometric=0), "zero for white"),
+        (tiff(GREY.astype("u2") * 257, photometric=2), "separate planes"),
+        (tiff(GREY[:1].view("i1")), "signed bytes"),
+        (tiff(DEEP.astype("u4") << 16), "32 bits"),
+        (tiff(GREY[:1].astype(">i2"), deflate=True), "big-endian"),
+        (tiff(GREY[:1].astype(">f4"), deflate=True), "big-endian"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tiff_that_pillow_would_misread_is_refused_by_its_tags(content, cause, tmp_path):
+    (tmp_path / "a.tif").write_bytes(content)
+    with pytest.raises(curvgan.CurvganError, match=cause):
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        tiff(255 - GREY[:1], photometric=0),
+        tiff(DEEP.astype(">u2"), deflate=True),
+        tiff(GREY[:1].astype(">i2")),
+        tiff(GREY[:1].astype("<i2"), deflate=True),
+    ],
+    ids=range(4),
+)
+def test_its_neighbours_are_read(content, tmp_path):
+    (tmp_path / "a.tif").write_bytes(content)
+    assert np.array_equal(loaded(tmp_path), GREY[:1])
+
+
+def test_a_transparent_grey_of_16_bits_is_refused(tmp_path):
+    Image.fromarray(DEEP[0]).save(tmp_path / "a.png", transparency=0)
+    with pytest.raises(curvgan.CurvganError, match="transparent colour"):
+        loaded(tmp_path)
+
+
+def with_a_hot_pixel(images, which):
+    images = images.astype("u2") * 16
+    images[which, 0, 0] = 65535
+    return images
+
+
+MANY = np.tile(GREY, (7, 1, 1))
+BLACKENED = {
+    "one mask of 255 among those of 1": np.concatenate([MANY > 99, 255 * (GREY[:1] > 99)]).astype("u1"),
+    "one mask of 1 among those of 255": np.concatenate([255 * (MANY > 99), GREY[:1] > 99]).astype("u1"),
+    "floats up to 1 and up to 255": np.concatenate([MANY / 255, MANY]).astype("f4"),
+    "a hot pixel": with_a_hot_pixel(MANY, 3),
+    "a hot pixel in every image": with_a_hot_pixel(MANY, slice(None)),
+}
+
+
+@pytest.mark.parametrize("name", BLACKENED)
+@pytest.mark.parametrize("path", ["images.npy", "folder"])
+def test_a_range_that_would_leave_images_black_is_not_guessed(name, path, tmp_path):
+    np.save(tmp_path / "images.npy", BLACKENED[name])
+    (tmp_path / "folder").mkdir()
+    for number, image in enumerate(BLACKENED[name]):
+        Image.fromarray(image).save(tmp_path / "folder" / f"{number:02}.tif")
+    with pytest.raises(curvgan.CurvganError, match="--pixel-range"):
+        loaded(tmp_path / path)
+    assert len(open_images(tmp_path / path, 16, None, (0, 255))) == len(BLACKENED[name])
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 40), (24, 16, 500)])
+def test_an_array_whose_count_may_be_last_is_refused_until_it_has_a_channel_axis(shape, tmp_path):
+    array = np.random.default_rng(0).integers(256, size=shape, dtype="u1")
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(curvgan.CurvganError, match="MATLAB"):
+        loaded(tmp_path / "a.npy")
+    np.save(tmp_path / "a.npy", np.moveaxis(array, -1, 0)[..., None])
+    assert len(loaded(tmp_path / "a.npy")) == shape[2]

@@ -159,3 +159,24 @@ def test_a_run_prints_and_stores_its_classes(capsys):
     assert json.loads(Path("run/config.json").read_text())["class_names"] == ["Cat", "[dog]"]
     Path("mine.csv").write_text("a.png,Cat\nb.png,Cat\nc.png,[dog]\n")
     assert train("run", 3, "--resume") == 2
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "filename,cat,dog,Unlabeled\na.png,1,0,0\nb.png,0,1,0\nc.png,0,0,1\n",
+        "file,class_weight,True Label\na.png,1,cat\nb.png,2,dog\nc.png,2,Unlabeled\n",
+        "file,subclass,category_name\na.png,1,cat\nb.png,2,dog\nc.png,2,Unlabeled\n",
+    ],
+)
+def test_a_word_inside_a_title_does_not_make_it_the_column_of_labels(table):
+    save("a.png", "b.png", "c.png")
+    Path("set/index.csv").write_text(table)
+    assert classes() == ["cat", "dog", "Unlabeled"]
+
+
+def test_nor_does_it_where_no_other_title_fits():
+    save("a.png", "b.png", "c.png")
+    Path("set/index.csv").write_text("file,species,is_labeled\na.png,cat,1\nb.png,dog,1\nc.png,cat,0\n")
+    with pytest.raises(curvgan.CurvganError, match="several columns"):
+        classes()

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 import weakref
 from pathlib import Path
@@ -137,6 +138,7 @@ def test_images_score_the_same_however_they_are_given():
 def test_samples_are_clipped_only_where_the_data_is_in_range():
     real = torch.randn(40, 1, 16, 16)
     assert curvgan.score(real, real, features=flat).frechet_distance < 1e-9
+    real = real / 2
     assert curvgan.score(real, real.clamp(-1, 1), features=flat).frechet_distance < 1e-9
 
 
@@ -185,6 +187,55 @@ def test_a_pretrained_network_gets_its_own_size_and_normalisation():
     Path("vit/preprocessor_config.json").write_text(json.dumps(own))
     sides = (network(pixel_values=(side / 255 - 0.1) / 0.9).last_hidden_state[:, 0].detach() for side in (x, y))
     assert curvgan.score(x, y, features="vit").frechet_distance == pytest.approx(frechet_by_scipy(*sides), rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["Swin", "SiglipVision"])
+def test_a_network_without_a_class_token_gives_its_pooled_features(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "Swin": {"embed_dim": 8, "depths": [1], "num_heads": [1], "window_size": 2},
+        "SiglipVision": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    }
+    config = getattr(transformers, f"{kind}Config")(image_size=16, patch_size=4, **sizes[kind])
+    network = getattr(transformers, f"{kind}Model")(config).eval()
+    network.save_pretrained("net")
+    own = {"image_processor_type": "ViTImageProcessor", "size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    Path("net/preprocessor_config.json").write_text(json.dumps(own))
+    x, y = torch.randint(256, (2, 30, 3, 16, 16), dtype=torch.uint8)
+    sides = (network(pixel_values=side / 127.5 - 1).pooler_output.detach() for side in (x, y))
+    assert curvgan.score(x, y, features="net").frechet_distance == pytest.approx(frechet_by_scipy(*sides), rel=1e-3)
+
+
+def test_samples_in_another_range_are_not_clamped_into_that_of_the_data():
+    real, fake = curvgan.data.fashion_mnist(100)[0].chunk(2)
+    for other in ((fake + 1) * 127.5, (fake - fake.mean()) / fake.std() * 2):
+        with pytest.raises(curvgan.CurvganError, match="Bring both"):
+            curvgan.score(other, real)
+    with pytest.warns(curvgan.CurvganWarning, match="from 0 to 1"):
+        curvgan.score((fake + 1) / 2, real)
+    assert curvgan.score(1.2 * fake, real) == curvgan.score((1.2 * fake).clamp(-1, 1), real)
+
+
+def test_the_sliced_distance_does_not_depend_on_the_order_of_the_larger_side():
+    real = curvgan.data.mixture("ring", 4000)
+    in_order = real[real[:, 0].argsort()]
+    assert curvgan.score(real[:1000], in_order).sliced_distance < 0.05
+
+
+def test_the_cache_drops_the_statistics_that_were_used_longest_ago(monkeypatch, tmp_path):
+    monkeypatch.setattr("curvgan._cache.cache_folder", lambda: tmp_path)
+    fake, *reals = curvgan.data.fashion_mnist(80)[0].chunk(4)
+    entries = []
+    for age, real in zip((2, 1), reals, strict=False):
+        curvgan.score(fake, real)
+        (entry,) = set(tmp_path.glob("statistics-*")) - set(entries)
+        os.utime(entry, (0, 1e9 - age))
+        entries.append(entry)
+    monkeypatch.setattr("curvgan._scores.statistics.MOST_CACHED_BYTES", 2.5 * entry.stat().st_size)
+    curvgan.score(fake, reals[0])
+    curvgan.score(fake, reals[2])
+    assert [entry.exists() for entry in entries] == [True, False]
 
 
 @pytest.fixture

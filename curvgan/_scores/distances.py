@@ -101,4 +101,7 @@ def _kid(real: Tensor, fake: Tensor) -> float:
 def sliced_distance(first: Tensor, second: Tensor) -> float:
     """The Wasserstein-1 distance between two sets of projections, averaged over the lines, which are the columns."""
     count = min(len(first), len(second))
-    return float((first[:count].sort(0).values - second[:count].sort(0).values).abs().mean())
+    # The larger side is thinned after sorting, since its first rows may all be of one class.
+    levels = (torch.arange(count, device=first.device) + 0.5) / count
+    ours, theirs = (side.sort(0).values[(levels * len(side)).long()] for side in (first, second))
+    return float((ours - theirs).abs().mean())

@@ -59,18 +59,24 @@ def from_the_hub(name: str, device: torch.device) -> Features:
             "with its image processor, such as facebook/dinov2-small."
         ) from error
     network = getattr(network, "vision_model", network)  # A model such as CLIP has a second part for text.
+    has_class_token = any(own.endswith(("cls_token", "class_embedding")) for own, _ in network.named_parameters())
 
     def features(images: Tensor) -> Tensor:
         pixels = as_bytes(images).cpu().numpy()
         inputs = processor(list(pixels), input_data_format="channels_first", return_tensors="pt")
         try:
-            hidden = network(pixel_values=inputs["pixel_values"].to(device)).last_hidden_state
+            output = network(pixel_values=inputs["pixel_values"].to(device))
+            hidden = output.last_hidden_state
         except (TypeError, ValueError, AttributeError) as error:
             raise CurvganError(
                 f"--features {name} gives no features of an image alone ({first_line(error)}). Use a vision encoder, "
                 "such as facebook/dinov2-small."
             ) from error
-        # The first token is used, since a transformer's pooling layer is often left untrained.
-        return hidden[:, 0] if hidden.dim() == 3 else hidden.mean((2, 3))
+        if hidden.dim() == 4:
+            return hidden.mean((2, 3))
+        if has_class_token:  # The pooling layer on top of such a token is often left untrained.
+            return hidden[:, 0]
+        pooled = getattr(output, "pooler_output", None)
+        return hidden.mean(1) if pooled is None else pooled
 
     return features

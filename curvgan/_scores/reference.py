@@ -17,6 +17,8 @@ from curvgan._text import Block, Record, Table, TableReport, number
 
 LEAST_COUNT = 4 * NEIGHBOURS
 _WIDEST_PIXEL = 1.5  # Resizing with a sharp filter can push a pixel a little beyond 1.
+_MOST_OVERSHOOTING = 0.05  # A generator without a final tanh may put this share of its pixels beyond that.
+_NOT_ALIKE = "The samples reach from {:.3g} to {:.3g}, and the real images from {:.3g} to {:.3g}. Bring both to [-1, 1]"
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,8 +113,28 @@ class Reference:
         if images.min() >= 0:
             warn(f"The {what} have no value below 0, and -1 is black here. If they are in [0, 1], pass 2 * x - 1.")
 
-    def compare(self, samples: Iterable[Tensor]) -> Scores:
-        fake = statistics_of(map(self._as_real, _checked(samples, "samples")), self._network)
+    def compare(self, samples: Iterable[Tensor], *, may_be_untrained: bool = False) -> Scores:
+        """Score the samples. If they ``may_be_untrained``, another range is their own fault, and is scored."""
+        stream = _checked(samples, "samples")
+        first = next(stream)
+        overshoots = float((first.abs() > _WIDEST_PIXEL).float().mean()) > _MOST_OVERSHOOTING
+        if first.dim() == self._like.dim() == 4 and not may_be_untrained:
+            self._require_the_same_range(first, overshoots)
+        clips = self._are_pixels and not overshoots
+        chunks = (self._as_real(chunk.clamp(-1, 1) if clips else chunk) for chunk in chain([first], stream))
+        return self._scores(statistics_of(chunks, self._network))
+
+    def _require_the_same_range(self, samples: Tensor, overshoots: bool) -> None:
+        ends = [float(end) for side in (samples, self._like) for end in side.aminmax()]
+        low, high, real_low, real_high = ends
+        if self._are_pixels and overshoots:
+            raise CurvganError(f"{_NOT_ALIKE.format(*ends)}, by scaling or with clamp, or pass bytes as uint8.")
+        # A poor generator could give these too, so they are no reason to refuse.
+        has_other_black = (low >= 0 and real_low < -0.5) or (real_low >= 0 and low < -0.5)
+        if has_other_black or (high <= _WIDEST_PIXEL and real_high > 10 * _WIDEST_PIXEL):
+            warn(f"{_NOT_ALIKE.format(*ends)}, unless that difference is the generator's own fault.")
+
+    def _scores(self, fake: Statistics) -> Scores:
         real = self._real
         centre, scale = self._units()
 
@@ -138,7 +160,7 @@ class Reference:
                 f"Each sample has the shape {tuple(samples.shape[1:])}, and each real one "
                 f"{tuple(self._like.shape[1:])}. Bring both to one size."
             )
-        return (samples.clamp(-1, 1) if self._are_pixels else samples).to(self._like.device)
+        return samples.to(self._like.device)
 
     def _units(self) -> tuple[Tensor | float, Tensor | float]:
         """The centre and the scale of each feature."""

@@ -18,6 +18,7 @@ from curvgan._scores.features import FeatureNetwork
 
 MOST_KEPT = 10_000  # At most this many samples are kept for the scores that look at every pair.
 MOST_FEATURES = 8192  # A covariance is kept for at most this many features, at which it takes 512 MiB.
+MOST_CACHED_BYTES = 2 << 30
 CHUNK = 100
 _LINES = 256
 _PROBES = 16
@@ -152,6 +153,7 @@ def remembered_statistics(read: Callable[[], Iterable[Tensor]], network: Feature
     if again.digest == contents.digest:
         torch.save(tuple(found), file := io.BytesIO())
         _cache.write("statistics", key, file.getvalue())
+        _cache.trim("statistics", MOST_CACHED_BYTES)
     return found
 
 

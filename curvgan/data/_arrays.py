@@ -13,8 +13,8 @@ from PIL import Image
 
 from curvgan._errors import CurvganError, is_out_of_memory
 from curvgan.data._images import MAX_PIXELS, Images
-from curvgan.data._listing import require_fitting
-from curvgan.data._ranges import DIM, Guess, Range, range_of, to_bytes
+from curvgan.data._listing import require_fitting, spread
+from curvgan.data._ranges import BYTES, DIM, SURVEYED, Guess, Range, obvious, range_of, require_visible, to_bytes
 
 CIFAR_PICKLES = (
     "is from CIFAR's Python version, whose pickles are not read, since they can run code. Fetch the binary version."
@@ -123,6 +123,11 @@ def from_array(
 ) -> Images:
     """Return the images in an array. An array with two or four channels keeps them all, unless ``has_alpha`` is set."""
     shape = array.shape
+    if array.ndim == 3 and shape[2] > 4 and (shape[0] == shape[1] != shape[2] or shape[2] > 2 * max(shape[:2])):
+        raise CurvganError(
+            f"{name} has the shape {shape}, which may be {shape[2]} images of {shape[0]}x{shape[1]}, as MATLAB saves "
+            "them. If so, save np.moveaxis(array, -1, 0)[..., None]. If the count is first, save array[..., None]."
+        )
     # No image is at most four pixels wide and taller than that, so such an array is a single image with channels.
     if array.ndim == 3:
         array = array[None] if shape[2] <= 4 < shape[1] else array[..., None]
@@ -131,7 +136,7 @@ def from_array(
     if array.ndim != 4 or array.shape[3] > 4 or not array.size or array.dtype.kind not in "buif":
         raise CurvganError(
             f"{name} holds {array.dtype} of shape {shape}, not images. Store numbers as (count, height, width), "
-            "with 1 to 4 channels second or last; labels are not needed."
+            "with the count first, and 1 to 4 channels second or last; labels are not needed."
         )
     if math.prod(array.shape[1:3]) > MAX_PIXELS:
         raise CurvganError(f"The images in {name} have more than {MAX_PIXELS:,} pixels. Scale them down.")
@@ -140,6 +145,8 @@ def from_array(
     low = float(seen.min())
     high = float(seen.max())
     limits = range_of(low, high, array.dtype, name, rule)
+    if rule is obvious and (limits != BYTES or high >= DIM):
+        require_visible((array[index] for index in spread(range(len(array)), SURVEYED)), limits, name)
 
     count = array.shape[3]
     keeps_all = count in (2, 4) and not has_alpha

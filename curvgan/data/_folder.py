@@ -13,7 +13,7 @@ from curvgan.data._file_labels import labels_of_files
 from curvgan.data._images import Images
 from curvgan.data._listing import Entry, spread
 from curvgan.data._pages import Page, PageReader, pages_of
-from curvgan.data._ranges import BYTES, DIM, Guess, Range, range_of, to_bytes
+from curvgan.data._ranges import BYTES, DIM, SURVEYED, Guess, Range, obvious, range_of, require_visible, to_bytes
 
 SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .tga".split())  # noqa: SIM905
 _UNREADABLE = frozenset(".heic .heif .jxl .svg .dng .cr2 .cr3 .nef .arw .psd .exr .dcm".split())  # noqa: SIM905
@@ -43,6 +43,11 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
                 f"--pixel-range does not fit the images in {root}, which are read as bytes. Leave it out."
             )
         ranges = dict.fromkeys(by_depth, of_bytes)
+    # A set that is dim throughout is reported as such when the run describes its data.
+    if rule is obvious and (brightest is None or brightest >= DIM):
+        for depth, own in by_depth.items():
+            surveyed = (_values(decode(page)) for page in spread(own, SURVEYED))
+            require_visible(surveyed, ranges.get(depth, BYTES), root)
 
     def read(index: int) -> Image.Image:
         page = pages[index]
@@ -82,10 +87,14 @@ def _brightest(pages: Sequence[Page], decode: Decode) -> int:
     """
     brightest = 0
     for page in pages:
-        brightest = max(brightest, int(np.asarray(decode(page).convert("RGBA"))[..., :3].max()))
+        brightest = max(brightest, int(_values(decode(page)).max()))
         if brightest >= DIM:
             break
     return brightest
+
+
+def _values(picture: Image.Image) -> np.ndarray:
+    return np.asarray(picture) if picture.mode[0] in "IF" else np.asarray(picture.convert("RGBA"))[..., :3]
 
 
 def _stretched(picture: Image.Image, limits: Range) -> Image.Image:

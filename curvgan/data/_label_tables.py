@@ -17,6 +17,10 @@ from curvgan.data._names import ImageNames
 TABLE_SUFFIXES = ".csv", ".tsv"
 _DELIMITERS = ",;\t|"
 _LABEL = re.compile(r"label|class|categor|target|^y$", re.IGNORECASE)
+# The title of a column of labels ends in one of these words, or in one of them followed by "name" or "id".
+_LABEL_TITLE = re.compile(
+    r"(^|[^a-z])(labels?|class(es)?|categor(y|ies)|targets?)([^a-z]?(names?|id|idx|index|number))?$|^y$", re.IGNORECASE
+)
 _FILE = re.compile(r"file|image|img|path|name|(^|[^a-z])id$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SUFFIX = re.compile(r"\.(png|jpe?g|bmp|gif|tiff?|webp|avif|p[bgpn]m|tga)$", re.IGNORECASE)
@@ -71,6 +75,9 @@ class LabelTable:
             )
         named = self._column_of_names()
         rows = [row for row in self._rows if self._names.find(row[named])]
+        if column is None and (classes := self._one_hot_classes(rows, named)) is not None:
+            pairs = [(row[named], own) for row, own in zip(rows, classes, strict=True)]
+            return numbered(np.array(self._names.values_for(images, pairs, self.path)), len(images), str(self.path))
         labelled = self._column_of_labels(rows, named, column)
         width = max((place + 1 for place, title in enumerate(self._header) if title), default=None)
         for row in (row for row in rows if width and any(row[width:])):
@@ -96,12 +103,21 @@ class LabelTable:
             raise CurvganError(f"Several columns of {self.path} name the images. Remove all but one.")
         return found[0]
 
+    def _one_hot_classes(self, rows: Rows, named: int) -> list[str] | None:
+        """Return each row's class, if the table has a column for each class and a 1 in exactly one of them."""
+        titled = [(column, title) for column, title in enumerate(self._header) if title and column != named]
+        if len(titled) < 2 or any(re.fullmatch("labels?|class", title, re.IGNORECASE) for _, title in titled):
+            return None
+        marked = [[title for column, title in titled if row[column] not in ("0", "0.0")] for row in rows]
+        is_binary = all(row[column] in ("0", "0.0", "1", "1.0") for row in rows for column, _ in titled)
+        return [titles[0] for titles in marked] if is_binary and all(len(titles) == 1 for titles in marked) else None
+
     def _column_of_labels(self, rows: Rows, named: int, chosen: str | None) -> int:
         others = [column for column in range(len(self._header)) if column != named and any(row[column] for row in rows)]
         if chosen is not None:
             found = [column for column in others if self._header[column].casefold() == chosen.strip().casefold()]
         else:
-            found = [column for column in others if _LABEL.search(self._header[column])] or others
+            found = [column for column in others if _LABEL_TITLE.search(self._header[column])] or others
             found = [column for column in found if not _counts_rows([row[column] for row in rows])] or found
             found = [c for c in found if re.fullmatch("labels?|class", self._header[c], re.IGNORECASE)] or found
         if len(found) != 1:

@@ -44,3 +44,10 @@ def mixture(name: str, count: int) -> Tensor:
     """
     modes = mixture_modes(name)
     return modes[torch.randint(len(modes), (count,))] + _DEVIATIONS[name] * torch.randn(count, 2)
+
+
+def modes_held(name: str, points: Tensor) -> int:
+    """Count the Gaussians that have, within 0.1 of their centre, at least a sixth of their share of these points."""
+    modes = mixture_modes(name)
+    shares = (torch.cdist(points.float().cpu(), modes) < 0.1).float().mean(0)
+    return int((shares >= 1 / (6 * len(modes))).sum())

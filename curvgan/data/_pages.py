@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
 from curvgan._errors import CurvganError
 from curvgan.data._images import MAX_PIXELS
@@ -18,6 +18,7 @@ from curvgan.data._listing import Entry
 _MOST_OPEN = 32
 _SUBFILE_TYPE = 254
 _THUMBNAIL_OR_MASK = 0b101  # This is a TIFF tag, and these are its bits that mark a page as a thumbnail or a mask.
+_CONVERT = "Save it as a PNG file of 8 bits, or load it with a library such as tifffile and save a .npy array."
 
 
 class Page(NamedTuple):
@@ -50,9 +51,36 @@ def pages_of(entry: Entry) -> list[Page]:
                 raise Image.DecompressionBombError
             if picture.mode == "LAB":
                 raise CurvganError(f"{entry.path} is in the LAB colour space, which is not read. Save it as RGB.")
+            if (misread := _misread_feature(picture)) is not None:
+                raise CurvganError(f"{entry.path} has {misread}, which is not read. {_CONVERT}")
             is_colour = not picture.mode.startswith(("1", "L", "I", "F"))
             pages.append(Page(entry, number if count > 1 else None, picture.size, is_colour, _depth(picture)))
     return pages
+
+
+def _misread_feature(picture: Image.Image) -> str | None:
+    """Name what a header announces that Pillow would open, but decode to other pixels than the file holds."""
+    if isinstance(picture, PngImagePlugin.PngImageFile) and "transparency" in picture.info:
+        is_scaled = picture.tile[0].args in ("L;2", "L;4", "I;16B", "RGB;16B")
+        return "a transparent colour at 2, 4 or 16 bits" if is_scaled else None
+    if not isinstance(picture, TiffImagePlugin.TiffImageFile):
+        return None
+    tags = picture.tag_v2
+    bits = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
+    is_unsigned = tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
+    has_planes = (
+        tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) > 1
+    )
+    is_compressed = tags.get(TiffImagePlugin.COMPRESSION, 1) != 1
+    features = {
+        "signed bytes": bits <= 8 and not is_unsigned,
+        "unsigned values of 32 bits": bits == 32 and is_unsigned,
+        f"{bits} bits with zero for white": bits > 8 and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0,
+        f"{bits} bits in separate planes": bits > 8 and has_planes,
+        "grey and transparency in separate planes": picture.mode == "LA" and has_planes,
+        "compressed big-endian values with a sign": tags.prefix == b"MM" and is_compressed and not is_unsigned,
+    }
+    return next((name for name, is_present in features.items() if is_present), None)
 
 
 def _depth(picture: Image.Image) -> str:

@@ -1,7 +1,7 @@
 """Which values of a set of pixels mean black and white."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -15,6 +15,9 @@ BYTES: Range = 0, 255
 DIM = 32  # An image whose bytes all stay below this looks black.
 
 _OVERSHOOT = 0.1  # Resampling and noise can push values beyond their range by this share of it.
+SURVEYED = 256  # This many images, evenly spread, show whether a guessed range suits a set.
+_MOST_BLACK = 0.01  # This share of them may be nearly black by their own nature.
+_PIXELS_FOR_A_HOT_ONE = 1000
 _DEPTHS = 10, 12, 14, 16
 
 
@@ -52,6 +55,28 @@ def range_of(low: float, high: float, dtype: np.dtype, name: object, rule: Range
             f"in --pixel-range {low:g} {high:g}, or scale them to [0, 1], [-1, 1] or [0, 255]."
         )
     return found
+
+
+def require_visible(samples: Iterable[np.ndarray], limits: Range, name: object) -> None:
+    """Refuse a range that was guessed from a set's brightest value, if it would leave images of that set black.
+
+    That happens where the set mixes ranges, and where a few hot pixels lie far above all others.
+    """
+    black, white = limits
+    peaks = []
+    for values in samples:
+        hot = values.size // _PIXELS_FOR_A_HOT_ONE + 1
+        brightest = np.sort(values, axis=None)[-1 - hot :].astype(np.float64)
+        peaks.append((brightest[[-1, 0]] - black) / (white - black))
+    highest, usual = np.array(peaks).reshape(-1, 2).T
+    # Blank images, and those of only a few dots, look the same in any range.
+    is_mixed = np.count_nonzero((usual > 0) & (highest < 1.2 / 255)) > _MOST_BLACK * len(highest)
+    is_outshone = np.count_nonzero((usual > 0) & (usual < DIM / 255)) > len(usual) / 2
+    if is_mixed or is_outshone:
+        raise CurvganError(
+            f"The brightest values in {name} suggest that {white:g} is white, but other images would then be black. "
+            "Bring all images to one range, or say which values are black and white with --pixel-range BLACK WHITE."
+        )
 
 
 def to_bytes(values: np.ndarray, limits: Range) -> np.ndarray:
