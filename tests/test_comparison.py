@@ -214,3 +214,27 @@ def test_newton_solves_the_gaussian_in_a_few_steps():
     run = curvgan.load_run(report["runs"][1]["folder"])
     slopes = torch.autograd.grad(run.game.loss(*run.batches()()), run.game.parameters())
     assert torch.cat(slopes).norm() < 1e-12
+
+
+def test_points_are_ranked_by_a_distance_that_sees_modes(tmp_path):
+    def build(law: str = "ring"):
+        def sample():
+            x = curvgan.data.mixture("ring", 4000)
+            is_even = (torch.atan2(x[:, 1], x[:, 0]) * 4 / torch.pi).round() % 2 == 0
+            return {"ring": x, "half": x[is_even], "blob": torch.randn_like(x) * x.std()}[law][:1500]
+
+        G, D = curvgan.models.mlp(width=4)
+        game = curvgan.Game({"G": G, "D": D}, lambda x: D(G(torch.randn(4, 16))).mean() - D(x).mean(), maximize="G")
+        return curvgan.Setup(game, lambda: curvgan.data.mixture("ring", 500), sample)
+
+    options = {"steps": 1, "seeds": 1, "evaluations": 1, "quiet": True, "out": tmp_path / "laws"}
+    table = curvgan.compare(build, ["sgd"], grid={"law": ["ring", "half", "blob"]}, **options).table
+    ring, half, blob = (row["median"] for row in table)
+    assert 2 * ring < min(half, blob)
+
+
+def test_the_table_counts_the_modes_that_a_run_holds(tmp_path, monkeypatch):
+    three = curvgan.data.mixture_modes("ring")[:3].repeat(700, 1)
+    monkeypatch.setattr("curvgan._training.run.Run.sample", lambda _, count, seed=0: three[:count])
+    result = curvgan.compare("mlp", ["sgd"], data="ring", steps=1, seeds=1, quiet=True, out=tmp_path / "ring")
+    assert (result.table[0]["modes"], "modes" in str(result), "modes" in result.to_csv()) == (3, True, True)

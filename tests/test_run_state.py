@@ -53,24 +53,25 @@ def build():
     return curvgan.Setup(game, {batches}, state={state})
 """
 MODEL_FLAGS = "--model", "own.py:build", "--optimizer", "simultaneous", "--lr", "0.05"
-# What is built, what the loss does, and what the refusal calls it. Its name is always `it`.
+# What is built, and what the loss does. Its name is always `it`.
 CARRIED = {
-    "in place": ("it = torch.zeros(())", "x = x - it.lerp_(x.detach().mean(), 0.1).clone()", "it "),
-    "through data": ("it = torch.zeros(2)", "it.data.add_(x.data[0])", "it "),
-    "large": ("it = torch.zeros(1100, 1000)", "it.add_(1)", "it "),
-    "an array": ("it = np.zeros(2)", "it[:] += 1", "it "),
-    "a module": ("it = nn.BatchNorm1d(2, affine=False)", "x = it(x)", "it.running_mean"),
-    "a module's attributes": ("it = Augment()", "x = it(x)", "it.seen"),
-    "a player's attributes": ("G.append(it := Augment())", "pass", "G.1.seen"),
-    "a number": ("it = dict(p=0.0)", "it['p'] += np.float64(0.1); x = x * it['p']", "it['p']"),
-    "bound anew": ("it = types.SimpleNamespace(mean=0)", "it.mean = it.mean / 2 + x.detach().mean()", "it.mean"),
-    "lazily": ("it = Lazy(G)", "x = it(x)", "it."),
-    "a pool": ("it = collections.deque(maxlen=9)", "it.append(x.detach())", "it[0]"),
-    "the last batch": ("it = [torch.zeros(4, 2)]", "x, it[0] = x - it[0], x.detach()", "it[0]"),
-    "a generator": ("it = torch.Generator()", "x = x + torch.rand(2, generator=it)", "it "),
-    "NumPy's": ("it = np.random.default_rng(0)", "x = x + it.random()", "it "),
-    "Python's": ("it = random.Random(0)", "x = x + it.random()", "it "),
+    "in place": ("it = torch.zeros(())", "x = x - it.lerp_(x.detach().mean(), 0.1).clone()"),
+    "through data": ("it = torch.zeros(2)", "it.data.add_(x.data[0])"),
+    "large": ("it = torch.zeros(1100, 1000)", "it.add_(1)"),
+    "an array": ("it = np.zeros(2)", "it[:] += 1"),
+    "a module": ("it = nn.BatchNorm1d(2, affine=False)", "x = it(x)"),
+    "a module's attributes": ("it = Augment()", "x = it(x)"),
+    "a player's attributes": ("G.append(it := Augment())", "pass"),
+    "a number": ("it = dict(p=0.0)", "it['p'] += np.float64(0.1); x = x * it['p']"),
+    "bound anew": ("it = types.SimpleNamespace(mean=0)", "it.mean = it.mean / 2 + x.detach().mean()"),
+    "lazily": ("it = Lazy(G)", "x = it(x)"),
+    "a pool": ("it = collections.deque(maxlen=9)", "it.append(x.detach())"),
+    "the last batch": ("it = [torch.zeros(4, 2)]", "x, it[0] = x - it[0], x.detach()"),
+    "a generator": ("it = torch.Generator()", "x = x + torch.rand(2, generator=it)"),
+    "NumPy's": ("it = np.random.default_rng(0)", "x = x + it.random()"),
+    "Python's": ("it = random.Random(0)", "x = x + it.random()"),
 }
+WITHOUT_EFFECT = "through data", "large", "an array", "a module", "bound anew", "a pool"
 HARMLESS = {
     "scratch": ("it = torch.empty(4, 2)", "x = x + it.normal_()"),
     "a cache": ("it = {}", "x = x + it.setdefault((1, 2), torch.ones(2))"),
@@ -98,42 +99,47 @@ def assert_resumes_exactly():
 
 @pytest.mark.parametrize("name", CARRIED)
 def test_state_that_is_given_to_setup_resumes_exactly(name):
-    write(*CARRIED[name][:2], state="dict(it=it)")
+    write(*CARRIED[name], state="dict(it=it)")
     assert_resumes_exactly()
     assert repr(checkpoint("parts")["state"]) == repr(checkpoint("whole")["state"])
 
 
 @pytest.mark.parametrize("name", CARRIED)
-def test_state_that_nobody_stores_is_refused_by_name(name, capsys):
-    write(*CARRIED[name][:2])
-    assert train("run", 7, *MODEL_FLAGS) == 1
-    assert f"The loss carries {CARRIED[name][2]}" in capsys.readouterr().err
-    # What shows at the first step leaves no run, and a later refusal loses no weights.
-    assert len(metrics("run")) == checkpoint("run")["step"] if name == "lazily" else not contents("run")
+def test_without_that_state_a_resume_is_exact_or_refused(name, capsys):
+    write(*CARRIED[name])
+    assert train("whole", 7, *MODEL_FLAGS) == train("parts", 4, *MODEL_FLAGS) == 0
+    before = contents("parts")
+    if name in WITHOUT_EFFECT:
+        assert train("parts", 7, "--resume") == 0
+        assert_same_run("parts", "whole")
+    else:
+        assert train("parts", 7, "--resume") == 1
+        assert ("Give it to Setup" in capsys.readouterr().err, contents("parts")) == (True, before)
+        assert train("parts", 7, "--resume", "--new-code") == 0
 
 
-@pytest.mark.parametrize("declared", ["nonlocal mean", "global mean"])
-@pytest.mark.parametrize("state", ["{}", "dict(mean=mean)"])
-def test_a_variable_that_is_bound_anew_is_refused_though_its_first_value_is_stored(declared, state, capsys):
-    before = ("global mean; " if "global" in declared else "") + "mean = torch.zeros(())"
-    write(before, "mean = mean / 2 + x.detach().mean()", state, declared)
-    assert train("run", 3, *MODEL_FLAGS) == 1
-    assert "The loss carries mean " in capsys.readouterr().err
+LOST = {
+    "a variable that is bound anew": (4, "it = 0", "it = it / 2 + x.detach().mean(); x = x - it"),
+    "after one step": (1, "it = 0", "it += 1; x = x * it"),
+    "every 16th call": (5, "it = 0", "it += 1; x = x * (1 + (it % 16 == 0))"),
+    "from the 40th call on": (55, "it = 0", "it += 1; x = x * (1 + (it >= 40))"),
+    "by a millionth": (4, "it = 0", "it += 1; x = x * (1 + 1e-6 * it)"),
+}
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_lost_state_is_found_however_seldom_late_or_little_it_shows(name, capsys):
+    steps, before, inside = LOST[name]
+    write(before, inside, declared="nonlocal it")
+    assert train("run", steps, *MODEL_FLAGS) == 0
+    assert train("run", steps + 1, "--resume") == 1
+    assert "carries something" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_what_does_not_last_is_no_reason_to_refuse(name):
     write(*HARMLESS[name])
     assert_resumes_exactly()
-
-
-def test_the_search_for_lost_state_changes_no_run(monkeypatch):
-    write("it = torch.zeros(()); log = []", "log.append(1); x = x - it.add_(1).clone()", "dict(it=it)")
-    train("searched", 5, *MODEL_FLAGS, "--checkpoint-every", "1")
-    monkeypatch.setattr("curvgan._training.trainer.Trainer.require_nothing_lost", lambda *_, **__: None)
-    train("plain", 5, *MODEL_FLAGS)
-    assert_same_run("searched", "plain")
-    assert checkpoint("searched")["state"]["it"] == 5
 
 
 def test_snapshots_hold_the_state_and_the_batches_may_keep_theirs_there():
@@ -186,7 +192,7 @@ def test_state_that_cannot_be_stored_is_refused_before_the_first_step(state, cap
 def test_state_that_is_new_starts_afresh_and_none_is_dropped(capsys):
     write()
     train("run", 1, *MODEL_FLAGS)
-    write(*CARRIED["a module"][:2], state="dict(it=it)")
+    write(*CARRIED["a module"], state="dict(it=it)")
     with pytest.warns(curvgan.CurvganWarning, match="no 'it' of Setup's state"):
         curvgan.load_run("run")
     shutil.rmtree("run")

@@ -1,4 +1,4 @@
-"""What the releases wrote. 7e23207 wrote the folders that end in v1, and 511350a all the others."""
+"""What the releases wrote. 7e23207 wrote the runs named v1, b1bdc4d own_v3 and comparison_v2, and 511350a the rest."""
 
 import json
 import shutil
@@ -45,7 +45,7 @@ def test_a_run_opens_whole_and_goes_on_in_todays_format(name):
 @pytest.mark.parametrize(
     ("name", "reference"),
     [
-        *((name, f"{name}/continued.jsonl") for name in ("own_v2", "array_v2", "images_v2")),
+        *((name, f"{name}/continued.jsonl") for name in ("own_v2", "array_v2", "images_v2", "own_v3")),
         *((name, f"{name}_in_v2/metrics.jsonl") for name in ("own_v1", "array_v1")),
     ],
 )
@@ -95,3 +95,12 @@ def test_a_comparison_keeps_its_trials_and_may_grow(capsys):
     assert main(command) == main(command) == 0
     assert "1 of 2 runs are done already" in capsys.readouterr().out
     assert json.loads(Path("comparison_v1/compare.json").read_text())["runs"][0]["curve"] == before
+
+
+def test_a_comparison_of_points_keeps_its_ranking_until_another_is_named():
+    before = json.loads(Path("comparison_v2/compare.json").read_text())["runs"][0]["curve"]
+    options = {"data": "ring", "steps": 2, "evaluations": 1, "count": 20, "out": "comparison_v2", "quiet": True}
+    kept = curvgan.compare(None, ["adam"], seeds=2, **options)
+    assert (kept.runs[0]["curve"], kept.runs[1]["curve"][0]["measure"]) == (before, before[0]["measure"])
+    ranked = curvgan.compare(None, ["adam"], seeds=2, rank_by="sliced", **options)
+    assert ranked.runs[0]["score"] == before[-1]["sliced_distance"]

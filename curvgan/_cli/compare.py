@@ -18,6 +18,7 @@ from curvgan._comparison.grid import Method
 from curvgan._comparison.report import Comparison
 from curvgan._comparison.study import Study
 from curvgan._errors import UsageError
+from curvgan._training.scores import Ranking
 from curvgan._training.usage import require_writable
 
 
@@ -50,8 +51,8 @@ class Compare:
     """As in curvgan score."""
     count: int = 1000
     """Samples on each side of a score."""
-    rank_by: Literal["kid", "frechet"] = "kid"
-    """The score that counts. With --features inception, frechet is FID."""
+    rank_by: Ranking = "auto"
+    """The score that counts. auto is kid for images and sliced for points. frechet is FID with Inception."""
     threshold: float | None = None
     ("The highest score that counts as a successful run. By default it follows from the untrained and the best scores.")
     redo: tyro.conf.FlagCreatePairsOff[bool] = False

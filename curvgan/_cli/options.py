@@ -17,7 +17,8 @@ from curvgan._training.building import basics, device_named, function_of, own_de
 from curvgan._training.builtin import MODELS, builtin_game
 from curvgan._training.loading import open_run
 from curvgan._training.run import Run
-from curvgan._training.setup import BatchStream, seed_everything
+from curvgan._training.setup import seed_everything
+from curvgan._training.stream import BatchStream
 from curvgan._training.usage import blamed_on_flags, require_count, require_writable
 from curvgan._types import Batch
 from curvgan.data._sample import SAMPLE_SIZE

@@ -32,7 +32,7 @@ def compare(
     evaluations: int = 5,
     features: FeatureChoice = "random",
     count: int = 1000,
-    rank_by: Ranking = "kid",
+    rank_by: Ranking = "auto",
     threshold: float | None = None,
     redo: bool = False,
     out: str | Path | None = None,
@@ -56,7 +56,8 @@ def compare(
         evaluations: How often each run is scored, besides once at its start.
         features: The features of each score, as in ``curvgan.score``.
         count: The number of samples in each score.
-        rank_by: ``"kid"`` or ``"frechet"``. If the ``Setup`` has a ``score`` of its own, that is used instead.
+        rank_by: ``"kid"``, ``"frechet"`` or ``"sliced"``. By default, images are ranked by KID and points by the sliced
+            distance. If the ``Setup`` has a ``score`` of its own, that is used instead.
         threshold: The highest score with which a run counts as successful.
         redo: Train those runs in ``out`` again whose code or data has changed.
         out: The comparison's folder. By default it is a new one, such as ``runs/comparison-1``. With the same folder, a

@@ -8,6 +8,7 @@ import torch
 
 from curvgan._scores.features import is_a_file
 from curvgan._torch_internals.trees import tensors_in
+from curvgan._training.building import changed_files, digests_of_files
 from curvgan._training.folder import RunFolder
 from curvgan._training.live import Live
 from curvgan._training.settings import Settings
@@ -17,6 +18,7 @@ from curvgan._training.weights import weights_of
 from curvgan.data._listing import digest
 
 _LIVE_FEATURES = "live features"
+_FILES = "files"  # This entry of the code has the files that the model's own flags name.
 
 
 class Origin(NamedTuple):
@@ -35,7 +37,8 @@ class Origin(NamedTuple):
     def of(cls, trainer: Trainer, features: str) -> "Origin":
         """Take the digests from a trainer that has not yet taken a step or loaded a checkpoint."""
         files = [Path(name).expanduser() for name in (features, features.rpartition(":")[0]) if is_a_file(name)]
-        return cls(trainer.data, _digest_of_start(trainer), trainer.code, digest(files) if files else None)
+        code = trainer.code | ({_FILES: trainer.files} if trainer.files else {})
+        return cls(trainer.data, _digest_of_start(trainer), code, digest(files) if files else None)
 
     def with_live_code(self, settings: Settings, features: str) -> "Origin":
         """Add the digests of models and methods that were given as objects, before the origin is stored.
@@ -45,10 +48,19 @@ class Origin(NamedTuple):
         own = {_LIVE_FEATURES: features.steady_digests()} if isinstance(features, Live) else {}
         return self._replace(code=self.code | live_code_of(settings) | own)
 
+    def without_outputs(self, settings: Settings) -> "Origin":
+        """Leave out the files that have changed while the comparison ran, since the model writes those."""
+        if _FILES not in self.code:
+            return self
+        now = digests_of_files(settings, self.code[_FILES])
+        steady = {name: own for name, own in self.code[_FILES].items() if now.get(name) == own}
+        return self._replace(code=self.code | {_FILES: steady})
+
     def changes_since(self, earlier: "Origin", settings: Settings, features: str) -> list[str]:
         changes = [] if earlier.data == self.data else ["the data"]
         changes += [] if earlier.start == self.start else [settings.init_from or "the networks' starting weights"]
         changes += [] if earlier.features == self.features else [features]
+        changes += changed_files(earlier.code.get(_FILES, {}), self.code.get(_FILES, {}))
         if isinstance(features, Live):
             changes += features.changes_since(earlier.code.get(_LIVE_FEATURES, {}))
         return changes + edits_since(earlier.code, settings)

@@ -11,6 +11,7 @@ class CurvePoint(TypedDict):
     measure: str
     score: float
     kid_error: NotRequired[float]
+    modes: NotRequired[int]  # This is the number of a built-in mixture's Gaussians that the samples hold.
 
 
 class Setting(TypedDict):
@@ -44,6 +45,7 @@ class Cell(Setting):
     median: float | None
     least: float | None
     most: float | None
+    modes: float | None
     steps: float
     runs: int
     survived: int

@@ -153,6 +153,7 @@ class Comparison(TableReport):
     def _records(self) -> Iterator[Record]:
         for cell in self._summary["table"]:
             numbers = {key: cell[key] for key in ("median", "least", "most", "steps", "runs", "survived", "best")}
+            numbers |= {} if cell["modes"] is None else {"modes": cell["modes"]}
             failures = ", ".join(f"{count} {status}" for status, count in cell["failures"].items())
             yield {**self._labels_of(cell), "measure": self._summary["measure"], **numbers, "failures": failures}
 

@@ -20,7 +20,7 @@ from curvgan._comparison.jobs import run_jobs
 from curvgan._comparison.origin import Origin, shares_its_players
 from curvgan._comparison.report import FIGURES, Comparison
 from curvgan._comparison.summary import summarise
-from curvgan._comparison.trials import Rules, Trial, run_trial, trainer_for
+from curvgan._comparison.trials import Rules, Trial, require_equal_starts, run_trial, stored_ranking, trainer_for
 from curvgan._errors import CurvganError, UsageError
 from curvgan._files import write_atomically
 from curvgan._training.folder import RunFolder
@@ -190,7 +190,14 @@ class Study:
             raise UsageError(f"--seconds must be a finite number above zero, not {self.seconds}.")
         seconds = None if self.steps else float(self.seconds or 60)
         evaluations = min(self.evaluations, self.steps or self.evaluations)
-        return Rules(seconds, self.steps, evaluations, self.features, self.count, self.rank_by)
+        return Rules(seconds, self.steps, evaluations, self.features, self.count, self._ranking())
+
+    def _ranking(self) -> Ranking:
+        """Return the score that counts. Unless one is named, a comparison that has begun keeps its own."""
+        stored = stored_ranking(self.out) if self.rank_by == "auto" else None
+        if stored not in (None, "auto"):
+            self._say(f"This comparison began with --rank-by {stored}, and goes on with it. Name another to change it.")
+        return stored or self.rank_by
 
     def _vetted(self, method: Method, place: Place, rates: Sequence[float], rules: Rules) -> _Vetted:
         """Build the trainer once, and score each model once while it is untrained, so that mistakes show early."""
@@ -198,6 +205,8 @@ class Study:
         try:
             settings = validate(new_settings(method.asked_at(place | first_rate)).settings, 1, self.out)
             model = repr([getattr(settings, key) for key in ("model", "model_options", *MODEL_FLAGS)])
+            if isinstance(settings.model, Live) and model not in self._measures:
+                require_equal_starts(settings)
             with trainer_for(settings) as trainer:
                 origin = Origin.of(trainer, rules.features)
                 self._shares_players |= shares_its_players(trainer)

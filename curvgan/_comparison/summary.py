@@ -10,6 +10,7 @@ from curvgan._comparison.grid import as_words
 from curvgan._comparison.records import Cell, CurvePoint, RunRecord, Summary
 from curvgan._comparison.trials import Trial
 from curvgan._text import Block, Table, number
+from curvgan._training.scores import SLICED
 
 FAILURES = "diverged", "error"
 _FACTOR = 10
@@ -67,7 +68,9 @@ def _default_threshold(starts: Sequence[CurvePoint], groups: Sequence[Sequence[R
     is_kid = starts[0]["measure"].startswith("KID")
     errors = [point["kid_error"] for own in ends for point in own if is_kid and "kid_error" in point]
     yardstick = max(best, min(errors, default=0.0), _CONVERGED * start)
-    return min(start / _FACTOR, _FACTOR * yardstick)
+    # KID and the Fréchet distance are squares of distances, and the sliced distance is not.
+    factor = math.sqrt(_FACTOR) if starts[0]["measure"] == SLICED else _FACTOR
+    return min(start / factor, factor * yardstick)
 
 
 def is_signed(measure: str, scores: Iterable[float]) -> bool:
@@ -110,6 +113,8 @@ def _cell(runs: Sequence[RunRecord]) -> Cell:
     """Summarise the seeds of one setting. A failed run counts as the worst, so failures cannot improve a median."""
     scores = [worst_last(run["score"]) for run in runs]
     first = runs[0]
+    has_modes = any("modes" in point for run in runs for point in run["curve"])
+    modes = [0 if run["score"] is None else run["curve"][-1].get("modes", 0) for run in runs if has_modes]
     return Cell(
         method=first["method"],
         options=first["options"],
@@ -119,6 +124,7 @@ def _cell(runs: Sequence[RunRecord]) -> Cell:
         median=_if_finite(statistics.median(scores)),
         least=_if_finite(min(scores)),
         most=_if_finite(max(scores)),
+        modes=statistics.median(modes) if modes else None,
         steps=statistics.median(run["steps"] for run in runs),
         runs=len(runs),
         survived=sum(run["survived"] for run in runs),
@@ -158,6 +164,7 @@ def blocks_of(summary: Summary) -> list[Block]:
     has_choice = len(cells) > len({cell["method"] for cell in cells})
     varied = varied_options(summary)
     differing = [key for key in differing if key not in varied]
+    has_modes = any(cell["modes"] is not None for cell in cells)
     rows = [
         [
             cell["method"],
@@ -166,13 +173,25 @@ def blocks_of(summary: Summary) -> list[Block]:
             "*" * (cell["best"] and has_choice) + f"{cell['lr']:g}",
             number(cell["median"], ".3g"),
             " to ".join(number(cell[key], ".3g") for key in ("least", "most") if cell["runs"] > 1),
+            *[number(cell["modes"], "g")] * has_modes,
             f"{cell['steps']:,.0f}",
             f"{cell['survived']}/{cell['runs']}",
             ", ".join(f"{count} {status}" for status, count in cell["failures"].items()),
         ]
         for cell in cells
     ]
-    headers = "method", *differing, *varied, "rate", "median", "range", "steps", "survived", "failures"
+    headers = (
+        "method",
+        *differing,
+        *varied,
+        "rate",
+        "median",
+        "range",
+        *["modes"] * has_modes,
+        "steps",
+        "survived",
+        "failures",
+    )
     notes = [f"A run survives if it has learned, and scores at most {number(summary['threshold'], '.3g')}."]
     notes += [f"* is a method's best {'setting' if varied else 'rate'}."] * has_choice
     notes += ["All runs start from the same weights, so seeds vary only the batches."] * summary["same_start"]

@@ -7,7 +7,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,20 +19,24 @@ from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UsageE
 from curvgan._files import write_atomically
 from curvgan._ranks import Ranks
 from curvgan._scores.features import BUILT_IN
-from curvgan._training.building import device_named, digest_of, setup_for
+from curvgan._training.building import copied_function, device_named, digest_of, digests_of_files, setup_for
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.folder import RunFolder
 from curvgan._training.health import Health
 from curvgan._training.live import Live
 from curvgan._training.loop import write_picture
+from curvgan._training.optimizers import OWN_SETTINGS
 from curvgan._training.recipes import expect_loose_solves
+from curvgan._training.resuming import Gap, gap_to, resume, rounding_of
 from curvgan._training.run import Run
-from curvgan._training.scores import Ranking, Scorer
+from curvgan._training.scores import SLICED, Ranking, Scorer
 from curvgan._training.settings import Settings
+from curvgan._training.setup import seed_everything
 from curvgan._training.standing import left_as_found
-from curvgan._training.stored import read_checkpoint
+from curvgan._training.stored import read_whole
 from curvgan._training.trainer import Trainer
 from curvgan._training.user_files import file_of
+from curvgan._training.witness import WITNESSED_STEPS
 
 FORMAT_VERSION = 2
 SAVE_SECONDS = 20
@@ -46,7 +50,7 @@ class Rules(NamedTuple):
     evaluations: int
     features: str
     samples: int
-    rank_by: Ranking = "kid"
+    rank_by: Ranking = "auto"
 
     def scorer(self) -> Scorer:
         return Scorer(self.features, self.samples, by=self.rank_by)
@@ -91,6 +95,9 @@ class Trial(NamedTuple):
             raise UsageError(f"{self.file} is damaged. Delete its folder, and that run is made again.") from error
         if version not in range(1, FORMAT_VERSION + 1):
             raise UsageError(f"{self.file} has format version {version!r}, which needs a later curvgan. Upgrade it.")
+        if self.rules.rank_by == "sliced" and all("sliced_distance" in point for point in record["curve"]):
+            record["curve"] = [own | {"measure": SLICED, "score": own["sliced_distance"]} for own in record["curve"]]
+            plan["rank_by"] = "sliced"
         for key in (key for key, value in self.plan().items() if plan.get(key, value) != value):
             cause = f"{key} {plan[key]}, not {self.plan()[key]}"
             raise UsageError(f"The run in {self.path} was made with {cause}. Undo that, or choose another --out.")
@@ -125,18 +132,54 @@ class Trial(NamedTuple):
                 file.unlink()
 
 
+def stored_ranking(folder: Path) -> Ranking | None:
+    """Return the score by which the first trial of the comparison in this folder is ranked, if there is one."""
+    for file in sorted(folder.glob("*/*/trial.json")):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # Trial.stored reports a damaged file.
+            return {"rank_by": "kid", **json.loads(file.read_bytes())["plan"]}["rank_by"]
+    return None
+
+
 @contextmanager
-def trainer_for(settings: Settings) -> Iterator[Trainer]:
+def trainer_for(settings: Settings, function: Callable[..., object] | None = None) -> Iterator[Trainer]:
     """Build a trial's trainer.
 
     A model from a file is built anew each time. A model that was given as an object may share its networks between
     trials, so their state is put back afterwards.
     """
-    setup = setup_for(settings, Ranks(device_named(settings.device), enabled=False))
+    files = digests_of_files(settings)
+    seed_everything(settings.seed)
+    setup = setup_for(settings, Ranks(device_named(settings.device), enabled=False), function)
     with left_as_found(setup) if isinstance(settings.model, Live) else nullcontext():
         trainer = Trainer(setup, setup.with_what_was_read() if isinstance(setup, BuiltinSetup) else settings)
         trainer.data = digest_of(setup, trainer.settings)
+        trainer.files = files
         yield trainer
+
+
+def require_equal_starts(settings: Settings) -> None:
+    """Refuse a model that was given as an object, if one trial would leave something in it for the next.
+
+    That is found out on a copy, by beginning the same plain run twice.
+    """
+    function = copied_function(settings.model or "", settings.seed)
+    plain: dict[str, Any] = dict.fromkeys((*OWN_SETTINGS, "options")) | {"optimizer": "simultaneous"}
+    settings = dataclasses.replace(settings, compile=False, backend="fast", **plain)
+    outcomes = []
+    gap = None
+    # Any error of the model's is left for its trials to report.
+    with warnings.catch_warnings(action="ignore", category=CurvganWarning), suppress(Exception):
+        with trainer_for(settings, function) as trainer:
+            for _ in range(WITNESSED_STEPS):
+                trainer.advance()
+                outcomes.append(trainer.outcome)
+        with trainer_for(settings, function) as trainer:
+            gap = gap_to(outcomes, trainer, rounding_of(trainer))
+    if gap is Gap.LOSSES:
+        raise CurvganError(
+            "The loss carries something from step to step that one run would leave to the next. Create it inside the "
+            "model's function, or give it to Setup, as in Setup(game, batches, state={'name': it})."
+        )
 
 
 def run_trial(trial: Trial) -> dict[str, object]:
@@ -161,6 +204,7 @@ def run_trial(trial: Trial) -> dict[str, object]:
                 has_diverged = isinstance(error, NotFiniteError) or isinstance(error.__cause__, NotFiniteError)
                 text = str(error) if isinstance(error, CurvganError) else f"{type(error).__name__}: {error}"
                 record |= {"status": "diverged" if has_diverged else "error", "error": text}
+            trial = trial._replace(origin=trial.origin.without_outputs(trial.settings))
             save()
     return record
 
@@ -168,10 +212,12 @@ def run_trial(trial: Trial) -> dict[str, object]:
 def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Callable[[], None]) -> str:
     folder = RunFolder(trial.path)
     rules = trial.rules
-    if changes := Origin.of(trainer, rules.features).changes_since(trial.origin, trial.settings, rules.features):
+    planned = trial.origin.without_outputs(trial.settings)
+    if changes := Origin.of(trainer, rules.features).changes_since(planned, trial.settings, rules.features):
         raise CurvganError(f"{', '.join(changes)} changed while the comparison ran. Run it again.")
     if folder.checkpoint.exists():
-        trainer.load(read_checkpoint(folder.checkpoint))
+        state = read_whole(folder.checkpoint)
+        resume(trainer, state, is_exact=state["step"] > 0)
     else:
         trainer.start_from_stored()
     health = Health(trainer)
@@ -185,7 +231,6 @@ def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Ca
     first_timed = trainer.step + (2 * trainer.settings.penalty_every + 1) * compiles
 
     def checkpoint() -> float:
-        trainer.require_nothing_lost()
         save()  # The scores are saved first, since a resume drops those that are newer than the checkpoint.
         trainer.settings.steps = rules.steps or max(trainer.step, 1)
         folder.write_state(folder.checkpoint, trainer.state())
@@ -197,7 +242,6 @@ def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Ca
         while _share_done(trainer, rules) < stage / rules.evaluations:
             folder.add_metrics(record := trainer.advance(counts_time=trainer.step >= first_timed))
             health.note(record)
-            trainer.require_nothing_lost(always=False)
             saved_at = checkpoint() if time.monotonic() - saved_at > SAVE_SECONDS else saved_at
         scores = scorer(Run.of(trainer, folder), trainer.setup)
         if not math.isfinite(scores["score"]):

@@ -3,13 +3,14 @@
 import inspect
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from curvgan._errors import UsageError
+from curvgan._errors import CurvganError, UsageError
 from curvgan._precision import dtype_on
 from curvgan._ranks import Ranks
 from curvgan._training import user_files
@@ -18,6 +19,7 @@ from curvgan._training.games import GAMES
 from curvgan._training.live import Live
 from curvgan._training.settings import MODEL_FLAGS, Settings
 from curvgan._training.setup import Setup, seed_everything
+from curvgan._training.usage import flag
 from curvgan.data._listing import digest, list_files
 
 
@@ -52,6 +54,19 @@ def function_of(model: str, seed: int) -> Callable[..., object]:
     if isinstance(model, Live):
         return model.target if callable(model.target) else partial(_itself, model.target)
     return GAMES.get(model) or user_files.load(*user_files.locate(model, "model", [*MODELS, *GAMES]))
+
+
+def copied_function(model: str, seed: int) -> Callable[..., object]:
+    """Do what ``function_of`` does, but copy a model that was given as an object, with all that it refers to.
+
+    One that cannot be pickled is returned as it is.
+    """
+    import cloudpickle  # type: ignore[import-untyped]
+
+    function = function_of(model, seed)
+    with suppress(Exception):  # Pickling raises all kinds of errors.
+        return cloudpickle.loads(cloudpickle.dumps(function)) if isinstance(model, Live) else function
+    return function
 
 
 def _itself(setup: object, /) -> object:
@@ -101,6 +116,32 @@ def digest_of(setup: Setup, settings: Settings) -> str | None:
     paths = [
         Path(name) for name in (settings.data, settings.data_b) if name and os.path.isabs(name) and os.path.exists(name)
     ]
-    return (
-        digest([file for path in paths for file in (list_files(path) if path.is_dir() else [path])]) if paths else None
-    )
+    return _digest_of_all(paths) if paths else None
+
+
+def _digest_of_all(paths: list[Path]) -> str:
+    return digest([file for path in paths for file in (list_files(path) if path.is_dir() else [path])])
+
+
+def digests_of_files(settings: Settings, flags: Collection[str] | None = None) -> dict[str, str]:
+    """Return a digest of the files that each of the model's own flags names, or each of these ``flags``.
+
+    Call this before the model is built, so that a file which it only writes does not count.
+    """
+    found = {}
+    for name, value in (settings.model_options or {}).items():
+        texts = [own for own in (value if isinstance(value, list | tuple) else [value]) if isinstance(own, str) and own]
+        paths = [Path(text) for text in map(os.path.expanduser, texts) if _may_be_data(text)]
+        if paths and name not in ("data", "data_b") and (flags is None or name in flags):
+            with suppress(CurvganError, OSError):  # The model will report that itself, if it reads the folder.
+                found[name] = _digest_of_all(paths)
+    return found
+
+
+def _may_be_data(text: str) -> bool:
+    """Whether a flag names a file or a folder. A text such as "." or "/" holds the working folder, and all else too."""
+    return os.path.isfile(text) or (os.path.isdir(text) and not Path.cwd().is_relative_to(Path(text).resolve()))
+
+
+def changed_files(stored: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
+    return [f"the data in {flag(name)}" for name, own in stored.items() if present.get(name) != own]

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ class RunFolder:
         self.samples = path / "samples"
         self.snapshots = path / "snapshots"
         self.tensorboard = path / "tensorboard"
+        self.superseded = path / "superseded"
         self._successor = path / _SUCCESSOR
         self._scratch = path / f".{_SUCCESSOR}.partial"
 
@@ -132,17 +134,33 @@ class RunFolder:
 
     def read_metrics(self, last_step: int) -> list[Metrics]:
         records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError):  # A killed process may have left half a line.
-                records.append(json.loads(line))
-        return [record for record in records if record["step"] <= last_step]
+        for line in self._lines_of_metrics():
+            # A killed process may have left half a line, and the user may have added a note.
+            with suppress(ValueError, KeyError, TypeError):
+                record = json.loads(line)
+                if record["step"] <= last_step and {"losses", "gradient_norms"} <= record.keys():
+                    records.append(record)
+        return records
+
+    def _lines_of_metrics(self) -> list[bytes]:
+        return list(filter(bytes.strip, self.metrics.read_bytes().splitlines())) if self.metrics.exists() else []
 
     def cut(self, last_step: int) -> list[Metrics]:
-        """Drop what came after the checkpoint, since those steps will be taken again. Returns the metrics that stay."""
+        """Set aside what came after the checkpoint, since those steps will be taken again, and return the metrics that
+        stay.
+        """
         records = self.read_metrics(last_step)
+        numbered = *self.kept().items(), *_numbered(self.samples, ".png").items()
+        later = [path for step, path in numbered if step > last_step]
+        if later or len(records) < len(self._lines_of_metrics()):
+            aside = next(own for number in count(1) if not (own := self.superseded / str(number)).exists())
+            with writing(aside):
+                aside.mkdir(parents=True)
+                if self.metrics.exists():
+                    shutil.copy(self.metrics, aside)
+                for path in later:
+                    path.rename(aside / path.name)
         write_atomically(self.metrics, lambda file: file.writelines(f"{json.dumps(r)}\n".encode() for r in records))
-        for path in (path for step, path in self.kept().items() if step > last_step):
-            path.unlink()
         return records
 
     def add_metrics(self, record: Metrics) -> None:

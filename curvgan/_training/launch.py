@@ -15,7 +15,7 @@ from curvgan._metrics import Metrics
 from curvgan._ranks import Ranks
 from curvgan._training import user_files
 from curvgan._training.asked import Asked
-from curvgan._training.building import device_named, digest_of, setup_for
+from curvgan._training.building import changed_files, device_named, digest_of, digests_of_files, setup_for
 from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.checkpoint import Checkpoint
 from curvgan._training.folder import RunFolder
@@ -24,10 +24,11 @@ from curvgan._training.optimizers import OWN_SETTINGS
 from curvgan._training.progress import counting
 from curvgan._training.recipes import expect_loose_solves
 from curvgan._training.resolving import Resolved, new_settings, resumed_settings, validate
+from curvgan._training.resuming import resume
 from curvgan._training.run import Run
 from curvgan._training.settings import Settings
 from curvgan._training.setup import Setup
-from curvgan._training.stored import read_checkpoint
+from curvgan._training.stored import read_whole
 from curvgan._training.trainer import Trainer
 from curvgan._training.usage import blamed_on_flags
 from curvgan._training.user_files import edits_since
@@ -61,8 +62,11 @@ class Launch:
                     stack.enter_context(folder.locked())
                 self._require_room(folder, ranks)
                 # The checkpoint is read again, since another process may have trained on until the lock was free.
-                if self.resume:
-                    trainer.load(self._fitting(read_checkpoint(folder.current().checkpoint), trainer))
+                state = self._fitting(read_whole(folder.current().checkpoint), trainer) if self.resume else None
+            if state is not None:
+                has_steps_left = state["step"] < trainer.settings.steps
+                resume(trainer, state, is_exact=has_steps_left and not (self.new_data or self.new_code))
+                del state
             self._say(_described(trainer.settings, resolved.function))
             expect_loose_solves(trainer.settings)
             with counting(trainer.settings.steps, trainer.step, shown=not self.quiet) as report:
@@ -82,6 +86,7 @@ class Launch:
             validate(resolved.settings, ranks.size, folder.path)
             self._require_room(folder, ranks)
             with blamed_on_flags():
+                files = digests_of_files(resolved.settings, resolved.file_flags)
                 setup = setup_for(resolved.settings, ranks, resolved.function)
                 settings = self._with_what_was_read(setup, resolved.settings)
                 data = digest_of(setup, settings)
@@ -90,6 +95,7 @@ class Launch:
             with ranks.together():
                 self._say(None if self.resume else trainer.start_from_stored())
         trainer.data = data
+        trainer.files = files
         return trainer
 
     def _with_what_was_read(self, setup: Setup, settings: Settings) -> Settings:
@@ -107,6 +113,11 @@ class Launch:
                 f"The data in {trainer.settings.data} is not what this run trained on: files or labels were "
                 "added, removed or changed, or an earlier curvgan read them differently (see its changelog). "
                 "Restore the data, or add --new-data to continue with it as it is."
+            )
+        if (changed := changed_files(state["files"], trainer.files)) and not self.new_data:
+            raise UsageError(
+                f"Since this run trained, {' and '.join(changed)} has changed. Restore it, or add --new-data to "
+                "continue with it as it is."
             )
         if (edited := edits_since(state["code"], trainer.settings)) and not self.new_code:
             raise UsageError(

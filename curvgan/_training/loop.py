@@ -36,7 +36,6 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
         start = _copied(trainer.weights()) if is_new and settings.snapshot_every else None
         first = trainer.advance() if is_new else None
         writer = None
-        trainer.require_nothing_lost()
         with ranks.together():
             if ranks.rank == 0:
                 if first is not None:
@@ -54,8 +53,6 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
                         writer.keep(record)
                         writer.show(record)
                         on_step(record)
-                trainer.require_nothing_lost(always=trainer.step % settings.checkpoint_every == 0)
-            trainer.require_nothing_lost()
         except Exception:
             if writer is not None:
                 with suppress(CurvganError):  # The first error is the more informative one.

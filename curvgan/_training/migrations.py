@@ -43,7 +43,8 @@ def migrated_checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     ``data`` and ``code`` are ``None`` if the old format did not record them.
     """
     settings = migrated_settings(stored["settings"], stored["format_version"], _channels_in(stored["players"]))
-    absent = {"data": None, "code": None, "state": {}, "averaged_players": _averaged_in(stored)}
+    absent: dict[str, object] = {"data": None, "code": None, "state": {}, "averaged_players": _averaged_in(stored)}
+    absent |= {"files": {}, "stream": (), "witness": None, "lessons": []}
     return {**absent, **stored, "settings": settings}
 
 

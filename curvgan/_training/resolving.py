@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -19,7 +19,7 @@ from curvgan._training.optimizers import OWN_SETTINGS, keyword_options, kind_of
 from curvgan._training.reading import read_start
 from curvgan._training.recipes import recipe_for
 from curvgan._training.settings import ADJUSTABLE, FOUND, MODEL_FLAGS, PATHS, DTypeName, Settings, absolute
-from curvgan._training.stored import read_checkpoint, read_settings
+from curvgan._training.stored import read_settings, read_whole
 from curvgan._training.usage import blamed_on_flags, flag, require_backends, require_count
 
 # A run that starts from another takes these over, unless it names another model.
@@ -39,10 +39,15 @@ _OF_THE_DATA = "pixel_range", "alpha_channel", "labels_from"
 
 
 class Resolved(NamedTuple):
-    """A run's complete settings, and the model's function if it had to be loaded."""
+    """A run's complete settings, and the model's function if it had to be loaded.
+
+    Attributes:
+        file_flags: For a run that is resumed, those of the model's flags that named files when it began.
+    """
 
     settings: Settings
     function: Callable[..., object] | None
+    file_flags: Collection[str] | None = None
 
 
 def new_settings(asked: Asked) -> Resolved:
@@ -57,16 +62,16 @@ def new_settings(asked: Asked) -> Resolved:
 
 
 def resumed_settings(asked: Asked, folder: RunFolder) -> Resolved:
-    if not folder.config.is_file():
+    if not (folder.config.is_file() or folder.checkpoint.exists()):
         raise UsageError(f"There is no run in {folder.path} to resume. Check --out, or leave out --resume.")
     if not folder.checkpoint.exists():
         raise UsageError(
             f"The run in {folder.path} has no checkpoint.pt, so it cannot resume. Restore that file, start another "
             "run with --init-from one of its snapshots, or start again with --overwrite."
         )
-    state = read_checkpoint(folder.checkpoint)
+    state = read_whole(folder.checkpoint)
     with blamed_on_flags():
-        stored = read_settings(folder.config, state["settings"])
+        stored = read_settings(folder.config, state["settings"]) if folder.config.exists() else state["settings"]
         # The user may edit the paths in config.json when files move, but no other setting that affects the run.
         require_same(stored, state["settings"], *PATHS, *FOUND)
         settings = dataclasses.replace(stored, **asked.settings)
@@ -74,7 +79,7 @@ def resumed_settings(asked: Asked, folder: RunFolder) -> Resolved:
             settings.init_from = str(Path(asked.settings["init_from"]).expanduser().resolve())
         resolved = _resolved(settings, asked, None, new=False)
     require_same(resolved.settings, stored, *(("data", "data_b", "labels_from") if state["data"] else ()))
-    return resolved
+    return resolved._replace(file_flags=state["files"].keys())
 
 
 def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new: bool) -> Resolved:

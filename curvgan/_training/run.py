@@ -27,8 +27,9 @@ from curvgan._training.live import Live
 from curvgan._training.reading import read_run
 from curvgan._training.scores import USUAL_COUNT, Scorer
 from curvgan._training.settings import Settings
-from curvgan._training.setup import BatchStream, Setup, seed_everything
+from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.standing import Standing, left_as_found
+from curvgan._training.stream import BatchStream
 from curvgan._training.trainer import Trainer
 from curvgan._training.weights import substituted
 from curvgan._types import Batch

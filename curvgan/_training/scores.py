@@ -13,24 +13,28 @@ from curvgan._precision import widened
 from curvgan._scores.features import BUILT_IN, FeatureChoice
 from curvgan._scores.reference import LEAST_COUNT, Reference, Scores
 from curvgan._training import user_files
+from curvgan._training.builtin import BuiltinSetup
 from curvgan._training.live import Live
 from curvgan._training.real_samples import real_samples, shaped_like
+from curvgan._training.settings import MIXTURES
 from curvgan._training.setup import Setup, seed_everything
 from curvgan._training.usage import flag
+from curvgan.data._mixtures import modes_held
 
 if TYPE_CHECKING:
     from curvgan._training.run import Run
 
 MAX_COUNT = 1_000_000
 USUAL_COUNT = 2000
-Ranking = Literal["kid", "frechet"]
+Ranking = Literal["auto", "kid", "frechet", "sliced"]
+SLICED = "Sliced distance"
 
 
 class Scorer:
     """Scores states of one model. It reads the real samples once."""
 
     def __init__(
-        self, features: FeatureChoice, count: int, seed: int = 0, *, real_count: int | None = None, by: Ranking = "kid"
+        self, features: FeatureChoice, count: int, seed: int = 0, *, real_count: int | None = None, by: Ranking = "auto"
     ) -> None:
         self._count = count
         self._real_count = count if real_count is None else real_count
@@ -38,7 +42,7 @@ class Scorer:
             if not isinstance(value, int) or not LEAST_COUNT <= value <= MAX_COUNT:
                 raise CurvganError(f"{flag(name)} must be from {LEAST_COUNT} to {MAX_COUNT:,}, not {value!r}.")
         if by not in get_args(Ranking):
-            raise CurvganError(f"--rank-by must be 'kid' or 'frechet', not {by!r}.")
+            raise CurvganError(f"--rank-by must be one of {', '.join(get_args(Ranking))}, not {by!r}.")
         self._features = features
         self._seed = seed
         self._by = by
@@ -50,20 +54,28 @@ class Scorer:
             return {"measure": "The model's score", "score": value}
         batch = run.batches(self._seed)()
         if run.has_samples and run.settings.model != "cyclegan" and shaped_like(run.sample(1), batch) is not None:
-            return self._point_of(self.of_samples(run, setup))
+            return self._point_of(self.of_samples(run, setup), run) | self._modes_held(run, setup)
         with setup.game.preserved():
             seed_everything(self._seed, -3)
             with setup.game.linearize(*batch, backend="fast") as point:
                 return {"measure": "The field's length", "score": float(widened(point.field()).norm())}
 
-    def _point_of(self, scores: Scores) -> dict[str, object]:
+    def _point_of(self, scores: Scores, run: Run) -> dict[str, object]:
         details = {key: value for key, value in scores.to_dict().items() if isinstance(value, float)}
-        if self._by == "kid":
+        # On points, KID sees three moments and the Fréchet distance two, so neither tells a ring from a blob.
+        if self._by == "sliced" or (self._by == "auto" and self._features in BUILT_IN and run.sample(1).dim() <= 2):
+            return {"measure": SLICED, "score": scores.sliced_distance, **details}
+        if self._by != "frechet":
             return {"measure": f"KID on {scores.features} features", "score": scores.kid, **details}
         if scores.frechet_distance is None:
             raise CurvganError(f"{scores.features} has too many features for a Fréchet distance. Leave out --rank-by.")
         measure = scores.frechet_name + (f" on {scores.features} features" if scores.fid is None else "")
         return {"measure": measure, "score": scores.frechet_distance, **details}
+
+    def _modes_held(self, run: Run, setup: Setup) -> dict[str, int]:
+        if not isinstance(setup, BuiltinSetup) or run.settings.data not in MIXTURES:
+            return {}
+        return {"modes": modes_held(str(run.settings.data), run.sample(USUAL_COUNT, self._seed))}
 
     def of_samples(self, run: Run, setup: Setup) -> Scores:
         if run.settings.model == "cyclegan":
@@ -78,7 +90,9 @@ class Scorer:
                 _loaded(self._features),
                 is_cached=not is_quick,
             )
-        return self._real.compare(_while_they_differ(run.sample_batches(self._count, self._seed)))
+        return self._real.compare(
+            _while_they_differ(run.sample_batches(self._count, self._seed)), may_be_untrained=True
+        )
 
 
 def _loaded(features: FeatureChoice) -> FeatureChoice:

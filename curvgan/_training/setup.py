@@ -1,7 +1,7 @@
-"""What a training run needs, and the stream of batches that it reads."""
+"""What a training run needs."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -11,12 +11,8 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan._game.game import Game
-from curvgan._ranks import Ranks
-from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.kept_state import KeptState
 from curvgan._types import Batch
-
-_END = object()
 
 
 @dataclass
@@ -84,59 +80,3 @@ def seed_everything(*keys: int) -> None:
         torch.cuda.manual_seed_all(seed)
     np.random.seed(seed)
     random.seed(seed)
-
-
-class BatchStream:
-    """Each draw seeds the global generators from its number, so two counters are all that a checkpoint needs."""
-
-    def __init__(self, setup: Setup, seed: int, ranks: Ranks) -> None:
-        self._setup = setup
-        self._seed = seed
-        self._ranks = ranks
-        self._device = setup.game.parameters()[0].device
-        self._iterator: Iterator[object] = iter(())
-        self._draws = 0
-        self._pass_start = 0
-        self.last: Batch = ()
-
-    @property
-    def position(self) -> tuple[int, int]:
-        return self._pass_start, self._draws
-
-    def seek(self, pass_start: int, draws: int) -> None:
-        """An iterable is read again from the start of its current pass."""
-        self._draws = pass_start
-        self._pass_start = pass_start
-        while self._draws < draws:
-            self._draw()
-
-    def __call__(self) -> Batch:
-        with self._ranks.together():
-            batch = tree_map_only(Tensor, self._own_share, as_batch(self._draw()))
-            self.last = batch
-        # The loss's own random numbers differ from rank to rank.
-        seed_everything(self._seed, self._draws, 1 + self._ranks.rank)
-        return batch
-
-    def _draw(self) -> object:
-        seed_everything(self._seed, self._draws)
-        batch = next(self._iterator, _END)
-        if batch is _END:
-            source = self._setup.batches
-            self._pass_start = self._draws
-            batch = iter(source) if isinstance(source, Iterable) else source()
-            if isinstance(batch, Iterator):
-                self._iterator = batch
-                batch = next(batch, _END)
-        if batch is _END:
-            raise CurvganError("The batches have run out. Give Setup a function, or a collection that can start again.")
-        self._draws += 1
-        return batch
-
-    def _own_share(self, tensor: Tensor) -> Tensor:
-        size = self._ranks.size
-        if size > 1 and tensor.dim() and not self._setup.sharded:
-            if len(tensor) < size:
-                raise CurvganError(f"A batch of {len(tensor)} cannot be shared by {size} ranks. Use drop_last=True.")
-            tensor = tensor[self._ranks.share(len(tensor))]
-        return tensor.to(self._device)

@@ -48,9 +48,21 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return as_checkpoint(load_tensors(path), path)
 
 
+def read_whole(path: Path) -> Checkpoint:
+    """Read a checkpoint from which a run can go on."""
+    checkpoint = read_checkpoint(path)
+    if not {"position", "optimizer", "average"} <= checkpoint.keys():
+        raise CurvganError(
+            f"{path} is a snapshot, which lacks the optimizer's state, so the run cannot resume from it. Restore the "
+            "checkpoint, or start another run from this file with --init-from."
+        )
+    return checkpoint
+
+
 def as_checkpoint(stored: Any, path: Path) -> Checkpoint:
     """Return a loaded checkpoint in today's format, with its settings as a ``Settings`` object."""
-    _require_known(stored, path, "players")
+    for key in ("players", "settings", "step"):
+        _require_known(stored, path, key)
     checkpoint = migrated_checkpoint(stored)
     return cast(Checkpoint, checkpoint | {"settings": _as_settings(checkpoint["settings"], path)})
 

@@ -11,23 +11,26 @@ import torch
 from torch import Tensor
 
 from curvgan._backends import resolve
+from curvgan._compiler.lessons import lessons_so_far
 from curvgan._errors import CurvganError, NotFiniteError, warn
 from curvgan._metrics import Metrics
 from curvgan._torch_internals.trees import tree_map_only
 from curvgan._training.average import Average
 from curvgan._training.checkpoint import Checkpoint
-from curvgan._training.live import Live
-from curvgan._training.lost_state import LostState
 from curvgan._training.optimizers import make_optimizer, with_optimizer_defaults
 from curvgan._training.reading import read_start
 from curvgan._training.settings import Settings
-from curvgan._training.setup import BatchStream, Setup, seed_everything
-from curvgan._training.user_files import code_of, file_of, live_code_of
+from curvgan._training.setup import Setup, seed_everything
+from curvgan._training.stream import BatchStream, Position
+from curvgan._training.user_files import code_of, is_users, live_code_of
 from curvgan._training.weights import load_plain, load_weights, weights_of
+from curvgan._training.witness import Outcome, Witnesses
 from curvgan.measure import timed
 from curvgan.optim import StepInfo
+from curvgan.optim._base import share_compiler
 
 MAX_SKIPS = 10
+_MOST_LESSONS = 64
 
 
 class Trainer:
@@ -56,7 +59,8 @@ class Trainer:
         named = resolve(backend).name if isinstance(backend, str) else None
         settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
         self.settings = settings
-        self.stream = BatchStream(setup, settings.seed, self.ranks)
+        self.is_users = is_users(settings.model) or is_users(settings.optimizer)
+        self.stream = BatchStream(setup, settings.seed, self.ranks, is_sketched=self.is_users)
         self._optimizer = make_optimizer(self.game, settings, self.stream)
         if settings.compile:
             self._optimizer.compile()
@@ -64,16 +68,16 @@ class Trainer:
         self._kept = setup.kept_state()
         self._kept_values = self._kept.stored()  # This is the state after the last complete step.
         self._kept.require_loadable(self._kept_values)
-        is_users = file_of(settings.model) or isinstance(settings.model, Live)
-        self._lost = LostState(self.game) if is_users else None
-        # These count only the steps of this process.
-        self._steps_taken = 0
-        self._steps_checked = 0
+        self.conditions = f"{self.ranks.size} x {self._device.type}"
+        self._witnesses = Witnesses(self.conditions)
+        self._lessons: list[dict[str, object]] = []
+        self.outcome = Outcome(batches=[], losses=[], gradient_norms=[])  # This is that of the last step.
         self.code = code_of(settings)
         self._position = self.stream.position  # This is the position after the last complete step.
         self.step = 0
         self.seconds = 0.0
         self.data: str | None = None  # A digest of the files that it trains on.
+        self.files: dict[str, str] = {}  # Digests of those that the model's own flags name.
 
     def advance(self, *, counts_time: bool = True) -> Metrics:
         """Take one step. A batch that gives a loss or a gradient that is not finite is skipped.
@@ -90,13 +94,16 @@ class Trainer:
             >>> trainer.advance()["step"]
             1
         """
+        lessons = lessons_so_far()
+        self.stream.sketches = []
         (info, skipped), ms = timed(self._first_finite_step, self._device)
+        if lessons != lessons_so_far() and len(self._lessons) < _MOST_LESSONS:
+            self._lessons.append({"step": self.step, **self._place()})
         self.step += 1
         self.seconds += counts_time * ms / 1e3
         self._position = self.stream.position
         self._average.update(self.step)
         self._kept_values = self._kept.stored()
-        self._steps_taken += 1
         aux = {name or "aux": value if math.isfinite(value) else None for name, value in _numbers_in(info.aux)}
         metrics = Metrics(
             step=self.step,
@@ -111,6 +118,12 @@ class Trainer:
         )
         if aux:
             metrics["aux"] = aux
+        losses = list(metrics["losses"].values())
+        self.outcome = Outcome(
+            batches=self.stream.sketches, losses=losses, gradient_norms=[*info.gradient_norms.values()]
+        )
+        if self.is_users:
+            self._witnesses.note(self.step, self.outcome, self.turning_point)
         return metrics
 
     def _first_finite_step(self) -> tuple[StepInfo, int]:
@@ -131,27 +144,6 @@ class Trainer:
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self.settings.amp)
-
-    def require_nothing_lost(self, *, always: bool = True) -> None:
-        # This refuses a loss with state that no checkpoint holds. Unless always is set, it checks only after 1, 2, 4,
-        # ... steps.
-        is_due = always or self._steps_taken.bit_count() == 1
-        if self._lost is None or not is_due or self._steps_checked == self._steps_taken:
-            return
-        self._steps_checked = self._steps_taken
-        weights = tree_map_only(Tensor, Tensor.clone, weights_of(self.game))
-
-        def load_stored() -> None:
-            load_weights(self.game, weights)
-            self._kept.load(self._kept_values)
-
-        def call_loss() -> object:
-            seed_everything(self.settings.seed, -4)
-            with self._autocast():
-                return self.game.loss(*self.stream.last, **self.setup.keywords_at(self.step))
-
-        with self.ranks.together():
-            self._lost.require_none(load_stored, call_loss)
 
     def start_from_stored(self) -> str | None:
         # This loads the weights that init_from names, if any, and returns a sentence that says what they were.
@@ -191,26 +183,48 @@ class Trainer:
             "seconds": self.seconds,
             "data": self.data,
             "code": self.code | live_code_of(self.settings),
+            "files": self.files,
             "state": self._kept_values,
             "players": weights_of(self.game),
             "averaged_players": self._average.state_dicts(),
         }
 
     def state(self) -> dict[str, object]:
-        resuming = {"position": self._position, "optimizer": self._optimizer.state_dict()}
-        return self.weights() | resuming | {"average": self._average.values}
+        resuming = {**self._place(), "optimizer": self._optimizer.state_dict(), "average": self._average.values}
+        return self.weights() | resuming | {"witness": self._witnesses.latest, "lessons": self._lessons}
 
-    def load(self, state: Checkpoint) -> None:
+    def turning_point(self) -> Any:
+        # This is a copy of all that decides the next steps, on the host, in the form that load takes.
+        state = {
+            "players": weights_of(self.game),
+            "optimizer": self._optimizer.state_dict(),
+            "state": self._kept_values,
+        }
+        state = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
+        unused = {"average": {}, "seconds": 0.0, "witness": None, "lessons": []}
+        return {**state, **unused, **self._place(), "step": self.step}
+
+    def _place(self) -> dict[str, object]:
+        return {"position": self._position[:2], "stream": self._position[2:]}
+
+    def load(self, state: Checkpoint, *, from_the_start: bool = False, keeps_witness: bool = True) -> bool:
+        # This returns what BatchStream.seek does. The function resume also makes sure that nothing is lost.
         load_weights(self.game, state["players"])
         self._optimizer.load_state_dict(state["optimizer"])
         self._average.load(state["average"])
         self.step = state["step"]
         self.seconds = state["seconds"]
-        self._position = state["position"]
-        self.stream.seek(*self._position)
+        self._witnesses = Witnesses(self.conditions, state["witness"] if keeps_witness else None)
+        self._lessons = list(state["lessons"])
+        is_same_batch = self.stream.seek(Position(*state["position"], *state["stream"]), from_the_start=from_the_start)
+        self._position = self.stream.position
         # The state is loaded last, since drawing the batches again may have changed it.
         self._kept.resume(state["state"])
         self._kept_values = self._kept.stored()
+        return is_same_batch
+
+    def take_compiler_of(self, other: "Trainer") -> None:
+        share_compiler(other._optimizer, self._optimizer)  # noqa: SLF001
 
 
 def _numbers_in(aux: Any, name: str = "") -> Iterator[tuple[str, float]]:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from itertools import count, repeat
@@ -44,15 +45,31 @@ def load(path: Path, name: str) -> Callable[..., object]:
     module = ModuleType(f"curvgan_user_file_{next(_numbers)}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))  # This lets the file import its neighbours.
-    with user_code.importing_for(path):
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    sys.path[:] = dict.fromkeys([str(path.parent), *sys.path])  # This lets the file import its neighbours.
+    try:
+        with user_code.importing_for(path):
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        sys.modules[module.__name__] = _held_weakly(module)
     if not callable(getattr(module, name, None)):
         defined = [
             key for key, v in vars(module).items() if callable(v) and getattr(v, "__module__", 0) == module.__name__
         ]
         raise UsageError(f"{path} has no function or class {name!r}. It defines: {', '.join(defined) or 'none'}.")
     return getattr(module, name)
+
+
+def _held_weakly(module: ModuleType) -> ModuleType:
+    """Return a stand-in for ``sys.modules``, through which pickle finds the file's classes while any is in use.
+
+    The module itself would keep the file's data alive for ever, and a comparison runs the file for every trial.
+    """
+    vars(module)["__module_itself__"] = module  # Its functions refer only to its dict.
+    stand_in = ModuleType(module.__name__)
+    stand_in.__file__ = module.__file__
+    alive = weakref.ref(module)
+    vars(stand_in)["__getattr__"] = lambda name: getattr(alive(), name)
+    return stand_in
 
 
 def options_of(function: Callable[..., object]) -> list[inspect.Parameter]:
@@ -92,6 +109,11 @@ def file_of(spec: str | None) -> Path | None:
     if not spec or ":" not in spec or names_an_object(spec):
         return None
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
+
+
+def is_users(spec: str | None) -> bool:
+    """Whether a model or an optimizer is the user's own."""
+    return isinstance(spec, Live) or file_of(spec) is not None
 
 
 def code_of(settings: Settings) -> Code:
