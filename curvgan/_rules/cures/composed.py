@@ -33,6 +33,9 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / (vector_norm(v) if dim == -1 else vector_norm(v, 2, others, True) if others else v.abs()))
 
 
+_ON_THE_KERNELS_VALUES = cure(_weight_norm)
+
+
 def has_coarse_weight_norm(v: Tensor) -> bool:
     """Whether PyTorch's kernel would take the root in float32, although ``v`` is in float64.
 
@@ -44,7 +47,7 @@ def has_coarse_weight_norm(v: Tensor) -> bool:
 def _cured_weight_norm(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     if has_coarse_weight_norm(args[0] if args else kwargs["v"]):
         return _weight_norm(*args, **kwargs)
-    return cure(_weight_norm).handler(func, args, kwargs)
+    return _ON_THE_KERNELS_VALUES.handler(func, args, kwargs)
 
 
 def _rms_norm(

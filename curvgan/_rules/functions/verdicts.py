@@ -28,9 +28,8 @@ _MOST_ITEMS = 32  # Only so many items of a container are followed, since it may
 _MOST_LISTED = 4
 _DEPTH = 4
 
-Numbers = tuple[float, ...]
-_verdicts: dict[Hashable, dict[Hashable, Verdict]] = {}
-_first_numbers: dict[Hashable, Numbers] = {}
+Variant = tuple[Hashable, ...]
+_verdicts: dict[Hashable, dict[Variant, Verdict]] = {}
 _last_readings: dict[Hashable, "_Reading"] = {}
 
 
@@ -69,9 +68,9 @@ def verdict_on(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict:
     kind = call, reading.kind
     numbers = *given.numbers, *reading.numbers
     variants = _verdicts.setdefault(kind, {})
-    first = _first_numbers.setdefault(kind, numbers)
-    variant: Hashable = numbers
+    variant: Variant = numbers
     if variant not in variants and len(variants) >= _MOST_VARIANTS:
+        first = next(iter(variants))
         variant = tuple((now == then, now > 0, now < 0) for now, then in zip(numbers, first, strict=True))
     if variant not in variants:
 
