@@ -9,12 +9,20 @@ from torch import Tensor
 from curvgan._torch_internals.tensors import copy_each
 
 
+def takes_launches(tensor: Tensor) -> bool:
+    """Whether work on this tensor is launched on a device. On a CPU, sorting copies into batches would save nothing."""
+    return not tensor.is_cpu
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target.
 
     No target may overlap a source. The pairs are grouped by kind, since one odd pair would put a whole list on
     PyTorch's slow path.
     """
+    if targets and not takes_launches(targets[0]):
+        _copy_batch(targets, sources)
+        return
     kinds: defaultdict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
         if _are_twins(target, source):
@@ -24,13 +32,19 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         else:
             target.copy_(source)
     for own_targets, own_sources in kinds.values():
-        copy_each(own_targets, own_sources)
-        # Under a dispatch mode, the call above does not count these changes.
-        torch.autograd.graph.increment_version(own_targets)
+        _copy_batch(own_targets, own_sources)
+
+
+def _copy_batch(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    copy_each(targets, sources)
+    # Under a dispatch mode, the call above does not count these changes.
+    torch.autograd.graph.increment_version(targets)
 
 
 def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Do what ``clone`` does for each tensor. They must have no history."""
+    if not (tensors and takes_launches(tensors[0])):
+        return list(map(Tensor.clone, tensors))
     copies = list(map(torch.empty_like, tensors))
     copy_all(copies, tensors)
     return copies

@@ -23,12 +23,12 @@ class Layout:
         for player, parameters in players.items():
             self._indices[player] = tuple(range(len(self.parameters), len(self.parameters) + len(parameters)))
             self.parameters += parameters
-        self._shapes = [parameter.shape for parameter in self.parameters]
+        self.shapes = [parameter.shape for parameter in self.parameters]
         self._sizes = {player: sum(p.numel() for p in parameters) for player, parameters in players.items()}
         self.dtype = self.parameters[0].dtype
         self.device = self.parameters[0].device
         # Two layouts have the same form if they convert vectors in the same way.
-        self.form = hashlib.sha256(repr((self._indices, self._shapes, self.dtype, self.device)).encode()).hexdigest()
+        self.form = hashlib.sha256(repr((self._indices, self.shapes, self.dtype, self.device)).encode()).hexdigest()
 
     def without_parameters(self) -> "Layout":
         """Return a layout that converts vectors in the same way but holds no reference to the parameters."""
@@ -56,7 +56,7 @@ class Layout:
     def split(self, vector: Tensor, players: Iterable[str]) -> Pieces:
         """Views of ``vector`` in the shapes of these players' parameters."""
         indices = self.indices(players)
-        shapes = [self._shapes[index] for index in indices]
+        shapes = [self.shapes[index] for index in indices]
         parts = zip(indices, vector.split_with_sizes([shape.numel() for shape in shapes]), shapes, strict=True)
         # Unpacked sizes are parsed several times as fast as a torch.Size.
         return {i: part.view(*shape) if len(shape) > 1 else part if shape else part[0] for i, part, shape in parts}
@@ -71,7 +71,7 @@ class Layout:
         return [
             (pieces[index] if pieces[index].layout == torch.strided else pieces[index].to_dense())
             if index in pieces
-            else torch.zeros(self._shapes[index], dtype=self.dtype, device=self.device)
+            else torch.zeros(self.shapes[index], dtype=self.dtype, device=self.device)
             for index in self.indices(players)
         ]
 

@@ -11,12 +11,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter, call
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MOST_MISSES = 256
+_START = attrgetter("start")
 _REMEMBERED = 64  # The pool shrinks once it has been too large for this many periods of use.
 
 
@@ -24,12 +26,20 @@ _REMEMBERED = 64  # The pool shrinks once it has been too large for this many pe
 class Lease:
     """A range of a pool's block. It is given back when nothing refers to it, so an interrupt cannot lose it.
 
-    If the block is too short to hold it, ``memory`` is a separate tensor.
+    If the pool's block is too short to hold it, it has a ``block`` of its own. It begins at ``offset`` there.
     """
 
     start: int
     end: int
-    memory: Tensor
+    block: Tensor
+    offset: int
+
+    @property
+    def memory(self) -> Tensor:
+        return self.block[self.offset : self.offset + self.end - self.start]
+
+    def data_ptr(self) -> int:
+        return self.block.data_ptr() + self.offset
 
 
 class Pool:
@@ -46,8 +56,10 @@ class Pool:
         self._reaches = deque([0], maxlen=_REMEMBERED)  # The highest offset that was used in each period of use.
 
     def take(self, size: int) -> Lease:
+        if not size:
+            return _NOTHING
         with self._lock:
-            leases = sorted((own for ref in self._leases.copy() if (own := ref())), key=lambda lease: lease.start)
+            leases = sorted(filter(None, map(call, self._leases.copy())), key=_START)
             start = 0
             for lease in leases:
                 if start + size <= lease.start:
@@ -58,10 +70,10 @@ class Pool:
                 self._fit_block()
                 self._reaches.append(0)
             self._reaches[-1] = max(self._reaches[-1], end := start + size)
-            if self._block is not None and end <= len(self._block):
-                lease = Lease(start, end, self._block[start:end])
+            if self._block is not None and end <= self._block.numel():
+                lease = Lease(start, end, self._block, start)
             else:
-                lease = Lease(start, end, _bytes(size))
+                lease = Lease(start, end, _bytes(size), 0)
                 self._misses += 1
             # The callback is no Python code, so Ctrl-C cannot land in it.
             self._leases.add(weakref.ref(lease, self._leases.discard))
@@ -80,7 +92,7 @@ class Pool:
         """
         self._misses = 0
         wanted = max(self._reaches)
-        size = 0 if self._block is None else len(self._block)
+        size = 0 if self._block is None else self._block.numel()
         if not wanted <= size <= 2 * wanted:
             self._block = None
             self._block = _bytes(wanted)
@@ -91,6 +103,7 @@ def _bytes(size: int) -> Tensor:
         return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
+_NOTHING = Lease(0, 0, torch.empty(0, dtype=torch.uint8, device="cpu"), 0)
 _shared: weakref.WeakValueDictionary[None, Pool] = weakref.WeakValueDictionary()
 
 
@@ -108,10 +121,10 @@ def is_in_memory(tensor: Tensor) -> bool:
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """Ask the operating system to back the tensor with huge pages, as NumPy does for its arrays."""
-    if tensor.nbytes > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        first = -(-tensor.data_ptr() // _HUGE_PAGE)
-        last = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE
-        _advise()(first * _HUGE_PAGE, (last - first) * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    if tensor.nbytes > HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        first = -(-tensor.data_ptr() // HUGE_PAGE)
+        last = (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE
+        _advise()(first * HUGE_PAGE, (last - first) * HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return tensor
 
 

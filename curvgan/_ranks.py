@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -12,23 +12,28 @@ from torch import Tensor
 from curvgan._errors import CurvganError, NotFiniteError
 
 Item = TypeVar("Item")
+_CAN_DISTRIBUTE = dist.is_available()
+
+
+def has_process_group() -> bool:
+    return _CAN_DISTRIBUTE and dist.is_initialized()
 
 
 class Ranks:
     """The default process group, or this process alone. Every rank must make the same calls in the same order."""
 
     def __init__(self, device: torch.device, *, enabled: bool = True) -> None:
-        joined = enabled and dist.is_available() and dist.is_initialized()
+        joined = enabled and has_process_group()
         self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if joined else (1, 0)
         self._device = device
         self._weight = 1.0  # This is relative to the mean weight of a rank.
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """A block without collectives. If it raises on any rank, it raises on every rank."""
-        if self.size == 1:
-            yield
-            return
+        return nullcontext() if self.size == 1 else self._sharing_failures()
+
+    @contextmanager
+    def _sharing_failures(self) -> Iterator[None]:
         failures = torch.zeros(2, self.size, device=self._device)
         try:
             yield

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from curvgan import _copies
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.capture import draws
 from curvgan._torch_internals.trees import tensors_in
@@ -186,6 +187,7 @@ def simulated_gpu():
         stack.enter_context(
             mock.patch.object(cuda_graphs, "stop_allocating_to_pool", lambda _, pool: gpu.open_pools.remove(pool))
         )
+        stack.enter_context(mock.patch.object(_copies, "takes_launches", return_value=True))
         stack.enter_context(mock.patch.object(draws, "global_generator", return_value=gpu.generator))
         stack.callback(cuda_graphs._stream_of.cache_clear)
         stack.enter_context(gpu)

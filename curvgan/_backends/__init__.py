@@ -9,6 +9,7 @@ from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._backends.forward_mode import forward_over_reverse
 from curvgan._backends.protocol import Backend
 from curvgan._errors import CurvganError
+from curvgan._rules.speed.convolution import MEASURED_RULES
 
 _REGISTRY = {
     backend.name: backend
@@ -39,3 +40,12 @@ def resolve(choice: BackendChoice) -> Backend:
     if choice not in ("auto", *BACKENDS):
         raise CurvganError(f"Unknown backend {choice!r}. Choose one of {', '.join(map(repr, ('auto', *BACKENDS)))}.")
     return _REGISTRY[AUTO if choice == "auto" else choice]
+
+
+def with_timed_kernels(choice: BackendChoice) -> Backend:
+    """Let ``fast`` take the derivatives of large convolutions on curvgan's kernels, where those are timed as faster.
+
+    An optimizer's steps do without, so that a run repeats bit for bit whichever kernels win.
+    """
+    backend = resolve(choice)
+    return backend._replace(rules={**backend.rules, **MEASURED_RULES}) if backend.name == "fast" else backend

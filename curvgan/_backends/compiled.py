@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -18,7 +17,7 @@ from curvgan._compiler.calling import new_compiler
 from curvgan._compiler.graph import Request
 from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.guards import explaining_slips
+from curvgan._evaluation.guards import ExplainingSlips
 from curvgan._rules.routing import Rules
 
 if TYPE_CHECKING:
@@ -79,15 +78,8 @@ def evaluate(
     """
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
-    with evaluation.watching(rules) as handler, ExitStack() as stack:
-        watch_modules = partial(evaluation.watch_modules, stack)
-        if names_layers:
-            watch_modules()
-        invocation = compiler.invocation(handler, evaluation.hooks((purpose, twice), watch_modules))
-        with invocation.capturing() as capture:
-            whole = invocation.finish_whole(capture, evaluation.call())
-    if not names_layers:
-        evaluation.assume_all_called()
+    invocation = compiler.invocation(evaluation.eager, evaluation.hooks((purpose, twice), evaluation.watch_modules))
+    whole = evaluation.run_by(partial(invocation.call_loss, evaluation.call), rules, hooked=names_layers)
     if whole is not None and whole.execution.is_planned:
         return _OneGraph(whole, evaluation, None)
     eager = Eager(evaluation, twice=twice)
@@ -107,7 +99,7 @@ class _OneGraph(Fusing):
         self._wiring = wiring_of(whole, evaluation.parameters)
         if eager is None:
             evaluation.reach = self._wiring.reach
-            evaluation.dtypes = set(whole.execution.compiled.contract.dtypes)
+            evaluation.dtypes = whole.execution.compiled.contract.dtypes
 
     def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[object]:
         execution = self._execution
@@ -117,7 +109,7 @@ class _OneGraph(Fusing):
             request = noted.request
         else:
             request = Request(key, partial(wiring.run, work.portable()), wiring.gradients if tensors else ())
-        with explaining_slips():
+        with ExplainingSlips():
             if self._eager is not None and not execution.compile_on_demand(request, tensors):
                 found = work(self._eager, tensors)
                 execution.note(request, tensors)

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 
 def wiring_of(whole: WholeLoss, parameters: Sequence[Tensor]) -> Wiring:
-    contract = whole.execution.compiled.contract
+    histories = whole.execution.compiled.contract.histories
     indices = dict(zip(map(id, parameters), count()))
-    trained = tuple((n, indices[id(t)]) for n, t in whole.inputs.items() if id(t) in indices)
-    return _wiring(trained, whole.losses, tuple(map(contract.histories.get, whole.losses)))  # type: ignore[arg-type]
+    owners = tuple(map(indices.get, map(id, whole.inputs.values())))
+    return _wiring(tuple(whole.inputs), owners, whole.losses, tuple(map(histories.get, whole.losses)))  # type: ignore[arg-type]
 
 
 class Wiring:
@@ -35,8 +35,14 @@ class Wiring:
     """
 
     def __init__(
-        self, trained: Sequence[tuple[int, int]], losses: Sequence[int | None], histories: Sequence[History | None]
+        self,
+        inputs: Sequence[int],
+        indices: Sequence[int | None],
+        losses: Sequence[int | None],
+        histories: Sequence[History | None],
     ) -> None:
+        """``indices`` has, for each input, its index among the game's parameters, or ``None``."""
+        trained = tuple((number, index) for number, index in zip(inputs, indices, strict=True) if index is not None)
         self.key = repr((trained, losses))
         self.losses = losses
         self.index = dict(trained)

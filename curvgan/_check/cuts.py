@@ -11,7 +11,7 @@ from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall
 from curvgan._rules.graph import nodes_behind
-from curvgan._rules.routing import uncompiled
+from curvgan._rules.routing import Uncompiled
 from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._torch_internals.trees import tensors_in
@@ -59,7 +59,7 @@ class _Flow:
 def cut_terms(game: Game, loss: Callable[[], object]) -> Iterator[str]:
     flow = _Flow(game)
     layers = LayerTracker(game.members.module_names())
-    with game.preserved(), torch.enable_grad(), uncompiled(), layers.tracking(lambda _: None), OnEachCall(flow):
+    with game.preserved(), torch.enable_grad(), Uncompiled(), layers.tracking(lambda _: None), OnEachCall(flow):
         scalars, _ = outputs.read(loss(), game.players, game.maximize)
     for scalar, owner in zip(scalars, [None] if game.maximize else game.players, strict=True):
         nodes = set(nodes_behind([scalar]))

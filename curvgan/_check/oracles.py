@@ -17,7 +17,7 @@ from curvgan._game import outputs
 from curvgan._game.game import Game
 from curvgan._intercept import OnEachCall
 from curvgan._layout import Pieces
-from curvgan._rules.routing import Rules, uncompiled
+from curvgan._rules.routing import Rules, Uncompiled
 from curvgan._state.snapshot import Snapshot
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan._types import Args, Kwargs, Result, TorchFunction
@@ -34,7 +34,7 @@ def plain_call(game: Game, loss: Callable[[], object]) -> dict[str, Values]:
     """Return what the user's own code and ``autograd.grad`` give, with none of our rules."""
     layout = game.members.layout()
     results = {}
-    with game.preserved(), torch.enable_grad(), uncompiled():
+    with game.preserved(), torch.enable_grad(), Uncompiled():
         scalars, _ = outputs.read(loss(), game.players, game.maximize)
         for parameter in layout.parameters:  # The loss may have left some of them frozen.
             parameter.requires_grad_(True)

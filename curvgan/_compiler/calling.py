@@ -13,7 +13,7 @@ from curvgan._compiler.timing import is_switched_off
 from curvgan._errors import warn
 from curvgan._intercept import OnEachCall, Welcoming
 from curvgan._rules.penalties import NO_GRAPH
-from curvgan._rules.routing import uncompiled
+from curvgan._rules.routing import Uncompiled
 from curvgan._rules.saving import is_checkpointing
 from curvgan._switches.interrupts import interruptible
 from curvgan._torch_internals.engine import in_backward
@@ -61,8 +61,8 @@ class Compilation:
     @interruptible
     def _run_alone(self, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
         rules = _rules.added_line()
-        with uncompiled(), self.compiler.invocation(rules).capturing():
-            result = function(*args, **kwargs)
+        with Uncompiled():
+            result = self.compiler.invocation(rules).call(function, args, kwargs)
         if rules.adds_a_constant:
             warn(NO_GRAPH)
         return result
@@ -78,8 +78,7 @@ class Compilation:
             if host.game is None and is_checkpointing():
                 self.compiler.ledger.note(obstacles.WATCHED, obstacles.users_place())
             elif self.compiler.can_capture():
-                with self.compiler.invocation(host.handler, host.game, is_guest=True).capturing():
-                    return function(*args, **kwargs)
+                return self.compiler.invocation(host.handler, host.game, is_guest=True).call(function, args, kwargs)
         finally:
             replace_function_modes(modes)
         return function(*args, **kwargs)

@@ -18,6 +18,7 @@ from curvgan._torch_internals.engine import node_number
 from curvgan._torch_internals.tensors import version
 
 Groups = Mapping[int, Sequence[tuple[int, ...]]]
+_SMALL = 1 << 18  # An input with more entries is copied only if it is written, or if a later phase reads it.
 
 
 class Write(NamedTuple):
@@ -108,12 +109,28 @@ class Contract:
         return groups_behind({number: own for number, own in self.histories.items() if number not in self.views})
 
     @cached_property
-    def sources(self) -> frozenset[int]:
-        return frozenset(source for history in self.histories.values() for source in history.sources)
+    def given_sources(self) -> list[int]:
+        """The inputs that some output's gradient reaches."""
+        return sorted({source for own in self.histories.values() for source in own.sources if source in self.inputs})
+
+    @cached_property
+    def computed_sources(self) -> list[int]:
+        """Those of the ``given_sources`` that have a history of their own."""
+        return [number for number in self.given_sources if not self.inputs[number].is_leaf]
 
     @cached_property
     def saved(self) -> frozenset[int]:
         return frozenset(number for history in self.histories.values() for number in history.saved)
+
+    @cached_property
+    def exposed(self) -> list[int]:
+        """The inputs that are copied at each call, in case an eager run needs them again after they have changed."""
+        unguarded = [
+            number
+            for number, form in self.inputs.items()
+            if not (number in self.guarded or (form.requires_grad and form.is_leaf)) and form.shape.numel() <= _SMALL
+        ]
+        return list(dict.fromkeys([*(write.number for write in self.writes), *unguarded])) if self.histories else []
 
     @cached_property
     def saved_weights(self) -> list[list[int]]:

@@ -1,8 +1,8 @@
 """A custom autograd Function as one call of a graph. Its Python runs in rehearsals and traces only."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from torch.autograd import Function
 
@@ -42,15 +42,19 @@ def _is_same_number(first: object, second: object) -> bool:
 
 
 def are_current(functions: Iterable[CustomFunction]) -> bool:
-    return all(function.is_current() for function in functions)
+    return all(map(CustomFunction.is_current, functions))
 
 
-@contextmanager
-def as_recorded(functions: Iterable[CustomFunction]) -> Iterator[None]:
+def as_recorded(functions: Collection[CustomFunction]) -> AbstractContextManager[None]:
     """Give the Functions' names their recorded values for a block.
 
     This is for a forward pass that is made again after the user's code has bound one of them anew.
     """
+    return _rebinding(functions) if functions else nullcontext()
+
+
+@contextmanager
+def _rebinding(functions: Iterable[CustomFunction]) -> Iterator[None]:
     with ExitStack() as stack:
         for binding in (own for function in functions if not function.is_current() for own in function.bindings):
             if (now := binding.read()) is not binding.value:

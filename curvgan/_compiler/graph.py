@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._copies import copy_all
+from curvgan import _copies
 from curvgan._torch_internals.threads import current_casts
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ def alike(tensor: Tensor) -> Tensor:
 
 def all_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Do what ``alike`` does for each tensor, in a few kernel launches."""
+    if not (tensors and _copies.takes_launches(tensors[0])):
+        return list(map(alike, tensors))
     copies = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
     overwrite(copies, [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
     return copies
@@ -81,7 +83,7 @@ def overwrite(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         if distinct := without_repeats(target.stride()):
             targets[place] = target[distinct]
             sources[place] = sources[place][distinct]
-    copy_all(targets, sources)
+    _copies.copy_all(targets, sources)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +167,7 @@ class Call:
         switched: The earlier values whose ``requires_grad`` it changes, with the new setting.
         is_view: Whether it only makes views of its operands.
         is_heavy: Whether it holds a convolution or a matrix product.
+        has_effects: Whether it draws, writes or switches anything, or is a custom Function.
     """
 
     function: Function
@@ -181,6 +184,7 @@ class Call:
     switched: tuple[tuple[int, bool], ...]
     is_view: bool
     is_heavy: bool
+    has_effects: bool
 
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]

@@ -1,7 +1,6 @@
 """Notices a loss that works behind autograd's back, so that its gradient is not the derivative of any function."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -44,14 +43,13 @@ class Audit:
         self, inner: Handler, parameters: Sequence[Tensor], place: Callable[[str], str], hooks: GradientHooks
     ) -> None:
         self._inner = inner
-        self._parameters = parameters
         self._place = place
         self._frozen: set[int] = set()
         self._frozen_use: str | None = None
         # Each entry has a result's node, its .data and a description. The tensor is None where .data was replaced.
         self._aliases: list[tuple[Node, Tensor | None, str]] = []
         self._hooks = hooks
-        self._ids = {id(parameter) for parameter in parameters}
+        self._ids = set(map(id, parameters))
 
     def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func in _WATCHED:
@@ -88,17 +86,6 @@ class Audit:
         elif func is not torch.autograd.grad and tensor.grad_fn is not None and not in_custom_forward():
             self._aliases.append((tensor.grad_fn, result, self._place("a result")))
         return result
-
-    @contextmanager
-    def thawing(self) -> Iterator[None]:
-        """Make every parameter that the block freezes trainable again after it."""
-        try:
-            yield
-        finally:
-            for parameter in self._parameters:
-                if not parameter.requires_grad:
-                    parameter.requires_grad_(True)
-                self._hooks.note_tensor(parameter, "a parameter")
 
     def refusal(self, nodes: Collection[Node]) -> str | None:
         """Say why this graph has a gradient but no true second derivative, if that is so."""

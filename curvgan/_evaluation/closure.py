@@ -1,12 +1,15 @@
 """One run of the user's loss."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, lru_cache, partial
+from itertools import chain, compress, filterfalse
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from curvgan._errors import CurvganError, UnsupportedError, warn
@@ -14,21 +17,27 @@ from curvgan._evaluation import guards
 from curvgan._evaluation.audit import Audit
 from curvgan._evaluation.hooks import GradientHooks
 from curvgan._evaluation.layers import LayerTracker, describe
+from curvgan._evaluation.modules import KnownModules, ModuleWatch
 from curvgan._intercept import Handler, OnEachCall, Welcoming
 from curvgan._rules import UNCURED, UNDER_TRANSFORMS
 from curvgan._rules.cures.matrices import TIED, is_tied
-from curvgan._rules.functions.applying import watching_functions
+from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._rules.functions.guessing import guessed_verdict
 from curvgan._rules.functions.verdicts import Finding, finding_on, is_trusted, note, why_false, why_stale
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.marks import Kind, Mark, marks_on
 from curvgan._rules.penalties import NO_GRAPH, Penalties, custom_nodes, function_name
-from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
+from curvgan._rules.routing import Routing, Rules, Uncompiled
 from curvgan._rules.saving import KEEP
 from curvgan._state.snapshot import Snapshot
+from curvgan._switches.blocks import Differentiable
 from curvgan._torch_internals.custom_functions import function_of
-from curvgan._torch_internals.engine import next_node_number, node_number
-from curvgan._types import Gradients
+from curvgan._torch_internals.engine import holds_a_spectrum, next_node_number, node_number
+from curvgan._torch_internals.tensors import requires_grad
+from curvgan._types import Args, Gradients, Kwargs, Result, TorchFunction
+
+_NOTES = attrgetter("metadata")
+_NAME = methodcaller("name")
 
 
 class Vettable(Protocol):
@@ -52,44 +61,73 @@ class GameHooks(NamedTuple):
     unvetted: list[Vettable]
 
 
+class _Guards:
+    """The handlers through which each eager PyTorch call of the loss goes, from the outermost inwards."""
+
+    def __init__(self, rules: Rules, parameters: Sequence[Tensor], snapshot: Snapshot, layers: LayerTracker) -> None:
+        snapshot.guard(parameters)
+        self.routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, KEEP)
+        self.penalties = Penalties(self.routing, layers.name_of)
+        self.gradient_hooks = GradientHooks(layers, parameters)
+        self.audit = Audit(self.penalties, parameters, layers.place, self.gradient_hooks)
+
+
 class Evaluation:
-    """A closure that returns scalar losses, to be run once by a backend."""
+    """A closure that returns scalar losses, to be run once by a backend.
+
+    A loss that runs wholly as compiled code makes no eager call. So all that guards such calls is built on demand.
+
+    Attributes:
+        reach: For each loss, the indices of the parameters that it depends on.
+        called: The ids of the modules that may have run.
+        dtypes: The dtypes of the results that are differentiated.
+        marks: The marks that rules have left on the graph.
+        owns_its_graph: Whether the closure made the whole graph, so that nobody else may need a part of it.
+    """
+
+    losses: Sequence[Tensor] = ()
+    reach: Sequence[set[int]] = ()
+    called: Collection[int] = ()
+    dtypes: Set[torch.dtype] = frozenset()
+    marks: Sequence[Mark] = ()
+    owns_its_graph = False
+    _modules: ModuleWatch | None = None
+    _refusal: str | None = None  # This says why no backend can take a second derivative.
+    # This says why a backend that uses PyTorch's own second-derivative formulas cannot.
+    _formula_refusal: str | None = None
+    # The gradients of such Functions are marked, and a product refuses marked gradients.
+    _has_stale_functions = False
 
     def __init__(
         self,
         closure: Callable[[], Sequence[Tensor]],
         parameters: Sequence[Tensor],
         snapshot: Snapshot,
-        names: Mapping[int, str],
+        known: KnownModules,
     ) -> None:
         self._closure = closure
-        self._names = names
+        self._known = known
         self.parameters = parameters
-        self.layers = LayerTracker(names)
         self.snapshot = snapshot
-        self.losses: Sequence[Tensor] = ()
-        self.reach: list[set[int]] = []  # For each loss, this has the indices of the parameters that it depends on.
-        self.called: set[int] = set()  # These are the ids of the modules that ran.
-        self.dtypes: set[torch.dtype] = set()  # These are the dtypes of the results that are differentiated.
-        self.marks: list[Mark] = []  # These are the marks that rules have left on the graph.
-        # This is true if the closure made the whole graph, so that nobody else may need a part of it.
-        self.owns_its_graph = False
         self._unvetted: list[Vettable] = []
-        self._refusal: str | None = None  # This says why no backend can take a second derivative.
-        # This says why a backend that uses PyTorch's own second-derivative formulas cannot.
-        self._formula_refusal: str | None = None
-        # The gradients of such Functions are marked, and a product refuses marked gradients.
-        self._has_stale_functions = False
+
+    @cached_property
+    def layers(self) -> LayerTracker:
+        return LayerTracker(self._known.names)
+
+    @cached_property
+    def _guards(self) -> _Guards:
+        guards = _Guards(self._rules, self.parameters, self.snapshot, self.layers)
+        self.dtypes = guards.routing.dtypes
+        return guards
 
     def again(self) -> "Evaluation":
-        return Evaluation(self._closure, self.parameters, self.snapshot, {})
+        return Evaluation(self._closure, self.parameters, self.snapshot, KnownModules({}))
 
     def run(self, rules: Rules, observer: AbstractContextManager[object] | None = None) -> None:
         """Call the closure under ``rules``. ``observer`` sees what the rules do."""
-        with self.watching(rules) as handler, ExitStack() as stack:
-            self.watch_modules(stack)
-            with watching_functions(), observer or nullcontext(), OnEachCall(handler):
-                self.call()
+        needs_the_hook = observer is not None or self._known.need_the_hook
+        self.run_by(partial(self._call_under, OnEachCall(self._handler()), observer), rules, hooked=needs_the_hook)
 
     def run_with_compiled_parts(self, rules: Rules, *, twice: bool) -> None:
         """Do what ``run`` does, but let what the user has compiled stay compiled.
@@ -97,10 +135,62 @@ class Evaluation:
         That code is checked for this game.
         """
         purpose = twice, hash(tuple(map(id, self.parameters)))
-        with self.watching(rules) as handler, ExitStack() as stack:
-            self.watch_modules(stack)
-            with watching_functions(), Welcoming(handler, self.hooks(purpose)):
-                self.call()
+        mode = Welcoming(self._handler(), self.hooks(purpose))
+        self.run_by(partial(self._call_under, mode, None), rules, hooked=self._known.need_the_hook)
+
+    def run_by(self, caller: Callable[[], Result], rules: Rules, *, hooked: bool) -> Result:
+        """Set up everything that the closure runs under. ``caller`` must call ``call``, and pass each eager PyTorch
+        call to ``eager``. With ``hooked``, every module is watched from the start.
+        """
+        # A cast cached by an enclosing autocast block would be cut off from this run's graph.
+        torch.clear_autocast_cache()
+        self._rules = rules
+        self._first_node = next_node_number()
+        try:
+            with guards.ExplainingSlips(), Differentiable(), Uncompiled():
+                if hooked:
+                    self.watch_modules()
+                result = caller()
+        finally:
+            if self._modules is not None:
+                self._modules.close()
+            if "_guards" in vars(self):  # Only an eager call can freeze a parameter.
+                for parameter in filterfalse(requires_grad, self.parameters):
+                    parameter.requires_grad_(True)
+        self._known.were_watched |= hooked
+        self.called = self._modules.called if hooked and self._modules else self._known.names.keys()
+        return result
+
+    def _call_under(self, mode: OnEachCall, observer: AbstractContextManager[object] | None) -> None:
+        with WatchingFunctions(), observer or nullcontext(), mode:
+            self.call()
+
+    def call(self) -> Sequence[Tensor]:
+        self.losses = self._closure()
+        return self.losses
+
+    def eager(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        """Make one of the closure's PyTorch calls, under the rules and all the guards."""
+        return self.snapshot.watch(self._guards.audit, func, args, kwargs)
+
+    def _handler(self) -> Handler:
+        """Return what ``eager`` is for a closure that makes all its calls eagerly. It also looks at the modules."""
+        look = self._module_watch().look
+
+        def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+            look()
+            return self.snapshot.watch(self._guards.audit, func, args, kwargs)
+
+        return handler
+
+    def watch_modules(self) -> None:
+        """From now until the closure returns, name and vet each module that is called, and keep its state."""
+        self._module_watch().add_the_hook()
+
+    def _module_watch(self) -> ModuleWatch:
+        if self._modules is None:
+            self._modules = ModuleWatch(self._known, self.layers, self.snapshot, Evaluation.run_by.__code__)
+        return self._modules
 
     def hooks(self, purpose: Hashable, on_obstacle: Callable[[], None] = lambda: None) -> GameHooks:
         return GameHooks(purpose, self.snapshot, on_obstacle, self._unvetted)
@@ -112,48 +202,20 @@ class Evaluation:
             self._unvetted.pop().is_vetted = is_vetted
         return is_vetted
 
-    def call(self) -> Sequence[Tensor]:
-        self.losses = self._closure()
-        return self.losses
-
-    @contextmanager
-    def watching(self, rules: Rules) -> Iterator[Handler]:
-        """Set up everything that the closure runs under. Each eager PyTorch call must go through the handler."""
-        # A cast cached by an enclosing autocast block would be cut off from this run's graph.
-        torch.clear_autocast_cache()
-        self.snapshot.guard(self.parameters)
-        routing = Routing(rules, {} if rules is UNCURED else UNDER_TRANSFORMS, KEEP)
-        self._penalties = Penalties(routing, self.layers.name_of)
-        self.dtypes = routing.dtypes
-        self.gradient_hooks = GradientHooks(self.layers)
-        self._audit = Audit(self._penalties, self.parameters, self.layers.place, self.gradient_hooks)
-        self._first_node = next_node_number()
-        self._replicas: Replicas | None = None
-        with guards.explaining_slips(), _in_this_thread(), self._audit.thawing(), torch.enable_grad(), uncompiled():
-            yield partial(self.snapshot.watch, self._audit)
-
-    def watch_modules(self, stack: ExitStack) -> None:
-        """From now until ``stack`` closes, name and vet each module that is called, and keep its state."""
-        if self._replicas is None:
-            self._replicas = stack.enter_context(Replicas())
-            stack.enter_context(self.layers.tracking(self._on_call))
-
-    def assume_all_called(self) -> None:
-        self.called = set(self._names)
-
     def inspect(self) -> list[Node]:
-        """Read the graph that the closure has left, and return it."""
+        """Read the graph that the closure has left, and return those of its nodes that a check may concern."""
         graphs = [nodes_behind([loss]) for loss in self.losses]
         self.reach = [reached(graph, self.parameters) for graph in graphs]
-        nodes = dict.fromkeys(node for graph in graphs for node in graph)
-        self._vet(nodes, self._penalties)
+        nodes = dict.fromkeys(chain(*graphs))
+        notable = _notable(nodes)
+        self._vet(nodes, notable)
         # These nodes were made before the closure ran.
-        earlier = [node for node in nodes if node_number(node) < self._first_node]
+        earlier = list(compress(nodes, map(self._first_node.__gt__, map(node_number, nodes))))
         self.owns_its_graph = not earlier
         for node in earlier:
-            self.gradient_hooks.note_node(node)
-        self._refusal = self._audit.refusal(nodes) or self._judge_functions(nodes)
-        return list(nodes)
+            self._guards.gradient_hooks.note_node(node)
+        self._refusal = self._guards.audit.refusal(nodes) or self._judge_functions(notable)
+        return notable
 
     @property
     def is_twice_differentiable(self) -> bool:
@@ -164,7 +226,7 @@ class Evaluation:
 
         Gradients are still what a plain call gives, so only a product calls this, once it has its gradient.
         """
-        if refusal := self._refusal or self.gradient_hooks.refusal:
+        if refusal := self._refusal or self._guards.gradient_hooks.refusal:
             raise CurvganError(refusal)
         if by_formulas and self._formula_refusal:
             raise UnsupportedError(self._formula_refusal)
@@ -172,18 +234,19 @@ class Evaluation:
     def has(self, kind: Kind) -> bool:
         return any(mark.kind is kind for mark in self.marks)
 
-    def _vet(self, nodes: Collection[Node], penalties: Penalties) -> None:
-        for node, mark in marks_on(nodes):
+    def _vet(self, nodes: Collection[Node], notable: Sequence[Node]) -> None:
+        penalties = self._guards.penalties
+        for node, mark in marks_on(notable):
             if mark.kind is Kind.BROKEN:
                 raise CurvganError(f"A gradient penalty in the loss cannot be trained. {mark.text}")
-            self.marks.append(mark._replace(text=describe(mark.text, self.layers.maker(node))))
+            self.marks = [*self.marks, mark._replace(text=describe(mark.text, self.layers.maker(node)))]
         if penalties.adds_a_constant:
             if any(root in nodes for root in penalties.freed):
                 raise CurvganError(NO_GRAPH)
             warn(NO_GRAPH)
-        with guards.explaining_slips():
-            tied = next(filter(is_tied, nodes), None)
-        self._formula_refusal = guards.refusal_of_third_derivative(nodes)
+        with guards.ExplainingSlips():
+            tied = next(filter(is_tied, notable), None)
+        self._formula_refusal = guards.refusal_of_third_derivative(notable)
         if tied is not None:
             self._formula_refusal = f"{describe('A matrix', self.layers.maker(tied))} {TIED}"
 
@@ -191,7 +254,7 @@ class Evaluation:
         """Say why a custom Function leaves the graph without a right second derivative, if one does."""
         for node in custom_nodes(nodes):
             if finding_on(node) is None and not is_trusted(function_of(node)):
-                with guards.explaining_slips():
+                with guards.ExplainingSlips():
                     note(node, Finding(function_name(node), guessed_verdict(node)))
         refusal = None
         for node in nodes:
@@ -205,17 +268,10 @@ class Evaluation:
                     self._formula_refusal = why_stale(name)
         return refusal
 
-    def _on_call(self, module: nn.Module) -> None:
-        guards.vet_module(module, self.layers.current)
-        self.called.add(id(module))
-        self.snapshot.keep_module(module)
-        assert self._replicas is not None
-        self._replicas.notice(module)
-
     def gradients(self, outputs: Any, inputs: Any, seeds: Sequence[Tensor], way_out: str, **options: bool) -> Gradients:
         """Call ``autograd.grad``, and explain its failures."""
         try:
-            with self.differentiating(), self.gradient_hooks.watching():
+            with self.differentiating(), self._guards.gradient_hooks.watching():
                 return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
         except (CurvganError, Warning, torch.OutOfMemoryError):
             raise
@@ -227,16 +283,16 @@ class Evaluation:
         """Set up a backward pass, to which the caller's autocast and inference mode must not apply."""
         device = self.parameters[0].device.type
         uncast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
-        with guards.explaining_slips(), _in_this_thread(), uncast:
+        with guards.ExplainingSlips(), Differentiable(), uncast:
             yield
 
 
-@contextmanager
-def _in_this_thread() -> Iterator[None]:
-    """Keep backward passes in this thread.
+def _notable(nodes: Collection[Node]) -> list[Node]:
+    """Return the nodes that carry a note, belong to a custom Function, or are of a kind that may be refused."""
+    kinds = map(_is_suspect, map(type, nodes), map(_NAME, nodes))
+    return list(compress(nodes, map(any, zip(kinds, map(_NOTES, nodes), strict=True))))
 
-    A GPU's backward thread has its own numbering of nodes, so the order of later passes would change between runs.
-    """
-    # The order matters, since leaving inference mode turns multithreading on.
-    with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
-        yield
+
+@lru_cache(1024)
+def _is_suspect(kind: type, name: str) -> bool:
+    return issubclass(kind, BackwardCFunction) or holds_a_spectrum(name) or guards.is_stock_norm_gradient(name)

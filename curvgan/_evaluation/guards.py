@@ -3,8 +3,7 @@
 import os
 import re
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from curvgan._errors import CurvganError, UnsupportedError
-from curvgan._evaluation.layers import Layer, describe
+from curvgan._evaluation.layers import LayerTracker
 from curvgan._torch_internals.custom_functions import in_custom_forward
 
 # The second derivatives of these take the saved statistics as constants, so a third derivative is wrong.
@@ -43,21 +42,26 @@ _SLIPS = {
 }
 
 
-def vet_module(module: nn.Module, layer: Layer | None) -> None:
+def vet_module(module: nn.Module, layers: LayerTracker) -> None:
     if isinstance(module, nn.SyncBatchNorm) and module.training and dist.is_initialized() and dist.get_world_size() > 1:
         raise CurvganError(
-            f"{describe('Sharing statistics between ranks', layer)} has no second derivative. Use plain BatchNorm, "
+            f"{layers.place('Sharing statistics between ranks')} has no second derivative. Use plain BatchNorm, "
             "which normalises each rank's share, or GroupNorm."
         )
     # A reentrant region whose inputs need no gradient leaves no node behind, and its parameters would get zeros.
-    frames = traceback.walk_stack(None) if in_custom_forward() else ()
-    if any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames):
-        raise CurvganError(f"{describe('A checkpoint', layer)}: {_REENTRANT}")
+    if in_custom_forward():
+        homes = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        if "torch.utils.checkpoint" in homes:
+            raise CurvganError(f"{layers.place('A checkpoint')}: {_REENTRANT}")
+
+
+def is_stock_norm_gradient(name: str) -> bool:
+    return _STOCK_NORM_GRADIENT.search(name) is not None
 
 
 def refusal_of_third_derivative(nodes: Iterable[Node]) -> str | None:
     for node in nodes:
-        if not isinstance(node, BackwardCFunction) and _STOCK_NORM_GRADIENT.search(node.name()):
+        if not isinstance(node, BackwardCFunction) and is_stock_norm_gradient(node.name()):
             return (
                 f"The loss holds a gradient through one of PyTorch's own normalisation layers ({node.name()}), and "
                 "PyTorch's third derivative of it is wrong. Use backend='fast', with the layer called inside the "
@@ -67,24 +71,30 @@ def refusal_of_third_derivative(nodes: Iterable[Node]) -> str | None:
     return None
 
 
-@contextmanager
-def explaining_slips() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        for symptom, message in _SLIPS.items():
-            if symptom in str(error):
-                raise CurvganError(message) from error
-        if "support saved tensor hooks" in str(error):
-            raise UnsupportedError(
-                "torch.func inside the loss cannot be checkpointed. Call it outside the checkpoint."
-            ) from error
-        if missing := re.search(r"derivative for '?([\w:.]+)'?.* is not implemented", str(error)):
-            raise UnsupportedError(
-                f"PyTorch has no derivative for {missing[1]}, which this loss needs. Write that operator in simpler "
-                "operations, or use backend='finite-difference', which needs only the gradient."
-            ) from error
-        raise
+class ExplainingSlips:
+    """A block that replaces PyTorch's errors for the usual slips with ones that name the fix."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, RuntimeError):
+            _explain_slip(error)
+
+
+def _explain_slip(error: RuntimeError) -> None:
+    for symptom, message in _SLIPS.items():
+        if symptom in str(error):
+            raise CurvganError(message) from error
+    if "support saved tensor hooks" in str(error):
+        raise UnsupportedError(
+            "torch.func inside the loss cannot be checkpointed. Call it outside the checkpoint."
+        ) from error
+    if missing := re.search(r"derivative for '?([\w:.]+)'?.* is not implemented", str(error)):
+        raise UnsupportedError(
+            f"PyTorch has no derivative for {missing[1]}, which this loss needs. Write that operator in simpler "
+            "operations, or use backend='finite-difference', which needs only the gradient."
+        ) from error
 
 
 def explain_backward(error: Exception, way_out: str) -> str:

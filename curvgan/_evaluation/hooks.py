@@ -1,7 +1,7 @@
 """Notices hooks that change a gradient: those of tensors, of modules and of autograd's nodes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,9 @@ Hook = Callable[..., Any]
 class GradientHooks:
     """Watches the user's backward hooks. One that only looks does no harm, and one that does more sets ``refusal``."""
 
-    def __init__(self, layers: LayerTracker) -> None:
+    def __init__(self, layers: LayerTracker, parameters: Sequence[Tensor]) -> None:
         self._layers = layers
+        self._parameters = parameters
         # Each dict of hooks is kept with a description of its owner.
         self._tables: dict[int, tuple[dict[int, Hook], str]] = {}
         # These nodes' hooks are looked up later, since they may not have been added yet.
@@ -37,13 +38,18 @@ class GradientHooks:
         if node is not None:
             self._nodes[node] = None
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """Wrap the hooks for one backward pass, to see whether they change a gradient."""
+        for parameter in filter(hooks_of, self._parameters):
+            self.note_tensor(parameter, "a parameter")
         while self._nodes:
             node, _ = self._nodes.popitem()
             for table in filter(None, hooks_on(node)):
                 self._tables[id(table)] = table, describe("a result", self._layers.maker(node))
+        return self._wrapping() if self._tables else nullcontext()
+
+    @contextmanager
+    def _wrapping(self) -> Iterator[None]:
         with Snapshot() as originals:
             for table, place in self._tables.values():
                 originals.keep_entries(table)

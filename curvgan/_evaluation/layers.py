@@ -27,18 +27,20 @@ class LayerTracker:
     """``names`` maps a module's ``id`` to its path. A module that no player owns is named after its class."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
-        self._names = dict(names)
+        self._names = names
+        self._others: dict[int, str] = {}  # These are the names of the modules that no player owns.
         self._thread = threading.get_ident()
-        self._stack: list[Layer | None] = [None]
+        # A module stands for its layer, whose name is looked up only when somebody asks.
+        self._stack: list[nn.Module | Layer | None] = [None]
         self._starts: list[int] = []
-        self._makers: list[Layer | None] = [None]
+        self._makers: list[nn.Module | Layer | None] = [None]
 
     @property
     def current(self) -> Layer | None:
-        return self._stack[-1]
+        return self._named(self._stack[-1])
 
     def maker(self, node: Node) -> Layer | None:
-        return self._makers[bisect_right(self._starts, node_number(node))]
+        return self._named(self._makers[bisect_right(self._starts, node_number(node))])
 
     def place(self, what: str) -> str:
         return describe(what, self.current)
@@ -55,11 +57,24 @@ class LayerTracker:
             self._pop()
 
     def tracking(self, on_call: Callable[[nn.Module], None]) -> AbstractContextManager[None]:
-        def enter(module: nn.Module, _: object) -> None:
-            self._push(self.layer_of(module))
+        def before(module: nn.Module, _: object) -> None:
+            self.enter(module)
             on_call(module)
 
-        return on_each_module(enter, self._pop)
+        return on_each_module(before, self._pop)
+
+    def enter(self, module: nn.Module) -> None:
+        self._push(self.layer_of(module))
+
+    def move_to(self, module: nn.Module | None, is_in_function: bool) -> None:
+        """Without ``tracking``, note that this module is now the innermost one."""
+        self._stack[-1] = module
+        # A custom Function gets its node before its forward makes the call that shows the module.
+        self._starts.append(next_node_number() - is_in_function)
+        self._makers.append(module)
+
+    def _named(self, entry: nn.Module | Layer | None) -> Layer | None:
+        return self.layer_of(entry) if isinstance(entry, nn.Module) else entry
 
     def _push(self, layer: Layer | None) -> None:
         self._stack.append(layer)
@@ -72,10 +87,12 @@ class LayerTracker:
 
     def layer_of(self, module: nn.Module) -> Layer:
         kind = type(module).__name__
-        if id(module) not in self._names:
+        if id(module) in self._names:
+            return Layer(self._names[id(module)], kind)
+        if id(module) not in self._others:
             for path, child in module.named_modules(prefix=kind):
-                self._names.setdefault(id(child), path)
-        return Layer(self._names[id(module)], kind)
+                self._others.setdefault(id(child), path)
+        return Layer(self._others[id(module)], kind)
 
     def _note_change(self) -> None:
         if threading.get_ident() == self._thread:  # Each thread has its own numbering of autograd nodes.

@@ -5,13 +5,14 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import torch
 
 from curvgan._errors import CurvganError
 from curvgan._game.definition import GameDefinition
+from curvgan._torch_internals.threads import is_any_autocast_on
 
 # The length of each tensor, array and list in a batch, by its place there.
 Lengths = dict[str, int]
@@ -164,17 +165,25 @@ def bind(
     caller.
     """
     function = game.loss
-    several = any(isinstance(argument, Microbatches) for argument in batch)
+    several = any(map(isinstance, batch, repeat(Microbatches)))
     if several and len(batch) > 1:
         raise CurvganError("Microbatches holds all of the loss's arguments. Pass it alone, and shared ones by keyword.")
     if player is not None and isinstance(function, SeparateLosses):
         function = SeparateLosses({p: f if p == player else _no_loss for p, f in function.functions.items()})
+    cast = like.autocast if like else _autocast_dtype(game, device)
+    extent = partial(_extent_of, batch, keywords)
+    if not several:
+        return Loss([partial(function, *batch, **keywords)], False, cast, (1.0,), extent)
+    calls = [partial(function, *part, **keywords) for part in batch[0].batches]
+    heaviest = max(batch[0].weights)
+    return Loss(calls, True, cast, [weight / heaviest for weight in batch[0].weights], extent)
+
+
+def _autocast_dtype(game: GameDefinition, device: torch.device | None) -> torch.dtype | None:
+    if not is_any_autocast_on():
+        return None
     kind = (device or game.members.device()).type
-    cast = like.autocast if like else torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    parts, weights = (batch[0].batches, batch[0].weights) if several else ([batch], [1.0])
-    calls = [partial(function, *part, **keywords) for part in parts]
-    heaviest = max(weights)
-    return Loss(calls, several, cast, [weight / heaviest for weight in weights], partial(_extent_of, batch, keywords))
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def _no_loss(*_: object, **__: object) -> None:

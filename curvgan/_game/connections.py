@@ -23,6 +23,8 @@ class Connections:
         self._warned = False
         self.leaders: set[str] = set()  # Somebody has asked how these players' losses depend on others.
         self.used = set[int]().union(*reach.values())
+        # Usually every loss depends on every parameter, and then there is nothing to look for.
+        self._is_complete = min(map(len, reach.values())) == len(layout.parameters)
         self.empty_blocks: set[tuple[str, str]] = set()
 
     def vet_calls(self, players: Players, called: set[int], wanted: Collection[str]) -> None:
@@ -52,6 +54,8 @@ class Connections:
         return any(self._depends(player, [other]) and self._depends(other, [player]) for other in others)
 
     def vet_blocks(self, pattern: Mapping[str, Sequence[str]]) -> None:
+        if self._is_complete:
+            return
         for row, present in pattern.items():
             others = [column for column in present if column != row]
             if others and not self.leads(row):
@@ -60,6 +64,8 @@ class Connections:
 
     def vet_movers(self, players: Sequence[str]) -> None:
         """Warn of a player whose step has followed a gradient that is zero throughout."""
+        if self._is_complete:
+            return
         for player in players:
             if not (player in self.leaders and self.leads(player)):
                 self._vet_loss(player, [player])

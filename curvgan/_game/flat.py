@@ -135,7 +135,7 @@ class Task(NamedTuple):
 
     @property
     def key(self) -> str:
-        return repr((self.formula.__qualname__, self.settings, self.layout.form, self.maximize, self.is_half))
+        return f"{self.formula.__qualname__} {self.settings!r} {self.layout.form} {self.maximize!r} {self.is_half}"
 
     def portable(self) -> "Task":
         return self._replace(layout=self.layout.without_parameters())

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from curvgan._backends import BackendChoice, resolve
+from curvgan._backends import BackendChoice, resolve, with_timed_kernels
 from curvgan._errors import CurvganError
 from curvgan._game.batches import SeparateLosses, bind
 from curvgan._game.linearization import Linearization
@@ -127,7 +127,8 @@ class Game:
             >>> with game.linearize(real, z) as point:
             ...     mixed_product = point.block("G", "D") @ point.grad("D")
         """
-        return Linearization(self, bind(self, batch, keywords), backend)
+        chosen = with_timed_kernels(self.backend if backend is None else backend)
+        return Linearization(self, bind(self, batch, keywords), chosen)
 
     def replace(self, **changes: Any) -> "Game":
         """Make a game with the same players and other settings.

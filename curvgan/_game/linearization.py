@@ -140,7 +140,9 @@ class Linearization:
             >>> J = point.jacobian()
             >>> rotation = 0.5 * (J - J.T)
         """
-        pattern = {row: tuple(c for c in self.players if c != row or not off_diagonal) for row in self.players}
+        pattern = dict.fromkeys(self.players, self.players)
+        if off_diagonal:
+            pattern = {row: tuple(column for column in self.players if column != row) for row in self.players}
         return self._operator(pattern, self.players)
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
@@ -239,12 +241,8 @@ class Linearization:
             dtype=layout.dtype,
             device=layout.device,
             is_symmetric=is_square and len(columns) == 1,
-            parameters=self._shapes_of(columns) if is_square else None,
+            parameters=self._mean_loss.roster.shapes_of(columns) if is_square else None,
         )
-
-    def _shapes_of(self, players: Names) -> dict[str, torch.Size]:
-        paths = self._mean_loss.roster.paths
-        return {paths[index]: self._layout.parameters[index].shape for index in self._layout.indices(players)}
 
     @interruptible
     def _checked(self, what: str, compute: Callable[[], Tensor], vector: Tensor | None = None) -> Tensor:

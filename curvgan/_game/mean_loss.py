@@ -185,12 +185,14 @@ class MeanLoss:
             return [torch.zeros((), device=device) if scalar is None else scalar for scalar in scalars]
 
         self.derivatives = None
-        evaluation = Evaluation(closure, self.layout.parameters, self._start, self.roster.names)
+        evaluation = Evaluation(closure, self.layout.parameters, self._start, self.roster.known)
         self.derivatives = self._backend.run(evaluation, self._backend.rules)
         scalars, aux = returned.pop()
         # A zero-sum game has one scalar, which serves both players.
-        present = ((p, scalar.detach()) for p, scalar in zip(self.players, cycle(scalars)) if scalar is not None)
-        losses = {player: -loss if player == self.maximize else loss.clone() for player, loss in present}
+        losses = {}
+        for player, scalar in zip(self.players, cycle(scalars)):
+            if scalar is not None:
+                losses[player] = -scalar.detach() if player == self.maximize else scalar.detach().clone()
         return _Evaluated(evaluation, losses, aux)
 
     def _evaluate_all(self) -> Tensor | None:
@@ -205,13 +207,13 @@ class MeanLoss:
                 raise CurvganError("A player's loss is None for some microbatches only. Skip a turn for all or none.")
             self._part_losses.append(losses)
             extras.append(aux)
-            called |= evaluation.called
+            called.update(evaluation.called)
             self.dtypes |= evaluation.dtypes
             self.marks += evaluation.marks
             for player, reached in zip(self.players, cycle(evaluation.reach)):
                 reach[player] |= reached
             del evaluation
-            self._wanted = tuple(player for player in self._turn or self.players if player in losses)
+            self._wanted = tuple(filter(losses.__contains__, self._turn or self.players))
             if not self.is_one_batch and self._wanted:
                 gradient = self._writable_result(Flat.gradient, (self._wanted,))
                 self.derivatives = None

@@ -52,18 +52,19 @@ def scalar_of(value: object, what: str) -> Tensor:
             f"{what} is a {type(value).__name__}, not a scalar tensor. Return the tensor itself, without .item(); "
             "a loss for each player goes in a dict {player: loss}."
         )
-    if value.numel() != 1:
+    shape = value.shape
+    if shape.numel() != 1:
         raise CurvganError(
             f"{what} has shape {tuple(value.shape)} and is not a scalar. Reduce it with .mean() or .sum()."
         )
     if not value.is_floating_point():
         raise CurvganError(f"{what} has dtype {value.dtype}. Return a real floating-point scalar.")
     value = value if type(value) in (Tensor, Placeholder) else value.as_subclass(Tensor)
-    return value.reshape(()) if value.dim() else value
+    return value.reshape(()) if shape else value
 
 
 def _detached(aux: Any) -> object:
-    if not any(isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf) for leaf in tree_leaves(aux)):
+    if aux is None or not any(isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf) for leaf in tree_leaves(aux)):
         return aux
     return tree_map_only(object, _detached_leaf, aux)
 

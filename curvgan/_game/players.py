@@ -1,14 +1,15 @@
 """Who owns which parameters."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
-from operator import attrgetter, methodcaller
+from itertools import chain, compress
+from operator import attrgetter, is_, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from curvgan._errors import CurvganError
+from curvgan._evaluation.modules import KnownModules
 from curvgan._layout import Layout
 from curvgan._ranks import Ranks
 from curvgan._torch_internals.modules import families_of
@@ -17,6 +18,8 @@ Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 
 _TRAITS = attrgetter("requires_grad", "dtype", "device", "shape")
+_KEYS = methodcaller("keys")
+_VALUES = methodcaller("values")
 
 
 class Roster(NamedTuple):
@@ -24,15 +27,21 @@ class Roster(NamedTuple):
 
     layout: Layout
     paths: list[str]  # These are the paths of the layout's parameters.
-    names: dict[int, str]  # This is the result of module_names.
+    known: KnownModules
     modules: list[nn.Module]
     tensors: list[Tensor]  # These include the frozen parameters.
     family: "_Family"
     # This is None if a tensor, such as a lazy one, may change in ways that these traits do not show.
     traits: list[Any] | None
 
+    def shapes_of(self, players: Sequence[str]) -> dict[str, torch.Size]:
+        """Return the shapes of these players' trainable parameters, by path."""
+        indices = self.layout.indices(players)
+        paths = map(self.paths.__getitem__, indices)
+        return dict(zip(paths, map(self.layout.shapes.__getitem__, indices), strict=True))
+
     def has_the_same_members(self) -> bool:
-        return self.family.mark == _Family(self.modules).mark
+        return self.family.is_that_of(self.modules)
 
     def is_current(self) -> bool:
         return bool(self.traits) and self.has_the_same_members() and self.traits == list(map(_TRAITS, self.tensors))
@@ -45,11 +54,18 @@ class _Family:
     """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        tables = list(filter(None, families_of(modules)))
-        # The members are held, so that no other object can take over their ids.
-        self.members = list(chain.from_iterable(map(methodcaller("values"), tables)))
-        # TorchScript's tables cannot be iterated over.
-        self.mark = [*map(len, tables), *map(id, self.members), *chain.from_iterable(map(methodcaller("keys"), tables))]
+        tables = list(families_of(modules))
+        self._sizes = list(map(len, tables))
+        self._names = list(chain.from_iterable(map(_KEYS, tables)))  # TorchScript's tables cannot be iterated over.
+        self.members = list(chain.from_iterable(map(_VALUES, tables)))
+
+    def is_that_of(self, modules: Sequence[nn.Module]) -> bool:
+        tables = list(families_of(modules))
+        if list(map(len, tables)) != self._sizes:
+            return False
+        tables = list(compress(tables, self._sizes))
+        are_the_same = map(is_, chain.from_iterable(map(_VALUES, tables)), self.members)
+        return all(are_the_same) and list(chain.from_iterable(map(_KEYS, tables))) == self._names
 
 
 class Players(Mapping[str, nn.Module | Tensor]):
@@ -94,7 +110,7 @@ class Players(Mapping[str, nn.Module | Tensor]):
         tensors = [member for member in (*self.values(), *family.members) if isinstance(member, Tensor)]
         traits = list(map(_TRAITS, tensors)) if {*map(type, tensors)} <= {Tensor, nn.Parameter} else None
         named = [paths[parameter] for parameter in layout.parameters]
-        self._roster = Roster(layout, named, self.module_names(), modules, tensors, family, traits)
+        self._roster = Roster(layout, named, KnownModules(self.module_names()), modules, tensors, family, traits)
         return self._roster
 
     def __getstate__(self) -> dict[str, object]:

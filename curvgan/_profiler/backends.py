@@ -9,7 +9,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from curvgan._backends import BackendChoice
+from curvgan._backends import BackendChoice, with_timed_kernels
 from curvgan._backends.finite_difference import FiniteDifference
 from curvgan._errors import UnsupportedError
 from curvgan._game import outputs
@@ -133,7 +133,8 @@ class _Block:
     def _set_up(self, backend: BackendChoice) -> Linearization:
         # Restoring the snapshot gives every backend the same random numbers and buffers.
         with Snapshot(self._game.members.modules, self._vector.device) as start:
-            point = Point(self._game, partial(self._game.loss, *self._batch), backend, snapshot=start)
+            loss = partial(self._game.loss, *self._batch)
+            point = Point(self._game, loss, with_timed_kernels(backend), snapshot=start)
         point.prepare({self._row: [self._column]})
         return point
 

@@ -25,7 +25,7 @@ from curvgan._profiler.surroundings import Surroundings
 from curvgan._profiler.trace import Trace
 from curvgan._profiler.warming import warm_up
 from curvgan._rules import fast_double_backward
-from curvgan._rules.routing import uncompiled
+from curvgan._rules.routing import Uncompiled
 from curvgan._torch_internals.engine import around_each_backward, in_backward
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan._types import Result
@@ -89,7 +89,7 @@ class _Session:
             return run()
 
         watching = self._surroundings.watching()
-        with self._one_call(), switched_off() as asked, uncompiled(), watching, around_each_backward(note):
+        with self._one_call(), switched_off() as asked, Uncompiled(), watching, around_each_backward(note):
             loss = _loss_in(self._step(*self._batch))
             if loss is not None and not has_finished:
                 loss.backward()
@@ -199,7 +199,7 @@ class _Session:
 
         def watched(spans: list[Span]) -> object:
             attribution.calls.clear()
-            with uncompiled(), attribution.naming_optimizers():
+            with Uncompiled(), attribution.naming_optimizers():
                 return attribution.forward(way.call, spans)
 
         timelines = [list[Span]() for _ in range(repeats)]

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from curvgan._errors import warn
 from curvgan._intercept import Handler, Welcoming, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
-from curvgan._rules.functions.applying import watching_functions
+from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._rules.penalties import NO_GRAPH, Penalties
-from curvgan._rules.routing import Replicas, Routing, Rules, uncompiled
+from curvgan._rules.routing import Replicas, Routing, Rules, Uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
 from curvgan._torch_internals.hooks import saved_tensor_hooks
 from curvgan._types import Args, Kwargs, TorchFunction
@@ -89,8 +89,8 @@ def fast_double_backward() -> Iterator[None]:
     """
     penalties = added_line()
     with (
-        uncompiled(),
-        watching_functions(),
+        Uncompiled(),
+        WatchingFunctions(),
         Replicas() as replicas,
         on_each_module(replicas.notice),
         Welcoming(penalties),

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from curvgan._intercept import Handler, OnEachCall
 from curvgan._rules.saving import keep_saved_tensors, recompute_within
-from curvgan._switches.shared import SharedSetting
+from curvgan._switches.shared import Hold, SharedSetting
 from curvgan._torch_internals.compilers import compiler_stance, set_compiler_stance
-from curvgan._torch_internals.hooks import Hooks
+from curvgan._torch_internals.hooks import Hooks, saved_tensor_hooks
 from curvgan._torch_internals.modes import overriding_subclass
+from curvgan._torch_internals.threads import is_script_fusing, set_script_fusion
 from curvgan._torch_internals.transforms import in_transform
 from curvgan._types import Args, Kwargs, TorchFunction
 
@@ -26,9 +27,16 @@ class Direct(NamedTuple):
     handler: Handler
 
 
+class Sparing(NamedTuple):
+    """A rule that is tried only if ``gains`` says so of the call's first argument."""
+
+    gains: Callable[[Tensor], bool]
+    rule: Callable[..., object]
+
+
 # A rule takes its function's arguments, and returns NotImplemented to leave the call to PyTorch.
 Rule = Callable[..., object]
-Rules = Mapping[Any, Rule | Direct]
+Rules = Mapping[Any, Rule | Direct | Sparing]
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
 _PLAIN = Tensor, nn.Parameter
@@ -48,10 +56,8 @@ class Routing:
         self.dtypes: set[torch.dtype] = set()
 
     def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        if self._keep is None:
-            recompute_within(lambda: OnEachCall(self))
-        else:
-            keep_saved_tensors(self._keep)
+        if saved_tensor_hooks() is not None:
+            self._follow_checkpoints()
         result = NotImplemented
         if func in self._rules or func in self._under_transforms:
             result = self._by_rule(func, args, kwargs)
@@ -61,9 +67,19 @@ class Routing:
             self.dtypes.add(result.dtype)
         return result
 
+    def _follow_checkpoints(self) -> None:
+        if self._keep is None:
+            recompute_within(lambda: OnEachCall(self))
+        else:
+            keep_saved_tensors(self._keep)
+
     def _by_rule(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         transformed = in_transform()
         rule = (self._under_transforms if transformed else self._rules).get(func)
+        if isinstance(rule, Sparing):
+            if args and not rule.gains(args[0]):
+                return NotImplemented
+            rule = rule.rule
         operands = (*args, *kwargs.values())
         tensors = [
             t for arg in operands for t in (arg if type(arg) in (list, tuple) else (arg,)) if isinstance(t, Tensor)
@@ -104,12 +120,21 @@ def _differentiable(tensors: list[Tensor]) -> bool:
     )
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """Turn ``torch.compile`` and TorchScript's fusion off in this block, since neither has a second derivative."""
-    # No compiled module exists before Dynamo, a slow import, is loaded.
-    with _EAGER.held() if "torch._dynamo" in sys.modules else nullcontext(), torch.jit.optimized_execution(False):
-        yield
+class Uncompiled(Hold):
+    """Turns ``torch.compile`` and TorchScript's fusion off in a block, since neither has a second derivative."""
+
+    def __init__(self) -> None:
+        # No compiled module exists before Dynamo, a slow import, is loaded.
+        self._settings = (_EAGER,) if "torch._dynamo" in sys.modules else ()
+
+    def __enter__(self) -> None:
+        self._was_fusing = is_script_fusing()
+        super().__enter__()
+        set_script_fusion(False)
+
+    def __exit__(self, *_: object) -> None:
+        set_script_fusion(self._was_fusing)
+        super().__exit__()
 
 
 class Replicas(ExitStack):

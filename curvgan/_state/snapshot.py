@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse, repeat
 from operator import methodcaller
 from typing import Any
 
@@ -73,7 +73,7 @@ class Snapshot:
         With ``values``, also save the contents of those that are tensors.
         """
         # These loops run in C, since a small network's whole step takes little longer than they would in Python.
-        if any(issubclass(kind, LazyModuleMixin) for kind in set(map(type, modules))):
+        if any(map(issubclass, set(map(type, modules)), repeat(LazyModuleMixin))):
             modules = [m for m in modules if not (isinstance(m, LazyModuleMixin) and m.has_uninitialized_params())]
         tables = [*map(vars, modules), *registries(modules, "parameters")]
         listed = registries(modules, "buffers")
@@ -112,15 +112,15 @@ class Snapshot:
         """Save which objects these dicts hold, but not the objects' own contents."""
         new = [table for table in tables if id(table) not in self._tables] if self._tables else list(tables)
         if new:
-            self._undo[id(new)] = partial(_refill, new, list(map(dict, new)))
+            self._undo[id(new)] = partial(_refill, new, _copies_of(new))
             self._tables.update(map(id, new))
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         new = {id(t): t for t in tensors if id(t) not in self._undo and t.layout == torch.strided}.values()
-        if kept := [tensor for tensor in new if not tensor.is_inference()]:
-            storages = [tensor.data for tensor in kept]
-            for tensor, storage, value in zip(kept, storages, clones(storages), strict=True):
-                self._undo[id(tensor)] = partial(_put_back, tensor, storage, value)
+        if kept := list(filterfalse(Tensor.is_inference, new)):
+            storages = list(map(DATA.__get__, kept))
+            undoers = map(partial, repeat(_put_back), kept, storages, clones(storages))
+            self._undo.update(zip(map(id, kept), undoers, strict=True))
 
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Swap other values into these tensors until the snapshot is restored.
@@ -148,12 +148,16 @@ class Snapshot:
         if in_transform():  # A transform's tensors have no storage, and it forbids writes to any other tensor.
             return
         with without_function_modes():
-            while self._unsorted:
-                tensor = self._unsorted.pop()
-                self._guarded.setdefault(storage_of(tensor), []).append(tensor)
             for target in targets:
-                owners = self._guarded.get(storage_of(target), ())
-                self.keep(owner for owner in owners if owner is target or not replaced)
+                if id(target) not in self._undo:
+                    self.keep(owner for owner in self._owners_of(target) if owner is target or not replaced)
+
+    def _owners_of(self, target: Tensor) -> Sequence[Tensor]:
+        """Return the guarded tensors that share the target's storage."""
+        while self._unsorted:
+            tensor = self._unsorted.pop()
+            self._guarded.setdefault(storage_of(tensor), []).append(tensor)
+        return self._guarded.get(storage_of(target), ())
 
     def restore(self) -> None:
         for undo in reversed(self._undo.values()):
@@ -180,6 +184,11 @@ def _tensors_among(tables: Iterable[dict[object, object]]) -> list[Tensor]:
     types = list(map(type, values))
     kinds = {kind for kind in set(types) if issubclass(kind, Tensor)}
     return list(compress(values, map(kinds.__contains__, types)))
+
+
+def _copies_of(tables: Sequence[dict[object, object]]) -> list[dict[object, object]]:
+    """Copy these dicts. Those of a scripted module only resemble dicts, and take the slower way."""
+    return list(map(dict.copy if set(map(type, tables)) == {dict} else dict, tables))  # type: ignore[arg-type]
 
 
 def _refill(tables: Sequence[dict[object, object]], copies: Sequence[dict[object, object]]) -> None:

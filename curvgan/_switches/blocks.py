@@ -11,25 +11,49 @@ from curvgan._torch_internals.modes import (
     replace_function_modes,
     with_function_modes,
 )
+from curvgan._torch_internals.threads import (
+    is_any_autocast_on,
+    outside_inference_mode,
+    set_grad_mode,
+    set_multithreading,
+)
 
 
 class PlainState:
     """A block without gradients or autocast. PyTorch's own two contexts take several times as long."""
 
     def __init__(self, device: torch.device) -> None:
-        self._kind = device.type
+        self._device = device
 
     def __enter__(self) -> None:
-        self._before = torch.is_grad_enabled(), torch.is_autocast_enabled(self._kind)
-        self._set(False, False)
+        self._had_grad = torch.is_grad_enabled()
+        self._had_cast = is_any_autocast_on() and torch.is_autocast_enabled(self._device.type)
+        if self._had_grad:
+            set_grad_mode(False)
+        if self._had_cast:
+            torch.set_autocast_enabled(self._device.type, False)
 
     def __exit__(self, *_: object) -> None:
-        self._set(*self._before)
+        if self._had_grad != torch.is_grad_enabled():
+            set_grad_mode(self._had_grad)
+        if self._had_cast:
+            torch.set_autocast_enabled(self._device.type, True)
 
-    def _set(self, grad: bool, casts: bool) -> None:
-        if grad != torch.is_grad_enabled():
-            torch.set_grad_enabled(grad)
-        torch.set_autocast_enabled(self._kind, casts)
+
+class Differentiable:
+    """A block that records gradients, also under the caller's inference mode, and runs backward passes in this thread.
+
+    A GPU's backward thread has its own numbering of nodes, so the order of later passes would change between runs.
+    """
+
+    def __enter__(self) -> None:
+        # Leaving inference mode turns gradients and multithreading on, and its end puts both back.
+        self._block = outside_inference_mode()
+        self._block.__enter__()
+        set_multithreading(False)
+
+    def __exit__(self, *_: object) -> None:
+        self._block.__exit__(None, None, None)
 
 
 class OutsideModes:
@@ -49,4 +73,5 @@ class OutsideModes:
         if self._stack is not None:
             self._stack.close()
         replace_function_modes(self._modes)
-        self._resume()
+        if self._resume is not None:
+            self._resume()

@@ -35,16 +35,3 @@ def _write_precision(state: tuple[tuple[bool, str] | None, list[str]] | None) ->
 
 # TF32 alone moves a product by several per cent, and turns a small difference into noise.
 FULL_PRECISION = SharedSetting(_read_precision, _write_precision, None)
-
-
-def kernel_choices() -> tuple[bool | str, ...]:
-    """The switches that compiled code and captured graphs take as constant."""
-    cudnn = torch.backends.cudnn
-    precisions = (flag.fp32_precision for flag in _precision_flags())
-    return (
-        *precisions,
-        torch.are_deterministic_algorithms_enabled(),
-        cudnn.deterministic,
-        cudnn.benchmark,
-        cudnn.enabled,
-    )

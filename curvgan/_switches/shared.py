@@ -1,8 +1,7 @@
 """Switches of the whole process, which several threads may hold at once."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from curvgan._torch_internals.modes import Entry
@@ -10,7 +9,7 @@ from curvgan._torch_internals.modes import Entry
 _UNSET = object()
 _INHERITED = object()
 _lock = threading.RLock()
-_holders: dict[object, tuple["SharedSetting", int]] = {}  # Each open hold, with its setting and its thread.
+_open: dict["Hold", int] = {}  # Each open hold, with its thread.
 
 
 class SharedSetting:
@@ -21,51 +20,66 @@ class SharedSetting:
         self._write = write
         self._value = value
         self._before = _UNSET
-        _all.append(self)
+        self._holds: set[Hold] = set()
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        token = object()
+    def held(self) -> "Hold":
+        return Hold(self)
+
+    def take(self, hold: "Hold") -> None:
+        self._holds.add(hold)
+        if self._before is _UNSET:
+            self._before = self._read()
+        self._write(self._value)
+
+    def release(self, hold: "Hold") -> None:
+        """End a hold. This may be repeated, and may follow a ``take`` that Ctrl-C has cut short."""
+        self._holds.discard(hold)
+        if not self._holds and self._before is not _UNSET:
+            self._write(self._before)
+            self._before = _UNSET
+
+
+class Hold:
+    """A block in which these settings are set."""
+
+    def __init__(self, *settings: SharedSetting) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
         try:
-            _holders[token] = self, threading.get_ident()
-            self.settle()
-            yield
-        finally:
-            _holders.pop(token, None)
-            self.settle()
+            _open[self] = threading.get_ident()
+            with _lock:
+                for setting in self._settings:
+                    setting.take(self)
+        except BaseException:
+            self.__exit__()
+            raise
 
-    def settle(self) -> None:
+    def __exit__(self, *_: object) -> None:
         with _lock:
-            if any(setting is self for setting, _ in _holders.copy().values()):
-                self._before = self._read() if self._before is _UNSET else self._before
-                self._write(self._value)
-            elif self._before is not _UNSET:
-                self._write(self._before)
-                self._before = _UNSET
+            for setting in self._settings:
+                setting.release(self)
+        _open.pop(self, None)
 
 
-_all: list[SharedSetting] = []
+def current_holds() -> set[Hold]:
+    """Return the holds that are open now, in any thread."""
+    return set(_open)
 
 
-def current_holds() -> set[object]:
-    """Return a token for each ``held`` block that is open now, in any thread."""
-    return set(_holders.copy())
-
-
-def release_holds_since(earlier: set[object]) -> None:
+def release_holds_since(earlier: set[Hold]) -> None:
     """End this thread's holds that are not among the ``earlier`` ones, and put their switches back."""
-    for token, (_, thread) in _holders.copy().items():
-        if token not in earlier and thread == threading.get_ident():
-            del _holders[token]
-    for setting in _all:
-        setting.settle()
+    for hold, thread in reversed(_open.copy().items()):
+        if hold not in earlier and thread == threading.get_ident():
+            hold.__exit__()
 
 
 def replaced_entries(entries: Sequence[Entry], replacements: Sequence[object]) -> SharedSetting:
     """While it is held, these functions of PyTorch's are replaced."""
+    tables = [(vars(owner), name) for owner, name in entries]
 
     def read() -> list[object]:
-        return [vars(owner).get(name, _INHERITED) for owner, name in entries]
+        return [table.get(name, _INHERITED) for table, name in tables]
 
     def write(values: Sequence[object]) -> None:
         for (owner, name), value in zip(entries, values, strict=True):

@@ -3,11 +3,15 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+_PRECISION_FLAGS = ("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv")
 
 
 def hidden_from_dynamo(function: Callable[..., object]) -> Callable[..., object]:
@@ -33,8 +37,28 @@ def compiler_stance() -> object:
 
 
 def set_compiler_stance(stance: Any) -> None:
-    frames = torch._dynamo.eval_frame
-    frames._set_stance(frames.DynamoStance(stance) if isinstance(stance, str) else stance)
+    """Set a stance that ``compiler_stance`` has returned, or one by its name."""
+    torch._dynamo.eval_frame._set_stance(_stance_named(stance) if isinstance(stance, str) else stance)
+
+
+@cache
+def _stance_named(name: str) -> object:
+    return torch._dynamo.eval_frame.DynamoStance(name)
+
+
+def kernel_choices() -> tuple[bool | str, ...]:
+    """The switches that compiled code and captured graphs take as constant.
+
+    Reading them through ``torch.backends`` would take as long as a small network's forward pass does.
+    """
+    C: Any = torch._C
+    return (
+        *starmap(C._get_fp32_precision_getter, _PRECISION_FLAGS),
+        C._get_deterministic_algorithms(),
+        C._get_cudnn_deterministic(),
+        C._get_cudnn_benchmark(),
+        C._get_cudnn_enabled(),
+    )
 
 
 def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch.fx.GraphModule]:

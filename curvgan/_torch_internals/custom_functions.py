@@ -11,6 +11,7 @@ from curvgan._torch_internals.modes import Entry
 # What a native ``apply`` reads from its Function's class, in this order, before it reads ``forward``.
 ASKED_BEFORE_THE_ARGUMENTS = "setup_context"
 ASKED_FOR_THE_NODE = "_backward_cls"
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
 def in_custom_forward() -> bool:
@@ -36,7 +37,7 @@ def only_saves_checkpoint_inputs(function: type) -> bool:
 
 def apply_custom_function(function: type, *args: object, **kwargs: object) -> Any:
     """Apply a custom Function as the unwrapped ``custom_function_entry`` does."""
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
+    return _NATIVE_APPLY.__get__(None, function)(*args, **kwargs)
 
 
 def function_of(node: Any) -> type[torch.autograd.Function]:

@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ _SPECTRA = {
     "LinalgEighBackward0": "_saved_eigenvalues",
     "LinalgEigBackward0": "_saved_eigenvalues",
 }
+# This gives the number that this thread's next autograd node will get.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def engine_needs(node: Node) -> bool:
@@ -22,8 +27,28 @@ def engine_needs(node: Node) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+class Need(Enum):
+    NONE = auto()
+    GRADIENT = auto()
+    NAMED_LEAF = auto()  # The gradient is needed, and goes to a leaf that `autograd.grad` names.
+
+
+def engine_need_of(node: Node | None) -> Need:
+    """Do what ``engine_needs`` does for any node. For a named leaf, that takes a hundred times as long."""
+    try:
+        return Need.GRADIENT if node is not None and torch._C._will_engine_execute_node(node) else Need.NONE
+    except RuntimeError as error:
+        if "leaf node" not in str(error):
+            raise
+        return Need.NAMED_LEAF
+
+
 def in_backward() -> bool:
     return backward_pass_number() != -1
+
+
+def holds_a_spectrum(node_name: str) -> bool:
+    return node_name in _SPECTRA
 
 
 def saved_spectrum(node: Node) -> Tensor | None:
@@ -87,15 +112,6 @@ def around_each_backward(handler: Callable[[Callable[[], Any], Any, Any, bool], 
         yield
     finally:
         owner._engine_run_backward = run
-
-
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
-
-
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
 
 
 def set_node_number(node: Any, number: int) -> None:

@@ -4,6 +4,8 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,11 +16,10 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # A function mode sees this when a tensor gets its first hook, and when autograd moves the hooks of a tensor that a
 # custom Function has changed in place.
 SET_HOOKS: object = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
-
-
-def hooks_of(tensor: Tensor) -> Any:
-    """Return the dict that holds the tensor's gradient hooks, and not a copy, or ``None``."""
-    return tensor._backward_hooks
+# This gives the dict that holds a tensor's gradient hooks, and not a copy, or `None`.
+hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+# This gives the innermost active pair of `saved_tensors_hooks`.
+saved_tensor_hooks: Callable[[], Hooks | None] = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 
 def hooks_on(node: Node) -> tuple[Any, Any]:
@@ -64,16 +65,20 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
     A scheduler's wrapper does not count once it has been called.
     """
-    shared = sys.modules["torch.optim.optimizer"]
     own = vars(optimizer)
     is_wrapped = "step" in own and not (hasattr(own["step"], "_wrapped_by_lr_sched") and own.get("_opt_called"))
+    return is_wrapped or _has_hooks(optimizer)
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or PyTorch's profiler wants to be told of an optimizer's steps."""
+    return _has_hooks(optimizer) or torch._C._autograd._profiler_enabled()
+
+
+def _has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    shared = sys.modules["torch.optim.optimizer"]
     hooks = shared._global_optimizer_pre_hooks, shared._global_optimizer_post_hooks
-    return is_wrapped or any((*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks))
-
-
-def saved_tensor_hooks() -> Hooks | None:
-    """The innermost active pair of ``saved_tensors_hooks``."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return any((*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks))
 
 
 def replace_saved_tensor_hooks(hooks: Hooks) -> None:
@@ -82,13 +87,15 @@ def replace_saved_tensor_hooks(hooks: Hooks) -> None:
     torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
-def suspend_saved_tensor_hooks() -> Callable[[], None]:
+def suspend_saved_tensor_hooks() -> Callable[[], None] | None:
     """Remove this thread's saved-tensor hooks, and lift a transform's ban on new ones.
 
-    Return a function that undoes this.
+    Return a function that undoes this, or ``None`` if there was nothing to do.
     """
     pairs = []
     ban = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    if ban is None and saved_tensor_hooks() is None:
+        return None
     if ban is not None:
         torch._C._autograd._saved_tensors_hooks_enable()
     while (pair := saved_tensor_hooks()) is not None:

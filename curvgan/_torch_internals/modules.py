@@ -3,13 +3,15 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 from operator import attrgetter
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _MODULE_PLUMBING = frozenset([*(name for name in vars(torch.nn.Module()) if name.startswith("_")), "_call_impl"])
 
 
@@ -37,6 +39,25 @@ def calling_module(call: object) -> torch.nn.Module:
         if isinstance(module := frame.f_locals.get("self"), torch.nn.Module) and module_call_of(module) is call:
             return module
         frame = frame.f_back  # type: ignore[assignment]
+
+
+def innermost_module(since: CodeType, skipped: int) -> torch.nn.Module | None:
+    """Return the innermost module that this thread is running, among those called inside the function ``since``.
+
+    The ``skipped`` innermost frames are known to be no module's.
+    """
+    frame: Any = sys._getframe(skipped + 1)
+    while frame is not None and (code := frame.f_code) is not since:
+        if code is _MODULE_CALL:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def running_modules(since: CodeType) -> list[torch.nn.Module]:
+    """Return all such modules, with the outermost first."""
+    frames = takewhile(lambda frame: frame.f_code is not since, (f for f, _ in traceback.walk_stack(sys._getframe())))
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is _MODULE_CALL][::-1]
 
 
 def is_batch_norms_counter(tensor: Tensor) -> bool:

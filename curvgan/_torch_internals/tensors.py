@@ -1,7 +1,8 @@
 """A tensor's private state, and operations on whole lists of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ add_to_each: object = torch._foreach_add_
 DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad
 GRAD_FN: Any = Tensor.grad_fn
+# These are no Python functions, so they map quickly over many tensors. A version counts the changes in place.
+requires_grad: Callable[[Tensor], bool] = attrgetter("requires_grad")
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def blank_subclass(
@@ -56,9 +60,16 @@ def base_of(view: Any) -> Tensor:
     return view._base
 
 
-def version(tensor: Tensor) -> int:
-    """The count of in-place changes that autograd has seen."""
-    return tensor._version
+def form_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a test of whether its arguments are distinct tensors that differ from these only in their values.
+
+    It compares classes, shapes, strides, dtypes, devices, ``requires_grad`` and dispatch keys in one call of C++, and
+    holds none of the tensors. It may also fail because autocast or inference mode has changed since.
+    """
+    sizes = [list(tensor.shape) for tensor in tensors]
+    strides = [list(tensor.stride()) for tensor in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def flattened(tensors: Sequence[Tensor]) -> Tensor:

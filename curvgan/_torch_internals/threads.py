@@ -2,39 +2,46 @@
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager
 
 import torch
+from torch import get_default_dtype, is_grad_enabled, is_inference_mode_enabled
+from torch.autograd import forward_ad
 
 from curvgan._torch_internals.hooks import saved_tensor_hooks
 from curvgan._torch_internals.modes import function_modes, replace_function_modes
 
+C = torch._C
+# These do what PyTorch's context managers do, in a fifth of the time.
+set_grad_mode: Callable[[bool], None] = C._set_grad_enabled
+set_multithreading: Callable[[bool], None] = C._set_multithreading_enabled
+is_multithreading: Callable[[], bool] = C._is_multithreading_enabled
+set_script_fusion: Callable[[bool], None] = C._set_graph_executor_optimize
+is_script_fusing: Callable[[], bool] = C._get_graph_executor_optimize
+is_any_autocast_on: Callable[[], bool] = C._is_any_autocast_enabled
+_in_func_transform = C._are_functorch_transforms_active
+_count_dispatch_modes = C._len_torch_dispatch_stack
+_MODULE_HOOKS = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
 
-class ThreadState(NamedTuple):
-    grad: bool
-    casts: object
-    default_dtype: torch.dtype
-    inference: bool
-    transformed: bool
-    saving: str | None  # The module that defines the active saved-tensor hooks.
-    is_watched: bool  # Whether a dispatch mode is active.
 
-
-def thread_state() -> ThreadState:
-    """Return this thread's grad mode, autocast, inference mode, transforms and saved-tensor hooks, in a form that can
-    be compared.
+def thread_state() -> tuple[object, ...]:
+    """Return this thread's grad mode, autocast, default dtype, inference mode, transforms, saved-tensor hooks and
+    whether it has a dispatch mode, in a form that can be compared.
     """
-    C = torch._C
-    hooks = C._autograd._top_saved_tensors_default_hooks(False)
-    return ThreadState(
-        C.is_grad_enabled(),
-        C._is_any_autocast_enabled() and current_casts(),
-        C.get_default_dtype(),
-        C.is_inference_mode_enabled(),
-        C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0,
+    hooks = saved_tensor_hooks()
+    return (
+        is_grad_enabled(),
+        is_any_autocast_on() and current_casts(),
+        get_default_dtype(),
+        is_inference_mode_enabled(),
+        _in_func_transform() or forward_ad._current_level >= 0,
         hooks and str(getattr(hooks[1], "__module__", None)),
-        C._len_torch_dispatch_stack() > 0,
+        _count_dispatch_modes() > 0,
     )
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    return C._InferenceMode(False)
 
 
 def current_casts() -> tuple[tuple[str, torch.dtype], ...]:
@@ -45,19 +52,16 @@ def current_casts() -> tuple[tuple[str, torch.dtype], ...]:
 
 def thread_settings() -> Callable[[], None]:
     """A function that returns this thread's modes, hooks and autograd switches to what they are now."""
-    C = torch._C
-    hooks = torch.nn.modules.module
     grad = torch.is_grad_enabled()
     saving = saved_tensor_hooks()
-    optimizing = C._get_graph_executor_optimize()
+    optimizing = is_script_fusing()
     functions = function_modes()
     operators = C._len_torch_dispatch_stack()
-    threads = torch.autograd.is_multithreading_enabled()
-    casts = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
+    threads = is_multithreading()
+    casts = dict(current_casts()) if C._is_any_autocast_enabled() else {}
     torch.autocast_increment_nesting()
     nesting = torch.autocast_decrement_nesting()
-    tables = hooks._global_forward_pre_hooks, hooks._global_forward_hooks
-    known = {key for table in tables for key in list(table)}
+    known = {*_MODULE_HOOKS[0], *_MODULE_HOOKS[1]}
 
     def restore() -> None:
         replace_function_modes(functions)
@@ -65,17 +69,17 @@ def thread_settings() -> Callable[[], None]:
             C._pop_torch_dispatch_stack(None)
         while saved_tensor_hooks() not in (None, saving):
             C._autograd._pop_saved_tensors_default_hooks()
-        for device, enabled in casts.items():
-            torch.set_autocast_enabled(device, enabled)
+        for device in ("cpu", "cuda"):
+            torch.set_autocast_enabled(device, device in casts)
         torch.autocast_increment_nesting()
         while torch.autocast_decrement_nesting() > nesting:
             pass
-        for table in tables:
+        for table in _MODULE_HOOKS:
             for key, hook in list(table.items()):
                 if key not in known and getattr(hook, "thread", None) == threading.get_ident():
                     del table[key]
-        C._set_graph_executor_optimize(optimizing)
-        torch.autograd.set_multithreading_enabled(threads)
+        set_script_fusion(optimizing)
+        set_multithreading(threads)
         torch.set_grad_enabled(grad)
 
     return restore

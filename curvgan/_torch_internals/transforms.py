@@ -37,5 +37,6 @@ def jvp(*args: Any, **kwargs: Any) -> Any:
 
 def is_batched(*tensors: Tensor | None) -> bool:
     """Whether a backward pass runs under either ``vmap``. Custom Functions lose their graph there."""
-    legacy = torch._C._functorch.is_legacy_batchedtensor
-    return torch._C._are_functorch_transforms_active() or any(t is not None and legacy(t) for t in tensors)
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return any(map(torch._C._functorch.is_legacy_batchedtensor, [tensor for tensor in tensors if tensor is not None]))

@@ -23,6 +23,7 @@ from curvgan.linalg._operator import (
     require_vector,
 )
 
+_SHORT = 1 << 16  # Up to this many entries, one operator in float64 is quicker than several in float32.
 _BASIS_ENTRIES = 1 << 26
 
 
@@ -404,6 +405,8 @@ def length(vector: Tensor) -> Tensor:
     """The Euclidean norm, left on the device, and right also where its square is out of the dtype's range."""
     if vector.dtype == torch.float32 and vector.is_cpu and in_trace():  # In a trace, this compiles to one fused loop.
         return vector.double().square().sum().sqrt().float()
+    if vector.dtype == torch.float32 and vector.is_cpu and vector.numel() <= _SHORT:
+        return torch.linalg.vector_norm(vector, dtype=torch.float64).float()
     wide = vector.to(torch.promote_types(vector.dtype, torch.float32))
     low, high = wide.aminmax()
     peak = torch.maximum(-low, high).clamp_min(torch.finfo(wide.dtype).tiny)

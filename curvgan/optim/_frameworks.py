@@ -1,8 +1,14 @@
 """What other libraries do to an optimizer: Lightning wraps its step, and GradScaler expects gradients in ``.grad``."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+from torch.optim import Optimizer
+
 from curvgan._errors import CurvganError
+from curvgan._torch_internals.hooks import is_step_observed
+from curvgan._types import Result
 
 NO_CLOSURE = "step() takes the batch, not a closure: the game calls its own loss. Use step(*batch)."
 FORWARDED = "curvgan_batch"
@@ -12,6 +18,17 @@ def adapt_lightning_wrapper(kind: Any) -> None:
     """Lightning derives a class from its wrapper and the optimizer. Its ``step`` forwards only keywords."""
     if kind.__bases__[0].__name__ == "LightningOptimizer":
         kind.step = lambda self, *batch, **keywords: super(kind, self).step(**{FORWARDED: batch}, **keywords)
+
+
+def observable(step: Callable[..., Result]) -> Callable[..., Result]:
+    """Wrap a ``step`` as PyTorch does for hooks and its profiler, but skip that slow wrapper without either."""
+    observed = Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def either(optimizer: Optimizer, /, *args: object, **kwargs: object) -> Result:
+        return (observed if is_step_observed(optimizer) else step)(optimizer, *args, **kwargs)
+
+    return either
 
 
 def run_closure(closure: Any) -> None:

@@ -106,7 +106,7 @@ class Step:
             for player, value in point.losses.items():
                 self.info.losses.setdefault(player, value)
                 self._pending.append((f"loss of {player!r}", value, None))
-            if players := tuple(player for player in wanted or point.players if player in point.losses):
+            if players := tuple(filter(point.losses.__contains__, wanted or point.players)):
                 for player, size in zip(players, point.gradient_lengths(players), strict=True):
                     self._pending.append((f"gradient of {player!r}", size, player))
             yield point
@@ -125,9 +125,10 @@ class Step:
             self._pending.append((what, torch.stack(extremes).abs().amax(), None))
 
     def settle(self) -> None:
-        pending = self._pending
+        if not (pending := self._pending):
+            return
         self._pending = []
-        values = torch.stack([value for _, value, _ in pending]).tolist() if pending else []
+        values = torch.stack([value for _, value, _ in pending]).tolist()
         for (what, _, player), value in zip(pending, values, strict=True):
             if not math.isfinite(value):
                 raise self.not_finite(what)

@@ -5,12 +5,12 @@ broadcasts buffers, and reads its output's graph. PyTorch offers no hook there. 
 those few entries first tell the capture of their own thread.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Protocol
 
-from curvgan._rules.functions.applying import watching_functions
+from curvgan._ranks import has_process_group
+from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._switches.shared import SharedSetting, replaced_entries
 from curvgan._torch_internals.modes import function_modes, unannounced_entries
 from curvgan._types import Result
@@ -45,14 +45,13 @@ def _between_graphs(entry: Callable[..., object]) -> Callable[..., object]:
 
 
 @cache
-def _setting() -> SharedSetting:
+def _settings() -> tuple[SharedSetting, SharedSetting]:
     transforming, distributing = unannounced_entries()
     announced = [_announced(getattr(*entry)) for entry in transforming]
     separated = [_between_graphs(getattr(*entry)) for entry in distributing]
-    return replaced_entries([*transforming, *distributing], [*announced, *separated])
+    return replaced_entries(transforming, announced), replaced_entries(distributing, separated)
 
 
-@contextmanager
-def announcing_entries() -> Iterator[None]:
-    with watching_functions(), _setting().held():
-        yield
+def announcing_entries() -> WatchingFunctions:
+    transforms, wrappers = _settings()
+    return WatchingFunctions(transforms, wrappers) if has_process_group() else WatchingFunctions(transforms)

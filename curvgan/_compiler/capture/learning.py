@@ -75,6 +75,7 @@ def learn(
         _require(before[number].has_window_of(tensor))
         _require(number not in rehearsal.cut_off or before[number].node is tensor.grad_fn)
     is_view = _is_view(function, watcher, [*operands.values()], results, [*made.values()])
+    switched = tuple((n, not flag) for n, flag in flags.items() if rehearsal.values[n].requires_grad != flag)
 
     call = Call(
         function=function,
@@ -88,9 +89,10 @@ def learn(
         container=type(found) if isinstance(found, tuple | list) else None,
         made={number: TensorForm.of(tensor) for number, tensor in made.items()},
         written=tuple(watcher.written),
-        switched=tuple((n, not flag) for n, flag in flags.items() if rehearsal.values[n].requires_grad != flag),
+        switched=switched,
         is_view=is_view,
         is_heavy=watcher.is_heavy,
+        has_effects=bool(watcher.draws or watcher.written or switched) or type(function) is CustomFunction,
     )
     rehearsal.record(call, results)
     return call

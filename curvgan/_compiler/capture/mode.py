@@ -1,13 +1,16 @@
 """Decides for each PyTorch call whether it joins the pending graph, runs ahead of it, or ends it.
 
+A call that has been made at the same point before passes a quick test, and joins the graph at once. Only the others
+are described and decided on. Both ways extend the same pending graph, so they may take turns at any call.
+
 Work on plain data, which nothing trains, *runs ahead*: it is done at once, while the graph still waits. So augmentation
 and its random choices never add branches to the tree of known calls.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,10 +19,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from curvgan._compiler import cuda_graphs, obstacles
+from curvgan._compiler import obstacles
 from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of
+from curvgan._compiler.capture.matching import write_test
 from curvgan._compiler.capture.pending import Operands, Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
 from curvgan._compiler.capture.substitutes import (
@@ -32,7 +36,7 @@ from curvgan._compiler.capture.substitutes import (
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.custom_functions import CustomFunction, are_current, as_recorded
-from curvgan._compiler.graph import Function, alike, map_arguments, name_of
+from curvgan._compiler.graph import Call, Function, alike, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
 from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
 from curvgan._rules.functions.applying import apply_with_verdict
@@ -44,6 +48,7 @@ from curvgan._torch_internals.custom_functions import apply_custom_function, onl
 from curvgan._torch_internals.hooks import saved_tensor_hooks
 from curvgan._torch_internals.modes import (
     function_modes,
+    has_operator_modes,
     without_function_modes,
     without_innermost_mode,
     without_subclass_overrides,
@@ -88,7 +93,6 @@ class Capture(TorchFunctionMode):
     """The function mode that intercepts PyTorch's calls during one call of the user's function."""
 
     def __init__(self, tree: Tree, host: Host) -> None:
-        super().__init__()
         self._tree = tree
         self._host = host
         self._lock = threading.RLock()  # Another thread may ask a placeholder for its values.
@@ -98,41 +102,62 @@ class Capture(TorchFunctionMode):
         # These are the ids of the real tensors on which this call has switched requires_grad on.
         self._new_leaves: list[int] = []
         # These tensors came out of a graph in this call. Reading one is an obstacle even when nothing else is pending.
-        self._produced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._produced: dict[int, weakref.ref[Tensor]] = {}
         self._volatile = Volatile(tree.volatile)
         self._checkpoints = Checkpoints(tree)
+        # This is false while checkpoints or tensors that change through `.data` need a look at every call.
+        self._may_follow = not self._volatile.exist
+        self._stock = tree.take_stock()
         # The capture is held weakly. Otherwise a cycle would keep every input alive until the garbage collector runs.
-        self._end_for_unseen_use = partial(type(self).before_unseen_use, weakref.proxy(self))
-        self._pending = Pending(tree.root, self._end_for_unseen_use)
+        self._stock.end_graph.capture = partial(type(self).before_unseen_use, weakref.proxy(self))
+        self._pending = Pending(tree.root, self._stock)
+
+    def close(self) -> None:
+        """Hand the stock on, once the last graph has ended without an error."""
+        self._stock.end_graph.capture = None
+        self._tree.stocks.append(self._stock)
 
     def __torch_function__(
         self, func: TorchFunction, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if func in FACTS or (func is Tensor.type and len(args) == 1 and not kwargs):
+        if func in FACTS:
             return self._fact(func, args, kwargs or {})
-        if self._is_eager:
-            return self._unwatched(func, args, kwargs or {})
         with self._lock:
-            return self._handle(func, args, kwargs or {})
+            if self._may_follow and not self._is_eager:
+                pending = self._pending
+                state = thread_state()
+                for branch in pending.branch.recurring:
+                    if branch.state == state and (fresh := branch.test(pending, func, args, kwargs)) is not None:
+                        if branch.call.written and not self._may_write(branch.call, fresh):
+                            break
+                        return pending.append(branch, fresh)
+            if func is Tensor.type and len(args) == 1 and not kwargs:
+                return self._fact(func, args, {})
+            if not self._is_eager:
+                return self._handle(func, args, kwargs or {})
+        return self._unwatched(func, args, kwargs or {})
+
+    def _may_write(self, call: Call, fresh: Sequence[Tensor]) -> bool:
+        return not (self._volatile.has_aliases or self._pending.would_write_shared_memory(call, fresh))
 
     @property
     def pending(self) -> Pending:
         return self._pending
 
-    @contextmanager
-    def ending(self) -> Iterator[tuple[Pending, dict[int, Tensor]]]:
-        """Start a new graph. The block gets the one that has ended, and must give its placeholders their tensors."""
+    def end_with(self, finish: Callable[[Pending, dict[int, Tensor]], Result]) -> Result:
+        """Start a new graph. ``finish`` gets the one that has ended, and must give its placeholders their tensors."""
         with self._lock:
             pending = self._pending
-            self._pending = Pending(self._tree.root, self._end_for_unseen_use)
-            blanks = pending.alive()
+            self._pending = Pending(self._tree.root, self._stock)
+            blanks = pending.take_outputs()
             pending.renewed = self._volatile.renewed
             pending.is_checkpointed = self._checkpoints.region is not None
             try:
                 pending.draws.settle()
                 pending.require_unchanged()
-                pending.drop_orphans(self._new_leaves)
-                yield pending, blanks
+                if self._new_leaves:
+                    pending.drop_orphans(self._new_leaves)
+                return finish(pending, blanks)
             finally:
                 for blank in blanks.values():
                     abandon(blank)
@@ -140,17 +165,19 @@ class Capture(TorchFunctionMode):
     def end_graph(self, *, directly: bool = False) -> None:
         with self._lock:
             if self._pending.path:
-                directly = directly or not are_current(self._pending.functions)
-                with (
-                    OutsideModes(),
-                    unseen_by_the_user(),
-                    as_recorded(self._pending.functions),
-                    self.ending() as (pending, blanks),
-                ):
-                    self._host.finish(pending, blanks, directly=directly)
-                if self._host.has_obstacles:
-                    self._produced.update((id(output), output) for output in blanks.values())
+                functions = self._pending.functions
+                directly = directly or not are_current(functions)
+                with OutsideModes(), unseen_by_the_user(), as_recorded(functions):
+                    self.end_with(partial(self._finish, directly))
             settle_shells()
+
+    def _finish(self, directly: bool, pending: Pending, blanks: dict[int, Tensor]) -> None:
+        self._host.finish(pending, blanks, directly=directly)
+        if self._host.has_obstacles:
+            self._produced.update((id(output), weakref.ref(output)) for output in blanks.values())
+
+    def _has_produced(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._produced and self._produced[id(tensor)]() is tensor
 
     def take_guest(self, ledger: object) -> None:
         """Note that this function calls another compiled function, whose report is kept in ``ledger``."""
@@ -170,8 +197,8 @@ class Capture(TorchFunctionMode):
         if isinstance(known, Reason):
             self._host.note(known)
         elif function_modes()[-1] is self:
-            with without_innermost_mode(), self._lock:
-                if (result := self._handle(known, args, kwargs)) is not NotImplemented:
+            with without_innermost_mode():
+                if (result := self.__torch_function__(known, (), args, kwargs)) is not NotImplemented:
                     return result
         result = self.between_graphs(partial(apply_with_verdict, function, args, kwargs))
         if not self._host.is_game:  # A game watches these nodes itself, since it knows their layers.
@@ -244,13 +271,14 @@ class Capture(TorchFunctionMode):
         if not self._host.is_game and self._checkpoints.has_moved():
             self.end_graph()
             self._checkpoints.move()
+            self._may_follow = self._checkpoints.region is None and not self._volatile.exist
 
     def _handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        state = thread_state()
-        if state.is_watched and is_user_watching_operators():
+        if is_user_watching_operators():
             self._break(obstacles.WATCHED)
             return self._unwatched(func, args, kwargs)
-        if state.saving or self._checkpoints.region is not None:
+        is_saving = saved_tensor_hooks() is not None
+        if is_saving or self._checkpoints.region is not None:
             self._follow_checkpoints()
             if self._checkpoints.region is not None and not self._checkpoints.are_compiled:
                 self._note_eager_region(func)
@@ -261,11 +289,17 @@ class Capture(TorchFunctionMode):
             self._break(obstacles.SHARED_MEMORY.about(name_of(func)))
             return self._handle(func, args, kwargs)
         # The key holds everything that the decisions below depend on, so a call that is found in the tree skips them.
-        key = func, state, operands.forms, *operands.tokens
+        key = func, thread_state(), operands.forms, *operands.tokens
         branch = pending.branch.children.get(key)
         is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
-        if branch is not None and is_ordinary and not branch.call.written and "generator" not in kwargs:
-            return pending.append(branch, operands)
+        if branch is not None and is_ordinary and "generator" not in kwargs:
+            fresh = list(operands.fresh.values())
+            if not branch.call.written or (self._checkpoints.region is None and self._may_write(branch.call, fresh)):
+                if not (is_saving or has_operator_modes()):
+                    branch.test = branch.test or write_test(pending, func, args, kwargs, operands)
+                    pending.branch.expect(branch)
+                pending.guard_shared(fresh)
+                return pending.append(branch, fresh)
         if func is _GRAD and not are_current(pending.functions):
             return self._eagerly(func, args, kwargs, operands, obstacles.REBOUND)
         if func is Tensor.__getitem__ and operands.waits:
@@ -275,7 +309,9 @@ class Capture(TorchFunctionMode):
         if func in SIZE_TAKING and (usual := with_usual_sizes(func, args, pending.is_unwritten)) is not None:
             return self._handle(func, usual, kwargs)
         traits = traits_of(func)
-        if any(map(pending.holds, self._volatile.found_in(func, args, kwargs, pending))):
+        changed = self._volatile.found_in(func, args, kwargs, pending)
+        self._may_follow = self._may_follow and not changed
+        if any(map(pending.holds, changed)):
             self._break(obstacles.CHANGED_UNSEEN.about("An earlier call"), directly=True)
             return self._handle(func, args, kwargs)
         if func in SWITCHES and operands.real:
@@ -312,9 +348,8 @@ class Capture(TorchFunctionMode):
         targets = write_targets(traits.writes, args, kwargs)
         if any(target.requires_grad and target.is_leaf for target in targets):
             return not torch.is_grad_enabled()
-        if func is Tensor.add_ and cuda_graphs.has_graphs(args[0].device) and is_batch_norms_counter(args[0]):
-            # Ahead of a CUDA graph, each layer's counter would take one launch, and another to be copied for the
-            # rollback.
+        if func is Tensor.add_ and is_batch_norms_counter(args[0]):
+            # Every call of the layer counts, and a call that joins the graph costs less than one that runs ahead.
             return False
         return not (operands.trains or traits.is_heavy or any(map(self._pending.holds, targets)))
 
@@ -371,11 +406,11 @@ class Capture(TorchFunctionMode):
         traits = traits_of(func)
         targets = write_targets(traits.writes, args, kwargs)
         touched = operands.real if traits.exposes else targets
-        overwrites = not operands.waits and any(address_of(tensor) in pending.users for tensor in touched)
+        overwrites = not operands.waits and any(map(pending.users_of, map(address_of, touched)))
         # A backward pass runs hooks and adds to .grad, either of which may change an input.
         differentiates = func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         ends = bool(pending.path) and (operands.waits or overwrites or differentiates)
-        is_produced = bool(self._produced) and any(id(tensor) in self._produced for tensor in operands.real)
+        is_produced = bool(self._produced) and any(map(self._has_produced, operands.real))
         if reason in _REGIONS and reason is self._region and not pending.path:
             reason = None  # One report serves for the whole block.
         self._region = reason or self._region
@@ -390,7 +425,7 @@ class Capture(TorchFunctionMode):
         if reason is None and type(result) is Tensor and not operands.is_unusual:
             self._host.after_making(result, operands.real)
         if reason is None and is_produced and isinstance(result, Tensor):
-            self._produced[id(result)] = result
+            self._produced[id(result)] = weakref.ref(result)
         elif reason is not None and not is_noted and (traits.is_heavy or _has_history(result)):
             self._host.note(reason.about(name_of(func)))
         return result
@@ -411,8 +446,10 @@ class Capture(TorchFunctionMode):
         pending = self._pending
         if branch.call.written and self._checkpoints.region is not None:
             self._tree.checkpoints_write = True
-        if not (branch.call.written and pending.would_write_shared_memory(branch.call, operands)):
-            return pending.append(branch, operands)
+        fresh = list(operands.fresh.values())
+        if not (branch.call.written and pending.would_write_shared_memory(branch.call, fresh)):
+            pending.guard_shared(fresh)
+            return pending.append(branch, fresh)
         pending.rehearsal = None
         if not pending.path:
             return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
@@ -432,7 +469,7 @@ class Capture(TorchFunctionMode):
             # The variants are dropped, since each line that varies would otherwise double the number of graphs.
             for variant in variants:
                 if not numbers.LIFTS[func].keeps_its_number(variant.call.args, variant.call.kwargs):
-                    parent.children.pop(variant.key, None)
+                    parent.remove(variant)
             return self._handle(*lifted)
         if len(variants) >= MOST_VARIANTS:
             return self._eagerly(func, args, kwargs, operands, obstacles.CHANGING_NUMBER)
@@ -451,7 +488,8 @@ class Capture(TorchFunctionMode):
             # The call is made again outside this handler, so that the user's error is not chained to one of ours.
             reason = None
         else:
-            return self._append(parent.children.setdefault(key, Branch(key, site, call)), func, args, kwargs, operands)
+            branch = parent.children.setdefault(key, Branch(key, site, thread_state(), call))
+            return self._append(branch, func, args, kwargs, operands)
         if reason is not None:
             return self._eagerly(func, args, kwargs, operands, reason)
         self.end_graph(directly=True)

@@ -1,7 +1,9 @@
 """The graph that is being collected: its calls so far, its inputs, and the placeholders that wait for it."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence, Set
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from torch import Tensor, nn
 from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
 from curvgan._compiler.capture.numbers import NUMBER_TYPES
-from curvgan._compiler.capture.placeholders import LINK, Link, Placeholder, placeholder, settle
+from curvgan._compiler.capture.placeholders import Placeholder, link_of, settle
+from curvgan._compiler.capture.stock import Stock, held_elsewhere, marked
 from curvgan._compiler.capture.tree import Branch
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
@@ -41,7 +44,6 @@ class Operands:
         real: The tensors that have values.
         fresh: Those real tensors that are not yet inputs of the graph, by the number that each would get.
         forms: The rest of the key, which is everything that a graph would assume about the fresh tensors.
-        addresses: The addresses of the fresh tensors' storages.
         exposed: The fresh tensors whose memory may be a NumPy array's, and which nothing trains.
         waits: Whether one argument is a placeholder, or an input that the graph has written into.
         overlaps_a_write: Whether another argument shares memory with such a written input.
@@ -49,7 +51,6 @@ class Operands:
     """
 
     forms: tuple[Hashable, ...] = ()
-    addresses: tuple[int, ...] = ()
     exposed: tuple[Tensor, ...] = ()
     waits = False
     overlaps_a_write = False
@@ -74,6 +75,15 @@ def address_of(tensor: Tensor) -> int:
         return 0
 
 
+def token_of(constant: Any) -> tuple[type, object]:
+    """Return a constant's part of a key. A number is keyed as text where equality would mislead, since 0.0 equals -0.0
+    and NaN differs from itself.
+    """
+    kind = type(constant)
+    misleads = kind in NUMBER_TYPES and not (constant and constant == constant)
+    return kind, str(constant) if misleads else constant
+
+
 def _is_bare_leaf(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and not has_any_hook(tensor)
 
@@ -83,7 +93,11 @@ class Pending:
 
     Attributes:
         inputs: The user's own tensors, by number.
-        users: For each storage's address, the inputs that lie in it.
+        numbers: Each input's number, by its id.
+        starts: The address of each input's first entry.
+        written: The inputs that the calls write into.
+        written_storages: The addresses of their storages.
+        placeholders: All that the calls have returned, by number.
         promoted: The ids of the inputs that will require a gradient once the graph has written into them.
         orphans: The inputs that require a gradient only for the sake of a penalty inside the graph.
         renewed: The ids of the weights that the call has changed through ``.data`` before using them.
@@ -93,39 +107,58 @@ class Pending:
         rehearsal: The eager run of the calls. It exists from the first call that the tree does not know.
     """
 
-    def __init__(self, root: Branch, end_graph: Callable[[], None]) -> None:
+    renewed: Set[int] = frozenset()
+    orphans: Set[int] = frozenset()
+    promoted: Set[int] = frozenset()
+    functions: Set[CustomFunction] = frozenset()
+    is_checkpointed = False
+    rehearsal: Rehearsal | None = None
+    _was_swapped = False
+    # These are for the trainable inputs whose memory may be a NumPy array's. Other such inputs are copied.
+    _checksums: Sequence[Checksum] = ()
+
+    _counted = 0  # This many inputs are in `_users`.
+    _switched: Sequence[int] = ()  # These placeholders no longer have the form in which their calls return them.
+
+    def __init__(self, root: Branch, stock: Stock) -> None:
         self.branch = root
-        self.end_graph = end_graph
         self.path: list[Branch] = []
         self.inputs: dict[int, Tensor] = {}
-        self.users: dict[int, list[int]] = {}
-        self.promoted: set[int] = set()
-        self.orphans: set[int] = set()
-        self.renewed: Set[int] = frozenset()
-        self.functions: set[CustomFunction] = set()
+        self.numbers: dict[int, int] = {}
+        self.starts: dict[int, int] = {}
+        self.written: dict[int, Tensor] = {}
+        self.written_storages: set[int] = set()
+        self.placeholders: dict[int, Tensor] = {}
         self.draws = Draws()
-        self.is_checkpointed = False
-        self.rehearsal: Rehearsal | None = None
         self.layers: list[Hashable] = []
+        self._stock = stock
         self._stopwatch = STOPWATCH.get()
-        self._numbers: dict[int, int] = {}  # This maps each input's id to its number.
-        self._placeholders: dict[int, weakref.ref[Tensor]] = {}
-        self._written_inputs: set[int] = set()
-        self._written: set[int] = set()  # These are the addresses of the written inputs' storages.
-        self._versions: dict[int, int] = {}
-        self._starts: dict[int, int] = {}  # These are the addresses of the inputs' first entries.
-        self._was_swapped = False
-        # These are for the trainable inputs whose memory may be a NumPy array's. Other such inputs are copied.
-        self._checksums: list[Checksum] = []
-        self._count = 0
+        self._versions: list[int] = []  # These are in the order of `starts`.
+        self._users: defaultdict[int, int] = defaultdict(int)
 
     @property
     def calls(self) -> tuple[Call, ...]:
         return tuple(branch.call for branch in self.path)
 
+    def users_of(self, address: int) -> int:
+        """Return how many of the user's tensors among the inputs lie in the storage at this address."""
+        if self._counted < len(self.starts):
+            for number in list(self.starts)[self._counted :]:
+                own = address_of(self.inputs[number])
+                self._users[own] += 1
+            self._counted = len(self.starts)
+        return self._users[address]
+
     def alive(self) -> dict[int, Tensor]:
         """Return the placeholders that Python still holds."""
-        return {number: blank for number, ref in self._placeholders.items() if (blank := ref()) is not None}
+        return held_elsewhere(self.placeholders)
+
+    def take_outputs(self) -> dict[int, Tensor]:
+        """Return the placeholders that Python still holds. They leave the stock, with all that cannot serve again."""
+        outputs = self.alive()
+        for number in {*outputs, *marked(self.placeholders), *self._switched}:
+            del self._stock[link_of(self.placeholders[number]).place]
+        return outputs
 
     def weights(self) -> list[int]:
         """Return the inputs that an optimizer may update. A frozen parameter is one, since it may be another's."""
@@ -140,12 +173,12 @@ class Pending:
 
         Nobody can read their ``.grad``, so it need not be computed.
         """
-        for number in {self._numbers[key] for key in candidates if key in self._numbers}:
+        for number in {self.numbers[key] for key in candidates if key in self.numbers}:
             if _is_bare_leaf(self.inputs[number]):
                 original = weakref.ref(self.inputs[number])
                 self.inputs[number] = self.inputs[number].detach().requires_grad_()
                 if (held := original()) is None:
-                    self.orphans.add(number)
+                    self.orphans = {*self.orphans, number}
                 else:
                     self.inputs[number] = held
 
@@ -154,29 +187,27 @@ class Pending:
 
         A write that the capture sees ends the graph first, so this catches the rest.
         """
-        is_intact = all(
-            version(self.inputs[number]) == seen and self.inputs[number].data_ptr() == self._starts[number]
-            for number, seen in self._versions.items()
-        )
-        if self._was_swapped or not is_intact or not all(checksum.holds() for checksum in self._checksums):
+        given = list(map(self.inputs.__getitem__, self.starts))
+        has_moved = self._was_swapped or list(map(Tensor.data_ptr, given)) != list(self.starts.values())
+        if has_moved or list(map(version, given)) != self._versions or not all(map(Checksum.holds, self._checksums)):
             raise CurvganError(
                 "NumPy, swap_tensors, TorchScript, an extension or another thread changed a tensor that a compiled "
                 "function had yet to read. Make that change before or after the compiled call, or use a copy."
             )
-        self._checksums = []
+        self._checksums = ()
 
     def is_waiting(self, tensor: Tensor) -> bool:
-        return type(tensor) is Placeholder and tensor.__dict__[LINK].end_graph is self.end_graph
+        return type(tensor) is Placeholder and link_of(tensor).end_graph is self._stock.end_graph
 
     def holds(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._numbers
+        return id(tensor) in self.numbers
 
     def is_unwritten(self, tensor: Tensor) -> bool:
-        return self._numbers.get(id(tensor)) not in self._written_inputs
+        return self.numbers.get(id(tensor)) not in self.written
 
     def release(self, tensor: Tensor) -> None:
         """Forget that this tensor is an input, so that its next use makes it a new one."""
-        del self._numbers[id(tensor)]
+        del self.numbers[id(tensor)]
 
     def read(self, args: Args, kwargs: Kwargs) -> Operands:
         operands = Operands()
@@ -191,28 +222,24 @@ class Pending:
         for value in values:
             kind = type(value)
             if kind is Placeholder:
-                link = value.__dict__[LINK]
-                if link.end_graph is self.end_graph:
+                link = link_of(value)
+                if link.end_graph is self._stock.end_graph:
                     tokens.append(link.number)
                     operands.waits = True
                     continue
                 settle(value)
                 kind = Tensor
             if kind is Tensor or kind is nn.Parameter:
-                number = self._numbers.get(id(value))
+                number = self.numbers.get(id(value))
                 if number is None:
                     number = self._read_fresh(value, operands)
                 else:
-                    operands.waits |= number in self._written_inputs
-                    self._was_swapped |= value.data_ptr() != self._starts[number]
+                    operands.waits |= number in self.written
+                    self._was_swapped |= value.data_ptr() != self.starts[number]
                 tokens.append(number)
                 operands.real.append(value)
-            elif kind in NUMBER_TYPES:
-                # The number is keyed as text where equality would mislead: 0.0 equals -0.0, and NaN differs from
-                # itself.
-                tokens.append((kind, value if value and value == value else str(value)))
-            elif kind in _CONSTANT_TYPES:
-                tokens.append((kind, value))
+            elif kind in NUMBER_TYPES or kind in _CONSTANT_TYPES:
+                tokens.append(token_of(value))
             elif kind is tuple or kind is list:
                 tokens.append((kind, len(value)))
                 self._read(value, operands)
@@ -226,7 +253,7 @@ class Pending:
         operands.is_unusual = True
         if isinstance(value, Tensor):
             operands.real.append(value)
-            operands.overlaps_a_write |= address_of(value) in self._written
+            operands.overlaps_a_write |= address_of(value) in self.written_storages
         elif isinstance(value, slice):
             self._read((value.start, value.stop, value.step), operands)
         elif isinstance(value, tuple | list | dict):
@@ -236,7 +263,7 @@ class Pending:
         for number, other in operands.fresh.items():
             if other is tensor:
                 return number
-        operands.fresh[number := self._count + len(operands.fresh)] = tensor
+        operands.fresh[number := self._count() + len(operands.fresh)] = tensor
         try:
             storage = tensor.untyped_storage()
             shape = tensor.shape
@@ -247,19 +274,21 @@ class Pending:
             return number
         trains = tensor.requires_grad
         operands.forms += shape, strides, tensor.dtype, tensor.device, trains, tensor.is_leaf, dispatch_keys(tensor)
-        operands.addresses += (address,)
         if not trains and not storage.resizable():
             operands.exposed += (tensor,)
-        if address in self._written:
+        if address in self.written_storages:
             operands.overlaps_a_write = True
         return number
 
+    def _count(self) -> int:
+        return len(self.inputs) + len(self.placeholders)
+
     def learn(self, function: Function, args: Args, kwargs: Kwargs, operands: Operands) -> Call:
-        numbers = self._numbers | {id(tensor): number for number, tensor in operands.fresh.items()}
+        numbers = self.numbers | {id(tensor): number for number, tensor in operands.fresh.items()}
 
         def as_ref(value: object) -> object:
             if type(value) is Placeholder:
-                return Ref(value.__dict__[LINK].number)
+                return Ref(link_of(value).number)
             return Ref(numbers[id(value)]) if isinstance(value, Tensor) else value
 
         rehearsal = self.rehearsed()
@@ -269,7 +298,7 @@ class Pending:
         for number, tensor in operands.fresh.items():
             rehearsal.stand_in(number, tensor, forms[number])
         args, kwargs = map_arguments(as_ref, (args, kwargs))
-        call = learn(rehearsal, function, args, kwargs, inputs=forms, first_free=self._count + len(forms))
+        call = learn(rehearsal, function, args, kwargs, inputs=forms, first_free=self._count() + len(forms))
         self.rehearsal = rehearsal
         return call
 
@@ -283,71 +312,79 @@ class Pending:
                 for number, form in branch.call.inputs.items():
                     rehearsal.stand_in(number, self.inputs[number], form)
             rehearsal.run(self.calls, keep=self.alive())
-        held = self._placeholders
-        rehearsal.forget([number for number in rehearsal.values if number in held and held[number]() is None])
+        rehearsal.forget(list((self.placeholders.keys() & rehearsal.values.keys()).difference(self.alive())))
         self.rehearsal = rehearsal
         return rehearsal
 
-    def would_write_shared_memory(self, call: Call, operands: Operands) -> bool:
-        """Whether the call writes into an input that overlaps another.
+    def would_write_shared_memory(self, call: Call, fresh: Sequence[Tensor]) -> bool:
+        """Whether the call writes into an input that overlaps another. ``fresh`` are the inputs that it brings.
 
         A graph treats its inputs as separate tensors, so the other input would miss that write.
         """
-        for number in call.written:
-            address = address_of(operands.fresh[number] if number in operands.fresh else self.inputs[number])
-            if address and len(self.users.get(address, ())) + operands.addresses.count(address) > 1:
+        addresses = list(map(address_of, fresh)) if fresh else []
+        # An input that is written already has been looked at, and no later one may overlap it.
+        for number in filterfalse(self.written.__contains__, call.written):
+            is_known = number in self.inputs
+            address = address_of(self.inputs[number]) if is_known else addresses[number - self._count()]
+            if address and self.users_of(address) + addresses.count(address) > 1:
                 return True
         return False
 
-    def append(self, branch: Branch, operands: Operands) -> object:
-        """Add the branch's call, and return what the user's code gets from it."""
-        call: Call = branch.call
-        if call.inputs:
-            for (number, tensor), address in zip(operands.fresh.items(), operands.addresses, strict=True):
+    def append(self, branch: Branch, fresh: Sequence[Tensor]) -> object:
+        """Add the branch's call with the inputs that it brings, and return what the user's code gets from it."""
+        if fresh:
+            for number, tensor in zip(branch.call.inputs, fresh, strict=False):
                 self.inputs[number] = tensor
-                self._numbers[id(tensor)] = number
-                self.users.setdefault(address, []).append(number)
-                self._versions[number] = version(tensor)
-                self._starts[number] = tensor.data_ptr()
-                if tensor.requires_grad and not tensor.untyped_storage().resizable():
-                    self._checksums.append(Checksum([tensor]))
-            for draw in call.draws:
-                self.inputs[draw.number] = self.draws.take(call, draw)
-        for number in call.written:
-            self._written_inputs.add(number)
-            # An empty storage has the address zero, and overlaps nothing.
-            self._written.add(address_of(self.inputs[number]) or -1)
-        for number, flag in call.switched:
-            self._switch(number, flag)
-        if type(call.function) is CustomFunction:
-            self.functions.add(call.function)
+                self.numbers[id(tensor)] = number
+                self.starts[number] = tensor.data_ptr()
+                self._versions.append(version(tensor))
         self.branch = branch
         self.path.append(branch)
         if self._stopwatch is not None:
             self.layers.append(self._stopwatch.current_layer())
-        self._count += len(call.inputs) + len(call.made)
-        if call.container is None:
-            return self._result(call, call.results[0])
-        return call.container([self._result(call, number) for number in call.results])
-
-    def _result(self, call: Call, number: int | None) -> Tensor | None:
-        if number is None or number not in call.made or number in self._placeholders:
-            return self._earlier(number)
-        blank = placeholder(call.made[number], Link(self.end_graph, number))
-        self._placeholders[number] = weakref.ref(blank)
+        if (made := branch.only_result) is None:
+            return self._all_results(branch)
+        blank = self._stock[made]
+        self.placeholders[made.number] = blank
         return blank
 
-    def _earlier(self, number: int | None) -> Tensor | None:
+    def guard_shared(self, fresh: Sequence[Tensor]) -> None:
+        """Take a checksum of each new input that trains, and whose memory may be a NumPy array's."""
+        for tensor in fresh:
+            if tensor.requires_grad and not tensor.untyped_storage().resizable():
+                self._checksums = [*self._checksums, Checksum([tensor])]
+
+    def _all_results(self, branch: Branch) -> object:
+        call: Call = branch.call
+        if call.has_effects:
+            self._note_effects(call)
+        for made in branch.made:
+            self.placeholders[made.number] = self._stock[made]
+        if call.container is None:
+            return self._value(call.results[0])
+        return call.container(list(map(self._value, call.results)))
+
+    def _value(self, number: int | None) -> Tensor | None:
         if number is None:
             return None
-        return self.inputs[number] if number in self.inputs else self._placeholders[number]()
+        return self.inputs[number] if number in self.inputs else self.placeholders[number]
 
-    def _switch(self, number: int, flag: bool) -> None:
-        if number in self.inputs:
-            self.promoted.add(id(self.inputs[number]))
-        elif (blank := self._earlier(number)) is not None:
-            with without_subclass_overrides():
-                blank.requires_grad_(flag)
+    def _note_effects(self, call: Call) -> None:
+        for draw in call.draws:
+            self.inputs[draw.number] = self.draws.take(call, draw)
+        for number in filterfalse(self.written.__contains__, call.written):
+            self.written[number] = self.inputs[number]
+            # An empty storage has the address zero, and overlaps nothing.
+            self.written_storages.add(address_of(self.inputs[number]) or -1)
+        for number, flag in call.switched:
+            if number in self.inputs:
+                self.promoted = {*self.promoted, id(self.inputs[number])}
+            else:
+                self._switched = [*self._switched, number]
+                with without_subclass_overrides():
+                    self.placeholders[number].requires_grad_(flag)
+        if type(call.function) is CustomFunction:
+            self.functions = {*self.functions, call.function}
 
     def contains_every_path(self, targets: Sequence[Tensor], operands: Operands) -> bool:
         """Whether a gradient in ``targets`` flows through this graph alone, and meets no hook."""

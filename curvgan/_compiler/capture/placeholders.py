@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -32,15 +32,17 @@ class Link:
     """Where a placeholder's values come from.
 
     Attributes:
-        end_graph: Runs the graph that it waits for. It is the same object for all placeholders of one capture.
+        end_graph: Runs the graph that it waits for. It is the same object for all placeholders of one stock.
         real: Its tensor, if that has been computed but the placeholder has not been turned into it yet.
         remains: After that exchange, the object that was left with the placeholder's empty shell.
+        place: Its key in its stock.
     """
 
     end_graph: Callable[[], None] | None
     number: int
     real: Tensor | None = None
     remains: Tensor | None = None
+    place: Any = None
 
 
 class Placeholder(Tensor):
@@ -83,13 +85,17 @@ class Placeholder(Tensor):
             return func(*args, **kwargs)
 
 
-_shells: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+_shells: list[weakref.ref[Tensor]] = []
 
 
 def placeholder(form: TensorForm, link: Link) -> Tensor:
     blank = blank_subclass(Placeholder, form.shape, form.strides, form.dtype, form.device, form.requires_grad)
     blank.__dict__[LINK] = link
     return blank
+
+
+def link_of(blank: Tensor) -> Link:
+    return blank.__dict__[LINK]
 
 
 def become(blank: Tensor, tensor: Tensor) -> Tensor:
@@ -121,7 +127,8 @@ def abandon(blank: Tensor) -> None:
 
 def settle_shells() -> None:
     while _shells:
-        settle(_shells.popitem()[1])
+        if (shell := _shells.pop()()) is not None:
+            settle(shell)
 
 
 def _real_behind(blank: Tensor) -> Tensor:
@@ -144,5 +151,5 @@ def _refuse_gradient(_: Tensor) -> None:
 
 def _shell_of(tensor: Tensor) -> Tensor:
     shell = placeholder(TensorForm.of(tensor)._replace(requires_grad=False), Link(None, -1, real=tensor))
-    _shells[id(shell)] = shell
+    _shells.append(weakref.ref(shell))
     return shell

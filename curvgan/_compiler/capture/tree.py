@@ -1,4 +1,4 @@
-"""The calls that have been seen, as a tree. A known sequence costs one dictionary look-up a call.
+"""The calls that have been seen, as a tree. A known call is found by its key, and one that recurs by a quick test.
 
 It keeps no tensor alive, and every table in it is bounded.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -15,10 +15,12 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 from torch.autograd import Function
 
+from curvgan._compiler.capture.stock import Made, Stock
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call
 from curvgan._compiler.obstacles import STATEFUL_FUNCTION, Reason
 from curvgan._compiler.purity import ImpureError
+from curvgan._types import Args, Kwargs, TorchFunction
 
 MOST_GRAPHS = 512
 # This many calls of the function may add to the tree. After that, new work must first show that it recurs.
@@ -26,23 +28,65 @@ FREELY_LEARNED_CALLS = 16
 SIGHTINGS_TO_LEARN = 3
 _MOST_CHANGES = 3
 _MOST_NOTES = 4096
+_MOST_STOCKED = 1 << 15
+_MOST_TESTS = 6  # Beyond this many, trying each test would take longer than the look-up by key does.
 
 Value = TypeVar("Value")
+# A test takes the pending graph and a call. It returns the tensors that become inputs, or `None` for another call.
+Test = Callable[[Any, TorchFunction, Args, Kwargs | None], tuple[Tensor, ...] | None]
 _serials = count()
 
 
 class Branch:
-    """The state after a sequence of calls. ``site`` is the last call's key without its Python numbers."""
+    """The state after a sequence of calls.
 
-    __slots__ = "call", "children", "endings", "key", "serial", "site"
+    Attributes:
+        state: The thread's state in which the last call was made.
+        site: The last call's key without its Python numbers.
+        recurring: The children that have been reached more than once. Each has a ``test``.
+        made: The new results of the last call.
+        only_result: That result, if the call returns nothing else and has no other effect.
+        endings: What the runtime keeps for each graph that ends here.
+    """
 
-    def __init__(self, key: Hashable = None, site: Hashable = None, call: Call | None = None) -> None:
+    __slots__ = (
+        "call",
+        "children",
+        "endings",
+        "key",
+        "made",
+        "only_result",
+        "recurring",
+        "serial",
+        "site",
+        "state",
+        "test",
+    )
+
+    def __init__(
+        self, key: Hashable = None, site: Hashable = None, state: Hashable = None, call: Call | None = None
+    ) -> None:
         self.key = key
         self.site = site
+        self.state = state
         self.serial = next(_serials)
         self.call: Any = call
+        self.test: Any = None
         self.children: dict[Hashable, Branch] = {}
-        self.endings: dict[Hashable, Any] = {}  # This holds what the runtime keeps for each graph that ends here.
+        self.recurring: tuple[Branch, ...] = ()
+        self.made = [] if call is None else [Made(number, form) for number, form in call.made.items()]
+        is_simple = call is not None and call.container is None and not call.has_effects
+        self.only_result = self.made[0] if is_simple and self.made else None
+        self.endings: dict[Hashable, Any] = {}
+
+    def expect(self, child: Branch) -> None:
+        """Try this child's test first from now on."""
+        self.recurring = child, *[other for other in self.recurring if other is not child][: _MOST_TESTS - 1]
+
+    def remove(self, child: Branch) -> None:
+        if self.children.get(child.key) is child:
+            del self.children[child.key]
+        self.recurring = tuple(other for other in self.recurring if other is not child)
 
 
 class Notes(dict[Hashable, Value]):
@@ -70,6 +114,7 @@ class Tree:
         volatile: By id, the tensors that the function changes through ``.data``. They are held weakly.
         checkpoints_write: Whether a checkpointed region has changed a tensor, or ``None`` before the first region.
         learning_calls: How many calls of the function have added to the tree.
+        stocks: The placeholders that no capture is using now.
     """
 
     def __init__(self, *, is_rationed: bool) -> None:
@@ -80,10 +125,17 @@ class Tree:
         self.volatile: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.checkpoints_write: bool | None = None
         self.learning_calls = 0
+        self.stocks: list[Stock] = []
         self._functions = Notes[_Version]()
         self._sightings = Notes[int]()
         self._recent: OrderedDict[tuple[int, Hashable], Sequence[Branch]] = OrderedDict()
         self._lock = threading.RLock()
+
+    def take_stock(self) -> Stock:
+        with self._lock:
+            stock = self.stocks.pop() if self.stocks else Stock()
+        # A stock that is too large holds mostly the results of branches that have been dropped.
+        return stock if len(stock) <= _MOST_STOCKED else Stock()
 
     def custom_function(self, function: type[Function]) -> CustomFunction | Reason:
         """Return the Function in the form in which a graph can hold it, or else the reason why no graph can."""
@@ -115,8 +167,9 @@ class Tree:
     def use(self, path: Sequence[Branch], ending: Hashable) -> None:
         """Mark a graph as just used. If there are too many, drop the one that has gone unused for longest."""
         with self._lock:
-            self._recent[path[-1].serial, ending] = path
-            self._recent.move_to_end((path[-1].serial, ending))
+            key = path[-1].serial, ending
+            self._recent.setdefault(key, path)
+            self._recent.move_to_end(key)
             if len(self._recent) > MOST_GRAPHS:
                 (_, oldest), oldest_path = self._recent.popitem(last=False)
                 self._drop(oldest_path, oldest)
@@ -126,5 +179,4 @@ class Tree:
         for parent, branch in reversed(list(zip([self.root, *path], path, strict=False))):
             if branch.children or branch.endings:
                 return
-            if parent.children.get(branch.key) is branch:
-                del parent.children[branch.key]
+            parent.remove(branch)

@@ -5,6 +5,7 @@ read it as it was. The calls that use such a tensor therefore run eagerly.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -21,6 +22,7 @@ class Volatile:
     """Watches one call of a compiled function. ``known`` holds such tensors by id, from call to call.
 
     Attributes:
+        has_aliases: Whether this call has taken a tensor's ``.data``, so that a write may be such a change.
         renewed: The ids of the trainable weights that this call has changed in that way before a graph used them, as a
             layer does that masks or normalises its own weight. Those stay compiled.
     """
@@ -28,9 +30,13 @@ class Volatile:
     def __init__(self, known: WeakValueDictionary[int, Tensor]) -> None:
         self._known = known
         self.exist = bool(known)
+        self.has_aliases = False
         self.renewed: set[int] = set()
-        # These are the tensors whose .data has been taken, by the address of their memory.
-        self._owners: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    @cached_property
+    def _owners(self) -> WeakValueDictionary[int, Tensor]:
+        """The tensors whose ``.data`` has been taken, by the address of their memory."""
+        return WeakValueDictionary()
 
     def __contains__(self, tensor: Tensor) -> bool:
         return self.exist and id(tensor) in self._known
@@ -39,7 +45,9 @@ class Volatile:
         """Return the tensors that this PyTorch call is the first to change through ``.data``."""
         if func == DATA.__get__ and type(args[0]) is not Placeholder:
             self._owners[address_of(args[0])] = args[0]
-        changed = self._changed_by(func, args, kwargs)
+            self.has_aliases = True
+        if not (changed := self._changed_by(func, args, kwargs)):
+            return ()
         self.renewed.update(id(t) for t in changed if t.requires_grad and not pending.holds(t))
         found = [t for t in changed if not t.requires_grad and t not in self]
         if found:
@@ -52,7 +60,9 @@ class Volatile:
             # Setting .data is no change if the tensor had no memory, as in a lazy module's first call, or keeps the
             # same memory, as in a move to the device where it already is.
             return [args[0]] if _address_if_real(args[0]) not in (0, _address_if_real(args[1])) else []
-        targets = write_targets(traits_of(func).writes, args, kwargs) if self._owners else []
+        if not self.has_aliases:
+            return []
+        targets = write_targets(traits_of(func).writes, args, kwargs)
         pairs = [(target, self._owners.get(_address_if_real(target))) for target in targets]
         return [owner for target, owner in pairs if owner is not None and owner is not target]
 

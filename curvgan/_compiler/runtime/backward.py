@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,11 @@ from curvgan._compiler.graph import alike
 from curvgan._compiler.rehearsal import BASE
 from curvgan._compiler.runtime.batched import batched_pullback
 from curvgan._compiler.runtime.execution import Execution
-from curvgan._compiler.runtime.nodes import Part, Source, Wiring
+from curvgan._compiler.runtime.nodes import Part, Wiring, edge_to
 from curvgan._compiler.runtime.pullbacks import Pullback, Question
 from curvgan._compiler.runtime.steps import Step, with_all_before
 from curvgan._errors import CurvganError
-from curvgan._state.checksum import Checksum, Likeness
+from curvgan._state.checksum import Bytes, Checksum, Likeness, checksum_of
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.engine import (
     after_backward_pass,
@@ -65,7 +66,7 @@ class _Weights(NamedTuple):
     """Inputs that the same outputs need for their gradients, with the checksum that they had in the forward pass."""
 
     numbers: Sequence[int]
-    checksum: Checksum | Likeness
+    checksum: Bytes | Checksum | Likeness
 
 
 @dataclass
@@ -85,16 +86,25 @@ class _Seed:
     number: int | None = None
 
 
-@dataclass
 class _Sweep:
     """The state of one backward pass. ``checked`` has the weights that it has found to be unchanged."""
 
-    checked: set[Checksum | Likeness] = field(default_factory=set)
-    is_complete: bool = field(default_factory=reaches_every_leaf)
-    seeds: dict[int, _Seed] = field(default_factory=dict)
-    stand_ins: dict[int, Tensor] = field(default_factory=dict)
-    gradients: dict[int, Tensor] = field(default_factory=dict)
-    freed: dict[Part, int] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.checked: set[object] = set()
+        self.is_complete = reaches_every_leaf()
+        self.seeds: dict[int, _Seed] = {}
+        self.stand_ins: dict[int, Tensor] = {}
+        self.gradients: dict[int, Tensor | None] = {}
+        self.freed: dict[Part, int] = {}
+
+    def add(self, sources: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
+        if not self.gradients:
+            self.gradients.update(zip(sources, gradients, strict=False))
+            return
+        for number, gradient in zip(sources, gradients, strict=False):
+            if gradient is not None:
+                earlier = self.gradients.get(number)
+                self.gradients[number] = gradient if earlier is None else earlier + gradient
 
 
 class Backward:
@@ -111,17 +121,26 @@ class Backward:
         self._compiled = execution.compiled
         self._orphans = orphans
         contract = execution.compiled.contract
-        self.base = Part(BASE, contract.histories, {})
-        self.base.sources |= {n: Source(inputs[n]) for n in contract.sources if n in contract.inputs}
+        sources = dict(zip(contract.given_sources, map(inputs.__getitem__, contract.given_sources), strict=True))
+        for number in (*contract.computed_sources, *execution.compiled.named_leaves):
+            sources[number] = edge_to(sources[number], is_named=True)
+        self.base = Part(BASE, contract.histories, sources)
         self._weights: list[_Weights] = []
         for numbers in contract.saved_weights:
-            for kind, is_renewed in ((Checksum, False), (Likeness, True)):
-                if own := [inputs[n] for n in numbers if (id(inputs[n]) in renewed) == is_renewed]:
-                    self._weights.append(_Weights(numbers, kind(own)))
-        self._extensions: weakref.WeakValueDictionary[Question, Part] = weakref.WeakValueDictionary()
+            weights = list(map(inputs.__getitem__, numbers))
+            if renewed and (changing := [weight for weight in weights if id(weight) in renewed]):
+                self._weights.append(_Weights(numbers, Likeness(changing)))
+                weights = [weight for weight in weights if id(weight) not in renewed]
+            if weights:
+                self._weights.append(_Weights(numbers, checksum_of(weights)))
+        self._known_extensions: dict[Question, weakref.ref[Part]] = {}
         self._watches: dict[int, Watch] = {}
         # Only the engine's callback holds a sweep. So it ends with its pass, also if that is interrupted.
-        self._sweeps = weakref.WeakValueDictionary[int, _Sweep]()
+        self._sweeps: dict[int, weakref.ref[_Sweep]] = {}
+
+    def _extensions(self) -> dict[Question, Part]:
+        """Return the extensions that are still alive."""
+        return {question: part for question, held in self._known_extensions.items() if (part := held()) is not None}
 
     def watch(self, number: int, tensor: Tensor) -> None:
         self._watches[number] = Watch(weakref.ref(tensor), future_hooks_of(tensor))
@@ -152,7 +171,7 @@ class Backward:
 
     def _require_the_same_weights(self, saved: Sequence[int], sweep: _Sweep) -> None:
         for numbers, checksum in self._weights:
-            if checksum not in sweep.checked and any(number in saved for number in numbers):
+            if checksum not in sweep.checked and not set(numbers).isdisjoint(saved):
                 if not checksum.holds():
                     raise CurvganError(_STALE)
                 sweep.checked.add(checksum)
@@ -171,15 +190,15 @@ class Backward:
                 del sweep.seeds[head]
         if due:
             self._pull(due, [part], (), sweep)
-        return [sweep.gradients.pop(number, None) for number in numbers]
+        return list(map(sweep.gradients.pop, numbers, repeat(None)))
 
     def _pull(
         self, seeds: Mapping[int, _Seed], owners: Sequence[Part], stops: tuple[int, ...], sweep: _Sweep
     ) -> Sequence[Tensor | None]:
         """Add to the gradients of the owners' sources that this pass wants, and return the gradients at the stops."""
-        reached = {source for head, seed in seeds.items() for source in seed.part.histories[head].sources}
-        sources = [pair for owner in owners for pair in owner.sources.items() if pair[0] in reached]
-        wrt = tuple(sorted(n for n, source in sources if n not in self._orphans and source.is_wanted()))
+        reached = set[int]().union(*[seed.part.histories[head].sources for head, seed in seeds.items()])
+        wanted = set[int]().union(*[self._wanted(owner, sweep) for owner in owners])
+        wrt = tuple(sorted(reached.intersection(wanted).difference(self._orphans)))
         if not wrt and not stops:
             return []
         if torch.is_grad_enabled():
@@ -187,10 +206,16 @@ class Backward:
                 found = self._extension(seeds, wrt, stops, sweep)
         else:
             found = self._last_derivative(seeds, wrt, stops, sweep)
-        for number, gradient in zip(wrt, found, strict=False):
-            if gradient is not None:
-                sweep.gradients[number] = sweep.gradients[number] + gradient if number in sweep.gradients else gradient
+        sweep.add(wrt, found)
         return found[len(wrt) :]
+
+    def _wanted(self, owner: Part, sweep: _Sweep) -> Iterable[int]:
+        if sweep.is_complete:
+            return owner.sources
+        named: set[int] = set()
+        wanted = owner.wanted(named)
+        self._compiled.named_leaves |= named
+        return wanted
 
     def _last_derivative(
         self, seeds: Mapping[int, _Seed], wrt: tuple[int, ...], stops: tuple[int, ...], sweep: _Sweep
@@ -223,10 +248,11 @@ class Backward:
         before = _parts_behind(seeds)
         if is_batched(*vectors):
             return batched_pullback(self.execution, before, dict(zip(seeds, vectors, strict=True)), wrt, stops)
-        if len(self._extensions) >= MOST_EXTENSIONS and len(self._extensions) >= len(before):
+        extensions = self._extensions()
+        if len(extensions) >= MOST_EXTENSIONS and len(extensions) >= len(before):
             return self._fork(before)._extension(seeds, wrt, stops, sweep)  # noqa: SLF001
         question = Question(tuple(seeds), (None,) * len(seeds), wrt, stops, tuple(v.requires_grad for v in vectors))
-        while (part := self._extensions.get(question)) is not None and not _has_seeds(part, vectors):
+        while (part := extensions.get(question)) is not None and not _has_seeds(part, vectors):
             question = question._replace(occurrence=question.occurrence + 1)
         after = with_all_before(own.step for own in before if own.step is not None)
         pullback = self._pullback(question, seeds, after, sweep)
@@ -237,7 +263,7 @@ class Backward:
             step = Step(pullback.request, [alike(vector) for vector in vectors], after)
             found = self.execution.take(step)
             part = self._new_part(pullback, step, vectors, before)
-            self._extensions[question] = part
+            self._known_extensions[question] = weakref.ref(part)
             part.results = found if len(before) == 1 and _is_worth_sharing(part, vectors, found) else None
 
         wiring = Wiring(self, part, pullback.groups)
@@ -256,7 +282,11 @@ class Backward:
             pullback.forms, pullback.histories = extension_of(self._compiled.contract, rehearsal, pullback.results)
             pullback.groups = groups_behind(pullback.histories)
             pullback.is_known = True
-        sources = {n: Source(seed) for n, seed in zip(pullback.seeds, seeds, strict=True) if n in pullback.sources}
+        sources = {
+            n: edge_to(seed, is_named=True)
+            for n, seed in zip(pullback.seeds, seeds, strict=True)
+            if n in pullback.sources
+        }
         # A GPU's backward thread has its own numbering of nodes, which may be behind that of the forward pass.
         rank = max(next_node_number(), *(part.rank + 2 for part in before))
         return Part(pullback.results[0], pullback.histories, sources, before, step, rank)
@@ -266,8 +296,8 @@ class Backward:
         names.
         """
         fork = copy.copy(self)
-        extensions = {question: part for question, part in self._extensions.items() if part in kept}
-        vars(fork).update(_extensions=weakref.WeakValueDictionary(extensions), _sweeps=type(self._sweeps)())
+        extensions = {question: held for question, held in self._known_extensions.items() if held() in kept}
+        vars(fork).update(_known_extensions=extensions, _sweeps={})
         return fork
 
     def _pullback(
@@ -289,18 +319,20 @@ class Backward:
         return pullback
 
     def _sweep(self) -> _Sweep:
-        sweep = self._sweeps.get(number := backward_pass_number())
-        if sweep is None:
-            sweep = self._sweeps.setdefault(number, _Sweep())
-            after_backward_pass(partial(self._end_sweep, sweep))
+        held = self._sweeps.get(number := backward_pass_number())
+        if held is None or (sweep := held()) is None:
+            sweep = _Sweep()
+            self._sweeps[number] = weakref.ref(sweep)
+            after_backward_pass(partial(self._end_sweep, number, sweep))
         return sweep
 
-    def _end_sweep(self, sweep: _Sweep) -> None:
+    def _end_sweep(self, number: int, sweep: _Sweep) -> None:
         """Let go of the memory that a plain backward pass would have freed."""
+        self._sweeps.pop(number, None)
         for part, nodes in sweep.freed.items():
             part.freed |= nodes
         if self.execution is not None and sweep.freed and _is_spent(self.base):
-            parts = self.base, *self._extensions.values()
+            parts = self.base, *self._extensions().values()
             is_over = all(map(_is_spent, parts)) and (sweep.is_complete or all(map(_is_exhausted, parts)))
             self.execution = None if is_over else self.execution.without_code()
             if is_over:
@@ -308,7 +340,7 @@ class Backward:
 
 
 def _parts_behind(seeds: Mapping[int, _Seed]) -> list[Part]:
-    return list(dict.fromkeys(part for seed in seeds.values() for part in (*seed.part.before, seed.part)))
+    return list({part: None for seed in seeds.values() for part in (*seed.part.before, seed.part)})
 
 
 def _is_worth_sharing(part: Part, seeds: Sequence[Tensor], results: Sequence[Tensor | None]) -> bool:

@@ -22,7 +22,7 @@ def batched_pullback(
     """
     graph = execution.compiled.graph
     inputs = execution.unchanged_inputs()
-    replay = _ConnectedReplay({number: source.edge for part in parts for number, source in part.sources.items()})
+    replay = _ConnectedReplay({number: edge for part in parts for number, edge in part.sources.items()})
     for number, form in graph.inputs.items():
         replay.take_seed(number, alike(inputs[number]), is_source=form.requires_grad)
     replay.run(graph.calls, keep=graph.outputs)

@@ -15,7 +15,7 @@ from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
 from curvgan._kernels.native import shortcomings
 from curvgan._kernels.races import noting_expiries
-from curvgan._switches.precision import kernel_choices
+from curvgan._torch_internals.compilers import kernel_choices
 from curvgan._torch_internals.operators import AtenOperator
 from curvgan._types import TorchFunction
 

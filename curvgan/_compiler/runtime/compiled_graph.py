@@ -22,7 +22,7 @@ from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
 from curvgan._errors import DisagreementWarning, warn
-from curvgan._switches.precision import kernel_choices
+from curvgan._torch_internals.compilers import kernel_choices
 
 MOST_REQUESTS = 48
 _MOST_PLANS = 8
@@ -65,6 +65,7 @@ class CompiledGraph:
         is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
         last_asked: The keys of the requests of the last execution that made any.
         first_backward: The ``Backward`` of its first execution, until a backward pass has taken a last derivative.
+        named_leaves: The inputs that are leaves, and that a call of ``autograd.grad`` has named.
         blank_vector: A dummy for a request that needs no vector, but has to be a phase of its own.
     """
 
@@ -82,6 +83,7 @@ class CompiledGraph:
         self.is_vetted = False
         self.pullbacks = Pullbacks(first_free=max(graph.forms) + 1)
         self.blank_vector = torch.zeros(1, device=self.device)
+        self.named_leaves: set[int] = set()
         self.last_asked: Collection[Hashable] = ()
         # The compiled backend serves every game of the process, so there each architecture gets its own allowance of
         # compilations.

@@ -20,12 +20,11 @@ from curvgan._switches.blocks import OutsideModes, PlainState
 from curvgan._torch_internals.tensors import version
 from curvgan._torch_internals.transforms import in_transform, is_batched
 
-# An input of up to this many entries is copied, in case an eager run needs it again after it has changed.
-_SMALL = 1 << 18
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: a {dtype} tensor "
     "of shape {shape} that a compiled function used. Change it after the backward pass, or out of place."
 )
+_PLAIN = frozenset([Tensor])
 _NO_STEPS = StepsInEffect()  # An execution shares this empty record until it has run.
 
 
@@ -46,9 +45,9 @@ class Execution:
         self._layers = layers
         self.compiled = compiled
         contract = compiled.contract
-        self._aliases = {number: inputs[number].detach() for number in contract.inputs}
+        self._aliases = dict(zip(contract.inputs, map(Tensor.detach, inputs.values()), strict=True))
         self._inputs = dict(self._aliases)  # Each input that may change is later replaced by a copy here.
-        self._versions: dict[int, int] = {}
+        self._versions: list[int] = []  # These are in the order of the aliases.
         self._plan: Plan | None = None
         self._call: PlanCall | None = None
         self._rehearsal: Rehearsal | None = None
@@ -57,14 +56,7 @@ class Execution:
         self._asked: dict[Hashable, None] = {}
         self.results: dict[int, Tensor] = {}
         self.is_forgetful = False
-        if contract.histories:
-            self._copy(write.number for write in contract.writes)
-            self._copy(
-                number
-                for number, form in contract.inputs.items()
-                if not (number in contract.guarded or (form.requires_grad and form.is_leaf))
-                and form.shape.numel() <= _SMALL
-            )
+        self._copy(contract.exposed)
 
     @property
     def is_planned(self) -> bool:
@@ -112,7 +104,7 @@ class Execution:
         From then on, a change to an input or to these outputs is noticed.
         """
         self._aliases |= outputs
-        self._versions = {number: version(alias) for number, alias in self._aliases.items()}
+        self._versions = list(map(version, self._aliases.values()))
         self.results = {}
 
     def forget(self) -> None:
@@ -128,8 +120,11 @@ class Execution:
         return twin
 
     def require_unchanged(self, numbers: Iterable[int]) -> None:
+        if list(map(version, self._aliases.values())) == self._versions:
+            return
+        versions = dict(zip(self._aliases, self._versions, strict=False))
         for number in numbers:
-            if number in self._versions and version(alias := self._aliases[number]) != self._versions[number]:
+            if number in versions and version(alias := self._aliases[number]) != versions[number]:
                 raise RuntimeError(_CHANGED.format(dtype=alias.dtype, shape=tuple(alias.shape)))
 
     def unchanged_inputs(self) -> Mapping[int, Tensor]:
@@ -145,12 +140,14 @@ class Execution:
         compiled = self.compiled
         request = step.request
         vectors = step.vectors
-        is_plain = not in_transform() and not is_batched(*vectors) and all(type(v) is Tensor for v in vectors)
-        is_plain = is_plain and not is_user_watching_operators()
-        is_plain = is_plain and all(key in compiled.requests for key in request.after)
-        if not are_current(compiled.functions):
+        if compiled.functions and not are_current(compiled.functions):
             compiled.failure = obstacles.REBOUND
-        is_plain = is_plain and compiled.failure is not obstacles.REBOUND
+        is_plain = (
+            _PLAIN.issuperset(map(type, vectors))
+            and not (in_transform() or is_batched(*vectors) or is_user_watching_operators())
+            and all(map(compiled.requests.__contains__, request.after))
+            and compiled.failure is not obstacles.REBOUND
+        )
         with PlainState(compiled.device):
             if is_plain and (self._is_planned_for(request.key) or self.compile_on_demand(request, vectors)):
                 return self._planned_answer(step)
@@ -220,20 +217,21 @@ class Execution:
         assert self._plan is not None
         self._tell_layers()
         call = self._call
-        due = self._in_call.missing(step.after)
-        if call is None or any(call.is_spent_for(own.request.key) for own in (*due, step)):
+        due = [*self._in_call.missing(step.after), step] if step.after else [step]
+        if call is None or call.is_spent_for(due):
             # The call has reused memory that is needed again, so the next plan must keep it.
             self.compiled.repeats |= call is not None
             call = self._plan.start(list(self.unchanged_inputs().values()))
             self._call = call
             self._in_call = StepsInEffect()
-            due = list(step.after)
-        due.sort(key=lambda own: call.plan.signature.answers[own.request.key].phase)
-        for own in (*due, step):
+            due = [*step.after, step]
+        if len(due) > 2:
+            due[:-1] = sorted(due[:-1], key=lambda own: call.plan.signature.answers[own.request.key].phase)
+        for own in due:
             self._ask(own.request.key)
             if own is not step:
                 self.require_unchanged(own.request.guarded)
-            found = call.answer(own.request.key, [vector.detach().contiguous() for vector in own.vectors])
+            found = call.answer(own.request.key, list(map(Tensor.contiguous, map(Tensor.detach, own.vectors))))
             self._in_call.note(own)
         return found
 

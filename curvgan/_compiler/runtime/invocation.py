@@ -2,8 +2,9 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from curvgan._compiler import obstacles
 from curvgan._compiler.capture.entries import announcing_entries
 from curvgan._compiler.capture.mode import Capture
 from curvgan._compiler.capture.pending import Pending, address_of
-from curvgan._compiler.capture.placeholders import LINK, Placeholder, become
+from curvgan._compiler.capture.placeholders import Placeholder, become, link_of
 from curvgan._compiler.capture.tree import Tree
 from curvgan._compiler.contract import contract_of
 from curvgan._compiler.graph import Graph
@@ -32,12 +33,15 @@ from curvgan._rules.cures.saturation import has_saturated
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.hooks import hooks_of
 from curvgan._torch_internals.modes import function_modes, in_trace, is_device_context
+from curvgan._torch_internals.tensors import requires_grad
 from curvgan._torch_internals.transforms import in_transform
+from curvgan._types import Args, Kwargs, Result
 
 _RAW_MEMORY = (
     "An extension read the raw memory of a tensor that the compiled function had not computed yet. Call the extension "
     "inside a torch.autograd.Function, or call .data_ptr() on the tensor first, which computes it."
 )
+_IS_LEAF = attrgetter("is_leaf")
 
 _log = logging.getLogger("curvgan")
 
@@ -106,19 +110,27 @@ class Invocation:
         # These are the ledgers of the compiled functions that the pending graph has called.
         self._guests: list[Ledger] = []
 
-    @contextmanager
-    def capturing(self) -> Iterator[Capture]:
-        """Capture the block's calls. No placeholder outlives it, unless the placeholder's own calls raise an error."""
+    def call(self, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
+        """Make the call under a capture. No placeholder outlives it, unless its own calls raise an error."""
+        return self._captured(Capture(self._compiler.tree, self), function, args, kwargs)
+
+    def call_loss(self, closure: Callable[[], Sequence[Tensor]]) -> WholeLoss | None:
+        """Do the same for a game's losses. Return them as one graph, if their derivatives all lie in the last one."""
         capture = Capture(self._compiler.tree, self)
+        return self._captured(capture, self._whole_loss, (capture, closure), {})
+
+    def _captured(self, capture: Capture, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
         try:
             with announcing_entries(), capture:
-                yield capture
+                result = function(*args, **kwargs)
         except BaseException as error:
             capture.end_graph(directly=True)  # If this raises, a plain run would have raised the same error first.
             if isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error):
                 raise CurvganError(_RAW_MEMORY) from None
             raise
         capture.end_graph()
+        capture.close()
+        return result
 
     def note(self, reason: Reason) -> None:
         """Note an obstacle. A backward pass is not reported, since it ends a graph but is compiled with it."""
@@ -161,21 +173,16 @@ class Invocation:
             if pending.is_checkpointed:
                 execution.forget()
 
-    def finish_whole(self, capture: Capture, losses: Sequence[Tensor]) -> WholeLoss | None:
-        """End the last graph, if the losses' derivatives all lie in it.
-
-        If it has no plan, they get autograd's history.
-        """
+    def _whole_loss(self, capture: Capture, closure: Callable[[], Sequence[Tensor]]) -> WholeLoss | None:
+        losses = closure()
         with OutsideModes():
             numbers = _numbers_if_whole(capture.pending, losses)
-            if numbers is None:
-                return None
-            with capture.ending() as (pending, blanks):
-                return self._finish_whole(pending, blanks, numbers)
+            return None if numbers is None else capture.end_with(partial(self._finish_whole, numbers))
 
     def _finish_whole(
-        self, pending: Pending, blanks: Mapping[int, Tensor], losses: tuple[int | None, ...]
+        self, losses: tuple[int | None, ...], pending: Pending, blanks: Mapping[int, Tensor]
     ) -> WholeLoss | None:
+        """Run a graph that holds the losses. If it has no plan, they get autograd's history."""
         execution = None
 
         def planned() -> Execution | None:
@@ -192,7 +199,7 @@ class Invocation:
             return None
         if execution.is_planned:
             histories = execution.compiled.contract.histories
-            is_kept = any(number in histories for number in (*blanks, *pending.inputs) if number not in losses)
+            is_kept = not histories.keys().isdisjoint({*blanks, *pending.written}.difference(losses))
             backward = _backward(execution, pending) if is_kept else None
             deliver(execution, pending.inputs, blanks, backward)
             # An output such as weight norm's weight lasts until the next step, and must not keep the plan's memory.
@@ -209,7 +216,8 @@ class Invocation:
 
         If that declines or fails, the calls are made eagerly, and raise what a plain run would.
         """
-        self.before_write([pending.inputs[number] for branch in pending.path for number in branch.call.written])
+        if pending.written:
+            self.before_write(list(pending.written.values()))
         try:
             execution = execute()
             has_failed = False
@@ -299,9 +307,12 @@ def _numbers_if_whole(pending: Pending, losses: Sequence[Tensor]) -> tuple[int |
 
     Return ``None`` for all if a gradient would have to pass through anything outside the graph.
     """
-    numbers = tuple(vars(loss)[LINK].number if pending.is_waiting(loss) else None for loss in losses)
-    has_losses = all(number is not None or not loss.requires_grad for number, loss in zip(numbers, losses, strict=True))
-    is_closed = all(
-        tensor.is_leaf and not hooks_of(tensor) for tensor in pending.inputs.values() if tensor.requires_grad
-    )
-    return numbers if pending.path and has_losses and is_closed else None
+    numbers = []
+    for loss in losses:
+        is_waiting = pending.is_waiting(loss)
+        if not is_waiting and loss.requires_grad:
+            return None
+        numbers.append(link_of(loss).number if is_waiting else None)
+    trained = list(filter(requires_grad, pending.inputs.values()))
+    is_closed = all(map(_IS_LEAF, trained)) and not any(map(hooks_of, trained))
+    return tuple(numbers) if pending.path and is_closed else None

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, Protocol
 
 import torch
@@ -23,28 +24,22 @@ from curvgan._compiler.contract import Groups, History
 from curvgan._compiler.runtime.steps import Step
 from curvgan._rules.graph import with_history_of
 from curvgan._torch_internals.custom_functions import apply_custom_function
-from curvgan._torch_internals.engine import engine_needs, next_node_number, set_node_number
+from curvgan._torch_internals.engine import Need, engine_need_of, next_node_number, set_node_number
+from curvgan._torch_internals.tensors import requires_grad
 
 
-class Source:
-    """A tensor that gradients go to."""
+def edge_to(source: Tensor, *, is_named: bool = False) -> Tensor:
+    """Return a tensor through which gradients reach a source, whatever becomes of the source later.
 
-    def __init__(self, tensor: Tensor) -> None:
-        # The engine cannot be asked whether it needs a leaf's gradient, so a leaf goes in behind an alias. Another
-        # tensor may get a new history through a change in place, so a stand-in holds its present one.
-        with torch.set_grad_enabled(True):
-            self.edge = tensor[...] if tensor.is_leaf else with_history_of(tensor, _hollow(*_outline(tensor)))
-        self._nodes: list[Node] = []
-
-    def for_a_sink(self) -> Tensor:
-        # An alias gets a new node when its leaf is changed in place.
-        if (node := self.edge.grad_fn) not in self._nodes:
-            self._nodes.append(node)  # type: ignore[arg-type]
-        return self.edge
-
-    def is_wanted(self) -> bool:
-        """Whether the running backward pass needs this gradient."""
-        return any(map(engine_needs, self._nodes))
+    A change in place may give a computed tensor a new history, so a stand-in holds its present one. A leaf serves
+    itself. But where ``autograd.grad`` names it, asking the engine about it is slow, so it then gets an alias.
+    """
+    if not source.is_leaf:
+        return with_history_of(source, _hollow(*_outline(source)))
+    if not is_named:
+        return source
+    with torch.enable_grad():
+        return source[...]
 
 
 @dataclass(eq=False)
@@ -53,6 +48,8 @@ class Part:
 
     Attributes:
         name: The number of its first result, or ``BASE``.
+        sources: For each tensor that its gradients go to, the result of ``edge_to``.
+        behind: The nodes behind each of its sinks, with the numbers of their sources.
         before: All the parts that it builds on.
         step: For an extension, the request that made it.
         rank: The engine runs its sinks after every node with a higher number.
@@ -63,13 +60,26 @@ class Part:
 
     name: int
     histories: Mapping[int, History]
-    sources: dict[int, Source]
+    sources: dict[int, Tensor]
     before: Sequence[Part] = ()
     step: Step | None = None
     rank: int = field(default_factory=next_node_number)
+    behind: list[tuple[Sequence[int], Sequence[tuple[Node | None, int]]]] = field(default_factory=list)
     freed: int = 0
     results: Sequence[Tensor | None] | None = None
     is_shared: bool = False
+
+    def wanted(self, named: set[int]) -> set[int]:
+        """Return the sources whose gradients the running pass needs. Add the leaves that it names to ``named``."""
+        found = set()
+        for numbers, edges in self.behind:
+            for number, (node, _) in zip(numbers, edges, strict=True):
+                need = engine_need_of(node)
+                if need is not Need.NONE:
+                    found.add(number)
+                if need is Need.NAMED_LEAF:
+                    named.add(number)
+        return found
 
 
 class Receiver(Protocol):
@@ -103,12 +113,26 @@ class Wiring:
         if group not in self._tokens:
             self._tokens[group] = []
             for owner in (*self._part.before, self._part):
-                if numbers := [number for number in group if number in owner.sources]:
-                    edges = [owner.sources[number].for_a_sink() for number in numbers]
-                    token = apply_custom_function(_Sink, (self._receiver, owner, numbers, device), *edges)
-                    set_node_number(token.grad_fn, owner.rank)
+                if numbers := list(filter(owner.sources.__contains__, group)):
+                    edges = list(map(owner.sources.__getitem__, numbers))
+                    token = _sink((self._receiver, owner, numbers, device), edges)
+                    sink: Any = token.grad_fn
+                    set_node_number(sink, owner.rank)
+                    owner.behind.append((numbers, sink.next_functions))
                     self._tokens[group].append(token)
         return self._tokens[group]
+
+
+def _sink(facts: tuple[Receiver, Part, Sequence[int], torch.device], edges: Sequence[Tensor]) -> Tensor:
+    """Make a sink. A leaf that has been frozen since the forward pass is still one of its sources."""
+    frozen = list(filterfalse(requires_grad, edges))
+    try:
+        for leaf in frozen:
+            leaf.requires_grad_(True)
+        return apply_custom_function(_Sink, facts, *edges)
+    finally:
+        for leaf in frozen:
+            leaf.requires_grad_(False)
 
 
 def _outline(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:

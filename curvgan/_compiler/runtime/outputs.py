@@ -9,7 +9,7 @@ from curvgan._compiler.capture.placeholders import become
 from curvgan._compiler.graph import Call, Ref, map_arguments
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.execution import Execution
-from curvgan._compiler.runtime.nodes import Source, Wiring
+from curvgan._compiler.runtime.nodes import Wiring, edge_to
 from curvgan._copies import copy_all
 
 
@@ -109,7 +109,7 @@ class _Outputs:
         sources = self._backward.base.sources
         for leaf in history.sources if self._contract.leaves else ():
             if leaf not in sources:
-                sources[leaf] = Source(self.tracked(leaf))
+                sources[leaf] = edge_to(self.tracked(leaf), is_named=True)
         return self._wiring.port(number, memory, [self.tracked(feeder) for feeder in history.feeders])
 
     def _view(self, number: int, operand: Callable[[int], Tensor], *, is_tracked: bool) -> Tensor:

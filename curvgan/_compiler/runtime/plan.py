@@ -17,6 +17,7 @@ from curvgan._compiler.codegen.cpp.program import Program, ProgramCall
 from curvgan._compiler.passes import run_passes
 from curvgan._compiler.passes.trace import Job, Signature, Trace
 from curvgan._compiler.runtime.split_code import SplitCall, SplitCode
+from curvgan._compiler.runtime.steps import Step
 from curvgan._errors import NoMachineCodeWarning, first_line, warn
 from curvgan._toolchain import BuildError, builds_here
 
@@ -63,14 +64,20 @@ class PlanCall:
         self.results = call.first[: plan.signature.results]
         self.holds = not plan.signature.assumes or bool(call.first[plan.signature.results])
 
-    def is_spent_for(self, key: Hashable) -> bool:
-        phase = self.plan.signature.answers[key].phase
-        return bool(phase) and self._call.is_spent_for(phase)
+    def is_spent_for(self, steps: Sequence[Step]) -> bool:
+        """Whether one of these steps needs memory that the call has reused."""
+        for step in steps:
+            if (phase := self.plan.signature.answers[step.request.key].phase) and self._call.is_spent_for(phase):
+                return True
+        return False
 
     def answer(self, key: Hashable, vectors: Sequence[Tensor]) -> list[object]:
         answer = self.plan.signature.answers[key]
-        tensors = iter((self._call(answer.phase, vectors) if answer.phase else self._call.first)[answer.part])
-        return [next(tensors) if value is ... else value for value in answer.form]
+        tensors = (self._call(answer.phase, vectors) if answer.phase else self._call.first)[answer.part]
+        if len(tensors) == len(answer.form):
+            return [*tensors]
+        remaining = iter(tensors)
+        return [next(remaining) if value is ... else value for value in answer.form]
 
 
 def shows_stages() -> bool:

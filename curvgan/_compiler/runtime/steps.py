@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -25,20 +25,23 @@ class Step:
 
 
 def with_all_before(steps: Iterable[Step]) -> tuple[Step, ...]:
-    return tuple(dict.fromkeys(earlier for step in steps for earlier in (*step.after, step)))
+    return tuple({earlier: None for step in steps for earlier in (*step.after, step)})
 
 
 class StepsInEffect:
     """Knows which step's values each request holds at present. That is the step that asked it last."""
 
     def __init__(self) -> None:
-        self._steps: WeakValueDictionary[Hashable, Step] = WeakValueDictionary()
+        self._steps: dict[Hashable, weakref.ref[Step]] = {}
+        self._builders: dict[Hashable, set[Hashable]] = {}  # These are the keys of the steps that build on each.
 
     def missing(self, steps: Sequence[Step]) -> list[Step]:
-        return [step for step in steps if self._steps.get(step.request.key) is not step]
+        return [step for step in steps if (held := self._steps.get(step.request.key)) is None or held() is not step]
 
     def note(self, step: Step) -> None:
         key = step.request.key
-        for stale in [other for other, own in self._steps.items() if key in own.request.after]:
-            del self._steps[stale]
-        self._steps[key] = step
+        for stale in self._builders.pop(key, ()):
+            self._steps.pop(stale, None)
+        for earlier in step.request.after:
+            self._builders.setdefault(earlier, set()).add(key)
+        self._steps[key] = weakref.ref(step)

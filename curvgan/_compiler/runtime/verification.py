@@ -17,7 +17,7 @@ from curvgan._compiler.passes.trace import Example
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.runtime.distances import distances, lengths
 from curvgan._compiler.runtime.plan import PlanCall
-from curvgan._switches.precision import kernel_choices
+from curvgan._torch_internals.compilers import kernel_choices
 from curvgan._torch_internals.trees import tensors_in
 
 _TF32_EPS = 2.0**-10

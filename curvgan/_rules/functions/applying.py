@@ -3,9 +3,7 @@
 Function modes miss those calls, so PyTorch's ``apply`` is wrapped meanwhile.
 """
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -19,7 +17,7 @@ from curvgan._errors import CurvganError
 from curvgan._rules.functions import bound
 from curvgan._rules.functions.trial import Verdict
 from curvgan._rules.functions.verdicts import Finding, is_trusted, note, verdict_on
-from curvgan._switches.shared import replaced_entries
+from curvgan._switches.shared import Hold, SharedSetting, replaced_entries
 from curvgan._torch_internals.custom_functions import apply_custom_function, custom_function_entry, is_apply_native
 from curvgan._torch_internals.engine import in_backward
 from curvgan._torch_internals.modes import function_modes, in_trace, without_function_modes
@@ -30,19 +28,25 @@ from curvgan._types import Args, Kwargs
 _IS_WATCHING = ContextVar("is_watching", default=False)
 
 
-@contextmanager
-def watching_functions() -> Iterator[None]:
+class WatchingFunctions(Hold):
     """In this block and thread, each Function is tried at its first call, and its nodes carry the verdict.
 
-    A function mode with a method ``custom_function(function, args, kwargs)`` gets the calls first.
+    A function mode with a method ``custom_function(function, args, kwargs)`` gets the calls first. ``others`` are
+    further settings to hold.
     """
-    _require_calls_to_be_seen()
-    token = _IS_WATCHING.set(True)
-    try:
-        with _ENTRY.held():
-            yield
-    finally:
-        _IS_WATCHING.reset(token)
+
+    def __init__(self, *others: SharedSetting) -> None:
+        _require_calls_to_be_seen()
+        self._settings = _ENTRY, *others
+
+    def __enter__(self) -> None:
+        self._was_watching = _IS_WATCHING.get()
+        super().__enter__()
+        _IS_WATCHING.set(True)
+
+    def __exit__(self, *_: object) -> None:
+        _IS_WATCHING.set(self._was_watching)
+        super().__exit__()
 
 
 def _apply(function: type[Function], *args: Any, **kwargs: Any) -> object:

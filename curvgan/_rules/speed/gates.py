@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._rules.routing import Rule
+from curvgan._rules.routing import Rule, Sparing
 from curvgan._types import RuleResult
 
 _FEW = 1 << 16  # Up to this many activations in a layer, the zeros cost less than this rule's Python code.
@@ -53,8 +53,8 @@ def _relu(input: Tensor, inplace: bool = False) -> RuleResult:
     return NotImplemented if inplace and input.is_leaf else _Gate.apply(input, None, inplace)
 
 
-def _where_it_gains(rule: Rule, input: Tensor, *args: object, **options: object) -> object:
-    return NotImplemented if input.dim() <= 2 and input.numel() <= _FEW else rule(input, *args, **options)
+def _is_large(x: Tensor) -> bool:
+    return x.dim() > 2 or x.numel() > _FEW
 
 
 RULES: dict[object, Rule] = {
@@ -62,4 +62,4 @@ RULES: dict[object, Rule] = {
     **dict.fromkeys([F.relu, torch.relu, Tensor.relu], _relu),
     **dict.fromkeys([torch.relu_, Tensor.relu_], partial(_relu, inplace=True)),
 }
-EAGER_RULES = {function: partial(_where_it_gains, rule) for function, rule in RULES.items()}
+EAGER_RULES = {function: Sparing(_is_large, rule) for function, rule in RULES.items()}

@@ -2,12 +2,16 @@
 
 import ctypes
 import itertools
+import math
 import time
 from array import array
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, fields
+from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from curvgan._compiler.codegen.cpp.values import Form
@@ -16,15 +20,17 @@ from curvgan._compiler.phases import Rereads
 from curvgan._compiler.timing import STOPWATCH, Stopwatch, Work
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
-from curvgan._memory import Lease, is_in_memory, pool, with_huge_pages
+from curvgan._memory import HUGE_PAGE, is_in_memory, pool, with_huge_pages
 from curvgan._torch_internals.operators import AtenOperator
+from curvgan._torch_internals.tensors import form_check
 from curvgan._types import Args
 
 KEPT = 0
 SCRATCH = 1  # KEPT and SCRATCH are the slots of the arena's two parts in the table of addresses.
 CLOCK = 2  # This slot points to where a segment writes its times, if a profile wants them.
+_HOST = torch.device("cpu")
 
-Slots = list[Any]
+Slots = dict[int, Any]  # KEPT and SCRATCH hold leases, and the other slots hold tensors.
 
 
 @dataclass(slots=True)
@@ -40,7 +46,7 @@ class Window:
             return slots[self.slot]
         base = slots[self.slot]
         shape, strides, dtype = self.form
-        base = base.view(dtype) if self.slot <= SCRATCH else base
+        base = base.memory.view(dtype) if self.slot <= SCRATCH else base
         return base.as_strided(shape, strides, base.storage_offset() + self.offset)
 
 
@@ -69,6 +75,49 @@ class PhaseCode(NamedTuple):
     touched: Set[int]  # These are the slots that the phase uses.
 
 
+class _Maker:
+    """Allocates a segment's fresh tensors, which is most of the work of calling it."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.slots = [slot for slot, _ in segment.fresh]
+        self._calls = [
+            partial(torch.empty_strided, shape, strides, dtype=dtype, device=_HOST)
+            for _, (shape, strides, dtype) in segment.fresh
+        ]
+        self._is_large = any(math.prod(form.shape) * form.dtype.itemsize > HUGE_PAGE for _, form in segment.fresh)
+
+    def __call__(self) -> list[Tensor]:
+        tensors = list(map(call, self._calls))
+        return list(map(with_huge_pages, tensors)) if self._is_large else tensors
+
+
+class _Part(NamedTuple):
+    code: Segment | Operation
+    maker: _Maker | None  # This is `None` for an operation.
+    freed: Slots
+
+
+class _Phase:
+    """A phase's code, with the tables that let a call of it loop in C.
+
+    Attributes:
+        whole_results: The slots of the results, unless one of those is a view.
+        has_its_forms: A quick test of whether the inputs are as they were traced, once some have been.
+    """
+
+    def __init__(self, code: PhaseCode) -> None:
+        self.code = code
+        self.given = [slot for slot, _ in code.given]
+        self.parts = [
+            _Part(part, _Maker(part) if isinstance(part, Segment) else None, dict.fromkeys(part.freed))
+            for part in code.parts
+        ]
+        self.freed = dict.fromkeys(code.freed)
+        are_whole = all(window.form is None for window in code.results)
+        self.whole_results = [window.slot for window in code.results] if are_whole else None
+        self.has_its_forms: Callable[..., bool] | None = None
+
+
 @dataclass
 class Program:
     """Generated code with its plan of memory. Each call has an arena of its own, so threads may share a program."""
@@ -86,6 +135,7 @@ class Program:
     def __post_init__(self) -> None:
         self.pool = pool()
         self._table, self.functions = self._loaded()
+        self.ready = list(map(_Phase, self.phases))
 
     def _loaded(self) -> tuple[Any, dict[str, Any]]:
         """Return the table of addresses with our kernels filled in, and each segment's function."""
@@ -117,71 +167,74 @@ class ProgramCall:
         self._program = program
         self._table = table
         self._done = 0
-        kept = program.pool.take(program.kept)
-        self._kept: Lease | None = kept
-        self._slots: Slots = [kept.memory, *[None] * (program.slots - 1)]
-        table[KEPT] = kept.memory.data_ptr()
+        self._slots: Slots = {}
+        self._lease(KEPT, program.kept)
         self.first = self(0, [*inputs, *program.constants])
 
     def is_spent_for(self, number: int) -> bool:
         return number <= self._done and not self._program.repeats
 
     def __call__(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        phase = self._program.phases[number]
+        phase = self._program.ready[number]
         slots = self._slots
-        table = self._table
         self._done = number
-        for tensor, (slot, form) in zip(inputs, phase.given, strict=True):
-            tensor = _conformed(tensor, form)
-            slots[slot] = tensor
-            table[slot] = tensor.data_ptr()
-        scratch = self._program.pool.take(phase.scratch)
+        if not (phase.has_its_forms and phase.has_its_forms(*inputs) and all(map(Tensor.data_ptr, inputs))):
+            inputs = [_conformed(tensor, form) for tensor, (_, form) in zip(inputs, phase.code.given, strict=True)]
+            phase.has_its_forms = phase.has_its_forms or form_check(inputs)
+        self._place(phase.given, inputs)
         stopwatch = STOPWATCH.get()
         try:
-            slots[SCRATCH] = scratch.memory
-            table[SCRATCH] = scratch.memory.data_ptr()
+            self._lease(SCRATCH, phase.code.scratch)
             for part in phase.parts:
-                if stopwatch is not None:
-                    self._run_timed(part, stopwatch)
-                elif isinstance(part, Segment):
-                    self._run_segment(part)
+                if stopwatch is None:
+                    self._run(part)
                 else:
-                    self._run_operation(part)
-                for slot in part.freed:
-                    slots[slot] = None
+                    self._run_timed(part, stopwatch)
+                slots.update(part.freed)
         finally:
             slots[SCRATCH] = None
-            del scratch  # A traceback would otherwise keep it.
-        results = [window.on(slots) for window in phase.results]
-        for slot in phase.freed:
-            slots[slot] = None
+        if phase.whole_results is None:
+            results = [window.on(slots) for window in phase.code.results]
+        else:
+            results = list(map(slots.__getitem__, phase.whole_results))
         if self.is_spent_for(len(self._program.phases) - 1):
-            self._kept = None
-            self._slots = []
+            slots.clear()
+        else:
+            slots.update(phase.freed)
         return results
 
-    def _run_timed(self, part: Segment | Operation, stopwatch: Stopwatch) -> None:
-        if isinstance(part, Operation):
-            start = time.perf_counter_ns()
-            self._run_operation(part)
-            stopwatch.on_lap(part.work, (time.perf_counter_ns() - start) / 1e6)
+    def _lease(self, slot: int, size: int) -> None:
+        lease = self._program.pool.take(size)
+        self._slots[slot] = lease
+        self._table[slot] = lease.data_ptr()
+
+    def _place(self, slots: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self._slots.update(zip(slots, tensors, strict=True))
+        list(map(self._table.__setitem__, slots, map(Tensor.data_ptr, tensors)))
+
+    def _run(self, part: _Part) -> None:
+        code: Any = part.code
+        if part.maker is None:
+            self._run_operation(code)
             return
-        clock = array("q", [0] * (len(part.work) + 1))
+        self._place(part.maker.slots, part.maker())
+        if code.symbol:
+            self._program.functions[code.symbol](self._table.buffer_info()[0])
+
+    def _run_timed(self, part: _Part, stopwatch: Stopwatch) -> None:
+        if isinstance(part.code, Operation):
+            start = time.perf_counter_ns()
+            self._run(part)
+            stopwatch.on_lap(part.code.work, (time.perf_counter_ns() - start) / 1e6)
+            return
+        clock = array("q", [0] * (len(part.code.work) + 1))
         self._table[CLOCK] = clock.buffer_info()[0]
         try:
-            self._run_segment(part)
+            self._run(part)
         finally:
             self._table[CLOCK] = 0
-        for work, (before, after) in zip(part.work, itertools.pairwise(clock), strict=True):
+        for work, (before, after) in zip(part.code.work, itertools.pairwise(clock), strict=True):
             stopwatch.on_lap(work, (after - before) / 1e6)
-
-    def _run_segment(self, segment: Segment) -> None:
-        for slot, form in segment.fresh:
-            tensor = with_huge_pages(form.blank())
-            self._slots[slot] = tensor
-            self._table[slot] = tensor.data_ptr()
-        if segment.symbol:
-            self._program.functions[segment.symbol](self._table.buffer_info()[0])
 
     def _run_operation(self, operation: Operation) -> None:
         keywords = {name: _opened(value, self._slots) for name, value in operation.kwargs.items()}
@@ -194,7 +247,8 @@ class ProgramCall:
 
     def _is_in_arena(self, tensor: Tensor) -> bool:
         address = tensor.data_ptr()
-        return any(0 <= address - self._table[slot] < self._slots[slot].nbytes for slot in (KEPT, SCRATCH))
+        leases = self._slots[KEPT], self._slots[SCRATCH]
+        return any(0 <= address - own.data_ptr() < own.end - own.start for own in leases)
 
 
 def _conformed(tensor: Tensor, form: Form) -> Tensor:

@@ -52,7 +52,6 @@ _ACTIVATIONS = {
 }
 # In bfloat16, PyTorch rounds the arguments of these operators first, also the numbers. In those above it does not.
 _OF_ROUNDED_ARGUMENTS = {
-    "add.Tensor add.Scalar": "{0} + {2} * {1}",
     "sub.Tensor sub.Scalar": "{0} - {2} * {1}",
     "rsub.Tensor rsub.Scalar": "{1} - {2} * {0}",
     "hardshrink": "({0} >= -{1}) & ({0} <= {1}) ? 0 : {0}",
@@ -161,6 +160,13 @@ def _glu_backward(out: Builder, form: Form, grad: Value, x: Value, axis: int) ->
     return out.assembled(form, [(first, step("{0} * {1}", out, grad, gate)), (second, for_gate)])
 
 
+def _sum(out: Builder, form: Form, x: Value, other: Operand, alpha: float) -> Value:
+    """Add floating-point values, or raise a count by one, as BatchNorm does at every call."""
+    if form.dtype == getattr(x, "dtype", None) == torch.int64 and type(other) is int and other == alpha == 1:
+        return Formula("{0} + 1", form.shape, form.dtype, operands(out, form.shape, form.dtype, [x]))
+    return _of_rounded("{0} + {2} * {1}", out, form, x, other, alpha)
+
+
 def _comparison(sign: str, out: Builder, form: Form, a: Value, b: Operand) -> Value:
     require(a.dtype in FLOATS and getattr(b, "dtype", a.dtype) == a.dtype)
     return Formula(f"{{0}} {sign} {{1}}", form.shape, form.dtype, operands(out, form.shape, a.dtype, (a, b)))
@@ -188,6 +194,7 @@ def _filled(number: float, out: Builder, form: Form, *_: object) -> Value:
 RULES: dict[str, Rule] = {
     **{names: partial(arithmetic, code) for names, code in (_ARITHMETIC | _ACTIVATIONS).items()},
     **{names: partial(_of_rounded, code) for names, code in _OF_ROUNDED_ARGUMENTS.items()},
+    "add.Tensor add.Scalar": _sum,
     "mul.Tensor mul.Scalar": partial(_scaled, "{0} * {1}"),
     "div.Tensor div.Scalar": partial(_scaled, "{0} / {1}"),
     **{f"{name}.Tensor {name}.Scalar": partial(_comparison, sign) for name, sign in _COMPARISONS.items()},
