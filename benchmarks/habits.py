@@ -254,4 +254,58 @@ def tiny() -> Trainer:
     return Trainer([D], step)
 
 
-HABITS = {make.__name__: make for make in (logged, equalised, coin, numpy_noise, periods, mixed_product, physics, tiny)}
+class StyledLayer(nn.Module):
+    """A convolution whose input is scaled by a style, and whose result is rescaled, made noisy and clipped."""
+
+    def __init__(self, width: int, styles: int, *, doubles: bool) -> None:
+        super().__init__()
+        self.kernel = nn.Parameter(torch.randn(width, width, 3, 3))
+        self.affine = nn.Parameter(torch.randn(width, styles))
+        self.shift = nn.Parameter(torch.zeros(width))
+        self.loudness = nn.Parameter(torch.tensor(0.1))
+        self.doubles = doubles
+
+    def forward(self, x: Tensor, code: Tensor) -> Tensor:
+        x = F.interpolate(x, scale_factor=2) if self.doubles else x
+        style = 1 + code @ self.affine.t() / math.sqrt(code.size(1))
+        variance = style.pow(2) @ self.kernel.pow(2).sum([2, 3]).t()
+        x = F.conv2d(x * style[..., None, None], self.kernel, padding=1) * torch.rsqrt(variance + 1e-8)[..., None, None]
+        noise = torch.randn(x.size(0), 1, *x.shape[2:], device=x.device)
+        x = x + self.loudness * noise + self.shift.reshape(1, -1, 1, 1)
+        return torch.clamp(math.sqrt(2) * F.leaky_relu(x, 0.2), -256, 256)
+
+
+class StyledGenerator(nn.Module):
+    def __init__(self, width: int, styles: int) -> None:
+        super().__init__()
+        self.constant = nn.Parameter(torch.randn(1, width, 4, 4))
+        self.layers = nn.ModuleList(StyledLayer(width, styles, doubles=bool(layer % 2)) for layer in range(7))
+        self.to_image = nn.Conv2d(width, 3, 1)
+
+    def forward(self, code: Tensor) -> Tensor:
+        x = self.constant.expand(code.size(0), -1, -1, -1)
+        for layer in self.layers:
+            x = layer(x, code)
+        return self.to_image(x)
+
+
+def many_small() -> Trainer:
+    """Both players' turns, with R1, on narrow networks whose layers each make about twenty small calls."""
+    G = StyledGenerator(16, styles=32)
+    body = (ScaledConvolution(16, 16, halves=bool(layer % 2)) for layer in range(6))
+    D = nn.Sequential(ScaledConvolution(3, 16), *body, nn.Flatten(), nn.Linear(16 * 4 * 4, 1))
+
+    def step() -> None:
+        with torch.no_grad():
+            fake = G(torch.randn(4, 32))
+        scores = D(real := torch.randn(4, 3, 32, 32, requires_grad=True))
+        (F.softplus(-scores).mean() + F.softplus(D(fake)).mean() + slope_norms(scores, real).mean()).backward()
+        D.requires_grad_(False)
+        F.softplus(-D(G(torch.randn(4, 32)))).mean().backward()
+        D.requires_grad_(True)
+
+    return Trainer([G, D], step)
+
+
+_BUILDERS = logged, equalised, coin, numpy_noise, periods, mixed_product, physics, many_small, tiny
+HABITS = {make.__name__: make for make in _BUILDERS}

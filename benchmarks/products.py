@@ -148,6 +148,20 @@ def compare(problem: Problem, settings: argparse.Namespace) -> list[Record]:
     return contest(contestants, settings, _flat(peers.stock(wide)()))
 
 
+def whole_calls(problem: Problem, settings: argparse.Namespace) -> list[Record]:
+    """Time the forward pass, the gradient and its mixed product together, as one call of ``mixed_hvp`` takes them."""
+    G, D = problem.networks
+
+    def by_hand() -> object:
+        gradient = torch.autograd.grad(problem.loss(), list(D.parameters()), create_graph=True)
+        return torch.autograd.grad(gradient, list(G.parameters()), [piece.detach() for piece in gradient])
+
+    backends = [backend for backend in settings.backends if backend in ("autograd", "fast", "compiled")]
+    calls = {backend: partial(curvgan.mixed_hvp, problem.loss, G, D, backend=backend) for backend in backends}
+    times = interleaved({STOCK: by_hand, **calls}, settings.device, rounds=settings.rounds, warmup=2)
+    return [{"contestant": name, "ms": ms, "speed-up": times[STOCK] / ms} for name, ms in times.items()]
+
+
 def main(args: Sequence[str] | None = None) -> None:
     flags = parser(__doc__, cpu_batch=64, gpu_batch=128)
     flags.add_argument("--width", type=int, default=64, help="DCGAN's width")
@@ -165,6 +179,7 @@ def main(args: Sequence[str] | None = None) -> None:
         problem = Problem(networks, noise, row, column, torch.empty(0))
         gradient = torch.autograd.grad(problem.loss(), list(problem.parameters(column).values()))
         tables[title] = compare(problem._replace(vector=_flat(gradient)), settings)
+    tables["Whole call of mixed_hvp"] = whole_calls(Problem(networks, noise, "G", "D", torch.empty(0)), settings)
 
     real = curvgan.data.fashion_mnist(settings.batch_size, size=64, channels=3)[0].to(settings.device)
     step = partial(penalty_step, D, real, G(noise).detach())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import curvgan
-from benchmarks import compiled, curvature, families, jax_steps, optimizers, products, scoring, steps, trainers
+from benchmarks import compiled, curvature, families, jax_steps, narrow, optimizers, products, scoring, steps, trainers
 from tests import awkward, oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
@@ -17,7 +17,9 @@ def run(benchmark, tmp_path, *flags):
 
 
 def test_the_products_benchmark_runs(tmp_path):
-    rows = {row["contestant"]: row for row in run(products, tmp_path, "--backends", "fast")["Vector on G"]}
+    tables = run(products, tmp_path, "--backends", "fast")
+    assert [row["contestant"] for row in tables["Whole call of mixed_hvp"]] == [products.STOCK, "fast"]
+    rows = {row["contestant"]: row for row in tables["Vector on G"]}
     assert rows["floor"]["MFLOP an image"] == rows["fast"]["MFLOP an image"] < rows[products.STOCK]["MFLOP an image"]
     assert all(row["error"] < 1e-2 for name, row in rows.items() if name != "floor")
 
@@ -37,6 +39,15 @@ def test_the_curvature_benchmark_finds_the_peers_largest_eigenvalue(tmp_path):
     flags = "--networks", "dcgan-critic", "--backends", "fast", "--products", "20"
     [(peer, ours)] = run(curvature, tmp_path, *flags).values()
     assert ours["largest node"] == pytest.approx(peer["largest node"], rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_the_narrow_benchmark_compiles_each_way(tmp_path, caplog):
+    narrow.main(["--families", "ring", "--rounds", "1", "--json", str(path := tmp_path / "narrow.json")])
+    [consensus], [penalty] = json.loads(path.read_text())["tables"].values()
+    assert min(consensus["compiled, speed-up"], penalty["critic compiled, speed-up"]) > 0
+    assert compilations(caplog) >= 3
 
 
 def test_the_scoring_benchmark_runs(tmp_path):

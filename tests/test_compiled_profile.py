@@ -1,11 +1,14 @@
 """The profile of generated code."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import curvgan
+from curvgan._compiler.capture.pending import Pending
 from tests import compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
@@ -28,6 +31,23 @@ def test_each_kind_of_work_is_counted(monkeypatch):
     assert times == sorted(times, reverse=True)
     assert 0 < sum(times) < profile.step_ms
     assert all(word in profile.text(full=True) for word in ("GFLOP/s", "GB/s", "outside compiled code", "cumsum"))
+
+
+def test_our_time_is_told_from_the_users(monkeypatch):
+    """The clock stands still, except where the user's code or a check of ours moves it."""
+    now, layer, x = [0.0], nn.Linear(3, 3), torch.randn(2, 3)
+
+    def taking(ms, function):
+        return lambda *args: now.append(now.pop() + ms / 1e3) or function(*args)
+
+    monkeypatch.setattr(Pending, "require_unchanged", taking(2000, Pending.require_unchanged))
+    loss = curvgan.compile(taking(3000, lambda: layer(x).tanh().sum()), strict=True)
+    clock = SimpleNamespace(perf_counter=lambda: now[0])
+    for module in ("compiled", "sides"):
+        monkeypatch.setattr(f"curvgan._profiler.{module}.time", clock)
+    profile = curvgan.profile_compiled(taking(4000, lambda: loss().backward()))
+    kernels_ms = sum(kernel.ms for kernel in profile.kernels)
+    assert (profile.curvgan_ms + kernels_ms, profile.user_ms) == pytest.approx((2000, 7000))
 
 
 def test_a_profiled_step_is_the_same_step():

@@ -812,7 +812,7 @@ def test_the_outputs_of_a_graph_do_not_depend_on_the_garbage_collector():
                 compiled(batch())
     finally:
         gc.enable()
-    assert plans[0].signature.results == 1 + 2  # with the running statistics
+    assert plans[0].signature.results == 1 + 3  # with the running statistics and their count
 
 
 def test_a_step_keeps_the_history_of_what_its_loss_stores():

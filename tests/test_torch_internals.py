@@ -560,3 +560,87 @@ def test_a_checkpoint_applies_no_custom_function_but_the_one_that_saves_its_inpu
     torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
     assert all(map(internals.custom_functions.only_saves_checkpoint_inputs, seen))
     assert not internals.custom_functions.only_saves_checkpoint_inputs(torch.utils.checkpoint.CheckpointFunction)
+
+
+def test_a_form_check_sees_all_but_the_values():
+    first, second = torch.randn(2, 3), torch.nn.Parameter(torch.randn(3))
+    check = internals.tensors.form_check([first, second])
+    assert check(torch.zeros(2, 3), torch.nn.Parameter(torch.zeros(3)))
+    with torch.inference_mode():
+        inferred = torch.randn(2, 3)
+    negated = torch.randn(2, 3)._neg_view()
+    others = torch.randn(3, 3), torch.randn(3, 2).T, first.double(), first.clone().requires_grad_(), first.to("meta")
+    assert not any(check(other, second) for other in (*others, first.to_sparse(), inferred, negated, 1.0, None))
+    assert not check(first, torch.randn(3, requires_grad=True))
+    assert not internals.tensors.form_check([first, first.clone()])(first, first)
+
+
+def test_the_engine_tells_which_leaves_it_needs():
+    first, second = (torch.ones(2, requires_grad=True) for _ in range(2))
+    product, seen = first * second, []
+    nodes = [node for node, _ in product.grad_fn.next_functions]
+    product.register_hook(lambda _: seen.append([internals.engine.engine_need_of(node).name for node in nodes]))
+    torch.autograd.grad(product.sum(), first, retain_graph=True)
+    product.sum().backward(inputs=[second], retain_graph=True)
+    product.sum().backward()
+    assert seen == [["NAMED_LEAF", "NONE"], ["NONE", "GRADIENT"], ["GRADIENT", "GRADIENT"]]
+
+
+def test_the_engine_gives_gradients_as_autograd_grad_does():
+    x, unused = torch.tensor(2.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    options = {"retain_graph": True, "create_graph": True}
+    slope, nothing = internals.engine.gradients([x**3], [x, unused], [torch.tensor(0.5)], **options)
+    assert (slope.item(), nothing, x.grad, torch.autograd.grad(slope, x)[0].item()) == (6, None, None, 6)
+
+
+def test_a_decomposition_is_known_by_its_nodes_name():
+    matrix = torch.randn(2, 2, requires_grad=True)
+    nodes = torch.linalg.svd(matrix).S.grad_fn, matrix.exp().grad_fn
+    assert [internals.engine.holds_a_spectrum(node.name()) for node in nodes] == [True, False]
+
+
+def test_the_kernel_choices_are_those_of_the_public_flags():
+    backends = torch.backends
+    flags = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    assert internals.compilers.kernel_choices()[:5] == tuple(flag.fp32_precision for flag in flags)
+    before = internals.compilers.kernel_choices()
+    for owner, name in ((backends.cudnn, "deterministic"), (backends.cudnn, "benchmark"), (backends.cudnn, "enabled")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, not getattr(owner, name))
+            assert internals.compilers.kernel_choices() != before
+
+
+def test_leaving_inference_mode_puts_the_switches_back():
+    with torch.inference_mode():
+        with internals.threads.outside_inference_mode():
+            assert (torch.is_inference_mode_enabled(), torch.is_grad_enabled()) == (False, True)
+        assert (torch.is_inference_mode_enabled(), torch.is_grad_enabled()) == (True, False)
+    with internals.threads.outside_inference_mode():
+        internals.threads.set_multithreading(False)
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_the_running_modules_are_read_off_the_stack():
+    class Looking(torch.nn.Module):
+        def forward(self, _):
+            since = call.__code__
+            return internals.modules.innermost_module(since, 0), internals.modules.running_modules(since)
+
+    def call():
+        return outer(None)
+
+    class Enclosing(torch.nn.Module):
+        def forward(self):
+            return call()
+
+    outer = torch.nn.Sequential(Looking())
+    assert Enclosing()() == (outer[0], [outer, outer[0]])
+
+
+def test_a_step_is_observed_by_hooks_and_by_the_profiler():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    assert not internals.hooks.is_step_observed(optimizer)
+    with torch.autograd.profiler.profile():
+        assert internals.hooks.is_step_observed(optimizer)
+    with optimizer.register_step_post_hook(print):
+        assert internals.hooks.is_step_observed(optimizer)

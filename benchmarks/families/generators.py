@@ -11,29 +11,29 @@ import curvgan
 from benchmarks.families.parts import Family, Skip, leaky
 
 
-def dcgan() -> Family:
-    return Family(*curvgan.models.dcgan(width=32), torch.randn(32, 3, 64, 64), torch.randn(32, 100, 1, 1))
+def dcgan(width: int = 32, batch: int = 32) -> Family:
+    return Family(*curvgan.models.dcgan(width=width), torch.randn(batch, 3, 64, 64), torch.randn(batch, 100, 1, 1))
 
 
-def _ladder(width: int, block: Callable[[bool], nn.Module], mode: str) -> Family:
+def _ladder(width: int, block: Callable[[bool], nn.Module], mode: str, batch: int = 16) -> Family:
     """From 4x4 to 32x32 and back, with a residual block at each size."""
     up = [m for _ in range(3) for m in (nn.Upsample(scale_factor=2, mode=mode), block(False))]
     down = [m for _ in range(3) for m in (block(True), nn.AvgPool2d(2))]
     G = nn.Sequential(nn.Linear(64, 16 * width), nn.Unflatten(1, (width, 4, 4)), *up, nn.Conv2d(width, 3, 1), nn.Tanh())
     D = nn.Sequential(nn.Conv2d(3, width, 1), *down, nn.Flatten(), nn.Linear(16 * width, 1))
-    return Family(G, D, torch.randn(16, 3, 32, 32), torch.randn(16, 64))
+    return Family(G, D, torch.randn(batch, 3, 32, 32), torch.randn(batch, 64))
 
 
-def resnet() -> Family:
+def resnet(width: int = 64, batch: int = 16) -> Family:
     """3x3 convolutions, with BatchNorm in G and spectral norm in D."""
 
     def block(critic: bool) -> nn.Module:
-        convolutions = [nn.Conv2d(64, 64, 3, padding=1) for _ in range(2)]
+        convolutions = [nn.Conv2d(width, width, 3, padding=1) for _ in range(2)]
         if critic:
             return Skip(*(m for c in convolutions for m in (nn.ReLU(), spectral_norm(c))))
-        return Skip(*(m for c in convolutions for m in (nn.BatchNorm2d(64), nn.ReLU(), c)))
+        return Skip(*(m for c in convolutions for m in (nn.BatchNorm2d(width), nn.ReLU(), c)))
 
-    return _ladder(64, block, "nearest")
+    return _ladder(width, block, "nearest", batch)
 
 
 def grouped() -> Family:

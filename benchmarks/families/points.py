@@ -7,8 +7,8 @@ import curvgan
 from benchmarks.families.parts import Family
 
 
-def ring() -> Family:
-    return Family(*curvgan.models.mlp(), curvgan.data.mixture("ring", 512), torch.randn(512, 16))
+def ring(batch: int = 512) -> Family:
+    return Family(*curvgan.models.mlp(), curvgan.data.mixture("ring", batch), torch.randn(batch, 16))
 
 
 def pinn() -> Family:

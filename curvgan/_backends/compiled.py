@@ -47,7 +47,7 @@ class Compiled:
             raise CurvganError("bfloat16 products are for float32 models. Leave out dtype=, or call .float().")
         compiler = shared_compiler(self.dtype)
         compiler.ledger.count_call()
-        return evaluate(compiler, evaluation, rules)
+        return evaluate(compiler, evaluation, rules, hooked=evaluation.needs_the_hook)
 
 
 @cache
@@ -64,22 +64,21 @@ def evaluate(
     evaluation: Evaluation,
     rules: Rules,
     *,
+    hooked: bool,
     purpose: Hashable = None,
     twice: bool = True,
-    names_layers: bool = True,
 ) -> Derivatives | Fusing:
     """Call the loss while the compiler captures it, and return its derivatives.
 
     If the loss is one graph, its derivatives are compiled together with the formulas that use them. Otherwise PyTorch's
     engine differentiates it, through the compiled graphs and the eager calls between them.
 
-    Naming layers takes a hook on every module, which slows a small network down. So without ``names_layers``, those
-    hooks are only added at the first obstacle.
+    Unless it is ``hooked``, the hook on every module is only added at the first obstacle.
     """
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
     invocation = compiler.invocation(evaluation.eager, evaluation.hooks((purpose, twice), evaluation.watch_modules))
-    whole = evaluation.run_by(partial(invocation.call_loss, evaluation.call), rules, hooked=names_layers)
+    whole = evaluation.run_by(partial(invocation.call_loss, evaluation.call), rules, hooked=hooked)
     if whole is not None and whole.execution.is_planned:
         return _OneGraph(whole, evaluation, None)
     eager = Eager(evaluation, twice=twice)

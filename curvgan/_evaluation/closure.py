@@ -32,7 +32,7 @@ from curvgan._rules.saving import KEEP
 from curvgan._state.snapshot import Snapshot
 from curvgan._switches.blocks import Differentiable
 from curvgan._torch_internals.custom_functions import function_of
-from curvgan._torch_internals.engine import holds_a_spectrum, next_node_number, node_number
+from curvgan._torch_internals.engine import gradients, holds_a_spectrum, next_node_number, node_number
 from curvgan._torch_internals.tensors import requires_grad
 from curvgan._types import Args, Gradients, Kwargs, Result, TorchFunction
 
@@ -121,12 +121,17 @@ class Evaluation:
         self.dtypes = guards.routing.dtypes
         return guards
 
+    @property
+    def needs_the_hook(self) -> bool:
+        """Whether the closure has to be watched from its start by a hook on every module."""
+        return self._known.need_the_hook
+
     def again(self) -> "Evaluation":
         return Evaluation(self._closure, self.parameters, self.snapshot, KnownModules({}))
 
     def run(self, rules: Rules, observer: AbstractContextManager[object] | None = None) -> None:
         """Call the closure under ``rules``. ``observer`` sees what the rules do."""
-        needs_the_hook = observer is not None or self._known.need_the_hook
+        needs_the_hook = observer is not None or self.needs_the_hook
         self.run_by(partial(self._call_under, OnEachCall(self._handler()), observer), rules, hooked=needs_the_hook)
 
     def run_with_compiled_parts(self, rules: Rules, *, twice: bool) -> None:
@@ -136,7 +141,7 @@ class Evaluation:
         """
         purpose = twice, hash(tuple(map(id, self.parameters)))
         mode = Welcoming(self._handler(), self.hooks(purpose))
-        self.run_by(partial(self._call_under, mode, None), rules, hooked=self._known.need_the_hook)
+        self.run_by(partial(self._call_under, mode, None), rules, hooked=self.needs_the_hook)
 
     def run_by(self, caller: Callable[[], Result], rules: Rules, *, hooked: bool) -> Result:
         """Set up everything that the closure runs under. ``caller`` must call ``call``, and pass each eager PyTorch
@@ -272,7 +277,7 @@ class Evaluation:
         """Call ``autograd.grad``, and explain its failures."""
         try:
             with self.differentiating(), self._guards.gradient_hooks.watching():
-                return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
+                return gradients(outputs, inputs, seeds, **options)
         except (CurvganError, Warning, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -11,6 +11,7 @@ from curvgan._compiler.timing import Stopwatch, Work
 from curvgan._errors import CurvganError
 from curvgan._profiler.machine import measure_peaks
 from curvgan._profiler.records import Peaks
+from curvgan._profiler.sides import Sides
 from curvgan._profiler.warming import MOST_WARMUPS, warm_up
 from curvgan._text import Block, Record, Table, TableReport, milliseconds
 
@@ -49,6 +50,8 @@ class CompiledProfile(TableReport):
         step_ms: The mean time of a step, in milliseconds.
         kernels: A ``KernelTime`` for each kernel, with the slowest first.
         machine: The processor's measured ``flops_per_second`` and ``bytes_per_second``.
+        curvgan_ms: The time in curvgan's code around the kernels: following your calls, its checks, and an
+            optimizer's direction and update.
 
     Examples:
         >>> optimizer = curvgan.optim.CGD(game)
@@ -60,11 +63,17 @@ class CompiledProfile(TableReport):
     step_ms: float
     kernels: Sequence[KernelTime]
     machine: Peaks
+    curvgan_ms: float
 
     @property
     def outside_ms(self) -> float:
-        """The time in Python, in the weight update, and in whatever else was not compiled."""
+        """The time outside the kernels, which is the sum of ``curvgan_ms`` and ``user_ms``."""
         return max(self.step_ms - sum(kernel.ms for kernel in self.kernels), 0.0)
+
+    @property
+    def user_ms(self) -> float:
+        """The time in your own Python, and in whatever PyTorch ran eagerly."""
+        return max(self.outside_ms - self.curvgan_ms, 0.0)
 
     def _blocks(self, full: bool) -> Iterable[Block]:
         yield (
@@ -74,10 +83,9 @@ class CompiledProfile(TableReport):
         )
         kinds = [(title, [own for own in self.kernels if own.kind == kind]) for kind, title in _KINDS.items()]
         totals = [[title, *self._cost(sum(k.calls for k in own), sum(k.ms for k in own))] for title, own in kinds]
-        yield Table(
-            ["part", "calls", "ms", "share"],
-            [*totals, ["outside compiled code", "", *self._cost(0, self.outside_ms)[1:]]],
-        )
+        around = {"outside compiled code: curvgan": self.curvgan_ms, "outside compiled code: yours": self.user_ms}
+        totals += [[title, "", *self._cost(0, ms)[1:]] for title, ms in around.items()]
+        yield Table(["part", "calls", "ms", "share"], totals)
         yield "The slowest:"
         shown = self.kernels if full else self.kernels[:_ROWS]
         rows = [[f"{own.kind}: {own.name}", *self._cost(own.calls, own.ms), *self._rate(own)] for own in shown]
@@ -132,18 +140,23 @@ def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledP
             "compiled. On a GPU, use curvgan.profile or torch.profiler."
         )
     times = []
-    laps: dict[Work, list[float]] = defaultdict(list)
-    with Stopwatch(lambda work, ms: laps[work._replace(sources=())].append(ms)).running():
+    laps: list[tuple[Work, float]] = []
+    sides = Sides()
+    with Stopwatch(lambda work, ms: laps.append((work, ms))).running(), sides.counting():
         for _ in range(steps):
             start = time.perf_counter()
             step()
             times.append(time.perf_counter() - start)
-    return CompiledProfile(statistics.fmean(times) * 1e3, _summed_up(laps, steps), measure_peaks())
+    curvgan_ms = max(sides.seconds * 1e3 - sum(ms for _, ms in laps), 0.0) / steps
+    return CompiledProfile(statistics.fmean(times) * 1e3, _summed_up(laps, steps), measure_peaks(), curvgan_ms)
 
 
-def _summed_up(laps: dict[Work, list[float]], steps: int) -> list[KernelTime]:
+def _summed_up(laps: Sequence[tuple[Work, float]], steps: int) -> list[KernelTime]:
+    by_work: dict[Work, list[float]] = defaultdict(list)
+    for work, ms in laps:
+        by_work[work._replace(sources=())].append(ms)
     kernels = []
-    for work, times in laps.items():
+    for work, times in by_work.items():
         calls = len(times) / steps
         kernels.append(
             KernelTime(work.kind, work.title, calls, sum(times) / steps, calls * work.flops, calls * work.traffic)

@@ -188,7 +188,7 @@ def _tensors_among(tables: Iterable[dict[object, object]]) -> list[Tensor]:
 
 def _copies_of(tables: Sequence[dict[object, object]]) -> list[dict[object, object]]:
     """Copy these dicts. Those of a scripted module only resemble dicts, and take the slower way."""
-    return list(map(dict.copy if set(map(type, tables)) == {dict} else dict, tables))  # type: ignore[arg-type]
+    return list(map(dict.copy if set(map(type, tables)) == {dict} else dict, tables))
 
 
 def _refill(tables: Sequence[dict[object, object]], copies: Sequence[dict[object, object]]) -> None:

@@ -42,7 +42,7 @@ def set_compiler_stance(stance: Any) -> None:
 
 
 @cache
-def _stance_named(name: str) -> object:
+def _stance_named(name: str) -> Any:
     return torch._dynamo.eval_frame.DynamoStance(name)
 
 

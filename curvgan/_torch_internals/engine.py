@@ -43,6 +43,19 @@ def engine_need_of(node: Node | None) -> Need:
         return Need.NAMED_LEAF
 
 
+def gradients(
+    outputs: Sequence[Any], inputs: Sequence[Any], seeds: Sequence[Tensor], *, retain_graph: bool, create_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """Do what ``autograd.grad`` does with ``allow_unused``, for seeds that are known to fit their outputs.
+
+    Its own check of each seed, in Python, takes a tenth of a small network's second backward pass.
+    """
+    if torch.overrides.has_torch_function((*outputs, *inputs)) or not isinstance(outputs[0], Tensor):
+        return torch.autograd.grad(outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True)
+    run: Any = torch.autograd._engine_run_backward
+    return run(tuple(outputs), tuple(seeds), retain_graph, create_graph, tuple(inputs), True, accumulate_grad=False)
+
+
 def in_backward() -> bool:
     return backward_pass_number() != -1
 

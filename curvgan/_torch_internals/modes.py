@@ -1,7 +1,7 @@
 """The stacks of function modes and dispatch modes, which intercept PyTorch's calls."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch.overrides import TorchFunctionMode
 Entry = tuple[Any, str]  # A function's owner, and the function's name there.
 # What a function mode sees when a block such as ``no_grad`` begins or ends.
 SET_GRAD_MODE: object = torch._C._set_grad_enabled
-without_function_modes: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunction
-without_subclass_overrides: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunctionSubclass
 
 
 def dispatch_mode() -> type:
     return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    return torch._C.DisableTorchFunction()
 
 
 def are_function_modes_off() -> bool:
@@ -68,6 +70,10 @@ def replace_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def without_subclass_overrides() -> AbstractContextManager[object]:
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def without_innermost_mode() -> AbstractContextManager[object]:

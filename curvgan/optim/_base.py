@@ -70,7 +70,8 @@ class DirectionOptimizer(StoredOptimizer):
     max_iter: int = 100
     _compiled_steps: CompiledSteps | None = None
     _step_supports_amp_scaling = True  # This lets a GradScaler reach step(), whose error says what to do instead.
-    profile_hook_step = staticmethod(_frameworks.observable)  # PyTorch wraps each class's step() with this.
+    # PyTorch wraps each class's step() with this.
+    profile_hook_step = staticmethod(_frameworks.observable)  # type: ignore[assignment]
 
     def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: object) -> None:
         super().__init__(game, self._usable(require_game(game), base), settings)

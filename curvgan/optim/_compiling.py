@@ -33,8 +33,8 @@ class CompiledSteps:
     def _run(self, own: Backend, turn: Hashable, evaluation: Evaluation, rules: Rules) -> Derivatives | Fusing:
         if not (self._needs_own_backend and own.name in REPLAYING):
             twice = own is not FIRST_ORDER
-            names_layers = not self._was_one_graph
-            found = evaluate(self.compiler, evaluation, rules, purpose=turn, twice=twice, names_layers=names_layers)
+            hooked = not self._was_one_graph
+            found = evaluate(self.compiler, evaluation, rules, hooked=hooked, purpose=turn, twice=twice)
             self._was_one_graph = isinstance(found, Fusing)
             if self._was_one_graph or own.name not in REPLAYING:
                 return found

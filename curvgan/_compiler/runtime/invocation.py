@@ -17,7 +17,7 @@ from curvgan._compiler.capture.pending import Pending, address_of
 from curvgan._compiler.capture.placeholders import Placeholder, become, link_of
 from curvgan._compiler.capture.tree import Tree
 from curvgan._compiler.contract import contract_of
-from curvgan._compiler.graph import Graph
+from curvgan._compiler.graph import Call, Graph
 from curvgan._compiler.obstacles import Reason, users_place
 from curvgan._compiler.replay import Replay
 from curvgan._compiler.runtime.backward import Backward
@@ -41,6 +41,10 @@ _RAW_MEMORY = (
     "An extension read the raw memory of a tensor that the compiled function had not computed yet. Call the extension "
     "inside a torch.autograd.Function, or call .data_ptr() on the tensor first, which computes it."
 )
+# A graph between obstacles needs a convolution or a matrix product. Each but the first such graph of a call also needs
+# this many calls, or this large a result of one of those.
+_FEWEST_CALLS = 6
+_LARGE_RESULT = 1 << 12
 _IS_LEAF = attrgetter("is_leaf")
 
 _log = logging.getLogger("curvgan")
@@ -106,6 +110,8 @@ class Invocation:
         self.eager: Handler = eager
         self.is_game = game is not None
         self.has_obstacles = False
+        self._has_a_heavy_graph = False
+        self._is_divided = False  # This is true once there has been an obstacle other than a backward pass.
         self._made: set[int] = set()  # These are the addresses of the storages that this call has made.
         # These are the ledgers of the compiled functions that the pending graph has called.
         self._guests: list[Ledger] = []
@@ -136,6 +142,7 @@ class Invocation:
         """Note an obstacle. A backward pass is not reported, since it ends a graph but is compiled with it."""
         follows_a_break = self.has_obstacles and reason == obstacles.GRADIENT_ACROSS_GRAPHS
         self.has_obstacles = True
+        self._is_divided |= reason != obstacles.BACKWARD
         if reason != obstacles.BACKWARD and not follows_a_break:
             self._compiler.ledger.note(reason, users_place())
         if self._game is not None:
@@ -161,8 +168,7 @@ class Invocation:
             self._made.add(address)
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
-        # Between obstacles, a graph with no convolution and no matrix product would gain less than it costs.
-        directly = directly or (self.has_obstacles and not any(call.is_heavy for call in pending.calls))
+        directly = directly or (self.has_obstacles and not self._is_worth_a_plan(pending.calls))
         execution = self._run(pending, blanks, lambda: None if directly else self._unsaturated(pending, blanks))
         if execution is not None:
             has_history = bool(execution.compiled.contract.histories)
@@ -172,6 +178,14 @@ class Invocation:
                 execution.compiled.first_backward = execution.compiled.first_backward or weakref.ref(backward)
             if pending.is_checkpointed:
                 execution.forget()
+
+    def _is_worth_a_plan(self, calls: Sequence[Call]) -> bool:
+        """Whether a graph beside an obstacle has enough work to repay the fixed cost of compiled code."""
+        sizes = [form.shape.numel() for call in calls if call.is_heavy for form in call.made.values()]
+        if sizes and self._is_divided and self._has_a_heavy_graph:
+            return max(sizes) >= _LARGE_RESULT or sum(not call.is_view for call in calls) >= _FEWEST_CALLS
+        self._has_a_heavy_graph |= bool(sizes)
+        return bool(sizes)
 
     def _whole_loss(self, capture: Capture, closure: Callable[[], Sequence[Tensor]]) -> WholeLoss | None:
         losses = closure()
