@@ -644,3 +644,24 @@ def test_a_step_is_observed_by_hooks_and_by_the_profiler():
         assert internals.hooks.is_step_observed(optimizer)
     with optimizer.register_step_post_hook(print):
         assert internals.hooks.is_step_observed(optimizer)
+
+
+@pytest.mark.parametrize("is_wanted", [False, True])
+def test_a_python_function_reaches_its_mode_straight(is_wanted, monkeypatch):
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append((func, kwargs, internals.modes.function_modes()))
+            return func(*args, **kwargs)
+
+    def entry(*args, **kwargs):
+        seen.append("the long way")
+        return torch.overrides.handle_torch_function(*args, **kwargs)
+
+    monkeypatch.setattr(*internals.modes.FUNCTIONAL_ENTRY, internals.modes.straight_to(lambda _: is_wanted, entry))
+    x = torch.tensor(-1.0)
+    with Mode() as mode:
+        result, modes = torch.nn.functional.relu(x), internals.modes.function_modes()
+    assert (result, modes) == (0, [mode])
+    assert seen == ["the long way"] * (not is_wanted) + [(torch.nn.functional.relu, {"inplace": False}, [])]

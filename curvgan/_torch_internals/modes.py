@@ -1,7 +1,7 @@
 """The stacks of function modes and dispatch modes, which intercept PyTorch's calls."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -81,6 +81,30 @@ def without_innermost_mode() -> AbstractContextManager[object]:
     call.
     """
     return torch.overrides._pop_mode_temporarily()
+
+
+# Each function of `torch.nn.functional` that is written in Python reaches a function mode through this one.
+FUNCTIONAL_ENTRY: Entry = torch.nn.functional, "handle_torch_function"
+
+
+def straight_to(is_wanted: Callable[[object], bool], entry: Callable[..., object]) -> Callable[..., object]:
+    """Return a replacement for the ``FUNCTIONAL_ENTRY`` that is quicker for the modes which ignore ``types``.
+
+    PyTorch's own takes as long to sort the arguments' classes as a capture takes for the whole call.
+    """
+    C = torch._C
+
+    def handle(func: object, relevant: object, /, *args: object, **kwargs: object) -> object:
+        if C._is_torch_function_mode_enabled():
+            mode = C._pop_torch_function_stack()
+            try:
+                if is_wanted(mode):
+                    return mode.__torch_function__(func, (), args, kwargs)
+            finally:
+                C._push_on_torch_function_stack(mode)
+        return entry(func, relevant, *args, **kwargs)
+
+    return handle
 
 
 def unannounced_entries() -> tuple[list[Entry], list[Entry]]:

@@ -12,7 +12,7 @@ from typing import Protocol
 from curvgan._ranks import has_process_group
 from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._switches.shared import SharedSetting, replaced_entries
-from curvgan._torch_internals.modes import function_modes, unannounced_entries
+from curvgan._torch_internals.modes import FUNCTIONAL_ENTRY, function_modes, straight_to, unannounced_entries
 from curvgan._types import Result
 
 
@@ -22,8 +22,12 @@ class Listener(Protocol):
     def between_graphs(self, work: Callable[[], Result]) -> Result: ...
 
 
+def _is_listener(mode: object) -> bool:
+    return hasattr(type(mode), "before_transform")
+
+
 def _listener() -> Listener | None:
-    return next((mode for mode in function_modes() if hasattr(type(mode), "before_transform")), None)
+    return next(filter(_is_listener, function_modes()), None)
 
 
 def _announced(entry: Callable[..., object]) -> Callable[..., object]:
@@ -49,9 +53,11 @@ def _settings() -> tuple[SharedSetting, SharedSetting]:
     transforming, distributing = unannounced_entries()
     announced = [_announced(getattr(*entry)) for entry in transforming]
     separated = [_between_graphs(getattr(*entry)) for entry in distributing]
-    return replaced_entries(transforming, announced), replaced_entries(distributing, separated)
+    shortened = straight_to(_is_listener, getattr(*FUNCTIONAL_ENTRY))
+    always = replaced_entries([*transforming, FUNCTIONAL_ENTRY], [*announced, shortened])
+    return always, replaced_entries(distributing, separated)
 
 
 def announcing_entries() -> WatchingFunctions:
-    transforms, wrappers = _settings()
-    return WatchingFunctions(transforms, wrappers) if has_process_group() else WatchingFunctions(transforms)
+    always, distributed = _settings()
+    return WatchingFunctions(always, distributed) if has_process_group() else WatchingFunctions(always)

@@ -1,9 +1,8 @@
 """The graph that is being collected: its calls so far, its inputs, and the placeholders that wait for it."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence, Set
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import Any
 
 import numpy as np
@@ -117,7 +116,6 @@ class Pending:
     # These are for the trainable inputs whose memory may be a NumPy array's. Other such inputs are copied.
     _checksums: Sequence[Checksum] = ()
 
-    _counted = 0  # This many inputs are in `_users`.
     _switched: Sequence[int] = ()  # These placeholders no longer have the form in which their calls return them.
 
     def __init__(self, root: Branch, stock: Stock) -> None:
@@ -134,7 +132,7 @@ class Pending:
         self._stock = stock
         self._stopwatch = STOPWATCH.get()
         self._versions: list[int] = []  # These are in the order of `starts`.
-        self._users: defaultdict[int, int] = defaultdict(int)
+        self._storages: list[int] = []  # These addresses are in that order too, and are read on demand.
 
     @property
     def calls(self) -> tuple[Call, ...]:
@@ -142,12 +140,10 @@ class Pending:
 
     def users_of(self, address: int) -> int:
         """Return how many of the user's tensors among the inputs lie in the storage at this address."""
-        if self._counted < len(self.starts):
-            for number in list(self.starts)[self._counted :]:
-                own = address_of(self.inputs[number])
-                self._users[own] += 1
-            self._counted = len(self.starts)
-        return self._users[address]
+        if len(self._storages) < len(self.starts):
+            new = map(self.inputs.__getitem__, islice(self.starts, len(self._storages), None))
+            self._storages += map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, new))
+        return self._storages.count(address)
 
     def alive(self) -> dict[int, Tensor]:
         """Return the placeholders that Python still holds."""
