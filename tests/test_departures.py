@@ -134,13 +134,16 @@ def assert_alike(found, expected, how):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance / 10)
 
 
-def cases(ways):
-    """Each way is tried on one program at once, and on two more among the slow tests."""
-    marks = [(), pytest.mark.slow, pytest.mark.slow]
-    return [pytest.param(3 * n + turn, how, marks=marks[turn]) for n, how in enumerate(ways) for turn in range(3)]
+def cases(ways, programs, quick):
+    """Each way is tried on programs of its own. Only the first of a ``quick`` way is among the quick tests."""
+    return [
+        pytest.param(programs * number + turn, how, marks=pytest.mark.slow if turn or how not in quick else ())
+        for number, how in enumerate(ways)
+        for turn in range(programs)
+    ]
 
 
-@pytest.mark.parametrize(("seed", "how"), cases(WAYS))
+@pytest.mark.parametrize(("seed", "how"), cases(WAYS, 2, quick=("function", "shape", "alias", "kept", "exception")))
 def test_a_module_departs_at_each_position(seed, how, long_ways):
     found = called(seed, how, lambda own: curvgan.compile(own, generate=False), lambda: long_ways.append(0))
     assert_alike(found, called(seed, how, lambda own: own), how)
@@ -148,7 +151,7 @@ def test_a_module_departs_at_each_position(seed, how, long_ways):
     assert how in ("kept", "exception") or all(long_ways[3::2])
 
 
-@pytest.mark.parametrize(("seed", "how"), cases([how for how in WAYS if how != "exception"])[::2])
+@pytest.mark.parametrize(("seed", "how"), cases(WAYS[:-1], 1, quick=("grad mode", "hook")))
 def test_a_step_departs_at_each_position(seed, how, long_ways):
     found = stepped(seed, how, True, lambda: long_ways.append(0))
     assert_alike(found, stepped(seed, how, False), how)

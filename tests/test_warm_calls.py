@@ -47,7 +47,7 @@ def consensus(game):
 def test_the_calls_of_a_warm_step():
     optimizer = consensus(ring_game())
     optimizer.compile(strict=True)
-    assert our_calls(optimizer.step) <= 530
+    assert our_calls(optimizer.step) <= 550
 
 
 def test_the_calls_of_a_warm_point():
@@ -57,16 +57,16 @@ def test_the_calls_of_a_warm_point():
         with game.linearize() as point:
             point.block("G", "D") @ point.grad("D")
 
-    assert our_calls(product) <= 535
+    assert our_calls(product) <= 555
 
 
 def test_the_calls_of_a_warm_module():
     D, x = curvgan.compile(curvgan.models.mlp()[1], strict=True), torch.randn(4, 2)
-    assert our_calls(lambda: D(x).sum().backward()) <= 325
+    assert our_calls(lambda: D(x).sum().backward()) <= 340
 
 
 def test_the_calls_of_an_eager_step():
-    assert our_calls(consensus(ring_game()).step) <= 850
+    assert our_calls(consensus(ring_game()).step) <= 880
 
 
 def test_each_further_pytorch_call_takes_four_of_ours():

@@ -184,7 +184,7 @@ class Evaluation:
 
         def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
             look()
-            return self.snapshot.watch(self._guards.audit, func, args, kwargs)
+            return self.eager(func, args, kwargs)
 
         return handler
 

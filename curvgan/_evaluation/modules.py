@@ -27,16 +27,17 @@ class KnownModules:
     Attributes:
         names: Each module's path, by its id.
         were_watched: Whether a call of the loss has run to its end under the hook.
-        has_strangers: Whether the loss has ever called another module, or one that spans several devices.
+        is_unusual: Whether the loss has called another module, or one that spans several devices, or has needed
+            the hook part of the way through.
     """
 
     names: Mapping[int, str]
     were_watched: bool = False
-    has_strangers: bool = False
+    is_unusual: bool = False
 
     @property
     def need_the_hook(self) -> bool:
-        return self.has_strangers or not self.were_watched
+        return self.is_unusual or not self.were_watched
 
 
 class ModuleWatch(ExitStack):
@@ -62,7 +63,9 @@ class ModuleWatch(ExitStack):
             self._replicas = self.enter_context(Replicas())
             self.enter_context(self._layers.tracking(self._on_call))
             self._layers.move_to(None, False)
+            # The hook does not see these modules end, so later calls of the loss have it from their start.
             for module in running_modules(self._since):
+                self._known.is_unusual = True
                 self._layers.enter(module)
                 self._on_call(module)
 
@@ -83,7 +86,7 @@ class ModuleWatch(ExitStack):
 
     def _on_call(self, module: nn.Module) -> None:
         if id(module) not in self._known.names or isinstance(module, nn.DataParallel | nn.SyncBatchNorm):
-            self._known.has_strangers = True
+            self._known.is_unusual = True
         guards.vet_module(module, self._layers)
         self.called.add(id(module))
         self._snapshot.keep_module(module)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from curvgan._compiler.capture.pending import address_of
+from curvgan._compiler.capture.operands import address_of
 from curvgan._compiler.capture.tree import Tree
 from curvgan._rules.saving import KEEP, checkpoint_now
 

@@ -6,7 +6,7 @@ For ``linear(x, weight, None)`` on a placeholder and a new input, a test amounts
 
     func == linear and len(args) == 3 and not kwargs
     and args[0] is pending.placeholders[4]
-    and id(args[1]) not in pending.numbers and has_the_same_form(args[1]) and has_memory_of_its_own(args[1])
+    and id(args[1]) not in pending.numbers and has_the_same_form(args[1]) and is_no_numpy_array(args[1])
     and args[2] is None
 """
 
@@ -16,7 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
-from curvgan._compiler.capture.pending import Operands, Pending, token_of
+from curvgan._compiler.capture.operands import Operands, token_of
+from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, link_of
 from curvgan._compiler.capture.tree import Test
 from curvgan._torch_internals.tensors import form_check

@@ -24,7 +24,8 @@ from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of
 from curvgan._compiler.capture.matching import write_test
-from curvgan._compiler.capture.pending import Operands, Pending, address_of
+from curvgan._compiler.capture.operands import Operands, address_of
+from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
 from curvgan._compiler.capture.substitutes import (
     SIZE_TAKING,
@@ -93,6 +94,7 @@ class Capture(TorchFunctionMode):
     """The function mode that intercepts PyTorch's calls during one call of the user's function."""
 
     def __init__(self, tree: Tree, host: Host) -> None:
+        super().__init__()
         self._tree = tree
         self._host = host
         self._lock = threading.RLock()  # Another thread may ask a placeholder for its values.
@@ -109,12 +111,12 @@ class Capture(TorchFunctionMode):
         self._may_follow = not self._volatile.exist
         self._stock = tree.take_stock()
         # The capture is held weakly. Otherwise a cycle would keep every input alive until the garbage collector runs.
-        self._stock.end_graph.capture = partial(type(self).before_unseen_use, weakref.proxy(self))
+        self._stock.end_graph.action = partial(type(self).before_unseen_use, weakref.proxy(self))
         self._pending = Pending(tree.root, self._stock)
 
     def close(self) -> None:
         """Hand the stock on, once the last graph has ended without an error."""
-        self._stock.end_graph.capture = None
+        self._stock.end_graph.action = None
         self._tree.stocks.append(self._stock)
 
     def __torch_function__(

@@ -5,13 +5,12 @@ from collections.abc import Collection, Hashable, Iterable, Sequence, Set
 from itertools import filterfalse, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
-from curvgan._compiler.capture.numbers import NUMBER_TYPES
+from curvgan._compiler.capture.operands import CONSTANT_TYPES, Operands, address_of, token_of
 from curvgan._compiler.capture.placeholders import Placeholder, link_of, settle
 from curvgan._compiler.capture.stock import Stock, held_elsewhere, marked
 from curvgan._compiler.capture.tree import Branch
@@ -26,61 +25,6 @@ from curvgan._torch_internals.hooks import has_any_hook, hooks_of
 from curvgan._torch_internals.modes import without_subclass_overrides
 from curvgan._torch_internals.tensors import dispatch_keys, version
 from curvgan._types import Args, Kwargs
-
-_CONSTANT_TYPES = frozenset(
-    {
-        *(type(None), type(...), bool, np.bool_, complex, str, range, torch.Size),
-        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator, type(torch.FloatTensor)),
-    }
-)
-
-
-class Operands:
-    """One call's arguments, described in terms of the pending graph.
-
-    Attributes:
-        tokens: The arguments' part of the key in the tree: a number for each tensor, and a pair for anything else.
-        real: The tensors that have values.
-        fresh: Those real tensors that are not yet inputs of the graph, by the number that each would get.
-        forms: The rest of the key, which is everything that a graph would assume about the fresh tensors.
-        exposed: The fresh tensors whose memory may be a NumPy array's, and which nothing trains.
-        waits: Whether one argument is a placeholder, or an input that the graph has written into.
-        overlaps_a_write: Whether another argument shares memory with such a written input.
-        is_unusual: Whether there is an argument that a graph cannot hold.
-    """
-
-    forms: tuple[Hashable, ...] = ()
-    exposed: tuple[Tensor, ...] = ()
-    waits = False
-    overlaps_a_write = False
-    is_unusual = False
-
-    def __init__(self) -> None:
-        self.tokens: list[object] = []
-        self.real: list[Tensor] = []
-        self.fresh: dict[int, Tensor] = {}
-
-    @property
-    def trains(self) -> bool:
-        """Whether there is a parameter, or another real tensor that requires a gradient."""
-        return any(type(tensor) is nn.Parameter or tensor.requires_grad for tensor in self.real)
-
-
-def address_of(tensor: Tensor) -> int:
-    """Return the address of the tensor's whole storage, or zero if it has none of its own."""
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, ValueError):  # A lazy module's parameter raises the ValueError.
-        return 0
-
-
-def token_of(constant: Any) -> tuple[type, object]:
-    """Return a constant's part of a key. A number is keyed as text where equality would mislead, since 0.0 equals -0.0
-    and NaN differs from itself.
-    """
-    kind = type(constant)
-    misleads = kind in NUMBER_TYPES and not (constant and constant == constant)
-    return kind, str(constant) if misleads else constant
 
 
 def _is_bare_leaf(tensor: Tensor) -> bool:
@@ -115,7 +59,6 @@ class Pending:
     _was_swapped = False
     # These are for the trainable inputs whose memory may be a NumPy array's. Other such inputs are copied.
     _checksums: Sequence[Checksum] = ()
-
     _switched: Sequence[int] = ()  # These placeholders no longer have the form in which their calls return them.
 
     def __init__(self, root: Branch, stock: Stock) -> None:
@@ -234,7 +177,7 @@ class Pending:
                     self._was_swapped |= value.data_ptr() != self.starts[number]
                 tokens.append(number)
                 operands.real.append(value)
-            elif kind in NUMBER_TYPES or kind in _CONSTANT_TYPES:
+            elif kind in CONSTANT_TYPES:
                 tokens.append(token_of(value))
             elif kind is tuple or kind is list:
                 tokens.append((kind, len(value)))

@@ -23,11 +23,11 @@ class Made:
 class Ender:
     """Ends the graph of the capture that is using a stock. Each of the stock's placeholders links to it."""
 
-    capture: Callable[[], object] | None = None
+    action: Callable[[], object] | None = None
 
     def __call__(self) -> None:
-        if self.capture is not None:
-            self.capture()
+        if self.action is not None:
+            self.action()
 
 
 class Stock(dict[Made, Tensor]):

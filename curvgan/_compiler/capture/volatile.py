@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from curvgan._compiler.capture.functions import traits_of
-from curvgan._compiler.capture.pending import Pending, address_of
+from curvgan._compiler.capture.operands import address_of
+from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder
 from curvgan._state.writes import write_targets
 from curvgan._torch_internals.tensors import DATA

@@ -13,7 +13,8 @@ from torch import Tensor
 from curvgan._compiler import obstacles
 from curvgan._compiler.capture.entries import announcing_entries
 from curvgan._compiler.capture.mode import Capture
-from curvgan._compiler.capture.pending import Pending, address_of
+from curvgan._compiler.capture.operands import address_of
+from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, become, link_of
 from curvgan._compiler.capture.tree import Tree
 from curvgan._compiler.contract import contract_of
