@@ -21,6 +21,7 @@ from curvgan._layout import Layout, laid_out_as
 from curvgan._switches.blocks import PlainState
 from curvgan._switches.interrupts import interruptible
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
+from curvgan._types import Result
 from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
@@ -70,8 +71,6 @@ class DirectionOptimizer(StoredOptimizer):
     max_iter: int = 100
     _compiled_steps: CompiledSteps | None = None
     _step_supports_amp_scaling = True  # This lets a GradScaler reach step(), whose error says what to do instead.
-    # PyTorch wraps each class's step() with this.
-    profile_hook_step = staticmethod(_frameworks.observable)  # type: ignore[assignment]
 
     def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: object) -> None:
         super().__init__(game, self._usable(require_game(game), base), settings)
@@ -86,6 +85,11 @@ class DirectionOptimizer(StoredOptimizer):
 
     def __init_subclass__(cls) -> None:
         _frameworks.adapt_lightning_wrapper(cls)
+
+    # PyTorch wraps each class's step() with this.
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Result]) -> Callable[..., Result]:
+        return _frameworks.observable(func)
 
     def direction(self, point: Linearization) -> Tensor:
         """Compute the direction that the step descends. Every method overrides this.

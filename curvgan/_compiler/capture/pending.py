@@ -277,6 +277,9 @@ class Pending:
                 self.numbers[id(tensor)] = number
                 self.starts[number] = tensor.data_ptr()
                 self._versions.append(version(tensor))
+        # The writes are noted first. After Ctrl-C the path's calls still run, and a rollback must know of their writes.
+        if branch.call.has_effects:
+            self._note_effects(branch.call)
         self.branch = branch
         self.path.append(branch)
         if self._stopwatch is not None:
@@ -295,8 +298,6 @@ class Pending:
 
     def _all_results(self, branch: Branch) -> object:
         call: Call = branch.call
-        if call.has_effects:
-            self._note_effects(call)
         for made in branch.made:
             self.placeholders[made.number] = self._stock[made]
         if call.container is None:
