@@ -43,7 +43,7 @@ def test_the_curvature_benchmark_finds_the_peers_largest_eigenvalue(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
-def test_the_narrow_benchmark_compiles_each_way(tmp_path, caplog):
+def test_the_narrow_benchmark_compiles_each_way(tmp_path, traced, caplog):  # noqa: F811
     narrow.main(["--families", "ring", "--rounds", "1", "--json", str(path := tmp_path / "narrow.json")])
     [consensus], [penalty] = json.loads(path.read_text())["tables"].values()
     assert min(consensus["compiled, speed-up"], penalty["critic compiled, speed-up"]) > 0
