@@ -5,6 +5,7 @@ The page faults of fresh memory take about as long as the convolution that fills
 
 import ctypes
 import mmap
+import platform
 import threading
 import weakref
 from collections import deque
@@ -85,6 +86,11 @@ class Pool:
             self._block = None
             self._reaches = deque([0], maxlen=_REMEMBERED)
 
+    def shrink(self) -> None:
+        """Let go of the block. The next period of use gets one of the same length."""
+        with self._lock:
+            self._block = None
+
     def _fit_block(self) -> None:
         """Resize the block to what was recently needed.
 
@@ -114,9 +120,9 @@ def pool() -> Pool:
 def is_in_memory(tensor: Tensor) -> bool:
     """Whether C++ can read the tensor's values.
 
-    PyTorch has zero tensors without memory, and views that are negated only by a flag.
+    PyTorch has zero tensors without memory, and views that are negated or conjugated only by a flag.
     """
-    return bool(tensor.data_ptr()) and not tensor.is_neg()
+    return bool(tensor.data_ptr()) and not (tensor.is_neg() or tensor.is_conj())
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
@@ -132,6 +138,16 @@ def with_huge_pages(tensor: Tensor) -> Tensor:
 def _advise() -> Callable[[int, int, int], int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return signature(("madvise", ctypes.CDLL(None)))
+
+
+def give_back_free_memory() -> None:
+    """Return the pool's idle block and all freed memory to the system, between eager and compiled work.
+
+    Neither can use the other's memory, so both would stay taken. GNU's allocator keeps what small tensors have freed.
+    """
+    pool().shrink()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 # The pools of the CUDA graphs that were replayed since this was last cleared. A replay allocates nothing, so the

@@ -7,16 +7,18 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 _USUAL_NAMES = ("clang++",) if sys.platform == "darwin" else ("g++", "clang++", "c++")
 _FLAGS = (
-    *("-std=c++17", "-O3", "-shared", "-fPIC", "-w"),
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-w"),
     "-ffp-contract=off",  # Generated loops must round as PyTorch's operators do.
     *("-fno-math-errno", "-fno-trapping-math"),  # Without these, few loops would be vectorised.
 )
+_MOST_AT_ONCE = 8
 _SHOWN_LINES = 8  # An error shows this many lines of a failed compiler's output.
 
 
@@ -51,24 +53,32 @@ class Compiler(NamedTuple):
         return [*_FLAGS, *own, *(() if names_a_processor else _this_processor())]
 
     def build(self, sources: Sequence[str], flags: Sequence[str], folder: Path) -> bytes:
-        """Compile the sources and return the shared library.
-
-        No shell reads the command, so a path may hold any character.
-        """
-        library = folder / "code.so"
+        """Compile the sources side by side, and return the shared library."""
         files = [folder / f"code{number}.cpp" for number in range(len(sources))]
         for file, source in zip(files, sources, strict=True):
             file.write_text(source, encoding="utf-8")
-        result = _run([self.program, *self.options, *flags, *map(str, files), "-o", str(library)])
-        if result.returncode or not library.exists():
-            lines = result.stdout.replace(f"{folder}{os.sep}", "").strip().splitlines()
+        if len(files) > 1:
+            with ThreadPoolExecutor(usable_cores()) as pool:
+                files = list(pool.map(lambda file: self._built(file.with_suffix(".o"), ["-c", *flags], [file]), files))
+        return self._built(folder / "code.so", flags, files).read_bytes()
+
+    def _built(self, target: Path, flags: Sequence[str], files: Sequence[Path]) -> Path:
+        """Run the compiler. No shell reads the command, so a path may hold any character."""
+        result = _run([self.program, *self.options, *flags, *map(str, files), "-o", str(target)])
+        if result.returncode or not target.exists():
+            lines = result.stdout.replace(f"{target.parent}{os.sep}", "").strip().splitlines()
             telling = [line for line in lines if "error" in line.lower()] or lines
             output = "\n".join(telling[:_SHOWN_LINES]) or "(no output)"
             raise BuildError(
                 f"The compiler {self.program} ended with the status {result.returncode}. To use another, set CXX to "
                 f"GCC or clang. It said:\n{output}"
             )
-        return library.read_bytes()
+        return target
+
+
+def usable_cores() -> int:
+    """Return how many compilers may run at once. Each takes about 150 MB."""
+    return min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, _MOST_AT_ONCE)
 
 
 def builds_here() -> bool:

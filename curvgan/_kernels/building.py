@@ -32,10 +32,10 @@ class Threading(NamedTuple):
 ONE_THREAD = Threading(("-fopenmp-simd",))
 
 
-def load_cpp(source: str) -> ctypes.CDLL:
-    """Build a source once for all processes, and load it. Whatever prevents that is raised as a ``BuildError``."""
+def load_cpp(*sources: str) -> ctypes.CDLL:
+    """Build a library once for all processes, and load it. Whatever prevents that raises a ``BuildError``."""
     own = compiler()
-    return _library(own, threading_of(own), source)
+    return _library(own, threading_of(own), *sources)
 
 
 def has_threads() -> bool:
@@ -79,9 +79,9 @@ def threading_of(own: Compiler) -> Threading:
 
 
 @cache
-def _library(own: Compiler, threading: Threading, source: str) -> ctypes.CDLL:
+def _library(own: Compiler, threading: Threading, *texts: str) -> ctypes.CDLL:
     flags = [*own.flags(), *threading.flags]
-    sources = [source, *(files(__package__).joinpath(name).read_text("utf-8") for name in threading.files)]
+    sources = [*texts, *(files(__package__).joinpath(name).read_text("utf-8") for name in threading.files)]
     try:
         # The library is loaded from the cache's folder, since the system's temporary one may forbid running code.
         with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:

@@ -1,6 +1,6 @@
 """Chooses each convolution's kernel by timing them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ LEAST_FLOPS = 2_000_000  # Below this many FLOPs, no kernel is worth building.
 LEAST_EAGER_FLOPS = 20_000_000  # The limit is higher for eager code, whose caller has not asked to wait for a compiler.
 # Below the first limit, generated code takes the first of these kernels that fits, without timing it.
 _UNMEASURED = "spread", "matrix", "direct", "depthwise"
+_LEAST_FOR_EVERY_KERNEL = 100_000_000
 _MARGIN = 0.95  # A kernel must beat PyTorch's by more than the noise.
 # Inside a step, PyTorch's call costs this many times what it does when timed alone, since its memory and its code are
 # then out of the cache.
@@ -101,13 +102,28 @@ def threads_for(flops: int) -> int:
     return torch.get_num_threads() if flops >= LEAST_FLOPS else 1
 
 
+def _worth_building(p: Problem, dtype: torch.dtype) -> dict[str, native.Library]:
+    """Return the kernels to choose among. Each of Winograd's takes seconds to build, so a small problem tries one."""
+    candidates = native.candidates(p, dtype)
+    winograds = [name for name in candidates if name.startswith("winograd")]
+    spared = winograds[1:] if p.flops < _LEAST_FOR_EVERY_KERNEL else []
+    return {name: library for name, library in candidates.items() if name not in spared}
+
+
+def build_ahead(problems: Iterable[tuple[Problem, torch.dtype]]) -> None:
+    """Build the kernels that will be timed on these problems. All at once, that keeps every core busy."""
+    if not torch.are_deterministic_algorithms_enabled():
+        timed = [(p, dtype) for p, dtype in problems if p.flops >= LEAST_FLOPS]
+        native.built({library: library for own in timed for library in _worth_building(*own).values()})
+
+
 def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]) -> native.Library | None:
     """Choose a kernel for generated code, which gives it memory that is in use already. ``None`` means PyTorch's.
 
     In bfloat16, PyTorch's kernel competes with our float32 ones.
     """
     wide = torch.promote_types(dtype, torch.float32)
-    candidates = {} if torch.are_deterministic_algorithms_enabled() else native.candidates(p, wide)
+    candidates = {} if torch.are_deterministic_algorithms_enabled() else _worth_building(p, wide)
     if p.flops < LEAST_FLOPS:
         return next((own for name, own in candidates.items() if name in _UNMEASURED and own.load()), None)
 
@@ -126,7 +142,7 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
 def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Callable[..., Solver]) -> Solver:
     key = p, first.dtype, first.stride(), second.stride(), torch.get_num_threads(), ours.__name__
     if key not in _solvers:
-        candidates = native.candidates(p, first.dtype)
+        candidates = _worth_building(p, first.dtype)
 
         def times() -> Times:
             solvers = {name: ours(own, p, first, second) for name, own in native.built(candidates).items()}

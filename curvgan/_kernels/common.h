@@ -12,9 +12,6 @@
 #include <cstring>
 #include <type_traits>
 #include <utility>
-#if defined(__AVX__)
-#include <immintrin.h>
-#endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
@@ -60,14 +57,23 @@ struct Leading {
   const Index count;
 
   explicit Leading(Index wanted) : count(std::clamp(wanted, Index(0), Lanes)) {}
+  // These are the builtins behind <immintrin.h>. Reading that header would take a third of a kernel's time to build.
+  typedef float Floats __attribute__((vector_size(VectorBytes)));
+  typedef int Mask __attribute__((vector_size(VectorBytes)));
 #if defined(__AVX512F__)
-  const __mmask16 mask = (1 << count * sizeof(T) / 4) - 1;
-  INLINE Vector load(const T* place) const { return (Vector)_mm512_maskz_loadu_ps(mask, place); }
-  INLINE void store(T* place, Vector value) const { _mm512_mask_storeu_ps(place, mask, (__m512)value); }
+  const uint16_t mask = (1 << count * sizeof(T) / 4) - 1;
+  INLINE Vector load(const T* place) const { return (Vector)__builtin_ia32_loadups512_mask((const float*)place, Floats{}, mask); }
+  INLINE void store(T* place, Vector value) const { __builtin_ia32_storeups512_mask((float*)place, (Floats)value, mask); }
 #elif defined(__AVX2__)
-  const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T) / 4), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-  INLINE Vector load(const T* place) const { return (Vector)_mm256_maskload_ps((const float*)place, mask); }
-  INLINE void store(T* place, Vector value) const { _mm256_maskstore_ps((float*)place, mask, (__m256)value); }
+  const Mask mask = Mask{0, 1, 2, 3, 4, 5, 6, 7} < int(count * sizeof(T) / 4);
+  INLINE Vector load(const T* place) const { return (Vector)__builtin_ia32_maskloadps256((const Floats*)place, mask); }
+  // Before Zen 4, AMD's processors take some twenty cycles for a masked store. So the usual lengths do without.
+  INLINE void store(T* place, Vector value) const {
+    if (count == Lanes) ::store(place, value);
+    else if (count == Lanes / 2) std::memcpy(place, &value, VectorBytes / 2);
+    else if (count == 1) *place = value[0];
+    else __builtin_ia32_maskstoreps256((Floats*)place, mask, (Floats)value);
+  }
 #else
   INLINE Vector load(const T* place) const {
     Vector value = {};

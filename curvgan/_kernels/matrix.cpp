@@ -19,20 +19,22 @@ struct WriteSome {
   }
 };
 
-// Copies some lines of the right factor, and pads each with zeros to the length `padded`.
-static void pack(const Product& p, const T* right, Index lines, Index padded, T* packed) {
-  // If the factor is stored transposed, whole squares of it are transposed with vector instructions.
+// Copies some lines of the right factor into panels of `span` columns, and pads the last with zeros. Each panel is then
+// contiguous. Lines that lie a power of two apart would compete for a few sets of the cache.
+static void pack(const Product& p, const T* right, Index lines, Index span, Index padded, T* packed) {
   const bool has_rows = p.right_stride[1] == 1, has_columns = p.right_stride[0] == 1 && !has_rows;
-  const Index turned = has_columns ? p.columns / Lanes * Lanes : 0, turned_lines = lines / Lanes * Lanes;
-  for (Index column = 0; column < turned; column += Lanes)
-    for (Index step = 0; step < turned_lines; step += Lanes)
-      transpose(right + column * p.right_stride[1] + step, p.right_stride[1], packed + step * padded + column, padded);
-  for (Index step = 0; step < lines; step++) {
-    const Index done = step < turned_lines ? turned : 0;
-    T* line = packed + step * padded;
-    const T* from = right + step * p.right_stride[0];
-    copy_padded(line + done, from, has_rows ? p.columns : 0, padded - done);
-    for (Index column = done; !has_rows && column < p.columns; column++) line[column] = from[column * p.right_stride[1]];
+  for (Index column = 0; column < padded; column += Lanes) {
+    const Leading leading(p.columns - column);
+    const T* from = right + column * p.right_stride[1];
+    T* to = packed + column / span * span * lines + column % span;
+    Index step = 0;
+    // If the factor is stored transposed, whole squares of it are transposed with vector instructions.
+    for (; has_columns && leading.count == Lanes && step + Lanes <= lines; step += Lanes)
+      transpose(from + step, p.right_stride[1], to + step * span, span);
+    for (; has_rows && step < lines; step++) store(to + step * span, leading.load(from + step * p.right_stride[0]));
+    for (; step < lines; step++)
+      for (Index lane = 0; lane < Lanes; lane++)
+        to[step * span + lane] = lane < leading.count ? from[step * p.right_stride[0] + lane * p.right_stride[1]] : 0;
   }
 }
 
@@ -49,19 +51,22 @@ static Index multiply_all(const Product& p, const T* left, const T* right, T* re
   constexpr Index BlockRows = 96, BlockDepth = 128;
   const int width = panel_width(p.columns);
   const Index span = width * Lanes, padded = parts(p.columns, span) * span;
-  const bool is_packed = p.right_stride[1] != 1 || padded != p.columns;
+  const bool is_packed = p.right_stride[1] != 1 || padded != p.columns || (p.right_stride[0] > 4 * span && p.rows >= 24);
+  // The same goes for the lines of a transposed left factor.
+  const bool copies_left = p.left_stride[0] == 1 && p.left_stride[1] % 128 == 0 && padded >= 4 * span;
   Arena arena{memory};
   T* packed = arena.take(1 + is_packed * std::min(p.depth, BlockDepth) * padded);
+  T* copy = arena.take(copies_left * BlockDepth * BlockRows);
   if (!memory) return arena.used;
 
   Index rows[BlockRows], steps[BlockDepth];
   for (Index row = 0; row < BlockRows; row++) rows[row] = row * p.left_stride[0];
-  for (Index step = 0; step < BlockDepth; step++) steps[step] = step * p.left_stride[1];
+  for (Index step = 0; step < BlockDepth; step++) steps[step] = step * (copies_left ? BlockRows : p.left_stride[1]);
   // A thread with no share of the depth takes one turn too, and so writes zeros.
   for (Index step = 0; step < std::max(p.depth, Index(1)); step += BlockDepth) {
     const Index depth = std::min(BlockDepth, p.depth - step);
     const T* lines = right + step * p.right_stride[0];
-    if (is_packed) pack(p, lines, depth, padded, packed);
+    if (is_packed) pack(p, lines, depth, span, padded, packed);
     for (Index row = 0; row < p.rows; row += BlockRows) {
       const T* block = left + row * p.left_stride[0] + step * p.left_stride[1];
       // After the last rows comes the next stretch of the depth, and with it new lines of the right factor.
@@ -71,10 +76,12 @@ static Index multiply_all(const Product& p, const T* left, const T* right, T* re
       Ahead pair[] = {ahead(next, std::min(BlockRows, p.rows), depth, p.left_stride, turns),
                       is_last ? ahead(lines + depth * p.right_stride[0], std::min(depth, p.depth - step - depth), p.columns, p.right_stride, turns)
                               : Ahead{result + (row + BlockRows) * p.columns, result + std::min(row + 2 * BlockRows, p.rows) * p.columns, turns}};
+      const Index count = std::min(BlockRows, p.rows - row);
+      for (Index line = 0; copies_left && line < depth; line++) copy_padded(copy + line * BlockRows, block + line * p.left_stride[1], count, count);
       for (Index column = 0; column < p.columns; column += span) {
         const WriteSome write{result + row * p.columns + column, p.columns, p.columns - column, step > 0, pair};
-        multiply(width, block, rows, std::min(BlockRows, p.rows - row), steps, depth,
-                 (is_packed ? packed : lines) + column, is_packed ? padded : p.right_stride[0], write);
+        multiply(width, copies_left ? copy : block, rows, count, steps, depth,
+                 is_packed ? packed + column * depth : lines + column, is_packed ? span : p.right_stride[0], write);
       }
     }
   }

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
-from itertools import compress
-from typing import Any, NamedTuple
+from itertools import chain, compress
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,10 +19,12 @@ from curvgan._kernels import winograd
 from curvgan._kernels.building import has_threads, load_cpp
 from curvgan._kernels.problem import Problem
 from curvgan._memory import with_huge_pages
-from curvgan._toolchain import BuildError, NoCompilerError
+from curvgan._toolchain import BuildError, NoCompilerError, usable_cores
 
 # A kernel takes the large image, the small one and the weight, and fills the one that the problem asks for.
 Kernel = Callable[[Tensor, Tensor, Tensor], object]
+
+Name = TypeVar("Name")
 
 _TYPES = {torch.float32: "float", torch.float64: "double"}
 _HEADERS = {
@@ -139,9 +141,9 @@ def _has_a_thin_result(problem: Problem, lanes: int) -> bool:
     return is_plain and can_spread and problem.result[1] < lanes
 
 
-def built(libraries: Mapping[str, Library]) -> dict[str, Library]:
+def built(libraries: Mapping[Name, Library]) -> dict[Name, Library]:
     """Build the libraries side by side, and return those that load."""
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         return dict(compress(libraries.items(), pool.map(Library.load, libraries.values())))
 
 
@@ -163,6 +165,17 @@ def bound(library: Library, problem: Problem, *operands: Tensor) -> Kernel:
     return kernel
 
 
+def transposition(shape: Sequence[int], source: Sequence[int], result: Sequence[int]) -> list[int]:
+    """Return the fields of ``struct Matrices`` in ``layout.cpp``, for a copy between two sets of strides.
+
+    Each has a stride of one along an axis of its own. There may be up to three further axes.
+    """
+    axes = [axis for axis in zip(shape, source, result, strict=True) if axis[0] > 1]
+    rows, columns = (next(axis for axis in axes if axis[side] == 1) for side in (2, 1))
+    others = [axis for axis in axes if axis not in (rows, columns)]
+    return [torch.get_num_threads(), *chain(rows, columns, *others, *[(1, 0, 0)] * (3 - len(others)))]
+
+
 def laid_out(image: Tensor, layout: torch.memory_format) -> Tensor:
     """Do what ``image.contiguous(memory_format=layout)`` does, but by vectors and not one entry at a time."""
     if image.is_contiguous(memory_format=layout):
@@ -174,8 +187,8 @@ def laid_out(image: Tensor, layout: torch.memory_format) -> Tensor:
     library = Library("layout", image.dtype)
     if not is_dense or min(channels, pixels) < _LEAST_SIDE or library.load() is None:
         return image.contiguous(memory_format=layout)
-    sides = (channels, pixels) if image.is_contiguous() else (pixels, channels)
     result = with_huge_pages(torch.empty_like(image, memory_format=layout))
-    described = (ctypes.c_int64 * 4)(count, *sides, torch.get_num_threads())
+    fields = transposition((count, channels, pixels), *(own.flatten(2).stride() for own in (image, result)))
+    described = (ctypes.c_int64 * len(fields))(*fields)
     library.function("transposed")(described, image.data_ptr(), result.data_ptr(), None, None)
     return result

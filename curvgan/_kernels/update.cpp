@@ -1,5 +1,8 @@
 // SGD, RMSprop and Adam, as torch.optim defines them. A first pass only checks, so a failed update changes nothing.
 #include <cmath>
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
 
 enum Kind { Sgd, RmsProp, Adam };
 

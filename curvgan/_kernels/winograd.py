@@ -14,6 +14,8 @@ from curvgan._kernels.problem import Pair, Problem
 
 # Where the polynomials are evaluated, besides infinity. More points would round far worse.
 _POINTS = 0, 1, -1, 2, -0.5
+# The errors of two axes multiply. So a kernel that is long along only one can afford these, and round no worse.
+_POINTS_OF_A_LINE = *_POINTS, -2, 0.5
 _LEAST_SAVING = 1.3
 _NEARLY_WIDE = 0.6
 # The wide kernel also reads the weight only once, where the direct kernel reads it three times.
@@ -25,7 +27,8 @@ Scheme = tuple[Pair, ...]  # The m and the r of F(m, r) along each axis.
 def schemes(problem: Problem) -> list[Scheme]:
     """Return the schemes that save enough multiplications, with the largest saving first."""
     taps = [-(-kernel // stride) for kernel, stride in zip(problem.weight[2:], problem.stride, strict=True)]
-    if problem.dilation != (1, 1) or max(taps) > len(_POINTS):
+    points = len(_POINTS_OF_A_LINE if 1 in taps else _POINTS)
+    if problem.dilation != (1, 1) or max(taps) > points:
         return []
 
     def saving(scheme: Scheme) -> float:
@@ -36,7 +39,7 @@ def schemes(problem: Problem) -> list[Scheme]:
     def least_saving(scheme: Scheme) -> float:
         return _LEAST_WIDE_SAVING if _weight_share(problem, scheme) >= 1 else _LEAST_SAVING
 
-    found = (tuple((1 if r == 1 else min(most, len(_POINTS) + 2 - r), r) for r in taps) for most in (4, 2))
+    found = (tuple((1 if r == 1 else min(most, points + 2 - r), r) for r in taps) for most in (4, 2))
     worthwhile = [scheme for scheme in dict.fromkeys(found) if saving(scheme) >= least_saving(scheme)]
     # Smaller tiles enlarge the weight less, which pays only where few tiles share it.
     has_many_tiles = problem.small[0] * math.prod(problem.small[2:]) > 4096
@@ -74,7 +77,8 @@ def definitions(scheme: Scheme) -> str:
 
 def _matrices(m: int, r: int) -> tuple[np.ndarray, ...]:
     def evaluation(coefficients: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[: m + r - 2], coefficients, increasing=True), np.eye(coefficients)[-1]])
+        at_points = np.vander(_POINTS_OF_A_LINE[: m + r - 2], coefficients, increasing=True)
+        return np.vstack([at_points, np.eye(coefficients)[-1]])
 
     # Each row's denominator moves to the weight, which leaves exact halves, ones and zeros for the image.
     interpolation = np.linalg.inv(evaluation(m + r - 1)).T
