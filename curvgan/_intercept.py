@@ -53,8 +53,10 @@ class Welcoming(OnEachCall):
         self.game = game
 
 
-def on_each_operator(handler: Handler) -> AbstractContextManager[object]:
+def on_each_operator(handler: Handler, *, is_trace: bool = False) -> AbstractContextManager[object]:
+    """``is_trace`` says that the handler records the operators, to run them again on other values."""
     mode = _operator_mode()()
+    mode.is_curvgans_trace = is_trace
     mode.handler = handler
     return mode
 

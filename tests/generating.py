@@ -6,13 +6,13 @@ from curvgan._compiler.codegen.cpp.linking import program_of
 from curvgan._compiler.codegen.cpp.lowering import is_supported
 from curvgan._compiler.codegen.cpp.program import Operation, Segment
 from curvgan._compiler.passes import choose_layouts, partition
-from curvgan._compiler.passes.functionalize import purified
+from curvgan._compiler.passes.recording import retraced
 from curvgan._compiler.passes.trace import Answer, Signature, Trace
 
 
 def traced(function, *inputs, vectors=0):
     """With ``vectors``, the last so many inputs and all the results belong to a second phase."""
-    module = purified(function, inputs)
+    module = retraced(torch.func.functionalize(function), inputs, lambda _: None)
     count = len(module.graph.output_node().args[0])
     answers = {"all": Answer(1, vectors, slice(0, count), ())} if vectors else {}
     signature = Signature(len(inputs) - vectors, 0 if vectors else count, False, answers)

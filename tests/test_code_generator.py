@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import curvgan
 from curvgan._compiler.codegen.cpp.lowering import is_supported
 from curvgan._compiler.codegen.splitting import split
+from curvgan._compiler.passes.recording import retraced
 from curvgan._compiler.runtime import cache, replaying
 from tests import compiling, oracles
 from tests.generating import assert_as_eager, generate, left_to_pytorch, run, traced, work_in
@@ -58,10 +59,18 @@ def test_what_no_rule_fits_is_left_to_pytorch():
         resized = aten.upsample_nearest2d(x, [12, 12], 2.1, 2.1), aten.upsample_nearest2d(x, [9, 9])
         rounded = torch.div(x, 0.3, rounding_mode="floor"), counts * 2**60 + 1, counts > 1.5, counts.sum()
         empty = nothing + 1, nothing.sum(0), nothing.T @ nothing, torch.cat([nothing, nothing + 1])
-        return [*pools, *resized, *rounded, *empty, x.max(1)[1], (x * 2)[counts].sin() * torch.tensor([2.0]), x**0.5]
+        return [
+            *pools,
+            *resized,
+            *rounded,
+            *empty,
+            x.sort(1)[1],
+            (x * 2)[counts, :, counts].sin() * torch.tensor([2.0]),
+            x**0.5,
+        ]
 
     program = assert_as_eager(others, torch.rand(3, 2, 6, 6).double(), torch.tensor([0, 2]), torch.ones(0, 3))
-    assert {"div.Tensor_mode", "max.dim", "index.Tensor"} <= left_to_pytorch(program)
+    assert {"div.Tensor_mode", "sort", "index.Tensor"} <= left_to_pytorch(program)
 
 
 MOVES = [
@@ -126,9 +135,9 @@ def test_raw_memory_is_read_only_as_it_was_traced():
             run(program, wrong)
 
 
-@pytest.mark.parametrize("function", [lambda x: x.half() * 2, lambda x: x.as_strided((2,), (2,), 1) + 1, torch.fft.fft])
-def test_other_types_and_raw_strides_go_to_pytorchs_generator(function):
-    assert not is_supported(traced(lambda x: [function(x)], torch.ones(4)).module.graph)
+def test_a_raw_write_into_part_of_a_tensor_goes_to_pytorchs_generator():
+    module = retraced(lambda x: [aten.as_strided_scatter(x[1:], x[:2], (2,), (1,))], [torch.ones(4)], lambda _: None)
+    assert not is_supported(module.graph)
 
 
 def test_memory_that_holds_nothing_is_not_handed_from_phase_to_phase():

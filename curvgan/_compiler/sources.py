@@ -2,12 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
 from curvgan._compiler.timing import OUR_OWN, Source, Stage
-from curvgan._torch_internals.compilers import on_each_traced_node
 from curvgan._torch_internals.engine import next_node_number, node_number, running_autograd_node
 
 _KEY = "curvgan_source"
@@ -75,10 +74,12 @@ class Marker:
 class KeepingSources(fx.Interpreter):
     """An interpreter for a pass that traces the graph again. Each new operator gets the mark of the one it replaces."""
 
-    def run(self, *args: object, **options: Any) -> Any:
-        with on_each_traced_node(lambda new: copy_source(self._running, new)):
-            return super().run(*args, **options)
+    _running: fx.Node | None = None
+
+    def mark(self, new: fx.Node) -> None:
+        if self._running is not None:
+            copy_source(self._running, new)
 
     def run_node(self, n: fx.Node) -> object:
-        self._running = n
+        self._running = None if n.op == "output" else n
         return super().run_node(n)

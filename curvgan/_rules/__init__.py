@@ -51,6 +51,8 @@ UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
 _CURED = _joined(CURES, normalization.RULES)
+# These are the functions whose derivatives may differ from stock.
+CORRECTED = frozenset(_CURED).difference(saturation.FOLLOWING)
 
 
 def cures_alone() -> Handler:

@@ -100,7 +100,7 @@ class Penalties:
     """
 
     def __init__(self, inner: Handler, name: Callable[[Node], str] = function_name, *, ahead: bool = False) -> None:
-        self._inner = inner
+        self.inner = inner
         self._name = name
         self._ahead = ahead
         # The tensors that were computed from a gradient without a graph, each with that gradient's size.
@@ -111,20 +111,20 @@ class Penalties:
     def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func is torch.autograd.grad:
             return self._gradient(args, kwargs)
-        result = self._watching_ahead(func, args, kwargs) if self._ahead else self._inner(func, args, kwargs)
+        result = self._watching_ahead(func, args, kwargs) if self._ahead else self.inner(func, args, kwargs)
         if self._constants:
             self._follow(getattr(func, "__name__", "").strip("_"), tensors_in((args, kwargs)), tensors_in(result))
         return result
 
     def _watching_ahead(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if in_transform():
-            return self._inner(func, args, kwargs)
+            return self.inner(func, args, kwargs)
         operands = args[0] if args and type(args[0]) in (list, tuple) else args
         self._watch(operand.grad_fn for operand in operands if isinstance(operand, Tensor))
         if func not in matrices.DECOMPOSING:
-            return self._inner(func, args, kwargs)
+            return self.inner(func, args, kwargs)
         first = next_node_number()
-        result = self._inner(func, args, kwargs)
+        result = self.inner(func, args, kwargs)
         for node in nodes_behind(tensors_in(result), lambda node: node_number(node) >= first):
             if matrices.is_tied(node):
                 matrices.refuse_second_derivative(node)
@@ -137,14 +137,14 @@ class Penalties:
     def _gradient(self, args: Args, kwargs: Kwargs) -> object:
         outputs = tensors_in(args[0])
         if in_transform():
-            return self._inner(torch.autograd.grad, args, kwargs)
+            return self.inner(torch.autograd.grad, args, kwargs)
         if kwargs.get("create_graph"):
             nodes = nodes_behind(outputs)
             self._watch(nodes)
             for node in filter(matrices.is_tied, nodes):
                 matrices.refuse_second_derivative(node)
-            return self._inner(torch.autograd.grad, args, kwargs)
-        gradients = self._inner(torch.autograd.grad, args, kwargs)
+            return self.inner(torch.autograd.grad, args, kwargs)
+        gradients = self.inner(torch.autograd.grad, args, kwargs)
         self.freed += [] if kwargs.get("retain_graph") else [t.grad_fn for t in outputs if t.grad_fn is not None]
         self._constants = self._constants or WeakTensorKeyDictionary()
         self._constants.update({gradient: gradient.numel() for gradient in tensors_in(gradients)})

@@ -90,7 +90,11 @@ class Routing:
             # A subclass may give the function another meaning. The rule applies to what its override then calls.
             with OnEachCall(self):
                 return kinds[0].__torch_function__(func, tuple(dict.fromkeys(kinds)), args, kwargs)
-        return rule.handler(func, args, kwargs) if isinstance(rule, Direct) else call_rule(rule, args, kwargs)
+        return apply_rule(rule, func, args, kwargs)
+
+
+def apply_rule(rule: Rule | Direct, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    return rule.handler(func, args, kwargs) if isinstance(rule, Direct) else call_rule(rule, args, kwargs)
 
 
 def call_rule(rule: Rule, args: Args, kwargs: Kwargs) -> object:

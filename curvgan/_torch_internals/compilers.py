@@ -1,7 +1,7 @@
-"""PyTorch's own compiler stack: Dynamo, ``make_fx``, Inductor and CUDA graphs."""
+"""PyTorch's own compiler stack: Dynamo, fake tensors, Inductor and CUDA graphs."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import starmap
@@ -61,29 +61,19 @@ def kernel_choices() -> tuple[bool | str, ...]:
     )
 
 
-def make_fx(function: Callable[..., Any], **options: Any) -> Callable[..., torch.fx.GraphModule]:
-    from torch.fx.experimental import proxy_tensor  # This module and the compiler take seconds to import.
-
-    return proxy_tensor.make_fx(function, **options)
-
-
 @contextmanager
-def on_each_traced_node(note: Callable[[torch.fx.Node], None]) -> Iterator[None]:
-    """Call ``note`` with each node that ``make_fx`` records in this block."""
-    from torch.fx.experimental import proxy_tensor
+def without_memory(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield a twin of each tensor that has no memory. In the block, operators only work out their results' forms.
 
-    mode: Any = proxy_tensor.get_proxy_mode()
-    create = mode.tracer.create_node
+    They refuse any other tensor but a literal one. So a value that a trace has lost sight of cannot become a constant.
+    """
+    with torch._subclasses.FakeTensorMode(allow_fallback_kernels=False):
+        yield [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
 
-    def noted(*args: object, **kwargs: object) -> torch.fx.Node:
-        note(node := create(*args, **kwargs))
-        return node
 
-    mode.tracer.create_node = noted
-    try:
-        yield
-    finally:
-        del mode.tracer.create_node
+def graph_module(constants: dict[str, Tensor], graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """Return a module that writes its Python only when that is needed. Most traces are never called."""
+    return torch.fx._lazy_graph_module._LazyGraphModule(constants, graph)
 
 
 def compile_graph(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:

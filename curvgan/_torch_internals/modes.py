@@ -32,8 +32,11 @@ def with_function_modes() -> AbstractContextManager[object]:
 
 
 def in_trace() -> bool:
-    """Whether ``make_fx`` is recording."""
-    return has_operator_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether our compiler is recording, or PyTorch's ``make_fx`` is."""
+    if not has_operator_modes():
+        return False
+    is_ours = any(getattr(mode, "is_curvgans_trace", False) for mode in dispatch_modes())
+    return is_ours or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def has_operator_modes() -> bool:
@@ -49,10 +52,14 @@ def without_dispatch_modes() -> AbstractContextManager[object]:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+def spreads_to_results(kind: type[Tensor]) -> bool:
+    """Whether PyTorch calls this class's ``__torch_function__``. The inherited one gives the results that class."""
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
 def overriding_subclass(tensor: Tensor) -> bool:
     """Whether this tensor's own ``__torch_function__`` has yet to see the running call."""
-    overridden = type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
-    return overridden and torch._C._is_torch_function_enabled()
+    return spreads_to_results(type(tensor)) and torch._C._is_torch_function_enabled()
 
 
 def function_modes() -> list[Any]:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from curvgan._compiler.aliasing import owner_of
 from curvgan._compiler.passes import volumes
 from curvgan._compiler.passes.convolutions import convolution, weight_gradient
-from curvgan._compiler.passes.functionalize import purified
+from curvgan._compiler.passes.recording import retraced
 from curvgan._compiler.passes.trace import Trace, in_order_of
 from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import family
@@ -38,14 +39,15 @@ _ANY_LAYOUT = (
 
 def choose_layouts(trace: Trace) -> Trace:
     """Rewrite a trace's convolutions and layouts. Each derivative keeps the strides that the eager one has."""
+    rewriter = _Rewriter(trace)
 
     def rewritten(*tensors: Tensor) -> list[Tensor]:
-        results = _Rewriter(trace).run(*tensors)
+        results = rewriter.run(*tensors)
         return [
             t if strides is None else in_order_of(t, strides) for t, strides in zip(results, trace.strides, strict=True)
         ]
 
-    return trace._replace(module=purified(rewritten, trace.examples))
+    return trace._replace(module=retraced(rewritten, trace.examples, rewriter.mark))
 
 
 def _assumes_layout(op: Any, args: Args) -> bool:
@@ -62,7 +64,7 @@ def _assumes_layout(op: Any, args: Args) -> bool:
     return is_inner and name not in _ANY_LAYOUT
 
 
-def _laid_out_as(argument: Any, traced: object) -> object:
+def _laid_out_as(argument: Any, traced: object) -> Any:
     return in_order_of(argument, traced.stride()) if isinstance(traced, Tensor) and all(traced.stride()) else argument
 
 
@@ -110,7 +112,7 @@ def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any
 
 class _Rewriter(KeepingSources):
     def __init__(self, trace: Trace) -> None:
-        super().__init__(trace.module)
+        super().__init__(trace.module, garbage_collect_values=False)  # A view may need its owner much later.
         self._product_dtype = trace.product_dtype
         self._dtype: torch.dtype | None = None
         self._after_vectors = set(trace.module.graph.find_nodes(op="placeholder")[trace.signature.inputs :])
@@ -132,6 +134,13 @@ class _Rewriter(KeepingSources):
 
         A ``contiguous()`` that did nothing leaves no node in the trace, though the kernel after it may rely on it.
         """
+        if n.target is aten.as_strided.default:
+            # Its strides refer to the whole memory behind its operand.
+            owner = owner_of(n)
+            whole = self.env[owner] if owner.op == "placeholder" else _laid_out_as(self.env[owner], owner.meta["val"])
+            view = n.meta["val"]
+            if view.dtype == owner.meta["val"].dtype:
+                return (whole, view.shape, view.stride(), whole.storage_offset() + view.storage_offset()), {}
         args, kwargs = super().fetch_args_kwargs_from_env(n)
         if n.op == "call_function" and _assumes_layout(n.target, args):
             traced = (given.meta.get("val") if isinstance(given, fx.Node) else None for given in n.args)

@@ -1,6 +1,7 @@
 """Records the operators of a graph's calls and of its derivatives, as PyTorch's engine runs them under our rules."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,13 +10,13 @@ from torch import Tensor
 
 from curvgan import _rules
 from curvgan._compiler.graph import Call, alike
+from curvgan._compiler.passes.recording import recorded
 from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace, in_order_of
 from curvgan._compiler.replay import Replay, pull_back
 from curvgan._compiler.sources import Marker
-from curvgan._rules.routing import Routing, call_rule
+from curvgan._rules.routing import Routing, apply_rule
 from curvgan._rules.speculation import speculating
-from curvgan._rules.speed.normalization import STATISTICS_RULES
-from curvgan._torch_internals.compilers import make_fx, on_each_traced_node
+from curvgan._rules.speed.normalization import ALWAYS_TRACED
 from curvgan._torch_internals.tensors import views_by_their_operators
 from curvgan._torch_internals.trees import tensors_in
 from curvgan._types import Args, Kwargs, TorchFunction
@@ -29,15 +30,10 @@ def differentiate(job: Job) -> Trace:
     vectors = [vector for example in job.examples for vector in example.vectors]
     assumptions: list[Tensor] = []
     written = graph.written
+    replay = _TracedReplay(len(graph.calls))
 
-    def work(*tensors: Tensor) -> list[Tensor]:
-        replay = _TracedReplay(len(graph.calls))
-        with on_each_traced_node(replay.marker.mark):
-            results = replayed(replay, iter(tensors))
-        replay.marker.finish()
-        return results
-
-    def replayed(replay: _TracedReplay, given: Iterator[Tensor]) -> list[Tensor]:
+    def replayed(*tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
         for number, form in contract.inputs.items():
             source = next(given).detach().requires_grad_(form.requires_grad)
             with torch.enable_grad():  # A write goes into a copy, which is then a result like any other.
@@ -61,7 +57,8 @@ def differentiate(job: Job) -> Trace:
         return results
 
     with views_by_their_operators():  # The traced strides will not hold once the layouts are chosen.
-        module = make_fx(work)(*inputs, *vectors)
+        module = recorded(replayed, [*inputs, *vectors], replay.marker.mark, keeps_values=False)
+    replay.marker.finish()
     signature = _signature(job, assumes=bool(assumptions))
     answers = [value for example in job.examples for value in example.answer if isinstance(value, Tensor)]
     # On a CPU an output with the plain call's strides is handed out as it is. Elsewhere it is copied anyway.
@@ -99,12 +96,13 @@ class _TracedReplay(Replay):
         def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
             if func is torch.autograd.grad:
                 return _lenient_grad(*args, **kwargs)
-            # PyTorch's kernels advance running statistics without declaring it, also where nothing is differentiated.
-            result = call_rule(STATISTICS_RULES[func], args, kwargs) if func in STATISTICS_RULES else NotImplemented
+            result = apply_rule(ALWAYS_TRACED[func], func, args, kwargs) if func in ALWAYS_TRACED else NotImplemented
             return routing(func, args, kwargs) if result is NotImplemented else result
 
         super().__init__(handler)
-        self.marker = Marker(lambda: self.done if self.done < calls else None)
+        # A cycle would keep all the trace's tensors until the garbage collector runs.
+        replay = weakref.proxy(self)
+        self.marker = Marker(lambda: replay.done if replay.done < calls else None)
 
     def record(self, call: Call, results: Sequence[Tensor | None]) -> None:
         self.marker.end_section()

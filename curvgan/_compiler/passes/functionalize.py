@@ -1,38 +1,25 @@
 """Replaces every change in place by a new value, and drops the terms that no result needs."""
 
-from collections.abc import Callable, Sequence
 from operator import getitem
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from curvgan._compiler.passes.recording import retraced
 from curvgan._compiler.passes.trace import Trace
 from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import is_alias
-from curvgan._torch_internals.compilers import make_fx
-from curvgan._torch_internals.trees import tensors_in
 
 aten = torch.ops.aten
 
 
 def functionalize(trace: Trace) -> Trace:
     _loosen_views(trace.module.graph)
-    module = purified(lambda *inputs: KeepingSources(trace.module).run(*inputs), trace.examples)
+    interpreter = KeepingSources(trace.module)
+    module = retraced(torch.func.functionalize(interpreter.run), trace.examples, interpreter.mark)
     if module.graph.find_nodes(op="call_function", target=aten.copy_.default):
         raise RuntimeError("The trace writes into an input that its contract does not name.")
-    values = tensors_in([node.meta.get("val") for node in module.graph.nodes])
-    if any(type(size) is not int for value in values for size in value.shape):
-        raise RuntimeError("The trace holds a shape that depends on a tensor's values.")
     return trace._replace(module=module)
-
-
-def purified(function: Callable[..., object], inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """Trace a function without its changes in place and its dead terms, and with each node's shape."""
-    # The inputs must be distinct objects, or the tracer would take two equal ones for one.
-    pure = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*(tensor.detach() for tensor in inputs))
-    pure.graph.eliminate_dead_code()
-    pure.recompile()
-    return pure
 
 
 def _loosen_views(graph: fx.Graph) -> None:

@@ -193,7 +193,8 @@ def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None =
     return NotImplemented
 
 
-RULES: Rules = {
+# These rules change no derivative. They only follow a probability from its sigmoid to its logarithm.
+FOLLOWING: Rules = {
     **{
         function: partial(_moved, function)
         for name in _MOVES
@@ -202,8 +203,7 @@ RULES: Rules = {
     },
     **dict.fromkeys([torch.sigmoid, Tensor.sigmoid, torch.special.expit], _sigmoid),
     **dict.fromkeys([torch.sigmoid_, Tensor.sigmoid_], _sigmoid_in_place),
-    **dict.fromkeys([torch.log, Tensor.log], _log),
     **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad], _watch),
     Tensor.__rsub__: _one_minus,
-    F.binary_cross_entropy: _binary_cross_entropy,
 }
+RULES: Rules = {**FOLLOWING, torch.log: _log, Tensor.log: _log, F.binary_cross_entropy: _binary_cross_entropy}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from curvgan._errors import UnsupportedError
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
-from curvgan._rules.routing import Rule, Rules
+from curvgan._rules.routing import Direct, Rule, Rules
 from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
 from curvgan._rules.speed.sample_norms import Extent, standardised, standardised_channels
@@ -159,14 +159,19 @@ FORWARD_RULES: Rules = dict.fromkeys(native_norms(), _refuse_tangents)
 STOCK_RULES: Rules = {function: partial(_stock, function) for function in (F.batch_norm, F.instance_norm)}
 
 # The rules of the layers that keep running statistics.
-STATISTICS_RULES: dict[object, Rule] = {
+_STATISTICS_RULES: dict[object, Rule] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     torch.batch_norm: _in_aten_order(_batch_norm),
     torch.instance_norm: _in_aten_order(_instance_norm),
 }
-RULES: Rules = {
-    **STATISTICS_RULES,
+RULES: dict[object, Rule | Direct] = {
+    **_STATISTICS_RULES,
     **dict.fromkeys([F.layer_norm, torch.layer_norm], cure(_layer_norm, is_restated=True)),
 }
-TRACED_RULES: Rules = dict.fromkeys([F.group_norm, torch.group_norm], cure(_group_norm, is_restated=True))
+TRACED_RULES: dict[object, Rule | Direct] = dict.fromkeys(
+    [F.group_norm, torch.group_norm], cure(_group_norm, is_restated=True)
+)
+# A trace applies these also where nothing is differentiated. PyTorch's kernels advance running statistics without
+# declaring it, and the other norms would need a layout and a pass over memory of their own.
+ALWAYS_TRACED = RULES | TRACED_RULES

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ from curvgan._compiler.codegen.cpp.values import (
     working_type,
 )
 from curvgan._compiler.timing import OUR_OWN
-from curvgan._kernels.native import Library
+from curvgan._kernels.native import Library, transposition
 from curvgan._text import shape as as_text
 
 _UNROLLED = 4  # A sum of up to this many terms is written out as a formula, and needs no loop.
@@ -51,13 +51,23 @@ class Builder(list[Instruction]):
     origin = Origin("copy", (OUR_OWN,))
 
     def __init__(self) -> None:
-        self._stored: dict[tuple[Value, Form], View] = {}
-        self._reduced: dict[tuple[Value, tuple[int, ...], str, int], View] = {}
+        self._made: dict[Hashable, View] = {}
+        self._lasting: dict[Hashable, View] = {}
+        self._is_first_phase = True
 
     def end(self, given: Sequence[View], results: Sequence[View]) -> None:
         self.append(End(given, results))
-        self._stored.clear()  # A later phase may run without this one, so it cannot reuse what this one has stored.
-        self._reduced.clear()
+        self._is_first_phase = False
+        # A later phase may run without this one, so it cannot reuse what this one has stored. The first always runs.
+        self._made = dict(self._lasting)
+
+    def once(self, key: Hashable, make: Callable[[], View], *, is_worth_keeping: bool = False) -> View:
+        """Return what ``make`` stores. Within a phase, it is called once for each key."""
+        if key not in self._made:
+            self._made[key] = make()
+            if is_worth_keeping and self._is_first_phase:
+                self._lasting[key] = self._made[key]
+        return self._made[key]
 
     def write(self, target: Any, value: Value) -> None:
         if not math.prod(target.shape):
@@ -82,8 +92,7 @@ class Builder(list[Instruction]):
         Our kernel moves whole squares, where a loop would fetch each entry from another cache line.
         """
         target = target or Form.ordered(view.shape, view.dtype).new()
-        *_, rows, columns = view.shape
-        fields = view.footprint // (rows * columns), columns, rows, torch.get_num_threads()
+        fields = transposition(view.shape, view.strides, target.strides)
         title = f"transpose {as_text(view.shape)}"
         self.run(Library("layout", view.dtype), "transposed", fields, (view, target, view), 1, title, 0)
         return target
@@ -93,9 +102,12 @@ class Builder(list[Instruction]):
         if isinstance(value, View) and (form is None or form.matches(value.strides)):
             return value._replace(strides=form.strides) if form else value
         form = form or natural_form(value)
-        if (value, form) not in self._stored:
-            self.write(self._stored.setdefault((value, form), form.new()), value)
-        return self._stored[value, form]
+
+        def make() -> View:
+            self.write(target := form.new(), value)
+            return target
+
+        return self.once((value, form), make)
 
     def broadcast(self, value: Value, shape: Sequence[int]) -> Value:
         """Expand a value to this shape. A formula is stored first, or it would be computed again for each repeat."""
@@ -139,13 +151,16 @@ class Builder(list[Instruction]):
 
     def reduced(self, value: Value, axes: Sequence[int], kind: Literal["sum", "max"], divisor: int = 1) -> View:
         """Add a loop that sums, or takes the maximum, over these axes. A maximum ignores NaN."""
-        if (key := (value, tuple(axes), kind, divisor)) not in self._reduced:
+
+        def make() -> View:
             shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
-            self._reduced[key] = Form.ordered(shape, value.dtype, natural_form(value).strides).new()
-            spread: Any = viewed(self._reduced[key], lambda tensor: tensor.expand(value.shape))
+            result = Form.ordered(shape, value.dtype, natural_form(value).strides).new()
+            spread: Any = viewed(result, lambda tensor: tensor.expand(value.shape))
             leader = max([*views_in(value), spread], key=lambda view: view.footprint)
             self.append(Loop((Reduction(spread, value, kind, divisor),), (self.origin,)).in_order_of(leader))
-        return self._reduced[key]
+            return result
+
+        return self.once((value, tuple(axes), kind, divisor), make)
 
     def run(
         self,
@@ -163,12 +178,13 @@ class Builder(list[Instruction]):
 
 
 def _can_be_turned(view: View) -> bool:
-    """Whether the view is a large, dense stack of matrices that each lie transposed in memory."""
-    if len(view.shape) not in (2, 3) or min(view.shape[-2:]) < _LEAST_SIDE or view.footprint < _LEAST_TURNED:
+    """Whether the view is a large stack of matrices that each lie transposed in memory."""
+    if not 2 <= len(view.shape) <= 5 or view.footprint < _LEAST_TURNED or min(view.strides) < 1:
         return False
-    *_, rows, columns = view.shape
-    lies_transposed = view.strides == (rows * columns, 1, rows)[-len(view.shape) :]
-    return lies_transposed and Library("layout", view.dtype).load() is not None
+    contiguous = [axis for axis, stride in enumerate(view.strides) if stride == 1]
+    is_transposed = len(contiguous) == 1 and view.strides[-1] != 1
+    is_large = is_transposed and min(view.shape[contiguous[0]], view.shape[-1]) >= _LEAST_SIDE
+    return is_large and Library("layout", view.dtype).load() is not None
 
 
 def natural_form(value: Value) -> Form:

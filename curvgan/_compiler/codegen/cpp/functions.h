@@ -168,4 +168,6 @@ template <typename T> INLINE T gelu_tanh_slope_of(T x) {
   return gate + 2 * x * gate * (1 - gate) * T(GeluScale) * (1 + T(3 * GeluCubic) * x * x);
 }
 
+template <typename T> struct Pair { T real, imaginary; };
+
 using Kernel = int64_t (*)(const int64_t*, void*, void*, void*, void*);

@@ -19,6 +19,7 @@ from curvgan._compiler.codegen.cpp.instructions import (
 from curvgan._compiler.codegen.cpp.loops import routine_of
 from curvgan._compiler.codegen.cpp.lowering import Lowering
 from curvgan._compiler.codegen.cpp.memory import Memory
+from curvgan._compiler.codegen.cpp.operators.products import build_kernels_for
 from curvgan._compiler.codegen.cpp.ordering import postponed
 from curvgan._compiler.codegen.cpp.program import CLOCK, KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
@@ -27,6 +28,9 @@ from curvgan._compiler.timing import Work
 from curvgan._kernels.native import Library
 from curvgan._text import shape
 
+_LEAST_IN_A_FILE = 6000  # This many characters of loops take longer to build than a compiler takes to start.
+_MOST_FILES = 8
+_LOOP_HEAD = '__attribute__((noinline, visibility("hidden"))) void'
 _MOST_NAMES = 3  # A profile names at most this many of the operators in one loop.
 
 
@@ -35,12 +39,13 @@ def program_of(module: fx.GraphModule, phases: Sequence[Phase], *, repeats: bool
 
     Without ``repeats``, each phase runs at most once and in order, so it may reuse the memory of those before it.
     """
+    build_kernels_for(module.graph)
     lowering = Lowering(module, phases, repeats)
     ordered = postponed(optimised(lowering.instructions))
     instructions = [routine_of(own) if isinstance(own, Loop) else own for own in ordered]
     linker = _Linker(instructions, repeats)
     return Program(
-        linker.source(), linker.kept, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
+        linker.sources(), linker.kept, linker.size, list(linker.kernels), lowering.constants, linker.phases, repeats
     )
 
 
@@ -84,11 +89,16 @@ class _Linker:
                 parts = []
                 touched = set()
 
-    def source(self) -> str:
-        definitions = [f"static __attribute__((noinline)) void {name}{code}" for code, name in self._loops.items()]
-        return "\n".join(
-            [files(__package__).joinpath("functions.h").read_text("utf-8"), *definitions, *self._functions]
-        )
+    def sources(self) -> list[str]:
+        """Return the C++ as files that can be built side by side. The last holds the functions that call the loops."""
+        heads = {code: f"{_LOOP_HEAD} {name}" for code, name in self._loops.items()}
+        pieces = [head + code for code, head in heads.items()]
+        count = min(sum(map(len, pieces)) // _LEAST_IN_A_FILE, _MOST_FILES) or 1
+        count -= count % 2 if count > 1 else 0  # Processors have an even number of cores.
+        parts = [pieces[start::count] for start in range(count)]
+        parts[-1] += [f"{head}{code.partition(' {')[0]};" for code, head in heads.items()] + self._functions
+        header = files(__package__).joinpath("functions.h").read_text("utf-8")
+        return ["\n".join([header, *part]) for part in parts]
 
     def _segment(self, instructions: dict[int, Routine | KernelCall], last: int) -> list[Segment]:
         """Join a run of instructions into one C++ function. An empty tensor is made too, though nothing writes it."""

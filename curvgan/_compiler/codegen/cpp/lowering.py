@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from curvgan._compiler.aliasing import owner_of, shares_memory
 from curvgan._compiler.codegen.cpp.builder import Builder, Declined, natural_form
 from curvgan._compiler.codegen.cpp.instructions import OperatorCall, Origin, arguments_in
 from curvgan._compiler.codegen.cpp.operators import FUSING, RULES
 from curvgan._compiler.codegen.cpp.recomputing import with_formulas, worth_recomputing
 from curvgan._compiler.codegen.cpp.values import (
     C_TYPES,
+    COMPUTED_TYPES,
     Buffer,
     Form,
     Formula,
@@ -28,7 +30,7 @@ from curvgan._compiler.graph import without_repeats
 from curvgan._compiler.phases import Phase, earliest_phases
 from curvgan._compiler.sources import source_of
 from curvgan._compiler.timing import Source
-from curvgan._evaluation.program import family, is_alias
+from curvgan._evaluation.program import family
 from curvgan._text import shape
 from curvgan._torch_internals.operators import arguments_of
 from curvgan._torch_internals.trees import tree_leaves
@@ -38,21 +40,19 @@ _RESHAPING = "aten::view", "aten::_unsafe_view", "aten::reshape"
 # These views depend on their argument's shape alone, so they can be applied to each of a formula's operands.
 _VIEWS = (
     *("t", "transpose", "permute", "squeeze", "unsqueeze", "slice", "select", "diagonal", "unfold"),
-    *("alias", "detach", "split", "split_with_sizes", "unbind"),
+    *("alias", "detach", "split", "split_with_sizes", "unbind", "unsafe_split", "unsafe_split_with_sizes"),
 )
 
 
 def is_supported(graph: fx.Graph) -> bool:
-    """Whether all tensors are on the host, of plain types and known shapes, and no operator reads raw strides."""
+    """Whether all tensors are on the host, of known types and shapes, and every view's memory can be found."""
     for node in (node for node in graph.nodes if node.op != "output"):
         for value in tree_leaves(node.meta.get("val")):
             if value is not None and not (isinstance(value, Tensor) and _is_plain(value)):
                 return False
         if node.op in ("placeholder", "get_attr") or node.target is getitem:
             continue
-        if not hasattr(node.target, "tags") or "strided" in family(node.target):
-            return False
-        if is_alias(node.target) and not _is_view(node):
+        if not hasattr(node.target, "tags") or (_reads_raw_memory(node) and not _has_known_memory(node)):
             return False
     return True
 
@@ -70,17 +70,31 @@ def _is_view(node: fx.Node) -> bool:
     return _name(node) in (*_RESHAPING, "aten::expand") or (bool(_name(node)) and family(node.target) in _VIEWS)
 
 
-def _has_entries(node: fx.Node) -> bool:
+def _reads_raw_memory(node: fx.Node) -> bool:
+    """Whether the node's meaning depends on how its operand lies in memory, as that of ``as_strided`` does."""
+    return (shares_memory(node) and not _is_view(node)) or "as_strided" in _name(node)
+
+
+def _has_known_memory(node: Any) -> bool:
+    """Whether the memory that a node reads raw can be laid out as it was in the trace."""
+    if shares_memory(node):
+        owner = owner_of(node)
+        return isinstance(node.meta["val"], Tensor) and (owner.op == "placeholder" or _fills_its_memory(owner))
+    return _name(node) == "aten::as_strided_scatter" and _fills_its_memory(node.args[0])
+
+
+def _fills_its_memory(node: fx.Node) -> bool:
+    tensor = node.meta["val"]
+    return Form.of(tensor) == _form(node) and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _suits_a_rule(node: fx.Node) -> bool:
     tensors = [own.meta["val"] for own in (node, *node.all_input_nodes)]
-    return all(tensor.numel() for tensor in tensors if isinstance(tensor, Tensor))
+    return all(own.numel() and own.dtype in COMPUTED_TYPES for own in tensors if isinstance(own, Tensor))
 
 
 def _form(node: fx.Node) -> Form:
     return Form.of(node.meta["val"]).dense()
-
-
-def _given(form: Form) -> View:
-    return View(Buffer(math.prod(form.shape) * form.dtype.itemsize, form), *form, 0)
 
 
 class Lowering:
@@ -102,7 +116,7 @@ class Lowering:
         self._fused: dict[fx.Node, tuple[Source, ...]] = {}
         times = _times(module.graph, phases, repeats)
         for number, phase in enumerate(phases):
-            given = {node: _given(Form.of(t)) for node, t in {**phase.inputs, **({} if number else fixed)}.items()}
+            given = {node: Form.of(t).given() for node, t in {**phase.inputs, **({} if number else fixed)}.items()}
             self._values |= given
             self._taken.update(view.buffer for view in given.values())
             for node in module.graph.nodes:
@@ -141,7 +155,9 @@ class Lowering:
             return args[0][args[1]]
         if _is_view(node):
             return self._view(node, args[0], lambda tensor: node.target(tensor, *args[1:], **kwargs))
-        if _name(node) in RULES and _has_entries(node):
+        if _reads_raw_memory(node):
+            return self._raw(node, args)
+        if _name(node) in RULES and _suits_a_rule(node):
             result = node.meta["val"]
             forms = (
                 _form(node) if isinstance(result, Tensor) else [t is not None and Form.of(t).dense() for t in result]
@@ -164,6 +180,20 @@ class Lowering:
             value, _form(next((own for own in node.users if _name(own) == "aten::clone"), node))
         )
 
+    def _raw(self, node: Any, args: Any) -> View:
+        """Lower a view with the strides of the trace, or a write into such a view."""
+        if not shares_memory(node):
+            whole, part, shape, strides, *offset = args
+            parts: Any = [(Tensor.detach, whole), (lambda tensor: tensor.as_strided(shape, strides, *offset), part)]
+            return self.instructions.assembled(_form(node.args[0]), parts)
+        owner = owner_of(node)
+        memory = self.instructions.stored(self._values[owner], Form.of(owner.meta["val"]))
+        seen = node.meta["val"]
+        if (start := memory.offset * memory.dtype.itemsize) % seen.dtype.itemsize:
+            self.instructions.write(memory := memory.form.new(), self._values[owner])
+            start = 0
+        return View(memory.buffer, *Form.of(seen), start // seen.dtype.itemsize + seen.storage_offset())
+
     def _call(self, node: fx.Node, title: str = "", flops: int = 0) -> object:
         """Leave an operator to PyTorch.
 
@@ -177,7 +207,7 @@ class Lowering:
         is_one = not isinstance(expected, Sequence)
         wanted = {0} if is_one else {user.args[1] for user in node.users}
         results = [
-            _given(Form.of(tensor).dense()) if place in wanted and tensor is not None else None
+            Form.of(tensor).dense().given() if place in wanted and tensor is not None else None
             for place, tensor in enumerate([expected] if is_one else expected)  # type: ignore[arg-type]
         ]
         view_of: Any = views.__getitem__
@@ -199,7 +229,7 @@ class Lowering:
             value.buffer.form = value.buffer.form or form
             return value._replace(strides=form.strides)
         self.instructions.origin = Origin("result", self._fused.get(node, (source_of(node),)))
-        result = _given(form)
+        result = form.given()
         distinct = without_repeats(form.strides)
         target, source = (viewed(side, lambda tensor: tensor[distinct]) for side in (result, value))
         self.instructions.write(target, source)

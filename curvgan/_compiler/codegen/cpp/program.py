@@ -47,6 +47,9 @@ class Window:
         base = slots[self.slot]
         shape, strides, dtype = self.form
         base = base.memory.view(dtype) if self.slot <= SCRATCH else base
+        if base.dtype != dtype:  # It is the real view of a complex tensor, or the like.
+            start = base.storage_offset() * base.itemsize // dtype.itemsize + self.offset
+            return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
         return base.as_strided(shape, strides, base.storage_offset() + self.offset)
 
 
@@ -122,7 +125,7 @@ class _Phase:
 class Program:
     """Generated code with its plan of memory. Each call has an arena of its own, so threads may share a program."""
 
-    source: str
+    sources: Sequence[str]
     kept: int  # This is a size in bytes.
     slots: int
     kernels: Sequence[tuple[Library, str]]
@@ -137,12 +140,16 @@ class Program:
         self._table, self.functions = self._loaded()
         self.ready = list(map(_Phase, self.phases))
 
+    @property
+    def source(self) -> str:
+        return "\n".join(self.sources)
+
     def _loaded(self) -> tuple[Any, dict[str, Any]]:
         """Return the table of addresses with our kernels filled in, and each segment's function."""
         symbols = [
             part.symbol for phase in self.phases for part in phase.parts if isinstance(part, Segment) and part.symbol
         ]
-        library = load_cpp(self.source) if symbols else None
+        library = load_cpp(*self.sources) if symbols else None
         functions = {symbol: ctypes.CFUNCTYPE(None, ctypes.c_void_p)((symbol, library)) for symbol in symbols}  # type: ignore[arg-type]
         addresses: Any = [ctypes.cast(own.function(symbol), ctypes.c_void_p).value for own, symbol in self.kernels]
         return array("Q", [0] * self.slots + addresses), functions

@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
         """
         axes = {own: axis for axis, own in enumerate(zip(self.stored.shape, self.stored.strides, strict=True))}
         wanted = list(zip(view.shape, view.strides, strict=True))
-        if view.offset or any(own not in axes for own in wanted if own[0] > 1):
+        if view.offset or view.dtype != self.stored.dtype or any(own not in axes for own in wanted if own[0] > 1):
             return None
 
         def moved(term: View) -> View:

@@ -10,13 +10,15 @@ from torch import Tensor
 
 Sizes = tuple[int, ...]
 
-C_TYPES = {
+COMPUTED_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
     torch.bfloat16: "uint16_t",
     torch.bool: "uint8_t",
     **{getattr(torch, name): f"{name}_t" for name in ("uint8", "int8", "int16", "int32", "int64")},
 }
+# Loops only copy the entries of these dtypes, and PyTorch does all arithmetic on them.
+C_TYPES = COMPUTED_TYPES | {torch.float16: "uint16_t", torch.complex64: "Pair<float>", torch.complex128: "Pair<double>"}
 FLOATS = torch.float32, torch.float64, torch.bfloat16
 
 
@@ -68,6 +70,10 @@ class Form(NamedTuple):
 
     def new(self) -> "View":
         return View(Buffer(math.prod(self.shape) * self.dtype.itemsize), *self, 0)
+
+    def given(self) -> "View":
+        """Return a view on a tensor of its own, as an input is, or a result of one of PyTorch's operators."""
+        return View(Buffer(math.prod(self.shape) * self.dtype.itemsize, self), *self, 0)
 
 
 class View(NamedTuple):

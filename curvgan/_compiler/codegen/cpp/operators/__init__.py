@@ -2,7 +2,16 @@
 
 from collections.abc import Mapping
 
-from curvgan._compiler.codegen.cpp.operators import elementwise, norms, products, reductions, resampling, windows
+from curvgan._compiler.codegen.cpp.operators import (
+    elementwise,
+    indexing,
+    norms,
+    patches,
+    products,
+    reductions,
+    resampling,
+    windows,
+)
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule
 
 
@@ -13,5 +22,14 @@ def _by_name(*tables: Mapping[str, Rule]) -> dict[str, Rule]:
 
 
 # These rules accept formulas as operands, so their work fuses with what comes before.
-FUSING = _by_name(elementwise.RULES, norms.RULES, products.FUSING, reductions.RULES, resampling.RULES, windows.RULES)
-RULES = FUSING | _by_name(products.RULES)
+FUSING = _by_name(
+    elementwise.RULES,
+    indexing.FUSING,
+    norms.RULES,
+    patches.RULES,
+    products.FUSING,
+    reductions.RULES,
+    resampling.RULES,
+    windows.RULES,
+)
+RULES = FUSING | _by_name(indexing.RULES, products.RULES)

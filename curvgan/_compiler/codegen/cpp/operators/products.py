@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from curvgan._compiler.codegen.cpp.builder import Builder, Declined, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule, arithmetic, finished, step
 from curvgan._compiler.codegen.cpp.operators.windows import padded
-from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Value, View, cast, viewed, views_in, working_type
+from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Sizes, Value, View, cast, viewed, views_in, working_type
 from curvgan._kernels import choice, native
 from curvgan._kernels.native import Library
 from curvgan._kernels.problem import Problem, problem_of
@@ -57,6 +58,10 @@ def _batch_of_products(out: Builder, form: Form, a: Value, b: Value) -> Value:
         return out.reshaped(
             _batch_of_products(out, Form.ordered((1, count * rows, columns), form.dtype), all_rows, shared), form
         )
+    # Here each entry of one factor is used only once, so a loop is as quick as a kernel, and needs no copies.
+    if count > 1 and 1 in (rows, depth, columns):
+        terms = step("{0} * {1}", out, viewed(a, lambda t: t[..., None]), viewed(b, lambda t: t[:, None]))
+        return finished(out, out.summed(terms, [2]), form)
     # The kernel's vectors run along the columns, so a thin result is computed transposed.
     if columns <= _THIN < rows < depth:
         turned = [viewed(own, lambda tensor: tensor.mT) for own in (b, a)]
@@ -88,12 +93,28 @@ def _affine(
     return arithmetic("{0} * {2} + {1} * {3}", out, form, unrounded, bias, alpha, beta)
 
 
+def _problem(for_weight: bool, x: Sizes, result: Sizes, other: Sizes, geometry: Sequence[object]) -> Problem:
+    y, weight = (other, result) if for_weight else (result, other)
+    return problem_of(x, y, weight, geometry, for_weight=for_weight)
+
+
+def build_kernels_for(graph: fx.Graph) -> None:
+    """Build the kernels for all of a trace's convolutions, before any of them is timed."""
+    problems = []
+    for node in graph.nodes:
+        if getattr(node.target, "namespace", None) == "curvgan" and node.meta["val"].dtype in FLOATS:
+            x, result, other = (own.meta["val"] for own in (node.args[0], node, node.args[2]))
+            for_weight = node.target.name() == "curvgan::weight_gradient"
+            asked = _problem(for_weight, x.shape, result.shape, other.shape, node.args[3:])
+            problems.append((native.with_whole_vectors(asked, working_type(x.dtype)), working_type(x.dtype)))
+    choice.build_ahead(problems)
+
+
 def _convolution(
     for_weight: bool, out: Builder, form: Form, x: Value, _shape: object, other: Value, *geometry: object
 ) -> Value:
     require(form.dtype in FLOATS)
-    y, weight = (other.shape, form.shape) if for_weight else (form.shape, other.shape)
-    asked = problem_of(x.shape, y, weight, geometry, for_weight=for_weight)
+    asked = _problem(for_weight, x.shape, form.shape, other.shape, geometry)
     problem = native.with_whole_vectors(asked, working_type(form.dtype))
     given = [other, x] if for_weight and geometry[3] else [x, other]
     operands = [_operand(out, problem, place, given, form.dtype) for place in range(3)]
