@@ -64,7 +64,6 @@ PARTLY_EAGER = {
     "RReLU",
     "matrix inverse and logdet",
     "data-dependent branch",
-    "TorchScript",
     "GRU on packed sequences",
     "CTC loss",
     "boolean masks",

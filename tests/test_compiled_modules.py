@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import curvgan
 from curvgan import optim
@@ -623,3 +624,17 @@ def test_other_tools_still_take_a_compiled_module():
 def test_a_class_is_refused():
     with pytest.raises(curvgan.CurvganError, match=r"not its class. Pass WithFeatures\(...\)"):
         curvgan.compile(WithFeatures)
+
+
+def test_a_penalty_computes_no_gradient_for_the_weights_that_a_hook_keeps():
+    D = nn.Sequential(*(nn.utils.spectral_norm(nn.Linear(3, 3)) for _ in range(2)))
+    compiled = curvgan.compile(copy.deepcopy(D), generate=False)
+    counts = []
+    for network in (D, compiled):
+        for _ in range(3):
+            score = network(x := torch.ones(5, 3, requires_grad=True)).sum()
+            with FlopCounterMode(display=False) as counter:
+                (slope,) = torch.autograd.grad(score, x, create_graph=True)
+            slope.square().sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

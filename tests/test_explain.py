@@ -14,6 +14,7 @@ from curvgan._compiler.capture import tree
 from curvgan._compiler.codegen import inductor
 from curvgan._compiler.codegen.cpp import operators
 from curvgan._compiler.runtime import plan
+from curvgan._kernels import races
 from tests import compiling, oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
@@ -92,9 +93,90 @@ def test_rare_shapes_run_eagerly_while_the_usual_ones_stay_compiled(monkeypatch)
                 ran_compiled(size)
             assert ran_compiled(4)
         assert len(plans) <= 9
-        assert [ran_compiled(100) for _ in range(12)][-1]  # a shape that becomes usual later
+        assert [ran_compiled(100) for _ in range(20)][-1]  # a shape that becomes usual later
     assert len(compiled.compiler.tree.root.children) <= 12
     assert {own.cause for own in curvgan.explain(compiled).obstacles} == {obstacles.RARE_SHAPES.cause}
+
+
+def calls_at(sizes, repeats=1):
+    """Returns the report, and how many plans were built."""
+    D = curvgan.compile(critic(), generate=False, strict=True)
+    with compiling.built_plans() as plans:
+        for size in sizes:
+            sum(D(torch.ones(size, 3).double()).sum() for _ in range(repeats)).backward()
+    return curvgan.explain(D), len(plans)
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_sizes_that_keep_changing_are_neither_compiled_nor_refused(repeats):
+    report, plans = calls_at(torch.randint(1, 200, (600,)).tolist(), repeats)
+    assert plans == 0
+    assert [own.cause for own in report.obstacles] == [obstacles.RARE_SHAPES.cause]
+
+
+def test_a_few_sizes_that_take_turns_are_all_compiled():
+    report, plans = calls_at([*range(1, 8)] * 6)
+    assert plans == 7
+    assert report.compiled_calls >= 2 * 7
+
+
+def test_rare_sizes_time_no_kernels(monkeypatch):
+    D = curvgan.compile(nn.Sequential(nn.Conv2d(32, 32, 3), nn.Tanh()), generate=False)
+    monkeypatch.setattr(races, "winner", lambda *_: pytest.fail("A kernel was timed."))
+    for size in range(40, 46):
+        D(torch.ones(1, 32, size, 40)).sum().backward()
+    assert curvgan.explain(D).obstacles
+
+
+def test_a_gradient_through_earlier_work_is_no_obstacle():
+    G, D, x = nn.Linear(3, 3).double(), critic(), torch.randn(4, 3).double()
+
+    def weighted(fake):
+        loss = D(fake).mean()
+        return loss * torch.autograd.grad(loss, G.weight, retain_graph=True)[0].norm()
+
+    compiled = curvgan.compile(weighted, generate=False, strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(*(oracles.grad(own(G(x)), [G.weight, D[0].bias]) for own in (compiled, weighted)))
+    assert curvgan.explain(compiled).compiled_calls == 2
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
+def test_an_optimizers_step_is_named_as_the_user_wrote_it(kind):
+    D = critic()
+    optimizer = kind(D.parameters(), weight_decay=0.1)
+
+    def step(x):
+        D(x).mean().backward()
+        optimizer.step()  # update
+
+    compiled = curvgan.compile(step, generate=False)
+    for _ in range(3):
+        compiled(torch.randn(4, 3).double())
+    [obstacle] = curvgan.explain(compiled).obstacles
+    assert (obstacle.line, obstacle.cause.split()[0]) == (line_of(step, "update"), "optimizer.step()")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exactly_the_cures_that_change_a_result_are_named(dtype):
+    D = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 5)), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 1)).to(dtype)
+
+    def penalty(x, of_weights):
+        score = D(x.requires_grad_()).square().add(1).sqrt().sum()  # forward
+        return torch.autograd.grad(score, D[0].weight_v if of_weights else x, create_graph=True)[0].square().sum()
+
+    for of_weights in (False, True):
+        compiled = curvgan.compile(penalty, generate=False)
+        for x in torch.randn(2, 6, 3, dtype=dtype):
+            found, plain = (oracles.grad(own(x.clone(), of_weights), [D[0].weight_v]) for own in (compiled, penalty))
+        report = curvgan.explain(compiled)
+        assert bool(oracles.error(found, plain) > 1e-3) == of_weights
+        assert [own[:3] for own in report.cures] == [
+            (__file__, line_of(penalty, "forward"), "weight_norm")
+        ] * of_weights
+    assert 1e-3 < report.cures[0].difference <= 1
+    assert "weight_norm" in str(report)
+    assert json.loads(json.dumps(report.to_dict()))["cures"][0]["function"] == "weight_norm"
 
 
 def test_an_annealed_number_in_every_layer_compiles_once():

@@ -458,7 +458,7 @@ def a_network_frozen_half_way(wrap):
     return train(D, wrap(loss))
 
 
-@program("writes into a trainable")
+@program("optimizer.step()")
 def a_whole_step_with_its_optimizer(wrap):
     D = normed()
     optimizer = torch.optim.Adam(D.parameters(), 0.1, eps=1e-3)
@@ -551,7 +551,7 @@ def a_sparse_gradient(wrap):
     return seen, table.weight.grad.is_sparse, table.weight.grad.to_dense()
 
 
-@program("TorchScript")
+@program("constructor such as Variable")
 def uses_that_no_mode_sees(wrap):
     D, scripted = net(), awkward.jit_trace(lambda x: x.sin() * x, torch.ones(6, 4))
 
@@ -721,7 +721,12 @@ def test_code_that_reads_raw_memory_gets_values_or_a_clear_error():
 
 
 def test_a_change_that_the_capture_cannot_see_is_refused():
-    D, doubled = net(), awkward.jit_trace(lambda x: x.mul_(2), batch(), check_trace=False)
+    def doubled(x):
+        thread = threading.Thread(target=x.mul_, args=(2,))
+        thread.start()
+        thread.join()
+
+    D = net()
     compiled = curvgan.compile(lambda x: (D(x), doubled(x)), generate=False)
     with pytest.raises(curvgan.CurvganError, match="changed a tensor that a compiled function had yet to read"):
         compiled(batch())

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.utils.flop_counter
 from torch.autograd.graph import saved_tensors_hooks
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -87,7 +88,7 @@ print(curvgan.linalg.cg(2 * torch.eye(2), torch.ones(2)).converged)"""
 
 def test_a_trace_is_detected():
     seen = [internals.modes.in_trace()]
-    internals.compilers.make_fx(lambda x: seen.append(internals.modes.in_trace()) or x + 1)(torch.ones(1))
+    make_fx(lambda x: seen.append(internals.modes.in_trace()) or x + 1)(torch.ones(1))
     assert seen == [False, True]
 
 
@@ -133,15 +134,34 @@ def test_backward_passes_and_their_nodes_can_be_watched():
     assert internals.engine.running_autograd_node() is None
 
 
-def test_a_trace_tells_of_each_new_node():
-    def function(x):
-        with internals.compilers.on_each_traced_node(noted.append):
-            x = x.sin()
-        return x.cos()
+def test_tensors_without_memory_have_the_forms_of_their_results():
+    real = torch.ones(2, 1)
+    with internals.compilers.without_memory([real.expand(2, 2**40)]) as (twin,):
+        result = (twin + 1).T[1:]
+        with pytest.raises(AssertionError, match="FakeTensor"):
+            twin + real
+    assert (result.shape, result.storage_offset(), result.device.type) == ((2**40 - 1, 2), 1, "cpu")
 
-    noted = []
-    internals.compilers.make_fx(function)(torch.ones(1))
-    assert [node.target for node in noted] == [torch.ops.aten.sin.default]
+
+def test_a_lazy_graph_module_runs():
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(torch.add, (graph.placeholder("x"), graph.get_attr("shift"))))
+    assert internals.compilers.graph_module({"shift": torch.tensor(2)}, graph)(torch.tensor(3)) == 5
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_a_script_is_read_into_records():
+    def function(x: torch.Tensor, sizes: list[int], gain: float = 2.0):
+        return x.view(sizes).add(x, alpha=gain)
+
+    script, x = torch.jit.script(function), torch.ones(1)
+    view, add = (own.operator for own in internals.scripts.body_of(script).statements)
+    assert (view, add) == (torch.ops.aten.view.default, torch.ops.aten.add.Tensor)
+    assert internals.scripts.keywords_of(add) == ["alpha"]
+    assert [internals.scripts.takes_tensors(own) for own in (add, torch.ops.aten.add.int)] == [True, False]
+    assert internals.scripts.script_arguments(script, (x,), {"sizes": (1,)}) == [x, [1], 2.0]
+    for args, kwargs in ((x,), {}), ((x, [1.5]), {}), ((x, [1]), {"x": x}), ((x, [1]), {"other": 1}):
+        assert internals.scripts.script_arguments(script, args, kwargs) is None
 
 
 def test_the_profiler_gives_raw_events_in_silence(capfd):
@@ -191,7 +211,7 @@ def test_an_operators_arguments_come_in_order_with_their_defaults():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_inductors_code_survives_as_bytes():
     x = torch.arange(3.0)
-    code = internals.compilers.compile_graph(internals.compilers.make_fx(lambda x: [x * 2 + 1])(x), [x])
+    code = internals.compilers.compile_graph(make_fx(lambda x: [x * 2 + 1])(x), [x])
     assert internals.compilers.code_from_bytes(internals.compilers.code_as_bytes(code))(x)[0].tolist() == [1, 3, 5]
 
 
@@ -474,6 +494,8 @@ def test_function_modes_can_be_switched_and_replaced():
 def test_a_subclass_overrides_until_it_is_told_not_to():
     own = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {}))
     assert internals.modes.overriding_subclass(own)
+    assert [internals.modes.spreads_to_results(kind) for kind in (type(own), torch.nn.Parameter)] == [True, False]
+    assert [type(alias) for alias in internals.tensors.bare([own])] == [torch.Tensor]
     with internals.modes.without_subclass_overrides():
         assert not internals.modes.overriding_subclass(own)
 

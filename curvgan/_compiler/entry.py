@@ -73,7 +73,7 @@ def explain(compiled: object, /) -> Explanation:
         compiled: A compiled function, module or optimizer, after it has been called.
 
     Returns:
-        A report to print, with ``calls``, ``compiled_calls`` and ``obstacles``.
+        A report to print, with ``calls``, ``compiled_calls``, ``obstacles`` and ``cures``.
 
     Examples:
         >>> critic = curvgan.compile(D, generate=False)

@@ -168,6 +168,9 @@ class Call:
         is_view: Whether it only makes views of its operands.
         is_heavy: Whether it holds a convolution or a matrix product.
         has_effects: Whether it draws, writes or switches anything, or is a custom Function.
+        place: The file and the line of the user's code that first made it.
+        kind: The class of its results as the user's code gets them.
+        recasts: Whether it returns an operand that lacks this class. PyTorch then returns an alias that has it.
     """
 
     function: Function
@@ -185,6 +188,9 @@ class Call:
     is_view: bool
     is_heavy: bool
     has_effects: bool
+    place: tuple[str, int]
+    kind: type[Tensor] = Tensor
+    recasts: bool = False
 
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]

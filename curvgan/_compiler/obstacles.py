@@ -1,8 +1,11 @@
 """Why something ran eagerly, and where in the user's code."""
 
+import inspect
 import sys
 import sysconfig
+import traceback
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -12,6 +15,7 @@ import torch
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = _PACKAGE, Path(torch.__file__).parent, Path(numpy.__file__).parent
+_OPTIMIZERS = str(Path(torch.optim.__file__).parent)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
@@ -21,6 +25,7 @@ class Reason(NamedTuple):
 
     def about(self, name: str, **others: str) -> "Reason":
         """Return this reason with a function's name filled in."""
+        name = name.partition(".")[0]  # An ATen operator's name ends in that of its overload.
         name = name.strip("_") if name.startswith("_") else name
         return self._replace(cause=self.cause.format(name=name, **others))
 
@@ -73,6 +78,12 @@ def users_place() -> Place:
     return Place("<unknown>", 0)
 
 
+def is_in_an_optimizer() -> bool:
+    """Whether the running line of the user's has called one of PyTorch's optimizers."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(file.startswith(_OPTIMIZERS) for file in takewhile(_is_library, files))
+
+
 @lru_cache(1024)
 def _is_library(file: str) -> bool:
     path = Path(file)
@@ -101,7 +112,7 @@ SHAPED_BY_VALUES = Reason(
 )
 CHECKS_VALUES = Reason(
     "{name} looks at its result, to raise an error or to refuse a derivative, so it runs eagerly.",
-    "Where torch.linalg has a variant whose name ends in _ex, use that.",
+    "For torch.linalg's inv, solve, cholesky and lu_factor, use the variant whose name ends in _ex. " + _ELSEWHERE,
 )
 BOUND_APPLY = Reason(
     "{name} is called through an `apply` that was bound earlier, which this release of PyTorch hides from curvgan.",
@@ -113,10 +124,6 @@ DRAWS_BY_VALUES = Reason(
 )
 NEEDS_AUTOGRAD = Reason("{name} needs autograd's own graph of the tensor, which ends a compiled graph.", _ELSEWHERE)
 BACKWARD = Reason("A backward pass ends a graph.", "")
-GRADIENT_ACROSS_GRAPHS = Reason(
-    "This gradient passes through a hook, or through work from before the present graph.",
-    "Remove any obstacle between the forward pass and this line, and compute both in the compiled function.",
-)
 STATEFUL_FUNCTION = Reason(
     "{name} is a custom autograd Function that uses {state}, so its Python has to run.",
     "Pass what it needs as arguments of apply, and keep logging and counters outside it.",
@@ -138,10 +145,18 @@ FOREIGN_FUNCTION = Reason(
 )
 UNSUPPORTED_CALL = Reason("The compiler does not follow this use of {name}.", _ELSEWHERE)
 UNUSUAL_TENSOR = Reason(
-    "{name} meets a sparse tensor, a sparse gradient, a tensor subclass or an argument such as a NumPy array.",
+    "{name} meets a sparse tensor, a sparse gradient, a mix of tensor classes or an argument such as a NumPy array.",
     "Convert it to an ordinary dense tensor first.",
 )
+FOREIGN_CLASS = Reason(
+    "{tensor} is a {name}, a subclass of Tensor with {override} of its own. All work on that class runs eagerly.",
+    "If its class makes no difference here, convert it first with .as_subclass(torch.Tensor).",
+)
 WRITES_A_PARAMETER = Reason("{name} writes into a trainable tensor.", _ELSEWHERE)
+OPTIMIZER_STEP = Reason(
+    "optimizer.step() changes the weights, so it runs eagerly and ends a graph.",
+    "Call it after the compiled function has returned. Work that must follow it can be a second compiled function.",
+)
 SHARED_MEMORY = Reason(
     "{name} uses memory that the graph also writes or reads through another tensor or a NumPy array.",
     "Take the view from the written tensor inside the function, or clone() it.",
@@ -152,7 +167,7 @@ CHANGING_NUMBER = Reason(
     "Apply it to the data before the first layer, or express it with a tensor.",
 )
 RARE_SHAPES = Reason(
-    "These shapes or branches are rare among many others, so they are not compiled yet.",
+    "These shapes or branches are rare among many others, so they run eagerly.",
     "Pad or crop to a few fixed shapes. Those that keep coming back are compiled.",
 )
 SAVED_TENSOR_HOOKS = Reason(
@@ -168,9 +183,13 @@ WATCHED = Reason(
     "A tracer, a dispatch mode, anomaly detection or a backend needs to see every call, so the calls run eagerly.",
     "Call the compiled function outside that block. For a Game, use the default backend or optimizer.compile().",
 )
+OPAQUE_SCRIPT = Reason(
+    "This TorchScript code runs eagerly, because it uses {name}.",
+    "Use the plain function or module. The environment variable PYTORCH_JIT=0 does that for all of them.",
+)
 LEAVES_PYTHON = Reason(
-    "A tensor is handed to TorchScript, an extension, another thread or a constructor such as Variable.",
-    "Use the plain module, and detach() or requires_grad_() in place of a constructor.",
+    "A tensor is handed to an extension, another thread or a constructor such as Variable.",
+    "Call an extension inside a torch.autograd.Function. Use detach() or requires_grad_() in place of a constructor.",
 )
 NOT_TRACEABLE = Reason(
     "The graph that ends here, or a derivative of it, could not be traced.",

@@ -17,11 +17,11 @@ from curvgan import _rules
 from curvgan._compiler.graph import Call, Function, Graph, TensorForm, alike
 from curvgan._compiler.replay import Replay
 from curvgan._rules.graph import with_history_of
-from curvgan._rules.routing import Routing
+from curvgan._rules.routing import Routing, Rules
 from curvgan._rules.saving import Box
 from curvgan._state.snapshot import storage_of
 from curvgan._torch_internals.engine import next_node_number
-from curvgan._torch_internals.tensors import is_autograd_view, version
+from curvgan._torch_internals.tensors import bare, is_autograd_view, version
 from curvgan._types import Args, Kwargs
 
 Storage = StorageWeakRef | None
@@ -46,8 +46,8 @@ class Rehearsal(Replay):
         cut_off: The views whose history is separate from that of their memory's owner, as after ``detach``.
     """
 
-    def __init__(self) -> None:
-        super().__init__(Routing(_rules.REHEARSED, _rules.UNDER_TRANSFORMS, keep=None))
+    def __init__(self, rules: Rules = _rules.REHEARSED) -> None:
+        super().__init__(Routing(rules, _rules.UNDER_TRANSFORMS, keep=None))
         self._saving: list[Saved] = []
         self.saved = {BASE: self._saving}
         self.thread = threading.get_ident()
@@ -56,8 +56,8 @@ class Rehearsal(Replay):
         self.cut_off: set[int] = set()
 
     @classmethod
-    def of(cls, graph: Graph, inputs: Mapping[int, Tensor]) -> "Rehearsal":
-        rehearsal = cls()
+    def of(cls, graph: Graph, inputs: Mapping[int, Tensor], rules: Rules = _rules.REHEARSED) -> "Rehearsal":
+        rehearsal = cls(rules)
         for number, form in graph.inputs.items():
             rehearsal.stand_in(number, inputs[number], form)
         rehearsal.run(graph.calls, keep=graph.outputs)
@@ -65,6 +65,7 @@ class Rehearsal(Replay):
 
     def stand_in(self, number: int, tensor: Tensor, form: TensorForm) -> None:
         """Take a stand-in for an input. Whatever a call may write into is copied, which is all but a trainable leaf."""
+        (tensor,) = bare([tensor])
         if not form.requires_grad:
             self.take(number, alike(tensor))
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from curvgan._compiler.capture.placeholders import Placeholder
+from curvgan._compiler.capture.placeholders import class_of
 from curvgan._errors import CurvganError
 from curvgan._torch_internals.trees import tree_leaves, tree_map_only
 
@@ -59,7 +59,7 @@ def scalar_of(value: object, what: str) -> Tensor:
         )
     if not value.is_floating_point():
         raise CurvganError(f"{what} has dtype {value.dtype}. Return a real floating-point scalar.")
-    value = value if type(value) in (Tensor, Placeholder) else value.as_subclass(Tensor)
+    value = value if class_of(value) is Tensor else value.as_subclass(Tensor)
     return value.reshape(()) if shape else value
 
 

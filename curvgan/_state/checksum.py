@@ -1,9 +1,7 @@
 """Tells whether weights have changed, also through ``.data`` or a fused optimizer, which bump no version."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +13,6 @@ from curvgan._torch_internals.tensors import flattened, version
 _LARGE = 1 << 16  # On a CPU, copying a tensor with this many entries takes longer than one more call does.
 _SAMPLED = 256  # This many entries of such a tensor are joined with the small ones all the same.
 _MOST_COPIED = 1 << 17  # Up to this many 64-bit words, it is quicker to keep them than to add them up.
-_MOST_BYTES = 8 * _MOST_COPIED
-_IS_CPU = attrgetter("is_cpu")
-_SIZE = attrgetter("nbytes")
 
 
 class Checksum:
@@ -69,29 +64,6 @@ def _words(stretch: Tensor) -> Tensor:
 def _digest(words: Tensor) -> Tensor:
     # Changes of sign may cancel in a plain sum. In a product they depend on the other bits too.
     return torch.stack([words.sum(), (words >> 32).mul_(words).sum()])
-
-
-class Bytes:
-    """Does what ``Checksum`` does for small tensors on a CPU, whose bytes are quicker to copy than to join."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        self._bytes = self._current()
-
-    @staticmethod
-    def suits(tensors: Sequence[Tensor]) -> bool:
-        is_plain = all(map(_IS_CPU, tensors)) and all(map(Tensor.is_contiguous, tensors))
-        return is_plain and sum(map(_SIZE, tensors)) <= _MOST_BYTES and all(map(Tensor.data_ptr, tensors))
-
-    def holds(self) -> bool:
-        return self.suits(self._tensors) and self._bytes == self._current()
-
-    def _current(self) -> list[bytes]:
-        return list(map(ctypes.string_at, map(Tensor.data_ptr, self._tensors), map(_SIZE, self._tensors)))
-
-
-def checksum_of(tensors: Sequence[Tensor]) -> Bytes | Checksum:
-    return Bytes(tensors) if Bytes.suits(tensors) else Checksum(tensors)
 
 
 class Likeness:

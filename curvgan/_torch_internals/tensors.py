@@ -1,12 +1,14 @@
 """A tensor's private state, and operations on whole lists of tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from curvgan._torch_internals.modes import without_subclass_overrides
 
 # These work on whole lists of tensors in one call, which on a GPU takes only a few kernels.
 copy_each: Any = torch._foreach_copy_
@@ -32,6 +34,12 @@ def blank_subclass(
     blank = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)
     torch._C._set_throw_on_mutable_data_ptr(blank)
     return blank
+
+
+def bare(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return detached aliases of the class ``Tensor`` itself. No code of a subclass runs."""
+    with without_subclass_overrides():
+        return list(map(Tensor.detach, tensors))
 
 
 def exchange(first: Tensor, second: Tensor) -> None:

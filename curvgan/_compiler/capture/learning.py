@@ -66,7 +66,8 @@ def learn(
     made: dict[int, Tensor] = {}
     for result in results:
         if result is not None and id(result) not in numbers:
-            _require(type(result) is Tensor, obstacles.READS_VALUES)
+            _require(isinstance(result, Tensor), obstacles.READS_VALUES)
+            _require(type(result) is Tensor, obstacles.UNUSUAL_TENSOR)
             _require(result.layout == torch.strided and not result.is_nested, obstacles.UNUSUAL_TENSOR)
             numbers[id(result)] = first_free + len(watcher.draws) + len(made)
             made[numbers[id(result)]] = result
@@ -93,6 +94,7 @@ def learn(
         is_view=is_view,
         is_heavy=watcher.is_heavy,
         has_effects=bool(watcher.draws or watcher.written or switched) or type(function) is CustomFunction,
+        place=obstacles.users_place(),
     )
     rehearsal.record(call, results)
     return call
@@ -124,7 +126,7 @@ def _is_view(
         return False
     given = set(map(storage_of, operands))
     returned = {storage_of(result) for result in results if result is not None}
-    name = name_of(function)
+    name = name_of(function).partition(".")[0]  # An ATen operator's name ends in that of its overload.
     takes_a_form = name.endswith("_as") or name == "to"
     read = operands[:1] if takes_a_form else operands[1:] if name in ("new", "new_tensor") else operands
     _require(all(storage_of(t) in watcher.read or storage_of(t) in returned for t in read), obstacles.READS_VALUES)

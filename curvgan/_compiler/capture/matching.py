@@ -77,7 +77,7 @@ class _Writer:
         return " and ".join([kind, *length, *parts])
 
     def _compare_tensor(self, path: str, tensor: Tensor) -> None:
-        if type(tensor) is Placeholder:
+        if isinstance(tensor, Placeholder):
             self.require(f"{path} is pending.placeholders[{self.name_for(link_of(tensor).number)}]")
         elif self._pending.holds(tensor):
             number = self.name_for(self._pending.numbers[id(tensor)])

@@ -26,7 +26,10 @@ from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_
 from curvgan._compiler.capture.matching import write_test
 from curvgan._compiler.capture.operands import Operands, address_of
 from curvgan._compiler.capture.pending import Pending
-from curvgan._compiler.capture.placeholders import Placeholder, abandon, settle_shells
+from curvgan._compiler.capture.placeholders import Placeholder, abandon, as_subclass, settle_shells
+from curvgan._compiler.capture.scripts import interpreted
+from curvgan._compiler.capture.sizes import Sizes
+from curvgan._compiler.capture.subclasses import override_in
 from curvgan._compiler.capture.substitutes import (
     SIZE_TAKING,
     SUBSTITUTES,
@@ -40,6 +43,7 @@ from curvgan._compiler.custom_functions import CustomFunction, are_current, as_r
 from curvgan._compiler.graph import Call, Function, alike, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
 from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
+from curvgan._memory import give_back_free_memory
 from curvgan._rules.functions.applying import apply_with_verdict
 from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
@@ -48,6 +52,7 @@ from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.custom_functions import apply_custom_function, only_saves_checkpoint_inputs
 from curvgan._torch_internals.hooks import saved_tensor_hooks
 from curvgan._torch_internals.modes import (
+    are_function_modes_off,
     function_modes,
     has_operator_modes,
     without_function_modes,
@@ -55,6 +60,7 @@ from curvgan._torch_internals.modes import (
     without_subclass_overrides,
 )
 from curvgan._torch_internals.modules import is_batch_norms_counter
+from curvgan._torch_internals.scripts import Script
 from curvgan._torch_internals.tensors import DATA, REQUIRES_GRAD
 from curvgan._torch_internals.threads import thread_state
 from curvgan._torch_internals.transforms import in_transform
@@ -86,6 +92,11 @@ class Host(Protocol):
     def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None: ...
 
     def note(self, reason: Reason) -> None: ...
+
+    def reason_for_class(self, tensor: Tensor) -> Reason: ...
+
+    def give_up(self) -> None:
+        """Hear that the rest of this call runs eagerly, since its shapes are rare."""
 
     def take_guest(self, ledger: Any) -> None: ...
 
@@ -220,6 +231,16 @@ class Capture(TorchFunctionMode):
                 watch_backward(node, function.__name__)
         return result
 
+    def script(self, script: Script, args: Args, kwargs: Kwargs, natively: Callable[[], object]) -> object:
+        """Follow a call of TorchScript, or else make it between two graphs."""
+        if are_function_modes_off():
+            return natively()
+        found = interpreted(script, args, kwargs)
+        if not isinstance(found, Reason):
+            return found()
+        self._host.note(found)
+        return self.between_graphs(natively)
+
     def _save_checkpoint_inputs(self, function: type, args: Args) -> object:
         if self._host.is_game:
             # This tensor has no history, so the region keeps its saved tensors, as it would under any game.
@@ -245,7 +266,7 @@ class Capture(TorchFunctionMode):
         self.end_graph(directly=directly)
 
     def _fact(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        if args and type(args[0]) is Placeholder:
+        if args and isinstance(args[0], Placeholder):
             with without_subclass_overrides():
                 return func(*args, **kwargs)
         if self._pending.promoted and func == REQUIRES_GRAD.__get__ and id(args[0]) in self._pending.promoted:
@@ -294,7 +315,7 @@ class Capture(TorchFunctionMode):
         key = func, thread_state(), operands.forms, *operands.tokens
         branch = pending.branch.children.get(key)
         is_ordinary = not (operands.is_unusual or operands.exposed or self._volatile.exist or func is _GRAD)
-        if branch is not None and is_ordinary and "generator" not in kwargs:
+        if branch is not None and is_ordinary and "generator" not in kwargs and not branch.call.recasts:
             fresh = list(operands.fresh.values())
             if not branch.call.written or (self._checkpoints.region is None and self._may_write(branch.call, fresh)):
                 if not (is_saving or has_operator_modes()):
@@ -358,6 +379,8 @@ class Capture(TorchFunctionMode):
     def _barrier_here(self, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands) -> Reason | None:
         if in_transform():
             return obstacles.TRANSFORM
+        if (foreign := _foreign(operands)) is not None:
+            return self._host.reason_for_class(foreign)
         if operands.is_unusual or (kwargs and (kwargs.get("sparse") or kwargs.get("sparse_grad"))):
             return obstacles.UNUSUAL_TENSOR
         if saved_tensor_hooks() is not None and not is_checkpointing():
@@ -375,7 +398,7 @@ class Capture(TorchFunctionMode):
             if kwargs.get("is_grads_batched"):
                 return obstacles.TRANSFORM
             if not self._pending.contains_every_path(args[1], operands):
-                return obstacles.GRADIENT_ACROSS_GRAPHS
+                return obstacles.BACKWARD
         return None
 
     def _switch(self, func: TorchFunction, args: Args, kwargs: Kwargs, *, is_written: bool) -> object:
@@ -451,7 +474,10 @@ class Capture(TorchFunctionMode):
         fresh = list(operands.fresh.values())
         if not (branch.call.written and pending.would_write_shared_memory(branch.call, fresh)):
             pending.guard_shared(fresh)
-            return pending.append(branch, fresh)
+            result = pending.append(branch, fresh)
+            if branch.call.recasts:
+                return self._handle(as_subclass, (result, branch.call.kind), {})
+            return result
         pending.rehearsal = None
         if not pending.path:
             return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
@@ -475,8 +501,12 @@ class Capture(TorchFunctionMode):
             return self._handle(*lifted)
         if len(variants) >= MOST_VARIANTS:
             return self._eagerly(func, args, kwargs, operands, obstacles.CHANGING_NUMBER)
-        self._may_learn = self._may_learn or tree.admits(parent, key)
+        sizes = Sizes.of(func, operands.fresh.values())
+        if not self._may_learn and tree.admits(parent, key, sizes):
+            self._may_learn = True
+            give_back_free_memory()
         if not self._may_learn:
+            self._host.give_up()
             self._break(obstacles.RARE_SHAPES, directly=True)
             self._is_eager = True
             return self._unwatched(func, args, kwargs)
@@ -490,7 +520,7 @@ class Capture(TorchFunctionMode):
             # The call is made again outside this handler, so that the user's error is not chained to one of ours.
             reason = None
         else:
-            branch = parent.children.setdefault(key, Branch(key, site, thread_state(), call))
+            branch = parent.children.setdefault(key, Branch(key, site, thread_state(), call, sizes))
             return self._append(branch, func, args, kwargs, operands)
         if reason is not None:
             return self._eagerly(func, args, kwargs, operands, reason)
@@ -514,6 +544,11 @@ class Capture(TorchFunctionMode):
 
 def _is_number(token: Any) -> bool:
     return type(token) is tuple and len(token) == 2 and type(token[0]) is type and token[0] in numbers.NUMBER_TYPES
+
+
+def _foreign(operands: Operands) -> Tensor | None:
+    """Return an operand whose class may change what the call computes."""
+    return next((tensor for tensor in operands.real if override_in(type(tensor))), None)
 
 
 def _has_history(result: object) -> bool:

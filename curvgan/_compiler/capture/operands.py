@@ -14,6 +14,7 @@ CONSTANT_TYPES = frozenset(
         *NUMBER_TYPES,
         *(type(None), type(...), bool, np.bool_, complex, str, range, torch.Size),
         *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator, type(torch.FloatTensor)),
+        type(Tensor),
     }
 )
 
@@ -30,10 +31,12 @@ class Operands:
         waits: Whether one argument is a placeholder, or an input that the graph has written into.
         overlaps_a_write: Whether another argument shares memory with such a written input.
         is_unusual: Whether there is an argument that a graph cannot hold.
+        kinds: The classes of the tensors, apart from ``Tensor`` and ``Parameter``.
     """
 
     forms: tuple[Hashable, ...] = ()
     exposed: tuple[Tensor, ...] = ()
+    kinds: tuple[type[Tensor], ...] = ()
     waits = False
     overlaps_a_write = False
     is_unusual = False
@@ -46,7 +49,7 @@ class Operands:
     @property
     def trains(self) -> bool:
         """Whether there is a parameter, or another real tensor that requires a gradient."""
-        return any(type(tensor) is nn.Parameter or tensor.requires_grad for tensor in self.real)
+        return any(isinstance(tensor, nn.Parameter) or tensor.requires_grad for tensor in self.real)
 
 
 def address_of(tensor: Tensor) -> int:

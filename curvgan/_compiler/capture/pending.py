@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Sequence, Set
+from dataclasses import replace
 from itertools import filterfalse, islice
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
 from curvgan._compiler.capture.operands import CONSTANT_TYPES, Operands, address_of, token_of
-from curvgan._compiler.capture.placeholders import Placeholder, link_of, settle
+from curvgan._compiler.capture.placeholders import Placeholder, class_of, link_of, settle
 from curvgan._compiler.capture.stock import Stock, held_elsewhere, marked
+from curvgan._compiler.capture.subclasses import class_of_results, override_in
+from curvgan._compiler.capture.substitutes import alias
 from curvgan._compiler.capture.tree import Branch
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
@@ -104,7 +107,7 @@ class Pending:
         return [
             number
             for number, tensor in self.inputs.items()
-            if type(tensor) is nn.Parameter or (tensor.requires_grad and tensor.is_leaf)
+            if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
         ]
 
     def drop_orphans(self, candidates: Collection[int]) -> None:
@@ -130,13 +133,13 @@ class Pending:
         has_moved = self._was_swapped or list(map(Tensor.data_ptr, given)) != list(self.starts.values())
         if has_moved or list(map(version, given)) != self._versions or not all(map(Checksum.holds, self._checksums)):
             raise CurvganError(
-                "NumPy, swap_tensors, TorchScript, an extension or another thread changed a tensor that a compiled "
+                "NumPy, swap_tensors, an extension or another thread changed a tensor that a compiled "
                 "function had yet to read. Make that change before or after the compiled call, or use a copy."
             )
         self._checksums = ()
 
     def is_waiting(self, tensor: Tensor) -> bool:
-        return type(tensor) is Placeholder and link_of(tensor).end_graph is self._stock.end_graph
+        return isinstance(tensor, Placeholder) and link_of(tensor).end_graph is self._stock.end_graph
 
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self.numbers
@@ -154,21 +157,27 @@ class Pending:
         if kwargs:
             operands.tokens.append(("keywords", tuple(kwargs)))
             self._read(kwargs.values(), operands)
+        if operands.kinds:
+            operands.is_unusual |= class_of_results(operands.kinds) is None
         return operands
 
     def _read(self, values: Iterable[Any], operands: Operands) -> None:
         tokens = operands.tokens
         for value in values:
             kind = type(value)
-            if kind is Placeholder:
+            if isinstance(value, Placeholder):
                 link = link_of(value)
                 if link.end_graph is self._stock.end_graph:
                     tokens.append(link.number)
                     operands.waits = True
+                    if kind is not Placeholder:
+                        operands.kinds += (class_of(value),)
                     continue
                 settle(value)
-                kind = Tensor
-            if kind is Tensor or kind is nn.Parameter:
+                kind = type(value)
+            if kind is Tensor or kind is nn.Parameter or (issubclass(kind, Tensor) and not override_in(kind)):
+                if kind is not Tensor and kind is not nn.Parameter:
+                    operands.kinds += (kind,)
                 number = self.numbers.get(id(value))
                 if number is None:
                     number = self._read_fresh(value, operands)
@@ -213,6 +222,7 @@ class Pending:
             return number
         trains = tensor.requires_grad
         operands.forms += shape, strides, tensor.dtype, tensor.device, trains, tensor.is_leaf, dispatch_keys(tensor)
+        operands.forms += (class_of_results([type(tensor)]),)
         if not trains and not storage.resizable():
             operands.exposed += (tensor,)
         if address in self.written_storages:
@@ -224,11 +234,14 @@ class Pending:
 
     def learn(self, function: Function, args: Args, kwargs: Kwargs, operands: Operands) -> Call:
         numbers = self.numbers | {id(tensor): number for number, tensor in operands.fresh.items()}
+        given: dict[int | None, Tensor] = {}
 
         def as_ref(value: object) -> object:
-            if type(value) is Placeholder:
-                return Ref(link_of(value).number)
-            return Ref(numbers[id(value)]) if isinstance(value, Tensor) else value
+            if not isinstance(value, Tensor):
+                return value
+            number = link_of(value).number if isinstance(value, Placeholder) else numbers[id(value)]
+            given[number] = value
+            return Ref(number)
 
         rehearsal = self.rehearsed()
         # If the call fails, the rehearsal is spoiled. So it is only put back once the call has succeeded.
@@ -239,7 +252,9 @@ class Pending:
         args, kwargs = map_arguments(as_ref, (args, kwargs))
         call = learn(rehearsal, function, args, kwargs, inputs=forms, first_free=self._count() + len(forms))
         self.rehearsal = rehearsal
-        return call
+        kind: Any = args[1] if function is alias else class_of_results(operands.kinds)
+        returned = given.get(call.results[0]) if call.container is None else None
+        return replace(call, kind=kind, recasts=returned is not None and not isinstance(returned, kind))
 
     def rehearsed(self) -> Rehearsal:
         """Return the rehearsal, brought up to the last call."""
@@ -328,7 +343,7 @@ class Pending:
 
     def contains_every_path(self, targets: Sequence[Tensor], operands: Operands) -> bool:
         """Whether a gradient in ``targets`` flows through this graph alone, and meets no hook."""
-        real = [target for target in targets if type(target) is not Placeholder]
+        real = [target for target in targets if not isinstance(target, Placeholder)]
         if any(hooks_of(target) or target.retains_grad for target in real):
             return False
         computed = [t for t in (*self.inputs.values(), *operands.fresh.values()) if t.grad_fn is not None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from curvgan._types import Args, Kwargs, TorchFunction
 LINK = "_curvgan_link"
 _NEVER_COMPUTED = "This tensor has no values, since the compiled call that was to compute it raised an error."
 _UNSEEN = (
-    "An extension or TorchScript changed or differentiated a tensor that a compiled function had not computed yet. "
+    "An extension changed or differentiated a tensor that a compiled function had not computed yet. "
     "Call it inside a torch.autograd.Function, or outside the compiled function."
 )
 
@@ -51,6 +52,8 @@ class Placeholder(Tensor):
     The capture sees nearly every use of one first, and the methods here serve the uses that it does not see.
     """
 
+    _curvgan_class: type[Tensor] = Tensor  # This is the class that it will have.
+
     @classmethod
     def __torch_function__(
         cls, func: TorchFunction, types: Iterable[type], args: Args = (), kwargs: Kwargs | None = None
@@ -62,9 +65,8 @@ class Placeholder(Tensor):
             settle(tensor)
         return func(*args, **(kwargs or {}))
 
-    def as_subclass(self, cls: object) -> Any:
-        settle(self)
-        return self.as_subclass(cls)
+    def as_subclass(self, cls: Any) -> Any:
+        return torch.overrides.handle_torch_function(as_subclass, [self], self, cls)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -88,8 +90,26 @@ class Placeholder(Tensor):
 _shells: list[weakref.ref[Tensor]] = []
 
 
-def placeholder(form: TensorForm, link: Link) -> Tensor:
-    blank = blank_subclass(Placeholder, form.shape, form.strides, form.dtype, form.device, form.requires_grad)
+def as_subclass(tensor: Tensor, kind: type[Tensor]) -> Tensor:
+    """Stands for the method of this name, which PyTorch shows to no function mode."""
+    return Tensor.as_subclass(tensor, kind)
+
+
+def class_of(tensor: Tensor) -> type[Tensor]:
+    """Return a tensor's class, or the one that a placeholder will have."""
+    return getattr(type(tensor), "_curvgan_class", type(tensor))
+
+
+@lru_cache(256)
+def _placeholder_class(kind: type[Tensor]) -> type[Tensor]:
+    """A placeholder inherits from the user's class, so that ``isinstance`` and that class's methods work on it."""
+    return Placeholder if kind is Tensor else type(kind.__name__, (kind, Placeholder), {"_curvgan_class": kind})
+
+
+def placeholder(form: TensorForm, link: Link, kind: type[Tensor] = Tensor) -> Tensor:
+    blank = blank_subclass(
+        _placeholder_class(kind), form.shape, form.strides, form.dtype, form.device, form.requires_grad
+    )
     blank.__dict__[LINK] = link
     return blank
 
@@ -104,7 +124,12 @@ def become(blank: Tensor, tensor: Tensor) -> Tensor:
     Whoever else holds the object ``tensor`` gets an alias at its next use.
     """
     link = blank.__dict__.pop(LINK)
+    kind = class_of(blank)
+    other = type(tensor)
     exchange(blank, tensor)
+    if kind is not Tensor:
+        blank.__class__ = kind
+        tensor.__class__ = _placeholder_class(other)
     link.remains = tensor
     tensor.__dict__[LINK] = Link(None, link.number, real=blank)
     return blank
@@ -112,7 +137,7 @@ def become(blank: Tensor, tensor: Tensor) -> Tensor:
 
 def settle(tensor: Tensor) -> None:
     """Turn a placeholder into an ordinary tensor, which may end its graph. Any other tensor is left alone."""
-    if type(tensor) is Placeholder:
+    if isinstance(tensor, Placeholder):
         real = _real_behind(tensor)
         if real is not tensor:
             with without_function_modes(), torch.enable_grad():
@@ -121,7 +146,7 @@ def settle(tensor: Tensor) -> None:
 
 def abandon(blank: Tensor) -> None:
     """Note that a placeholder's graph has ended. If that gave it no values, any use of it now raises an error."""
-    if type(blank) is Placeholder:
+    if isinstance(blank, Placeholder):
         blank.__dict__[LINK].end_graph = None
 
 

@@ -18,6 +18,7 @@ class Made:
 
     number: int
     form: TensorForm
+    kind: type[Tensor]
 
 
 class Ender:
@@ -37,7 +38,7 @@ class Stock(dict[Made, Tensor]):
         self.end_graph = Ender()
 
     def __missing__(self, made: Made) -> Tensor:
-        self[made] = placeholder(made.form, Link(self.end_graph, made.number, place=made))
+        self[made] = placeholder(made.form, Link(self.end_graph, made.number, place=made), made.kind)
         return self[made]
 
 

@@ -1,6 +1,6 @@
 """Calls that would end a graph as they are written, and the equal calls that do not."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._compiler.capture.placeholders import as_subclass
+from curvgan._compiler.capture.subclasses import class_of_results, override_in
 from curvgan._compiler.graph import Function
+from curvgan._torch_internals.modes import without_subclass_overrides
 from curvgan._types import Args, Kwargs
 
 
@@ -23,8 +26,21 @@ def _for_one_hot(args: Args, kwargs: Kwargs) -> Function:
     return _one_hot if args and args[0].dtype == torch.int64 and classes > 0 else F.one_hot
 
 
+def alias(tensor: Tensor, _kind: type[Tensor]) -> Tensor:
+    """Stand for ``as_subclass`` inside a graph, where all tensors have the same class."""
+    with without_subclass_overrides():
+        return torch.ops.aten.alias.default(tensor)
+
+
+def _for_as_subclass(args: Args, _kwargs: Kwargs) -> Function:
+    return alias if class_of_results(args[1:]) is args[1] and not override_in(args[1]) else as_subclass
+
+
 # Each entry chooses the function to defer, from a call's arguments.
-SUBSTITUTES: dict[Function, Callable[[Sequence[object], Mapping[str, object]], Function]] = {F.one_hot: _for_one_hot}
+SUBSTITUTES: dict[Function, Callable[[Args, Kwargs], Function]] = {
+    F.one_hot: _for_one_hot,
+    as_subclass: _for_as_subclass,
+}
 
 
 _NAMES = "view", "reshape", "repeat", "expand", "unflatten", "narrow", "split", "chunk", "__getitem__", "__setitem__"

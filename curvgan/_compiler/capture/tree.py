@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 from torch.autograd import Function
 
+from curvgan._compiler.capture.sizes import FREE_SIZES, Sizes, SizeWatch
 from curvgan._compiler.capture.stock import Made, Stock
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call
@@ -43,6 +44,7 @@ class Branch:
     Attributes:
         state: The thread's state in which the last call was made.
         site: The last call's key without its Python numbers.
+        sizes: The sizes of the inputs that the last call brought.
         recurring: The children that have been reached more than once. Each has a ``test``.
         made: The new results of the last call.
         only_result: That result, if the call returns nothing else and has no other effect.
@@ -59,22 +61,29 @@ class Branch:
         "recurring",
         "serial",
         "site",
+        "sizes",
         "state",
         "test",
     )
 
     def __init__(
-        self, key: Hashable = None, site: Hashable = None, state: Hashable = None, call: Call | None = None
+        self,
+        key: Hashable = None,
+        site: Hashable = None,
+        state: Hashable = None,
+        call: Call | None = None,
+        sizes: Sizes | None = None,
     ) -> None:
         self.key = key
         self.site = site
+        self.sizes = sizes
         self.state = state
         self.serial = next(_serials)
         self.call: Any = call
         self.test: Any = None
         self.children: dict[Hashable, Branch] = {}
         self.recurring: tuple[Branch, ...] = ()
-        self.made = [] if call is None else [Made(number, form) for number, form in call.made.items()]
+        self.made = [] if call is None else [Made(number, form, call.kind) for number, form in call.made.items()]
         is_simple = call is not None and call.container is None and not call.has_effects
         self.only_result = self.made[0] if is_simple and self.made else None
         self.endings: dict[Hashable, Any] = {}
@@ -113,7 +122,8 @@ class Tree:
         numbers: By line of the user's code, the Python numbers first seen there, or ``None`` once they have changed.
         volatile: By id, the tensors that the function changes through ``.data``. They are held weakly.
         checkpoints_write: Whether a checkpointed region has changed a tensor, or ``None`` before the first region.
-        learning_calls: How many calls of the function have added to the tree.
+        calls: How many calls of the function have been captured.
+        learning_calls: How many of those have added to the tree.
         stocks: The placeholders that no capture is using now.
     """
 
@@ -124,15 +134,19 @@ class Tree:
         self.numbers = Notes[tuple[float, ...] | None]()
         self.volatile: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.checkpoints_write: bool | None = None
+        self.calls = 0
         self.learning_calls = 0
         self.stocks: list[Stock] = []
         self._functions = Notes[_Version]()
+        self._watches = Notes[SizeWatch]()
         self._sightings = Notes[int]()
         self._recent: OrderedDict[tuple[int, Hashable], Sequence[Branch]] = OrderedDict()
         self._lock = threading.RLock()
 
     def take_stock(self) -> Stock:
+        """Begin a capture."""
         with self._lock:
+            self.calls += 1
             stock = self.stocks.pop() if self.stocks else Stock()
         # A stock that is too large holds mostly the results of branches that have been dropped.
         return stock if len(stock) <= _MOST_STOCKED else Stock()
@@ -151,18 +165,35 @@ class Tree:
         self._functions.note(function, _Version(known, changes + 1))
         return known
 
-    def admits(self, branch: Branch, key: Hashable) -> bool:
+    def admits(self, branch: Branch, key: Hashable, sizes: Sizes) -> bool:
         """Whether a new call may be learned.
 
-        Learning costs more than an eager run, so if shapes keep changing, only those that come back are learned.
+        Learning costs more than an eager run, and compiling far more. So after the first few calls, and after the
+        first few sizes, only those that come back are learned.
         """
-        if self._is_rationed and self.learning_calls >= FREELY_LEARNED_CALLS:
+        if not self._is_rationed:
+            return True
+        rivals = [own for own in list(branch.children.values()) if own.sizes and own.sizes.layer == sizes.layer]
+        known = {own.sizes for own in rivals}
+        watch = self._watches.get(place := (branch.serial, sizes.layer))
+        if watch is None and sizes not in known and len(known) >= FREE_SIZES:
+            self._watches.note(place, watch := SizeWatch())
+            # The first sizes must prove themselves too, or they would be compiled when they came again by chance.
+            for rival in set(rivals).difference(self._on_the_way_to_plans()):
+                branch.remove(rival)
+        if watch is not None and sizes not in known:
+            is_admitted = watch.admits(sizes, self.calls, len(known))
+        elif not (is_admitted := self.learning_calls < FREELY_LEARNED_CALLS):
             sighting = branch.serial, key
             self._sightings.note(sighting, self._sightings.get(sighting, 0) + 1)
-            if self._sightings[sighting] < SIGHTINGS_TO_LEARN:
-                return False
-        self.learning_calls += 1
-        return True
+            is_admitted = self._sightings[sighting] >= SIGHTINGS_TO_LEARN
+        self.learning_calls += is_admitted
+        return is_admitted
+
+    def _on_the_way_to_plans(self) -> set[Branch]:
+        with self._lock:
+            graphs = [(path, path[-1].endings.get(ending)) for (_, ending), path in self._recent.items()]
+        return {branch for path, graph in graphs if graph is not None and graph.has_a_plan for branch in path}
 
     def use(self, path: Sequence[Branch], ending: Hashable) -> None:
         """Mark a graph as just used. If there are too many, drop the one that has gone unused for longest."""

@@ -44,7 +44,7 @@ class Volatile:
 
     def found_in(self, func: TorchFunction, args: Args, kwargs: Kwargs, pending: Pending) -> Sequence[Tensor]:
         """Return the tensors that this PyTorch call is the first to change through ``.data``."""
-        if func == DATA.__get__ and type(args[0]) is not Placeholder:
+        if func == DATA.__get__ and not isinstance(args[0], Placeholder):
             self._owners[address_of(args[0])] = args[0]
             self.has_aliases = True
         if not (changed := self._changed_by(func, args, kwargs)):
@@ -69,4 +69,4 @@ class Volatile:
 
 
 def _address_if_real(tensor: Tensor) -> int:
-    return 0 if type(tensor) is Placeholder else address_of(tensor)
+    return 0 if isinstance(tensor, Placeholder) else address_of(tensor)

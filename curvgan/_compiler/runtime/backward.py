@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
@@ -13,16 +13,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from curvgan._compiler.capture.subclasses import override_in
 from curvgan._compiler.contract import extension_of, groups_behind
 from curvgan._compiler.graph import alike
 from curvgan._compiler.rehearsal import BASE
 from curvgan._compiler.runtime.batched import batched_pullback
 from curvgan._compiler.runtime.execution import Execution
-from curvgan._compiler.runtime.nodes import Part, Wiring, edge_to
+from curvgan._compiler.runtime.nodes import Arrival, Part, Wiring, edge_to
 from curvgan._compiler.runtime.pullbacks import Pullback, Question
 from curvgan._compiler.runtime.steps import Step, with_all_before
 from curvgan._errors import CurvganError
-from curvgan._state.checksum import Bytes, Checksum, Likeness, checksum_of
+from curvgan._kernels.digest import Digest
+from curvgan._state.checksum import Checksum, Likeness
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.engine import (
     after_backward_pass,
@@ -66,7 +68,7 @@ class _Weights(NamedTuple):
     """Inputs that the same outputs need for their gradients, with the checksum that they had in the forward pass."""
 
     numbers: Sequence[int]
-    checksum: Bytes | Checksum | Likeness
+    checksum: Digest | Checksum | Likeness
 
 
 @dataclass
@@ -132,7 +134,8 @@ class Backward:
                 self._weights.append(_Weights(numbers, Likeness(changing)))
                 weights = [weight for weight in weights if id(weight) not in renewed]
             if weights:
-                self._weights.append(_Weights(numbers, checksum_of(weights)))
+                is_native = execution.compiled.options.generate and Digest.suits(weights)
+                self._weights.append(_Weights(numbers, Digest(weights) if is_native else Checksum(weights)))
         self._known_extensions: dict[Question, weakref.ref[Part]] = {}
         self._watches: dict[int, Watch] = {}
         # Only the engine's callback holds a sweep. So it ends with its pass, also if that is interrupted.
@@ -145,21 +148,21 @@ class Backward:
     def watch(self, number: int, tensor: Tensor) -> None:
         self._watches[number] = Watch(weakref.ref(tensor), future_hooks_of(tensor))
 
-    def receive(
-        self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]
-    ) -> list[Tensor | None]:
+    def receive(self, part: Part, number: int, gradient: Tensor, port: Arrival) -> list[Tensor | None]:
         """Take the gradient that has reached a port, and return the gradient for each of the port's feeders."""
         history = part.histories[number]
         sweep = self._sweep()
         if self.execution is None:
             raise RuntimeError(_FREED)
-        self.execution.require_unchanged(history.saved)
-        self._require_the_same_weights(history.saved, sweep)
         if torch.is_grad_enabled():
-            sweep.stand_ins |= zip((number, *history.feeders), stand_ins(), strict=True)
+            sweep.stand_ins |= zip((number, *history.feeders), port.stand_ins(), strict=True)
         vector = gradient if gradient.layout == torch.strided else gradient.to_dense()
+        if type(vector) is not Tensor and not override_in(type(vector)):
+            vector = Tensor.as_subclass(vector, Tensor)
         seed = _Seed(part, vector, {owner for owner in (*part.before, part) if owner.sources})
-        stops = tuple(feeder for feeder in history.feeders if self._watches[feeder].is_watched())
+        stops = tuple(
+            own for place, own in enumerate(history.feeders) if self._watches[own].is_watched() and port.reaches(place)
+        )
         if not stops:
             # Another port of a shared extension has already received a gradient for this value.
             if (twin := sweep.seeds.get(number)) is not None:
@@ -169,9 +172,13 @@ class Backward:
         at_stops = dict(zip(stops, self._pull({number: seed}, [*part.before, part], stops, sweep), strict=True))
         return [at_stops.get(feeder) for feeder in history.feeders]
 
-    def _require_the_same_weights(self, saved: Sequence[int], sweep: _Sweep) -> None:
+    def _require_unchanged(self, seeds: Mapping[int, _Seed], sweep: _Sweep) -> None:
+        """Raise if anything that these seeds' gradients read has changed since the forward pass."""
+        assert self.execution is not None
+        saved = set[int]().union(*[seed.part.histories[head].saved for head, seed in seeds.items()])
+        self.execution.require_unchanged(saved)
         for numbers, checksum in self._weights:
-            if checksum not in sweep.checked and not set(numbers).isdisjoint(saved):
+            if checksum not in sweep.checked and not saved.isdisjoint(numbers):
                 if not checksum.holds():
                     raise CurvganError(_STALE)
                 sweep.checked.add(checksum)
@@ -201,6 +208,7 @@ class Backward:
         wrt = tuple(sorted(reached.intersection(wanted).difference(self._orphans)))
         if not wrt and not stops:
             return []
+        self._require_unchanged(seeds, sweep)
         if torch.is_grad_enabled():
             with OutsideModes():
                 found = self._extension(seeds, wrt, stops, sweep)

@@ -17,11 +17,13 @@ from curvgan._compiler.lessons import note_lesson
 from curvgan._compiler.obstacles import Place, Reason
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.cache import plan_for
+from curvgan._compiler.runtime.cures import cures_in
 from curvgan._compiler.runtime.plan import Plan, Target
 from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
 from curvgan._errors import DisagreementWarning, warn
+from curvgan._memory import give_back_free_memory
 from curvgan._torch_internals.compilers import kernel_choices
 
 MOST_REQUESTS = 48
@@ -97,6 +99,10 @@ class CompiledGraph:
         self._is_cautious = False
         self._can_be_cautious = True
 
+    @property
+    def has_a_plan(self) -> bool:
+        return bool(self._kept)
+
     def visit(self) -> bool:
         """Count a use, and tell whether it is time for a plan.
 
@@ -155,6 +161,7 @@ class CompiledGraph:
     def _new_plan(
         self, inputs: Mapping[int, Tensor], keys: Collection[Hashable], settings: Hashable, *, generate: bool = True
     ) -> Plan | None:
+        give_back_free_memory()
         trial = self._trial(inputs, keys)
         if not trial.is_telling and self._postponements < _MOST_POSTPONEMENTS:
             self._postponements += 1
@@ -179,11 +186,13 @@ class CompiledGraph:
         answers = plan.signature.answers.keys()
         others = [k for k in self._kept if k.settings != settings or not k.plan.signature.answers.keys() <= answers]
         self._kept = [_Kept(plan, settings), *others][:_MOST_PLANS]
+        self.ledger.note_cures(cures_in(self.graph, trial))
         return self._verified(self._kept[0], inputs, keys, trial)
 
     def _verified(
         self, kept: _Kept, inputs: Mapping[int, Tensor], keys: Collection[Hashable], trial: Trial | None
     ) -> Plan | None:
+        give_back_free_memory()
         try:
             call = kept.plan.start([inputs[number].detach() for number in self.contract.inputs])
             if call.holds:

@@ -17,7 +17,7 @@ from curvgan._compiler.runtime.steps import Step, StepsInEffect
 from curvgan._compiler.timing import STOPWATCH
 from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
 from curvgan._switches.blocks import OutsideModes, PlainState
-from curvgan._torch_internals.tensors import version
+from curvgan._torch_internals.tensors import bare, version
 from curvgan._torch_internals.transforms import in_transform, is_batched
 
 _CHANGED = (
@@ -45,7 +45,7 @@ class Execution:
         self._layers = layers
         self.compiled = compiled
         contract = compiled.contract
-        self._aliases = dict(zip(contract.inputs, map(Tensor.detach, inputs.values()), strict=True))
+        self._aliases = dict(zip(contract.inputs, bare(inputs.values()), strict=True))
         self._inputs = dict(self._aliases)  # Each input that may change is later replaced by a copy here.
         self._versions: list[int] = []  # These are in the order of the aliases.
         self._plan: Plan | None = None

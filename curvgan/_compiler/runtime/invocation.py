@@ -10,15 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from curvgan import _rules
 from curvgan._compiler import obstacles
 from curvgan._compiler.capture.entries import announcing_entries
 from curvgan._compiler.capture.mode import Capture
 from curvgan._compiler.capture.operands import address_of
 from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, become, link_of
+from curvgan._compiler.capture.subclasses import override_in
 from curvgan._compiler.capture.tree import Tree
 from curvgan._compiler.contract import contract_of
 from curvgan._compiler.graph import Call, Graph
+from curvgan._compiler.naming import UNNAMED, name_of_class_in
 from curvgan._compiler.obstacles import Reason, users_place
 from curvgan._compiler.replay import Replay
 from curvgan._compiler.runtime.backward import Backward
@@ -31,6 +34,7 @@ from curvgan._errors import CurvganError
 from curvgan._evaluation.closure import GameHooks
 from curvgan._intercept import Handler, is_user_watching_operators
 from curvgan._rules.cures.saturation import has_saturated
+from curvgan._rules.penalties import Penalties
 from curvgan._switches.blocks import OutsideModes
 from curvgan._torch_internals.hooks import hooks_of
 from curvgan._torch_internals.modes import function_modes, in_trace, is_device_context
@@ -116,9 +120,13 @@ class Invocation:
         self._made: set[int] = set()  # These are the addresses of the storages that this call has made.
         # These are the ledgers of the compiled functions that the pending graph has called.
         self._guests: list[Ledger] = []
+        self._name_of: Callable[[type[Tensor]], str] = lambda _: UNNAMED
+        self._classes: dict[type[Tensor], Reason] = {}
+        self._told: set[Reason] = set()  # These reasons are reported only where this call first meets them.
 
     def call(self, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
         """Make the call under a capture. No placeholder outlives it, unless its own calls raise an error."""
+        self._name_of = partial(name_of_class_in, function, args, kwargs)
         return self._captured(Capture(self._compiler.tree, self), function, args, kwargs)
 
     def call_loss(self, closure: Callable[[], Sequence[Tensor]]) -> WholeLoss | None:
@@ -141,13 +149,28 @@ class Invocation:
 
     def note(self, reason: Reason) -> None:
         """Note an obstacle. A backward pass is not reported, since it ends a graph but is compiled with it."""
-        follows_a_break = self.has_obstacles and reason == obstacles.GRADIENT_ACROSS_GRAPHS
+        if reason not in (obstacles.BACKWARD, obstacles.RARE_SHAPES) and obstacles.is_in_an_optimizer():
+            reason = obstacles.OPTIMIZER_STEP
         self.has_obstacles = True
         self._is_divided |= reason != obstacles.BACKWARD
-        if reason != obstacles.BACKWARD and not follows_a_break:
+        if reason != obstacles.BACKWARD and reason not in self._told:
             self._compiler.ledger.note(reason, users_place())
+            if reason in self._classes.values():
+                self._told.add(reason)
         if self._game is not None:
             self._game.on_obstacle()
+
+    def reason_for_class(self, tensor: Tensor) -> Reason:
+        """Return the one reason that serves all of this call's work on tensors of this class."""
+        if (kind := type(tensor)) not in self._classes:
+            names = {"tensor": self._name_of(kind), "override": str(override_in(kind))}
+            self._classes[kind] = obstacles.FOREIGN_CLASS.about(kind.__name__, **names)
+        return self._classes[kind]
+
+    def give_up(self) -> None:
+        """Leave the speed rules out, since they would time kernels for shapes that will not come back."""
+        if isinstance(self.eager, Penalties) and not (self._is_guest or self.is_game):
+            self.eager.inner = _rules.cures_alone()
 
     def take_guest(self, ledger: Ledger) -> None:
         """Count a call of another compiled function. Its calls that fall into one graph count as one."""
@@ -309,7 +332,7 @@ class Invocation:
             replay.run(pending.calls, keep=blanks)
         finally:
             for number, blank in blanks.items():
-                if number in replay.values and type(blank) is Placeholder:
+                if number in replay.values and isinstance(blank, Placeholder):
                     become(blank, replay.values[number])
 
 

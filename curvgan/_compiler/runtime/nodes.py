@@ -11,7 +11,7 @@ gradient there. Then its pullback stops at that output, and autograd carries the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from typing import Any, Protocol
@@ -82,10 +82,24 @@ class Part:
         return found
 
 
+class Arrival:
+    """What autograd knows of a port while a gradient arrives at it."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def stand_ins(self) -> Sequence[Tensor]:
+        """Return tensors with the histories of the output and of its feeders."""
+        return self._context.saved_tensors
+
+    def reaches(self, feeder: int) -> bool:
+        """Whether the running pass goes on to the feeder at this position, or names it."""
+        node, _ = self._context.next_functions[self._context.tokens + feeder]
+        return engine_need_of(node) is not Need.NONE
+
+
 class Receiver(Protocol):
-    def receive(
-        self, part: Part, number: int, gradient: Tensor, stand_ins: Callable[[], Sequence[Tensor]]
-    ) -> list[Tensor | None]: ...
+    def receive(self, part: Part, number: int, gradient: Tensor, port: Arrival) -> list[Tensor | None]: ...
 
     def hand_out(self, part: Part, numbers: Sequence[int]) -> list[Tensor | None]: ...
 
@@ -174,4 +188,4 @@ class _Port(torch.autograd.Function):
         nothing = (None,) * (1 + ctx.tokens)
         if gradient is None:
             return nothing + (None,) * ctx.feeders
-        return *nothing, *ctx.receiver.receive(ctx.part, ctx.number, gradient, lambda: ctx.saved_tensors)
+        return *nothing, *ctx.receiver.receive(ctx.part, ctx.number, gradient, Arrival(ctx))

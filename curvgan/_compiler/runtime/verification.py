@@ -4,6 +4,7 @@ How far rounding moves a result depends on its dtype, on TF32, and on the kinks 
 plainly equal, that is measured, by eager runs on inputs that differ in their last digits.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,12 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from curvgan import _rules
 from curvgan._compiler.contract import Contract
 from curvgan._compiler.graph import Graph, Request, TensorForm
 from curvgan._compiler.passes.trace import Example
 from curvgan._compiler.rehearsal import Rehearsal
-from curvgan._compiler.runtime.distances import distances, lengths
+from curvgan._compiler.runtime.distances import distances, lengths, relative_distance
 from curvgan._compiler.runtime.plan import PlanCall
+from curvgan._rules.routing import Rules
 from curvgan._torch_internals.compilers import kernel_choices
 from curvgan._torch_internals.trees import tensors_in
 
@@ -24,6 +27,7 @@ _TF32_EPS = 2.0**-10
 # Inputs are moved by this many units of rounding. In float32 that is about the error of Winograd's kernel.
 _NUDGE = 256
 _MARGIN = 10
+_LEAST_DIFFERENCE = 1e-6
 
 
 class VectorKind(NamedTuple):
@@ -93,8 +97,27 @@ class Trial:
                 allowed = allowed + _MARGIN * noise.nan_to_num(posinf=0.0)
         return not (gaps > allowed).any()
 
-    def _eager_run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], list[Sequence[object]]]:
-        rehearsal = Rehearsal.of(self._graph, inputs)
+    def difference_under(self, rules: Rules) -> float | None:
+        """Return the largest relative change in an answer under other rules, or zero if rounding explains it.
+
+        Return ``None`` if those rules give NaN or an error.
+        """
+        try:
+            results, answers = self._eager_run(self._inputs, rules)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return None
+        expected = [self._results, *(example.answer for example in self.examples)]
+        largest = max(map(relative_distance, [results, *answers], expected))
+        if largest == math.inf:
+            return None
+        return largest if largest > max(self._eps(None) ** 0.5, _LEAST_DIFFERENCE) else 0.0
+
+    def _eager_run(
+        self, inputs: Mapping[int, Tensor], rules: Rules = _rules.REHEARSED
+    ) -> tuple[list[Tensor], list[Sequence[object]]]:
+        rehearsal = Rehearsal.of(self._graph, inputs, rules)
         results = [rehearsal.values[number].detach() for number in self._contract.results]
         return results, [example.request.work(rehearsal, example.vectors) for example in self.examples]
 
