@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import grad
 
+from benchmarks.families.generators import resnet
 from curvgan import models
 
 
@@ -307,5 +308,68 @@ def many_small() -> Trainer:
     return Trainer([G, D], step)
 
 
-_BUILDERS = logged, equalised, coin, numpy_noise, periods, mixed_product, physics, many_small, tiny
+class Latent(Tensor):
+    """Noise that can draw itself anew. Its class spreads to all that is computed from it."""
+
+    def resample(self) -> Tensor:
+        return self.normal_()
+
+
+def subclassed() -> Trainer:
+    """Both players' turns without a penalty, with noise that is a subclass of ``Tensor``."""
+    G, D, real, noise = resnet(width=48)
+    latent = noise.as_subclass(Latent)
+
+    def step() -> None:
+        with torch.no_grad():
+            fake = G(latent.resample())
+        (F.relu(1 - D(real)).mean() + F.relu(1 + D(fake)).mean()).backward()
+        D.requires_grad_(False)
+        (-D(G(latent.resample())).mean()).backward()
+        D.requires_grad_(True)
+
+    return Trainer([G, D], step)
+
+
+def _gate(both: Tensor, width: int) -> Tensor:
+    return both[:, :width].tanh() * both[:, width:].sigmoid()
+
+
+class GatedLayer(nn.Module):
+    def __init__(self, width: int, dilation: int) -> None:
+        super().__init__()
+        self.convolution = nn.Conv1d(width, 2 * width, 3, padding=dilation, dilation=dilation)
+        with warnings.catch_warnings(action="ignore"):
+            self.gate = torch.jit.script(_gate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.gate(self.convolution(x), x.size(1))
+
+
+def scripted() -> Trainer:
+    """R1 on sound, with a helper in TorchScript in every layer."""
+    D = nn.Sequential(nn.Conv1d(1, 48, 8, 4), *(GatedLayer(48, 2**level) for level in range(5)), nn.Conv1d(48, 1, 1))
+
+    def step() -> None:
+        scores = D(real := torch.randn(8, 1, 2048, requires_grad=True))
+        (F.softplus(-scores).mean() + slope_norms(scores, real).mean()).backward()
+
+    return Trainer([D], step)
+
+
+def ragged() -> Trainer:
+    """R1 on a batch of another size at every step. Nothing is compiled, so this shows what that costs."""
+    D = _tanh_network(2, width=64, depth=3)
+
+    def step() -> None:
+        scores = D(real := torch.randn(random.randrange(1000, 1500), 2, requires_grad=True))
+        (F.softplus(-scores).mean() + slope_norms(scores, real).mean()).backward()
+
+    return Trainer([D], step)
+
+
+_BUILDERS = (
+    *(logged, equalised, coin, numpy_noise, periods, mixed_product, physics, many_small),
+    *(subclassed, scripted, ragged, tiny),
+)
 HABITS = {make.__name__: make for make in _BUILDERS}

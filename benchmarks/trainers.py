@@ -1,4 +1,4 @@
-"""Existing trainers with one line added, beside plain PyTorch: their networks compiled, or their whole step."""
+"""Existing trainers with one line added, beside plain PyTorch: whole iterations, and steps in various habits."""
 
 import argparse
 import random
@@ -9,11 +9,14 @@ import numpy as np
 import torch
 
 import curvgan
+from benchmarks import iterations
+from benchmarks.families import Family
 from benchmarks.habits import HABITS, Trainer
 from benchmarks.harness import Record, parser, publish
 from curvgan.measure import interleaved, peak_bytes, timed
 
 PLAIN = "plain"
+_FIRST_STEPS = 3
 Step = Callable[[], object]
 
 
@@ -64,15 +67,41 @@ def contest(habit: str, settings: argparse.Namespace) -> Record:
     }
 
 
+def whole_iterations(name: str, settings: argparse.Namespace) -> Record:
+    make, penalty = iterations.RECIPES[name]
+    steps = {}
+    for way in (PLAIN, "curvgan", *settings.peers):
+        torch.manual_seed(0)
+        family = Family(*(part.to(settings.device) for part in make()))  # type: ignore[arg-type]
+        steps[way] = iterations.WAYS[way](family, penalty)
+    waits = {way: sum(timed(step, settings.device)[1] for _ in range(_FIRST_STEPS)) for way, step in steps.items()}
+    ms = interleaved(steps, settings.device, rounds=settings.rounds)
+    compiling = [way for way in steps if way in ("curvgan", "torch.compile")]
+    return {
+        "trainer": name,
+        "plain, ms": ms[PLAIN],
+        **{f"{way}, speed-up": ms[PLAIN] / ms[way] for way in steps if way != PLAIN},
+        **{f"{way}, wait in s": (waits[way] - _FIRST_STEPS * ms[way]) / 1e3 for way in compiling},
+    }
+
+
 def main(args: Sequence[str] | None = None) -> None:
     flags = parser(__doc__, cpu_batch=None, gpu_batch=None)
-    flags.add_argument("--habits", nargs="+", default=list(HABITS), choices=HABITS, help="to include")
+    recipes = list(iterations.RECIPES)
+    peers = ["channels_last", "torch.compile"]
+    flags.add_argument("--iterations", nargs="*", default=recipes, choices=recipes, help="whole iterations to include")
+    flags.add_argument("--peers", nargs="*", default=peers, choices=peers, help="to time beside curvgan on those")
+    flags.add_argument("--habits", nargs="*", default=list(HABITS), choices=HABITS, help="to include")
     flags.add_argument("--ways", nargs="+", default=list(WAYS)[1:], choices=list(WAYS)[1:], help="to time beside plain")
     flags.add_argument("--warmup", type=int, default=20, help="steps before the timing")
     settings = flags.parse_args(args)
     torch.backends.cudnn.benchmark = True
     np.random.seed(0)
-    publish(settings, {"trainers": [contest(habit, settings) for habit in settings.habits]})
+    tables = {
+        "iterations": [whole_iterations(name, settings) for name in settings.iterations],
+        "trainers": [contest(habit, settings) for habit in settings.habits],
+    }
+    publish(settings, {title: rows for title, rows in tables.items() if rows})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,19 @@ import pytest
 import torch
 
 import curvgan
-from benchmarks import compiled, curvature, families, jax_steps, narrow, optimizers, products, scoring, steps, trainers
+from benchmarks import (
+    compiled,
+    curvature,
+    families,
+    iterations,
+    jax_steps,
+    narrow,
+    optimizers,
+    products,
+    scoring,
+    steps,
+    trainers,
+)
 from tests import awkward, oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
@@ -91,14 +103,40 @@ def test_the_steps_benchmark_runs(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_the_trainers_benchmark_runs(tmp_path):
-    trainers.main(["--habits", "tiny", "--rounds", "1", "--warmup", "3", "--json", str(path := tmp_path / "t.json")])
+    flags = "--iterations", "--habits", "tiny", "--rounds", "1", "--warmup", "3"
+    trainers.main([*flags, "--json", str(path := tmp_path / "t.json")])
     [row] = json.loads(path.read_text())["tables"]["trainers"]
     assert min(row[f"{way}, speed-up"] for way in ("networks", "step", "eager")) > 0
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+@pytest.mark.parametrize("penalty", ["none", "R1", "WGAN-GP"])
+def test_each_way_of_a_whole_iteration_trains_both_networks_alike(penalty, traced):  # noqa: F811
+    ends = []
+    for way in ("plain", "curvgan", "channels_last"):
+        torch.manual_seed(0)
+        family = families.Family(*(part.double() for part in families.resnet(width=2, batch=2)))
+        first = [network[0].weight.detach().clone() for network in family[:2]]
+        step = iterations.WAYS[way](family, penalty)
+        ends.append([step() for _ in range(3)])
+        assert not any(map(torch.equal, first, [network[0].weight for network in family[:2]]))
+        if way == "curvgan":
+            assert all(curvgan.explain(network).compiled_calls for network in family[:2])
+        torch.testing.assert_close(ends[-1], ends[0], rtol=1e-6, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+def test_the_trainers_benchmark_times_whole_iterations(tmp_path, traced, monkeypatch):  # noqa: F811
+    monkeypatch.setitem(iterations.RECIPES, "dcgan", iterations.Recipe(lambda: families.dcgan(2, 2), "R1"))
+    flags = "--iterations", "dcgan", "--peers", "channels_last", "--habits", "--rounds", "1"
+    trainers.main([*flags, "--json", str(path := tmp_path / "t.json")])
+    [row] = json.loads(path.read_text())["tables"]["iterations"]
+    assert {"curvgan, speed-up", "channels_last, speed-up", "curvgan, wait in s"} < set(row)
+
+
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
-@pytest.mark.parametrize("habit", trainers.HABITS)
+@pytest.mark.parametrize("habit", [habit for habit in trainers.HABITS if habit != "ragged"])
 def test_ten_compiled_steps_of_each_habit_agree_with_plain_pytorch(habit):
     ends = []
     for way in ("plain", "networks", "step"):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from benchmarks.families.attention import attention, transformer
 from benchmarks.families.generators import dcgan, five_by_five, grouped, modulated, resnet
+from benchmarks.families.irregular import cloud, graph, recurrent, spectrogram
 from benchmarks.families.parts import Family
 from benchmarks.families.points import pinn, ring, tabular, wagered_residual
 from benchmarks.families.signals import audio, tall, voxels
@@ -23,5 +24,6 @@ _BUILDERS = (
     *(unet, unet_group_norm, pixel_shuffle),
     *(attention, transformer),
     *(audio, tall, voxels),
+    *(graph, cloud, spectrogram, recurrent),
 )
 FAMILIES = {builder.__name__: builder for builder in _BUILDERS}
