@@ -122,6 +122,24 @@ def test_a_foreign_buffer_is_named():
         curvgan.compile(nn.Sequential(nn.Linear(3, 3), layer), strict=True)(torch.ones(2, 3))
 
 
+def test_a_constructor_is_refused_with_the_way_around_it():
+    with pytest.raises(curvgan.CurvganError, match="as_subclass"):
+        curvgan.compile(lambda x: Noise(nn.Linear(3, 3)(x).detach()), generate=False)(torch.ones(2, 3))
+
+
+def test_torchscript_treats_a_subclass_as_it_does_without_compiling():
+    layer = nn.Linear(3, 3, bias=False)
+    del layer.weight
+    layer.weight = nn.Buffer(torch.randn(3, 3).as_subclass(Doubling))
+    first, script = nn.Linear(3, 3), torch.jit.script(layer)
+    for kind in (torch.Tensor, Noise):
+        x = torch.randn(2, 3).as_subclass(kind)
+        compiled = curvgan.compile(plain := lambda x: script(first(x)), generate=False)
+        found, expected = compiled(x), plain(x)
+        assert type(found) is type(expected)
+        torch.testing.assert_close(found, expected)
+
+
 def test_a_games_step_takes_noise_of_a_subclass():
     ends = []
     for kind in (torch.Tensor, Noise):

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from curvgan import _rules
 from curvgan._compiler import obstacles
+from curvgan._compiler.capture.placeholders import class_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason
-from curvgan._torch_internals.modes import without_function_modes
+from curvgan._torch_internals.modes import spreads_to_results, without_function_modes
 from curvgan._torch_internals.operators import AtenOperator, schema_names
 from curvgan._torch_internals.scripts import (
     Block,
@@ -31,6 +32,7 @@ from curvgan._torch_internals.scripts import (
     takes_tensors,
 )
 from curvgan._torch_internals.threads import is_any_autocast_on
+from curvgan._torch_internals.trees import tensors_in
 from curvgan._types import Args, Kwargs
 
 Variables = dict[int, Any]
@@ -60,6 +62,16 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any)
     return getattr(F, f"conv_transpose{weight.dim() - 2}d")(
         x, weight, bias, stride, padding, output_padding, groups, dilation
     )
+
+
+def _has_a_spreading_class(tensor: Tensor) -> bool:
+    return class_of(tensor) is not Tensor and spreads_to_results(class_of(tensor))
+
+
+def _attribute(name: str, owner: Any) -> object:
+    """Return a module's attribute. TorchScript takes no notice of a tensor's Python class."""
+    value = owner.getattr(name)
+    return value.as_subclass(Tensor) if isinstance(value, Tensor) and _has_a_spreading_class(value) else value
 
 
 def _appended(entries: list[object], entry: object) -> list[object]:
@@ -197,7 +209,7 @@ def _action(statement: Statement) -> Action:
     if name == "prim::Constant":
         return statement.detail.copy if isinstance(statement.detail, list | dict) else lambda: statement.detail
     if name == "prim::GetAttr":
-        return lambda owner: owner.getattr(statement.detail)
+        return partial(_attribute, statement.detail)
     if name in _UNPACKING:
         return list
     if name in _IN_PYTHON:
@@ -261,8 +273,11 @@ def interpreted(script: Script, args: Args, kwargs: Kwargs) -> Callable[[], obje
             _known[script] = error.reason
     if isinstance(routine := _known[script], Reason):
         return routine
-    if is_any_autocast_on():  # TorchScript has its own rules for that.
+    # TorchScript has rules of its own for autocast and for subclasses.
+    if is_any_autocast_on():
         return _reason("autocast")
+    if any(_has_a_spreading_class(tensor) for tensor in tensors_in((args, kwargs))):
+        return _reason("a subclass of Tensor")
     if (arguments := script_arguments(script, args, kwargs)) is None:
         return _reason("an argument of another type than it declares")
     return lambda: routine({}, *arguments)[0]

@@ -46,6 +46,10 @@ _RAW_MEMORY = (
     "An extension read the raw memory of a tensor that the compiled function had not computed yet. Call the extension "
     "inside a torch.autograd.Function, or call .data_ptr() on the tensor first, which computes it."
 )
+_CONSTRUCTED = (
+    "The constructor of a subclass of Tensor got a tensor that the compiled function had not computed yet. Write "
+    "tensor.as_subclass(TheClass) instead, which compiles."
+)
 # A graph between obstacles needs a convolution or a matrix product. Each but the first such graph of a call also needs
 # this many calls, or this large a result of one of those.
 _FEWEST_CALLS = 6
@@ -142,6 +146,8 @@ class Invocation:
             capture.end_graph(directly=True)  # If this raises, a plain run would have raised the same error first.
             if isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error):
                 raise CurvganError(_RAW_MEMORY) from None
+            if isinstance(error, RuntimeError) and "Creating a new Tensor subclass" in str(error):
+                raise CurvganError(_CONSTRUCTED) from None
             raise
         capture.end_graph()
         capture.close()
