@@ -5,7 +5,7 @@ TORCH ?= 2.11.0
 OTHER := .venvs/torch-$(TORCH)
 CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py windows.py code_generator.py generated_operators.py toolchains.py)
 
-.PHONY: run test test-slow test-compilers test-torch test-triton lint docs
+.PHONY: run test test-slow test-cuda-on-host test-compilers test-torch test-triton lint docs
 
 run: .venv/ready
 	$(BIN)/curvgan hvp --backend autograd fast compiled --batch-size 16
@@ -16,6 +16,11 @@ test: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# These run on a `cuda` device in the host's memory, which needs g++ and the CPU build of torch. docs/gpu.md has more.
+test-cuda-on-host: .venv/ready
+	$(BIN)/python -m pytest -p tests.host_cuda.installed -n 2 --dist worksteal -m cuda
+	$(BIN)/python -m tests.host_cuda curvgan doctor --device cuda
 
 # Clang; clang as on a Mac, with no OpenMP and 128-bit vectors; and GCC for AVX2. These name x86 processors.
 test-compilers: .venv/ready

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from curvgan._backends.compiled import shared_compiler
-from tests import compiling
-from tests.simulated_gpu import simulated_gpu
+from tests import host_cuda
 
 SLOW = {
     *("benchmarks", "comparison", "compiled", "cuda_graphs", "devices", "distributed", "doctor", "experiments"),
@@ -28,12 +27,17 @@ def undrawn(monkeypatch):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    compiling.without_machine_code(monkeypatch)
+def gpu():
+    """The device in the host's memory, whose launches a test can count and whose graphs it can break."""
+    if not host_cuda.is_installed():
+        pytest.skip("looks inside the device of `make test-cuda-on-host`")
+    from tests.host_cuda.graphs import gpu
+
     shared_compiler.cache_clear()
-    with simulated_gpu() as gpu:
-        yield gpu
+    gpu.start_afresh()
+    yield gpu
     shared_compiler.cache_clear()
+    gpu.start_afresh()
 
 
 def pytest_addoption(parser):
@@ -46,6 +50,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem.removeprefix("test_") in SLOW:
             item.add_marker("slow")
+        if "gpu" in item.fixturenames:
+            item.add_marker("cuda")
 
 
 def pytest_runtest_setup(item):
@@ -54,4 +60,6 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("triton") and not item.config.getoption("--triton"):
         pytest.skip("runs in `make test-triton`")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, or `make test-cuda-on-host`")
+    if (marker := item.get_closest_marker("real_gpu")) and host_cuda.is_installed():
+        pytest.skip(f"needs a real GPU: {marker.kwargs['reason']}")

@@ -11,11 +11,12 @@ pytestmark = pytest.mark.filterwarnings(
 )
 BACKENDS = (*oracles.EXACT, "finite-difference")
 DIRECTIONS = ("G", "D"), ("D", "G")
+NEEDS_SPARSE = pytest.mark.real_gpu(reason="the device in the host's memory has no sparse tensors")
 
 
 @cache
 def probe(name, row, column, device):
-    size = sum(p.numel() for p in awkward.build(name).parameters(column))
+    size = sum(p.numel() for p in awkward.build(name, device=device).parameters(column))
     vector = (torch.randn(size, dtype=torch.float64) / size**0.5).to(device)
     return vector, awkward.reference(name, row, column, vector, device)
 
@@ -46,7 +47,7 @@ def test_every_backend_is_right_or_refuses(name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", awkward.CASES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=NEEDS_SPARSE if "sparse" in n else ()) for n in awkward.CASES])
 def test_on_a_gpu(name):
     for backend in BACKENDS:
         assert_right_or_refused(name, backend, "cuda")

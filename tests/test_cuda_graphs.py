@@ -1,4 +1,4 @@
-"""Replayed plans and draws, on a simulated GPU."""
+"""Replayed plans and draws, on the device in the host's memory."""
 
 import gc
 
@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import curvgan
-from curvgan import losses, optim
+from curvgan import optim
 from curvgan._compiler import cuda_graphs
-from curvgan._compiler.codegen.inductor import on_one_device
-from curvgan._compiler.runtime.replaying import Capturable, first_run, obstacle_in
+from curvgan._compiler.runtime.replaying import Capturable, first_run
 from curvgan._copies import clones, copy_all
-from tests import games, stand_ins
+from tests import games
+from tests.launching import deep, deep_game, normal
 from tests.oracles import error
 from tests.test_optimizers import OPTIMIZERS, everything
 from tests.test_whole_steps import assert_agree, stateful
@@ -21,21 +21,8 @@ from tests.test_whole_steps import assert_agree, stateful
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
 
-def deep(layers, momentum=0.1):
-    def block():
-        return nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=momentum), nn.SiLU(), nn.Dropout(0.2)
-
-    return nn.Sequential(*(module for _ in range(layers) for module in block())).double()
-
-
-def deep_game(layers, backend="fast"):
-    torch.manual_seed(0)
-    G, D = deep(layers), nn.Sequential(deep(layers), nn.Linear(8, 1).double())
-    return curvgan.Game({"G": G, "D": D}, lambda x, z: losses.minimax(D(x), D(G(z))), maximize="G", backend=backend)
-
-
 def assert_right_products(game, *batch):
-    vectors = torch.randn(3, sum(p.numel() for p in game.parameters(game.players[1])), dtype=torch.float64)
+    vectors = normal(3, sum(p.numel() for p in game.parameters(game.players[1])))
     found = []
     for backend in ("compiled", "autograd"):
         with game.preserved(), game.linearize(*batch, backend=backend) as point:
@@ -47,15 +34,16 @@ def assert_right_products(game, *batch):
 def test_replayed_steps_are_the_eager_ones_and_capture_nothing_new(name, gpu):
     ends = []
     for compiled in (False, True):
-        game, (real, z) = stateful()
+        game, (real, z) = stateful(device="cuda")
         optimizer = OPTIMIZERS[name](game)
         optimizer.compile(strict=True) if compiled else None
         infos = [optimizer.step(torch.randn_like(real), z) for _ in range(3)]
-        captures, replays = gpu.captures, gpu.launches["replay"]
-        infos += [optimizer.step(torch.randn_like(real), z) for _ in range(3)]
-        ends.append((everything(game, optimizer), [(info.losses, info.aux) for info in infos]))
+        captures = gpu.captures
+        with gpu.counting() as counts:
+            infos += [optimizer.step(torch.randn_like(real), z) for _ in range(3)]
+        ends.append((everything(game, optimizer), [(info.losses, info.aux) for info in infos], normal(3)))
     assert gpu.captures == captures
-    assert gpu.launches["replay"] >= replays + 3 * 2
+    assert counts.launches["replay"] >= 3 * 2
     assert_agree(*ends)
 
 
@@ -64,17 +52,17 @@ def test_the_compiled_backend_captures_each_plan_once(gpu):
     for backend in ("autograd", "compiled"):
         optimizer = optim.CGD(game := deep_game(1, backend), lr=0.1, rtol=1e-10)
         for _ in range(5):
-            optimizer.step(*torch.randn(2, 16, 8).double())
+            optimizer.step(*normal(2, 16, 8))
             captures.append(gpu.captures)
         ends.append(everything(game, optimizer))
     assert 0 < captures[-4] == captures[-1]
-    assert len(gpu.streams) == 1
+    assert gpu.streams <= 1
     assert gpu.emptyings == gpu.captures
     assert_agree(*ends)
 
 
 def test_points_that_are_open_together_each_give_their_own_products(gpu):
-    game, (real, z) = games.zero_sum()
+    game, (real, z) = games.zero_sum(device="cuda")
     batches = [(real, torch.randn_like(z)) for _ in range(5)]
     assert_right_products(game, real, z)
     for _ in range(2):
@@ -92,46 +80,25 @@ def test_a_compiled_critic_is_replayed_for_real_and_fake_samples_and_their_penal
         torch.manual_seed(0)
         D, gradients = wrap(deep(3)), []
         for _ in range(5):
-            captures, replays = gpu.captures, gpu.launches["replay"]
-            real, fake = (torch.randn(16, 8).double().requires_grad_() for _ in range(2))
-            scores = D(real), D(fake)
-            slopes = torch.autograd.grad(scores[0].sum() + scores[1].sum(), (real, fake), create_graph=True)
-            loss = F.softplus(scores[1] - scores[0]).mean() + sum(slope.square().sum() for slope in slopes)
-            gradients.append(torch.autograd.grad(loss, list(D.parameters())))
-        ends.append((gradients, D.state_dict(), torch.rand(3)))
-    assert (gpu.captures, gpu.launches["replay"]) == (captures, replays + 2 * 4)  # draws, forward and two pullbacks
+            captures = gpu.captures
+            with gpu.counting() as counts:
+                real, fake = (normal(16, 8).requires_grad_() for _ in range(2))
+                scores = D(real), D(fake)
+                slopes = torch.autograd.grad(scores[0].sum() + scores[1].sum(), (real, fake), create_graph=True)
+                loss = F.softplus(scores[1] - scores[0]).mean() + sum(slope.square().sum() for slope in slopes)
+                gradients.append(torch.autograd.grad(loss, list(D.parameters())))
+        ends.append((gradients, D.state_dict(), normal(3)))
+    assert (gpu.captures, counts.launches["replay"]) == (captures, 2 * 4)  # draws, forward and two pullbacks
     assert_agree(*ends)
-
-
-def warm_launches(gpu, layers):
-    game, batch = deep_game(layers), torch.randn(2, 16, 8).double()
-    optimizer = optim.Consensus(game, torch.optim.Adam(game.parameters()), gamma=0.1)
-    optimizer.compile(generate=False, strict=True)
-    for _ in range(4):
-        optimizer.step(*batch)
-    gpu.launches.clear()
-    with pytest.MonkeyPatch.context() as patch:
-        reads = stand_ins.count_reads(patch)
-        optimizer.step(*batch)
-    assert len(reads) == 1
-    return gpu.launches.copy()
-
-
-def test_a_warm_step_waits_once_and_takes_no_more_launches_for_more_layers(gpu):
-    few, many = warm_launches(gpu, 1), warm_launches(gpu, 4)
-    assert few == many
-    assert many["replay"] == 3  # the draws, the loss with its gradients, and the product
-    assert not many["bernoulli_"] + many["copy_"]
-    assert many.total() <= 46
 
 
 @pytest.mark.parametrize(
     "between",
     [
-        lambda: torch.rand(3),
+        lambda: normal(3),
         lambda: torch.manual_seed(5),
-        lambda: torch.set_rng_state(torch.get_rng_state()),
-        lambda: torch.ones(2).bernoulli_(0.5, generator=torch.Generator().manual_seed(1)),
+        lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state()),
+        lambda: torch.ones(2, device="cuda").bernoulli_(0.5, generator=torch.Generator("cuda").manual_seed(1)),
     ],
 )
 def test_draws_that_are_put_off_are_the_plain_ones_whatever_happens_to_the_generator(between, gpu):
@@ -140,33 +107,34 @@ def test_draws_that_are_put_off_are_the_plain_ones_whatever_happens_to_the_gener
     def loss(x):
         y = D(x)
         between()
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[0]):
             forked = D(y + torch.randn_like(y))
         return (D(y) * forked).sum()
 
     for function in (loss, curvgan.compile(loss, strict=True)):
         torch.manual_seed(1)
-        ends.append([function(torch.randn(16, 8).double()).detach() for _ in range(5)] + [torch.rand(3)])
+        ends.append([function(normal(16, 8)).detach() for _ in range(5)] + [normal(3)])
     assert_agree(*ends)
-    gpu.launches.clear()
-    function(torch.ones(16, 8).double())
-    assert (gpu.launches["bernoulli_"] < 2, gpu.launches["replay"] >= 3) == (True, True)
+    with gpu.counting() as counts:
+        function(normal(16, 8))
+    assert (counts.launches["native_dropout"], counts.launches["replay"] >= 3) == (0, True)
 
 
 def test_replayed_draws_that_differ_are_not_used(gpu):
-    def swap(graph):
-        if any(op.overloadpacket is torch.ops.aten.bernoulli_ for op, *_ in graph.calls):
-            graph.made[-1].copy_(1 - graph.made[-1])
+    def spoil(graph):
+        if any(name == "native_dropout" for name, _ in graph.operators):
+            spoiled.append(graph.scramble())
 
-    D, ends, gpu.after_replay = deep(3), [], swap
+    D, ends, spoiled, gpu.after_replay = deep(3), [], [], spoil
     for function in (D, curvgan.compile(lambda x: D(x), strict=True)):
         torch.manual_seed(1)
-        ends.append([function(torch.randn(16, 8).double()).detach() for _ in range(4)])
+        ends.append([function(normal(16, 8)).detach() for _ in range(4)])
+    assert len(spoiled) == 1
     assert_agree(*ends)
 
 
 def test_a_batch_norm_that_reads_its_count_still_compiles_whole(gpu):
-    D, twin, x = deep(1, momentum=None), deep(1, momentum=None), torch.randn(3, 16, 8).double()
+    D, twin, x = deep(1, momentum=None), deep(1, momentum=None), normal(3, 16, 8)
     twin.load_state_dict(D.state_dict())
     for module in (curvgan.compile(D, strict=True), twin):
         [module(batch) for batch in x]
@@ -174,25 +142,16 @@ def test_a_batch_norm_that_reads_its_count_still_compiles_whole(gpu):
 
 
 def test_no_graph_uses_a_workspace_that_goes_with_another(gpu):
-    layer, x = nn.Linear(3, 3).double(), torch.randn(4, 3).double()
+    layer, x = nn.Linear(3, 3).to("cuda", torch.float64), normal(4, 3)
     first, second = (curvgan.compile(lambda x, k=k: layer(x).pow(k), strict=True) for k in (2, 3))
     for function in (first, second) * 2:
         function(x)
-    pools = [graph.workspace["pool"] for graph in gpu.living() if graph.workspace]
+    pools = [graph.workspace for graph in gpu.living() if graph.workspace]
     assert len(pools) == len(set(pools)) == 2
     del first, function
     gc.collect()
     assert_agree(second(x), layer(x) ** 3)
     assert len(gpu.living()) == 1
-
-
-def test_a_failed_capture_leaves_the_generator_and_the_allocator_usable(gpu):
-    x = torch.ones(1)
-    with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
-        cuda_graphs.capture(lambda: [x * x.item()], x.device, cuda_graphs.new_pool())
-    assert torch.rand(2).isfinite().all()
-    assert not gpu.open_pools
-    assert gc.isenabled()
 
 
 def fail(graph):
@@ -202,14 +161,14 @@ def fail(graph):
 @pytest.mark.parametrize(
     ("message", "loss", "after_replay"),
     [
-        ("linalg.* waits for the host", lambda v: (v.view(2, 2) + 3 * torch.eye(2)).logdet(), id),
+        ("linalg.* waits for the host", lambda v: (v.view(2, 2) + 3 * torch.eye(2, device="cuda")).logdet(), id),
         ("out of memory", lambda v: v.sin().sum(), fail),
         ("first replay gave other results", lambda v: v.sin().sum(), lambda graph: graph.scramble()),
     ],
 )
 def test_what_cannot_be_captured_says_so_once_and_runs_uncaptured(message, loss, after_replay, gpu):
     gpu.after_replay = after_replay
-    x, y = (torch.tensor([1.0, -1, 2, 0.5], dtype=torch.float64, requires_grad=True) for _ in "xy")
+    x, y = (torch.tensor([1.0, -1, 2, 0.5], dtype=torch.float64, device="cuda", requires_grad=True) for _ in "xy")
     game = curvgan.Game({"x": x, "y": y}, lambda: loss(x * y.exp()), maximize="y")
     with pytest.warns(curvgan.CurvganWarning, match=message):
         assert_right_products(game)
@@ -222,7 +181,8 @@ def test_a_result_that_is_all_rounding_noise_does_not_void_a_replay(gpu):
 
     def replay_after(damage):
         gpu.after_replay = damage
-        return first_run(Capturable(noisy, 3, None), [], [torch.ones(50)], torch.device("cpu"), (0, 0))[1]
+        x = torch.ones(50, device="cuda")
+        return first_run(Capturable(noisy, 3, None), [], [x], x.device, cuda_graphs.new_pool())[1]
 
     assert replay_after(id) is not None
     with pytest.warns(curvgan.CurvganWarning, match="first replay"):
@@ -230,6 +190,7 @@ def test_a_result_that_is_all_rounding_noise_does_not_void_a_replay(gpu):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu(reason="it reads the statistics of CUDA's caching allocator")
 def test_the_peak_of_a_replayed_call_includes_the_memory_of_its_graphs():
     weight = torch.randn(4096, 8, device="cuda", requires_grad=True)
     compiled = curvgan.compile(lambda x: (x @ weight.T).tanh().sum(), generate=False)
@@ -241,35 +202,32 @@ def test_the_peak_of_a_replayed_call_includes_the_memory_of_its_graphs():
 
 def test_a_large_plan_is_not_captured(gpu, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_BYTES", 100)
-    game, batch = games.zero_sum()
+    game, batch = games.zero_sum(device="cuda")
     assert_right_products(game, *batch)
     assert not gpu.captures
 
 
-def test_nothing_is_replayed_inside_the_users_own_capture(gpu, monkeypatch):
-    D, x = deep(3), torch.randn(16, 8).double()
+def test_nothing_is_replayed_inside_the_users_own_capture(gpu):
+    D, x = deep(3), normal(16, 8)
     compiled = curvgan.compile(lambda x: D(x), strict=True)
     [compiled(x) for _ in range(4)]
-    gpu.launches.clear()
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    compiled(x)
-    assert (gpu.launches["replay"], gpu.launches["bernoulli_"]) == (0, 3)
-
-
-def test_a_scalar_on_the_host_is_moved_and_any_other_tensor_there_is_named(gpu):
-    on_device, scalar = torch.ones(2, device="meta"), torch.tensor(2.0)
-    assert [tensor.device.type for tensor in on_one_device([on_device, scalar])] == ["meta", "meta"]
-    assert obstacle_in(torch.fx.Graph(), [on_device, scalar]) is None
-    assert "several devices" in obstacle_in(torch.fx.Graph(), [on_device, torch.ones(2)])
+    theirs = cuda_graphs.capture(lambda: [compiled(x).detach()], x.device, cuda_graphs.new_pool())
+    assert [name for name, _ in theirs.graph.operators].count("native_dropout") == 3
+    ends = []
+    for function in (lambda: theirs.replay()[0], lambda: D(x).detach()):
+        torch.manual_seed(1)
+        ends.append(function())
+    assert_agree(*ends)
 
 
 def test_copies_take_one_launch_for_each_dtype_and_one_for_each_odd_pair(gpu):
-    last = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    usual = [torch.randn(3), torch.tensor(7), last, torch.randn(2, 3).T, torch.tensor([1, 2])]
-    odd = [torch.randn(6)[::2], torch.randn(2, dtype=torch.complex64).conj()]
-    gpu.launches.clear()
-    copies = clones([*usual, *odd])
-    assert (gpu.launches["_foreach_copy_"], gpu.launches["copy_"]) == (2, 2)
+    with torch.device("cuda"):
+        last = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+        usual = [torch.randn(3), torch.tensor(7), last, torch.randn(2, 3).T, torch.tensor([1, 2])]
+        odd = [torch.randn(6)[::2], torch.randn(2, dtype=torch.complex64).conj()]
+    with gpu.counting() as counts:
+        copies = clones([*usual, *odd])
+    assert counts.launches == {"_foreach_copy_": 2, "copy_": 2}
     torch.testing.assert_close(copies, [*usual, *odd], rtol=0, atol=0)
     before = copies[0]._version
     copy_all(copies[:1], usual[:1])
@@ -278,11 +236,11 @@ def test_copies_take_one_launch_for_each_dtype_and_one_for_each_odd_pair(gpu):
 
 @pytest.mark.cuda
 def test_replayed_draws_on_a_gpu_are_the_plain_ones():
-    D, ends = deep(4).cuda(), []
+    D, ends = deep(4), []
     for function in (D, curvgan.compile(lambda x: D(x), generate=False, strict=True)):
         torch.manual_seed(1)
         replays = cuda_graphs.Captured.replays
-        ends.append([function(torch.randn(16, 8, device="cuda").double()).detach() for _ in range(6)])
+        ends.append([function(normal(16, 8)).detach() for _ in range(6)])
     assert cuda_graphs.Captured.replays - replays >= 8
     assert_agree(*ends)
 

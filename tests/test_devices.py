@@ -1,8 +1,6 @@
-"""The GPU path, as far as stand-ins on a CPU can try it."""
+"""What differs on a device: its threads, its precision, its waits, and where tensors lie."""
 
 import json
-import threading
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import torch
 from torch import nn
 
 import curvgan
-from curvgan import _rules, optim
+from curvgan import _rules, losses, optim
 from curvgan._training.building import basics, device_named
 from tests import awkward, games, stand_ins, test_awkward, test_whole_steps
 from tests.oracles import error
@@ -21,26 +19,23 @@ from tests.test_optimizers import OPTIMIZERS, every_optimizer
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
 
+@pytest.mark.cuda
 @pytest.mark.usefixtures("traced")
-@pytest.mark.parametrize("backend", ["fast", "compiled", "func"])
-@pytest.mark.parametrize("name", ["R1 penalty", "BatchNorm under a gradient penalty", "std of a dead channel"])
-def test_backward_passes_on_another_thread(name, backend):
-    test_awkward.probe(name, "G", "D", "cpu"), test_awkward.probe(name, "D", "G", "cpu")
-    with stand_ins.backward_on_a_worker_thread() as threads:
-        for _ in range(2):
-            test_awkward.assert_right_or_refused(name, backend)
-            [torch.ones((), requires_grad=True) * 2 for _ in range(5000)]  # the threads' node numbers drift apart
-    assert threads
-    assert threading.get_ident() not in threads
+@pytest.mark.parametrize("name", awkward.SAMPLE)
+def test_awkward_games_are_compiled_for_a_gpu(name):
+    for _ in range(2):
+        test_awkward.assert_right_or_refused(name, "compiled", "cuda")
 
 
-def test_the_profiler_follows_them():
-    game, batch = games.zero_sum()
-    expected = {row["name"]: row["hvp_flops"] for row in curvgan.profile(game, *batch).to_dict()["layers"]}
-    with stand_ins.backward_on_a_worker_thread():
-        report = curvgan.profile(game, *batch, repeats=1).to_dict()
-    assert report["attributed_fraction"] > 0.9
-    assert {row["name"]: row["hvp_flops"] for row in report["layers"] if row["hvp_flops"]} == +Counter(expected)
+@pytest.mark.cuda
+def test_a_profile_on_a_gpu_has_the_rows_of_one_on_a_cpu():
+    def rows_on(device):
+        _, D, (real, _) = games.mini_pair(device=device)
+        report = curvgan.profile(lambda x: losses.r1_penalty(D, x).backward(), real, repeats=1).to_dict()
+        assert report["attributed_fraction"] > 0.9
+        return {row["name"]: row["flops"] for row in report["layers"] if row["flops"]}
+
+    assert rows_on("cuda") == rows_on("cpu") != {}
 
 
 def test_our_own_passes_ask_for_the_calling_thread():
@@ -129,10 +124,10 @@ def test_check_turns_tf32_off_through_either_set_of_flags(older):
 
 @pytest.mark.parametrize("always", [False, True])
 @pytest.mark.parametrize("name", ["BatchNorm", "GroupNorm", "PReLU", "R1 penalty", "modulated convolution"])
-def test_finite_differences_work_under_tf32(name, always):
-    game = awkward.build(name, dtype=torch.float32)
+def test_finite_differences_work_under_tf32(name, always, gpu):
+    game = awkward.build(name, dtype=torch.float32, device="cuda")
     expected = mixed(game, backend="fast")
-    with stand_ins.TF32(always):
+    with gpu.rounding_as_tf32(always=always):
         assert 1e-6 < error(mixed(game, backend="fast"), expected) < 0.02
         assert error(mixed(game, backend="finite-difference"), expected) < 0.03
 
@@ -148,24 +143,25 @@ def test_the_products_benchmark_goes_on_after_a_refusal(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "waits"), [("simultaneous", 1), ("consensus", 1), ("aligned sga", 1), ("sos", 1), ("alternating", 2)]
 )
-def test_a_step_waits_once(name, waits):
-    game, batch = games.zero_sum()
+def test_a_step_waits_once(name, waits, gpu):
+    game, batch = games.zero_sum(device="cuda")
     optimizer = OPTIMIZERS[name](game, torch.optim.Adam)
     optimizer.max_grad_norm = 1.0
-    with stand_ins.HostReads() as reads:
-        optimizer.step(*batch)
-    assert reads.count == waits
+    for _ in range(2):
+        with gpu.counting() as counts:
+            optimizer.step(*batch)
+        assert counts.waits.total() == waits
 
 
-def test_a_solve_waits_every_few_iterations_and_a_product_once():
-    game, batch = games.zero_sum()
-    with stand_ins.HostReads() as reads:
+def test_a_solve_waits_every_few_iterations_and_a_product_once(gpu):
+    game, batch = games.zero_sum(device="cuda")
+    with gpu.counting() as counts:
         info = optim.ACGD(game, lr=0.05, rtol=1e-10).step(*batch)
     assert info.iterations >= 12
-    assert reads.count <= 3 + info.iterations / 2
-    with game.linearize(*batch) as point, stand_ins.HostReads() as reads:
-        point.jacobian() @ torch.ones(point.jacobian().shape[1], dtype=torch.float64)
-    assert reads.count == 1
+    assert counts.waits.total() <= 3 + info.iterations / 2
+    with game.linearize(*batch) as point, gpu.counting() as counts:
+        point.jacobian() @ torch.ones(point.jacobian().shape[1], dtype=torch.float64, device="cuda")
+    assert counts.waits.total() == 1
 
 
 @every_optimizer

@@ -22,9 +22,9 @@ def finding_of(monkeypatch):
     every = trials.trials(True)
     monkeypatch.setattr(trials, "_TIMED_ROUNDS", 1)
 
-    def run(name):
+    def run(name, device="cuda"):
         monkeypatch.setattr(trials, "trials", lambda _: {name: every[name]})
-        report = curvgan.doctor("cpu")
+        report = curvgan.doctor(device)
         assert report.ok == (report.findings[0].status in ("ok", "unavailable"))
         return report.findings[0]
 
@@ -83,7 +83,7 @@ def wrong_in_bfloat16(monkeypatch):
     replay = replaying.Replayed.__call__
 
     def wrong(self, given):
-        is_cast = any(own.dtype == torch.bfloat16 for own in self._captured.graph.made)
+        is_cast = any(dtype == "BFloat16" for _, dtype in self._captured.graph.operators)
         return [2 * own if is_cast and own.is_floating_point() else own for own in replay(self, given)]
 
     monkeypatch.setattr(replaying.Replayed, "__call__", wrong)
@@ -141,6 +141,6 @@ def test_a_part_that_is_never_replayed_is_not_called_ok(gpu, finding_of):
 
 def test_nor_is_one_without_machine_code(finding_of, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    finding = finding_of("penalty, compiled")
+    finding = finding_of("penalty, compiled", "cpu")
     assert finding.status == "unavailable"
     assert "CXX is 'no-such-compiler'" in finding.messages[0]

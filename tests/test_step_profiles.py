@@ -175,18 +175,17 @@ def test_modules_that_share_a_plan_keep_their_own_rows():
     assert rows["critics.b.2"]["flops"] == 2 * rows["critics.a.2"]["flops"] > 0
 
 
-@pytest.mark.parametrize("on_a_gpu", [False, True])
-def test_the_compiled_backend_has_the_rows_of_the_fast_one(on_a_gpu, request):
-    if on_a_gpu:
-        request.getfixturevalue("gpu")
-    G, D = curvgan.models.dcgan(size=16, width=4)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_compiled_backend_has_the_rows_of_the_fast_one(device):
+    G, D = (network.to(device) for network in curvgan.models.dcgan(size=16, width=4))
+    z = torch.randn(4, 100, 1, 1, device=device)
     game = curvgan.Game({"G": G, "D": D}, lambda z: F.softplus(D(G(z))).mean(), maximize="G")
-    found = curvgan.profile(game, torch.randn(4, 100, 1, 1), backend=["compiled", "fast"], repeats=1).to_dict()
+    found = curvgan.profile(game, z, backend=["compiled", "fast"], repeats=1).to_dict()
     compiled, fast = rows_of(found), rows_of(found["compared"][0])
     for name in (name for name, row in fast.items() if "Conv" in row["type"]):
         assert compiled[name]["compiled_ms"] > 0
         # The last layer's products are so small that they are fused into loops, whose FLOPs are not counted.
-        assert compiled[name]["hvp_flops"] == fast[name]["hvp_flops"] or (name == "D.main.5" and not on_a_gpu), name
+        assert compiled[name]["hvp_flops"] == fast[name]["hvp_flops"] or (name == "D.main.5" and z.is_cpu), name
 
 
 def test_a_game_optimizers_step_is_profiled_and_taken_back(monkeypatch):

@@ -30,10 +30,10 @@ def assert_agree(first, second):
     torch.testing.assert_close(first, second, rtol=1e-10, atol=1e-10)
 
 
-def stateful(zero_sum=True):
+def stateful(zero_sum=True, device="cpu"):
     """With running statistics, a power iteration, dropout and noise."""
     awkward.seed(0)
-    G, D, batch = games.mini_pair()
+    G, D, batch = games.mini_pair(device=device)
     D = nn.Sequential(*D[:3], nn.Dropout(0.3), nn.utils.parametrizations.spectral_norm(D[3]))
     objective = losses.minimax if zero_sum else losses.non_saturating
 

@@ -7,11 +7,13 @@ from curvgan._profiler.records import Machine, Peaks
 from curvgan.measure import interleaved
 
 _CHAIN = 200
+# A convolution of this batch, number of channels and side keeps a device busy.
+CONVOLUTIONS = {"cuda": (128, 256, 32), "cpu": (8, 128, 16)}
 
 
 def measure_machine(device: torch.device, dtype: torch.dtype) -> Machine:
     """The rate of a well-shaped convolution, and the cost of an autograd node that does next to nothing."""
-    batch, channels, side = (128, 256, 32) if device.type == "cuda" else (8, 128, 16)
+    batch, channels, side = CONVOLUTIONS.get(device.type, CONVOLUTIONS["cpu"])
     x, weight = (
         torch.ones(size, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
         for size in ((batch, channels, side, side), (channels, channels, 3, 3))
