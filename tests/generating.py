@@ -16,7 +16,9 @@ def traced(function, *inputs, vectors=0):
     count = len(module.graph.output_node().args[0])
     answers = {"all": Answer(1, vectors, slice(0, count), ())} if vectors else {}
     signature = Signature(len(inputs) - vectors, 0 if vectors else count, False, answers)
-    return partition(choose_layouts(Trace(module, inputs, signature, [None] * count, None)))
+    return partition(
+        choose_layouts(Trace(module, inputs, signature, [None] * count, None, inputs[0].device, [False] * count))
+    )
 
 
 def generate(function, *inputs):

@@ -154,6 +154,15 @@ def test_no_graph_uses_a_workspace_that_goes_with_another(gpu):
     assert len(gpu.living()) == 1
 
 
+def test_a_failed_capture_leaves_the_generator_and_the_allocator_usable(gpu):
+    x = torch.ones(1, device="cuda")
+    with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
+        cuda_graphs.capture(lambda: [x * x.item()], x.device, cuda_graphs.Pool())
+    assert normal(2).isfinite().all()
+    assert not gpu.recording
+    assert gc.isenabled()
+
+
 def fail(graph):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
@@ -182,7 +191,7 @@ def test_a_result_that_is_all_rounding_noise_does_not_void_a_replay(gpu):
     def replay_after(damage):
         gpu.after_replay = damage
         x = torch.ones(50, device="cuda")
-        return first_run(Capturable(noisy, 3, None), [], [x], x.device, cuda_graphs.new_pool())[1]
+        return first_run(Capturable(noisy, 3, None), [], [x], x.device, cuda_graphs.Pool())[1]
 
     assert replay_after(id) is not None
     with pytest.warns(curvgan.CurvganWarning, match="first replay"):
@@ -211,7 +220,7 @@ def test_nothing_is_replayed_inside_the_users_own_capture(gpu):
     D, x = deep(3), normal(16, 8)
     compiled = curvgan.compile(lambda x: D(x), strict=True)
     [compiled(x) for _ in range(4)]
-    theirs = cuda_graphs.capture(lambda: [compiled(x).detach()], x.device, cuda_graphs.new_pool())
+    theirs = cuda_graphs.capture(lambda: [compiled(x).detach()], x.device, cuda_graphs.Pool())
     assert [name for name, _ in theirs.graph.operators].count("native_dropout") == 3
     ends = []
     for function in (lambda: theirs.replay()[0], lambda: D(x).detach()):
@@ -243,12 +252,3 @@ def test_replayed_draws_on_a_gpu_are_the_plain_ones():
         ends.append([function(normal(16, 8)).detach() for _ in range(6)])
     assert cuda_graphs.Captured.replays - replays >= 8
     assert_agree(*ends)
-
-
-@pytest.mark.cuda
-def test_a_failed_capture_on_a_gpu_leaves_it_usable():
-    x = torch.ones(1, device="cuda")
-    with pytest.raises(RuntimeError):
-        cuda_graphs.capture(lambda: [x * x.item()], x.device, cuda_graphs.new_pool())
-    assert torch.rand(2, device="cuda").isfinite().all()
-    assert cuda_graphs.capture(lambda: [x + 1], x.device, cuda_graphs.new_pool()).replay()[0].item() == 2

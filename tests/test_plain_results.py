@@ -841,3 +841,29 @@ def test_a_step_keeps_the_history_of_what_its_loss_stores():
         ends.append((game.parameters(), info.aux))
     torch.testing.assert_close(*ends, rtol=1e-10, atol=1e-12)
     assert curvgan.explain(optimizer).compiled_calls >= 3
+
+
+class SineAndCosine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(*(results := (x.sin(), x.cos())))
+        return results
+
+    @staticmethod
+    def backward(ctx, for_sine, for_cosine):
+        sine, cosine = ctx.saved_tensors
+        return for_sine * cosine - for_cosine * sine
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_penalty_reaches_a_result_that_only_the_first_backward_pass_reads(is_held):
+    layer, x, ends = nn.Linear(3, 3).double(), torch.randn(2, 3).double().requires_grad_(), []
+
+    def both(x):
+        return SineAndCosine.apply(layer(x))
+
+    for function in (both, *[curvgan.compile(both, generate=False, strict=True)] * 3):
+        sine, *held = function(x)[: 1 + is_held]
+        (slope,) = torch.autograd.grad(sine.sum(), x, create_graph=True)
+        ends.append(torch.autograd.grad(slope.square().sum(), [layer.weight, *held]))
+    torch.testing.assert_close(ends[1:], ends[:1] * 3)

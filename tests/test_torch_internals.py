@@ -220,6 +220,7 @@ def test_lists_of_tensors_are_written_in_one_call():
     internals.tensors.copy_each(targets, internals.tensors.unflattened(torch.arange(5.0), targets))
     internals.tensors.add_to_each(targets, 1)
     assert [target.tolist() for target in targets] == [[[1, 2], [3, 4]], 5]
+    assert [own.tolist() for own in internals.tensors.scale_each(targets, [1, -1])] == [[[1, 2], [3, 4]], -5]
 
 
 def test_a_tensor_without_memory_can_become_another():

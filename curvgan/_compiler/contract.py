@@ -109,6 +109,11 @@ class Contract:
         return groups_behind({number: own for number, own in self.histories.items() if number not in self.views})
 
     @cached_property
+    def positions(self) -> dict[int, int]:
+        """Each input's position among the inputs."""
+        return {number: position for position, number in enumerate(self.inputs)}
+
+    @cached_property
     def given_sources(self) -> list[int]:
         """The inputs that some output's gradient reaches."""
         return sorted({source for own in self.histories.values() for source in own.sources if source in self.inputs})

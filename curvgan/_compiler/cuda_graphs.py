@@ -19,8 +19,6 @@ from curvgan._torch_internals.compilers import stop_allocating_to_pool
 # its memory.
 MOST_BYTES = 128 << 20
 
-Pool = tuple[int, int]
-
 _CAPTURING = threading.RLock()  # PyTorch allows one capture at a time.
 # The garbage collector might destroy another graph, which would void a capture that is under way.
 _NO_COLLECTIONS = SharedSetting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False)
@@ -35,13 +33,15 @@ def can_replay_now(device: torch.device) -> bool:
     return has_graphs(device) and not torch.cuda.is_current_stream_capturing()
 
 
-def new_pool() -> Pool:
-    """Make a pool of memory for graphs.
+class Pool:
+    """A pool of memory for graphs.
 
     Graphs that share one may overwrite each other's results, except those that existed before the other graph was
     captured.
     """
-    return torch.cuda.graph_pool_handle()
+
+    def __init__(self) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
 
 
 @dataclass
@@ -54,14 +54,18 @@ class Captured:
 
     graph: torch.cuda.CUDAGraph
     outputs: Sequence[Tensor]
-    pool: Pool
+    pool: tuple[int, int]
     replays: ClassVar[int] = 0
 
     def replay(self) -> Sequence[Tensor]:
-        self.graph.replay()
+        self.replay_in_c()()
+        return self.outputs
+
+    def replay_in_c(self) -> Callable[[], None]:
+        """Count a replay, and return a function that makes it. That runs no Python, so Ctrl-C cannot land in it."""
         Captured.replays += 1
         replayed_pools.add(self.pool)
-        return self.outputs
+        return super(torch.cuda.CUDAGraph, self.graph).replay
 
 
 def capture(function: Callable[[], Sequence[Tensor]], device: torch.device, pool: Pool) -> Captured:
@@ -92,9 +96,9 @@ def _stream_of(device: torch.device) -> torch.cuda.Stream:
 
 def _captured(function: Callable[[], Sequence[Tensor]], device: torch.device, pool: Pool) -> Captured:
     graph = torch.cuda.CUDAGraph()
-    # In the global mode, a DataLoader's pinning thread would void the capture.
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
+        # In the global mode, a DataLoader's pinning thread would void the capture.
+        graph.capture_begin(pool=pool.handle, capture_error_mode="thread_local")
         # PyTorch warns of an empty graph, and a phase may do nothing but pass tensors on.
         torch.zeros(1, device=device)
         outputs = function()
@@ -103,7 +107,7 @@ def _captured(function: Callable[[], Sequence[Tensor]], device: torch.device, po
             _end(graph, device, pool)
         raise
     _end(graph, device, pool)
-    return Captured(graph, outputs, pool)
+    return Captured(graph, outputs, pool.handle)
 
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Pool) -> None:
@@ -112,7 +116,9 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Pool) -> None:
     except RuntimeError:
         # Without this, the allocator would believe that the capture is still under way, and never free its cache again.
         with suppress(RuntimeError):
-            stop_allocating_to_pool(device, pool)
+            stop_allocating_to_pool(device, pool.handle)
+        # The allocator of pinned memory believes the same and cannot be told, so it refuses this pool from now on.
+        pool.handle = torch.cuda.graph_pool_handle()
         raise
 
 
@@ -123,4 +129,4 @@ def _tidy_up(device: torch.device) -> None:
     resets it. And destroying any graph frees the cuBLAS workspace of its stream (pytorch#193402). Freed now, that goes
     back to the last graph's own pool. So no two pools share one, and no graph's end takes another's away.
     """
-    _captured(list, device, new_pool()).graph.reset()
+    _captured(list, device, Pool()).graph.reset()

@@ -70,9 +70,22 @@ def all_alike(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Do what ``alike`` does for each tensor, in a few kernel launches."""
     if not (tensors and _copies.takes_launches(tensors[0])):
         return list(map(alike, tensors))
-    copies = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+    copies = blanks_like(tensors)
     overwrite(copies, [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
     return copies
+
+
+def with_copies(tensors: Sequence[Tensor], positions: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the tensors with a copy at each of these positions, and those copies."""
+    replaced = list(tensors)
+    copies = all_alike([tensors[place] for place in positions])
+    for place, copy in zip(positions, copies, strict=True):
+        replaced[place] = copy
+    return replaced, copies
+
+
+def blanks_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
 
 
 def overwrite(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -152,6 +165,13 @@ class Draw(NamedTuple):
         return self.operator(self.like.blank(), *self.args, **self.kwargs)
 
 
+class Launches(NamedTuple):
+    """About how many kernels a plain call launches on a GPU, and how many its backward pass does."""
+
+    forward: int = 0
+    backward: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """One call of a PyTorch function by the user's code, and what it was seen to do.
@@ -169,6 +189,7 @@ class Call:
         is_heavy: Whether it holds a convolution or a matrix product.
         has_effects: Whether it draws, writes or switches anything, or is a custom Function.
         place: The file and the line of the user's code that first made it.
+        device: The device on which it works, or ``None`` if it only makes scalars on the host, which go with any.
         kind: The class of its results as the user's code gets them.
         recasts: Whether it returns an operand that lacks this class. PyTorch then returns an alias that has it.
     """
@@ -189,6 +210,8 @@ class Call:
     is_heavy: bool
     has_effects: bool
     place: tuple[str, int]
+    device: torch.device | None
+    launches: Launches
     kind: type[Tensor] = Tensor
     recasts: bool = False
 

@@ -207,3 +207,19 @@ MANY_DERIVATIVES = Reason(
     "Too many different derivatives are asked of the graph that ends here.",
     "Ask for the same gradients at every call.",
 )
+CHANGES_DEVICE = Reason(
+    "{name} moves a tensor off its GPU, which ends a graph.",
+    "Return the tensor and move it after the call.",
+)
+OTHER_DEVICE = Reason(
+    "{name} works on another device than the calls before it, which ends a graph.",
+    "Keep the whole network on one device.",
+)
+UNCAPTURED = Reason(
+    "The graph that ends here is compiled, but its kernels are launched one by one, since {why}.",
+    "Where the host has to wait, moving that step before or after the compiled function lets a CUDA graph do the rest.",
+)
+FEW_LAUNCHES = Reason(
+    "The graph that ends here has so few kernels that compiled code would launch more, so it runs eagerly.",
+    "Compile a larger part, such as the whole loss.",
+)

@@ -13,11 +13,13 @@ class Phase(NamedTuple):
     Attributes:
         inputs: Its input nodes, each with an example tensor.
         after: The later phases that have always run before this one, and whose values it may read.
+        on_host: The positions of the results that are computed on a GPU, and belong on the host.
     """
 
     inputs: Mapping[fx.Node, Tensor]
     results: Sequence[fx.Node]
     after: frozenset[int] = frozenset()
+    on_host: Sequence[int] = ()
 
 
 class Rereads(NamedTuple):

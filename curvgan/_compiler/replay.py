@@ -1,6 +1,6 @@
 """Makes a graph's calls again, on real tensors, and differentiates the results with PyTorch's engine."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -11,14 +11,17 @@ from curvgan._compiler.graph import Call, Function, Ref, map_arguments
 from curvgan._evaluation.program import family
 from curvgan._intercept import Handler, OnEachCall, on_each_operator
 from curvgan._layout import Pieces
-from curvgan._torch_internals.operators import AtenOperator, arguments_of
+from curvgan._torch_internals.operators import AtenOperator, arguments_of, schema_names
 from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
+Drawing = Callable[[Call], AbstractContextManager[object]]
 
 
 class Replay:
     """Makes a graph's calls, each through ``handler``, which applies the rules.
+
+    The calls' random numbers are among the inputs, unless ``drawing`` returns a block in which a call draws its own.
 
     Attributes:
         values: The values that are still needed, by number.
@@ -26,8 +29,9 @@ class Replay:
         done: How many calls have been made.
     """
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, drawing: Drawing | None = None) -> None:
         self._handler = handler
+        self._drawing = drawing
         self.values: dict[int, Tensor] = {}
         self.sources: dict[int, Tensor] = {}
         self.done = 0
@@ -54,11 +58,15 @@ class Replay:
         """Make the calls that are not done yet. Values are dropped after their last use, except those to ``keep``."""
         last_use = {number: call for call in calls[self.done :] for number in (*call.made, *call.operands)}
         for call in calls[self.done :]:
-            drawn = [self.values[draw.number] for draw in call.draws]
-            with _in_place_of_draws(drawn) if drawn else nullcontext(), call.modes.entered():
+            with self._with_draws_of(call) if call.draws else nullcontext(), call.modes.entered():
                 found = self.invoke(call.function, call.args, call.kwargs)
             self.record(call, self.conformed(call, [found] if call.container is None else found))
             self.forget(n for n in (*call.made, *call.operands) if last_use[n] is call and n not in keep)
+
+    def _with_draws_of(self, call: Call) -> AbstractContextManager[object]:
+        if self._drawing is not None:
+            return self._drawing(call)
+        return _in_place_of_draws([self.values[draw.number] for draw in call.draws])
 
     def invoke(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self.resolved((args, kwargs))
@@ -160,13 +168,17 @@ def _present(numbers: Sequence[int], gradients: Sequence[Tensor | None]) -> Piec
 
 
 def is_draw(operator: AtenOperator, args: Args, kwargs: Kwargs) -> bool:
-    """Whether an operator draws random numbers. Fused attention is tagged as random even where it drops nothing."""
+    """Whether an operator draws random numbers.
+
+    Fused attention and cuDNN's recurrent layers are tagged as random even where they drop nothing.
+    """
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
-    if "attention" not in family(operator):
+    if "attention" not in family(operator) and "rnn" not in family(operator):
         return True
-    rate = next((value for value in arguments_of(operator, args, kwargs) if isinstance(value, float)), 0.0)
-    return rate > 0
+    named = dict(zip(schema_names(operator), arguments_of(operator, args, kwargs), strict=True))
+    rate = next((value for value in named.values() if isinstance(value, float)), 0.0)
+    return rate > 0 and bool(named.get("train", True))
 
 
 @contextmanager

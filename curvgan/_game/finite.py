@@ -1,5 +1,6 @@
 """Looks for NaN and infinity with few kernels, and with at most one wait for the device."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,10 +8,17 @@ from torch import Tensor
 
 
 def extremes_of(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return each tensor's minimum and maximum. They are finite only if all of its entries are."""
-    return [extreme for tensor in tensors if tensor.numel() for extreme in tensor.aminmax()]
+    """Return each tensor's minimum and maximum, or a scalar itself. They are finite only if all of its entries are."""
+    return [end for tensor in tensors if tensor.numel() for end in (tensor.aminmax() if tensor.dim() else [tensor])]
+
+
+def values_of(scalars: Sequence[Tensor]) -> list[float]:
+    """Read scalars together. Some may lie on the host."""
+    if len(scalars) < 2:
+        return [scalar.item() for scalar in scalars]
+    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
+    return torch.stack([scalar.to(device) for scalar in scalars] if device else list(scalars)).tolist()
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
-    extremes = extremes_of(tensors)
-    return not extremes or bool(torch.stack(extremes).isfinite().all())
+    return all(map(math.isfinite, values_of(extremes_of(tensors))))

@@ -1,17 +1,17 @@
 """A game's gradients and second derivatives at one set of weights, as users see them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from curvgan._backends import BackendChoice
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._game.batches import Loss
 from curvgan._game.definition import GameDefinition
-from curvgan._game.finite import all_finite, extremes_of
+from curvgan._game.finite import all_finite, extremes_of, values_of
 from curvgan._game.flat import Flat, Formula, Names, Pattern
 from curvgan._game.mean_loss import MeanLoss
 from curvgan._game.players import Roster
@@ -250,22 +250,23 @@ class Linearization:
         self._mean_loss.require_open()
         fingerprint = self._mean_loss.fingerprint
         result = None
-        intact = False
-        finite = False
+        intact = 0.0
         if fingerprint.has_the_same_versions():
             result = compute()
-            finiteness = torch.stack(extremes_of([result])).isfinite().all()
             # Both answers are read together, so that the host waits for the device only once.
-            intact, finite = torch.stack([fingerprint.checksum.holds_on_device(), finiteness]).tolist()
+            intact, *extremes = values_of([fingerprint.checksum.holds_on_device(), *extremes_of([result])])
         if result is None or not intact:
             raise CurvganError(
                 "The weights have changed since this point was linearized, so its derivatives are stale. "
                 "Take every product before the optimizer's step, or linearize again."
             )
-        if finite:
-            return result
+        if not all(map(math.isfinite, extremes)):
+            raise self._not_finite(what, vector)
+        return result
+
+    def _not_finite(self, what: str, vector: Tensor | None) -> NotFiniteError:
         if vector is not None and not all_finite([vector]):
-            raise NotFiniteError("The vector holds NaN or infinity. Pass a finite one.")
+            return NotFiniteError("The vector holds NaN or infinity. Pass a finite one.")
         usual_advice = "Look for a log or a division at zero; curvgan.check names the operator and the layer."
         advice = self._mean_loss.why_not_finite() or usual_advice
-        raise NotFiniteError(f"The {what} is not finite, though the loss is. {advice}")
+        return NotFiniteError(f"The {what} is not finite, though the loss is. {advice}")

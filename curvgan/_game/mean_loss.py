@@ -17,12 +17,14 @@ from curvgan._game import outputs
 from curvgan._game.batches import Loss, ranks_weights
 from curvgan._game.connections import Connections
 from curvgan._game.definition import GameDefinition
+from curvgan._game.finite import all_finite
 from curvgan._game.flat import Flat, Formula, Names, Task
 from curvgan._game.players import Roster
 from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
 from curvgan._state.checksum import Fingerprint
 from curvgan._state.snapshot import Snapshot
+from curvgan._torch_internals.tensors import scale_each
 
 
 class _Evaluated(NamedTuple):
@@ -145,6 +147,8 @@ class MeanLoss:
         return results
 
     def require_finite_losses(self) -> None:
+        if all_finite(list(self.losses.values())):
+            return
         for player, loss in self.losses.items():
             if not loss.isfinite():
                 raise NotFiniteError(
@@ -189,11 +193,10 @@ class MeanLoss:
         self.derivatives = self._backend.run(evaluation, self._backend.rules)
         scalars, aux = returned.pop()
         # A zero-sum game has one scalar, which serves both players.
-        losses = {}
-        for player, scalar in zip(self.players, cycle(scalars)):
-            if scalar is not None:
-                losses[player] = -scalar.detach() if player == self.maximize else scalar.detach().clone()
-        return _Evaluated(evaluation, losses, aux)
+        present = {player: own.detach() for player, own in zip(self.players, cycle(scalars)) if own is not None}
+        signs = [-1 if player == self.maximize else 1 for player in present]
+        copies = scale_each(list(present.values()), signs) if present else ()
+        return _Evaluated(evaluation, dict(zip(present, copies, strict=True)), aux)
 
     def _evaluate_all(self) -> Tensor | None:
         """Call the loss on each microbatch. If there are several, return their mean gradient, as no graph is kept."""

@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
 
-from curvgan._backends import BackendChoice
+from curvgan._backends import BackendChoice, with_timed_kernels
 from curvgan._errors import CurvganError
+from curvgan._game.batches import bind
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player
+from curvgan._game.point import Point
 from curvgan._layout import Layout
+from curvgan._state.snapshot import Snapshot
+from curvgan._switches.interrupts import interruptible
 from curvgan.linalg._operator import require_like
 
 
@@ -61,9 +65,18 @@ def mixed_hvp(
     )
     layout = game.members.layout()
     flat = None if vector is None else _flatten(vector, layout, list(game.members.owned("D")))
-    with game.linearize() as point:
-        product = point.block("G", "D") @ (point.grad("D").neg_() if flat is None else flat)
-    return tuple(layout.split(product, ["G"]).values())
+    return tuple(layout.split(_product(game, flat), ["G"]).values())
+
+
+@interruptible
+def _product(game: Game, vector: Tensor | None) -> Tensor:
+    start = Snapshot(game.members.modules)
+    with Point(game, bind(game, (), {}), with_timed_kernels(game.backend), snapshot=start) as point:
+        try:
+            return point.checked_mixed_product("G", "D", vector)
+        except BaseException:
+            start.restore()
+            raise
 
 
 def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: list[Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._game.connections import Connections
+from curvgan._game.finite import all_finite
 from curvgan._game.flat import Flat, Names, Pattern
 from curvgan._game.linearization import Linearization
 from curvgan._layout import Layout
@@ -53,6 +54,23 @@ class Point(Linearization):
 
     def require_finite_losses(self) -> None:
         self._mean_loss.require_finite_losses()
+
+    def checked_mixed_product(self, row: str, column: str, vector: Tensor | None) -> Tensor:
+        """Return a block times the vector, which by default is minus the column's gradient.
+
+        This raises what a linearization that checks would have raised, but waits for the device only once.
+        """
+        try:
+            block = self.block(row, column)
+            factor = self.grad(column).neg_() if vector is None else vector
+            product = block @ factor
+        except Exception:
+            self.require_finite_losses()
+            raise
+        if all_finite([*self.losses.values(), factor, product]):
+            return product
+        self.require_finite_losses()
+        raise self._not_finite("gradient" if vector is None and not all_finite([factor]) else "product", vector)
 
     def cause(self) -> str | None:
         """Explain a derivative that is not finite, if the cause is known."""

@@ -50,6 +50,7 @@ UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 # The compiler's eager runs leave out the ReLU rule, so that a gradient is None exactly where a plain call gives None.
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
+ALWAYS_TRACED = {**normalization.ALWAYS_TRACED, **unfused.ALWAYS_TRACED}
 _CURED = _joined(CURES, normalization.RULES)
 # These are the functions whose derivatives may differ from stock.
 CORRECTED = frozenset(_CURED).difference(saturation.FOLLOWING)

@@ -13,6 +13,7 @@ from curvgan._torch_internals.tensors import flattened, version
 _LARGE = 1 << 16  # On a CPU, copying a tensor with this many entries takes longer than one more call does.
 _SAMPLED = 256  # This many entries of such a tensor are joined with the small ones all the same.
 _MOST_COPIED = 1 << 17  # Up to this many 64-bit words, it is quicker to keep them than to add them up.
+_MOST_COPIED_ON_A_DEVICE = 1 << 24  # There a sum would also take five more launches.
 
 
 class Checksum:
@@ -44,8 +45,12 @@ class Checksum:
                     tensor = tensor.view(-1)[:_SAMPLED]
                 to_join[tensor.dtype, tensor.device].append(tensor)
             joined = [_words(flattened(own) if len(own) > 1 else own[0].flatten().clone()) for own in to_join.values()]
-            parts = [words if words.numel() <= _MOST_COPIED else _digest(words) for words in joined]
+            parts = [words if _is_kept_whole(words) else _digest(words) for words in joined]
             return [*parts, torch.stack(sums)] if sums else parts
+
+
+def _is_kept_whole(words: Tensor) -> bool:
+    return words.numel() <= (_MOST_COPIED if words.is_cpu else _MOST_COPIED_ON_A_DEVICE)
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Snapshots of what a forward pass changes."""
 
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat
 from operator import methodcaller
@@ -23,6 +23,7 @@ from curvgan._torch_internals.transforms import in_transform
 from curvgan._types import Args, Kwargs, TorchFunction
 
 _HOST = torch.device("cpu")
+_NO_COPIES: Mapping[int, Tensor] = {}
 
 
 class Snapshot:
@@ -115,12 +116,15 @@ class Snapshot:
             self._undo[id(new)] = partial(_refill, new, _copies_of(new))
             self._tables.update(map(id, new))
 
-    def keep(self, tensors: Iterable[Tensor]) -> None:
+    def keep(self, tensors: Iterable[Tensor], copies: Mapping[int, Tensor] = _NO_COPIES) -> None:
+        """Save these tensors' values. ``copies`` has those that somebody has saved for good, by the tensors' ids."""
         new = {id(t): t for t in tensors if id(t) not in self._undo and t.layout == torch.strided}.values()
         if kept := list(filterfalse(Tensor.is_inference, new)):
-            storages = list(map(DATA.__get__, kept))
-            undoers = map(partial, repeat(_put_back), kept, storages, clones(storages))
-            self._undo.update(zip(map(id, kept), undoers, strict=True))
+            storages = dict(zip(map(id, kept), map(DATA.__get__, kept), strict=True))
+            missing = list(filterfalse(copies.__contains__, storages))
+            values = {**copies, **dict(zip(missing, clones(list(map(storages.__getitem__, missing))), strict=True))}
+            undoers = map(partial, repeat(_put_back), kept, storages.values(), map(values.__getitem__, storages))
+            self._undo.update(zip(storages, undoers, strict=True))
 
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Swap other values into these tensors until the snapshot is restored.

@@ -92,6 +92,11 @@ def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None
     torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
+def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Keep an optimizer with ``capturable=True`` from warning when it steps outside a CUDA graph capture."""
+    vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
+
+
 def code_as_bytes(code: Any) -> bytes:
     """Serialise a result of ``compile_graph``."""
     with tempfile.TemporaryDirectory() as folder:

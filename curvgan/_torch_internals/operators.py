@@ -12,6 +12,10 @@ from curvgan._types import Args, Kwargs, TorchFunction
 AtenOperator = torch._ops.OpOverload
 
 fused_weight_norm: object = getattr(torch, "_weight_norm", None)
+# The first two exist only on a GPU. The third is what the derivative of an assignment to an index calls.
+FUSED_GRU_CELL: AtenOperator = torch.ops.aten._thnn_fused_gru_cell.default
+FUSED_GRU_CELL_BACKWARD: AtenOperator = torch.ops.aten._thnn_fused_gru_cell_backward.default
+UNCHECKED_PUT: AtenOperator = torch.ops.aten._index_put_impl_.default
 
 
 def native_norms() -> list[TorchFunction]:

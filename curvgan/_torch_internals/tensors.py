@@ -13,6 +13,7 @@ from curvgan._torch_internals.modes import without_subclass_overrides
 # These work on whole lists of tensors in one call, which on a GPU takes only a few kernels.
 copy_each: Any = torch._foreach_copy_
 add_to_each: object = torch._foreach_add_
+scale_each: Any = torch._foreach_mul
 # Descriptors, whose __get__ and __set__ are the functions that a mode sees.
 DATA: Any = Tensor.data
 REQUIRES_GRAD: Any = Tensor.requires_grad

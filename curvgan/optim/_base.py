@@ -268,7 +268,7 @@ class DirectionOptimizer(StoredOptimizer):
 
     def _make(self, step: Step, update: Update) -> None:
         if not update.make():
-            self._expect_finite(step, update.direction)
+            step.expect_finite(self._name_of_direction(), [update.direction])
             step.settle()
             raise step.not_finite("step")
 
@@ -310,9 +310,20 @@ class DirectionOptimizer(StoredOptimizer):
             direction = direction * (self.max_grad_norm / length(direction)).clamp_max(1)
         # As in PyTorch, a parameter that no loss uses is skipped, weight decay and all. Ranks may differ in their use.
         used = point.connections.used if point.ranks.size == 1 else set(layout.indices(players))
-        update = self._updates.of(self.base, layout, players, used, direction, natively=step.generates_code)
-        if update is None or update.results:
-            self._expect_finite(step, given)
+        update = self._updates.of(
+            self.base,
+            layout,
+            players,
+            used,
+            direction,
+            natively=step.generates_code,
+            replays=step.is_compiled,
+            unread=step.unread,
+        )
+        if update is not None and update.summary is not None:
+            step.read_in(update.summary, self._name_of_direction())
+        elif update is None or update.results:
+            step.expect_finite(self._name_of_direction(), [given])
             step.expect_finite("step", update.results if update else ())
         if update is not None and is_last and step.owner is self:
             step.last_update = update
@@ -335,8 +346,8 @@ class DirectionOptimizer(StoredOptimizer):
             step_of(self.base)
         step.expect_finite("step", [*gradients, *_tensors_of(self.state.get(parameter, {}) for parameter in gradients)])
 
-    def _expect_finite(self, step: Step, direction: Tensor) -> None:
-        step.expect_finite("step" if isinstance(self.base, Subtract) else "direction", [direction])
+    def _name_of_direction(self) -> str:
+        return "step" if isinstance(self.base, Subtract) else "direction"
 
     def _usable(self, game: Game, base: object) -> torch.optim.Optimizer:
         return usable_base(game, base)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from curvgan._game.game import Game
@@ -36,8 +37,10 @@ class Consensus(DirectionOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        gamma = point.join(self.gamma) if isinstance(self.gamma, Mapping) else self.gamma
-        return (point.jacobian().T @ xi).mul_(gamma).add_(xi)
+        product = point.jacobian().T @ xi
+        if isinstance(self.gamma, Mapping):
+            return torch.addcmul(xi, product, point.join(self.gamma), out=product)
+        return torch.add(xi, product, alpha=self.gamma, out=product)
 
     def _takes_one_pass(self) -> bool:
         return type(self).direction is Consensus.direction and "direction" not in vars(self)

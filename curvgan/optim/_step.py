@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,10 +51,20 @@ class StepInfo:
     aux: Any = None
 
 
+class _Label(NamedTuple):
+    """What a value that must be finite stands for. Only the norm of a gradient has a ``player``."""
+
+    what: str
+    player: str | None = None
+
+
 class Step:
     """One step in progress.
 
     Values that must be finite are collected on the device and read together, so a GPU is waited for only once.
+
+    Attributes:
+        unread: Those values, as scalars and vectors.
     """
 
     def __init__(
@@ -74,7 +84,8 @@ class Step:
         self._roster = game.members.roster()
         self.layout = self._roster.layout
         self.loss = bind(game, batch, keywords, device=self._roster.layout.device)
-        self._pending: list[tuple[str, Tensor, str | None]] = []
+        self.unread: list[Tensor] = []
+        self._labels: list[_Label] = []  # Each entry of the unread values has one.
         self._last: Point | None = None
         self._compiled = compiled
         if compiled is not None:
@@ -105,10 +116,10 @@ class Step:
             self.info.aux = point.aux if self.info.aux is None else self.info.aux
             for player, value in point.losses.items():
                 self.info.losses.setdefault(player, value)
-                self._pending.append((f"loss of {player!r}", value, None))
+                self._expect(_Label(f"loss of {player!r}"), value)
             if players := tuple(filter(point.losses.__contains__, wanted or point.players)):
                 for player, size in zip(players, point.gradient_lengths(players), strict=True):
-                    self._pending.append((f"gradient of {player!r}", size, player))
+                    self._expect(_Label(f"gradient of {player!r}", player), size)
             yield point
             point.connections.vet_movers(players)
         self.info.products += point.products
@@ -121,15 +132,26 @@ class Step:
         own = [t for t in tensors if t.is_floating_point() and t.device == self.layout.device]
         if len(small := [t for t in own if t.numel() <= _SMALL]) > 2:
             own = [flattened(small), *(t for t in own if t.numel() > _SMALL)]
-        if extremes := extremes_of(own):
-            self._pending.append((what, torch.stack(extremes).abs().amax(), None))
+        self._expect(_Label(what), *extremes_of(own))
+
+    def _expect(self, label: _Label, *scalars: Tensor) -> None:
+        self.unread += [scalar.to(self.layout.device) for scalar in scalars]
+        self._labels += [label] * len(scalars)
+
+    def read_in(self, summary: Tensor, name_of_direction: str) -> None:
+        """Take an update's summary in the place of the unread values, with which it begins."""
+        self.unread = [summary]
+        self._labels += [_Label(name_of_direction)] * 2
+        self._labels += [_Label("step")] * (len(summary) - len(self._labels))
 
     def settle(self) -> None:
-        if not (pending := self._pending):
+        if not (unread := self.unread):
             return
-        self._pending = []
-        values = torch.stack([value for _, value, _ in pending]).tolist()
-        for (what, _, player), value in zip(pending, values, strict=True):
+        labels = self._labels
+        self.unread = []
+        self._labels = []
+        values = (torch.hstack(unread) if len(unread) > 1 else unread[0].view(-1)).tolist()
+        for (what, player), value in zip(labels, values, strict=True):
             if not math.isfinite(value):
                 raise self.not_finite(what)
             if player is not None:

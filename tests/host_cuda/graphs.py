@@ -128,6 +128,9 @@ class Stream:
     def synchronize(self):
         synchronize()
 
+    def is_capturing(self):
+        return is_capturing()
+
     def wait_stream(self, other):
         pass
 
@@ -148,7 +151,7 @@ def stream(chosen):
         _thread.stream = before
 
 
-class Graph:
+class _NativeGraph:
     """
     Attributes:
         operators: The name of each kernel, with the dtype of its first operand.
@@ -171,6 +174,8 @@ class Graph:
         weakref.finalize(self, library.destroy, self._handle)
 
     def capture_end(self):
+        if not is_capturing():
+            raise RuntimeError("Capture must end on the same stream it began on.")
         # In torch 2.11, this error leaves both allocators recording.
         if not library.end_capture():
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
@@ -202,3 +207,7 @@ class Graph:
 
     def reset(self):
         gpu.workspace = None  # pytorch#193402
+
+
+class Graph(_NativeGraph):
+    """``torch.cuda.CUDAGraph`` too is a thin class over the one that does the work."""

@@ -3,6 +3,7 @@
 import weakref
 from contextlib import contextmanager
 from functools import wraps
+from itertools import count
 
 import torch
 
@@ -11,8 +12,9 @@ _library = torch.library.Library("aten", "IMPL")
 _LAYERS = torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru  # These are in the order of cuDNN's modes.
 # A fresh thread has these dispatch keys switched on and off.
 _USUAL_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-# By the storage of its reserve, each recurrent call's operands and results, which autograd connects.
-_recurrent_calls = weakref.WeakKeyDictionary()
+# By the number in its reserve, each recurrent call's operands and results, which autograd connects.
+_recurrent_calls = {}
+_numbers = count()
 
 
 def kernel(function):
@@ -136,15 +138,16 @@ def _cudnn_rnn(x, weights, per_layer, buffer, hidden, cell, mode, _, projected, 
             results = _LAYERS[mode](x, torch.tensor(batch_sizes, device="cpu"), *arguments)
         else:
             results = _LAYERS[mode](x, *arguments, batch_first)
-    reserve = x.new_empty(1, dtype=torch.uint8)
-    _recurrent_calls[reserve.untyped_storage()] = [x, *state, *weights], results, train
+    reserve = x.new_full([1], number := next(_numbers), dtype=torch.int64).view(torch.uint8)
+    _recurrent_calls[number] = [x, *state, *weights], results, train
+    weakref.finalize(reserve.untyped_storage(), _recurrent_calls.pop, number)
     last_cell = x.new_empty(0) if cell is None else results[2].clone()
     return results[0].clone(), results[1].clone(), last_cell, reserve, buffer.clone()
 
 
 @kernel
 def _cudnn_rnn_backward(x, weights, per_layer, buffer, hidden, cell, output, *others):
-    operands, results, train = _recurrent_calls[others[-2].untyped_storage()]
+    operands, results, train = _recurrent_calls[others[-2].view(torch.int64).item()]
     if not train:
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
     gradients = _pullback(results, operands, others[:3])

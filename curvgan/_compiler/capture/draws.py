@@ -5,7 +5,8 @@ that it booked. Draws whose counts follow each other are then replayed as one CU
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from curvgan._compiler import cuda_graphs
 from curvgan._compiler.cuda_graphs import Captured
 from curvgan._compiler.graph import Call, Draw, TensorForm, overwrite
+from curvgan._compiler.replay import Drawing
 from curvgan._switches.blocks import PlainState
 
 # A replay takes three launches itself: it sets the generator, runs the graph and copies the results.
@@ -45,6 +47,15 @@ class _Booking(NamedTuple):
         self.generator.manual_seed(self.seed)
         self.generator.set_offset(self.start)
 
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        state = self.generator.get_state()
+        try:
+            self.rewind()
+            yield
+        finally:
+            self.generator.set_state(state)
+
 
 class Draws:
     def __init__(self) -> None:
@@ -55,7 +66,7 @@ class Draws:
         form = call.inputs[draw.number]
         if not _can_be_booked(draw, form):
             return draw.make()
-        generator = global_generator(form.device)
+        generator = torch.cuda.default_generators[form.device.index]
         advances = _advances.setdefault(call, {})
         start = generator.get_offset()
         if draw.number not in advances:
@@ -73,18 +84,21 @@ class Draws:
         """Fill the tensors of all booked draws, and leave each generator's state as it is."""
         while self._series:
             series = self._series[0]
-            generator = series[0].generator
-            state = series[0].generator.get_state()
-            try:
-                with PlainState(series[0].blank.device):
-                    overwrite([booking.blank for booking in series], _numbers_of(series))
-            finally:
-                generator.set_state(state)
+            with series[0].rewound(), PlainState(series[0].blank.device):
+                overwrite([booking.blank for booking in series], _numbers_of(series))
             del self._series[0]
 
+    def for_eager_calls(self, calls: Sequence[Call]) -> Drawing | None:
+        """Return a way for these calls to draw their booked numbers themselves, which launches no more than plain ones.
 
-def global_generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index]
+        If some numbers have been made already, make the others too and return ``None``.
+        """
+        bookings = [booking for series in self._series for booking in series]
+        if not bookings or len(bookings) < sum(len(call.draws) for call in calls):
+            self.settle()
+            return None
+        firsts = {booking.call: booking for booking in reversed(bookings)}
+        return lambda call: firsts[call].rewound()
 
 
 def _can_be_booked(draw: Draw, form: TensorForm) -> bool:
@@ -104,7 +118,6 @@ def _numbers_of(series: Sequence[_Booking]) -> Sequence[Tensor]:
 
     graphs = _graphs.setdefault(last.call, {})
     key = (last.draw.number, len(series))
-    first.rewind()
     if (graph := graphs.get(key)) is not None:
         return graph.replay()
     numbers = made()
@@ -116,7 +129,7 @@ def _numbers_of(series: Sequence[_Booking]) -> Sequence[Tensor]:
 def _graph_of(made: Callable[[], list[Tensor]], first: _Booking, expected: Sequence[Tensor]) -> Captured | None:
     """Capture a series of draws as a CUDA graph. Return ``None`` unless its replay gives the very same numbers."""
     try:
-        graph = cuda_graphs.capture(made, first.blank.device, cuda_graphs.new_pool())
+        graph = cuda_graphs.capture(made, first.blank.device, cuda_graphs.Pool())
         first.rewind()
         if all(map(torch.equal, graph.replay(), expected)):
             return graph

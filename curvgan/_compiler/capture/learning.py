@@ -10,7 +10,7 @@ from curvgan._compiler import obstacles
 from curvgan._compiler.capture.functions import SWITCHES, is_shaped_by_values
 from curvgan._compiler.capture.probing import probe
 from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import Call, Draw, Function, Modes, Ref, TensorForm, map_arguments, name_of
+from curvgan._compiler.graph import Call, Draw, Function, Launches, Modes, Ref, TensorForm, map_arguments, name_of
 from curvgan._compiler.obstacles import NotDeferrableError, Reason
 from curvgan._compiler.rehearsal import Rehearsal, Storage
 from curvgan._compiler.replay import is_draw
@@ -24,6 +24,8 @@ from curvgan._types import Args, Kwargs
 aten = torch.ops.aten
 
 _HEAVY = {"convolution", "convolution_backward", "mm", "bmm", "addmm", "baddbmm", "_trilinear"}
+# The gradients of these operators are views of the gradient that they receive.
+_FREE_BACKWARD = {"add", "sub", "cat", "stack", "clone", "copy", "sum"}
 # These operators are never deferred. The first two raise errors that the user's code may catch, and the others'
 # derivatives must be refused where singular values or eigenvalues tie.
 _CHECKING = "_assert", "_linalg_check_errors", "_linalg_svd", "_linalg_eig", "linalg_eig"
@@ -95,6 +97,8 @@ def learn(
         is_heavy=watcher.is_heavy,
         has_effects=bool(watcher.draws or watcher.written or switched) or type(function) is CustomFunction,
         place=obstacles.users_place(),
+        device=_device_of([*operands.values()], [result for result in results if result is not None]),
+        launches=Launches(watcher.launches, watcher.backward_launches if modes.grad else 0),
     )
     rehearsal.record(call, results)
     return call
@@ -103,6 +107,17 @@ def learn(
 def _require(condition: bool, reason: Reason = obstacles.UNSUPPORTED_CALL) -> None:
     if not condition:
         raise NotDeferrableError(reason)
+
+
+def _device_of(operands: Sequence[Tensor], results: Sequence[Tensor]) -> torch.device | None:
+    """Return the device on which a call works. It may bring tensors from the host, but from nowhere else."""
+    devices = {tensor.device for tensor in (*operands, *results) if not tensor.is_cpu}
+    if not devices:
+        return torch.device("cpu") if any(tensor.dim() for tensor in (*operands, *results)) else None
+    # A call without results writes into its first operand.
+    targets = results or operands[:1]
+    _require(len(devices) == 1 and not any(tensor.is_cpu for tensor in targets), obstacles.CHANGES_DEVICE)
+    return devices.pop()
 
 
 class _State:
@@ -151,6 +166,8 @@ class _Watcher:
         self.written: dict[int, None] = {}
         self.works = False
         self.is_heavy = False
+        self.launches = 0
+        self.backward_launches = 0
 
     def __call__(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         name = family(operator)
@@ -161,10 +178,17 @@ class _Watcher:
         if not is_alias(operator):
             self.works = True
             self.is_heavy = self.is_heavy or name in _HEAVY or "attention" in name
+            self._count_launches(name, tensors_in((args, kwargs)))
             self.read.update(map(storage_of, tensors_in((args, kwargs))))
         for target in (*written_tensors(operator, args, kwargs), *self._statistics(operator, args, kwargs)):
             self._note_write(target)
         return self._draw(operator, args, kwargs) if is_draw(operator, args, kwargs) else operator(*args, **kwargs)
+
+    def _count_launches(self, name: str, operands: Sequence[Tensor]) -> None:
+        if "empty" not in name:
+            self.launches += 1
+            trained = sum(operand.requires_grad for operand in operands)
+            self.backward_launches += trained if name in _HEAVY else trained and name not in _FREE_BACKWARD
 
     def _statistics(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> list[Tensor]:
         if family(operator) not in _ADVANCING_STATISTICS:

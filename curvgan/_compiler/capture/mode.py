@@ -166,7 +166,6 @@ class Capture(TorchFunctionMode):
             pending.renewed = self._volatile.renewed
             pending.is_checkpointed = self._checkpoints.region is not None
             try:
-                pending.draws.settle()
                 pending.require_unchanged()
                 if self._new_leaves:
                     pending.drop_orphans(self._new_leaves)
@@ -490,7 +489,7 @@ class Capture(TorchFunctionMode):
         parent = self._pending.branch
         tree = self._tree
         if (reason := tree.barred.get((parent.serial, key))) is not None:
-            return self._eagerly(func, args, kwargs, operands, reason)
+            return self._barred(func, args, kwargs, operands, reason)
         site = tuple(token[0] if _is_number(token) else token for token in key)
         variants = [branch for branch in list(parent.children.values()) if branch.site == site]
         if (lifted := self._lifted(func, args, kwargs)) is not None:
@@ -523,11 +522,18 @@ class Capture(TorchFunctionMode):
             branch = parent.children.setdefault(key, Branch(key, site, thread_state(), call, sizes))
             return self._append(branch, func, args, kwargs, operands)
         if reason is not None:
-            return self._eagerly(func, args, kwargs, operands, reason)
+            return self._barred(func, args, kwargs, operands, reason)
         self.end_graph(directly=True)
         result = self._unwatched(func, args, kwargs)
         self._host.note(obstacles.UNSUPPORTED_CALL.about(name_of(func)))
         return result
+
+    def _barred(self, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands, reason: Reason) -> object:
+        """Make a call that cannot join the pending graph. One on another device starts the next graph."""
+        if reason is not obstacles.OTHER_DEVICE:
+            return self._eagerly(func, args, kwargs, operands, reason)
+        self._break(reason.about(name_of(func)))
+        return self._handle(func, args, kwargs)
 
     def _lifted(self, func: Function, args: Args, kwargs: Kwargs) -> numbers.LiftedCall | None:
         """Return the call with tensors in place of its numbers, if this line has been seen with other numbers."""

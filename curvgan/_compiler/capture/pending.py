@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curvgan._compiler import obstacles
 from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
 from curvgan._compiler.capture.operands import CONSTANT_TYPES, Operands, address_of, token_of
@@ -19,6 +20,7 @@ from curvgan._compiler.capture.substitutes import alias
 from curvgan._compiler.capture.tree import Branch
 from curvgan._compiler.custom_functions import CustomFunction
 from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
+from curvgan._compiler.obstacles import NotDeferrableError
 from curvgan._compiler.rehearsal import Rehearsal
 from curvgan._compiler.timing import STOPWATCH
 from curvgan._errors import CurvganError
@@ -83,6 +85,11 @@ class Pending:
     @property
     def calls(self) -> tuple[Call, ...]:
         return tuple(branch.call for branch in self.path)
+
+    @property
+    def device(self) -> torch.device | None:
+        """The one device on which the calls work, once that is known."""
+        return next(filter(None, (branch.call.device for branch in self.path)), None)
 
     def users_of(self, address: int) -> int:
         """Return how many of the user's tensors among the inputs lie in the storage at this address."""
@@ -251,6 +258,8 @@ class Pending:
             rehearsal.stand_in(number, tensor, forms[number])
         args, kwargs = map_arguments(as_ref, (args, kwargs))
         call = learn(rehearsal, function, args, kwargs, inputs=forms, first_free=self._count() + len(forms))
+        if call.device is not None and self.device not in (None, call.device):
+            raise NotDeferrableError(obstacles.OTHER_DEVICE)
         self.rehearsal = rehearsal
         kind: Any = args[1] if function is alias else class_of_results(operands.kinds)
         returned = given.get(call.results[0]) if call.container is None else None

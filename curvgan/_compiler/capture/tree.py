@@ -49,6 +49,7 @@ class Branch:
         made: The new results of the last call.
         only_result: That result, if the call returns nothing else and has no other effect.
         endings: What the runtime keeps for each graph that ends here.
+        savings: By its outputs, how many launches a plan saves for each graph that ends here on a GPU.
     """
 
     __slots__ = (
@@ -59,6 +60,7 @@ class Branch:
         "made",
         "only_result",
         "recurring",
+        "savings",
         "serial",
         "site",
         "sizes",
@@ -87,6 +89,7 @@ class Branch:
         is_simple = call is not None and call.container is None and not call.has_effects
         self.only_result = self.made[0] if is_simple and self.made else None
         self.endings: dict[Hashable, Any] = {}
+        self.savings: dict[tuple[int, ...], int] = {}
 
     def expect(self, child: Branch) -> None:
         """Try this child's test first from now on."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._cache_folder import inductor_in_a_safe_folder
-from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.splitting import part
 from curvgan._compiler.graph import alike
 from curvgan._evaluation.program import is_alias
@@ -66,21 +65,9 @@ def _interpreted(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
     return module.forward
 
 
-def on_one_device(tensors: list[Tensor]) -> list[Tensor]:
-    """Move scalars from the host to the GPU.
-
-    Eager kernels accept them, but a CUDA graph would keep their first value.
-    """
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    if device is None or not cuda_graphs.has_graphs(device):
-        return tensors
-    # A copy from the host would wait for the device.
-    return [torch.full_like(t, t.item(), device=device) if t.is_cpu and not t.dim() else t for t in tensors]
-
-
 def _for_kernels(tensors: list[Tensor]) -> list[Tensor]:
     """Prepare the inputs of generated code.
 
     It reads raw memory, which lacks the sign of a view like ``z.conj().imag``.
     """
-    return on_one_device([alike(tensor) if tensor.is_neg() or tensor.is_conj() else tensor for tensor in tensors])
+    return [alike(tensor) if tensor.is_neg() or tensor.is_conj() else tensor for tensor in tensors]

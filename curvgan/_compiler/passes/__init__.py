@@ -9,10 +9,12 @@ from curvgan._compiler.passes.functionalize import functionalize
 from curvgan._compiler.passes.merge_repeats import merge_repeats
 from curvgan._compiler.passes.partition import partition
 from curvgan._compiler.passes.share_sweeps import share_sweeps
+from curvgan._compiler.passes.to_one_device import to_one_device
 from curvgan._compiler.passes.trace import Job, Trace
 
 # The first pass, ``differentiate``, makes the trace that these change.
 PASSES: tuple[Callable[[Trace], Trace], ...] = (
+    to_one_device,
     functionalize,
     drop_zeros,
     merge_repeats,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from curvgan import _rules
+from curvgan._compiler import cuda_graphs
 from curvgan._compiler.graph import Call, alike
 from curvgan._compiler.passes.recording import recorded
 from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace, in_order_of
@@ -16,7 +17,6 @@ from curvgan._compiler.replay import Replay, pull_back
 from curvgan._compiler.sources import Marker
 from curvgan._rules.routing import Routing, apply_rule
 from curvgan._rules.speculation import speculating
-from curvgan._rules.speed.normalization import ALWAYS_TRACED
 from curvgan._torch_internals.tensors import views_by_their_operators
 from curvgan._torch_internals.trees import tensors_in
 from curvgan._types import Args, Kwargs, TorchFunction
@@ -42,7 +42,7 @@ def differentiate(job: Job) -> Trace:
             replay.run(graph.calls, keep=graph.outputs)
         assumptions.extend(assumed)
         results = [replay.values[number].detach() for number in contract.results]
-        results += [torch.cat([condition.view(1) for condition in assumed]).all()] if assumed else []
+        results += [torch.cat([own.to(graph.device).view(1) for own in assumed]).all()] if assumed else []
         twice = dict.fromkeys(pair for example in job.examples for pair in example.request.twice)
         replay.differentiates_twice = bool(twice)
         # These gradients are taken first, so that one graph of each serves every request.
@@ -64,7 +64,10 @@ def differentiate(job: Job) -> Trace:
     # On a CPU an output with the plain call's strides is handed out as it is. Elsewhere it is copied anyway.
     strides = [form.strides if form.device.type == "cpu" else None for form in contract.results.values()]
     strides += [None] * signature.assumes + [answer.stride() for answer in answers]
-    return Trace(module, [*inputs, *vectors], signature, strides, job.product_dtype)
+    devices = [form.device for form in contract.results.values()]
+    devices += [graph.device] * signature.assumes + [answer.device for answer in answers]
+    on_host = [device != graph.device and cuda_graphs.has_graphs(graph.device) for device in devices]
+    return Trace(module, [*inputs, *vectors], signature, strides, job.product_dtype, graph.device, on_host)
 
 
 def _signature(job: Job, *, assumes: bool) -> Signature:
@@ -96,7 +99,8 @@ class _TracedReplay(Replay):
         def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
             if func is torch.autograd.grad:
                 return _lenient_grad(*args, **kwargs)
-            result = apply_rule(ALWAYS_TRACED[func], func, args, kwargs) if func in ALWAYS_TRACED else NotImplemented
+            rule = _rules.ALWAYS_TRACED.get(func)
+            result = NotImplemented if rule is None else apply_rule(rule, func, args, kwargs)
             return routing(func, args, kwargs) if result is NotImplemented else result
 
         super().__init__(handler)
@@ -116,6 +120,7 @@ class _TracedReplay(Replay):
                 form = call.made[number]
                 result = _or_zeros(result, form)
                 with torch.enable_grad():
+                    result = result.to(form.dtype)  # Autocast treats cuDNN's recurrent layers unlike PyTorch's own.
                     result = result if result.stride() == form.strides else in_order_of(result, form.strides)
             conformed.append(result)
         return conformed

@@ -12,13 +12,17 @@ def partition(trace: Trace) -> Trace:
     signature = trace.signature
     inputs = zip(graph.find_nodes(op="placeholder"), trace.examples, strict=True)
     returned: Any = graph.output_node().args[0]
-    results = iter(returned)
-    first = list(islice(results, signature.results + signature.assumes))
-    phases = [Phase(dict(islice(inputs, signature.inputs)), first)]
+    places = iter(range(len(returned)))
+    first = list(islice(places, signature.results + signature.assumes))
+    parts = [(dict(islice(inputs, signature.inputs)), first, frozenset[int]())]
     for answer in signature.answers.values():
-        own = list(islice(results, answer.part.stop - answer.part.start))
+        own = list(islice(places, answer.part.stop - answer.part.start))
         if answer.vectors:
-            phases.append(Phase(dict(islice(inputs, answer.vectors)), own, answer.after))
+            parts.append((dict(islice(inputs, answer.vectors)), own, answer.after))
         else:
             first += own
+    phases = [
+        Phase(given, [returned[p] for p in own], after, [n for n, p in enumerate(own) if trace.on_host[p]])
+        for given, own, after in parts
+    ]
     return trace._replace(phases=phases)

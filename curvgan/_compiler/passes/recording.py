@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
+from curvgan._compiler.passes.decompositions import DECOMPOSITIONS
 from curvgan._intercept import on_each_operator
 from curvgan._torch_internals.compilers import graph_module, without_memory
 from curvgan._torch_internals.operators import AtenOperator
@@ -56,6 +57,10 @@ class _Recorder:
     def __call__(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
         if torch.Tag.data_dependent_output in operator.tags:
             raise RuntimeError(f"{operator} reads a tensor's values, which a trace would keep as constants.")
+        if operator in DECOMPOSITIONS:
+            with on_each_operator(self, is_trace=True):
+                if (decomposed := DECOMPOSITIONS[operator](*args, **kwargs)) is not NotImplemented:
+                    return decomposed
         # A constant must be copied at each run, since later operators may write into it.
         operator = aten.lift_fresh_copy.default if operator is aten.lift_fresh.default else operator
         result = operator(*args, **kwargs)

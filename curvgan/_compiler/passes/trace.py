@@ -70,6 +70,8 @@ class Trace(NamedTuple):
     Attributes:
         examples: A tensor for each of its inputs.
         strides: The strides that each of its results must have, or ``None`` if any will do.
+        device: The device on which it runs.
+        on_host: For each of its results, whether the user's own calls leave it on the host while that is a GPU.
         phases: Empty until the last pass.
     """
 
@@ -78,6 +80,8 @@ class Trace(NamedTuple):
     signature: Signature
     strides: Sequence[tuple[int, ...] | None]
     product_dtype: torch.dtype | None
+    device: torch.device
+    on_host: Sequence[bool]
     phases: Sequence[Phase] = ()
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from curvgan._compiler.capture.subclasses import override_in
 from curvgan._compiler.contract import extension_of, groups_behind
@@ -30,8 +32,8 @@ from curvgan._torch_internals.engine import (
     after_backward_pass,
     backward_pass_number,
     keeps_graph,
-    next_node_number,
     reaches_every_leaf,
+    set_node_number,
 )
 from curvgan._torch_internals.hooks import future_hooks_of
 from curvgan._torch_internals.transforms import is_batched
@@ -46,6 +48,10 @@ _STALE = (
     "Weights have changed between a compiled forward pass and its backward pass, as a fused optimizer or a write "
     "through .data changes them. The gradient would mix old and new weights. Take the backward pass before that "
     "change, or run the forward pass again after it."
+)
+_LOST_HOOK = (
+    "A gradient penalty passes through a result of compiled code that has a hook, but that Python no longer holds. "
+    "Keep a reference to that result until the penalty's gradient has been taken."
 )
 
 
@@ -89,9 +95,15 @@ class _Seed:
 
 
 class _Sweep:
-    """The state of one backward pass. ``checked`` has the weights that it has found to be unchanged."""
+    """The state of one backward pass.
+
+    Attributes:
+        checked: The weights that it has found to be unchanged.
+        sinks: The sinks that it has put off, with the numbers that they get back at its end.
+    """
 
     def __init__(self) -> None:
+        self.sinks: dict[Node, int] = {}
         self.checked: set[object] = set()
         self.is_complete = reaches_every_leaf()
         self.seeds: dict[int, _Seed] = {}
@@ -136,6 +148,8 @@ class Backward:
             if weights:
                 is_native = execution.compiled.options.generate and Digest.suits(weights)
                 self._weights.append(_Weights(numbers, Digest(weights) if is_native else Checksum(weights)))
+        # The engine has a thread for each device, and some outputs may lie on the host.
+        self.lock = threading.RLock()
         self._known_extensions: dict[Question, weakref.ref[Part]] = {}
         self._watches: dict[int, Watch] = {}
         # Only the engine's callback holds a sweep. So it ends with its pass, also if that is interrupted.
@@ -148,10 +162,13 @@ class Backward:
     def watch(self, number: int, tensor: Tensor) -> None:
         self._watches[number] = Watch(weakref.ref(tensor), future_hooks_of(tensor))
 
-    def receive(self, part: Part, number: int, gradient: Tensor, port: Arrival) -> list[Tensor | None]:
+    def receive(self, part: Part, number: int, gradient: Tensor | None, port: Arrival) -> list[Tensor | None]:
         """Take the gradient that has reached a port, and return the gradient for each of the port's feeders."""
         history = part.histories[number]
         sweep = self._sweep()
+        port.put_off_sinks(sweep.sinks)
+        if gradient is None:
+            return [None] * len(history.feeders)
         if self.execution is None:
             raise RuntimeError(_FREED)
         if torch.is_grad_enabled():
@@ -279,9 +296,23 @@ class Backward:
         for number, values in zip(pullback.results, found, strict=True):
             result = None if values is None else pullback.forms[number].filled(values)
             if result is not None and number in part.histories:
-                result = wiring.port(number, result, [sweep.stand_ins[n] for n in part.histories[number].feeders])
+                result = wiring.port(number, result, [self._stand_in(n, sweep) for n in part.histories[number].feeders])
             results.append(result)
         return results
+
+    def _stand_in(self, number: int, sweep: _Sweep) -> Tensor:
+        """Return a tensor with the history of an output that feeds an extension.
+
+        The pass has met all of them but those that share an operator with one that it has met, as an LSTM's cell does.
+        """
+        if number in sweep.stand_ins:
+            return sweep.stand_ins[number]
+        watch = self._watches[number]
+        if (output := watch.tensor()) is not None:
+            return output
+        if watch.hooks:
+            raise CurvganError(_LOST_HOOK)
+        return self._compiled.blank_vector
 
     def _new_part(self, pullback: Pullback, step: Step, seeds: Sequence[Tensor], before: Sequence[Part]) -> Part:
         assert self.execution is not None
@@ -295,9 +326,7 @@ class Backward:
             for n, seed in zip(pullback.seeds, seeds, strict=True)
             if n in pullback.sources
         }
-        # A GPU's backward thread has its own numbering of nodes, which may be behind that of the forward pass.
-        rank = max(next_node_number(), *(part.rank + 2 for part in before))
-        return Part(pullback.results[0], pullback.histories, sources, before, step, rank)
+        return Part(pullback.results[0], pullback.histories, sources, before, step)
 
     def _fork(self, kept: Sequence[Part]) -> Backward:
         """Return a copy with sweeps of its own, which knows only the ``kept`` extensions and can reuse the others'
@@ -337,6 +366,8 @@ class Backward:
     def _end_sweep(self, number: int, sweep: _Sweep) -> None:
         """Let go of the memory that a plain backward pass would have freed."""
         self._sweeps.pop(number, None)
+        for sink, own_number in sweep.sinks.items():
+            set_node_number(sink, own_number)
         for part, nodes in sweep.freed.items():
             part.freed |= nodes
         if self.execution is not None and sweep.freed and _is_spent(self.base):
@@ -345,6 +376,8 @@ class Backward:
             self.execution = None if is_over else self.execution.without_code()
             if is_over:
                 self._weights = []
+                for part in parts:
+                    part.finish()
 
 
 def _parts_behind(seeds: Mapping[int, _Seed]) -> list[Part]:

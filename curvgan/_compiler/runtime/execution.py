@@ -56,7 +56,6 @@ class Execution:
         self._asked: dict[Hashable, None] = {}
         self.results: dict[int, Tensor] = {}
         self.is_forgetful = False
-        self._copy(contract.exposed)
 
     @property
     def is_planned(self) -> bool:
@@ -80,10 +79,13 @@ class Execution:
         self._in_call = StepsInEffect()
         self.results = dict(zip(compiled.contract.results, call.results, strict=True))
         compiled.ledger.count_compiled_call()
+        if plan is not None and (why := plan.why_uncaptured()):
+            compiled.ledger.note(obstacles.UNCAPTURED.about("", why=why), compiled.place, is_eager=False)
         return True
 
     def rehearse(self, rehearsal: Rehearsal | None = None) -> None:
         """Run the graph eagerly, or take over a ``rehearsal`` that has made its calls on these very inputs."""
+        self.copy_exposed()
         self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
         self._in_rehearsal = StepsInEffect()
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
@@ -236,9 +238,11 @@ class Execution:
         return found
 
     def _started(self, plan: Plan) -> PlanCall:
-        self._copy(plan.copied.intersection(self._inputs))
+        due = self._uncopied({*self.compiled.contract.exposed, *plan.copied.intersection(self._inputs)})
         self._tell_layers()
-        return plan.start(list(self._inputs.values()))
+        call = plan.start(list(self._inputs.values()), list(map(self.compiled.contract.positions.__getitem__, due)))
+        self._inputs.update(zip(due, call.copies, strict=True))
+        return call
 
     def _tell_layers(self) -> None:
         """Tell a profile which layers made the calls.
@@ -248,6 +252,14 @@ class Execution:
         if (stopwatch := STOPWATCH.get()) is not None:
             stopwatch.layers = self._layers
 
-    def _copy(self, numbers: Iterable[int]) -> None:
-        if due := [number for number in numbers if self._inputs[number] is self._aliases[number]]:
+    def copy_exposed(self) -> None:
+        """Call this before any input may change. A plan or a rehearsal does so itself."""
+        if due := self._uncopied(self.compiled.contract.exposed):
             self._inputs.update(zip(due, all_alike([self._inputs[number] for number in due]), strict=True))
+
+    def copy_of(self, number: int) -> Tensor | None:
+        """Return this execution's copy of an input, if it has one. Nothing ever writes into that."""
+        return None if self._inputs[number] is self._aliases[number] else self._inputs[number]
+
+    def _uncopied(self, numbers: Iterable[int]) -> list[int]:
+        return [number for number in numbers if self._inputs[number] is self._aliases[number]]

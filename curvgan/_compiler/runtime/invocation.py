@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from curvgan import _rules
-from curvgan._compiler import obstacles
+from curvgan._compiler import cuda_graphs, obstacles
 from curvgan._compiler.capture.entries import announcing_entries
 from curvgan._compiler.capture.mode import Capture
 from curvgan._compiler.capture.operands import address_of
@@ -27,6 +27,7 @@ from curvgan._compiler.replay import Replay
 from curvgan._compiler.runtime.backward import Backward
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph, Options
 from curvgan._compiler.runtime.execution import Execution
+from curvgan._compiler.runtime.launches import launches_saved
 from curvgan._compiler.runtime.outputs import deliver
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._compiler.timing import is_switched_off
@@ -54,6 +55,8 @@ _CONSTRUCTED = (
 # this many calls, or this large a result of one of those.
 _FEWEST_CALLS = 6
 _LARGE_RESULT = 1 << 12
+# On a GPU it must save this many launches, since each graph also takes time on the host and a pool of memory.
+_FEWEST_SAVED = 8
 _IS_LEAF = attrgetter("is_leaf")
 
 _log = logging.getLogger("curvgan")
@@ -184,10 +187,14 @@ class Invocation:
             ledger.count_call()
             self._guests.append(ledger)
 
-    def before_write(self, tensors: Sequence[Tensor]) -> None:
-        """Keep these tensors' values for a game's rollback, except for the tensors that this very call has made."""
+    def before_write(self, tensors: Sequence[Tensor], copies: Iterable[Tensor | None] = ()) -> None:
+        """Keep these tensors' values for a game's rollback, except for the tensors that this very call has made.
+
+        ``copies`` may hold a copy of each that exists already.
+        """
         if self._game is not None:
-            self._game.snapshot.keep([tensor for tensor in tensors if address_of(tensor) not in self._made])
+            known = {id(tensor): copy for tensor, copy in zip(tensors, copies, strict=False) if copy is not None}
+            self._game.snapshot.keep([tensor for tensor in tensors if address_of(tensor) not in self._made], known)
 
     def before_draw(self, generator: torch.Generator) -> None:
         if self._game is not None:
@@ -198,7 +205,7 @@ class Invocation:
             self._made.add(address)
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
-        directly = directly or (self.has_obstacles and not self._is_worth_a_plan(pending.calls))
+        directly = directly or not self._is_worth_a_plan(pending, blanks)
         execution = self._run(pending, blanks, lambda: None if directly else self._unsaturated(pending, blanks))
         if execution is not None:
             has_history = bool(execution.compiled.contract.histories)
@@ -209,8 +216,23 @@ class Invocation:
             if pending.is_checkpointed:
                 execution.forget()
 
-    def _is_worth_a_plan(self, calls: Sequence[Call]) -> bool:
-        """Whether a graph beside an obstacle has enough work to repay the fixed cost of compiled code."""
+    def _is_worth_a_plan(self, pending: Pending, blanks: Mapping[int, Tensor]) -> bool:
+        """Whether a graph has enough work to repay the fixed cost of compiled code."""
+        if (device := pending.device) is not None and cuda_graphs.has_graphs(device):
+            return self._compiler.options.strict or self._saves_launches(pending, tuple(blanks))
+        return not self.has_obstacles or self._is_heavy_enough(pending.calls)
+
+    def _saves_launches(self, pending: Pending, outputs: tuple[int, ...]) -> bool:
+        savings = pending.branch.savings
+        if outputs not in savings:
+            savings[outputs] = launches_saved(Graph(pending.calls, outputs))
+        if self._is_divided:
+            return savings[outputs] >= _FEWEST_SAVED
+        if savings[outputs] < 0:
+            self._compiler.ledger.note(obstacles.FEW_LAUNCHES, users_place())
+        return savings[outputs] >= 0
+
+    def _is_heavy_enough(self, calls: Sequence[Call]) -> bool:
         sizes = [form.shape.numel() for call in calls if call.is_heavy for form in call.made.values()]
         if sizes and self._is_divided and self._has_a_heavy_graph:
             return max(sizes) >= _LARGE_RESULT or sum(not call.is_view for call in calls) >= _FEWEST_CALLS
@@ -236,7 +258,10 @@ class Invocation:
             pending.rehearsal = None
             if not compiled.is_vetted and self._game is not None:
                 self._game.unvetted.append(compiled)
-            return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
+            try:
+                return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
+            finally:
+                execution.copy_exposed()
 
         self._run(pending, blanks, planned)
         if execution is None:
@@ -260,8 +285,6 @@ class Invocation:
 
         If that declines or fails, the calls are made eagerly, and raise what a plain run would.
         """
-        if pending.written:
-            self.before_write(list(pending.written.values()))
         try:
             execution = execute()
             has_failed = False
@@ -276,7 +299,9 @@ class Invocation:
         self._guests = []
         if execution is None:
             self._run_directly(pending, blanks)
-        elif execution.is_planned:
+        elif pending.written and self._game is not None:
+            self.before_write(list(pending.written.values()), map(execution.copy_of, pending.written))
+        if execution is not None and execution.is_planned:
             for ledger in guests:
                 ledger.count_compiled_call()
         # The eager calls have succeeded, so the failure was not due to a value such as an index out of range.
@@ -286,6 +311,7 @@ class Invocation:
 
     def _compiled(self, pending: Pending, blanks: Mapping[int, Tensor], *, is_whole: bool) -> CompiledGraph:
         compiler = self._compiler
+        pending.draws.settle()
         endings = pending.branch.endings
         ending = tuple(blanks), self._game and self._game.purpose, is_whole, torch.get_default_dtype()
         if ending not in endings:
@@ -328,8 +354,9 @@ class Invocation:
     def _run_directly(self, pending: Pending, blanks: Mapping[int, Tensor]) -> None:
         if not pending.branch.endings:  # This registers the branch, so that it is dropped in time like any other.
             self._compiler.tree.use(pending.path, None)
+        self.before_write(list(pending.written.values()))
         pending.rehearsal = None
-        replay = Replay(self.eager)
+        replay = Replay(self.eager, pending.draws.for_eager_calls(pending.calls))
         for call in pending.calls:
             for number, form in call.inputs.items():
                 tensor = pending.inputs[number]

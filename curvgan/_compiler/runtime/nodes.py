@@ -5,15 +5,21 @@ Each output has a node of its own, a *port*, which only notes the gradient that 
 for one pullback of all that the ports have noted. So a pass runs one sweep, and touches no source that a plain pass
 would not.
 
+Of the nodes that are ready, the engine runs the one with the highest number. Each thread counts its own nodes, so those
+numbers say nothing about which came first. For the time of a pass, each sink therefore gets one of the very lowest.
+
 A port also has an edge to each output that feeds it. It sends nothing along that edge, unless somebody is watching the
 gradient there. Then its pullback stops at that output, and autograd carries the gradient on.
 """
 
 from __future__ import annotations
 
+import threading
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from functools import lru_cache
+from itertools import count, filterfalse
 from typing import Any, Protocol
 
 import torch
@@ -24,8 +30,11 @@ from curvgan._compiler.contract import Groups, History
 from curvgan._compiler.runtime.steps import Step
 from curvgan._rules.graph import with_history_of
 from curvgan._torch_internals.custom_functions import apply_custom_function
-from curvgan._torch_internals.engine import Need, engine_need_of, next_node_number, set_node_number
+from curvgan._torch_internals.engine import Need, backward_pass_number, engine_need_of, node_number, set_node_number
 from curvgan._torch_internals.tensors import requires_grad
+
+_serials = count()
+_unfinished: set[int] = set()  # These are the serials of the parts that a backward pass may still reach.
 
 
 def edge_to(source: Tensor, *, is_named: bool = False) -> Tensor:
@@ -52,7 +61,7 @@ class Part:
         behind: The nodes behind each of its sinks, with the numbers of their sources.
         before: All the parts that it builds on.
         step: For an extension, the request that made it.
-        rank: The engine runs its sinks after every node with a higher number.
+        serial: A part that was made later has a higher one, in whatever thread.
         freed: A bit mask of the nodes that a plain backward pass would have freed by now.
         results: An extension's results, if a later pass with equal seeds may use them too.
         is_shared: Whether a later pass has done so.
@@ -63,11 +72,20 @@ class Part:
     sources: dict[int, Tensor]
     before: Sequence[Part] = ()
     step: Step | None = None
-    rank: int = field(default_factory=next_node_number)
+    serial: int = field(default_factory=_serials.__next__)
     behind: list[tuple[Sequence[int], Sequence[tuple[Node | None, int]]]] = field(default_factory=list)
     freed: int = 0
     results: Sequence[Tensor | None] | None = None
     is_shared: bool = False
+
+    def __post_init__(self) -> None:
+        _unfinished.add(self.serial)
+
+    def finish(self) -> None:
+        """Note that no backward pass will reach this part any more."""
+        _unfinished.discard(self.serial)
+
+    __del__ = finish
 
     def wanted(self, named: set[int]) -> set[int]:
         """Return the sources whose gradients the running pass needs. Add the leaves that it names to ``named``."""
@@ -82,6 +100,12 @@ class Part:
         return found
 
 
+@lru_cache(16)
+def _unfinished_at(_backward_pass: int) -> list[int]:
+    """Return one list for a whole pass, since parts that end during it must not change the others' places."""
+    return sorted(_unfinished)
+
+
 class Arrival:
     """What autograd knows of a port while a gradient arrives at it."""
 
@@ -92,6 +116,16 @@ class Arrival:
         """Return tensors with the histories of the output and of its feeders."""
         return self._context.saved_tensors
 
+    def put_off_sinks(self, numbers: dict[Node, int]) -> None:
+        """Let the port's sinks run after all other nodes, and after the sinks of later parts, which may lead here.
+
+        Their own numbers are added to ``numbers``.
+        """
+        for sink, _ in self._context.next_functions[: self._context.tokens]:
+            if sink not in numbers and (part := getattr(sink, "part", None)) is not None:
+                numbers[sink] = node_number(sink)
+                set_node_number(sink, bisect_left(_unfinished_at(backward_pass_number()), part.serial))
+
     def reaches(self, feeder: int) -> bool:
         """Whether the running pass goes on to the feeder at this position, or names it."""
         node, _ = self._context.next_functions[self._context.tokens + feeder]
@@ -99,7 +133,9 @@ class Arrival:
 
 
 class Receiver(Protocol):
-    def receive(self, part: Part, number: int, gradient: Tensor, port: Arrival) -> list[Tensor | None]: ...
+    lock: threading.RLock
+
+    def receive(self, part: Part, number: int, gradient: Tensor | None, port: Arrival) -> list[Tensor | None]: ...
 
     def hand_out(self, part: Part, numbers: Sequence[int]) -> list[Tensor | None]: ...
 
@@ -119,9 +155,7 @@ class Wiring:
             tokens = [torch.empty(0, device=memory.device, requires_grad=True)]
         facts = self._receiver, self._part, number, memory, len(tokens)
         with _SAVING_OUTLINES:
-            output = apply_custom_function(_Port, facts, *tokens, *feeders)
-        set_node_number(output.grad_fn, self._part.rank + 1)
-        return output
+            return apply_custom_function(_Port, facts, *tokens, *feeders)
 
     def _tokens_of(self, group: tuple[int, ...], device: torch.device) -> list[Tensor]:
         if group not in self._tokens:
@@ -131,7 +165,6 @@ class Wiring:
                     edges = list(map(owner.sources.__getitem__, numbers))
                     token = _sink((self._receiver, owner, numbers, device), edges)
                     sink: Any = token.grad_fn
-                    set_node_number(sink, owner.rank)
                     owner.behind.append((numbers, sink.next_functions))
                     self._tokens[group].append(token)
         return self._tokens[group]
@@ -171,7 +204,8 @@ class _Sink(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.receiver.hand_out(ctx.part, ctx.numbers)
+        with ctx.receiver.lock:
+            return None, *ctx.receiver.hand_out(ctx.part, ctx.numbers)
 
 
 class _Port(torch.autograd.Function):
@@ -186,6 +220,5 @@ class _Port(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         nothing = (None,) * (1 + ctx.tokens)
-        if gradient is None:
-            return nothing + (None,) * ctx.feeders
-        return *nothing, *ctx.receiver.receive(ctx.part, ctx.number, gradient, Arrival(ctx))
+        with ctx.receiver.lock:
+            return *nothing, *ctx.receiver.receive(ctx.part, ctx.number, gradient, Arrival(ctx))

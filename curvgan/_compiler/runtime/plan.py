@@ -14,6 +14,7 @@ from torch import Tensor
 from curvgan._compiler.codegen.cpp.linking import program_of
 from curvgan._compiler.codegen.cpp.lowering import is_supported
 from curvgan._compiler.codegen.cpp.program import Program, ProgramCall
+from curvgan._compiler.graph import with_copies
 from curvgan._compiler.passes import run_passes
 from curvgan._compiler.passes.trace import Job, Signature, Trace
 from curvgan._compiler.runtime.split_code import SplitCall, SplitCode
@@ -51,15 +52,25 @@ class Plan:
     signature: Signature
     copied: frozenset[int]
 
-    def start(self, inputs: Sequence[Tensor]) -> "PlanCall":
-        return PlanCall(self, self.code.start(inputs))
+    def why_uncaptured(self) -> str | None:
+        """Say why some of the code runs without the CUDA graph that it should have."""
+        return self.code.why_uncaptured() if isinstance(self.code, SplitCode) else None
+
+    def start(self, inputs: Sequence[Tensor], copied: Sequence[int] = ()) -> "PlanCall":
+        """Run the first phase, on copies of the inputs at these positions."""
+        if isinstance(self.code, SplitCode):
+            call = SplitCall(self.code, inputs, copied)
+            return PlanCall(self, call, call.copies)
+        inputs, copies = with_copies(inputs, copied)
+        return PlanCall(self, self.code.start(inputs), copies)
 
 
 class PlanCall:
-    """One call of a plan, whose first phase has run."""
+    """One call of a plan, whose first phase has run. ``copies`` are those that it was asked to make."""
 
-    def __init__(self, plan: Plan, call: ProgramCall | SplitCall) -> None:
+    def __init__(self, plan: Plan, call: ProgramCall | SplitCall, copies: Sequence[Tensor]) -> None:
         self.plan = plan
+        self.copies = copies
         self._call = call
         self.results = call.first[: plan.signature.results]
         self.holds = not plan.signature.assumes or bool(call.first[plan.signature.results])
@@ -99,7 +110,7 @@ def build_plan(job: Job, target: Target) -> Plan:
         trace = run_passes(job, _show)
         if target.generate:
             _log.warning("curvgan: compiling it; later calls and processes reuse the code.")
-        code = _code_for(trace, target)
+        code = _code_for(trace, target, len(job.contract.writes))
     if isinstance(code, Program):
         _show("code", code.source)
     return Plan(code, trace.signature, _unguarded_rereads(job, code, trace.signature))
@@ -117,20 +128,22 @@ def _unguarded_rereads(job: Job, code: Program | SplitCode, signature: Signature
     return frozenset(found)
 
 
-def _code_for(trace: Trace, target: Target) -> Program | SplitCode:
+def _code_for(trace: Trace, target: Target, writes: int) -> Program | SplitCode:
+    # The new values of written inputs go straight back into those, so they need no copies of their own.
+    lent = range(trace.signature.results - writes, trace.signature.results)
     if target.generate:
         is_ours = builds_here() and is_supported(trace.module.graph)
         try:
             if is_ours:
                 return program_of(trace.module, trace.phases, repeats=target.repeats)
-            return SplitCode(trace.module, trace.phases, generate=True)
+            return SplitCode(trace, lent, generate=True)
         except (torch.OutOfMemoryError, Warning):
             raise
         except Exception as error:
             _log.info("curvgan: the code generator failed.", exc_info=True)
             cause = _cause(error, is_ours)
             warn(f"No machine code could be generated, so the trace runs without it. {cause}", NoMachineCodeWarning)
-    return SplitCode(trace.module, trace.phases, generate=False)
+    return SplitCode(trace, lent, generate=False)
 
 
 def _cause(error: Exception, is_ours: bool) -> str:

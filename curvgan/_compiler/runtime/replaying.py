@@ -1,15 +1,15 @@
 """Replays a phase as one CUDA graph, where that is possible and gives the phase's own results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
 from curvgan._compiler import cuda_graphs
-from curvgan._compiler.codegen.inductor import PhaseFunction
 from curvgan._compiler.cuda_graphs import Captured, Pool
-from curvgan._compiler.graph import all_alike, overwrite
+from curvgan._compiler.graph import all_alike, blanks_like, overwrite
 from curvgan._compiler.runtime.distances import distances, lengths
 from curvgan._errors import CurvganWarning, DisagreementWarning, first_line, warn
 from curvgan._evaluation.program import family
@@ -17,11 +17,8 @@ from curvgan._evaluation.program import family
 _MASKED = "index", "index_put", "masked_select", "masked_scatter"
 
 
-def obstacle_in(graph: fx.Graph, inputs: Sequence[Tensor]) -> str | None:
+def obstacle_in(graph: fx.Graph) -> str | None:
     """Say why a capture would fail or go stale, if that can be foreseen."""
-    # Scalars on the host are moved to the device for each call.
-    if len({tensor.device for tensor in inputs if tensor.dim() or not tensor.is_cpu}) > 1:
-        return "it reads tensors on several devices"
     for node in graph.nodes:
         op: object = node.target
         if node.op != "call_function" or not hasattr(op, "tags"):
@@ -42,20 +39,29 @@ class Capturable:
 
     Attributes:
         results: How many of the function's outputs are results. The others are handed to later phases.
+        obstacle: Why a capture would fail, if that is foreseen.
+        failure: Why it runs uncaptured, once a capture has been wanted.
     """
 
-    function: PhaseFunction
+    function: Callable[..., Sequence[Tensor]]
     results: int
     obstacle: str | None
-    has_given_up: bool = False
+    failure: str | None = None
 
     def may_be_captured(self) -> bool:
-        if self.obstacle is not None and not self.has_given_up:
+        if self.obstacle is not None and self.failure is None:
             self.give_up(self.obstacle)
-        return not self.has_given_up
+        return self.failure is None
+
+    @contextmanager
+    def giving_up_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.give_up(f"the capture failed with: {first_line(error)}")
 
     def give_up(self, reason: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
-        self.has_given_up = True
+        self.failure = reason
         warn(
             f"This code cannot be replayed as a CUDA graph, since {reason}. It runs uncaptured, with the same results.",
             kind,
@@ -70,12 +76,19 @@ class Replayed:
 
     def __init__(self, captured: Captured, handed: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._captured = captured
-        self._inputs = inputs
+        self.inputs = inputs
         self._handed = handed  # These are held so that the memory which the graph reads is not freed.
+
+    def load(self, given: Sequence[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the inputs in. The same launches make a copy of each of the ``originals``, which is returned."""
+        copies = blanks_like(originals)
+        overwrite([*self.inputs, *copies], [*given, *originals])
+        return copies
 
     def __call__(self, given: Sequence[Tensor]) -> Sequence[Tensor]:
         """Replay the graph. The next replay of any graph in its pool may overwrite the outputs."""
-        overwrite(self._inputs, given)
+        if given is not self.inputs:
+            overwrite(self.inputs, given)
         return self._captured.replay()
 
 
@@ -89,12 +102,9 @@ def first_run(
         return code.function(*handed, *inputs)[: code.results]
 
     expected = rerun()
-    try:
+    with code.giving_up_on_failure():
         captured = cuda_graphs.capture(lambda: code.function(*handed, *inputs), device, pool)
         captured.replay()
-    except RuntimeError as error:
-        code.give_up(f"the capture failed with: {first_line(error)}")
-    else:
         if _is_replay_of(captured.outputs[: code.results], expected, rerun):
             return captured.outputs, Replayed(captured, handed, inputs)
         code.give_up("its first replay gave other results than the code itself", DisagreementWarning)

@@ -86,10 +86,10 @@ class Ledger:
         self._compiled_calls += self._last_compiled_call != self.calls
         self._last_compiled_call = self.calls
 
-    def note(self, reason: Reason, place: Place) -> None:
+    def note(self, reason: Reason, place: Place, *, is_eager: bool = True) -> None:
         obstacle = Obstacle(*place, *reason)
         # Rare shapes depend on the data. Refusing them would end a run at a moment that nobody can foresee.
-        is_refused = self._strict and reason != RARE_SHAPES
+        is_refused = self._strict and is_eager and reason != RARE_SHAPES
         if obstacle not in self._obstacles and len(self._obstacles) < _MOST_OBSTACLES:
             self._obstacles[obstacle] = None
             if not is_refused:

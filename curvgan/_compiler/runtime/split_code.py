@@ -5,13 +5,14 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from curvgan._compiler import cuda_graphs
-from curvgan._compiler.codegen.inductor import PhaseFunction, on_one_device
+from curvgan._compiler.codegen.inductor import PhaseFunction
 from curvgan._compiler.codegen.splitting import Handed, split
-from curvgan._compiler.graph import all_alike
-from curvgan._compiler.phases import Phase, Rereads
+from curvgan._compiler.graph import with_copies
+from curvgan._compiler.passes.trace import Trace
+from curvgan._compiler.phases import Rereads
 from curvgan._compiler.runtime.replaying import Capturable, Replayed, first_run, obstacle_in
 from curvgan._compiler.runtime.shares import OneByOne
 from curvgan._compiler.timing import STOPWATCH, Stopwatch
@@ -31,7 +32,7 @@ class Lane:
 
     def __init__(self) -> None:
         self.graphs: dict[int, Replayed] = {}
-        self.pool = cuda_graphs.new_pool()
+        self.pool = cuda_graphs.Pool()
         self.holder: weakref.ref[SplitCall] | None = None
 
     @property
@@ -46,11 +47,16 @@ class SplitCode:
         handed: For each phase, what it reads from earlier ones.
         givers: The phases that others read from.
         operators: The operators of each phase, for a profile.
+        lent: The positions of the first phase's results that are not copied out, and so last only as long as the call.
     """
 
-    def __init__(self, whole: fx.GraphModule, phases: Sequence[Phase], *, generate: bool) -> None:
-        parts = split(whole, phases)
+    def __init__(self, trace: Trace, lent: range, *, generate: bool) -> None:
+        phases = trace.phases
+        parts = split(trace.module, phases)
+        self.device = trace.device
         self.is_generated = generate
+        self.lent = lent
+        self.on_host = [phase.on_host for phase in phases]
         self.handed = [part.handed for part in parts]
         self.givers = {own.phase for part in parts for own in part.handed}
         self.phases: list[Capturable] = []
@@ -60,21 +66,22 @@ class SplitCode:
         for number, (part, phase) in enumerate(zip(parts, phases, strict=True)):
             given = [*_picked(examples, part.handed), *phase.inputs.values()] if generate else []
             function = PhaseFunction(part.module, given, generate=generate)
-            obstacle = obstacle_in(part.module.graph, _values_of(part.module, "placeholder"))
+            if not number:
+                self._passed_through = function.passed_through
+            obstacle = obstacle_in(part.module.graph)
             self.phases.append(Capturable(function, len(phase.results), obstacle))
             if generate and number in self.givers:
                 examples[number] = function(*given)
-        values = _values_of(whole)
-        self.device = next((value.device for value in values if not value.is_cpu), torch.device("cpu"))
+        values = tensors_in([node.meta.get("val") for node in trace.module.graph.nodes])
         self._is_small = all(value.numel() * value.element_size() <= cuda_graphs.MOST_BYTES for value in values)
         self._lanes: list[Lane] = []
 
+    def why_uncaptured(self) -> str | None:
+        return next(filter(None, (phase.failure for phase in self.phases)), None)
+
     def rereads(self, phase: int) -> Rereads:
         """Return what any later phase reads again. No result is among that, since a call gives out copies of those."""
-        return Rereads(self.phases[0].function.passed_through, set())
-
-    def start(self, inputs: Sequence[Tensor]) -> "SplitCall":
-        return SplitCall(self, on_one_device(list(inputs)))
+        return Rereads(self._passed_through, set())
 
     def lane_for(self, call: "SplitCall") -> Lane | None:
         if not (self._is_small and cuda_graphs.can_replay_now(self.device) and self.phases[0].may_be_captured()):
@@ -91,31 +98,58 @@ def _picked(outputs: Mapping[int, Sequence[Tensor]], handed: Sequence[Handed]) -
     return [outputs[phase][position] for phase, position in handed]
 
 
-def _values_of(module: fx.GraphModule, kind: str | None = None) -> list[Tensor]:
-    return tensors_in([node.meta.get("val") for node in module.graph.nodes if kind in (None, node.op)])
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if not tensor.is_cpu:
+        return tensor
+    # Unlike a copy from the host, filling a scalar does not wait for the device.
+    return tensor.to(device) if tensor.dim() else torch.full_like(tensor, tensor.item(), device=device)
 
 
 class SplitCall:
-    """One call of the code, from its first phase to its last. ``first`` has the results of the first phase."""
+    """One call of the code, from its first phase to its last.
 
-    def __init__(self, code: SplitCode, inputs: Sequence[Tensor]) -> None:
+    Attributes:
+        copies: A copy of the input at each of the ``copied`` positions. Later phases never read the original.
+        first: The results of the first phase.
+    """
+
+    def __init__(self, code: SplitCode, inputs: Sequence[Tensor], copied: Sequence[int]) -> None:
         self._code = code
         self._workspace = workspace()
         self._lane = code.lane_for(self)
         self._outputs: dict[int, Sequence[Tensor]] = {}
         self._in_lane: set[int] = set()  # These are the phases whose outputs lie where the lane's graphs read them.
-        self.first = self(0, inputs)
+        if self._lane is not None and (graph := self._lane.graphs.get(0)) is not None:
+            self.copies = graph.load(self._uploaded(inputs), [inputs[place] for place in copied])
+            self.first = self._results(0, graph.inputs)
+        else:
+            inputs, self.copies = with_copies(inputs, copied)
+            self.first = self(0, inputs)
 
     def is_spent_for(self, number: int) -> bool:
         return False
 
     def __call__(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._results(number, self._uploaded(inputs))
+
+    def _uploaded(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        device = self._code.device
+        return [_on_device(tensor, device) for tensor in inputs] if cuda_graphs.has_graphs(device) else inputs
+
+    def _results(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        code = self._code
         stopwatch = STOPWATCH.get()
         outputs, is_replayed = self._timed(number, inputs, stopwatch) if stopwatch else self._run(number, inputs)
         (self._in_lane.add if is_replayed else self._in_lane.discard)(number)
-        if number in self._code.givers:
+        if number in code.givers:
             self._outputs[number] = outputs
-        return all_alike(outputs[: self._code.phases[number].results])
+        results = list(outputs[: code.phases[number].results])
+        # Outside a graph, a result may be one of the inputs itself, which is about to be written.
+        lent = code.lent if is_replayed and not number else ()
+        results, _ = with_copies(results, [place for place in range(len(results)) if place not in lent])
+        for place in code.on_host[number]:
+            results[place] = results[place].cpu()
+        return results
 
     def _timed(self, number: int, inputs: Sequence[Tensor], stopwatch: Stopwatch) -> tuple[Sequence[Tensor], bool]:
         code = self._code
@@ -142,7 +176,7 @@ class SplitCall:
                 return lane.graphs[number](inputs), True
             if phase.may_be_captured():
                 # What a later phase hands on must outlast the replays of others, so it shares no pool with them.
-                pool = cuda_graphs.new_pool() if number and number in code.givers else lane.pool
+                pool = cuda_graphs.Pool() if number and number in code.givers else lane.pool
                 outputs, graph = first_run(phase, _picked(self._outputs, handed), inputs, code.device, pool)
                 if graph is not None:
                     lane.graphs[number] = graph

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from curvgan._rules.cures.grafting import all_grafted, cure, plain_value
 from curvgan._rules.routing import Direct
 from curvgan._switches.shared import SharedSetting
+from curvgan._torch_internals.trees import tensors_in
 from curvgan._types import Args, Kwargs, TorchFunction
 
 _cuda: object = torch.backends.cuda
 _KERNELS = "flash", "mem_efficient", "cudnn", "math"
+_RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _LIBRARIES: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
 
 
@@ -42,13 +44,23 @@ def _unfused(setting: SharedSetting, func: TorchFunction, args: Args, kwargs: Kw
     return twin if stock is None else all_grafted(stock, twin, is_restated=True)
 
 
+def _without_cudnn(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """cuDNN reads a recurrent layer's weights from one stretch of memory, which a trace does not have."""
+    if all(tensor.is_cpu for tensor in tensors_in((args, kwargs))):
+        return NotImplemented
+    with _NATIVE.held():
+        return func(*args, **kwargs)
+
+
 def _with_options(function: Callable[..., object], **options: object) -> Callable[..., object]:
     return lambda *args, **kwargs: function(*args, **(kwargs | options))
 
 
 RULES: dict[object, Direct] = {
     **dict.fromkeys([F.scaled_dot_product_attention, F.multi_head_attention_forward], Direct(partial(_unfused, _MATH))),
-    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], Direct(partial(_unfused, _NATIVE))),
+    **dict.fromkeys(_RECURRENT, Direct(partial(_unfused, _NATIVE))),
 }
+# A trace applies these also where nothing is differentiated.
+ALWAYS_TRACED = dict.fromkeys(_RECURRENT, Direct(_without_cudnn))
 if hasattr(F, "linear_cross_entropy"):  # Its chunked form stores the gradient as a constant.
     RULES[F.linear_cross_entropy] = cure(_with_options(F.linear_cross_entropy, options=None))

@@ -159,6 +159,11 @@ class _Convolution(torch.autograd.Function):
             return None, None, None, None
         x, weight = ctx.saved_tensors
         for_x, for_weight, *for_bias = wanted(ctx)
+        if not (grad.is_cpu or torch.is_grad_enabled() or in_trace() or is_batched(grad)):
+            # Nothing will differentiate these gradients, so a device gets them from one call, as in plain PyTorch.
+            needed = for_x, for_weight, any(for_bias)
+            sizes = [grad.shape[1]] if any(for_bias) else None
+            return *torch.ops.aten.convolution_backward(grad, x, weight, sizes, *ctx.geometry, needed), None
         if isinstance(ctx.geometry, Measured) and grad.numel() >= _MANY and _is_zero(grad):
             zeros = (torch.zeros_like(t) if is_wanted else None for t, is_wanted in ((x, for_x), (weight, for_weight)))
             return *zeros, grad.new_zeros(grad.shape[1]) if any(for_bias) else None, None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._compiler import cuda_graphs
 from curvgan._layout import Layout
 from curvgan._torch_internals.hooks import has_step_hooks
 from curvgan.optim._bases import PerPlayer
@@ -15,6 +16,8 @@ from curvgan.optim._updates.listing import Entry, Group, Table, Update, state_ke
 
 # On a CPU, above this many entries, joining the tensors costs more than updating each with a call of its own.
 _MOST_JOINED = 1 << 18
+# A graph is bound to its tensors' addresses. If those keep moving, new captures would cost more than they save.
+_MOST_REPLAYED = 32
 _PLAIN = Tensor, torch.nn.Parameter
 
 
@@ -25,6 +28,7 @@ class Updates:
         # The table for each set of players that takes a turn. The listed objects are held too, so that their ids cannot
         # be reused.
         self._known: dict[Sequence[str], tuple[object, list[object], Table]] = {}
+        self._replayed = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         return Updates, ()
@@ -38,8 +42,10 @@ class Updates:
         direction: Tensor,
         *,
         natively: bool,
+        replays: bool = False,
+        unread: Sequence[Tensor] = (),
     ) -> Update | None:
-        """Prepare an update.
+        """Prepare an update, ``natively`` in machine code on a CPU, and in CUDA graphs on a GPU if it ``replays``.
 
         Return ``None`` if the base must step by itself: for another class, a hook, a first step, or unusual tensors.
         """
@@ -51,25 +57,34 @@ class Updates:
             return None
         states = [base.state, *map(dict.values, base.state.values())] if any(keys) else []
         held = list(chain(*lists, *states))
-        mark = layout, used, natively, keys, list(map(len, lists)), list(map(id, held))
+        mark = layout, used, natively, replays, keys, list(map(len, lists)), list(map(id, held))
         known, _, table = self._known.get(players, (None, None, None))
         if table is None or known != mark or not table.is_current():
             self._known.pop(players, None)
-            if (table := _table(base, groups, layout, players, used, natively)) is None:
+            entries = _entries(base, groups, layout, players, used)
+            if not entries or (table := self._table(entries, layout.size(players), natively, replays)) is None:
                 return None
             self._known[players] = mark, held, table
-        return table.update(groups, direction)
+        return table.update(groups, direction, unread)
+
+    def _table(self, entries: Sequence[Entry], size: int, natively: bool, replays: bool) -> Table | None:
+        weight = entries[0].weight
+        fits_a_graph = weight.element_size() >= 4 and size * weight.element_size() <= cuda_graphs.MOST_BYTES
+        if replays and cuda_graphs.has_graphs(weight.device) and fits_a_graph and self._replayed < _MOST_REPLAYED:
+            # This is imported here, since it loads the compiler's runtime.
+            from curvgan.optim._updates.replayed import Replayed
+
+            self._replayed += 1
+            return Replayed(entries)
+        may_join = not weight.is_cpu or size <= _MOST_JOINED
+        if (natively or not may_join) and (table := native.table_of(entries)):
+            return table
+        return joined.Joined(entries) if may_join else None
 
 
-def _table(
-    base: torch.optim.Optimizer,
-    groups: Sequence[Group],
-    layout: Layout,
-    players: Sequence[str],
-    used: set[int],
-    natively: bool,
-) -> Table | None:
-    may_join = layout.device.type != "cpu" or layout.size(players) <= _MOST_JOINED
+def _entries(
+    base: torch.optim.Optimizer, groups: Sequence[Group], layout: Layout, players: Sequence[str], used: set[int]
+) -> list[Entry] | None:
     numbers = {id(weight): number for number, group in enumerate(groups) for weight in group.settings["params"]}
     entries = []
     start = 0
@@ -82,9 +97,7 @@ def _table(
                 return None
             entries.append(Entry(weight, start, number, state))
         start += weight.numel()
-    if entries and (natively or not may_join) and (table := native.table_of(entries)):
-        return table
-    return joined.Joined(entries) if entries and may_join else None
+    return entries
 
 
 def _fits(key: str, value: object, weight: Tensor) -> bool:

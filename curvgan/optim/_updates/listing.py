@@ -1,13 +1,16 @@
-"""What the two ways to update share."""
+"""What the ways to update share."""
 
 from collections.abc import Mapping, Sequence
 from itertools import starmap
 from operator import call
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, optim
 
 from curvgan.optim._bases import Subtract
+
+Call = tuple[Any, ...]  # This is a function followed by its arguments.
 
 
 class Group(NamedTuple):
@@ -29,11 +32,24 @@ class Update:
 
     Attributes:
         results: The new values, which must be checked for being finite first.
+        summary: In place of those, one vector that is finite only if all is. It has the step's unread values, then the
+            extremes of the direction, and then those of the new values.
     """
 
-    def __init__(self, direction: Tensor, calls: Sequence[tuple[object, ...]], results: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        direction: Tensor,
+        calls: Sequence[Call],
+        results: Sequence[Tensor] = (),
+        *,
+        summary: Tensor | None = None,
+        changed: Sequence[Tensor] = (),
+    ) -> None:
+        """``changed`` are the tensors that the calls write without telling autograd."""
         self.direction = direction
         self.results = results
+        self.summary = summary
+        self._changed = changed
         self._calls = calls
         self._returned: list[object] = []
 
@@ -42,6 +58,8 @@ class Update:
         return bool(self._returned) and self._returned[-1] != 0
 
     def make(self) -> bool:
+        if self._changed:
+            torch.autograd.graph.increment_version(self._changed)
         # No line of Python runs between making the calls and recording them, so Ctrl-C cannot come between the two.
         self._returned.extend(starmap(call, self._calls))
         return self.is_made
@@ -51,7 +69,8 @@ class Table(Protocol):
     def is_current(self) -> bool:
         """Whether the table still describes its tensors, given that they are the same objects."""
 
-    def update(self, groups: Sequence[Group], direction: Tensor) -> Update | None: ...
+    def update(self, groups: Sequence[Group], direction: Tensor, unread: Sequence[Tensor]) -> Update | None:
+        """Prepare an update. ``unread`` are the values on the device that the step has yet to check."""
 
 
 def state_keys(base: optim.Optimizer, g: Mapping[str, Any]) -> tuple[str, ...] | None:

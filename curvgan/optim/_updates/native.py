@@ -42,20 +42,10 @@ class Native:
         tensors = self._tensors
         return list(map(Tensor.data_ptr, tensors)) == self._addresses and all(map(Tensor.is_contiguous, tensors))
 
-    def update(self, groups: Sequence[Group], direction: Tensor) -> Update:
+    def update(self, groups: Sequence[Group], direction: Tensor, unread: Sequence[Tensor]) -> Update:
         fields = array("d", [float(field) for group in groups for field in _fields(group)]).tobytes()
         arguments = self._entries, fields, direction.data_ptr(), len(self.weights)
-        return _Versioned(self, direction, [(self._kernel, *arguments, torch.get_num_threads())])
-
-
-class _Versioned(Update):
-    def __init__(self, table: Native, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._table = table  # The table keeps the memory alive.
-
-    def make(self) -> bool:
-        torch.autograd.graph.increment_version(self._table.weights)
-        return super().make()
+        return Update(direction, [(self._kernel, *arguments, torch.get_num_threads())], changed=self.weights)
 
 
 def _fields(group: Group) -> tuple[Any, ...]:
