@@ -324,7 +324,7 @@ def test_a_trainer_gets_the_plain_results_on_a_gpu(name):
     # The plain run has CUDA's weight norm, which takes its root in float32.
     rtol = 1e-5 if TRAINERS[name] is r1_in_channels_last_with_hook_style_norms else 1e-10
     with torch.device("cuda"):
-        reports, _ = assert_as_plain(TRAINERS[name], rtol)
+        reports, _ = assert_as_plain(TRAINERS[name], rtol, strict=True)
     assert all(report.compiled_calls for report in reports)
 
 

@@ -10,7 +10,7 @@ from curvgan import _rules
 from curvgan._compiler.capture import draws
 from curvgan._compiler.runtime import outputs, replaying
 from curvgan._doctor import trials
-from curvgan.optim._updates import joined
+from curvgan.optim._updates import replayed
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -90,8 +90,7 @@ def wrong_in_bfloat16(monkeypatch):
 
 
 def adam_that_does_not_count(monkeypatch):
-    monkeypatch.setattr(joined, "add_to_each", lambda *_: None)
-    monkeypatch.setattr("curvgan.optim._updates.native.table_of", lambda _: None)
+    monkeypatch.setattr(replayed, "add_to_each", lambda *_: None)
 
 
 def solve_that_stops_early(monkeypatch):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import curvgan
@@ -16,16 +15,17 @@ pytestmark = [
 ]
 
 
+def layers():
+    return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh()))).cuda().double()
+
+
 class Around(nn.Module):
     """Calls ``middle(self, h)`` between layers, and has a scalar and a vector on the host for it."""
 
     def __init__(self, middle):
         super().__init__()
         self.middle = middle
-        self.first, self.last = (
-            nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh()))).to("cuda", torch.float64)
-            for _ in range(2)
-        )
+        self.first, self.last = layers(), layers()
         self.scalar, self.vector = (nn.Parameter(torch.randn(shape, dtype=torch.float64)) for shape in ((), 6))
         self.register_buffer("level", torch.tensor(0.5, dtype=torch.float64))
 

@@ -14,6 +14,7 @@ from tests.test_whole_steps import assert_agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
+DECAYING = partial(lr_scheduler.ExponentialLR, gamma=0.9)
 BASES = {
     "SGD": partial(SGD, lr=0.05),
     "SGD above a rate of one": partial(SGD, lr=1.5),
@@ -36,7 +37,7 @@ def plain_step(game, base, batch):
     base.step()
 
 
-def assert_as_the_base(make_base, make_scheduler=partial(lr_scheduler.ExponentialLR, gamma=0.9), between=None):
+def assert_as_the_base(make_base, make_scheduler=DECAYING, between=None):
     """Return a function that takes one more of our steps."""
     ends = []
     for is_ours in (False, True):

@@ -290,6 +290,36 @@ def test_inception_gives_the_librarys_own_fid(torch_fidelity, stand_in_weights):
         curvgan.score(fake, real, features="inception")
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("fake_on", "real_on", "device", "expected"),
+    [
+        ("cuda", "cpu", None, "cuda"),
+        ("cpu", "cuda", None, "cuda"),
+        ("cpu", "cpu", "cuda", "cuda"),
+        ("cuda", "cuda", "cpu", "cpu"),
+    ],
+)
+def test_features_are_computed_where_the_samples_lie_or_where_the_user_says(fake_on, real_on, device, expected):
+    (fake, real), seen = torch.randn(2, 30, 4), set()
+
+    def features(rows):
+        seen.add(rows.device.type)
+        return rows.tanh()
+
+    dataset = torch.utils.data.TensorDataset(real.to(real_on))
+    found = curvgan.score(iter(fake.to(fake_on).split(7)), dataset, features=features, device=device)
+    assert seen == {expected}
+    on_a_cpu = curvgan.score(fake, real, features=features)
+    assert (found.frechet_distance, found.kid) == pytest.approx((on_a_cpu.frechet_distance, on_a_cpu.kid), rel=1e-3)
+
+
+@pytest.mark.parametrize("device", ["gpu", "xpu", 1.5])
+def test_a_device_that_is_not_there_is_refused(device):
+    with pytest.raises(curvgan.CurvganError, match="Name one that this machine has"):
+        curvgan.score(POINTS, POINTS, device=device)
+
+
 POINTS, PICTURES = torch.zeros(20, 2), torch.zeros(20, 3, 8, 8)
 
 

@@ -74,7 +74,10 @@ def test_leaving_the_block_frees_the_graph(backend):
 
 
 @pytest.mark.parametrize("swap", [False, True])
-def test_fast_needs_no_more_memory_than_stock(swap):
+def test_fast_needs_no_more_memory_than_stock(swap, request):
+    # This keeps PyTorch's kernels. Whether one of ours is faster, and brings its workspace, depends on the machine.
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     G, D = curvgan.models.dcgan(size=32, width=16)
     z = torch.randn(32, *G.latent_shape)
     players = (D, G) if swap else (G, D)

@@ -1,6 +1,7 @@
 """Pins the private behaviour that the package relies on, so that a new PyTorch fails here first."""
 
 import ast
+import copy
 import inspect
 import pkgutil
 import re
@@ -688,3 +689,15 @@ def test_a_python_function_reaches_its_mode_straight(is_wanted, monkeypatch):
         result, modes = torch.nn.functional.relu(x), internals.modes.function_modes()
     assert (result, modes) == (0, [mode])
     assert seen == ["the long way"] * (not is_wanted) + [(torch.nn.functional.relu, {"inplace": False}, [])]
+
+
+@pytest.mark.cuda
+def test_the_copy_of_a_capturable_optimizer_can_be_kept_from_warning():
+    def step(prepare):
+        (weight := torch.ones(1, device="cuda", requires_grad=True)).sum().backward()
+        prepare(optimizer := copy.copy(torch.optim.Adam([weight], capturable=True)))
+        optimizer.step()
+
+    with pytest.warns(UserWarning, match="capturable=True"):
+        step(id)
+    step(internals.compilers.allow_uncaptured_steps)

@@ -189,7 +189,7 @@ class Call:
         is_heavy: Whether it holds a convolution or a matrix product.
         has_effects: Whether it draws, writes or switches anything, or is a custom Function.
         place: The file and the line of the user's code that first made it.
-        device: The device on which it works, or ``None`` if it only makes scalars on the host, which go with any.
+        device: The device of its graph. It is ``None`` while that has only scalars on the host, which go with any.
         kind: The class of its results as the user's code gets them.
         recasts: Whether it returns an operand that lacks this class. PyTorch then returns an alias that has it.
     """

@@ -126,7 +126,8 @@ NEEDS_AUTOGRAD = Reason("{name} needs autograd's own graph of the tensor, which 
 BACKWARD = Reason("A backward pass ends a graph.", "")
 STATEFUL_FUNCTION = Reason(
     "{name} is a custom autograd Function that uses {state}, so its Python has to run.",
-    "Pass what it needs as arguments of apply, and keep logging and counters outside it.",
+    "Pass what it needs as arguments of apply, and keep logging and counters outside it. If it calls an extension, use "
+    "its version in plain PyTorch operations, which compiles.",
 )
 OPAQUE_FUNCTION = Reason(
     "{name} is a custom autograd Function that reads values, draws random numbers or leaves PyTorch.",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._compiler.graph import Call, Function, Ref, map_arguments
+from curvgan._compiler.graph import Call, Function, Modes, Ref, map_arguments
 from curvgan._evaluation.program import family
 from curvgan._intercept import Handler, OnEachCall, on_each_operator
 from curvgan._layout import Pieces
@@ -58,7 +58,9 @@ class Replay:
         """Make the calls that are not done yet. Values are dropped after their last use, except those to ``keep``."""
         last_use = {number: call for call in calls[self.done :] for number in (*call.made, *call.operands)}
         for call in calls[self.done :]:
-            with self._with_draws_of(call) if call.draws else nullcontext(), call.modes.entered():
+            # Autocast is always entered anew, which turns its cache of weights off.
+            modes = call.modes.entered() if call.modes.casts or call.modes != Modes.current() else nullcontext()
+            with self._with_draws_of(call) if call.draws else nullcontext(), modes:
                 found = self.invoke(call.function, call.args, call.kwargs)
             self.record(call, self.conformed(call, [found] if call.container is None else found))
             self.forget(n for n in (*call.made, *call.operands) if last_use[n] is call and n not in keep)

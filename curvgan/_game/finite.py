@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import filterfalse
+from operator import attrgetter, methodcaller
 
 import torch
 from torch import Tensor
@@ -14,10 +16,10 @@ def extremes_of(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def values_of(scalars: Sequence[Tensor]) -> list[float]:
     """Read scalars together. Some may lie on the host."""
-    if len(scalars) < 2:
-        return [scalar.item() for scalar in scalars]
-    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
-    return torch.stack([scalar.to(device) for scalar in scalars] if device else list(scalars)).tolist()
+    if not scalars:
+        return []
+    device = next(filterfalse(attrgetter("is_cpu"), scalars), scalars[0]).device
+    return torch.stack(list(map(methodcaller("to", device), scalars))).tolist()
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:

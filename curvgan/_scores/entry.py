@@ -1,6 +1,7 @@
 """``curvgan.score``."""
 
 from collections.abc import Iterable, Iterator, Sized
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, first_line
 from curvgan._scores.features import FeatureChoice
 from curvgan._scores.reference import Reference, Scores
 from curvgan._scores.statistics import CHUNK
@@ -19,7 +20,9 @@ Samples = Tensor | np.ndarray | Dataset[Any] | Iterable[Any]
 _MOST_CHANNELS = 4
 
 
-def score(samples: Samples, real: Samples, *, features: FeatureChoice = "random") -> Scores:
+def score(
+    samples: Samples, real: Samples, *, features: FeatureChoice = "random", device: torch.device | str | None = None
+) -> Scores:
     """Compute the Fréchet distance, KID, precision and recall of samples against real data.
 
     Both sides are read in batches to their ends, so memory does not grow with their size.
@@ -31,6 +34,8 @@ def score(samples: Samples, real: Samples, *, features: FeatureChoice = "random"
             iterator, which can be read only once.
         features: ``"random"`` for fixed random convolutions, ``"pixels"``, ``"inception"`` for FID, the name of a
             Hugging Face model, a TorchScript file, or a function from a batch of samples to their features.
+        device: Where the features and the scores are computed. By default that is the device of ``samples``, or that
+            of ``real`` if only those are on a GPU.
 
     Returns:
         The scores, which print as a table.
@@ -39,11 +44,28 @@ def score(samples: Samples, real: Samples, *, features: FeatureChoice = "random"
         >>> fakes = (G(torch.randn(100, 16)) for _ in range(5))
         >>> distance = curvgan.score(fakes, real).frechet_distance
     """
+    chosen = None if device is None else _usable(device)
     with torch.no_grad():
+        batches = _batches(samples)
+        first = list(islice(batches, 1))
+        chosen = chosen or next((batch.device for batch in first if not batch.is_cpu), None)
+
+        def read() -> Iterator[Tensor]:
+            return (batch.to(chosen) for batch in _batches(real))
+
         # Restoring the random state means that a hit in the cache cannot change which samples are drawn.
-        with Snapshot(device=torch.device("cpu")):
-            reference = Reference(lambda: _batches(real), features, is_cached=not isinstance(real, Iterator))
-        return reference.compare(_batches(samples))
+        with Snapshot(device=chosen or torch.device("cpu")):
+            reference = Reference(read, features, is_cached=not isinstance(real, Iterator))
+        return reference.compare(chain(first, batches))
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # A build without CUDA raises the second.
+        raise CurvganError(
+            f"Cannot score on device={device!r} ({first_line(error)}). Name one that this machine has, such as 'cpu'."
+        ) from error
 
 
 def _batches(source: Samples) -> Iterator[Tensor]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -135,7 +136,7 @@ class Step:
         self._expect(_Label(what), *extremes_of(own))
 
     def _expect(self, label: _Label, *scalars: Tensor) -> None:
-        self.unread += [scalar.to(self.layout.device) for scalar in scalars]
+        self.unread += map(methodcaller("to", self.layout.device), scalars)
         self._labels += [label] * len(scalars)
 
     def read_in(self, summary: Tensor, name_of_direction: str) -> None:

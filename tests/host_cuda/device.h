@@ -17,6 +17,8 @@ using namespace at;
 constexpr DeviceIndex DEVICES = 2;
 thread_local DeviceIndex current_index = 0;
 
+bool is_capturing_here();
+
 Device current_device() { return Device(kCUDA, current_index); }
 
 // Every kernel has ended by the time that it returns, so streams and events have nothing to do.
@@ -40,6 +42,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
   bool queryStream(const Stream&) const override { return true; }
+  bool isStreamCapturing(const Stream&) const override { return is_capturing_here(); }
   bool queryEvent(void*) const override { return true; }
   void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}

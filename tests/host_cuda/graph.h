@@ -81,6 +81,9 @@ class Graph {
 
 // Other threads use other streams, so a capture does not see their work.
 thread_local Graph* capturing = nullptr;
+
+bool is_capturing_here() { return capturing != nullptr; }
+
 // A failed capture leaves this set, until a sound one ends (pytorch#171263).
 std::atomic<bool> is_generator_capturing = false;
 

@@ -128,9 +128,6 @@ class Stream:
     def synchronize(self):
         synchronize()
 
-    def is_capturing(self):
-        return is_capturing()
-
     def wait_stream(self, other):
         pass
 

@@ -56,7 +56,6 @@ def _patch_torch_cuda():
     torch._C._cuda_setDevice = _exchanger()
     torch._C._cuda_endAllocateToPool = graphs.stop_recording
     torch.accelerator.synchronize = lambda device=None: graphs.synchronize()  # Dynamo needs two functions.
-    torch.accelerator.current_stream = lambda device=None: graphs.current_stream()
     # Python asks this only to join a recurrent layer's weights, which the kernel here does not need.
     torch.backends.cudnn.is_acceptable = lambda tensor: False
     fake_tensor.init_gpu_context = lambda device: None

@@ -64,7 +64,7 @@ void add_to_log(const char* kind, const char* name) { event_log.add(kind, name, 
 
 const char* take_log() { return for_python(*std::exchange(event_log.lines, std::nullopt)); }
 
-int is_capturing() { return capturing != nullptr; }
+int is_capturing() { return is_capturing_here(); }
 
 Graph* begin_capture() {
   is_generator_capturing = true;

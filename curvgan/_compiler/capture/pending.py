@@ -89,7 +89,7 @@ class Pending:
     @property
     def device(self) -> torch.device | None:
         """The one device on which the calls work, once that is known."""
-        return next(filter(None, (branch.call.device for branch in self.path)), None)
+        return self.branch.call.device if self.path else None
 
     def users_of(self, address: int) -> int:
         """Return how many of the user's tensors among the inputs lie in the storage at this address."""
@@ -263,7 +263,8 @@ class Pending:
         self.rehearsal = rehearsal
         kind: Any = args[1] if function is alias else class_of_results(operands.kinds)
         returned = given.get(call.results[0]) if call.container is None else None
-        return replace(call, kind=kind, recasts=returned is not None and not isinstance(returned, kind))
+        recasts = returned is not None and not isinstance(returned, kind)
+        return replace(call, device=call.device or self.device, kind=kind, recasts=recasts)
 
     def rehearsed(self) -> Rehearsal:
         """Return the rehearsal, brought up to the last call."""

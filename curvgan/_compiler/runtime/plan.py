@@ -61,7 +61,7 @@ class Plan:
         if isinstance(self.code, SplitCode):
             call = SplitCall(self.code, inputs, copied)
             return PlanCall(self, call, call.copies)
-        inputs, copies = with_copies(inputs, copied)
+        inputs, copies = with_copies(inputs, copied) if copied else (inputs, [])
         return PlanCall(self, self.code.start(inputs), copies)
 
 
