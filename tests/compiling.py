@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from curvgan._compiler.runtime import compiled_graph, plan
+from curvgan._compiler.runtime import compiled_graph, invocation, plan
 from curvgan._kernels import races
 
 
@@ -15,6 +15,11 @@ def without_the_cache(monkeypatch):
 def without_machine_code(monkeypatch):
     """For the ``compiled`` backend, which has no setting for it."""
     monkeypatch.setattr(compiled_graph, "plan_for", lambda job, own: plan.build_plan(job, own._replace(generate=False)))
+
+
+def however_few_launches(monkeypatch):
+    """Each graph on a GPU gets a plan."""
+    monkeypatch.setattr(invocation, "launches_saved", lambda _: 100)
 
 
 def as_on_a_gpu(monkeypatch):

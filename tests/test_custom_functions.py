@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 import curvgan
-from tests import awkward
+from tests import awkward, compiling
 from tests.test_compiled_modules import STEPS, assert_as_plain, descend, points, slope_of
 
 GAIN, skips_weights, LOG = 1.5, False, []
@@ -169,9 +169,12 @@ def test_a_function_is_compiled_or_named(name, generate):
     assert cause is None or any(cause in obstacle.cause for obstacle in report.obstacles), report
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("whole_step", [False, True])
 @pytest.mark.parametrize("during", ["step", "forward pass", "penalty", "backward pass"])
-def test_a_constant_that_is_bound_anew_is_never_stale(during, whole_step):
+def test_a_constant_that_is_bound_anew_is_never_stale(during, whole_step, device, monkeypatch):
+    compiling.however_few_launches(monkeypatch)
+
     def run(wrap):
         D = Net(lambda x, *_: BY_GAIN(x))
 
@@ -191,7 +194,8 @@ def test_a_constant_that_is_bound_anew_is_never_stale(during, whole_step):
             step(GAIN if count < 4 else GAIN + count // 2)
             yield descend(D)
 
-    assert assert_as_plain(run, generate=False)[0][0].compiled_calls
+    with torch.device(device):
+        assert assert_as_plain(run, generate=False)[0][0].compiled_calls
 
 
 @pytest.mark.slow

@@ -66,14 +66,26 @@ def test_data_parallels_replicas_get_the_rules():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("generate", [False, True])
-@pytest.mark.parametrize("name", ["consensus", "acgd", "alternating"])
+@pytest.mark.parametrize(
+    ("name", "generate"),
+    [*((name, False) for name in OPTIMIZERS), ("consensus", True), ("acgd", True), ("alternating", True)],
+)
 def test_compiled_steps_on_a_gpu(name, generate):
     def make():
         game, batch = games.zero_sum(device="cuda")
         return OPTIMIZERS[name](game), batch, lambda _: batch[0].normal_()
 
     torch.testing.assert_close(*test_whole_steps.both_ends(make, steps=8, generate=generate), rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.cuda
+def test_checks_and_scores_work_with_a_gpu_as_the_default_device():
+    images = torch.rand(40, 3, 16, 16) * 2 - 1
+    expected = curvgan.score(images, images.flip(2)).frechet_distance
+    game, batch = games.zero_sum(device="cuda")
+    with torch.device("cuda"):
+        assert curvgan.check(game, *batch).ok
+        assert curvgan.score(images.cuda(), images.flip(2)).frechet_distance == pytest.approx(expected, rel=0.05)
 
 
 @pytest.fixture

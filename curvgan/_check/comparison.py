@@ -42,10 +42,10 @@ class Comparison:
         self.oracle = oracle(way, {}).name
         self._layout = game.members.layout()
         generator = torch.Generator().manual_seed(0)
+        like = game.parameters()[0]
         self._probes = {
             name: [
-                _unit(torch.randn(self._layout.size([name]), generator=generator)).to(game.parameters()[0])
-                for _ in "vu"
+                _unit(torch.randn(self._layout.size([name]), generator=generator, device="cpu")).to(like) for _ in "vu"
             ]
             for name in game.players
         }

@@ -129,7 +129,8 @@ def _random_features(device: torch.device) -> Features:
     """Three fixed random convolutions. Each layer's mean over the image's quarters sees texture at its own scale."""
     generator = torch.Generator().manual_seed(0)
     kernels = [
-        torch.randn(b, a, 3, 3, generator=generator) / (4.5 * a) ** 0.5 for a, b in ((3, 32), (32, 64), (64, 128))
+        torch.randn(b, a, 3, 3, generator=generator, device="cpu") / (4.5 * a) ** 0.5
+        for a, b in ((3, 32), (32, 64), (64, 128))
     ]
 
     def features(images: Tensor) -> Tensor:

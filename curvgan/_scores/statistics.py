@@ -61,7 +61,7 @@ def statistics_of(chunks: Iterable[Tensor], network: FeatureNetwork) -> Statisti
     lines = None
     for chunk in chunks:
         if lines is None:
-            lines = torch.randn(chunk[0].numel(), _LINES, generator=torch.Generator().manual_seed(0))
+            lines = torch.randn(chunk[0].numel(), _LINES, generator=torch.Generator().manual_seed(0), device="cpu")
             lines = F.normalize(lines, dim=0).to(chunk)
         features = network.extract(chunk).to(chunk)
         if not features.isfinite().all():
@@ -183,5 +183,5 @@ class _Contents:
         Two networks that agree on these count as the same.
         """
         rows = torch.stack([row for _, row in self._lowest])
-        noise = torch.rand(2, *rows.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows)
+        noise = torch.rand(2, *rows.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu").to(rows)
         return torch.cat([rows, (2 * noise - 1) * self._peak])

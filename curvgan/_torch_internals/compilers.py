@@ -93,7 +93,7 @@ def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None
 
 
 def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
-    """Keep the copy of an optimizer with ``capturable=True`` from warning when it steps outside a CUDA graph capture."""
+    """Keep the copy of a ``capturable`` optimizer from warning when it steps outside a CUDA graph capture."""
     vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
 
 

@@ -98,7 +98,7 @@ class Dataset:
 
     def shuffled(self, at_a_time: int) -> Iterator[Tensor]:
         """Every image once, always in the same order."""
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0), device="cpu")
         return (self._take(part.tolist()) for part in order.split(at_a_time))
 
     def preview(self, count: int) -> Tensor:

@@ -47,7 +47,7 @@ def lanczos(A: Map, x0: Tensor | None = None, *, max_iter: int = 30) -> Ritz:
     if x0 is None:
         if not isinstance(A, Operator | Tensor):
             raise CurvganError("A function does not tell its size. Pass a starting vector x0.")
-        x0 = torch.randn(A.shape[0], generator=torch.Generator().manual_seed(0)).to(A.device, A.dtype)
+        x0 = torch.randn(A.shape[0], generator=torch.Generator().manual_seed(0), device="cpu").to(A.device, A.dtype)
     require_vector(x0, "x0")
     if not isinstance(max_iter, int) or max_iter < 1 or not 0 < norm(x0) < np.inf:
         raise CurvganError("lanczos needs a positive integer for max_iter, and a finite x0 that is not zero.")

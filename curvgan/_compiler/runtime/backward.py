@@ -286,6 +286,9 @@ class Backward:
             found = part.results
         else:
             step = Step(pullback.request, [alike(vector) for vector in vectors], after)
+            if not pullback.is_known:
+                # Otherwise `_new_part` would take the step again, when a Function's names may mean something else.
+                self.execution.rehearsal_in_this_thread(after)
             found = self.execution.take(step)
             part = self._new_part(pullback, step, vectors, before)
             self._known_extensions[question] = weakref.ref(part)
