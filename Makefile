@@ -4,8 +4,10 @@ BIN := .venv/bin
 TORCH ?= 2.11.0
 OTHER := .venvs/torch-$(TORCH)
 CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py windows.py code_generator.py generated_operators.py toolchains.py)
+CAPTURE_TESTS := $(addprefix tests/test_,custom_functions.py bound_functions.py torch_internals.py plain_results.py \
+	departures.py compiled_modules.py around_compiled_calls.py subclasses.py torchscript.py explain.py)
 
-.PHONY: run test test-slow test-cuda-on-host test-compilers test-torch test-triton lint docs
+.PHONY: run test test-slow test-cuda-on-host test-compilers test-capture test-torch test-triton lint docs
 
 run: .venv/ready
 	$(BIN)/curvgan hvp --backend autograd fast compiled --batch-size 16
@@ -27,6 +29,10 @@ test-compilers: .venv/ready
 	CXX=clang++ $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
 	CXX="'$(CURDIR)/tests/clang_without_openmp' -march=x86-64-v2" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
 	CXX="g++ -march=haswell" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
+
+# The tests of all that patches PyTorch or reads its internals.
+test-capture: $(OTHER)/ready
+	$(OTHER)/bin/pytest -n 2 --dist worksteal -m "not slow" $(CAPTURE_TESTS)
 
 test-torch: $(OTHER)/ready
 	$(OTHER)/bin/pytest -n 2 --dist worksteal

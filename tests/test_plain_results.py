@@ -867,3 +867,17 @@ def test_a_penalty_reaches_a_result_that_only_the_first_backward_pass_reads(is_h
         (slope,) = torch.autograd.grad(sine.sum(), x, create_graph=True)
         ends.append(torch.autograd.grad(slope.square().sum(), [layer.weight, *held]))
     torch.testing.assert_close(ends[1:], ends[:1] * 3)
+
+
+def test_a_hook_on_such_a_result_is_called_or_refused():
+    layer, x, seen = nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True), []
+    compiled = curvgan.compile(lambda: SineAndCosine.apply(layer(x)), generate=False, strict=True)
+    sine, cosine = compiled()
+    cosine.register_hook(seen.append)
+    slope_of(sine, x).sum().backward()
+    torch.testing.assert_close(seen[-1], layer.weight.sum(1).expand(2, 3))
+    sine, cosine = compiled()
+    cosine.register_hook(seen.append)
+    del cosine
+    with pytest.raises(curvgan.CurvganError, match="Keep a reference"):
+        slope_of(sine, x)

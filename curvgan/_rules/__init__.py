@@ -4,8 +4,9 @@ A *speed rule* makes a derivative cheaper. A *cure* supplies a derivative that P
 means PyTorch's own behaviour, without any rule.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch.nn.functional as F
 
@@ -14,7 +15,7 @@ from curvgan._intercept import Handler, Welcoming, on_each_module
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._rules.penalties import NO_GRAPH, Penalties
-from curvgan._rules.routing import Replicas, Routing, Rules, Uncompiled
+from curvgan._rules.routing import Direct, Replicas, Routing, Rule, Rules, Uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
 from curvgan._torch_internals.hooks import saved_tensor_hooks
 from curvgan._types import Args, Kwargs, TorchFunction
@@ -50,7 +51,7 @@ UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 # The compiler's eager runs leave out the ReLU rule, so that a gradient is None exactly where a plain call gives None.
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
-ALWAYS_TRACED = {**normalization.ALWAYS_TRACED, **unfused.ALWAYS_TRACED}
+ALWAYS_TRACED: Mapping[Any, Rule | Direct] = {**normalization.ALWAYS_TRACED, **unfused.ALWAYS_TRACED}
 _CURED = _joined(CURES, normalization.RULES)
 # These are the functions whose derivatives may differ from stock.
 CORRECTED = frozenset(_CURED).difference(saturation.FOLLOWING)

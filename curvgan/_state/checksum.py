@@ -13,7 +13,7 @@ from curvgan._torch_internals.tensors import flattened, version
 _LARGE = 1 << 16  # On a CPU, copying a tensor with this many entries takes longer than one more call does.
 _SAMPLED = 256  # This many entries of such a tensor are joined with the small ones all the same.
 _MOST_COPIED = 1 << 17  # Up to this many 64-bit words, it is quicker to keep them than to add them up.
-_MOST_COPIED_ON_A_DEVICE = 1 << 24  # There a sum would also take five more launches.
+_MOST_COPIED_ON_A_DEVICE = 1 << 22  # There a sum would also take five more launches.
 
 
 class Checksum:

@@ -228,7 +228,7 @@ class Invocation:
             savings[outputs] = launches_saved(Graph(pending.calls, outputs))
         if self._is_divided:
             return savings[outputs] >= _FEWEST_SAVED
-        if savings[outputs] < 0:
+        if savings[outputs] < 0 and not self.has_obstacles:
             self._compiler.ledger.note(obstacles.FEW_LAUNCHES, users_place())
         return savings[outputs] >= 0
 
