@@ -57,13 +57,14 @@ def _are_twins(target: Tensor, source: Tensor) -> bool:
         and (target.dtype, target.device, target.shape) == (source.dtype, source.device, source.shape)
         and target.stride() == source.stride()
         and not (source.is_neg() or source.is_conj() or target.is_neg() or target.is_conj() or source.is_quantized)
-        and (target.is_contiguous() or _is_dense(target))
+        and (target.is_contiguous() or is_dense(target.shape, target.stride()))
     )
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether such a tensor fills one stretch of memory, with no gaps and no repeats."""
     expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
         if size != 1 and stride != expected:
             return False
         expected *= size

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from curvgan._backends.compiled import shared_compiler
+from curvgan._compiler import cuda_graphs
 from tests import host_cuda
 
 SLOW = {
@@ -34,6 +35,7 @@ def gpu():
     from tests.host_cuda.graphs import gpu
 
     shared_compiler.cache_clear()
+    cuda_graphs._stream_of.cache_clear()
     gpu.start_afresh()
     yield gpu
     shared_compiler.cache_clear()

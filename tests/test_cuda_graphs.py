@@ -56,7 +56,7 @@ def test_the_compiled_backend_captures_each_plan_once(gpu):
             captures.append(gpu.captures)
         ends.append(everything(game, optimizer))
     assert 0 < captures[-4] == captures[-1]
-    assert gpu.streams <= 1
+    assert gpu.streams == 1
     assert gpu.emptyings == gpu.captures
     assert_agree(*ends)
 

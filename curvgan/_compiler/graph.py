@@ -168,8 +168,8 @@ class Draw(NamedTuple):
 class Launches(NamedTuple):
     """About how many kernels a plain call launches on a GPU, and how many its backward pass does."""
 
-    forward: int = 0
-    backward: int = 0
+    forward: int
+    backward: int
 
 
 @dataclass(frozen=True, eq=False)

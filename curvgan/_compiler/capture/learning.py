@@ -178,8 +178,9 @@ class _Watcher:
         if not is_alias(operator):
             self.works = True
             self.is_heavy = self.is_heavy or name in _HEAVY or "attention" in name
-            self._count_launches(name, tensors_in((args, kwargs)))
-            self.read.update(map(storage_of, tensors_in((args, kwargs))))
+            operands = tensors_in((args, kwargs))
+            self._count_launches(name, operands)
+            self.read.update(map(storage_of, operands))
         for target in (*written_tensors(operator, args, kwargs), *self._statistics(operator, args, kwargs)):
             self._note_write(target)
         return self._draw(operator, args, kwargs) if is_draw(operator, args, kwargs) else operator(*args, **kwargs)

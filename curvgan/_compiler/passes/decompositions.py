@@ -24,8 +24,10 @@ def _put(target: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     return torch.where(mask.to(target.device)[(..., *[None] * later_axes)], values.to(target.device), target)
 
 
-def _put_in_place(target: Tensor, *others: object) -> object:
-    found = DECOMPOSITIONS[aten.index_put.default](target, *others[:3])
+def _put_in_place(
+    target: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, _unsafe: bool = False
+) -> object:
+    found = _put(target, indices, values, accumulate)
     return target.copy_(found) if isinstance(found, Tensor) else found
 
 

@@ -299,10 +299,10 @@ class Invocation:
         self._guests = []
         if execution is None:
             self._run_directly(pending, blanks)
-        elif pending.written and self._game is not None:
-            self.before_write(list(pending.written.values()), map(execution.copy_of, pending.written))
-        if execution is not None and execution.is_planned:
-            for ledger in guests:
+        else:
+            if pending.written:
+                self.before_write(list(pending.written.values()), map(execution.copy_of, pending.written))
+            for ledger in guests if execution.is_planned else ():
                 ledger.count_compiled_call()
         # The eager calls have succeeded, so the failure was not due to a value such as an index out of range.
         if has_failed:
@@ -356,13 +356,14 @@ class Invocation:
             self._compiler.tree.use(pending.path, None)
         self.before_write(list(pending.written.values()))
         pending.rehearsal = None
-        replay = Replay(self.eager, pending.draws.for_eager_calls(pending.calls))
-        for call in pending.calls:
+        calls = pending.calls
+        replay = Replay(self.eager, pending.draws.for_eager_calls(calls))
+        for call in calls:
             for number, form in call.inputs.items():
                 tensor = pending.inputs[number]
                 replay.take(number, tensor.detach() if tensor.requires_grad and not form.requires_grad else tensor)
         try:
-            replay.run(pending.calls, keep=blanks)
+            replay.run(calls, keep=blanks)
         finally:
             for number, blank in blanks.items():
                 if number in replay.values and isinstance(blank, Placeholder):

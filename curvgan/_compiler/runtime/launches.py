@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from curvgan._compiler.graph import Graph, TensorForm
+from curvgan._copies import is_dense
 
 # A backward pass copies its vectors in, replays a graph and copies its results out. It may have to make a vector
 # contiguous first, and it joins and compares the weights to see that they are unchanged.
@@ -26,9 +27,8 @@ def launches_saved(graph: Graph) -> int:
 
 def _copies(forms: Iterable[TensorForm]) -> int:
     """One launch copies all dense tensors of a dtype, and each other tensor takes one of its own."""
-    return len({form.dtype if _is_dense(form) else place for place, form in enumerate(forms)})
+    return len({form.dtype if _joins_a_batch(form) else place for place, form in enumerate(forms)})
 
 
-def _is_dense(form: TensorForm) -> bool:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(form.shape, form.strides, strict=True))
-    return form.device.type != "cpu" and span == form.shape.numel()
+def _joins_a_batch(form: TensorForm) -> bool:
+    return form.device.type != "cpu" and is_dense(form.shape, form.strides)

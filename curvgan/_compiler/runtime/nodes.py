@@ -213,7 +213,6 @@ class _Port(torch.autograd.Function):
     def forward(ctx: Any, facts: tuple[Receiver, Part, int, Tensor, int], *edges: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.receiver, ctx.part, ctx.number, memory, ctx.tokens = facts
-        ctx.feeders = len(edges) - ctx.tokens
         ctx.save_for_backward(output := memory.detach(), *edges[ctx.tokens :])
         return output
 

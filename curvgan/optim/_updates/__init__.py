@@ -72,10 +72,10 @@ class Updates:
         fits_a_graph = weight.element_size() >= 4 and size * weight.element_size() <= cuda_graphs.MOST_BYTES
         if replays and cuda_graphs.has_graphs(weight.device) and fits_a_graph and self._replayed < _MOST_REPLAYED:
             # This is imported here, since it loads the compiler's runtime.
-            from curvgan.optim._updates.replayed import Replayed
+            from curvgan.optim._updates.replayed import ReplayedTable
 
             self._replayed += 1
-            return Replayed(entries)
+            return ReplayedTable(entries)
         may_join = not weight.is_cpu or size <= _MOST_JOINED
         if (natively or not may_join) and (table := native.table_of(entries)):
             return table

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curvgan._torch_internals.compilers import allow_uncaptured_steps
 from curvgan._torch_internals.tensors import add_to_each, copy_each, flattened, unflattened
-from curvgan.optim._updates.listing import Call, Entry, Group, Update
+from curvgan.optim._updates.listing import BareCall, Entry, Group, Update
 
 _MOST_KEPT = 1 << 16  # Flat tensors of up to this size are kept between steps, since making their views is slow.
 
@@ -36,12 +36,12 @@ class Joined:
             results += flat.tensors
             olds += joint.olds
             pieces += flat.pieces
-        calls: list[Call] = [(copy_each, olds, pieces)]
+        calls: list[BareCall] = [(copy_each, olds, pieces)]
         calls += [(add_to_each, joint.counts, 1) for joint in joints if joint.counts]
         return Update(direction, calls, results)
 
 
-class Flat(NamedTuple):
+class FlatGroup(NamedTuple):
     """A group's weights and each part of their state as one tensor, and views of those in the old shapes."""
 
     tensors: list[Tensor]
@@ -56,7 +56,7 @@ class Joint:
         self.tensors |= {key: [entry.state[key] for entry in entries] for key in entries[0].state}
         self.counts = self.tensors.pop("step", [])
         self.olds = [tensor for tensors in self.tensors.values() for tensor in tensors]
-        self._kept: Flat | None = None
+        self._kept: FlatGroup | None = None
         self._stretches: list[slice] = []
         for weight, start, *_ in entries:
             first = self._stretches.pop().start if self._stretches and self._stretches[-1].stop == start else start
@@ -65,7 +65,7 @@ class Joint:
     def is_in_step(self) -> bool:
         return len(set(map(Tensor.item, self.counts))) <= 1
 
-    def advance(self, flat: Flat, group: Group, direction: Tensor, count: Tensor | None) -> None:
+    def advance(self, flat: FlatGroup, group: Group, direction: Tensor, count: Tensor | None) -> None:
         """Let the base take a step on the flat tensors, as if it had taken ``count`` steps before."""
         state = dict(zip(self.tensors, flat.tensors, strict=True))
         weight = state.pop("")
@@ -78,13 +78,15 @@ class Joint:
         twin.step()
         weight.grad = None
 
-    def joined(self) -> Flat:
+    def joined(self) -> FlatGroup:
         """Return a copy of the ``olds``."""
         lists = self.tensors.values()
         tensors = [flattened(own) if len(own) > 1 else own[0].flatten().clone() for own in lists]
-        return Flat(tensors, [view for new, own in zip(tensors, lists, strict=True) for view in unflattened(new, own)])
+        return FlatGroup(
+            tensors, [view for new, own in zip(tensors, lists, strict=True) for view in unflattened(new, own)]
+        )
 
-    def joined_again(self) -> Flat:
+    def joined_again(self) -> FlatGroup:
         """Do what ``joined`` does, in memory that the next call may use again."""
         if self._kept is not None:
             copy_each(self._kept.pieces, self.olds)

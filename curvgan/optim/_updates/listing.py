@@ -10,7 +10,7 @@ from torch import Tensor, optim
 
 from curvgan.optim._bases import Subtract
 
-Call = tuple[Any, ...]  # This is a function followed by its arguments.
+BareCall = tuple[Any, ...]  # This is a function followed by its arguments.
 
 
 class Group(NamedTuple):
@@ -39,7 +39,7 @@ class Update:
     def __init__(
         self,
         direction: Tensor,
-        calls: Sequence[Call],
+        calls: Sequence[BareCall],
         results: Sequence[Tensor] = (),
         *,
         summary: Tensor | None = None,

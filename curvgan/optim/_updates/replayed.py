@@ -21,8 +21,8 @@ from curvgan._game.finite import extremes_of
 from curvgan._switches.blocks import OutsideModes, PlainState
 from curvgan._torch_internals.tensors import add_to_each, copy_each
 from curvgan.optim._bases import Subtract
-from curvgan.optim._updates.joined import Flat, Joined, Joint
-from curvgan.optim._updates.listing import Call, Entry, Group, Update
+from curvgan.optim._updates.joined import FlatGroup, Joined, Joint
+from curvgan.optim._updates.listing import BareCall, Entry, Group, Update
 
 _MOST_GRAPHS = 3  # Each pair of graphs keeps several copies of the weights.
 
@@ -47,7 +47,7 @@ class _Number:
             self.value = value
 
 
-class Replayed(Joined):
+class ReplayedTable(Joined):
     def __init__(self, entries: Sequence[Entry]) -> None:
         super().__init__(entries)
         self._device = entries[0].weight.device
@@ -79,7 +79,7 @@ class Replayed(Joined):
         calls += [(setattr, steps, "value", steps.value + 1) for steps in self._steps.values()]
         return Update(direction, calls, summary=summary, changed=self._olds)
 
-    def _run(self, groups: Mapping[int, Group], given: Sequence[Tensor]) -> tuple[Tensor, list[Call]]:
+    def _run(self, groups: Mapping[int, Group], given: Sequence[Tensor]) -> tuple[Tensor, list[BareCall]]:
         """Find the new values. Return their summary, and the calls that write them."""
         settings = [{**group.settings, "params": None} for group in groups.values()]
         key = repr(settings), *((tensor.shape, tensor.dtype) for tensor in given)
@@ -110,7 +110,7 @@ class Replayed(Joined):
 
     def _advanced(self, groups: Mapping[int, Group], direction: Tensor, *unread: Tensor) -> list[Tensor]:
         """Return the summary of an ``Update``, and then the new value of each weight and of each tensor of state."""
-        flats: list[Flat] = []
+        flats: list[FlatGroup] = []
         for number, joint in self.joints.items():
             flats.append(flat := joint.joined())
             weight = flat.tensors[0]
@@ -121,7 +121,7 @@ class Replayed(Joined):
         extremes = extremes_of([direction, *(tensor for flat in flats for tensor in flat.tensors)])
         return [torch.hstack([*unread, *extremes]), *(piece for flat in flats for piece in flat.pieces)]
 
-    def _writing(self, news: Sequence[Tensor]) -> list[Call]:
+    def _writing(self, news: Sequence[Tensor]) -> list[BareCall]:
         counting = [(add_to_each, [steps.tensor for steps in self._steps.values()], 1)] if self._steps else []
         return [(copy_each, self._olds, news), *counting]
 
