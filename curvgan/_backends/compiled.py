@@ -93,6 +93,7 @@ class _OneGraph(Fusing):
 
     def __init__(self, whole: WholeLoss, evaluation: Evaluation, eager: Eager | None) -> None:
         self._execution = whole.execution
+        self._read_elsewhere = whole.read_elsewhere
         self._eager = eager
         self._evaluation = evaluation
         self._wiring = wiring_of(whole, evaluation.parameters)
@@ -107,7 +108,7 @@ class _OneGraph(Fusing):
         if (noted := execution.compiled.requests.get(key)) is not None:
             request = noted.request
         else:
-            request = Request(key, partial(wiring.run, work.portable()), wiring.gradients if tensors else ())
+            request = self._request(work, key, tensors)
         with ExplainingSlips():
             if self._eager is not None and not execution.compile_on_demand(request, tensors):
                 found = work(self._eager, tensors)
@@ -117,3 +118,19 @@ class _OneGraph(Fusing):
             self._evaluation.losses = ()  # This frees autograd's graph, which compiled code does not need.
             execution.require_unchanged(wiring.saved)
             return execution.derivative(request, tensors)
+
+    def run_moving(self, work: Work, tensors: Sequence[Tensor], moving: Sequence[int]) -> Sequence[object] | None:
+        parameters = self._evaluation.parameters
+        if self._read_elsewhere is None or not self._read_elsewhere.isdisjoint(id(parameters[i]) for i in moving):
+            return None
+        execution = self._execution
+        request = self._request(work, (work.key, self._wiring.key), tensors)._replace(reruns=True)
+        with ExplainingSlips():
+            if not (execution.is_planned_for(request.key) or execution.compile_on_demand(request, tensors)):
+                execution.note(request, tensors)
+                return None
+            execution.require_unchanged(self._wiring.saved)
+            return execution.derivative(request, tensors)
+
+    def _request(self, work: Work, key: Hashable, tensors: Sequence[Tensor]) -> Request:
+        return Request(key, partial(self._wiring.run, work.portable()), self._wiring.gradients if tensors else ())

@@ -24,6 +24,18 @@ class Derivatives(Protocol):
         """Return the rows ``wrt`` of ``sum(Hessian(loss) @ vector for loss, vector in vectors.items())``."""
 
 
+class Movable(Derivatives, Protocol):
+    """Derivatives that can also evaluate the losses at other parameters. Only those of compiled code can."""
+
+    def descended(
+        self, outer: int, wrt: Sequence[int], inner: int, moving: Sequence[int], rate: Tensor, steps: int
+    ) -> tuple[Pieces, Tensor]:
+        """Return the total derivative of the loss ``outer``, after some parameters have descended the loss ``inner``.
+
+        The second result tells whether the first is valid.
+        """
+
+
 class Work(Protocol):
     """A pure function of derivatives and tensors. Results that are no tensors are the same at every call."""
 
@@ -46,6 +58,10 @@ class Fusing(ABC):
     @abstractmethod
     def run(self, work: Work, tensors: Sequence[Tensor]) -> Sequence[Any]:
         """Return the work's results. If it takes no tensors, they may be the very tensors that its last call gave."""
+
+    @abstractmethod
+    def run_moving(self, work: Work, tensors: Sequence[Tensor], moving: Sequence[int]) -> Sequence[Any] | None:
+        """Do the same for work that needs ``Movable`` derivatives, or return ``None`` if that is not possible now."""
 
 
 class Backend(NamedTuple):

@@ -7,14 +7,17 @@ from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from curvgan._backends.protocol import Work
+from curvgan._compiler.graph import in_order_of
+from curvgan._compiler.replay import Replay, gradient_of
+from curvgan._compiler.reruns import Reruns
 from curvgan._layout import Pieces
 
 if TYPE_CHECKING:
     from curvgan._compiler.contract import History
-    from curvgan._compiler.replay import Replay
     from curvgan._compiler.runtime.invocation import WholeLoss
 
 
@@ -85,9 +88,40 @@ class _Wired:
         rows = self._numbers(vectors, wrt)
         return self._by_index(self._replay.hessian_product(seeds, rows)) if seeds and rows else {}
 
+    def descended(
+        self, outer: int, wrt: Sequence[int], inner: int, moving: Sequence[int], rate: Tensor, steps: int
+    ) -> tuple[Pieces, Tensor]:
+        replay = self._replay
+        inner_output, outer_output = (self._wiring.losses[loss] for loss in (inner, outer))
+        numbers = self._numbers([inner], moving)
+        rows = self._numbers([inner, outer], wrt)
+        weights = {number: replay.source(number) for number in numbers}
+        values: Mapping[int, Tensor] = replay.values
+        reruns = Reruns(replay, numbers)
+        replay.assumed = []
+        with torch.enable_grad():
+            for done in range(steps if numbers and inner_output is not None else 0):
+                assert inner_output is not None
+                if done:
+                    gradient = gradient_of(values[inner_output], weights)
+                else:
+                    gradient = replay.kept_gradient(inner_output, numbers)
+                weights |= {n: _descended(weights[n], rate, gradient[n]) for n in numbers if n in gradient}
+                values = reruns.outputs_at(weights)
+        with torch.no_grad():
+            sources = {number: replay.source(number) for number in rows}
+            total = {} if outer_output is None else gradient_of(values[outer_output], sources)
+        conditions = [torch.ones((), dtype=torch.bool, device=rate.device), *replay.assumed]
+        return self._by_index(total), torch.cat([own.to(rate.device).view(1) for own in conditions]).all()
+
     def _numbers(self, losses: Collection[int], indices: Iterable[int]) -> list[int]:
         reach = set[int]().union(*(self._wiring.reach[loss] for loss in losses))
         return [self._wiring.number[index] for index in indices if index in reach]
 
     def _by_index(self, pieces: Pieces) -> Pieces:
         return {self._wiring.index[number]: piece for number, piece in pieces.items()}
+
+
+def _descended(weight: Tensor, rate: Tensor, gradient: Tensor) -> Tensor:
+    """The result has the weight's strides, since the graph's calls were made for those."""
+    return in_order_of(weight - rate * gradient, weight.stride())

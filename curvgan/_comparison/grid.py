@@ -129,7 +129,7 @@ def _has(method: Method, name: str) -> bool:
         base = settings.get("base") or recipe.get("base") or default_base(method.optimizer)
         names |= {"betas"} if base == "adam" else set()
         names |= set() if method.optimizer in BASES else {"base"}
-    names |= {"critic_steps"} if kind is optim.Alternating else set()
+    names |= {"critic_steps"} if kind is optim.Alternating or settings.get("in_turns") else set()
     if name not in names and not is_builtin(settings.get("model")):
         names |= {parameter.name for parameter in user_files.options_of(function_of(settings["model"], 0))}
     return name in names

@@ -90,7 +90,7 @@ class Trial(NamedTuple):
         try:
             record = json.loads(self.file.read_bytes())
             version = record["format_version"]
-            plan = {"rank_by": "kid", **record["plan"]}
+            plan = {"rank_by": "kid", "in_turns": False, **record["plan"]}
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.file} is damaged. Delete its folder, and that run is made again.") from error
         if version not in range(1, FORMAT_VERSION + 1):

@@ -59,6 +59,16 @@ def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(None) if stride else slice(1) for stride in strides) if 0 in strides else ()
 
 
+def in_order_of(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """Return a dense tensor whose axes lie in the order of these strides. It is copied only if that is needed."""
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis] if all(strides) else axis)
+    if order == sorted(order):
+        return tensor.contiguous()
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])
+
+
 def alike(tensor: Tensor) -> Tensor:
     """Return a detached copy with the very same strides."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
@@ -270,6 +280,8 @@ class Request(NamedTuple):
         twice: The gradients that it may differentiate, each as an output and its sources.
         after: The keys of the requests whose values it reads.
         guarded: The inputs and results that are checked to be unchanged whenever it is asked.
+        reruns: Whether it makes some of the graph's calls again. Its last result then tells whether the conditions hold
+            that those calls have assumed.
     """
 
     key: Hashable
@@ -277,3 +289,4 @@ class Request(NamedTuple):
     twice: Sequence[tuple[int, tuple[int, ...]]] = ()
     after: Sequence[Hashable] = ()
     guarded: frozenset[int] = frozenset()
+    reruns: bool = False

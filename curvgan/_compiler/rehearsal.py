@@ -5,7 +5,7 @@ verified against. It runs the user's own calls, and nothing that a pass has chan
 """
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from curvgan import _rules
-from curvgan._compiler.graph import Call, Function, Graph, TensorForm, alike
+from curvgan._compiler.graph import Call, Function, Graph, Request, TensorForm, alike
 from curvgan._compiler.replay import Replay
 from curvgan._rules.graph import with_history_of
 from curvgan._rules.routing import Routing, Rules
@@ -56,11 +56,14 @@ class Rehearsal(Replay):
         self.cut_off: set[int] = set()
 
     @classmethod
-    def of(cls, graph: Graph, inputs: Mapping[int, Tensor], rules: Rules = _rules.REHEARSED) -> "Rehearsal":
+    def of(
+        cls, graph: Graph, inputs: Mapping[int, Tensor], requests: Iterable[Request], rules: Rules = _rules.REHEARSED
+    ) -> "Rehearsal":
+        """Run a graph, so that it can answer these requests."""
         rehearsal = cls(rules)
         for number, form in graph.inputs.items():
             rehearsal.stand_in(number, inputs[number], form)
-        rehearsal.run(graph.calls, keep=graph.outputs)
+        rehearsal.run_for(graph, requests)
         return rehearsal
 
     def stand_in(self, number: int, tensor: Tensor, form: TensorForm) -> None:

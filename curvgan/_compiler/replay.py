@@ -2,20 +2,45 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from curvgan._compiler.graph import Call, Function, Modes, Ref, map_arguments
+from curvgan._compiler.graph import Call, Function, Graph, Modes, Ref, Request, alike, map_arguments
 from curvgan._evaluation.program import family
 from curvgan._intercept import Handler, OnEachCall, on_each_operator
 from curvgan._layout import Pieces
 from curvgan._torch_internals.operators import AtenOperator, arguments_of, schema_names
+from curvgan._torch_internals.tensors import version
 from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
 Drawing = Callable[[Call], AbstractContextManager[object]]
+
+
+class State(NamedTuple):
+    """What tells that a tensor has been changed in place."""
+
+    version: int
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "State":
+        return cls(version(tensor), tensor.requires_grad)
+
+
+class Log(NamedTuple):
+    """What a replay has to note if some of its calls are to be made again.
+
+    Attributes:
+        before_writes: A copy of each input that the calls write into.
+        found: For each call, the state in which it found its operands.
+    """
+
+    calls: Sequence[Call]
+    before_writes: dict[int, Tensor]
+    found: list[dict[int, State]]
 
 
 class Replay:
@@ -27,7 +52,10 @@ class Replay:
         values: The values that are still needed, by number.
         sources: For each input that requires a gradient, the tensor to differentiate in.
         done: How many calls have been made.
+        assumed: The conditions on values under which the calls that were made again are right.
     """
+
+    log: Log | None = None
 
     def __init__(self, handler: Handler, drawing: Drawing | None = None) -> None:
         self._handler = handler
@@ -35,6 +63,7 @@ class Replay:
         self.values: dict[int, Tensor] = {}
         self.sources: dict[int, Tensor] = {}
         self.done = 0
+        self.assumed: list[Tensor] = []
         self._viewed: set[int] = set()
         self._inputs: set[int] = set()
         self._gradients: dict[int, tuple[set[int], Pieces]] = {}
@@ -58,12 +87,37 @@ class Replay:
         """Make the calls that are not done yet. Values are dropped after their last use, except those to ``keep``."""
         last_use = {number: call for call in calls[self.done :] for number in (*call.made, *call.operands)}
         for call in calls[self.done :]:
-            # Autocast is always entered anew, which turns its cache of weights off.
-            modes = call.modes.entered() if call.modes.casts or call.modes != Modes.current() else nullcontext()
-            with self._with_draws_of(call) if call.draws else nullcontext(), modes:
-                found = self.invoke(call.function, call.args, call.kwargs)
-            self.record(call, self.conformed(call, [found] if call.container is None else found))
+            self.make(call)
             self.forget(n for n in (*call.made, *call.operands) if last_use[n] is call and n not in keep)
+
+    def run_for(self, graph: Graph, requests: Iterable[Request]) -> None:
+        """Make all the calls. If a request will repeat some, keep every value and the ``log``."""
+        calls = graph.calls
+        if not any(request.reruns for request in requests):
+            self.run(calls, keep=graph.outputs)
+            return
+        self.log = Log(calls, {number: alike(self.values[number]) for call in calls for number in call.written}, [])
+        for call in calls:
+            self.log.found.append({number: State.of(self.values[number]) for number in call.operands})
+            self.make(call)
+
+    def make(self, call: Call) -> None:
+        # Autocast is always entered anew, which turns its cache of weights off.
+        modes = call.modes.entered() if call.modes.casts or call.modes != Modes.current() else nullcontext()
+        with self._with_draws_of(call) if call.draws else nullcontext(), modes:
+            found = self.invoke(call.function, call.args, call.kwargs)
+        self.record(call, self.conformed(call, [found] if call.container is None else found))
+
+    @contextmanager
+    def branching(self, values: dict[int, Tensor], sources: dict[int, Tensor]) -> Iterator[None]:
+        """Open a block in which calls are made on other values."""
+        before = self.values, self.sources, self.done
+        self.values = values
+        self.sources = sources
+        try:
+            yield
+        finally:
+            self.values, self.sources, self.done = before
 
     def _with_draws_of(self, call: Call) -> AbstractContextManager[object]:
         if self._drawing is not None:
@@ -111,7 +165,7 @@ class Replay:
 
     def gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
         """Return the gradient of a scalar output. A derivative that is known to be zero is left out."""
-        gradient = self._kept_gradient(output, wrt := list(wrt))
+        gradient = self.kept_gradient(output, wrt := list(wrt))
         return {number: gradient[number].detach() for number in wrt if number in gradient}
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
@@ -119,23 +173,26 @@ class Replay:
         heads = []
         seeds = []
         for output, vector in vectors.items():
-            gradient = self._kept_gradient(output, vector)
+            gradient = self.kept_gradient(output, vector)
             heads += [gradient[number] for number in vector if number in gradient]
             seeds += [piece for number, piece in vector.items() if number in gradient]
         return _present(wrt, pull_back(heads, seeds, [self.source(number) for number in wrt]))
 
-    def _kept_gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
+    def kept_gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self._gradients.get(output, (set(), {}))
         if not covered.issuperset(wrt):
             # One graph covers all that was asked for. With a graph for each player, a product would cross their shared
             # layers twice.
             numbers = sorted(covered.union(wrt))
-            head = self.values[output]
-            sources = [self.source(number) for number in numbers]
             with torch.set_grad_enabled(self.differentiates_twice):
-                gradient = _present(numbers, pull_back([head], [torch.ones_like(head)], sources))
+                gradient = gradient_of(self.values[output], {number: self.source(number) for number in numbers})
             self._gradients[output] = set(numbers), gradient
         return gradient
+
+
+def gradient_of(head: Tensor, sources: Mapping[int, Tensor]) -> Pieces:
+    """Return a scalar's gradient in these tensors, by their numbers. In grad mode it gets a graph."""
+    return _present(list(sources), pull_back([head], [torch.ones_like(head)], list(sources.values())))
 
 
 def pull_back(

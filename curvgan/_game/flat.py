@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from curvgan._backends.protocol import Derivatives
+from curvgan._backends.protocol import Derivatives, Movable
 from curvgan._layout import Layout, Pieces
 from curvgan._torch_internals.modes import in_trace
 from curvgan.linalg._solvers import length
@@ -50,9 +50,10 @@ class Flat:
             pieces |= self._derivatives.gradient(scalar, self._layout.indices(sharing))
         return self._signed(pieces, players)
 
-    def cross_gradient(self, player: str, wrt: str) -> Tensor:
-        """Return the gradient of one player's loss in another's parameters, in a general-sum game."""
-        return self._layout.join(self._derivatives.gradient(self._scalar[player], self._layout.indices([wrt])), [wrt])
+    def cross_gradient(self, player: str, wrt: Names) -> Tensor:
+        """Return the gradient of one player's loss in the parameters of these players, from one pass."""
+        gradient = self._layout.join(self._derivatives.gradient(self._scalar[player], self._layout.indices(wrt)), wrt)
+        return gradient.neg_() if player == self._maximize else gradient
 
     def product(self, pattern: Pattern, columns: Names, vector: Tensor) -> Tensor:
         """Multiply the pattern's blocks by a vector. Row i of the result is ``grad_i <grad loss_i, v>``."""
@@ -72,7 +73,8 @@ class Flat:
         u = {row: layout.split(-part if row == self._maximize else part, [row]) for row, part in parts}
         passes: dict[Names, list[str]] = {}
         for column in columns:
-            passes.setdefault(tuple(row for row in pattern if column in pattern[row]), []).append(column)
+            if rows := tuple(row for row in pattern if column in pattern[row]):
+                passes.setdefault(rows, []).append(column)
         pieces: Pieces = {}
         for rows, targets in passes.items():
             vectors: dict[int, Pieces] = {}
@@ -80,6 +82,20 @@ class Flat:
                 vectors.setdefault(self._scalar[row], {}).update(u[row])
             pieces |= self._hessian_product(vectors, layout.indices(targets))
         return layout.join(pieces, columns)
+
+    def unrolled_gradient(self, leader: str, follower: str, steps: int, scale: float, factor: Tensor) -> list[Tensor]:
+        """Return the leader's total derivative after the follower's steps of ``scale * factor``, and its validity."""
+        layout = self._layout
+        rate = factor * (-scale if follower == self._maximize else scale)
+        pieces, is_valid = cast(Movable, self._derivatives).descended(
+            self._scalar[leader],
+            layout.indices([leader]),
+            self._scalar[follower],
+            layout.indices([follower]),
+            rate,
+            steps,
+        )
+        return [self._signed(pieces, (leader,)), is_valid]
 
     def prepare(self, pattern: Pattern) -> None:
         for scalar, rows, columns in self._passes(pattern):
@@ -92,7 +108,8 @@ class Flat:
         """
         groups: dict[tuple[int, tuple[int, ...]], list[str]] = {}
         for row, present in pattern.items():
-            groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
+            if present:
+                groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
         return [(scalar, self._layout.indices(rows), columns) for (scalar, columns), rows in groups.items()]
 
     def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:

@@ -1,7 +1,7 @@
 """A game's gradients and second derivatives at one set of weights, as users see them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ class Linearization:
 
     Attributes:
         players: The players' names, in the order in which flat vectors hold them.
+        movers: The players who are about to move. That is all of them, except during a turn of ``Alternating``.
         losses: Each player's loss, detached.
         aux: What the loss returned beside the losses, detached, or ``None``. For microbatches, a list of those.
         zero_sum: Whether the game was declared zero-sum with ``maximize=``.
@@ -55,6 +56,7 @@ class Linearization:
         self._members = game.members
         self._layout = self._mean_loss.layout
         self.players: tuple[str, ...] = game.players
+        self.movers: tuple[str, ...] = game.players
         self.zero_sum: bool = game.maximize is not None
         self.losses: dict[str, Tensor] = self._mean_loss.losses
         self.aux: Any = self._mean_loss.aux
@@ -98,7 +100,7 @@ class Linearization:
             own = self._checked("gradient", partial(self._mean_loss.gradient, (wrt or player,)))
             return own if wrt in (None, player) else own.neg_()
         self._mean_loss.connections.leaders.add(player)
-        return self._checked("gradient", partial(self._mean_loss.mean, Flat.cross_gradient, (player, wrt)))
+        return self._checked("gradient", partial(self._mean_loss.mean, Flat.cross_gradient, (player, (wrt,))))
 
     def field(self) -> Tensor:
         """Return the game's *field* ``xi``: each player's gradient of its own loss, one after the other.
@@ -127,11 +129,15 @@ class Linearization:
         """
         return self._operator({self._members.require(row): (self._members.require(column),)}, (column,))
 
-    def jacobian(self, *, off_diagonal: bool = False) -> Operator:
+    def jacobian(
+        self, *, off_diagonal: bool = False, rows: Collection[str] | None = None, columns: Collection[str] | None = None
+    ) -> Operator:
         """Return the game's Jacobian ``J``, which is the derivative of the field in all parameters.
 
         Args:
             off_diagonal: Replace each player's own Hessian by zeros, so that only the mixed blocks remain.
+            rows: Keep only these players' rows. The others become zeros, which cost nothing.
+            columns: Keep only these players' columns.
 
         Returns:
             A square operator on flat vectors over all players.
@@ -143,7 +149,16 @@ class Linearization:
         pattern = dict.fromkeys(self.players, self.players)
         if off_diagonal:
             pattern = {row: tuple(column for column in self.players if column != row) for row in self.players}
+        if rows is not None:
+            kept = self._players_among(rows)
+            pattern = {row: present if row in kept else () for row, present in pattern.items()}
+        if columns is not None:
+            kept = self._players_among(columns)
+            pattern = {row: tuple(filter(kept.__contains__, present)) for row, present in pattern.items()}
         return self._operator(pattern, self.players)
+
+    def _players_among(self, names: Collection[str]) -> set[str]:
+        return set(map(self._members.require, [names] if isinstance(names, str) else names))
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """Divide a flat vector among the players.

@@ -1,7 +1,7 @@
 """Evaluates a game's loss at fixed weights, and averages its derivatives over microbatches and ranks."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -146,6 +146,17 @@ class MeanLoss:
             self.connections.note_empty(rows, columns)
         return results
 
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Open a block that starts from the buffers and the random state that the loss first met, and leaves no trace.
+
+        A call of the loss in it is therefore a call of the same function.
+        """
+        with Snapshot(self.members.modules, self.layout.device) as present:
+            present.keep(self._start.tensors)
+            self._start.restore()
+            yield
+
     def require_finite_losses(self) -> None:
         if all_finite(list(self.losses.values())):
             return
@@ -238,8 +249,7 @@ class MeanLoss:
         """Evaluate each microbatch again, from the same buffers and random state, and average what is computed."""
         total: Tensor | int = 0
         products_before = self.products
-        with Snapshot(self.members.modules, self.layout.device):
-            self._start.restore()
+        with self.rewound():
             for part, weight, expected in zip(self._loss.parts, self._loss.weights, self._part_losses, strict=True):
                 self.products = products_before  # A product counts once, however many microbatches it takes.
                 for player, loss in self._evaluate(part).losses.items():

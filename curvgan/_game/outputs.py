@@ -45,7 +45,8 @@ def read(
 def scalar_of(value: object, what: str) -> Tensor:
     if value is None:
         raise CurvganError(
-            f"{what} is None. Return a scalar tensor; only under Alternating may a player skip its turn."
+            f"{what} is None. Return a scalar tensor. A player may skip its turn only under Alternating, and only "
+            "where no second-order method needs its loss."
         )
     if not isinstance(value, Tensor):
         raise CurvganError(

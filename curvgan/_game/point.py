@@ -1,6 +1,8 @@
 """The kind of linearization that curvgan's own optimizers and tools use."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._game.connections import Connections
 from curvgan._game.finite import all_finite
-from curvgan._game.flat import Flat, Names, Pattern
+from curvgan._game.flat import Flat, Names, Pattern, Task
 from curvgan._game.linearization import Linearization
 from curvgan._layout import Layout
 from curvgan._ranks import Ranks
@@ -78,6 +80,32 @@ class Point(Linearization):
 
     def gradients(self, players: Sequence[str]) -> Tensor:
         return self._mean_loss.gradient(tuple(players))
+
+    def whole_gradient(self, player: str) -> Tensor:
+        """Return the gradient of one player's loss in all players' parameters."""
+        return self._mean_loss.mean(Flat.cross_gradient, (player, self.players))
+
+    def unrolled_gradient(self, leader: str, follower: str, steps: int, rate: float) -> Tensor | None:
+        """Return the leader's total derivative after the follower's gradient steps, from one piece of compiled code.
+
+        That code repeats only the work that depends on the follower. Return ``None`` if there is no such code.
+        """
+        mean_loss = self._mean_loss
+        if not (self._fuses and rate) or torch.float16 in self.dtypes:
+            return None
+        # The code is verified with a random factor near 1, so the rate's magnitude has to be built into it.
+        scale = 2.0 ** round(math.log2(rate))
+        factor = torch.full((), rate / scale, dtype=self._layout.dtype, device=self._layout.device)
+        task = Task(Flat.unrolled_gradient, (leader, follower, steps, scale), self._layout, mean_loss.maximize, False)
+        assert isinstance(mean_loss.derivatives, Fusing)
+        found = mean_loss.derivatives.run_moving(task, [factor], self._layout.indices([follower]))
+        if found is None or not found[1]:
+            return None
+        mean_loss.products += steps
+        return found[0]
+
+    def rewound(self) -> AbstractContextManager[None]:
+        return self._mean_loss.rewound()
 
     def gradient_lengths(self, players: Names) -> Sequence[Tensor]:
         """Return the norm of each player's gradient. The next request for that gradient gets it without a copy."""

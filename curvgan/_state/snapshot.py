@@ -40,6 +40,7 @@ class Snapshot:
         self._undo: dict[Hashable, Callable[[], object]] = {}
         self._whole = whole
         self._tables: set[int] = set()
+        self.tensors: list[Tensor] = []  # These are the tensors whose values are saved.
         self._unsorted: list[Tensor] = []
         self._guarded: dict[StorageWeakRef | None, list[Tensor]] = {}
         if device is not None:
@@ -100,6 +101,12 @@ class Snapshot:
         for owner in owners:
             self._undo.setdefault((name, id(owner)), partial(setattr, owner, name, getattr(owner, name)))
 
+    def change(self, owner: object, /, **attributes: object) -> None:
+        """Give these attributes other values until the snapshot is restored."""
+        for name, value in attributes.items():
+            self.keep_attribute([owner], name)
+            setattr(owner, name, value)
+
     def nested(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> "Snapshot":
         """Return a later snapshot, which can be restored alone and is also restored along with this one."""
         inner = Snapshot(roots, device)
@@ -125,6 +132,7 @@ class Snapshot:
             values = {**copies, **dict(zip(missing, clones(list(map(storages.__getitem__, missing))), strict=True))}
             undoers = map(partial, repeat(_put_back), kept, storages.values(), map(values.__getitem__, storages))
             self._undo.update(zip(storages, undoers, strict=True))
+            self.tensors += kept
 
     def substitute(self, tensors: Iterable[Tensor], values: Iterable[Tensor]) -> "Snapshot":
         """Swap other values into these tensors until the snapshot is restored.

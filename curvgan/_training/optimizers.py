@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -15,11 +15,13 @@ from curvgan._state.snapshot import Snapshot
 from curvgan._training import user_code, user_files
 from curvgan._training.live import Live
 from curvgan._training.settings import Settings
+from curvgan.optim._bases import Base
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
 # As an optimizer's name, each of these means alternating updates with that base optimizer.
 BASES = ("adam", "rmsprop", "sgd")
 _BETAS = 0.5, 0.999
+_INNER_STEPS = "inner_steps"  # This is the flag for the `steps` of Unrolled, since --steps is the length of the run.
 NAMES = (*BASES, *optim.METHODS)
 # The flags of Settings that go to the optimizer. Its other keyword options are in Settings.options.
 OWN_SETTINGS = (
@@ -65,8 +67,14 @@ def takes_a_base(kind: type[optim.DirectionOptimizer]) -> bool:
 def keyword_options(kind: type[optim.DirectionOptimizer]) -> list[inspect.Parameter]:
     """Return the optimizer's options that a flag can set."""
     declared = list(inspect.signature(kind).parameters.values())[1 + takes_a_base(kind) :]
+    if issubclass(kind, optim.Unrolled):
+        declared = [p.replace(name=_INNER_STEPS) if p.name == "steps" else p for p in declared]
     supplied = ("lr", "groups", *(("steps", "next_batch") if kind is optim.Alternating else ()))
     return [p for p in declared if p.name not in supplied and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
+def takes_turns(settings: Settings) -> bool:
+    return settings.in_turns or kind_of(settings.optimizer) is optim.Alternating
 
 
 def default_base(name: str) -> str:
@@ -78,7 +86,7 @@ def with_optimizer_defaults(settings: Settings) -> Settings:
     name = settings.optimizer
     kind = kind_of(settings.optimizer)
     defaults = {p.name: p.default for p in keyword_options(kind) if p.name in OWN_SETTINGS and p.default is not p.empty}
-    defaults |= {"lr_g": settings.lr, "lr_d": settings.lr} | ({"critic_steps": 1} if kind is optim.Alternating else {})
+    defaults |= {"lr_g": settings.lr, "lr_d": settings.lr} | ({"critic_steps": 1} if takes_turns(settings) else {})
     if takes_a_base(kind):
         defaults |= {} if name in BASES else {"base": default_base(name)}
         defaults |= {"betas": _BETAS} if (settings.base or default_base(name)) == "adam" else {}
@@ -122,13 +130,23 @@ def make_optimizer(
             arguments.append(torch.optim.Adam(groups, betas=betas))
         else:
             arguments.append(torch.optim.RMSprop(groups, alpha=0.9) if base == "rmsprop" else torch.optim.SGD(groups))
-    if kind is optim.Alternating:
-        supplied = {"steps": {critic: given.pop("critic_steps", 1)}, "next_batch": next_batch}
+    turns: dict[str, Any] = {}
+    if takes_turns(settings):
+        turns = {"steps": {critic: given.pop("critic_steps", 1)}, "next_batch": next_batch}
+    elif "critic_steps" in given and all(p.name != "critic_steps" for p in keyword_options(kind)):
+        raise CurvganError(f"--critic-steps does not apply to this --optimizer ({name}) without --in-turns. Add that.")
     given |= settings.options or {}
     declared = keyword_options(kind)
     for key in given.keys() - {parameter.name for parameter in declared}:
         raise CurvganError(f"--{key.replace('_', '-')} does not apply to this --optimizer ({name}). Leave it out.")
     for key in (p.name for p in declared if p.default is p.empty and p.name not in given):
         raise CurvganError(f"{name} needs a value for {key!r}. Add --{key.replace('_', '-')}, or give it a default.")
+    if issubclass(kind, optim.Unrolled) and _INNER_STEPS in given and "steps" in inspect.signature(kind).parameters:
+        given["steps"] = given.pop(_INNER_STEPS)
     build: Any = kind
-    return build(*arguments, **supplied, **given)
+    if kind is optim.Alternating:
+        return build(*arguments, **turns, **given)
+    if turns and issubclass(kind, optim.Lookahead):  # This wraps the turns, as in its paper.
+        return build(game, optim.Alternating(game, cast(Base, arguments[1]), **turns), **given)
+    method = build(*arguments, **supplied, **given)
+    return optim.Alternating(game, method, **turns) if turns else method

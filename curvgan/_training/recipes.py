@@ -33,6 +33,7 @@ ON_IMAGES: dict[str, Recipe] = {
     "lola": _RMSPROP | _SLOW | {"eta": 0.005},
     "sos": _RMSPROP | _SLOW | {"eta": 0.005},
     "stackelberg": _RMSPROP | _SLOW | _LOOSE | {"damping": 100.0},
+    "unrolled": _ADAM | {"lr": 1e-3, "inner_steps": 1, "inner_lr": 0.01, "steps": 1500},
     "lead": _SLOW | {"lr": 0.05, "alpha": 0.02, "loss": "non-saturating"},
     "cgd": _LOOSE | {"lr": 0.1},
     "acgd": _LOOSE | {"lr": 1e-3, "beta": 0.99, "eps": 1e-8},

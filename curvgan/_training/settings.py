@@ -119,8 +119,10 @@ class Settings:
     """The torch optimizer that follows the method's direction. By default rmsprop for consensus and sga, else adam."""
     betas: tuple[float, float] | None = None
     """Adam's betas, by default 0.5 0.999."""
+    in_turns: bool = False
+    """Let the players take turns, each following its part of the method's direction. The discriminator begins."""
     critic_steps: int | None = None
-    """alternating: the discriminator's turns for each of the generator's, each on a new batch."""
+    """alternating, --in-turns: the discriminator's turns for each of the generator's, each on a new batch."""
     max_grad_norm: float | None = None
     """Clip the direction that the base optimizer gets."""
     gamma: float | None = None

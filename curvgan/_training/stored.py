@@ -15,7 +15,7 @@ from curvgan._training.checkpoint import Checkpoint
 from curvgan._training.migrations import migrated_checkpoint, migrated_settings
 from curvgan._training.settings import PATHS, Settings, absolute, settings_checker
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # Format 4 adds the setting in_turns, whose default is what the earlier formats did.
 
 
 class _ForeignError(CurvganError):
@@ -76,7 +76,7 @@ def read_settings(path: Path, trained: Settings) -> Settings:
     version = values.pop("format_version")
     values = migrated_settings(values, version, trained.channels)
     # The process may have been killed after it migrated the checkpoint and before it migrated this file.
-    if version < FORMAT_VERSION:
+    if version < 3:
         values["model_options"] = values.get("model_options") or trained.model_options
         values |= {"pixel_range": trained.pixel_range} if values.get("pixel_range") in (None, "narrowest") else {}
     _as_settings(values, path)

@@ -20,6 +20,7 @@ from curvgan.optim._ode import ODEGAN
 from curvgan.optim._sga import SGA
 from curvgan.optim._stackelberg import FollowTheRidge, Stackelberg
 from curvgan.optim._step import StepInfo
+from curvgan.optim._unrolled import Unrolled
 
 
 class Method(NamedTuple):
@@ -47,6 +48,7 @@ METHODS = {
     "lola": Method(LOLA, "Foerster et al. 2018", "LCGD `- eta chi`", "2 or 4", "It suits general-sum games in which influencing the opponent pays. It can change the fixed points."),
     "sos": Method(SOS, "Letcher et al. 2019", "LCGD `- p eta chi`, `p` in [0, 1]", "2 or 4", "It influences the opponent as LOLA does, but keeps the fixed points."),
     "stackelberg": Method(Stackelberg, "Fiez et al. 2020", "leader `g_x - Cᵀ (Q + damping)⁻¹ grad_y f_x`", "k + 2", "The leader anticipates the follower's response. With a network as the follower, it needs damping."),
+    "unrolled": Method(Unrolled, "Metz et al. 2017", "leader `d/dx f_x(x, y_n)`, after `n` gradient steps of `y`", "`steps`, and as many more gradients", "The leader sees how the follower will answer, which counters mode collapse. It needs no solve."),
     "lead": Method(LEAD, "Hemmat et al. 2020", "`dz = momentum dz' - E xi - alpha J_o dz'`", "2", "It damps rotation without a solve."),
     "cgd": Method(CGD, "Schäfer and Anandkumar 2019", "`(I + E J_o) dz = -E xi`", "2k + 1, or 2k", "It is stable however strongly the players are coupled, but does not suit badly scaled networks."),
     "acgd": Method(ACGD, "Schäfer et al. 2020", "CGD with RMSProp's `E`", "2k + 1, or 2k", "It is CGD for networks. A higher learning rate needs more iterations."),

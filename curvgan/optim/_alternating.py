@@ -7,38 +7,44 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from curvgan._errors import CurvganError
 from curvgan._evaluation.audit import FrozenError
 from curvgan._game.batches import Loss, Microbatches, bind
 from curvgan._game.game import Game
 from curvgan._game.point import Point
 from curvgan._torch_internals.trees import tree_map_only
 from curvgan._types import Result
-from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._base import CLIPPING, DirectionOptimizer, WrappingOptimizer
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import COUNT, SWITCH
 from curvgan.optim._step import Step
 from curvgan.optim._stored import require_game
 
 
-class Alternating(DirectionOptimizer):
+class Alternating(WrappingOptimizer):
     """The usual GAN loop, in which the players take turns. Each sees the weights that the previous turn left.
 
-    A player whose loss is ``None`` skips its turn.
+    A player whose loss is ``None`` skips its turn. With a second-order method as the base, a turn needs all the losses.
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player. It may
+            also be another curvgan optimizer of this game. On its turn, a player then takes its part of that method's
+            direction, while the other players and their state in the base stay as they are.
         steps: The number of turns for each player, in the order of play, such as ``{"D": 5, "G": 1}``. Players who are
             not named follow with one turn each, in the game's order.
         next_batch: Returns the batch for each of a player's turns after its first. Without it, all turns use the step's
             batch.
         freeze_others: Keep no graph for the other players' modules, as when fakes are made under ``no_grad``. If the
             loss turns out to need that graph, it is called again, and that player's turns keep the graph from then on.
-        max_grad_norm: Clip the gradient to this norm.
+        max_grad_norm: Clip each turn's gradient, or its part of the direction, to this norm.
 
     Examples:
         >>> optimizer = curvgan.optim.Alternating(game, torch.optim.Adam(game.parameters()), steps={"D": 5})
         >>> info = optimizer.step(real, z)
+        >>> sga = curvgan.optim.SGA(game, torch.optim.Adam(game.parameters()), align=False)
+        >>> curvgan.optim.Alternating(game, sga).step(real, z).products
+        2
     """
 
     checks = {**CLIPPING, "freeze_others": SWITCH}
@@ -62,15 +68,52 @@ class Alternating(DirectionOptimizer):
         self._next_batch = next_batch
         self._thawed: frozenset[str] = frozenset()
 
+    def _usable(self, game: Game, base: object) -> torch.optim.Optimizer:
+        if isinstance(base, WrappingOptimizer):
+            raise CurvganError(
+                f"{type(base).__name__} has no direction of which a player could take its part. Give Alternating the "
+                "method itself, and put Lookahead outside: Lookahead(game, Alternating(game, method))."
+            )
+        return super()._usable(game, base)
+
     def _advance(self, step: Step) -> None:
         *_, last = self.turns.items()
+        method = self.base if isinstance(self.base, DirectionOptimizer) else None
         for player, count in self.turns.items():
             for turn in range(count):
                 batch = self._next_batch() if turn and self._next_batch else step.batch
                 batch = (batch,) if isinstance(batch, Microbatches) else batch
-                point, gradient = self._turn(step, player, bind(self.game, batch, step.keywords, player, step.loss))
-                if gradient is not None:
-                    self._descend(step, point, gradient, [player], is_last=(player, turn + 1) == last)
+                is_last = (player, turn + 1) == last
+                if method is None:
+                    self._descend_gradient(self, step, player, batch, is_last)
+                else:
+                    self._hand_over(method, step, player, tuple(batch), is_last)
+
+    def _descend_gradient(
+        self, method: DirectionOptimizer, step: Step, player: str, batch: Sequence[object], is_last: bool
+    ) -> None:
+        point, gradient = self._turn(step, player, bind(self.game, batch, step.keywords, player, step.loss))
+        if gradient is not None:
+            method._descend(step, point, gradient, (player,), is_last=is_last)  # noqa: SLF001
+
+    def _hand_over(
+        self, method: DirectionOptimizer, step: Step, player: str, batch: tuple[object, ...], is_last: bool
+    ) -> None:
+        """Let the method take a step in which only this player moves."""
+        # A subclass may have changed the direction, and then nothing is known about its parts.
+        is_built_in = getattr(method.direction, "__module__", "").startswith("curvgan.optim.")
+        limits = [limit for limit in (self.max_grad_norm, method.max_grad_norm) if limit is not None]
+        with step.snapshot.nested() as for_this_turn:
+            for_this_turn.change(method, max_grad_norm=min(limits, default=None))
+            # The last update may wait until nothing else can fail, if no wrapper has work left after it.
+            for_this_turn.change(step, owner=method if is_last and step.owner is self else step.owner)
+            if is_built_in and method._follows_its_gradient(player):  # noqa: SLF001
+                self._descend_gradient(method, step, player, batch, is_last)
+                return
+            loss = bind(self.game, batch, step.keywords, like=step.loss)
+            for_this_turn.change(step, turn=(player,), batch=batch, loss=loss)
+            for_this_turn.change(method, _needed=(player,) if is_built_in else None)
+            self._run(method, step)
 
     def _turn(self, step: Step, player: str, loss: Loss) -> tuple[Point, Tensor | None]:
         def evaluate(loss: Loss) -> tuple[Point, Tensor | None]:

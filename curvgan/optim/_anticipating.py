@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from curvgan._game.flat import Names
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan.optim._base import CLIPPING, DirectionOptimizer
@@ -17,17 +18,17 @@ class _Anticipating(DirectionOptimizer):
     def _expected_rates(self, point: Linearization) -> Tensor:
         return self.learning_rates() if self.eta is None else point.join(self.eta)
 
-    def _response(self, point: Linearization, xi: Tensor) -> Tensor:
+    def _response(self, point: Linearization, xi: Tensor, players: Names | None) -> Tensor:
         """``J_o eta xi``: how the others' steps will change each player's gradient."""
-        return point.jacobian(off_diagonal=True) @ (self._expected_rates(point) * xi)
+        return point.jacobian(off_diagonal=True, rows=players) @ (self._expected_rates(point) * xi)
 
-    def _shaping(self, point: Linearization, response: Tensor | None = None) -> Tensor:
+    def _shaping(self, point: Linearization, players: Names | None, response: Tensor | None = None) -> Tensor:
         """``eta chi``, or ``sum_j J[j,i]^T eta_j grad_j loss_i``: how each player's move changes the others' steps."""
         if point.zero_sum and response is not None:
             return response
         eta = point.split(self._expected_rates(point))
         chi: dict[str, Tensor | float] = {}
-        for i in point.players:
+        for i in players or point.players:
             chi[i] = sum(point.block(j, i).T @ (eta[j] * point.grad(i, wrt=j)) for j in point.players if j != i)
         return point.join(chi)
 
@@ -37,7 +38,7 @@ class LCGD(_Anticipating):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         eta: The step size that the other players are expected to take: a number, or one for each player. The default is
             each parameter's learning rate.
         max_grad_norm: Clip the direction to this norm.
@@ -54,7 +55,7 @@ class LCGD(_Anticipating):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        return xi - self._response(point, xi)
+        return xi - self._response(point, xi, self._needed)
 
 
 class LOLA(_Anticipating):
@@ -65,7 +66,7 @@ class LOLA(_Anticipating):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         eta: As for ``LCGD``.
         look_ahead: Include LCGD's term, as Letcher et al. (2019) do. The original paper leaves it out.
         max_grad_norm: Clip the direction to this norm.
@@ -92,9 +93,9 @@ class LOLA(_Anticipating):
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
         if not self.look_ahead:
-            return xi - self._shaping(point)
-        response = self._response(point, xi)
-        return xi - response - self._shaping(point, response)
+            return xi - self._shaping(point, self._needed)
+        response = self._response(point, xi, self._needed)
+        return xi - response - self._shaping(point, self._needed, response)
 
 
 class SOS(_Anticipating):
@@ -103,7 +104,7 @@ class SOS(_Anticipating):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         eta: As for ``LCGD``.
         a: ``p`` is kept small enough that a share ``1 - a`` of LCGD's direction remains.
         b: ``p`` falls towards zero once ``|xi| < b``.
@@ -131,9 +132,10 @@ class SOS(_Anticipating):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        response = self._response(point, xi)
+        # The share p depends on all players' parts, whoever's turn it is.
+        response = self._response(point, xi, None)
         xi_0 = xi - response
-        shaping = self._shaping(point, response)
+        shaping = self._shaping(point, None, response)
         opposition = shaping @ xi_0
         p_1 = torch.where(opposition > 0, self.a * (xi_0 @ xi_0) / opposition, 1).clamp_max(1)
         p_2 = torch.where(xi @ xi < self.b**2, xi @ xi, 1)

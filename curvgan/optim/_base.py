@@ -25,7 +25,7 @@ from curvgan._types import Result
 from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks
-from curvgan.optim._bases import Base, Groups, Subtract, step_of, usable_base
+from curvgan.optim._bases import Base, Groups, Several, Subtract, step_of, usable_base
 from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._settings import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Strength, optional
 from curvgan.optim._step import Step, StepInfo
@@ -45,7 +45,7 @@ class DirectionOptimizer(StoredOptimizer):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         solver: Replaces the solver that the method passes to ``solve``: a function like ``linalg.cg``, or the name of
             one.
         **settings: These become attributes, which are stored with the state and may be changed between steps.
@@ -70,6 +70,10 @@ class DirectionOptimizer(StoredOptimizer):
     rtol: float = 1e-3
     max_iter: int = 100
     _compiled_steps: CompiledSteps | None = None
+    _several: Several | None = None  # These are the bases at the bottom of all wrappers, if there is more than one.
+    # During a turn, this names the one player whose part of the direction has to be right. It is None for a direction
+    # of the user's own, which may read the other parts of a built-in one.
+    _needed: tuple[str, ...] | None = None
     _step_supports_amp_scaling = True  # This lets a GradScaler reach step(), whose error says what to do instead.
 
     def __init__(self, game: Game, base: Base, *, solver: Solver | None = None, **settings: object) -> None:
@@ -80,6 +84,7 @@ class DirectionOptimizer(StoredOptimizer):
         self._now: Step | None = None
         self._warned = False
         self._updates = Updates()
+        self._several = self.base if isinstance(self.base, Several) else getattr(self.base, "_several", None)
         self._groups_of(game.members.layout())
         game.members.ranks(game.distributed).broadcast(game.members.tensors())
 
@@ -236,6 +241,8 @@ class DirectionOptimizer(StoredOptimizer):
             raise CurvganError(_frameworks.NO_CLOSURE)
         if closure is not None:
             _frameworks.run_closure(closure)
+        if self._several is not None:
+            self._several.follow_groups()
         step = Step(self, self.game, batch, keywords, self._compilation())
         try:
             self._take(step)
@@ -281,19 +288,27 @@ class DirectionOptimizer(StoredOptimizer):
         method._now = None
 
     def _advance(self, step: Step) -> None:
-        with step.point(second_order=self.second_order) as point:
+        wanted = () if self.second_order else self._needed or ()
+        with step.point(second_order=self.second_order, wanted=wanted) as point:
+            if wanted and wanted[0] not in point.losses:
+                return
             if self._takes_one_pass():
                 point.expect_one_pass()
             direction = self._flat(
                 self.direction(point), f"What {type(self).__name__}.direction returned", point.layout
             )
-        self._descend(step, point, direction, is_last=True)
+        part = point.split(direction)[step.turn[0]] if step.turn else direction
+        self._descend(step, point, part, step.turn, is_last=True)
 
     def _compilation(self) -> CompiledSteps | None:
         return self._compiled_steps
 
     def _takes_one_pass(self) -> bool:
         """Whether ``direction`` is known to pass through second derivatives only once."""
+        return False
+
+    def _follows_its_gradient(self, player: str) -> bool:
+        """Whether this player's part of the built-in direction is its ordinary gradient."""
         return False
 
     def _descend(
@@ -334,7 +349,7 @@ class DirectionOptimizer(StoredOptimizer):
         gradients = {layout.parameters[i]: piece for i, piece in layout.split(own, players).items() if i in used}
         states = [] if isinstance(self.base, Subtract) else [self.state[p] for p in gradients if p in self.state]
         step.snapshot.keep_entries(*states)
-        step.snapshot.keep([*gradients, *_tensors_of(states)])
+        step.snapshot.keep([*gradients, *tensors_of_states(states)])
         if update is not None:
             self._make(step, update)
             return
@@ -344,7 +359,8 @@ class DirectionOptimizer(StoredOptimizer):
                 # Fused optimizers read a gradient in its parameter's memory order.
                 parameter.grad = laid_out_as(parameter, gradients[parameter]) if parameter in gradients else None
             step_of(self.base)
-        step.expect_finite("step", [*gradients, *_tensors_of(self.state.get(parameter, {}) for parameter in gradients)])
+        states = [self.state.get(parameter, {}) for parameter in gradients]
+        step.expect_finite("step", [*gradients, *tensors_of_states(states)])
 
     def _name_of_direction(self) -> str:
         return "step" if isinstance(self.base, Subtract) else "direction"
@@ -384,7 +400,7 @@ def share_compiler(source: DirectionOptimizer, target: DirectionOptimizer) -> No
     vars(target).update({name: own for name, own in vars(source).items() if name in ("_compiler", "_compiled_steps")})
 
 
-def _tensors_of(states: Iterable[dict[object, object]]) -> list[Tensor]:
+def tensors_of_states(states: Iterable[dict[object, object]]) -> list[Tensor]:
     return [t for state in states for v in state.values() for t in ([v] if type(v) is Tensor else tensors_in(v))]
 
 
@@ -409,6 +425,23 @@ class StepOptimizer(DirectionOptimizer):
 
     def __init__(self, game: Game, *, lr: Strength, groups: Groups = (), **settings: Any) -> None:
         super().__init__(game, Subtract(require_game(game), lr, groups), **settings)
+
+
+class WrappingOptimizer(DirectionOptimizer):
+    """A method whose base may be another method of the same game."""
+
+    def _usable(self, game: Game, base: object) -> torch.optim.Optimizer:
+        if not isinstance(base, DirectionOptimizer):
+            return usable_base(game, base)
+        if base.game is not game:
+            raise CurvganError(
+                f"{type(self).__name__}'s base is an optimizer of another game. Build both on the same one."
+            )
+        return base
+
+    def _compilation(self) -> CompiledSteps | None:
+        inner = self.base._compilation() if isinstance(self.base, DirectionOptimizer) else None  # noqa: SLF001
+        return self._compiled_steps or inner
 
 
 def leader_and_follower(

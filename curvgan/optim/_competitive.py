@@ -200,8 +200,9 @@ class ACGD(_Competitive):
         squares = xi.square().mul_(1 - self.beta).add_(layout.join(old, point.players), alpha=self.beta)
         step.expect_finite("step", [squares])
         counts = [int(state["step"]) + 1 for state in states]
-        pieces = zip(layout.parameters, counts, point.unflatten(squares).values(), strict=True)
-        self.state.update({parameter: {"step": count, "square_avg": square} for parameter, count, square in pieces})
+        pieces = layout.split(squares, point.players)
+        moving = layout.indices(point.movers)
+        self.state.update({layout.parameters[i]: {"step": counts[i], "square_avg": pieces[i]} for i in moving})
         # Counts differ once a parameter has been frozen for a while.
         parts = point.unflatten(rates).values() if len({*counts}) > 1 else [rates]
         for rate, count in zip(parts, counts, strict=False):

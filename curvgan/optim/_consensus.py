@@ -19,7 +19,7 @@ class Consensus(DirectionOptimizer):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         gamma: The weight of the second term: a number, or one for each player.
         max_grad_norm: Clip the direction to this norm.
 
@@ -37,7 +37,7 @@ class Consensus(DirectionOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        product = point.jacobian().T @ xi
+        product = point.jacobian(columns=self._needed).T @ xi
         if isinstance(self.gamma, Mapping):
             return torch.addcmul(xi, product, point.join(self.gamma), out=product)
         return torch.add(xi, product, alpha=self.gamma, out=product)

@@ -7,7 +7,7 @@ from torch import Tensor
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._state.snapshot import Snapshot
-from curvgan.optim._base import CLIPPING, DirectionOptimizer
+from curvgan.optim._base import CLIPPING, DirectionOptimizer, tensors_of_states
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import one_of
 from curvgan.optim._step import Step
@@ -18,7 +18,7 @@ class Simultaneous(DirectionOptimizer):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         max_grad_norm: Clip the field to this norm.
 
     Examples:
@@ -33,6 +33,9 @@ class Simultaneous(DirectionOptimizer):
     def direction(self, point: Linearization) -> Tensor:
         return point.field()
 
+    def _follows_its_gradient(self, player: str) -> bool:
+        return True
+
 
 class Extragradient(Simultaneous):
     """The extragradient method (Korpelevich 1976). It takes a trial step, and then steps from the start along the field
@@ -42,22 +45,33 @@ class Extragradient(Simultaneous):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         max_grad_norm: Clip the field to this norm.
 
     Examples:
         >>> info = curvgan.optim.Extragradient(game, torch.optim.Adam(game.parameters())).step(real, z)
     """
 
+    def _follows_its_gradient(self, player: str) -> bool:
+        return False
+
     def _advance(self, step: Step) -> None:
         with step.point(second_order=False) as here:
             xi = here.field()
+        waiting = [p for player in here.players if player not in here.movers for p in self.game.parameters(player)]
+        states = {parameter: self.state[parameter] for parameter in waiting if parameter in self.state}
         with Snapshot() as start:
             start.keep(self.game.parameters())
+            # A player who waits takes part in the trial step, which must leave no trace in its state.
+            start.keep_entries(*states.values())
+            start.keep(tensors_of_states(states.values()))
             self._descend(step, here, xi)
-            with step.point(second_order=False) as ahead:
-                xi = ahead.field()
-        self._descend(step, ahead, xi, is_last=True)
+            with step.point(second_order=False, wanted=step.turn) as ahead:
+                xi = ahead.gradients(ahead.movers)
+        for parameter in waiting:
+            if parameter not in states:
+                self.state.pop(parameter, None)
+        self._descend(step, ahead, xi, step.turn, is_last=True)
 
 
 class Optimistic(DirectionOptimizer):
@@ -65,7 +79,7 @@ class Optimistic(DirectionOptimizer):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         extrapolate: With ``"gradients"``, the base gets ``2 xi_t - xi_(t-1)``, and the first step is a plain one. With
             ``"updates"``, the base's own updates are extrapolated, starting from zero, which is the published
             optimistic Adam. With SGD as the base, the two differ only in the first step.
@@ -91,35 +105,41 @@ class Optimistic(DirectionOptimizer):
         super().__init__(game, base, extrapolate=extrapolate, max_grad_norm=max_grad_norm)
 
     def direction(self, point: Linearization) -> Tensor:
-        xi = point.field()
+        xi = point.join({player: point.grad(player) for player in self._needed}) if self._needed else point.field()
         if self.extrapolate == "gradients":
-            pieces = point.unflatten(xi).values()
-            for piece, last in zip(pieces, self._exchange([piece.clone() for piece in pieces]), strict=True):
+            layout = self._under_way().layout
+            pieces = layout.split(xi, point.players)
+            moving = {layout.parameters[index]: pieces[index].clone() for index in layout.indices(point.movers)}
+            for index, last in zip(layout.indices(point.movers), self._exchange(moving), strict=True):
                 if last is not None:
-                    piece.mul_(2).sub_(last)
+                    pieces[index].mul_(2).sub_(last)
         return xi
 
     def _advance(self, step: Step) -> None:
         if self.extrapolate == "gradients":
             return super()._advance(step)
-        parameters = self.game.parameters()
+        parameters = self.game.parameters(*step.turn)
         step.snapshot.keep(parameters)
-        with step.point(second_order=False) as point:
-            xi = point.field()
+        with step.point(second_order=False, wanted=step.turn) as point:
+            if point.movers[0] not in point.losses:
+                return None
+            xi = point.gradients(point.movers)
             before = [parameter.clone() for parameter in parameters]
-        self._descend(step, point, xi)
-        updates = [parameter - start for parameter, start in zip(parameters, before, strict=True)]
-        for parameter, update, last in zip(parameters, updates, self._exchange(updates), strict=True):
+        self._descend(step, point, xi, step.turn)
+        updates = {parameter: parameter - start for parameter, start in zip(parameters, before, strict=True)}
+        for (parameter, update), last in zip(updates.items(), self._exchange(updates), strict=True):
             parameter.add_(update if last is None else update - last)
         return step.expect_finite("step", parameters)
 
-    def _exchange(self, pieces: list[Tensor]) -> list[Tensor | None]:
-        """Remember these pieces and return the previous ones.
+    def _exchange(self, pieces: dict[Tensor, Tensor]) -> list[Tensor | None]:
+        """Remember a piece for each of these parameters, and return the previous ones.
 
         They are keyed by position in the groups, which freezing a parameter does not change.
         """
         positions = {parameter: position for position, parameter in enumerate(self._listed())}
-        self._groups_of(self._under_way().layout)
+        trained = (layout := self._under_way().layout).parameters
+        self._groups_of(layout)
         last = self.memory
-        self.memory = {positions[p]: x for p, x in zip(self.game.parameters(), pieces, strict=True)}
-        return [last.get(position) for position in self.memory]
+        waiting = {positions[p]: last[positions[p]] for p in trained if p not in pieces and positions[p] in last}
+        self.memory = waiting | {positions[parameter]: piece for parameter, piece in pieces.items()}
+        return [last.get(positions[parameter]) for parameter in pieces]

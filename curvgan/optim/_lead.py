@@ -37,9 +37,12 @@ class LEAD(StepOptimizer):
         move = -self.learning_rates() * point.field()
         last = self.memory.get("move")
         # Freezing a parameter changes the shape, and the method then starts afresh.
-        if last is not None and last.shape == move.shape:
-            move += point.scaled(self.momentum, last) - point.scaled(
-                self.alpha, point.jacobian(off_diagonal=True) @ last
-            )
+        last = last if last is not None and last.shape == move.shape else None
+        if last is not None:
+            coupling = point.jacobian(off_diagonal=True, rows=self._needed) @ last
+            move += point.scaled(self.momentum, last) - point.scaled(self.alpha, coupling)
         self.memory["move"] = move
+        if point.movers != point.players:  # A player who waits keeps the last move that it really made.
+            made = {player: point.split(move)[player] for player in point.movers}
+            self.memory["move"] = point.join(made if last is None else point.split(last) | made)
         return -move

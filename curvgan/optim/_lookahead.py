@@ -4,17 +4,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from curvgan._errors import CurvganError
 from curvgan._game.game import Game
-from curvgan.optim._base import DirectionOptimizer
+from curvgan.optim._base import DirectionOptimizer, WrappingOptimizer
 from curvgan.optim._bases import Base
-from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._first_order import Simultaneous
 from curvgan.optim._settings import COUNT, SHARE
 from curvgan.optim._step import Step
 
 
-class Lookahead(DirectionOptimizer):
+class Lookahead(WrappingOptimizer):
     """Lookahead for games (Chavdarova et al. 2021). After every ``k`` steps, all players go back to ``z_0 + alpha (z_k
     - z_0)``.
 
@@ -37,12 +35,7 @@ class Lookahead(DirectionOptimizer):
         super().__init__(game, base, k=k, alpha=alpha)
 
     def _usable(self, game: Game, base: Any) -> Optimizer:
-        if isinstance(base, DirectionOptimizer) and base.game is not game:
-            raise CurvganError("Lookahead's base is an optimizer of another game. Build both on the same one.")
-        return base if isinstance(base, DirectionOptimizer) else Simultaneous(game, base)
-
-    def _compilation(self) -> CompiledSteps | None:
-        return super()._compilation() or self.base._compilation()  # noqa: SLF001
+        return super()._usable(game, base) if isinstance(base, DirectionOptimizer) else Simultaneous(game, base)
 
     def _advance(self, step: Step) -> None:
         parameters = self._listed()

@@ -56,6 +56,8 @@ class GDN(StepOptimizer):
     def direction(self, point: Linearization) -> Tensor:
         x, y = leader_and_follower(self.game, type(self).__name__, follower=self.follower)
         step = self.learning_rates() * point.join({x: self._leader_direction(point, x, y)})
+        if self._needed == (x,):
+            return step
         point.close()  # Closing this point frees its memory for the next one.
         with self.linearize_at(-step) as moved:
             return step + moved.join({y: self.solve(damped(moved.block(y, y), self.damping), moved.grad(y), minres)})

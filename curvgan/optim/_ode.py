@@ -24,7 +24,8 @@ class ODEGAN(DirectionOptimizer):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player. It should be plain SGD.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player. It
+            should be plain SGD.
         scheme: ``"heun"`` for Heun's method, or ``"rk4"`` for the classical Runge-Kutta method.
         lam: The other players also descend ``lam |g|^2``, where ``g`` is the generator's gradient.
         generator: That player's name. The default is G, or else the first player.
@@ -56,7 +57,7 @@ class ODEGAN(DirectionOptimizer):
         weight, stages = _SCHEMES[self.scheme]
         field = point.field()
         G = self.generator
-        others = [player for player in point.players if player != G and self.lam]
+        others = [player for player in self._needed or point.players if player != G and self.lam]
         total = weight * field + 2 * self.lam * point.join({D: point.block(G, D).T @ point.grad(G) for D in others})
         point.close()  # Closing this point frees its memory for the later stages.
         for share, weight in stages:

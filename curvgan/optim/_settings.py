@@ -36,6 +36,7 @@ POSITIVE = _check("a finite number above zero", lambda v: _is_number(v) and v > 
 FRACTION = _check("a number from 0 up to, but not including, 1", lambda v: _is_number(v) and 0 <= v < 1)
 SHARE = _check("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1)
 COUNT = _check("an integer, 1 or more", lambda v: _is_number(v) and v >= 1 and isinstance(v, Integral), int)
+WHOLE = _check("an integer, 0 or more", lambda v: _is_number(v) and v >= 0 and isinstance(v, Integral), int)
 SWITCH = _check("True or False", lambda v: isinstance(v, bool), bool)
 
 

@@ -18,7 +18,7 @@ class SGA(DirectionOptimizer):
 
     Args:
         game: The game.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         lam: The weight of the adjustment: a number, or one for each player.
         align: Multiply ``lam`` by ``sign(<xi, h> <A^T xi, h> / n + 0.1)``, where ``h = J^T xi`` and ``n`` is the length
             of ``xi``.
@@ -39,10 +39,14 @@ class SGA(DirectionOptimizer):
 
     def direction(self, point: Linearization) -> Tensor:
         xi = point.field()
-        # The diagonal blocks cancel in A, so only the alignment needs them.
-        J = point.jacobian(off_diagonal=not self.align)
-        h = J.T @ xi
-        adjustment = h if point.zero_sum and not self.align else (h - J @ xi) / 2
         if self.align:
+            J = point.jacobian()
+            h = J.T @ xi
+            adjustment = (h - J @ xi) / 2
             adjustment *= torch.sign((xi @ h) * (adjustment @ h) / len(xi) + ALIGNMENT_BIAS)
+        else:
+            # The diagonal blocks cancel in A. In a zero-sum game, what remains of J is antisymmetric already.
+            adjustment = point.jacobian(off_diagonal=True, columns=self._needed).T @ xi
+            if not point.zero_sum:
+                adjustment = (adjustment - point.jacobian(off_diagonal=True, rows=self._needed) @ xi) / 2
         return xi + point.scaled(self.lam, adjustment)

@@ -26,7 +26,7 @@ class Stackelberg(DirectionOptimizer):
 
     Args:
         game: A game with two players.
-        base: A torch optimizer over the game's parameters, or a dict with one for each player.
+        base: A torch optimizer over the game's parameters, a list of them, or a dict with one for each player.
         leader: The leader's name. The default is G, or else the first player.
         damping: Added to the diagonal of ``Q``.
         rtol: As for ``CGD``.
@@ -66,6 +66,9 @@ class Stackelberg(DirectionOptimizer):
         Q = damped(point.block(y, y), self.damping)
         C = point.block(y, x)
         return xi - point.join({x: C.T @ self.solve(Q, point.grad(x, wrt=y), minres)})
+
+    def _follows_its_gradient(self, player: str) -> bool:
+        return player != self.leader
 
 
 class FollowTheRidge(StepOptimizer):
@@ -120,4 +123,6 @@ class FollowTheRidge(StepOptimizer):
         if not point.zero_sum:
             xi -= point.join({x: C.T @ solve(point.grad(x, wrt=y))})
         step = self.learning_rates() * xi
+        if self._needed == (x,):
+            return step
         return step - point.join({y: solve(C @ point.split(step)[x])})

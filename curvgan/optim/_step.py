@@ -66,7 +66,10 @@ class Step:
 
     Attributes:
         unread: Those values, as scalars and vectors.
+        turn: The player who alone moves, while ``Alternating`` lets another method take a turn. Else it is empty.
     """
+
+    turn: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -99,8 +102,13 @@ class Step:
         return self._compiled is not None
 
     @contextmanager
-    def point(self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = ()) -> Iterator[Point]:
-        """Evaluate the game. ``wanted`` names the players whose turn it is, or is empty for all players."""
+    def point(
+        self, *, second_order: bool, loss: Loss | None = None, wanted: Sequence[str] = (), is_reported: bool = True
+    ) -> Iterator[Point]:
+        """Evaluate the game. ``wanted`` names the players whose gradients are needed, or is empty for all players.
+
+        If it ``is_reported``, those gradients are taken at once, for the step's info.
+        """
         self.settle()  # Otherwise the user's code might run on weights that are not finite.
         snapshot = self.snapshot.nested()
         roster = self._roster if self._last is None else self.game.members.roster()
@@ -114,11 +122,13 @@ class Step:
         with Point(self.game, loss, backend, wanted, snapshot, roster) as point:
             self._last = point
             self.layout = point.layout
+            point.movers = self.turn or point.players
             self.info.aux = point.aux if self.info.aux is None else self.info.aux
             for player, value in point.losses.items():
                 self.info.losses.setdefault(player, value)
                 self._expect(_Label(f"loss of {player!r}"), value)
-            if players := tuple(filter(point.losses.__contains__, wanted or point.players)):
+            players = tuple(filter(point.losses.__contains__, wanted or point.players)) if is_reported else ()
+            if players:
                 for player, size in zip(players, point.gradient_lengths(players), strict=True):
                     self._expect(_Label(f"gradient of {player!r}", player), size)
             yield point

@@ -116,6 +116,9 @@ class Capture(TorchFunctionMode):
         self._new_leaves: list[int] = []
         # These tensors came out of a graph in this call. Reading one is an obstacle even when nothing else is pending.
         self._produced: dict[int, weakref.ref[Tensor]] = {}
+        self.read_eagerly: set[int] = (
+            set()
+        )  # These are the ids of the real tensors that calls outside a graph have had.
         self._volatile = Volatile(tree.volatile)
         self._checkpoints = Checkpoints(tree)
         # This is false while checkpoints or tensors that change through `.data` need a look at every call.
@@ -445,6 +448,7 @@ class Capture(TorchFunctionMode):
             self._host.note(reason.about(name_of(func)))
         if ends:
             self.end_graph(directly=func == _GRAD_FN)
+        self.read_eagerly.update(map(id, operands.real))
         result = self._unwatched(func, args, kwargs)
         if reason is None and type(result) is Tensor and not operands.is_unusual:
             self._host.after_making(result, operands.real)

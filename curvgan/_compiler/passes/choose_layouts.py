@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._compiler.aliasing import owner_of
+from curvgan._compiler.graph import in_order_of
 from curvgan._compiler.passes import volumes
 from curvgan._compiler.passes.convolutions import convolution, weight_gradient
 from curvgan._compiler.passes.recording import retraced
-from curvgan._compiler.passes.trace import Trace, in_order_of
+from curvgan._compiler.passes.trace import Trace
 from curvgan._compiler.sources import KeepingSources
 from curvgan._evaluation.program import family
 from curvgan._kernels.choice import LAST

@@ -1,7 +1,8 @@
 """Records the operators of a graph's calls and of its derivatives, as PyTorch's engine runs them under our rules."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from curvgan import _rules
 from curvgan._compiler import cuda_graphs
-from curvgan._compiler.graph import Call, alike
+from curvgan._compiler.graph import Call, alike, in_order_of
 from curvgan._compiler.passes.recording import recorded
-from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace, in_order_of
+from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace
 from curvgan._compiler.replay import Replay, pull_back
 from curvgan._compiler.sources import Marker
 from curvgan._rules.routing import Routing, apply_rule
@@ -30,7 +31,7 @@ def differentiate(job: Job) -> Trace:
     vectors = [vector for example in job.examples for vector in example.vectors]
     assumptions: list[Tensor] = []
     written = graph.written
-    replay = _TracedReplay(len(graph.calls))
+    replay = _TracedReplay(len(graph.calls), job.is_cautious)
 
     def replayed(*tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
@@ -39,7 +40,7 @@ def differentiate(job: Job) -> Trace:
             with torch.enable_grad():  # A write goes into a copy, which is then a result like any other.
                 replay.take(number, source.clone() if number in written else source, source)
         with speculating(is_cautious=job.is_cautious) as assumed:
-            replay.run(graph.calls, keep=graph.outputs)
+            replay.run_for(graph, [example.request for example in job.examples])
         assumptions.extend(assumed)
         results = [replay.values[number].detach() for number in contract.results]
         results += [torch.cat([own.to(graph.device).view(1) for own in assumed]).all()] if assumed else []
@@ -93,7 +94,8 @@ def _or_zeros(found: Tensor | None, like: Any) -> Tensor:
 
 
 class _TracedReplay(Replay):
-    def __init__(self, calls: int) -> None:
+    def __init__(self, calls: int, is_cautious: bool) -> None:
+        self._is_cautious = is_cautious
         routing = Routing(_rules.TRACED, _rules.UNDER_TRANSFORMS, keep=None)
 
         def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
@@ -107,6 +109,13 @@ class _TracedReplay(Replay):
         # A cycle would keep all the trace's tensors until the garbage collector runs.
         replay = weakref.proxy(self)
         self.marker = Marker(lambda: replay.done if replay.done < calls else None)
+
+    @contextmanager
+    def branching(self, values: dict[int, Tensor], sources: dict[int, Tensor]) -> Iterator[None]:
+        self.marker.end_section()
+        with super().branching(values, sources), speculating(is_cautious=self._is_cautious) as assumed:
+            yield
+        self.assumed += assumed
 
     def record(self, call: Call, results: Sequence[Tensor | None]) -> None:
         self.marker.end_section()

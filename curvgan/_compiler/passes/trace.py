@@ -88,13 +88,3 @@ class Trace(NamedTuple):
         if not self.phases:
             return self.module.code.strip()
         return "\n".join(f"phase {n}: {list(p.inputs)} -> {list(p.results)}" for n, p in enumerate(self.phases))
-
-
-def in_order_of(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """Return a dense tensor whose axes lie in the order of these strides. It is copied only if that is needed."""
-    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis] if all(strides) else axis)
-    if order == sorted(order):
-        return tensor.contiguous()
-    if tensor.permute(order).is_contiguous():
-        return tensor
-    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])

@@ -195,10 +195,12 @@ class CompiledGraph:
         give_back_free_memory()
         try:
             call = kept.plan.start([inputs[number].detach() for number in self.contract.inputs])
+            agrees = None
             if call.holds:
                 trial = trial or self._trial(inputs, kept.plan.signature.answers)
-                kept.is_verified = trial.agrees_with(call, self.options.product_dtype)
-            holds = call.holds
+                agrees = trial.agrees_with(call, self.options.product_dtype)
+            kept.is_verified = bool(agrees)
+            holds = agrees is not None
             del call
         except (torch.OutOfMemoryError, Warning):
             raise

@@ -86,7 +86,8 @@ class Execution:
     def rehearse(self, rehearsal: Rehearsal | None = None) -> None:
         """Run the graph eagerly, or take over a ``rehearsal`` that has made its calls on these very inputs."""
         self.copy_exposed()
-        self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs())
+        requests = [noted.request for noted in self.compiled.requests.values()]
+        self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs(), requests)
         self._in_rehearsal = StepsInEffect()
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
@@ -151,7 +152,7 @@ class Execution:
             and compiled.failure is not obstacles.REBOUND
         )
         with PlainState(compiled.device):
-            if is_plain and (self._is_planned_for(request.key) or self.compile_on_demand(request, vectors)):
+            if is_plain and (self.is_planned_for(request.key) or self.compile_on_demand(request, vectors)):
                 return self._planned_answer(step)
             with OutsideModes():
                 found = request.work(self._rehearsed(step.after), vectors)
@@ -212,7 +213,7 @@ class Execution:
         self._asked[key] = None
         self.compiled.last_asked = self._asked
 
-    def _is_planned_for(self, key: Hashable) -> bool:
+    def is_planned_for(self, key: Hashable) -> bool:
         return self._plan is not None and key in self._plan.signature.answers
 
     def _planned_answer(self, step: Step) -> Sequence[object]:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -101,11 +101,14 @@ class WholeLoss(NamedTuple):
 
     Attributes:
         losses: Each loss's number in the graph, or ``None`` for a constant.
+        read_elsewhere: The ids of the tensors that the loss has also used outside the graph, or ``None`` if those are
+            not known. What it made of them enters the graph as constants.
     """
 
     execution: Execution
     inputs: Mapping[int, Tensor]
     losses: tuple[int | None, ...]
+    read_elsewhere: Set[int] | None
 
 
 class Invocation:
@@ -122,6 +125,7 @@ class Invocation:
         self.eager: Handler = eager
         self.is_game = game is not None
         self.has_obstacles = False
+        self._has_ended_a_graph = False
         self._has_a_heavy_graph = False
         self._is_divided = False  # This is true once there has been an obstacle other than a backward pass.
         self._made: set[int] = set()  # These are the addresses of the storages that this call has made.
@@ -205,6 +209,7 @@ class Invocation:
             self._made.add(address)
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
+        self._has_ended_a_graph = True
         directly = directly or not self._is_worth_a_plan(pending, blanks)
         execution = self._run(pending, blanks, lambda: None if directly else self._unsaturated(pending, blanks))
         if execution is not None:
@@ -243,10 +248,11 @@ class Invocation:
         losses = closure()
         with OutsideModes():
             numbers = _numbers_if_whole(capture.pending, losses)
-            return None if numbers is None else capture.end_with(partial(self._finish_whole, numbers))
+            elsewhere = None if self.has_obstacles or self._has_ended_a_graph else capture.read_eagerly
+            return None if numbers is None else capture.end_with(partial(self._finish_whole, numbers, elsewhere))
 
     def _finish_whole(
-        self, losses: tuple[int | None, ...], pending: Pending, blanks: Mapping[int, Tensor]
+        self, losses: tuple[int | None, ...], elsewhere: Set[int] | None, pending: Pending, blanks: Mapping[int, Tensor]
     ) -> WholeLoss | None:
         """Run a graph that holds the losses. If it has no plan, they get autograd's history."""
         execution = None
@@ -276,7 +282,7 @@ class Invocation:
                 backward.execution = execution.without_code()
         else:
             execution.seal({})
-        return WholeLoss(execution, pending.inputs, losses)
+        return WholeLoss(execution, pending.inputs, losses, elsewhere)
 
     def _run(
         self, pending: Pending, blanks: Mapping[int, Tensor], execute: Callable[[], Execution | None]

@@ -78,10 +78,14 @@ class Trial:
         self.examples = [own._replace(answer=answer) for own, answer in zip(self.examples, answers, strict=True)]
         self.is_telling = not any(result.isnan().any() for result in self._results)
 
-    def agrees_with(self, call: PlanCall, product_dtype: torch.dtype | None) -> bool:
+    def agrees_with(self, call: PlanCall, product_dtype: torch.dtype | None) -> bool | None:
+        """Return ``None`` if an answer rests on a condition that does not hold here, so that nothing can be said."""
         answers = {example.request.key: example for example in self.examples}
         keys = list(call.plan.signature.answers)  # These are in the order of the phases.
-        found = tensors_in([call.results, [call.answer(key, answers[key].vectors) for key in keys]])
+        given = {key: call.answer(key, answers[key].vectors) for key in keys}
+        if not all(tensors_in(given[key])[-1] for key in keys if answers[key].request.reruns):
+            return None
+        found = tensors_in([call.results, list(given.values())])
         expected = tensors_in([self._results, [answers[key].answer for key in keys]])
         if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
             return False
@@ -117,7 +121,7 @@ class Trial:
     def _eager_run(
         self, inputs: Mapping[int, Tensor], rules: Rules = _rules.REHEARSED
     ) -> tuple[list[Tensor], list[Sequence[object]]]:
-        rehearsal = Rehearsal.of(self._graph, inputs, rules)
+        rehearsal = Rehearsal.of(self._graph, inputs, [example.request for example in self.examples], rules)
         results = [rehearsal.values[number].detach() for number in self._contract.results]
         return results, [example.request.work(rehearsal, example.vectors) for example in self.examples]
 

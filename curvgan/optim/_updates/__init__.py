@@ -10,7 +10,7 @@ from torch import Tensor
 from curvgan._compiler import cuda_graphs
 from curvgan._layout import Layout
 from curvgan._torch_internals.hooks import has_step_hooks
-from curvgan.optim._bases import PerPlayer
+from curvgan.optim._bases import Several
 from curvgan.optim._updates import joined, native
 from curvgan.optim._updates.listing import Entry, Group, Table, Update, state_keys
 
@@ -49,7 +49,7 @@ class Updates:
 
         Return ``None`` if the base must step by itself: for another class, a hook, a first step, or unusual tensors.
         """
-        parts = base.parts if isinstance(base, PerPlayer) else [base]
+        parts = base.parts if isinstance(base, Several) else [base]
         groups = [Group(part, own, state_keys(part, own)) for part in parts for own in part.param_groups]
         keys = [group.keys for group in groups]
         lists = [group.settings["params"] for group in groups]
