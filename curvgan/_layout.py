@@ -36,6 +36,13 @@ class Layout:
         twin.parameters = []
         return twin
 
+    def regrouped(self, **groups: Sequence[int]) -> "Layout":
+        """Return a layout whose players are these groups of parameters, which keep their indices."""
+        twin = copy.copy(self)
+        sizes = {name: sum(self.shapes[index].numel() for index in group) for name, group in groups.items()}
+        vars(twin).update(players=tuple(groups), _indices={n: tuple(own) for n, own in groups.items()}, _sizes=sizes)
+        return twin
+
     def indices(self, players: Iterable[str]) -> tuple[int, ...]:
         return sum(map(self._indices.__getitem__, players), ())
 

@@ -77,7 +77,10 @@ def evaluate(
     """
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
-    invocation = compiler.invocation(evaluation.eager, evaluation.hooks((purpose, twice), evaluation.watch_modules))
+    hooks = evaluation.hooks((purpose, twice), evaluation.watch_modules)
+    if evaluation.results:
+        hooks = hooks._replace(needs_every_node=True)
+    invocation = compiler.invocation(evaluation.eager, hooks)
     whole = evaluation.run_by(partial(invocation.call_loss, evaluation.call), rules, hooked=hooked)
     if whole is not None and whole.execution.is_planned:
         return _OneGraph(whole, evaluation, None)
@@ -96,7 +99,8 @@ class _OneGraph(Fusing):
         self._read_elsewhere = whole.read_elsewhere
         self._eager = eager
         self._evaluation = evaluation
-        self._wiring = wiring_of(whole, evaluation.parameters)
+        counts = [sum(map(torch.is_tensor, own)) for own in evaluation.results] if evaluation.results else ()
+        self._wiring = wiring_of(whole, evaluation.parameters, counts)
         if eager is None:
             evaluation.reach = self._wiring.reach
             evaluation.dtypes = whole.execution.compiled.contract.dtypes
@@ -115,7 +119,8 @@ class _OneGraph(Fusing):
                 execution.note(request, tensors)
                 return found
             self._eager = None
-            self._evaluation.losses = ()  # This frees autograd's graph, which compiled code does not need.
+            # This frees autograd's graph, which compiled code does not need.
+            self._evaluation.losses = self._evaluation.results = ()
             execution.require_unchanged(wiring.saved)
             return execution.derivative(request, tensors)
 

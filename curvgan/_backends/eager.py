@@ -1,13 +1,16 @@
 """Double backward, run by PyTorch's engine."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from curvgan._backends.gauss_newton import Head, Split, split_of
 from curvgan._errors import CurvganError, UnsupportedError
 from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.layers import Layer
@@ -16,7 +19,9 @@ from curvgan._rules.graph import nodes_behind
 from curvgan._rules.marks import Kind, marks_on
 from curvgan._rules.penalties import custom_nodes, function_name, is_once_differentiable, watch_backward, why_not_twice
 from curvgan._rules.routing import Rules
+from curvgan._types import Gradients
 
+_FIRST_ORDER_ONLY = "This method sets second_order = False, so its points have no products. Remove that line."
 _LAYER_BY_LAYER = ContextVar("layer_by_layer", default=False)
 
 
@@ -44,6 +49,7 @@ class Eager:
         self._way_out = way_out
         self._twice = twice
         self.kept: dict[int, tuple[set[int], Pieces]] = {}
+        self._splits: dict[tuple[int, int], Split] = {}
         self.custom = custom_nodes(evaluation.inspect())
         self.is_vetted = evaluation.vet_graphs(twice=twice)
         # This says why second derivatives would be wrong. Gradients are still right, so only a product raises it.
@@ -83,9 +89,7 @@ class Eager:
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         if not self._twice:
-            raise CurvganError(
-                "This method sets second_order = False, so its points have no products. Remove that line."
-            )
+            raise CurvganError(_FIRST_ORDER_ONLY)
         outputs = []
         seeds = []
         for loss, vector in vectors.items():
@@ -94,14 +98,51 @@ class Eager:
                 if index in gradient and gradient[index].requires_grad:
                     outputs.append(gradient[index])
                     seeds.append(piece)
-        self._evaluation.require_twice_differentiable(by_formulas=True)
-        if self._refusal is not None:
-            raise UnsupportedError(self._refusal)
+        self.require_right_products()
         keeps_graph = not (self.is_last_pass and self._evaluation.owns_its_graph)
         product = self.backward(outputs, seeds, wrt, create_graph=False, retain_graph=keeps_graph) if outputs else {}
         # This is checked again, since a hook that clips gradients may have acted only in this pass.
         self._evaluation.require_twice_differentiable(by_formulas=True)
         return product
+
+    def differentiable_product(
+        self, loss: int, vector: Pieces | None, columns: Sequence[int], wrt: Sequence[int]
+    ) -> Pieces:
+        """Return a Hessian's product with a graph. Without a ``vector``, it takes the gradient in the ``columns``."""
+        gradient = self.kept_gradient(loss, columns)
+        seeds = gradient if vector is None else vector
+        moving = [index for index in seeds if index in gradient and gradient[index].requires_grad]
+        outputs = [gradient[index] for index in moving]
+        self.require_right_products()
+        # The backward of a custom Function may itself call one, whose backward is now differentiated in turn.
+        for node in custom_nodes(nodes_behind(outputs)):
+            watch_backward(node, function_name(node))
+        product = self.backward(outputs, [seeds[index] for index in moving], wrt, create_graph=True) if moving else {}
+        self.require_right_products()
+        return product
+
+    def split(self, loss: int, network: int, weights: Sequence[int]) -> Split:
+        if not self._twice:
+            raise CurvganError(_FIRST_ORDER_ONLY)
+        if (loss, network) not in self._splits:
+            # A cycle would keep the graph until the garbage collector runs.
+            backward = partial(Eager.vetted_backward, weakref.proxy(self))
+            self._splits[loss, network] = split_of(self._evaluation, loss, network, weights, backward)
+        return self._splits[loss, network]
+
+    def require_right_products(self) -> None:
+        self._evaluation.require_twice_differentiable(by_formulas=True)
+        if self._refusal is not None:
+            raise UnsupportedError(self._refusal)
+
+    def vetted_backward(
+        self, outputs: Sequence[Head], seeds: Sequence[Tensor], inputs: Sequence[Head], create_graph: bool
+    ) -> Gradients:
+        """Take a backward pass that is part of a second derivative."""
+        options = {"retain_graph": True, "create_graph": create_graph}
+        found = self._evaluation.gradients(outputs, inputs, seeds, self._way_out, **options)
+        self.require_right_products()
+        return found
 
     def kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self.kept.get(loss, (set(), {}))

@@ -6,6 +6,7 @@ random draws and writes to ``.data`` need no special care.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from curvgan._evaluation.closure import Evaluation
 from curvgan._evaluation.program import Executor, Operation, Program, execute, family
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
+from curvgan._torch_internals.operators import arguments_of, schema_names
 from curvgan._torch_internals.transforms import jvp
 from curvgan._torch_internals.trees import tensors_in, tree_map_only
 from curvgan._types import Args, Kwargs
@@ -56,7 +58,7 @@ def execute_with_tangents(operation: Operation, args: Any, kwargs: dict[str, obj
     """Execute an operation under ``torch.func.jvp``."""
     if family(operation.op) not in _WRONG_FORWARD_FORMULA:
         try:
-            return execute(operation, args, kwargs)
+            return _as_masked(operation, args, kwargs, execute(operation, args, kwargs))
         except RuntimeError as error:
             if operation.changes:
                 raise _unsupported(operation) from error
@@ -64,6 +66,19 @@ def execute_with_tangents(operation: Operation, args: Any, kwargs: dict[str, obj
         return _ByReverse.apply(operation, (args, kwargs), *operands(args, kwargs))
     except RuntimeError as error:
         raise _unsupported(operation) from error
+
+
+def _as_masked(operation: Operation, args: Args, kwargs: Kwargs, results: Any) -> object:
+    """Leave out the gradients that a backward operator was not asked for.
+
+    PyTorch's forward-mode formulas for the norms return zeros there, which would be taken for the next result.
+    """
+    names = schema_names(operation.op)
+    if "output_mask" not in names:
+        return results
+    mask: Any = arguments_of(operation.op, args, kwargs)[names.index("output_mask")]
+    recorded = len(operation.creates)
+    return results if len(tensors_in(results)) == recorded else list(compress(results, mask))
 
 
 def _unsupported(operation: Operation) -> UnsupportedError:

@@ -6,9 +6,18 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from curvgan._backends.gauss_newton import Flaw
 from curvgan._evaluation.closure import Evaluation
 from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
+
+
+class GaussNewton(Protocol):
+    def flaw(self) -> Flaw | None:
+        """Say why the loss has no such matrix, if it has none. Products are right only otherwise."""
+
+    def product(self, vector: Pieces, wrt: Sequence[int]) -> Pieces:
+        """Return the rows ``wrt`` of the matrix times a vector."""
 
 
 class Derivatives(Protocol):
@@ -22,6 +31,13 @@ class Derivatives(Protocol):
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         """Return the rows ``wrt`` of ``sum(Hessian(loss) @ vector for loss, vector in vectors.items())``."""
+
+
+class Splittable(Derivatives, Protocol):
+    """Derivatives that also offer Gauss-Newton products, as those of all the backends do."""
+
+    def split(self, loss: int, network: int, weights: Sequence[int]) -> GaussNewton:
+        """Return a loss as split at the evaluation's results of one network, which has these parameters."""
 
 
 class Movable(Derivatives, Protocol):

@@ -4,28 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from curvgan._backends.gauss_newton import Split
 from curvgan._backends.protocol import Work
 from curvgan._compiler.graph import in_order_of
 from curvgan._compiler.replay import Replay, gradient_of
 from curvgan._compiler.reruns import Reruns
 from curvgan._layout import Pieces
+from curvgan._types import Gradients
 
 if TYPE_CHECKING:
     from curvgan._compiler.contract import History
     from curvgan._compiler.runtime.invocation import WholeLoss
 
 
-def wiring_of(whole: WholeLoss, parameters: Sequence[Tensor]) -> Wiring:
+def wiring_of(whole: WholeLoss, parameters: Sequence[Tensor], counts: Sequence[int]) -> Wiring:
+    """``counts`` says how many results of each network follow the losses."""
     histories = whole.execution.compiled.contract.histories
     indices = dict(zip(map(id, parameters), count()))
     owners = tuple(map(indices.get, map(id, whole.inputs.values())))
-    return _wiring(tuple(whole.inputs), owners, whole.losses, tuple(map(histories.get, whole.losses)))  # type: ignore[arg-type]
+    losses = whole.losses[: len(whole.losses) - sum(counts)]
+    following = iter(whole.losses[len(losses) :])
+    results = tuple(tuple(islice(following, own)) for own in counts) if counts else ()
+    return _wiring(tuple(whole.inputs), owners, losses, tuple(map(histories.get, losses)), results)  # type: ignore[arg-type]
 
 
 class Wiring:
@@ -34,6 +40,7 @@ class Wiring:
     Attributes:
         reach: For each loss, the indices of the parameters that it depends on.
         gradients: Each loss that has a gradient, with the values that it is differentiated in.
+        results: For each network, the values that its calls have returned, if those were noted.
         saved: The inputs that must not change before a derivative is taken.
     """
 
@@ -43,10 +50,12 @@ class Wiring:
         indices: Sequence[int | None],
         losses: Sequence[int | None],
         histories: Sequence[History | None],
+        results: Sequence[Sequence[int | None]],
     ) -> None:
         """``indices`` has, for each input, its index among the game's parameters, or ``None``."""
         trained = tuple((number, index) for number, index in zip(inputs, indices, strict=True) if index is not None)
-        self.key = repr((trained, losses))
+        self.key = repr((trained, losses, results))
+        self.results = results
         self.losses = losses
         self.index = dict(trained)
         self.number = {index: number for number, index in trained}
@@ -88,6 +97,14 @@ class _Wired:
         rows = self._numbers(vectors, wrt)
         return self._by_index(self._replay.hessian_product(seeds, rows)) if seeds and rows else {}
 
+    def split(self, loss: int, network: int, weights: Sequence[int]) -> Split:
+        replay = self._replay
+        output = self._wiring.losses[loss]
+        results = [replay.values[number] for number in self._wiring.results[network] if number is not None]
+        sources = {self._wiring.index[number]: replay.source(number) for number in self._numbers([loss], weights)}
+        head = torch.zeros(()) if output is None else replay.values[output]
+        return Split(head, [result for result in results if result.requires_grad], sources, _backward)
+
     def descended(
         self, outer: int, wrt: Sequence[int], inner: int, moving: Sequence[int], rate: Tensor, steps: int
     ) -> tuple[Pieces, Tensor]:
@@ -125,3 +142,8 @@ class _Wired:
 def _descended(weight: Tensor, rate: Tensor, gradient: Tensor) -> Tensor:
     """The result has the weight's strides, since the graph's calls were made for those."""
     return in_order_of(weight - rate * gradient, weight.stride())
+
+
+def _backward(outputs: Sequence[Any], seeds: Sequence[Tensor], inputs: Sequence[Any], create_graph: bool) -> Gradients:
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(outputs, inputs, seeds, True, create_graph, allow_unused=True)

@@ -41,8 +41,12 @@ class Spectrum(TableOptions):
     "The largest norm of the players' gradients at which the weights count as stationary."
     history: tyro.conf.FlagCreatePairsOff[bool] = False
     """With --checkpoint, follow the Jacobian over all of the run's snapshots, on the same batches."""
+    coupling: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Instead, map how strongly each layer of one player is coupled to each of another, with four times --probes."""
+    block: tuple[str, ...] = ()
+    """With --coupling, the row and the column: players, or modules inside them. By default the first two players."""
     plot: Path = Path("spectrum.png")
-    """Where to draw the eigenvalues and the densities, as PNG, PDF or SVG."""
+    """Where to draw the eigenvalues and the densities, or the coupling, as PNG, PDF or SVG."""
 
     def run(self) -> int:
         require_count("k", self.k)
@@ -55,7 +59,13 @@ class Spectrum(TableOptions):
             require_tolerance(self.gradient_tol)
             _survey.require_probes(self.probes)
         options: dict[str, object] = {"k": self.k, "which": self.which, "rtol": self.rtol, "probes": self.probes}
-        header, result = self._over_training(options) if self.history else self._at_one_point(options)
+        result: _survey.Spectrum | _survey.SpectrumHistory | analysis.Coupling
+        if self.coupling:
+            header, result = self._between_layers()
+        elif self.block:
+            raise UsageError("--block chooses the players of --coupling. Add that, or leave --block out.")
+        else:
+            header, result = self._over_training(options) if self.history else self._at_one_point(options)
         print(heading(header), result.text(width=None), sep="\n\n")
         write_json(self.json, {**header, **result.to_dict()})
         result.to_csv(self.csv)
@@ -69,6 +79,17 @@ class Spectrum(TableOptions):
         with progress() as report, points_at(game, drawn(draw, self.batches), self.backend, self.seed) as points:
             report("eigenvalues", 0)
             return self.header(game), analysis.spectrum(points, gradient_tol=self.gradient_tol, **options)
+
+    def _between_layers(self) -> tuple[dict[str, object], analysis.Coupling]:
+        if self.history or len(self.block) not in (0, 2) or not self.probes:
+            raise UsageError("--coupling takes no --history, a row and a column as --block, and --probes of 1 or more.")
+        game, draw = self.open()
+        with progress() as report, points_at(game, drawn(draw, self.batches), self.backend, self.seed) as points:
+            row, column = self.block or game.players[:2]
+            with blamed_on_flags():
+                points[0].block(row, column)
+            report("coupling", 0)
+            return self.header(game), analysis.coupling(points, row, column, 4 * self.probes, seed=self.seed)
 
     def _over_training(self, options: dict[str, object]) -> tuple[dict[str, object], _survey.SpectrumHistory]:
         if self.checkpoint is None or self.step is not None:

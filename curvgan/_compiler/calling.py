@@ -21,6 +21,7 @@ from curvgan._torch_internals.modes import function_modes, in_trace, replace_fun
 from curvgan._types import Args, Kwargs, Result
 
 if TYPE_CHECKING:
+    from curvgan._compiler.capture.mode import Capture
     from curvgan._compiler.runtime.invocation import Compiler
 
 
@@ -30,6 +31,12 @@ def new_compiler(**options: Any) -> Compiler:
     from curvgan._compiler.runtime.invocation import Compiler
 
     return Compiler(Options(**options))
+
+
+def running_capture() -> Capture | None:
+    """Return the capture of the compiled function that this thread is inside, if there is one."""
+    modes: Sequence[Any] = function_modes()
+    return next((mode for mode in modes if hasattr(type(mode), "take_guest")), None)
 
 
 class Compilation:

@@ -11,6 +11,7 @@ from curvgan._compiler.graph import Call, Function, Graph, Modes, Ref, Request, 
 from curvgan._evaluation.program import family
 from curvgan._intercept import Handler, OnEachCall, on_each_operator
 from curvgan._layout import Pieces
+from curvgan._rules.graph import blocking
 from curvgan._torch_internals.operators import AtenOperator, arguments_of, schema_names
 from curvgan._torch_internals.tensors import version
 from curvgan._types import Args, Kwargs
@@ -209,17 +210,11 @@ def pull_back(
     with ExitStack() as hooks, torch.autograd.set_multithreading_enabled(False):
         for stop in stops:
             if stop.grad_fn is not None:
-                hooks.enter_context(_blocking(stop))
+                hooks.enter_context(blocking(stop.grad_fn, stop.output_nr))
         heads, seeds = zip(*pairs, strict=True)
         options = {"create_graph": torch.is_grad_enabled(), "retain_graph": True, "allow_unused": True}
         found = iter(torch.autograd.grad(heads, targets, seeds, **options))
     return [next(found) if target.requires_grad else None for target in (*wrt, *stops)]
-
-
-def _blocking(stop: Any) -> AbstractContextManager[object]:
-    """Stop the gradient at this tensor. The engine hands it out before it runs the hooks of the node behind it."""
-    place = stop.output_nr
-    return stop.grad_fn.register_prehook(lambda given: (*given[:place], None, *given[place + 1 :]))
 
 
 def _present(numbers: Sequence[int], gradients: Sequence[Tensor | None]) -> Pieces:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 from curvgan._errors import CurvganError, UnsupportedError, warn
 from curvgan._evaluation import guards
@@ -53,12 +53,14 @@ class GameHooks(NamedTuple):
         snapshot: Keeps the user's tensors and generators that are about to change.
         on_obstacle: Is called before anything runs eagerly.
         unvetted: Collects the graphs that have not yet passed the game's checks, and so run eagerly under them.
+        needs_every_node: Whether a loss that is not one graph must run eagerly, for the sake of its nodes.
     """
 
     purpose: Hashable
     snapshot: Snapshot
     on_obstacle: Callable[[], None]
     unvetted: list[Vettable]
+    needs_every_node: bool = False
 
 
 class _Guards:
@@ -79,6 +81,8 @@ class Evaluation:
 
     Attributes:
         reach: For each loss, the indices of the parameters that it depends on.
+        results: For each of some networks, what its calls have returned. The closure fills these lists, if at all.
+            A result of compiled code is a tensor, and any other is its place in the autograd graph.
         called: The ids of the modules that may have run.
         dtypes: The dtypes of the results that are differentiated.
         marks: The marks that rules have left on the graph.
@@ -87,6 +91,7 @@ class Evaluation:
 
     losses: Sequence[Tensor] = ()
     reach: Sequence[set[int]] = ()
+    results: Sequence[list[Tensor | GradientEdge]] = ()
     called: Collection[int] = ()
     dtypes: Set[torch.dtype] = frozenset()
     marks: Sequence[Mark] = ()
@@ -171,8 +176,9 @@ class Evaluation:
             self.call()
 
     def call(self) -> Sequence[Tensor]:
+        """Call the closure, and return its losses, followed by those results that are tensors."""
         self.losses = self._closure()
-        return self.losses
+        return [*self.losses, *filter(torch.is_tensor, chain(*self.results))] if self.results else self.losses
 
     def eager(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         """Make one of the closure's PyTorch calls, under the rules and all the guards."""
@@ -212,6 +218,8 @@ class Evaluation:
         graphs = [nodes_behind([loss]) for loss in self.losses]
         self.reach = [reached(graph, self.parameters) for graph in graphs]
         nodes = dict.fromkeys(chain(*graphs))
+        for results in self.results:  # One that no loss uses would only keep its graph alive.
+            results[:] = [own for own in results if isinstance(own, Tensor) or own.node in nodes]
         notable = _notable(nodes)
         self._vet(nodes, notable)
         # These nodes were made before the closure ran.

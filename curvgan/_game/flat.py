@@ -7,16 +7,20 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from curvgan._backends.protocol import Derivatives, Movable
+from curvgan._backends.protocol import Derivatives, GaussNewton, Movable, Splittable
 from curvgan._layout import Layout, Pieces
 from curvgan._torch_internals.modes import in_trace
 from curvgan.linalg._solvers import length
 
+HESSIAN = "hessian"
+GAUSS_NEWTON = "gauss-newton"
 Names = tuple[str, ...]
+Indices = tuple[int, ...]
 # A pattern lists, for each row player, the column players whose blocks are present.
 Pattern = Mapping[str, Sequence[str]]
 # A formula takes a Flat, then settings, and then tensors.
 Formula = Callable[..., Tensor | Sequence[Tensor]]
+_Multiply = Callable[[Mapping[int, Pieces], Sequence[int]], Pieces]
 
 
 class Flat:
@@ -83,6 +87,30 @@ class Flat:
             pieces |= self._hessian_product(vectors, layout.indices(targets))
         return layout.join(pieces, columns)
 
+    def block_product(self, player: str, rows: Indices, columns: Indices, kind: str, vector: Tensor) -> Tensor:
+        """Multiply by some rows and columns of the Hessian of one player's loss, or of its Gauss-Newton matrix."""
+        layout = self._layout.regrouped(rows=rows, columns=columns)
+        v = layout.split(vector, ["columns"])
+        scalar = self._scalar[player]
+        if kind == GAUSS_NEWTON:
+            matrix = self._split(player)
+            pieces = self._hessian_product({scalar: v}, rows, lambda own, wrt: matrix.product(own[scalar], wrt))
+        else:
+            # One gradient of the whole player serves all its layers, which might otherwise each take a pass.
+            self._derivatives.prepare(scalar, rows, self._layout.indices(self._layout.owners(columns)))
+            pieces = self._hessian_product({scalar: v}, rows)
+        self.empty.clear()  # Two layers may well be unconnected where their players are not.
+        product = layout.join(pieces, ["rows"])
+        return -product if player == self._maximize else product
+
+    def flaw_of_split(self, player: str) -> list[Any]:
+        return [self._split(player).flaw()]
+
+    def _split(self, player: str) -> GaussNewton:
+        layout = self._layout
+        derivatives = cast(Splittable, self._derivatives)
+        return derivatives.split(self._scalar[player], layout.players.index(player), layout.indices([player]))
+
     def unrolled_gradient(self, leader: str, follower: str, steps: int, scale: float, factor: Tensor) -> list[Tensor]:
         """Return the leader's total derivative after the follower's steps of ``scale * factor``, and its validity."""
         layout = self._layout
@@ -112,16 +140,19 @@ class Flat:
                 groups.setdefault((self._scalar[row], self._layout.indices(present)), []).append(row)
         return [(scalar, self._layout.indices(rows), columns) for (scalar, columns), rows in groups.items()]
 
-    def _hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
+    def _hessian_product(
+        self, vectors: Mapping[int, Pieces], wrt: Sequence[int], multiply: _Multiply | None = None
+    ) -> Pieces:
+        multiply = multiply or self._derivatives.hessian_product
         self.products += 1
         # Float16 has too narrow a range for a very short or long vector, so the vector is normalised.
         if self._is_half:
             size = length(torch.stack([length(p) for vector in vectors.values() for p in vector.values() if p.numel()]))
             size = torch.where(size == 0, 1, size)
             unit = {loss: _scaled(vector, 1 / size) for loss, vector in vectors.items()}
-            result = _scaled(self._derivatives.hessian_product(unit, wrt), size)
+            result = _scaled(multiply(unit, wrt), size)
         else:
-            result = self._derivatives.hessian_product(vectors, wrt)
+            result = multiply(vectors, wrt)
         if not result:
             self.empty.append((wrt, {index for vector in vectors.values() for index in vector}))
         return result

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from curvgan._backends import BackendChoice
 from curvgan._errors import CurvganError
+from curvgan._game.flat import GAUSS_NEWTON
 from curvgan._game.game import Game
-from curvgan._game.linearization import Linearization
+from curvgan._game.linearization import Kind, Linearization
 from curvgan._game.outputs import scalar_of
 from curvgan._game.players import Player
+from curvgan._state.snapshot import Snapshot
 from curvgan.linalg._operator import Operator
 
 
@@ -32,9 +34,9 @@ class Hessian(Operator):
         ...     curvature_along_gradient = H.gradient() @ (H @ H.gradient())
     """
 
-    def __init__(self, point: Linearization) -> None:
+    def __init__(self, point: Linearization, kind: Kind = "hessian") -> None:
         (name,) = point.players
-        block = point.block(name, name)
+        block = point.block(name, name, kind=kind)
         shapes = {path.removeprefix(f"{name}."): shape for path, shape in (block.parameters or {}).items()}
         super().__init__(
             block,
@@ -79,6 +81,7 @@ def hessian(
     loss_fn: Callable[..., object],
     module: Player,
     *batch: object,
+    kind: Kind = "hessian",
     backend: BackendChoice = "auto",
     distributed: bool = True,
 ) -> Hessian:
@@ -90,6 +93,9 @@ def hessian(
         loss_fn: A function of the batch that returns a scalar, or the pair ``(scalar, aux)``.
         module: A module, a parameter, or a list or dict of them.
         *batch: The loss's arguments, or one ``Microbatches`` for the Hessian of the mean loss over a data set.
+        kind: ``"gauss-newton"`` gives ``J^T H J`` instead. ``J`` is the Jacobian of all that the module's calls return,
+            and ``H`` is the loss's Hessian in those results. For a logistic or softmax loss on logits, that is the
+            Fisher matrix. A loss that reaches the weights in another way, as a penalty does, is refused.
         backend: As for ``Game``. ``"compiled"`` is the fastest, once it has compiled.
         distributed: As for ``Game``.
 
@@ -99,6 +105,7 @@ def hessian(
     Examples:
         >>> H = curvgan.hessian(lambda: D(real).square().mean(), D)
         >>> estimate = curvgan.analysis.trace(H, probes=8)
+        >>> fisher = curvgan.hessian(lambda: torch.nn.functional.softplus(-D(real)).mean(), D, kind="gauss-newton")
     """
     if not callable(loss_fn) or (callable(module) and not isinstance(module, nn.Module)):
         raise CurvganError("hessian takes a function first, and then the module: hessian(lambda: loss(net(x)), net).")
@@ -110,4 +117,10 @@ def hessian(
         return {name: scalar_of(value, "The loss")}, aux
 
     game = _Alone({name: module}, loss, backend=backend, distributed=distributed)
-    return Hessian(game.linearize(*batch))
+    game.members.hold_results = kind == GAUSS_NEWTON
+    start = Snapshot(game.members.modules, game.members.device())
+    try:
+        return Hessian(game.linearize(*batch), kind)
+    except BaseException:
+        start.restore()
+        raise

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torch import Tensor
 
@@ -12,12 +12,15 @@ from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._game.batches import Loss
 from curvgan._game.definition import GameDefinition
 from curvgan._game.finite import all_finite, extremes_of, values_of
-from curvgan._game.flat import Flat, Formula, Names, Pattern
+from curvgan._game.flat import GAUSS_NEWTON, HESSIAN, Flat, Formula, Indices, Names, Pattern
 from curvgan._game.mean_loss import MeanLoss
+from curvgan._game.parts import Name, Part, part_named
 from curvgan._game.players import Roster
 from curvgan._state.snapshot import Snapshot
 from curvgan._switches.interrupts import interruptible
 from curvgan.linalg._operator import Operator
+
+Kind = Literal["hessian", "gauss-newton"]
 
 
 class Linearization:
@@ -80,12 +83,12 @@ class Linearization:
         """
         self._mean_loss.close()
 
-    def grad(self, player: str, wrt: str | None = None) -> Tensor:
+    def grad(self, player: Name, wrt: Name | None = None) -> Tensor:
         """Return the gradient of one player's loss.
 
         Args:
-            player: The player whose loss is differentiated.
-            wrt: The player in whose parameters it is differentiated. By default that is ``player`` itself.
+            player: The player whose loss is differentiated. A layer, as for ``block``, stands for its player's loss.
+            wrt: The player or the layer in whose parameters it is differentiated. By default that is ``player`` itself.
 
         Returns:
             A flat, detached vector.
@@ -95,8 +98,11 @@ class Linearization:
             >>> point.grad("G", wrt="D").shape == own.shape
             True
         """
-        self._members.require(player)
-        if wrt is None or self._members.require(wrt) == player or self.zero_sum:
+        if player not in self.players or wrt not in (None, *self.players):
+            owner = self._part(player).player
+            part = self._part(player if wrt is None else wrt)
+            return self._restricted(self.grad(owner, part.player), part)
+        if wrt in (None, player) or self.zero_sum:
             own = self._checked("gradient", partial(self._mean_loss.gradient, (wrt or player,)))
             return own if wrt in (None, player) else own.neg_()
         self._mean_loss.connections.leaders.add(player)
@@ -114,20 +120,29 @@ class Linearization:
         """
         return self._checked("gradient", partial(self._mean_loss.gradient, self.players))
 
-    def block(self, row: str, column: str) -> Operator:
+    def block(self, row: Name, column: Name, *, kind: Kind = "hessian") -> Operator:
         """Return one block of the game's Jacobian: the derivative of one player's gradient in another's parameters.
 
+        In a player's place you may name a module inside it by the path that a profile shows, such as ``"D.main.2"``, a
+        parameter by its path, or a list of such paths. A module stands for its trainable ``parameters()``, in order.
+
         Args:
-            row: The player whose gradient is differentiated.
-            column: The player in whose parameters it is differentiated. If that is ``row``, the block is a Hessian.
+            row: The player or the layer whose gradient is differentiated.
+            column: The one in whose parameters it is differentiated. If that is ``row``, the block is a Hessian.
+            kind: ``"gauss-newton"`` gives that part of a player's Hessian instead, as ``curvgan.hessian`` describes.
 
         Returns:
-            An operator that takes a flat vector of the ``column`` player's size.
+            An operator that takes a flat vector of the column's size.
 
         Examples:
             >>> mixed_product = point.block("G", "D") @ point.grad("D")
+            >>> between_layers = point.block("G.main.0", "D.main.2") @ point.grad("D.main.2")
         """
-        return self._operator({self._members.require(row): (self._members.require(column),)}, (column,))
+        if kind == HESSIAN and row in self.players and column in self.players:
+            return self._operator({row: (column,)}, (column,))
+        if kind not in (HESSIAN, GAUSS_NEWTON):
+            raise CurvganError(f"kind must be {HESSIAN!r} or {GAUSS_NEWTON!r}, not {kind!r}.")
+        return self._between(self._part(row), self._part(column), kind)
 
     def jacobian(
         self, *, off_diagonal: bool = False, rows: Collection[str] | None = None, columns: Collection[str] | None = None
@@ -239,6 +254,54 @@ class Linearization:
             raise CurvganError(f"This needs a flat tensor over all players, of size {self._layout.size(self.players)}.")
         return vector
 
+    def _part(self, name: Name) -> Part:
+        return part_named(name, self._members, self._mean_loss.roster)
+
+    def _restricted(self, vector: Tensor, part: Part) -> Tensor:
+        """Return a part's entries of a flat vector over its player."""
+        pieces = self._layout.split(vector, [part.player])
+        return self._layout.regrouped(part=part.indices).join(pieces, ["part"])
+
+    def _between(self, rows: Part, columns: Part, kind: str) -> Operator:
+        mean_loss = self._mean_loss
+        layout = self._layout
+        mean_loss.require_open()
+        mean_loss.connections.vet_blocks({rows.player: (columns.player,)})
+        if kind == GAUSS_NEWTON and rows.player != columns.player:
+            raise CurvganError(
+                f"A Gauss-Newton matrix belongs to one player, but the rows are of {rows.player!r} and the columns of "
+                f"{columns.player!r}. Name that player, or layers of it, for both."
+            )
+        if kind == GAUSS_NEWTON:
+            mean_loss.prepare_split(rows.player)
+
+        def multiply(wanted: Indices, given: Indices, vector: Tensor) -> Tensor:
+            if kind == GAUSS_NEWTON:
+                return mean_loss.gauss_newton_product(rows.player, wanted, given, vector)
+            return mean_loss.mean(Flat.block_product, (rows.player, wanted, given, kind), vector)
+
+        def product(wanted: Part, given: Part, vector: Tensor) -> Tensor:
+            if not mean_loss.is_compiled:
+                return multiply(wanted.indices, given.indices, vector)
+            # Each pair of layers would need code of its own, so all of them share that of the two players.
+            padded = layout.join(layout.regrouped(part=given.indices).split(vector, ["part"]), [given.player])
+            whole = multiply(layout.indices([wanted.player]), layout.indices([given.player]), padded)
+            return self._restricted(whole, wanted)
+
+        def checked_product(wanted: Part, given: Part, vector: Tensor) -> Tensor:
+            return self._checked("product", partial(product, wanted, given, vector), vector)
+
+        sizes = layout.regrouped(rows=rows.indices, columns=columns.indices)
+        return Operator(
+            partial(checked_product, rows, columns),
+            partial(checked_product, columns, rows),
+            shape=(sizes.size(["rows"]), sizes.size(["columns"])),
+            dtype=layout.dtype,
+            device=layout.device,
+            is_symmetric=rows == columns,
+            parameters=mean_loss.roster.shapes_of(rows.indices) if rows == columns else None,
+        )
+
     def _operator(self, pattern: Pattern, columns: Names) -> Operator:
         self._mean_loss.require_open()
         self._mean_loss.connections.vet_blocks(pattern)
@@ -256,7 +319,7 @@ class Linearization:
             dtype=layout.dtype,
             device=layout.device,
             is_symmetric=is_square and len(columns) == 1,
-            parameters=self._mean_loss.roster.shapes_of(columns) if is_square else None,
+            parameters=self._mean_loss.roster.shapes_of(layout.indices(columns)) if is_square else None,
         )
 
     @interruptible

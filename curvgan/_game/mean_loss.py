@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER, BackendChoice, resolve
+from curvgan._backends.gauss_newton import Flaw
 from curvgan._backends.protocol import Derivatives, Fusing
 from curvgan._errors import CurvganError, NotFiniteError
 from curvgan._evaluation.closure import Evaluation
@@ -18,8 +19,9 @@ from curvgan._game.batches import Loss, ranks_weights
 from curvgan._game.connections import Connections
 from curvgan._game.definition import GameDefinition
 from curvgan._game.finite import all_finite
-from curvgan._game.flat import Flat, Formula, Names, Task
+from curvgan._game.flat import GAUSS_NEWTON, Flat, Formula, Indices, Names, Task
 from curvgan._game.players import Roster
+from curvgan._game.results import Results, why_not_split
 from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
 from curvgan._state.checksum import Fingerprint
@@ -68,7 +70,7 @@ class MeanLoss:
         self._turn = tuple(turn)
         self._is_checked = is_checked
         self.ranks = Ranks(self.layout.device, enabled=game.distributed)
-        self._start = snapshot or Snapshot(game.members.modules, self.layout.device if loss.several else None)
+        self._start = snapshot or Snapshot(game.members.modules, self.layout.device)
         self.products = 0
         self.dtypes = {self.layout.dtype}
         self.marks: list[Mark] = []
@@ -78,6 +80,8 @@ class MeanLoss:
         self._kept_gradients: dict[Names, Tensor] = {}
         self._handed_on: dict[Names, Tensor] = {}
         self._part_losses: list[dict[str, Tensor]] = []
+        self._knows_results = False
+        self.is_compiled = False  # This tells whether the last evaluation was one graph under the compiler.
         self._is_open = True
         try:
             with self.ranks.together():
@@ -134,6 +138,40 @@ class MeanLoss:
         self.require_open()
         compute = partial(self._writable_result, formula, settings, *tensors)
         return self.ranks.average(compute if self.is_one_batch else partial(self._mean_over_microbatches, compute))
+
+    def prepare_split(self, player: str) -> None:
+        """Make sure that the results of the player's network are known, and that the loss can be split at them."""
+        self.members.hold_results |= not (self._knows_results and self.is_one_batch)
+        if not self.is_one_batch:  # Each product evaluates the microbatches again, and tests each of them.
+            return
+        with self.ranks.together():
+            if not self._knows_results:
+                first = self.derivatives
+                try:
+                    with self.rewound():
+                        self._evaluate_again(self._loss.parts[0], self._part_losses[0])
+                except BaseException:
+                    self.derivatives = first
+                    self._knows_results = False
+                    raise
+            self._require_split(player)
+
+    def gauss_newton_product(self, player: str, rows: Indices, columns: Indices, vector: Tensor) -> Tensor:
+        settings = player, rows, columns, GAUSS_NEWTON
+        if self.is_one_batch:
+            return self.mean(Flat.block_product, settings, vector)
+
+        def compute() -> Tensor:
+            self._require_split(player)
+            return self._writable_result(Flat.block_product, settings, vector)
+
+        return self.ranks.average(partial(self._mean_over_microbatches, compute))
+
+    def _require_split(self, player: str) -> None:
+        (flaw,) = self.run(Flat.flaw_of_split, (player,))
+        if isinstance(flaw, Flaw):
+            is_saturated = any(mark.kind is Kind.SATURATED for mark in self.marks)
+            raise CurvganError(why_not_split(flaw, player, self.roster.paths, is_saturated=is_saturated))
 
     def run(self, formula: Formula, settings: tuple[object, ...], *tensors: Tensor) -> list[Tensor]:
         """Return ``formula(flat, *settings, *tensors)`` for this rank's current microbatch alone."""
@@ -193,15 +231,23 @@ class MeanLoss:
         dtype = self._loss.autocast
         device = self.layout.device
 
+        # An optimizer's steps and the compiled backend do without the results until somebody has needed them.
+        is_noting = self.members.hold_results or (self._is_checked and self._backend.name != "compiled")
+        results = Results(self.members) if is_noting else None
+
         def closure() -> list[Tensor]:
-            with torch.autocast(device.type, dtype) if dtype else nullcontext():
+            casting = torch.autocast(device.type, dtype) if dtype else nullcontext()
+            with casting, results.noting() if results else nullcontext():
                 returned[:] = [outputs.read(part(), self.players, self.maximize, may_skip=bool(self._turn))]
             scalars, _ = returned[0]
             return [torch.zeros((), device=device) if scalar is None else scalar for scalar in scalars]
 
         self.derivatives = None
         evaluation = Evaluation(closure, self.layout.parameters, self._start, self.roster.known)
+        evaluation.results = results.by_player if results else ()
         self.derivatives = self._backend.run(evaluation, self._backend.rules)
+        self.is_compiled = isinstance(self.derivatives, Fusing)
+        self._knows_results = results is not None and results.are_complete
         scalars, aux = returned.pop()
         # A zero-sum game has one scalar, which serves both players.
         present = {player: own.detach() for player, own in zip(self.players, cycle(scalars)) if own is not None}
@@ -252,16 +298,20 @@ class MeanLoss:
         with self.rewound():
             for part, weight, expected in zip(self._loss.parts, self._loss.weights, self._part_losses, strict=True):
                 self.products = products_before  # A product counts once, however many microbatches it takes.
-                for player, loss in self._evaluate(part).losses.items():
-                    if (loss - expected[player]).abs() > 1000 * torch.finfo(loss.dtype).eps * (1 + loss.abs()):
-                        raise CurvganError(
-                            "The loss of a microbatch changed when it was called again for a product. Draw from "
-                            "PyTorch's generators, keep state in buffers, and take data and counters from the batch."
-                        )
+                self._evaluate_again(part, expected)
                 result = compute()
                 self.derivatives = None
                 total = result.mul_(weight).add_(total)
         return result.div_(sum(self._loss.weights))
+
+    def _evaluate_again(self, part: Callable[[], object], expected: dict[str, Tensor]) -> None:
+        for player, loss in self._evaluate(part).losses.items():
+            if (loss - expected[player]).abs() > 1000 * torch.finfo(loss.dtype).eps * (1 + loss.abs()):
+                raise CurvganError(
+                    f"The loss{'' if self.is_one_batch else ' of a microbatch'} changed when it was called again for a "
+                    "product. Draw from PyTorch's generators, keep state in buffers, and take data and counters from "
+                    "the batch."
+                )
 
     def _join_ranks(self, gradient: Tensor | None) -> None:
         """Make sure that all ranks are at the same point, and average the losses and the gradient over them."""

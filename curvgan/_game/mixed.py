@@ -7,11 +7,12 @@ from torch import Tensor
 from curvgan._backends import BackendChoice, with_timed_kernels
 from curvgan._errors import CurvganError
 from curvgan._game.batches import bind
+from curvgan._game.differentiable import product_with_graph
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player
 from curvgan._game.point import Point
-from curvgan._layout import Layout
+from curvgan._layout import Layout, Pieces
 from curvgan._state.snapshot import Snapshot
 from curvgan._switches.interrupts import interruptible
 from curvgan.linalg._operator import require_like
@@ -23,6 +24,7 @@ def mixed_hvp(
     D: Player,
     vector: Tensor | Iterable[Tensor | None] | None = None,
     *,
+    create_graph: bool = False,
     backend: BackendChoice = "auto",
     distributed: bool = True,
 ) -> tuple[Tensor, ...]:
@@ -36,6 +38,8 @@ def mixed_hvp(
         D: The player whose parameters index the vector.
         vector: A flat vector, or one tensor for each parameter of ``D``, where ``None`` is zero. The default is the
             gradient ``df/dD``.
+        create_graph: Give the result a graph, so that a loss may use it. The default vector then keeps its graph too.
+            This needs the backend ``fast``, ``autograd`` or ``compiled``.
         backend: As for ``Game``.
         distributed: While ``torch.distributed`` is initialised, every rank must make this call, and gets the average.
             Pass ``False`` for a call on one rank alone.
@@ -64,7 +68,12 @@ def mixed_hvp(
         distributed=distributed,
     )
     layout = game.members.layout()
-    flat = None if vector is None else _flatten(vector, layout, list(game.members.owned("D")))
+    pieces = None if vector is None else _pieces_of(vector, layout, list(game.members.owned("D")))
+    if create_graph:
+        return tuple(layout.complete(product_with_graph(game, pieces), ["G"]))
+    flat = None
+    if pieces is not None:
+        flat = (vector if isinstance(vector, Tensor) else layout.join(pieces, ["D"])).detach()
     return tuple(layout.split(_product(game, flat), ["G"]).values())
 
 
@@ -79,7 +88,7 @@ def _product(game: Game, vector: Tensor | None) -> Tensor:
             raise
 
 
-def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: list[Tensor]) -> Tensor:
+def _pieces_of(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: list[Tensor]) -> Pieces:
     indices = layout.indices(["D"])
     size = layout.size(["D"])
     if isinstance(vector, Tensor) or not isinstance(vector, Iterable) or hasattr(vector, "__array__"):
@@ -90,7 +99,7 @@ def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: li
                 f"The vector has shape {tuple(vector.shape)}, but a flat one needs size {size}, the number of "
                 "trainable elements of the second player. Pass that, or a list with one tensor per parameter."
             )
-        return vector.detach()
+        return layout.split(vector.contiguous(), ["D"])
     parts = list(vector)
     if len(parts) == len(owned):
         parts = [part for part, parameter in zip(parts, owned, strict=True) if parameter.requires_grad]
@@ -109,7 +118,7 @@ def _flatten(vector: Tensor | Iterable[Tensor | None], layout: Layout, owned: li
                 f"{what} has shape {tuple(part.shape)}, but its parameter has {tuple(shape)}. "
                 "Follow the order of the second player's parameters()."
             )
-    return layout.join(pieces, ["D"]).detach()
+    return pieces
 
 
 def linearize(

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch import Tensor
 from curvgan._compiler.capture.placeholders import class_of
 from curvgan._errors import CurvganError
 from curvgan._torch_internals.trees import tree_leaves, tree_map_only
+
+_DETACH = methodcaller("detach")
 
 
 def read(
@@ -32,14 +36,16 @@ def read(
                 "Return one loss for each player, and anything else as (losses, aux)."
             )
         skipping = {player for player in players if may_skip and output[player] is None}
-        return [None if p in skipping else scalar_of(output[p], f"The loss of {p!r}") for p in players], _detached(aux)
+        return [None if p in skipping else scalar_of(output[p], f"The loss of {p!r}") for p in players], map_tensors(
+            _DETACH, aux
+        )
     scalar = scalar_of(output, "The loss")
     if maximize is None:
         raise CurvganError(
             "The loss returned one scalar, but the game does not say who maximises it. For a zero-sum game of two "
             f"players pass maximize={players[0]!r} or maximize={players[1]!r}; else return a dict {{player: loss}}."
         )
-    return [scalar], _detached(aux)
+    return [scalar], map_tensors(_DETACH, aux)
 
 
 def scalar_of(value: object, what: str) -> Tensor:
@@ -64,17 +70,20 @@ def scalar_of(value: object, what: str) -> Tensor:
     return value.reshape(()) if shape else value
 
 
-def _detached(aux: Any) -> object:
-    if aux is None or not any(isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf) for leaf in tree_leaves(aux)):
-        return aux
-    return tree_map_only(object, _detached_leaf, aux)
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> object:
+    """Apply a function to each tensor in nested containers and dataclasses, which are copied."""
+    if value is None or not any(
+        isinstance(leaf, Tensor) or dataclasses.is_dataclass(leaf) for leaf in tree_leaves(value)
+    ):
+        return value
+    return tree_map_only(object, partial(_mapped_leaf, function), value)
 
 
-def _detached_leaf(leaf: object) -> object:
+def _mapped_leaf(function: Callable[[Tensor], Tensor], leaf: object) -> object:
     if isinstance(leaf, Tensor):
-        return leaf.detach()
+        return function(leaf)
     if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
         leaf = copy.copy(leaf)
         for field in dataclasses.fields(leaf):
-            object.__setattr__(leaf, field.name, _detached(getattr(leaf, field.name)))
+            object.__setattr__(leaf, field.name, map_tensors(function, getattr(leaf, field.name)))
     return leaf

@@ -34,9 +34,8 @@ class Roster(NamedTuple):
     # This is None if a tensor, such as a lazy one, may change in ways that these traits do not show.
     traits: list[Any] | None
 
-    def shapes_of(self, players: Sequence[str]) -> dict[str, torch.Size]:
-        """Return the shapes of these players' trainable parameters, by path."""
-        indices = self.layout.indices(players)
+    def shapes_of(self, indices: Sequence[int]) -> dict[str, torch.Size]:
+        """Return the shapes of these trainable parameters, by path."""
         paths = map(self.paths.__getitem__, indices)
         return dict(zip(paths, map(self.layout.shapes.__getitem__, indices), strict=True))
 
@@ -75,6 +74,8 @@ class Players(Mapping[str, nn.Module | Tensor]):
     """
 
     _roster: "Roster | None" = None
+    # This is set once a Gauss-Newton matrix has been asked for. Compiled code then keeps what the networks return.
+    hold_results = False
 
     def __init__(self, players: Mapping[str, Player]) -> None:
         self.names = tuple(players)

@@ -13,7 +13,7 @@ from curvgan._game.connections import Connections
 from curvgan._game.finite import all_finite
 from curvgan._game.flat import Flat, Names, Pattern, Task
 from curvgan._game.linearization import Linearization
-from curvgan._layout import Layout
+from curvgan._layout import Layout, Pieces
 from curvgan._ranks import Ranks
 from curvgan._rules.marks import Mark
 from curvgan.linalg._solvers import length
@@ -73,6 +73,21 @@ class Point(Linearization):
             return product
         self.require_finite_losses()
         raise self._not_finite("gradient" if vector is None and not all_finite([factor]) else "product", vector)
+
+    def checked_product_with_graph(self, row: str, column: str, vector: Pieces | None) -> Pieces:
+        """Do the same for an eager evaluation of one scalar, and keep the graph of the product and of the vector."""
+        self.require_finite_losses()
+        self.connections.vet_blocks({row: (column,)})
+        derivatives = self.derivatives
+        assert isinstance(derivatives, Eager)
+        rows, columns = (self._layout.indices([player]) for player in (row, column))
+        product = derivatives.differentiable_product(0, vector, columns, rows)
+        if not product and (vector is None or len(vector) == len(columns)):
+            self.connections.note_empty(rows, columns)
+        with torch.no_grad():
+            if not all_finite(self._layout.complete(product, [row])):
+                raise self._not_finite("product", None if vector is None else self._layout.join(vector, [column]))
+        return product
 
     def cause(self) -> str | None:
         """Explain a derivative that is not finite, if the cause is known."""

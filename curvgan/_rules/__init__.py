@@ -52,17 +52,17 @@ UNCURED = {F.embedding: indexing.DENSE_RULES[F.embedding]}
 REHEARSED = _joined(CURES, SPEED)
 TRACED = _joined(CURES, SPEED, gates.RULES, normalization.TRACED_RULES, resampling.TRACED_RULES)
 ALWAYS_TRACED: Mapping[Any, Rule | Direct] = {**normalization.ALWAYS_TRACED, **unfused.ALWAYS_TRACED}
-_CURED = _joined(CURES, normalization.RULES)
+CURED = _joined(CURES, normalization.RULES)
 # These are the functions whose derivatives may differ from stock.
-CORRECTED = frozenset(_CURED).difference(saturation.FOLLOWING)
+CORRECTED = frozenset(CURED).difference(saturation.FOLLOWING)
 
 
 def cures_alone() -> Handler:
     """The handler that costs least, and keeps every derivative right."""
-    routing = Routing(_CURED, UNDER_TRANSFORMS, keep=None)
+    routing = Routing(CURED, UNDER_TRANSFORMS, keep=None)
 
     def handler(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        is_routed = func in _CURED or saved_tensor_hooks() is not None
+        is_routed = func in CURED or saved_tensor_hooks() is not None
         return routing(func, args, kwargs) if is_routed else func(*args, **kwargs)
 
     return handler

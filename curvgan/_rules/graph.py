@@ -1,6 +1,7 @@
 """Reads autograd graphs, and attaches tensors to them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
@@ -24,6 +25,11 @@ def reached(nodes: Iterable[Node], parameters: Sequence[Tensor]) -> set[int]:
     """The indices of the parameters whose leaves are among ``nodes``."""
     leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     return {index for index, parameter in enumerate(parameters) if id(parameter) in leaves}
+
+
+def blocking(node: Node, place: int) -> AbstractContextManager[object]:
+    """Stop the gradient at one result of a node. The engine hands it out before it runs that node's hooks."""
+    return node.register_prehook(lambda given: (*given[:place], None, *given[place + 1 :]))
 
 
 def notes_on(node: Node) -> dict[object, Any]:

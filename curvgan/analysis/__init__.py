@@ -1,6 +1,8 @@
-"""The curvature of one network or of a game: eigenvalues, traces, densities and stability."""
+"""The curvature of one network or of a game: eigenvalues, traces, densities, coupling and stability."""
 
+from curvgan.analysis._coupling import Coupling, coupling
 from curvgan.analysis._density import Density, GameDensity, density, game_density
+from curvgan.analysis._diagonal import Diagonal, diagonal
 from curvgan.analysis._path import PathAngle, path_angle, weights
 from curvgan.analysis._spectrum import Eigenpairs, StepSize, average, eigenvalues, stable_step_size
 from curvgan.analysis._survey import Spectrum, SpectrumHistory, spectrum
@@ -8,7 +10,9 @@ from curvgan.analysis._trace import Trace, trace
 from curvgan.analysis._verdicts import Verdict, is_local_minimax, is_local_nash
 
 __all__ = [
+    "Coupling",
     "Density",
+    "Diagonal",
     "Eigenpairs",
     "GameDensity",
     "PathAngle",
@@ -18,7 +22,9 @@ __all__ = [
     "Trace",
     "Verdict",
     "average",
+    "coupling",
     "density",
+    "diagonal",
     "eigenvalues",
     "game_density",
     "is_local_minimax",

@@ -36,8 +36,8 @@ class NotConvergedError(CurvganError):
     converged = np.zeros(0, np.complex128)
 
 
-def require_symmetric(image: np.ndarray, transposed: np.ndarray) -> None:
-    if np.linalg.norm(image - transposed) > 0.1 * np.linalg.norm(image):
+def require_symmetric(image: np.ndarray, transposed: np.ndarray, tolerance: float = 0.1) -> None:
+    if np.linalg.norm(image - transposed) > tolerance * np.linalg.norm(image):
         raise CurvganError(
             "symmetric=True, but this operator is not symmetric. A game's Jacobian seldom is: leave it out."
         )
@@ -54,8 +54,10 @@ def by_arpack(operator: Operator, k: int, which: str, symmetric: bool, rtol: flo
     size = np.linalg.norm(image.astype(np.float64)) / np.linalg.norm(start)
     if size == 0:
         return np.zeros(k), np.eye(side, k)
-    if symmetric:
-        require_symmetric(image, matrix.T @ start)
+    if symmetric and not operator.is_symmetric:
+        # For a symmetric A, <v, A A v> is |A v|². This needs no transpose, which a function does not have.
+        unit = image / matrix.dtype.type(size)
+        require_symmetric(unit.astype(np.float64) @ image, start.astype(np.float64) @ (matrix @ unit), 0.005)
     # ARPACK's test is absolute for small eigenvalues, so it gets an operator of about unit size.
     search = _Search(matrix * matrix.dtype.type(1 / size), which, symmetric, rtol)
     try:

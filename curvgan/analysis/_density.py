@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._errors import CurvganError
 from curvgan._text import Block, Record, Table, TableReport
-from curvgan.analysis._probes import at_least_float32, random_signs, require_whole
+from curvgan.analysis._probes import at_least_float32, not_finite, random_signs, require_whole
 from curvgan.analysis._spectrum import side_of
-from curvgan.linalg._operator import Operator
+from curvgan.linalg._operator import Map, Operator, as_operator
 from curvgan.linalg._solvers import length
 
 if TYPE_CHECKING:
@@ -156,14 +156,16 @@ class GameDensity(TableReport):
                 yield {"part": part, "node": node, "weight": weight}
 
 
-def density(operator: Operator, probes: int = 8, steps: int = 64, *, seed: int = 0) -> Density:
+def density(operator: Map, probes: int = 8, steps: int = 64, *, seed: int = 0, like: Tensor | None = None) -> Density:
     """Estimate how the eigenvalues of a symmetric operator are distributed. This takes ``probes * steps`` products.
 
     Args:
-        operator: A symmetric operator, such as ``curvgan.hessian(...)`` or ``point.block("D", "D")``.
+        operator: A symmetric operator, such as ``curvgan.hessian(...)`` or ``point.block("D", "D")``. It may also be a
+            matrix, or a function of a vector.
         probes: The number of random starting vectors. More of them give less noisy weights.
         steps: The number of Lanczos steps from each vector. More of them resolve finer detail.
         seed: Chooses the starting vectors. The global random state is not used.
+        like: For a function, a flat vector with the size, dtype and device of its argument.
 
     Returns:
         The estimated density.
@@ -172,6 +174,7 @@ def density(operator: Operator, probes: int = 8, steps: int = 64, *, seed: int =
         >>> density = curvgan.analysis.density(point.block("D", "D"), probes=2, steps=16)
         >>> density.figure().savefig("density.pdf")
     """
+    operator = as_operator(operator, like)
     side_of(operator)
     return _quadrature(operator, probes, steps, seed, is_skew=False)
 
@@ -242,9 +245,7 @@ def _tridiagonal(operator: Operator, probe: Tensor, steps: int, *, is_skew: bool
                 rest -= basis[: step + 1].T @ (basis[: step + 1] @ rest)
             above, alpha, beta = torch.stack([along_previous, along_current, length(rest)]).tolist()
         if not math.isfinite(above + alpha + beta):
-            raise NotFiniteError(
-                "A product with the operator is not finite. Look for NaN or infinity in what it is made of."
-            )
+            raise not_finite()
         scale = max(scale, abs(alpha), beta)
         if not (is_skew or operator.is_symmetric):
             _require_symmetric(abs(above - beside[-1]) / (scale or 1), operator.dtype)

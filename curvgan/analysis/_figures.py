@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.ticker import MaxNLocator
 
 from curvgan._plots import Plot, draw_spectra, figure, plain
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 SYMMETRIC = "eigenvalue of the symmetric part"
 ROTATION = "rate of rotation"
 _MOST_BARS = 40
+_MOST_LABELS = 80
+_LEAST_SHOWN = 1e-5  # A norm below this share of the largest may be mere rounding, and would use up the colours.
 # The last tenth of this colour map is too pale on white.
 _OVER_TRAINING = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))
 
@@ -37,6 +39,27 @@ def trace_by_layer(layers: Mapping[str, LayerTrace]) -> Plot:
     of_all = "" if len(shown) == len(layers) else f"; the {len(shown)} largest of {len(layers)} layers"
     axes.set(xlabel=f"trace ± standard error{of_all}", ylim=(len(shown) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
+    return plot
+
+
+def heat_map(rows: Sequence[str], columns: Sequence[str], norms: np.ndarray) -> Plot:
+    """Draw the norms on a logarithmic scale. Layers that are not coupled at all are grey."""
+    cell = min(0.5, max(0.16, 7 / max(norms.shape)))
+    margins = [0.07 * max(map(len, names)) for names in (rows, columns)]
+    width = 1.6 + margins[0] + cell * min(max(len(columns), 3), _MOST_LABELS)
+    height = 0.6 + margins[1] + cell * min(max(len(rows), 3), _MOST_LABELS)
+    plot, axes = figure(size=(width, height))
+    largest = norms.max() or 1.0
+    least = norms[norms > 0].min(initial=largest)
+    lowest = min(max(least, largest * _LEAST_SHOWN), largest / 10)
+    colours = colormaps["viridis"].with_extremes(bad="lightgray")
+    image = axes.imshow(np.ma.masked_equal(norms, 0), colours, LogNorm(lowest, largest), aspect="auto")
+    label = "Frobenius norm of the block" + ("" if norms.all() else " (grey: zero)")
+    plot.colorbar(image, label=label, extend="min" if least < lowest else "neither")
+    for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
+        places = range(0, len(names), math.ceil(len(names) / _MOST_LABELS))
+        axis.set_ticks(places, [names[place] for place in places], parse_math=False, fontsize="small")
+    axes.tick_params("x", labelrotation=90)
     return plot
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._errors import CurvganError, NotFiniteError
 from curvgan.linalg._operator import Operator
 
 MOST_PROBES = 100_000
@@ -38,3 +38,13 @@ def at_least_float32(vector: Tensor) -> Tensor:
     A sum over millions of entries overflows float16, and keeps only three digits in bfloat16.
     """
     return vector.to(torch.promote_types(vector.dtype, torch.float32))
+
+
+def not_finite() -> NotFiniteError:
+    return NotFiniteError("A product with the operator is not finite. Look for NaN or infinity in what it is made of.")
+
+
+def layer_of(path: str) -> str:
+    """A parametrization, such as spectral norm, keeps the weight in a module of its own, which is no layer."""
+    layer, found, _ = path.partition(".parametrizations.")
+    return layer if found else path.rpartition(".")[0] or path

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError
 from curvgan.analysis._arpack import FOR_LANCZOS, ORDERS, NotConvergedError, by_arpack, require_symmetric
-from curvgan.linalg._operator import Operator
+from curvgan.linalg._operator import Map, Operator, as_operator
 
 DENSE_SIDE = 300  # Up to this size, the whole spectrum costs about as many products as a part of it.
 MAX_PARTIAL = 1000
@@ -72,7 +72,7 @@ class Eigenpairs(NamedTuple):
 
 @overload
 def eigenvalues(
-    operator: Operator,
+    operator: Map,
     *,
     k: int = ...,
     which: str = ...,
@@ -80,12 +80,13 @@ def eigenvalues(
     rtol: float | None = ...,
     max_restarts: int = ...,
     vectors: Literal[False] = ...,
+    like: Tensor | None = ...,
 ) -> np.ndarray: ...
 
 
 @overload
 def eigenvalues(
-    operator: Operator,
+    operator: Map,
     *,
     k: int = ...,
     which: str = ...,
@@ -93,11 +94,12 @@ def eigenvalues(
     rtol: float | None = ...,
     max_restarts: int = ...,
     vectors: Literal[True],
+    like: Tensor | None = ...,
 ) -> Eigenpairs: ...
 
 
 def eigenvalues(
-    operator: Operator,
+    operator: Map,
     *,
     k: int = 6,
     which: str = "LM",
@@ -105,11 +107,12 @@ def eigenvalues(
     rtol: float | None = None,
     max_restarts: int = 100,
     vectors: bool = False,
+    like: Tensor | None = None,
 ) -> np.ndarray | Eigenpairs:
     """Compute some eigenvalues of an operator from its products alone.
 
     Args:
-        operator: A square operator, such as ``point.jacobian()``.
+        operator: A square operator, such as ``point.jacobian()``, a matrix, or a function of a vector.
         k: The number of eigenvalues. A repeated one counts as often as it occurs. If the last is half of a conjugate
             pair, the other half comes too. An operator that has fewer returns them all.
         which: ``L`` or ``S`` for the largest or the smallest, followed by ``M``, ``R`` or ``I`` for the magnitude, the
@@ -118,6 +121,7 @@ def eigenvalues(
         rtol: ARPACK's accuracy. The default is 1e-4 in float32 and 1e-10 in float64.
         max_restarts: ARPACK's iteration limit.
         vectors: Also return the eigenvectors.
+        like: For a function, a flat vector with the size, dtype and device of its argument.
 
     Returns:
         A complex array, sorted as ``which`` asks. With ``vectors``, the pair ``(values, vectors)``.
@@ -125,7 +129,10 @@ def eigenvalues(
     Examples:
         >>> curvgan.analysis.eigenvalues(point.block("D", "D"), k=4).shape
         (4,)
+        >>> curvgan.analysis.eigenvalues(lambda v: 2 * v, k=1, like=torch.zeros(3))
+        array([2.+0.j])
     """
+    operator = as_operator(operator, like)
     side = side_of(operator)
     if not isinstance(k, int) or k < 1:
         raise CurvganError(f"k must be an integer, 1 or more, not {k!r}.")

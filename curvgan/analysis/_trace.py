@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._errors import CurvganError
 from curvgan._text import Block, Record, Table, TableReport
-from curvgan.analysis._probes import at_least_float32, random_signs
+from curvgan.analysis._probes import at_least_float32, layer_of, not_finite, random_signs
 from curvgan.analysis._spectrum import side_of
-from curvgan.linalg._operator import Operator
+from curvgan.linalg._operator import Map, as_operator
 
 if TYPE_CHECKING:
     from curvgan._plots import Plot
@@ -85,15 +86,17 @@ class Trace(TableReport):
         yield {"layer": "(all)", "parameters": size, "trace": self.value, "error": self.error}
 
 
-def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
+def trace(operator: Map, probes: int = 64, *, seed: int = 0, like: Tensor | None = None) -> Trace:
     """Estimate an operator's trace as the mean of ``v . A v`` over vectors of random signs (Hutchinson 1989).
 
     Each layer's part of that sum estimates the trace of its own block, so the layers cost no extra products.
 
     Args:
-        operator: A square operator, such as ``curvgan.hessian(...)`` or ``point.jacobian()``.
+        operator: A square operator, such as ``curvgan.hessian(...)`` or ``point.jacobian()``. It may also be a matrix,
+            or a function of a vector.
         probes: The number of products. Four times as many halve the error.
         seed: Chooses the vectors. The global random state is not used.
+        like: For a function, a flat vector with the size, dtype and device of its argument.
 
     Returns:
         The estimate with its standard error, in total and for each layer.
@@ -101,6 +104,7 @@ def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
     Examples:
         >>> trace = curvgan.analysis.trace(point.block("D", "D"), probes=8)
     """
+    operator = as_operator(operator, like)
     side = side_of(operator)
     sizes = [shape.numel() for shape in operator.parameters.values()] if operator.parameters else [side]
     rows = []
@@ -110,24 +114,16 @@ def trace(operator: Operator, probes: int = 64, *, seed: int = 0) -> Trace:
     # There is a row for each probe, and a column for each parameter.
     samples = torch.stack(rows).cpu().double().numpy()
     if not np.isfinite(samples).all():
-        raise NotFiniteError(
-            "A product with the operator is not finite. Look for NaN or infinity in what it is made of."
-        )
+        raise not_finite()
 
     sums: dict[str, np.ndarray] = {}
     counts = Counter[str]()
     for column, path in enumerate(operator.parameters or ()):
-        layer = _layer_of(path)
+        layer = layer_of(path)
         sums[layer] = sums.get(layer, 0) + samples[:, column]
         counts[layer] += sizes[column]
     layers = {layer: LayerTrace(*_mean_and_error(own), counts[layer]) for layer, own in sums.items()}
     return Trace(*_mean_and_error(samples.sum(1)), probes, layers)
-
-
-def _layer_of(path: str) -> str:
-    """A parametrization, such as spectral norm, keeps the weight in a module of its own, which is no layer."""
-    layer, found, _ = path.partition(".parametrizations.")
-    return layer if found else path.rpartition(".")[0] or path
 
 
 def _mean_and_error(samples: np.ndarray) -> tuple[float, float]:

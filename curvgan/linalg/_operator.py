@@ -302,6 +302,34 @@ def as_product(A: Map, like: Tensor, what: str) -> Product:
     return product
 
 
+def as_operator(A: Map, like: Tensor | None) -> Operator:
+    """Return a square operator for a solver's kind of matrix. A function needs a vector ``like`` its argument."""
+    if isinstance(A, Operator) and like is None:
+        return A
+    if isinstance(A, Tensor) and A.dim() == 2 and A.is_floating_point() and len(A) and like is None:
+        like = A.new_empty(len(A))
+    if like is None and callable(A):
+        raise CurvganError(
+            "A function does not tell its size. Pass a flat vector of its size, dtype and device as like=, such as "
+            "like=torch.zeros(n)."
+        )
+    if like is None:
+        raise CurvganError(f"This needs a square operator, a real matrix or a function, not a {type(A).__name__}.")
+    require_vector(like, "like")
+    product = as_product(A, like, "The operator")
+    if isinstance(A, Operator):
+        return A
+
+    def transposed(_: Tensor) -> Tensor:
+        raise CurvganError("A function has no transpose. Make a linalg.Operator of both products.")
+
+    def on_copies(vector: Tensor) -> Tensor:
+        """The function may write into its argument, or return the same buffer each time."""
+        return product(vector.clone()).clone()
+
+    return Operator(on_copies, transposed, shape=(len(like), len(like)), dtype=like.dtype, device=like.device)
+
+
 def require_vector(vector: object, what: str) -> None:
     if not (isinstance(vector, Tensor) and vector.dim() == 1 and len(vector) and vector.is_floating_point()):
         raise CurvganError(f"{what} must be a flat tensor of real floating-point numbers, and not empty.")

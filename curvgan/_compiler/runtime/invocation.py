@@ -210,6 +210,7 @@ class Invocation:
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
         self._has_ended_a_graph = True
+        directly = directly or (self._game is not None and self._game.needs_every_node)
         directly = directly or not self._is_worth_a_plan(pending, blanks)
         execution = self._run(pending, blanks, lambda: None if directly else self._unsaturated(pending, blanks))
         if execution is not None:
