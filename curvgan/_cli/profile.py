@@ -21,8 +21,10 @@ class Profile(TableOptions):
     """One backend, or several to see side by side."""
     block: tuple[str, ...] = ()
     """The row and the column player, or 'all' for the whole Jacobian. By default the first two players."""
-    repeats: int = 3
-    """Timed products for each backend. Medians are reported."""
+    repeats: int | None = None
+    """Timed products for each backend. By default the backends take turns until their medians are steady."""
+    seconds: float = 10.0
+    """Without --repeats, no further round starts after this time."""
     plot: Path | None = None
     """Save a bar chart of the layers, as PNG, SVG or PDF."""
     trace: Path | None = None
@@ -32,6 +34,8 @@ class Profile(TableOptions):
 
     def run(self) -> int:
         require_count("repeats", self.repeats)
+        if not self.seconds >= 0:
+            raise UsageError(f"--seconds must be zero or more, not {self.seconds}.")
         require_backends(self.backend)
         require_image("--plot", self.plot)
         require_writable("--trace", self.trace)
@@ -41,7 +45,9 @@ class Profile(TableOptions):
             raise UsageError(f"--block takes 'all', or a row and a column from: {', '.join(game.players)}.")
         with progress() as report:
             report("profiling", 0)
-            result = profile(game, *batch, block=block, backend=self.backend, repeats=self.repeats)
+            result = profile(
+                game, *batch, block=block, backend=self.backend, repeats=self.repeats, seconds=self.seconds
+            )
         header = self.header(game)
         print(heading(header), result.text(full=self.full, width=None), sep="\n\n")
         write_json(self.json, {**header, **result.to_dict()})

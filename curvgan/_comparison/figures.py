@@ -9,18 +9,26 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.axis import Axis
+from matplotlib.colors import ListedColormap, LogNorm, Normalize, SymLogNorm
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
 from curvgan._comparison.grid import as_words
 from curvgan._comparison.records import Cell, Summary
+from curvgan._comparison.shown import Points, stored_points
 from curvgan._comparison.summary import best_cells, budget_of, is_signed, runs_of, varied_options, worst_last
 from curvgan._plots import Plot, figure, plain
 from curvgan._text import number
 from curvgan._training.folder import RunFolder
 
 _PANELS_IN_A_ROW = 4
+_TITLE_WIDTH = 28
+_REAL = "real data"
+_FAILED: dict[str, Any] = {"facecolor": "0.88", "edgecolor": "white"}
+# Black text can be read on all of these.
+_SCORE_COLOURS = ListedColormap(colormaps["Blues"](np.linspace(0.65, 0.15, 256)))
 
 
 def _name(method: str, width: int = 34) -> str:
@@ -34,8 +42,8 @@ def _options(cell: Cell) -> list[str]:
     return [plain(f"{name} {as_words(value)}") for name, value in cell["options"].items()]
 
 
-def _setting(cell: Cell) -> str:
-    return textwrap.fill(", ".join([f"rate {cell['lr']:g}", *_options(cell)]), 40)
+def _setting(cell: Cell, width: int = 40) -> str:
+    return textwrap.fill(", ".join([f"rate {cell['lr']:g}", *_options(cell)]), width)
 
 
 def _style(summary: Summary, method: str) -> dict[str, Any]:
@@ -45,27 +53,42 @@ def _style(summary: Summary, method: str) -> dict[str, Any]:
     return {"color": f"C{place % 10}", "marker": "os^Dv<>"[place % 7], "markersize": 4, "linestyle": line}
 
 
-def _floor(summary: Summary) -> float | None:
-    """Return the lowest score that a logarithmic axis shows, or ``None`` if the axis must be linear.
+def _scale(summary: Summary, values: Sequence[float]) -> Normalize:
+    """Choose a scale for these scores. Those that span more than a factor of ten get a logarithmic one.
 
-    The floor is needed because KID's unbiased estimate can fall below zero.
+    KID's unbiased estimate can fall below zero, and the scale is then linear around zero.
     """
-    scores = [point["score"] for run in summary["runs"] for point in run["curve"]]
-    return None if is_signed(summary["measure"], scores) else min((s for s in scores if s > 0), default=1.0)
+    low = min(values, default=0.0)
+    high = max(values, default=1.0)
+    if is_signed(summary["measure"], values) or high <= 10 * abs(low):
+        return Normalize(low, high)
+    if low > 0:
+        return LogNorm(low, high)
+    linear_up_to = -low or min(value for value in values if value > 0)
+    return SymLogNorm(10 ** math.ceil(math.log10(linear_up_to)), vmin=low, vmax=high)
 
 
 def _finish(axes: Axes, summary: Summary, values: Sequence[float]) -> None:
-    """Label and scale the axis of scores. Scores that span less than a factor of ten get a linear scale."""
-    is_wide = _floor(summary) is not None and bool(values) and max(values) > 10 * min(values)
-    axes.set(
-        ylabel=plain(textwrap.fill(summary["measure"], 36, break_on_hyphens=False)),
-        yscale="log" if is_wide else "linear",
-    )
-    if is_wide and max(values) < 100 * min(values):  # Ticks at powers of ten alone would be too few.
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(NullFormatter())
+    """Label and scale the axis of scores."""
+    scale = _scale(summary, values)
+    axes.set_ylabel(plain(textwrap.fill(summary["measure"], 36, break_on_hyphens=False)))
+    if isinstance(scale, SymLogNorm):
+        axes.set_yscale("symlog", linthresh=scale.linthresh)
+        axes.set_ylim(-scale.linthresh, 2 * max(values))
+    elif isinstance(scale, LogNorm):
+        axes.set_yscale("log")
+        _tick_plainly(axes.yaxis, scale)
+    if min(values, default=0) < 0 < max(values, default=0):
+        axes.axhline(0, color="lightgray", linewidth=0.8, zorder=0)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _tick_plainly(axis: Axis, scale: Normalize) -> None:
+    if isinstance(scale, LogNorm) and scale.vmax < 100 * scale.vmin:  # type: ignore[operator]
+        # Ticks at powers of ten alone would be too few.
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
 
 
 def _spread(summary: Summary) -> str:
@@ -76,14 +99,13 @@ def _spread(summary: Summary) -> str:
 def curves(summary: Summary) -> Plot:
     """Draw each method's score over training, with its best values of the grid."""
     best = best_cells(summary)
-    floor = _floor(summary)
     drawn: list[float] = []
     along: Literal["seconds", "step"] = "seconds" if summary["seconds"] else "step"
     plot, axes = figure(size=(7.5, max(3.4, 0.8 + 0.4 * len(best))))
     for cell in best:
         ended = [run["curve"] for run in runs_of(summary, cell) if run["score"] is not None]
         places = np.median([[point[along] for point in own] for own in ended], 0)
-        scores = np.array([[point["score"] for point in own] for own in ended]).clip(floor or -math.inf)
+        scores = np.array([[point["score"] for point in own] for own in ended])
         style = _style(summary, cell["method"])
         # A seed that failed counts as the worst here too, so the curve ends at the table's median.
         failed = np.full((cell["runs"] - len(ended), len(places)), math.inf)
@@ -111,7 +133,7 @@ def sensitivity(summary: Summary) -> Plot | None:
         return None
     rows = math.ceil(len(lines) / _PANELS_IN_A_ROW)
     columns = math.ceil(len(lines) / rows)
-    size = 2.4 + 3.2 * columns, max(3.2 * rows, 0.8 + 0.25 * len(methods))
+    size = 1.4 + 0.075 * min(max(map(len, methods)), 34) + 3.2 * columns, max(3.2 * rows, 0.8 + 0.25 * len(methods))
     plot, panels = figure(rows, columns, size=size, squeeze=False, sharey=True)
     drawn = [
         score for axes, own in zip(panels.flat, lines.items(), strict=False) for score in _panel(axes, summary, *own)
@@ -140,7 +162,6 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
     """Draw one option's values at equal distances, and return the scores that were drawn."""
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
     values = values if any(isinstance(value, str) for value in values) else sorted(values)
-    floor = _floor(summary) or -math.inf
     drawn: list[float] = []
     for order, (method, line) in enumerate(lines.items()):
         cells = [line[value] for value in values if value in line]
@@ -149,7 +170,7 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
         shift = 0.2 * (order - (len(lines) - 1) / 2) / len(lines)
         places = np.array([place + shift for place, value in enumerate(values) if value in line])
         least, median, most = (
-            np.array([cell[key] for cell in cells], np.float64).clip(floor) for key in ("least", "median", "most")
+            np.array([cell[key] for cell in cells], np.float64) for key in ("least", "median", "most")
         )
         axes.plot(places, median, **style)
         axes.vlines(places, least, np.where(np.isnan(most), median, most), color=style["color"], linewidth=1)
@@ -166,52 +187,100 @@ def _panel(axes: Axes, summary: Summary, name: str, lines: Mapping[str, Mapping[
 
 
 def rates(summary: Summary) -> Plot:
+    """Draw the median score at each learning rate. A setting at which at most half of the seeds survive is grey."""
     cells = summary["table"]
-    floor = _floor(summary)
     row_of = [(cell["method"], *_options(cell)) for cell in cells]
     rows = list(dict.fromkeys(row_of))
     columns = sorted({cell["lr"] for cell in cells})
-    plot, axes = figure(size=(3.5 + 0.9 * max(len(columns), 4), min(1.2 + 0.5 * len(rows), 200)))
-    alive = [max(c["median"], floor or -math.inf) for c in cells if c["survived"] and c["median"] is not None] or [1.0]
-    low = min(alive)
-    high = max(alive)
-    scale = LogNorm(low, max(high, 2 * low), clip=True) if floor else Normalize(low, high, clip=True)
-    colours = np.ones((len(rows), len(columns), 4))
+    plot, axes = figure(size=(4.2 + 0.95 * max(len(columns), 3), min(1.3 + 0.5 * max(len(rows), 3), 200)))
+    medians = np.full((len(rows), len(columns)), math.nan)
     for cell, own_row in zip(cells, row_of, strict=True):
         row = rows.index(own_row)
         column = columns.index(cell["lr"])
-        survives = 2 * cell["survived"] > cell["runs"]
-        shade = 0.65 - 0.5 * float(scale(max(cell["median"] or 0, low)))
-        colours[row, column] = colormaps["Blues"](shade) if survives else colormaps["Oranges"](0.3)
-        verdict = max(cell["failures"], key=cell["failures"].__getitem__, default="") if not survives else ""
-        text = f"{number(cell['median'], '.3g')}\n{verdict or '{survived} of {runs}'.format(**cell)}"
+        survives = 2 * cell["survived"] > cell["runs"] and cell["median"] is not None
+        if survives:
+            medians[row, column] = cell["median"]
+        else:
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, **_FAILED))
+        failure = max(cell["failures"], key=cell["failures"].__getitem__, default="") if not survives else ""
+        text = f"{number(cell['median'], '.3g')}\n{failure or '{survived} of {runs}'.format(**cell)}"
         axes.text(column, row, text, ha="center", va="center", fontsize="small")
-    axes.imshow(colours, aspect="auto", interpolation="none")
+    scale = _scale(summary, medians[~np.isnan(medians)].tolist())
+    image = axes.imshow(medians, _SCORE_COLOURS, scale, aspect="auto", interpolation="none")
+    if not np.isnan(medians).all():
+        bar = plot.colorbar(image, label=plain(textwrap.fill(f"{summary['measure']}; lower is better", 28)))
+        _tick_plainly(bar.ax.yaxis, scale)
     axes.set_xticks(range(len(columns)), [f"{rate:g}" for rate in columns])
     labels = ["\n".join(filter(None, [_name(method), ", ".join(options)])) for method, *options in rows]
     axes.set_yticks(range(len(rows)), labels)
     axes.set_xlabel("learning rate")
-    title = f"{plain(summary['measure'])} after {budget_of(summary)}"
-    plot.suptitle(f"{title}\nThe median, and the seeds that survive: in blue most do", fontsize="medium")
+    axes.set_title(f"Median score after {budget_of(summary)}, and surviving seeds", fontsize="medium")
+    if axes.patches:
+        key = Patch(label="half of the seeds or more did not survive", **_FAILED)
+        plot.legend(handles=[key], loc="outside lower center", frameon=False, fontsize="small")
     return plot
 
 
 def samples(summary: Summary) -> Plot | None:
-    """Draw the samples of each method's median seed, so that no method is shown at its luckiest."""
-    shown = []
+    """Draw the real data, and the samples of each method's median seed, so that none is shown at its luckiest."""
+    pictures: list[tuple[str, Path]] = []
+    folders = []
     for cell in best_cells(summary):
         run = runs_of(summary, cell)[cell["runs"] // 2]
-        if (path := RunFolder(Path(run["folder"])).sample_at(run["steps"])).exists():
-            shown.append((f"{_name(cell['method'])}\n{_setting(cell)}\nscore {run['score']:.3g}", path))
-    if not shown:
+        folder = RunFolder(Path(run["folder"]))
+        if (path := folder.sample_at(run["steps"])).exists():
+            title = _name(cell["method"], _TITLE_WIDTH), _setting(cell, _TITLE_WIDTH), f"score {run['score']:.3g}"
+            pictures.append(("\n".join(title), path))
+            folders.append(folder)
+    if not pictures:
         return None
-    rows = math.ceil(len(shown) / _PANELS_IN_A_ROW)
-    columns = math.ceil(len(shown) / rows)
-    plot, panels = figure(rows, columns, size=(2.8 * columns, 3.4 * rows), squeeze=False)
-    for axes in panels.flat:
-        axes.set_axis_off()
-    for axes, (title, path) in zip(panels.flat, shown, strict=False):
-        with Image.open(path) as picture:
-            axes.imshow(picture)
-        axes.set_title(title, fontsize="medium")
+    points = [own for folder in folders if (own := stored_points(folder.path)) is not None]
+    are_points = len(points) == len(pictures)
+    if not are_points:
+        pictures[:0] = [(_REAL, folder.data_picture) for folder in folders if folder.data_picture.exists()][:1]
+    titles = [title for title, _ in pictures]
+    if are_points and len(real := points[0].real):
+        titles.insert(0, _REAL)
+        points.insert(0, Points(real[:0], real))
+    rows = math.ceil(len(titles) / _PANELS_IN_A_ROW)
+    columns = math.ceil(len(titles) / rows)
+    lines = max(title.count("\n") for title in titles) + 1
+    size = 0.3 + 2.6 * columns, (2.85 + 0.17 * lines) * rows
+    plot, panels = figure(rows, columns, size=size, squeeze=False, sharex=are_points, sharey=are_points)
+    plot.set_layout_engine("compressed")  # The usual layout misplaces the titles of square panels.
+    for place, axes in enumerate(panels.flat):
+        if place >= len(titles):
+            axes.set_axis_off()
+            continue
+        axes.set_title(titles[place], fontsize="small")
+        if are_points:
+            _scatter(axes, points[place], _window(points))
+        else:
+            with Image.open(pictures[place][1]) as picture:
+                axes.imshow(picture)
+            axes.set_axis_off()
     return plot
+
+
+def _window(panels: Sequence[Points]) -> np.ndarray:
+    """Return the corners of a square that holds the real points, or else most of the generated ones."""
+    real = panels[0].real
+    points = real if len(real) else np.concatenate([own.generated for own in panels])
+    low, high = np.quantile(np.nan_to_num(points), [0.005, 0.995], axis=0)
+    return (low + high) / 2 + np.array([[-0.75], [0.75]]) * ((high - low).max() or 1)
+
+
+def _scatter(axes: Axes, points: Points, window: np.ndarray) -> None:
+    has_samples = bool(len(points.generated))
+    axes.scatter(
+        points.real[:, 0],
+        points.real[:, 1],
+        s=14 if has_samples else 4,
+        color="0.7" if has_samples else "0.3",
+        linewidths=0,
+    )
+    axes.scatter(points.generated[:, 0], points.generated[:, 1], s=4, alpha=0.5, color="C0", linewidths=0)
+    axes.set(xlim=window[:, 0], ylim=window[:, 1], aspect="equal")
+    inside = ((window[0] <= points.generated) & (points.generated <= window[1])).all(1)
+    if has_samples and inside.mean() <= 0.99:
+        axes.text(0.97, 0.03, f"{1 - inside.mean():.0%} outside", ha="right", transform=axes.transAxes, size="small")

@@ -15,6 +15,7 @@ import torch
 
 from curvgan import _plots
 from curvgan._comparison.origin import Origin
+from curvgan._comparison.shown import keep_for_the_figure
 from curvgan._errors import CurvganError, CurvganWarning, NotFiniteError, UsageError
 from curvgan._files import write_atomically
 from curvgan._ranks import Ranks
@@ -95,6 +96,8 @@ class Trial(NamedTuple):
             raise UsageError(f"{self.file} is damaged. Delete its folder, and that run is made again.") from error
         if version not in range(1, FORMAT_VERSION + 1):
             raise UsageError(f"{self.file} has format version {version!r}, which needs a later curvgan. Upgrade it.")
+        for point in record["curve"]:  # Earlier releases had this name for the same measure.
+            point["measure"] = point["measure"].replace("on pixels features", "on raw values")
         if self.rules.rank_by == "sliced" and all("sliced_distance" in point for point in record["curve"]):
             record["curve"] = [own | {"measure": SLICED, "score": own["sliced_distance"]} for own in record["curve"]]
             plan["rank_by"] = "sliced"
@@ -128,7 +131,7 @@ class Trial(NamedTuple):
         """Delete the trial's files. The record goes last, so that after a kill the trial is still known to be stale."""
         folder = RunFolder(self.path)
         with folder.locked():
-            for file in (*folder.own_files(), self.file):
+            for file in (*folder.own_files(), *filter(Path.exists, [folder.points]), self.file):
                 file.unlink()
 
 
@@ -250,6 +253,7 @@ def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Ca
     checkpoint()
     if _plots.is_drawable(samples := trainer.sample()):
         write_picture(folder.sample_at(trainer.step), torch.as_tensor(samples))
+        keep_for_the_figure(Run.of(trainer, folder), torch.as_tensor(samples))
     return next(iter(health.faults()), "finished")
 
 

@@ -8,6 +8,7 @@ from curvgan._errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._profiler.products import USUAL_BLOCK, profile_product
 from curvgan._profiler.report import Profile
+from curvgan._profiler.rounds import Budget
 from curvgan._profiler.steps import profile_step
 from curvgan._switches.interrupts import interruptible
 
@@ -18,7 +19,8 @@ def profile(
     *batch: object,
     block: Sequence[str] | None = USUAL_BLOCK,
     backend: BackendChoice | Sequence[BackendChoice] | None = None,
-    repeats: int = 3,
+    repeats: int | None = None,
+    seconds: float = 10.0,
 ) -> Profile:
     """Measure a training step, or one of a game's Hessian-vector products, layer by layer.
 
@@ -33,7 +35,9 @@ def profile(
         backend: One backend, or a list of them to see side by side. A game defaults to ``"autograd"``. By default a
             step is measured both as written and compiled, which takes some seconds. Pass ``"as written"`` to skip
             compiling.
-        repeats: The number of timed calls. The report gives their medians.
+        repeats: The number of timed calls of each backend, which take turns. By default they go on until each median
+            is known to 5%, for 3 to 40 rounds.
+        seconds: Without ``repeats``, no further round starts after this time.
 
     Returns:
         A report that prints as tables, followed by the likely causes of slowness.
@@ -47,10 +51,13 @@ def profile(
         backends = list(backend) if isinstance(backend, list | tuple) else [backend]
     if backends == []:
         raise CurvganError("backend= is empty. Name at least one backend.")
-    if not isinstance(repeats, int) or repeats < 1:
+    if repeats is not None and (not isinstance(repeats, int) or repeats < 1):
         raise CurvganError(f"repeats must be a positive integer, not {repeats!r}.")
+    if not (isinstance(seconds, int | float) and seconds >= 0):
+        raise CurvganError(f"seconds must be a number, zero or more, not {seconds!r}.")
+    budget = Budget(repeats, seconds)
     if isinstance(game, Game):
-        return profile_product(game, batch, block, backends or ["autograd"], repeats)
+        return profile_product(game, batch, block, backends or ["autograd"], budget)
     if not callable(game):
         raise CurvganError(
             f"profile takes a function, a module or a Game, not a {type(game).__name__}. Pass the step without calling "
@@ -58,4 +65,4 @@ def profile(
         )
     if block is not USUAL_BLOCK:
         raise CurvganError("block= chooses among a Game's players, and a step has none. Leave it out.")
-    return profile_step(game, batch, backends, repeats)
+    return profile_step(game, batch, backends, budget)

@@ -24,6 +24,7 @@ from curvgan._types import Args, Kwargs
 
 aten = torch.ops.aten
 Storages = set[StorageWeakRef]
+RECORDINGS = 3  # The operators are timed in this many of a profile's rounds.
 
 
 @dataclass
@@ -70,6 +71,19 @@ def record(
         if used:
             needed |= kernel.reads
     return [kernel for kernel in recorder.kernels if kernel.stamps is not None], recorder.kept
+
+
+def fastest(recordings: Sequence[list[TimedOperator]]) -> list[TimedOperator]:
+    """Return the first recording, with each operator's best time. Another process can only have slowed one down."""
+    first, *others = recordings or [[]]
+    for other in others:
+        if [own.name for own in other] == [own.name for own in first]:
+            for kept, own in zip(first, other, strict=True):
+                if own.ms < kept.ms and own.flops == kept.flops:
+                    kept.ms = own.ms
+                    kept.wasted_ms = own.wasted_ms
+                    kept.parts = own.parts
+    return first
 
 
 def _share_out(kernel: TimedOperator, used: bool, needed: Storages) -> None:

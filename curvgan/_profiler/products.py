@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from torch import Tensor
 
-from curvgan._backends import BackendChoice, resolve
+from curvgan._backends import BackendChoice, resolve, with_timed_kernels
 from curvgan._backends.eager import layer_by_layer
 from curvgan._compiler.timing import Shares, Stage
 from curvgan._errors import CurvganError
@@ -17,19 +18,20 @@ from curvgan._game.point import Point
 from curvgan._profiler import kernels
 from curvgan._profiler.attribution import Attribution, Clock, Span
 from curvgan._profiler.findings import PRODUCT, diagnose
-from curvgan._profiler.machine import measure_machine
+from curvgan._profiler.machine import Yardstick
 from curvgan._profiler.records import Machine, Measurement
 from curvgan._profiler.report import ProductProfile
+from curvgan._profiler.rounds import Budget
 from curvgan._profiler.rows import DIVIDED, fill_rows
 from curvgan._profiler.trace import Trace
 from curvgan._profiler.warming import warm_up
-from curvgan.measure import interleaved, timed
+from curvgan.measure import timed
 
 USUAL_BLOCK = ("G", "D")
 
 
 def profile_product(
-    game: Game, batch: Sequence[object], block: Sequence[str] | None, backends: Sequence[BackendChoice], repeats: int
+    game: Game, batch: Sequence[object], block: Sequence[str] | None, backends: Sequence[BackendChoice], budget: Budget
 ) -> ProductProfile:
     for choice in backends:
         resolve(choice)
@@ -40,21 +42,31 @@ def profile_product(
     pair = None if block is None else (game.members.require(block[0]), game.members.require(block[1]))
 
     layout = game.members.layout()
+    yardstick = Yardstick(layout.device, layout.dtype)
     trace = Trace()
-    machine = measure_machine(layout.device, layout.dtype)
-    runs = [
-        _Session(game.replace(distributed=False), batch, pair, choice).measure(repeats, machine, trace)
-        for choice in backends
-    ]
+    with ExitStack() as points:
+        sessions = [_Session(game.replace(distributed=False), batch, pair, choice, points) for choice in backends]
+        runs = [session.run for session in sessions]
+        budget.spend([yardstick.take_turn, *(own.take_turn for own in sessions)], [run.rounds_ms for run in runs])
+        machine = yardstick.machine()
+        for session in sessions:
+            session.finish(machine, trace)
     return ProductProfile(pair, machine, runs, trace)
 
 
 class _Session:
+    """One backend's point, which stays open while the backends take turns."""
+
     def __init__(
-        self, game: Game, batch: Sequence[object], block: tuple[str, str] | None, backend: BackendChoice
+        self,
+        game: Game,
+        batch: Sequence[object],
+        block: tuple[str, str] | None,
+        backend: BackendChoice,
+        points: ExitStack,
     ) -> None:
         self._game = game
-        self._backend = backend
+        self._backend = with_timed_kernels(backend)  # These are the kernels that Game.linearize would use.
         self._loss = partial(game.loss, *batch)
         self._block = block
         self._columns = [block[1]] if block else game.players
@@ -63,23 +75,50 @@ class _Session:
         # The time does not depend on the vector's values, and a constant vector leaves the random state alone.
         size = self._layout.size(self._columns)
         self._vector = self._layout.parameters[0].new_full((size,), size**-0.5)
+        name = self._backend.name
+        self.run = Measurement(name, totals_only=name not in ("autograd", "fast", "compiled"))
+        self._shares: Shares | None = {} if name == "compiled" else None
+        self._clock = Clock(self._layout.device)
+        self._attribution = Attribution(game.members.module_names(), self._clock, shares=self._shares)
+        self._forward: list[Span] = []
+        self._backward: list[Span] = []
+        self._timelines: list[list[Span]] = []
+        self._recordings: list[list[kernels.TimedOperator]] = []
+        self._kept = Counter[Layer]()
+        self._point = points.enter_context(self._warmed())
 
-    def measure(self, repeats: int, machine: Machine, trace: Trace) -> Measurement:
-        device = self._layout.device
-        name = resolve(self._backend).name
-        shares: Shares | None = {} if name == "compiled" else None
+    def _warmed(self) -> Point:
         self._once()
-        if shares is not None:
-            warm_up(self._once, shares)
-        point, setup_ms = timed(self._prepared, device)
-        with point:
-            total_ms = interleaved({0: partial(self._product, point)}, device, rounds=repeats, warmup=0)[0]
-        run = Measurement(name, total_ms, setup_ms, totals_only=name not in ("autograd", "fast", "compiled"))
-        if not run.totals_only:
-            self._attribute(run, repeats, trace, shares)
-            run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=total_ms)
-            run.notes += [DIVIDED] if shares else []
-        return run
+        if self._shares is not None:
+            warm_up(self._once, self._shares)
+        point, self.run.setup_ms = timed(self._prepared, self._layout.device)
+        if self.run.totals_only:
+            self._product(point)  # A replaying backend prepares some of its work at its first product.
+            return point
+        point.close()
+        attribution = self._attribution
+        if self._shares is None:
+            point = self._linearize(partial(attribution.forward, self._loss, self._forward))
+        else:  # Compiled code runs only after the loss function has returned.
+            with self._game.preserved():
+                point = attribution.forward(partial(Point, self._game, self._loss, self._backend), self._forward)
+        attribution.backward(partial(point.prepare, self._pattern), self._backward)
+        return point
+
+    def take_turn(self) -> None:
+        plain = partial(self._product, self._point)
+        self.run.add_round(timed(plain, self._layout.device)[1])
+        if self.run.totals_only:
+            return
+        product = partial(self._attribution.backward, plain)
+        self._timelines.append([])
+        product(self._timelines[-1])
+        # Watching each operator costs more than watching each node, so the rows are timed apart from it.
+        if self._shares is None and len(self._recordings) < kernels.RECORDINGS:
+            given = [self._vector, *self._layout.parameters]
+            work = partial(product, [])
+            launched, self._kept = kernels.record(work, self._attribution, self._clock, given, is_step=False)
+            self._recordings.append(launched)
 
     def _once(self) -> None:
         with self._prepared() as point:
@@ -98,40 +137,27 @@ class _Session:
     def _product(self, point: Point) -> Tensor:
         return (point.jacobian() if self._block is None else point.block(*self._block)) @ self._vector
 
-    def _attribute(self, run: Measurement, repeats: int, trace: Trace, shares: Shares | None) -> None:
-        clock = Clock(self._layout.device)
-        attribution = Attribution(self._game.members.module_names(), clock, shares=shares)
-        forward: list[Span] = []
-        backward: list[Span] = []
-        if shares is None:
-            point = self._linearize(partial(attribution.forward, self._loss, forward))
-        else:  # Compiled code runs only after the loss function has returned.
-            with self._game.preserved():
-                point = attribution.forward(partial(Point, self._game, self._loss, self._backend), forward)
-        with point:
-            attribution.backward(partial(point.prepare, self._pattern), backward)
-            product = partial(attribution.backward, partial(self._product, point))
-            products = [list[Span]() for _ in range(repeats)]
-            for spans in products:
-                product(spans)
-            # Watching each operator costs more than watching each node, so the rows are timed apart from it.
-            launched: list[kernels.TimedOperator] = []
-            kept = Counter[Layer]()
-            if shares is None:
-                given = [self._vector, *self._layout.parameters]
-                launched, kept = kernels.record(partial(product, []), attribution, clock, given, is_step=False)
-        trace.add(run.backend, {"forward": forward, "first backward": backward, "product": products[-1]}, launched)
+    def finish(self, machine: Machine, trace: Trace) -> None:
+        run = self.run
+        if run.totals_only:
+            return
+        passes = {"forward": self._forward, "first backward": self._backward, "product": self._timelines[-1]}
+        launched = kernels.fastest(self._recordings)
+        trace.add(run.backend, passes, launched)
 
         for kernel in launched:
             kernel.stage = Stage.SECOND_BACKWARD
         # The gradient inside a penalty counts as part of the forward pass. Compiled code also prepares the products
         # during that pass.
         setup = [
-            own._replace(stage=min(own.stage, Stage.FIRST_BACKWARD) if own.work else Stage.FORWARD) for own in forward
+            own._replace(stage=min(own.stage, Stage.FIRST_BACKWARD) if own.work else Stage.FORWARD)
+            for own in self._forward
         ]
-        setup += _in_stage(backward, Stage.FIRST_BACKWARD)
-        timelines = [_in_stage(spans, Stage.SECOND_BACKWARD) for spans in products]
-        fill_rows(run, PRODUCT, timelines, launched, attribution.calls, setup=setup, kept=kept)
+        setup += _in_stage(self._backward, Stage.FIRST_BACKWARD)
+        timelines = [_in_stage(spans, Stage.SECOND_BACKWARD) for spans in self._timelines]
+        fill_rows(run, PRODUCT, timelines, launched, self._attribution.calls, setup=setup, kept=self._kept)
+        run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=run.high_ms)
+        run.notes += [DIVIDED] if self._shares else []
 
 
 def _in_stage(spans: Iterable[Span], stage: Stage) -> list[Span]:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from curvgan._errors import CurvganError
-from curvgan._profiler.findings import PRODUCT, WHOLE_STEP, Subject
-from curvgan._profiler.records import Finding, Machine, Measurement, Row
+from curvgan._profiler import conclusions
+from curvgan._profiler.findings import NOTABLE_SHARE, PRODUCT, WHOLE_STEP, Subject, describe, describe_minor
+from curvgan._profiler.records import Machine, Measurement, Row, folded, summed
+from curvgan._profiler.rounds import LEAST_ROUNDS
 from curvgan._profiler.trace import Trace
 from curvgan._text import Block, Record, Table, TableReport, milliseconds, number, shape
 
@@ -103,27 +105,29 @@ class Profile(TableReport):
 
     def _blocks(self, full: bool) -> Iterator[Block]:
         yield from self._summary()
+        yield conclusions.steadiness(self._runs)
         yield from (f"{run.backend.capitalize()}: {note}" for run in self._runs for note in run.notes)
         if not self._detailed:
             return
         first = self._detailed[0]
         shown = None if full else _SHOWN_ROWS
         yield f"Layers {_under(first)}, most costly first"
-        yield self._layers(_folded(first.layers, shown))
+        yield self._layers(folded(first.layers, shown))
         if _ran_compiled(first):
             yield "MFLOP and kernels count the compiled code alone."
         drilled = [row for row in first.layers if row.convolutions][: None if full else self._drill_downs()]
         if drilled:
-            rate = self._machine.flops_per_second / 1e9
-            yield f"Convolutions {_under(first)} (* wasted; the machine reaches {rate:,.0f} GFLOP/s)"
+            yield f"Convolutions {_under(first)}, at their best times (* wasted; {_rate_of(self._machine)})"
             headers = "layer, kind", "input", "kernel", "str.", "dil.", "ms", "GFLOP/s"
             yield Table(headers, [line for row in drilled for line in _drill_down(row)], labels=3)
         if len(self._detailed) > 1:
             yield f"Milliseconds in the {self._subject.name}, side by side"
             yield _side_by_side(self._detailed, shown, self._subject)
         for run in self._detailed:
-            yield f"Findings {_under(run)}" + ("" if run.findings else ": none")
-            yield from _findings(run.findings, None if full else _SHOWN_NAMES)
+            findings = list(describe(run.findings, None if full else _SHOWN_NAMES))
+            yield f"Findings {_under(run)}" + ("" if findings else f": none worth {NOTABLE_SHARE:.0%} of the time")
+            yield from findings
+            yield from describe_minor(run.findings) if full else ()
 
     def _drill_downs(self) -> int:
         return _SHOWN_DRILL_DOWNS
@@ -145,7 +149,9 @@ class ProductProfile(Profile):
 
     def _summary(self) -> Iterator[Block]:
         yield f"{self._title}: one product"
-        yield Table(("backend", "set-up ms", "product ms", "instrumented", "on named rows"), map(_totals, self._runs))
+        headers = "backend", "set-up ms", "product ms", "interval", "instrumented", "on named rows"
+        yield Table(headers, map(_totals, self._runs))
+        yield from conclusions.against_the_first(self._runs)
         for run in self._runs:
             if run.totals_only:
                 yield f"{run.backend} gives totals only: it runs a recording of the loss, and no longer its layers."
@@ -165,32 +171,37 @@ class StepProfile(Profile):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the results as plain data. ``"compiled_speedup"`` is ``None`` unless the step was timed both ways."""
-        return super().to_dict() | {"compiled_speedup": self._speedup()}
+        pair = self._plain_and_compiled()
+        return super().to_dict() | {"compiled_speedup": pair and pair[0].total_ms / pair[1].total_ms}
 
     def figure(self) -> "Plot":
         from curvgan._profiler.chart import step_chart
 
         return step_chart(self._runs)
 
-    def _speedup(self) -> float | None:
+    def _plain_and_compiled(self) -> tuple[Measurement, Measurement] | None:
         plain = [run for run in self._runs if run.backend != "compiled" and not _ran_compiled(run)]
         compiled = [run for run in self._runs if _ran_compiled(run)]
-        return plain[0].total_ms / compiled[-1].total_ms if plain and compiled else None
+        return (plain[0], compiled[-1]) if plain and compiled else None
 
     def _summary(self) -> Iterator[Block]:
         yield self._title
-        headers = "backend", "step ms", "forward", "1st backward", "2nd backward", "instrumented"
+        headers = "backend", "step ms", "interval", "forward", "1st bwd", "2nd bwd", "instrumented"
         yield Table(headers, map(_passes, self._runs))
-        if (speedup := self._speedup()) is None:
+        if (pair := self._plain_and_compiled()) is None:
+            yield from conclusions.against_the_first(self._runs)
             return
+        gain, is_clear = conclusions.comparison(*pair)
+        speed = conclusions.times_as_fast(gain)
         compiled = next((run for run in self._runs if run.backend == "compiled"), None)
-        if compiled is None:
-            yield f"With its compiled parts, the step runs at {speedup:.2f} times its speed without them."
-        elif speedup < _LEAST_GAIN:
-            yield f"Compiling does not pay here: with {self._advice}, the step runs at {speedup:.2f} times its speed."
+        if not is_clear:
+            yield conclusions.undecided(*pair) + ("" if compiled is None else f" It was compiled with {self._advice}.")
+        elif compiled is None:
+            yield f"With its compiled parts, the step is {speed}."
+        elif gain.high < _LEAST_GAIN:
+            yield f"Compiling does not pay here: with {self._advice}, the step is {speed}."
         else:
-            seconds = compiled.setup_ms / 1e3
-            yield f"With {self._advice}, the step is {speedup:.2f} times as fast, after {seconds:.0f} s of set-up."
+            yield f"With {self._advice}, the step is {speed}, after {compiled.setup_ms / 1e3:.0f} s of set-up."
 
     def _layers(self, rows: Sequence[Row]) -> Table:
         headers = "layer", "forward\nms", "1st bwd\nms", "2nd bwd\nms", "MFLOP", "wasted\nMFLOP", "kernels"
@@ -204,29 +215,31 @@ def _under(run: Measurement) -> str:
     return "of the step as written" if run.backend == AS_WRITTEN else f"under {run.backend}"
 
 
+def _rate_of(machine: Machine) -> str:
+    best = machine.flops_per_second / 1e9
+    reliable = (machine.reliable_flops_per_second or machine.flops_per_second) / 1e9
+    return f"the machine reaches {best:,.0f} GFLOP/s" + (
+        f", but at times {reliable:,.0f}" if reliable < 0.8 * best else ""
+    )
+
+
 def _ran_compiled(run: Measurement) -> bool:
     return any(row.compiled_ms for row in run.layers)
 
 
 def _passes(run: Measurement) -> list[str]:
     sums = (sum(getattr(row, key) for row in run.layers) for key in ("forward_ms", "backward_ms", "hvp_ms"))
-    return [run.backend, *map(milliseconds, (run.total_ms, *sums, run.instrumented_ms))]
+    total = milliseconds(run.total_ms), conclusions.interval_of(run)
+    return [run.backend, *total, *map(milliseconds, (*sums, run.instrumented_ms))]
 
 
 def _totals(run: Measurement) -> list[str]:
-    times = map(milliseconds, (run.setup_ms, run.total_ms, run.instrumented_ms))
+    times = (
+        *map(milliseconds, (run.setup_ms, run.total_ms)),
+        conclusions.interval_of(run),
+        milliseconds(run.instrumented_ms),
+    )
     return [run.backend, *times, number(None if run.totals_only else run.attributed_fraction, ".1%")]
-
-
-def _folded(rows: Sequence[Row], shown: int | None) -> list[Row]:
-    """The first rows, and one that sums the rest."""
-    if shown is None or len(rows) <= shown:
-        return list(rows)
-    rest = Row(f"{len(rows) - shown} more rows", "")
-    for key, value in vars(rest).items():
-        if isinstance(value, int | float) and key != "calls":
-            setattr(rest, key, sum(getattr(row, key) for row in rows[shown:]))
-    return [*rows[:shown], rest]
 
 
 def _layer(row: Row) -> list[str]:
@@ -244,22 +257,17 @@ def _drill_down(row: Row) -> Iterator[list[str]]:
 
 
 def _side_by_side(runs: Sequence[Measurement], shown: int | None, subject: Subject) -> Table:
-    times = [{row.name: subject.ms_of(row) for row in run.layers} for run in runs]
-    lines = [(row.label, [own.get(row.name, 0.0) for own in times]) for row in runs[0].layers[:shown]]
-    lines.append(("all rows", [sum(own.values()) for own in times]))
-    cells = [[label, *map(milliseconds, ms), f"{ms[0] - ms[-1]:,.1f}"] for label, ms in lines]
+    by_name = [{row.name: row for row in run.layers} for run in runs]
+    lines = [(row.label, [own.get(row.name, Row("", "")) for own in by_name]) for row in runs[0].layers[:shown]]
+    lines.append(("all rows", [summed("", run.layers) for run in runs]))
+    is_measured = len(runs[0].rounds_ms) >= LEAST_ROUNDS
+
+    def saved(first: Row, last: Row) -> str:
+        gap = subject.ms_of(first) - subject.ms_of(last)
+        is_clear = gap > first.below_ms + last.above_ms or -gap > first.above_ms + last.below_ms
+        return "-" * (gap < 0) + milliseconds(abs(gap)) if is_measured and is_clear else "unclear"
+
+    cells = [
+        [label, *(milliseconds(subject.ms_of(row)) for row in rows), saved(rows[0], rows[-1])] for label, rows in lines
+    ]
     return Table(("layer", *(run.backend for run in runs), "saved"), cells)
-
-
-def _findings(findings: Sequence[Finding], shown: int | None) -> Iterator[str]:
-    groups: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        groups.setdefault((finding.cause, finding.advice), []).append(finding)
-    for position, group in enumerate(sorted(groups.values(), key=lambda g: -sum(f.share for f in g)), 1):
-        worst = group[0]
-        places = [f"{finding.layer} ({finding.share:.1%})" for finding in group[:shown]]
-        places += [f"{len(group) - len(places)} more"] * (len(group) > len(places))
-        yield (
-            f"{position}. {worst.cause.capitalize()}, {sum(f.share for f in group):.0%} of the time, in "
-            f"{', '.join(places)}.\n{worst.layer}: {worst.evidence}\n{worst.advice}"
-        )

@@ -10,6 +10,7 @@ from curvgan._profiler.attribution import UNATTRIBUTED, Span
 from curvgan._profiler.findings import Subject
 from curvgan._profiler.kernels import TimedOperator
 from curvgan._profiler.records import Measurement, Row
+from curvgan._profiler.rounds import Estimate
 
 DIVIDED = (
     "This code cannot be timed kernel by kernel. Each phase's measured time is divided among the layers in proportion "
@@ -42,6 +43,9 @@ def fill_rows(
         row.forward_ms, row.backward_ms, row.hvp_ms = (
             _ms(before[layer], stage) + statistics.median(_ms(spans, stage) for spans in own) for stage in Stage
         )
+        spread = Estimate.of([sum(span.ms for span in spans) for spans in own])
+        row.below_ms = min(spread.median - spread.low, subject.ms_of(row))
+        row.above_ms = spread.high - spread.median
         row.kept_bytes = kept.get(layer, 0) if kept else 0
         row.compiled_ms = statistics.median(sum(span.ms for span in spans if span.work) for spans in own)
         for span in own[-1]:
@@ -53,6 +57,11 @@ def fill_rows(
             row.convolutions += [convolution for *_, convolution in kernel.parts if convolution]
         if kernel_ms := sum(kernel.ms for kernel in launched_by[layer]):
             row.wasted_ms = subject.ms_of(row) * sum(kernel.wasted_ms for kernel in launched_by[layer]) / kernel_ms
+            # Watched operators run on PyTorch's kernels and on cold memory. They cannot take longer than their row.
+            factor = min(subject.ms_of(row) / kernel_ms, 1) or 1
+            for convolution in row.convolutions:
+                convolution.ms *= factor
+                convolution.flops_per_second /= factor
         run.layers.append(row)
     run.layers.sort(key=lambda row: -subject.ms_of(row))
     run.instrumented_ms = sum(map(subject.ms_of, run.layers))

@@ -1,9 +1,8 @@
 """The profile of a plain function, such as a critic's step with a gradient penalty."""
 
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +16,10 @@ from curvgan._errors import CurvganError, first_line
 from curvgan._profiler import kernels
 from curvgan._profiler.attribution import STEP, Attribution, Clock, Span
 from curvgan._profiler.findings import WHOLE_STEP, diagnose
-from curvgan._profiler.machine import measure_machine
-from curvgan._profiler.records import Machine, Measurement
+from curvgan._profiler.machine import Yardstick
+from curvgan._profiler.records import Measurement
 from curvgan._profiler.report import AS_WRITTEN, StepProfile
+from curvgan._profiler.rounds import Budget
 from curvgan._profiler.rows import DIVIDED, fill_rows
 from curvgan._profiler.surroundings import Surroundings
 from curvgan._profiler.trace import Trace
@@ -50,15 +50,17 @@ class _Way:
     call: Callable[[], object]
     shares: Shares | None = None
     compilers: Sequence["Compiler"] = ()
+    timelines: list[list[Span]] = field(default_factory=list)
+    recordings: list[list[kernels.TimedOperator]] = field(default_factory=list)
 
 
 def profile_step(
-    step: Callable[..., object], batch: Sequence[object], ways: Sequence[Any] | None, repeats: int
+    step: Callable[..., object], batch: Sequence[object], ways: Sequence[Any] | None, budget: Budget
 ) -> StepProfile:
     for way in ways or ():
         if way not in WAYS:
             raise CurvganError(f"A step has no backend {way!r}. Choose among {', '.join(map(repr, WAYS))}.")
-    return _Session(step, batch).profile(ways, repeats)
+    return _Session(step, batch).profile(ways, budget)
 
 
 class _Session:
@@ -106,7 +108,7 @@ class _Session:
         finally:
             self._surroundings.restore()
 
-    def profile(self, wanted: Sequence[str] | None, repeats: int) -> StepProfile:
+    def profile(self, wanted: Sequence[str] | None, budget: Budget) -> StepProfile:
         names = wanted or (AS_WRITTEN, "autograd" if self._has_compiled_parts else "compiled")
         ways = []
         for name in dict.fromkeys(names):
@@ -116,17 +118,23 @@ class _Session:
                 if wanted or not ways or isinstance(error, Warning):
                     raise
                 ways[0].run.notes.append(f"The step could not be run with backend={name!r}: {first_line(error)}")
-        # The ways take turns, so that a drift in the machine's speed affects all of them alike.
-        times = [[self._timed(way.call) for way in ways] for _ in range(repeats)]
-        machine = measure_machine(self._like.device, self._like.dtype)
+        yardstick = Yardstick(self._like.device, self._like.dtype)
+        clock = Clock(self._like.device)
+        watched = [(way, Attribution(self._surroundings.module_names(), clock, STEP, way.shares)) for way in ways]
+        turns = [partial(self._take_turn, way, attribution, clock) for way, attribution in watched]
+        budget.spend([yardstick.take_turn, *turns], [way.run.rounds_ms for way in ways])
+        machine = yardstick.machine()
         trace = Trace()
-        for way, own in zip(ways, zip(*times, strict=True), strict=True):
-            way.run.total_ms = statistics.median(own)
-            self._attribute(way, repeats, machine, trace)
+        for way, attribution in watched:
+            run = way.run
+            launched = kernels.fastest(way.recordings)
+            trace.add(run.backend, {"step": way.timelines[-1]}, launched)
+            fill_rows(run, WHOLE_STEP, way.timelines, launched, attribution.calls)
+            run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=run.high_ms, subject=WHOLE_STEP)
         return StepProfile(self._subject, self._advice, machine, [way.run for way in ways], trace)
 
     def _way(self, name: str) -> _Way:
-        run = Measurement(name, total_ms=0, setup_ms=0, totals_only=False)
+        run = Measurement(name)
         if name == AS_WRITTEN:
             return _Way(run, partial(self._call, self._step), {} if self._has_compiled_parts else None)
         if name != "compiled":
@@ -192,27 +200,19 @@ class _Session:
         way.run.notes += [str(own) for compiler in way.compilers for own in compiler.ledger.explanation().obstacles]
         return way
 
-    def _attribute(self, way: _Way, repeats: int, machine: Machine, trace: Trace) -> None:
-        clock = Clock(self._like.device)
-        run = way.run
-        attribution = Attribution(self._surroundings.module_names(), clock, STEP, way.shares)
-
+    def _take_turn(self, way: _Way, attribution: Attribution, clock: Clock) -> None:
         def watched(spans: list[Span]) -> object:
             attribution.calls.clear()
             with Uncompiled(), attribution.naming_optimizers():
                 return attribution.forward(way.call, spans)
 
-        timelines = [list[Span]() for _ in range(repeats)]
-        for spans in timelines:
+        way.run.add_round(self._timed(way.call))
+        way.timelines.append([])
+        with self._one_call():
+            watched(way.timelines[-1])
+        if way.shares is None and len(way.recordings) < kernels.RECORDINGS:
             with self._one_call():
-                watched(spans)
-        launched: list[kernels.TimedOperator] = []
-        if way.shares is None:
-            with self._one_call():
-                launched, _ = kernels.record(partial(watched, []), attribution, clock, (), is_step=True)
-        trace.add(run.backend, {"step": timelines[-1]}, launched)
-        fill_rows(run, WHOLE_STEP, timelines, launched, attribution.calls)
-        run.findings = diagnose(run.layers, machine, backend=run.backend, total_ms=run.total_ms, subject=WHOLE_STEP)
+                way.recordings.append(kernels.record(partial(watched, []), attribution, clock, (), is_step=True)[0])
 
 
 def _loss_in(result: object) -> Tensor | None:

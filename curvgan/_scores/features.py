@@ -74,6 +74,11 @@ def _pixels(samples: Tensor) -> Tensor:
     return (F.adaptive_avg_pool2d(samples, min(*samples.shape[2:], 32)) if samples.dim() == 4 else samples).flatten(1)
 
 
+def described(features: str) -> str:
+    """Name features in a sentence. The choice "pixels" also serves samples that are no images."""
+    return "raw values" if features == "pixels" else f"{features} features"
+
+
 def _in_colour(features: Features, images: Tensor) -> Tensor:
     """Return the features of images with any number of channels.
 

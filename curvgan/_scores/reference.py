@@ -11,7 +11,7 @@ from torch import Tensor
 from curvgan._errors import CurvganError, NotFiniteError, warn
 from curvgan._precision import widened
 from curvgan._scores.distances import NEIGHBOURS, Gaussian, frechet_distance, pair_scores, sliced_distance
-from curvgan._scores.features import INCEPTION, FeatureChoice, feature_network
+from curvgan._scores.features import INCEPTION, FeatureChoice, described, feature_network
 from curvgan._scores.statistics import MOST_KEPT, Statistics, in_chunks, remembered_statistics, statistics_of
 from curvgan._text import Block, Record, Table, TableReport, number
 
@@ -73,7 +73,7 @@ class Scores(TableReport):
         return [self.to_dict()]
 
     def _blocks(self, full: bool) -> Iterator[Block]:
-        yield f"{self.fake_count:,} samples against {self.real_count:,} real ones, on {self.features} features"
+        yield f"{self.fake_count:,} samples against {self.real_count:,} real ones, on {described(self.features)}"
         rows = [
             [self.frechet_name, "lower is better", number(self.frechet_distance, ".5g")],
             ["KID", "lower is better", f"{self.kid:.4g} ± {self.kid_error:.2g}"],

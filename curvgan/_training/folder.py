@@ -30,6 +30,7 @@ class RunFolder:
             path / name for name in ("config.json", "metrics.jsonl", "checkpoint.pt", "losses.png", "data.png")
         )
         self.samples = path / "samples"
+        self.points = path / "points.npz"  # Only a comparison's trials have this.
         self.snapshots = path / "snapshots"
         self.tensorboard = path / "tensorboard"
         self.superseded = path / "superseded"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curvgan._errors import CurvganError, warn
 from curvgan._precision import widened
-from curvgan._scores.features import BUILT_IN, FeatureChoice
+from curvgan._scores.features import BUILT_IN, FeatureChoice, described
 from curvgan._scores.reference import LEAST_COUNT, Reference, Scores
 from curvgan._training import user_files
 from curvgan._training.builtin import BuiltinSetup
@@ -66,10 +66,10 @@ class Scorer:
         if self._by == "sliced" or (self._by == "auto" and self._features in BUILT_IN and run.sample(1).dim() <= 2):
             return {"measure": SLICED, "score": scores.sliced_distance, **details}
         if self._by != "frechet":
-            return {"measure": f"KID on {scores.features} features", "score": scores.kid, **details}
+            return {"measure": f"KID on {described(scores.features)}", "score": scores.kid, **details}
         if scores.frechet_distance is None:
             raise CurvganError(f"{scores.features} has too many features for a Fréchet distance. Leave out --rank-by.")
-        measure = scores.frechet_name + (f" on {scores.features} features" if scores.fid is None else "")
+        measure = scores.frechet_name + (f" on {described(scores.features)}" if scores.fid is None else "")
         return {"measure": measure, "score": scores.frechet_distance, **details}
 
     def _modes_held(self, run: Run, setup: Setup) -> dict[str, int]:

@@ -76,7 +76,7 @@ class Coupling(TableReport):
                 self.rows[row],
                 self.columns[column],
                 f"{self.norms[row, column]:.3g}",
-                f"{self.errors[row, column]:.1g}",
+                f"{self.errors[row, column]:.2g}",
                 f"{(self.norms[row, column] / (whole or 1)) ** 2:.1%}",
             ]
             for row, column in shown
