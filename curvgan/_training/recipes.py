@@ -33,7 +33,7 @@ ON_IMAGES: dict[str, Recipe] = {
     "lola": _RMSPROP | _SLOW | {"eta": 0.005},
     "sos": _RMSPROP | _SLOW | {"eta": 0.005},
     "stackelberg": _RMSPROP | _SLOW | _LOOSE | {"damping": 100.0},
-    "unrolled": _ADAM | {"lr": 1e-3, "inner_steps": 1, "inner_lr": 0.01, "steps": 1500},
+    "unrolled": _ADAM | {"lr": 1e-3, "inner_steps": 1, "inner_lr": 0.001},
     "lead": _SLOW | {"lr": 0.05, "alpha": 0.02, "loss": "non-saturating"},
     "cgd": _LOOSE | {"lr": 0.1},
     "acgd": _LOOSE | {"lr": 1e-3, "beta": 0.99, "eps": 1e-8},
@@ -41,6 +41,7 @@ ON_IMAGES: dict[str, Recipe] = {
     "gdn": _SLOW | _LOOSE | {"lr": 0.1, "damping": 10.0},
     "complete-newton": _LOOSE | {"lr": 3.0, "damping": 20.0, "steps": 1000},
 }
+_IN_TURNS_ON_IMAGES: dict[str, Recipe] = {"sga": {"lam": 0.5}}
 # These methods' learning rates do not depend on the width. The others move every weight by about the rate, which must
 # therefore fall in wider layers.
 _UNSCALED = "sgd", "ode-gan", "cgd", "lead", "follow-the-ridge", "gdn", "complete-newton"
@@ -81,6 +82,7 @@ def recipe_for(settings: Settings, given: set[str]) -> Recipe:
         recipe = _GAMES[model][0] | _GAMES[model][1].get(name, {})
     elif model in (DEFAULT_MODEL, "dcgan", *_BASELINES):
         recipe = {"model": model} | _IMAGES | ON_IMAGES.get(name, _ADAM if takes_a_base(kind) else {})
+        recipe |= _IN_TURNS_ON_IMAGES.get(name, {}) if settings.in_turns else {}
         recipe |= _BASELINES.get(model, {}) if kind is optim.Alternating and name != "sgd" else {}
         if "lr" in recipe and name not in _UNSCALED and (settings.width or 0) > WIDTH:
             recipe["lr"] = float(f"{recipe['lr'] * WIDTH / (settings.width or WIDTH):.2g}")
