@@ -32,6 +32,7 @@ nav:
       - why-slow.md
   - Train with a second-order method:
       - Start here: optimizers.md
+      - unrolling.md
       - loops.md
       - graph-lifetime.md
       - training.md

@@ -1,7 +1,9 @@
-"""Traces and spectral densities beside PyHessian's, at equal numbers of products."""
+"""Traces and spectral densities beside PyHessian's, at equal numbers of products, and Gauss-Newton products beside
+curvlinops'. A table is left out if its peer is not installed.
+"""
 
 import copy
-import importlib
+import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +17,10 @@ from torch import Tensor, nn
 import curvgan
 from benchmarks.harness import Record, parser, publish
 from curvgan import analysis
-from curvgan.measure import interleaved
+from curvgan.measure import interleaved, relative_error
 
 PEER = "PyHessian"
+GAUSS_NEWTON_PEER = "curvlinops"
 
 
 class Residual(nn.Module):
@@ -67,16 +70,70 @@ def _eig(matrix: Tensor, eigenvectors: bool) -> tuple[Tensor, Tensor]:
     return torch.stack([values, torch.zeros_like(values)], 1), vectors
 
 
+def set_up(problem: Problem, settings: Any) -> tuple[nn.Module, Tensor, Tensor]:
+    torch.manual_seed(0)
+    network = problem.network(settings.width).to(settings.device)
+    batch = curvgan.data.fashion_mnist(settings.batch_size, size=32, channels=3)
+    images, labels = (tensor.to(settings.device) for tensor in batch)
+    for _ in range(30):  # These calls fill the running statistics, since both peers work in eval mode.
+        network(images)
+    return network.eval(), images, labels
+
+
+class Criterion(nn.Module):
+    """A criterion in the form that curvlinops needs."""
+
+    reduction = "mean"
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def gauss_newton_rows(problem: Problem, settings: Any) -> dict[str, Record]:
+    """Time a further product of an operator that exists, and a new operator with its first product."""
+    network, images, labels = set_up(problem, settings)
+    vector = torch.randn(sum(parameter.numel() for parameter in network.parameters()), device=settings.device)
+
+    def theirs() -> Any:
+        kind = importlib.import_module("curvlinops").GGNLinearOperator
+        parameters = list(network.parameters())
+        return kind(network, Criterion(problem.criterion), parameters, [(images, labels)], check_deterministic=False)
+
+    def ours(backend: str) -> Any:
+        def loss() -> Tensor:
+            return problem.criterion(network(images), labels)
+
+        return curvgan.hessian(loss, network, kind="gauss-newton", backend=backend)
+
+    def from_the_start(make: Callable[[], Any]) -> Tensor:
+        return make() @ vector
+
+    makers = {GAUSS_NEWTON_PEER: theirs} | {backend: partial(ours, backend) for backend in settings.backends}
+    operators = {name: make() for name, make in makers.items()}
+    results = {name: operator @ vector for name, operator in operators.items()}
+    work: dict[tuple[str, str], Callable[[], object]] = {}
+    for name, make in makers.items():
+        work[name, "further"] = partial(operators[name].__matmul__, vector)
+        work[name, "first"] = partial(from_the_start, make)
+    ms = interleaved(work, settings.device, rounds=settings.rounds, warmup=2)
+    return {
+        name: {
+            "product ms": ms[name, "further"],
+            "product speed-up": ms[GAUSS_NEWTON_PEER, "further"] / ms[name, "further"],
+            "with set-up, ms": ms[name, "first"],
+            "with set-up, speed-up": ms[GAUSS_NEWTON_PEER, "first"] / ms[name, "first"],
+            "difference": relative_error(results[name], results[GAUSS_NEWTON_PEER]),
+        }
+        for name in makers
+    }
+
+
 def rows_for(problem: Problem, settings: Any) -> dict[str, Record]:
     """Each timed call starts from the network and the batch, so it includes the forward pass and the gradient."""
     device = settings.device
     products = settings.products
-    torch.manual_seed(0)
-    network = problem.network(settings.width).to(device)
-    images, labels = (t.to(device) for t in curvgan.data.fashion_mnist(settings.batch_size, size=32, channels=3))
-    for _ in range(30):  # These calls fill the running statistics, since PyHessian works in eval mode.
-        network(images)
-    network.eval()
+    network, images, labels = set_up(problem, settings)
     twin = copy.deepcopy(network)
     largest: dict[str, float] = {}
 
@@ -119,13 +176,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags.add_argument("--backends", nargs="+", default=["fast", "compiled"], help="ours")
     flags.add_argument("--width", type=int, default=16, help="ResNet-20's; the critics have 4 and 2 times as much")
     flags.add_argument("--products", type=int, default=32, help="in one trace, and in one density")
+    installed = [peer for peer in (PEER, GAUSS_NEWTON_PEER) if importlib.util.find_spec(peer.lower())]
+    flags.add_argument("--peers", nargs="+", choices=installed, default=installed, help="those to race")
     settings = flags.parse_args(arguments)
-    rows = [
-        {"network": network, "contestant": name, **row}
-        for network in settings.networks
-        for name, row in rows_for(PROBLEMS[network], settings).items()
-    ]
-    publish(settings, {"Traces and densities": rows})
+    if not settings.peers:
+        flags.error("Install pyhessian or curvlinops-for-pytorch, since this benchmark races those.")
+    races = {"Traces and densities": (PEER, rows_for), "Gauss-Newton products": (GAUSS_NEWTON_PEER, gauss_newton_rows)}
+    tables = {
+        title: [
+            {"network": network, "contestant": name, **row}
+            for network in settings.networks
+            for name, row in race(PROBLEMS[network], settings).items()
+        ]
+        for title, (peer, race) in races.items()
+        if peer in settings.peers
+    }
+    publish(settings, tables)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ To train and to compare methods, use ``curvgan.train`` and ``curvgan.compare``. 
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +58,16 @@ def compare(*words: object) -> dict[str, Any]:
     return command.compared().to_dict()
 
 
-def publish(out: Path, name: str, plot: Figure, table: Table, numbers: object, device: str = "cpu") -> None:
+def publish(
+    out: Path, name: str, plot: Figure, table: Table | Sequence[Table], numbers: object, device: str = "cpu"
+) -> None:
     """Print a table, and save a figure together with its numbers and a description of the machine.
 
     Args:
         out: The folder to write to. It is created if necessary.
         name: The files are ``name.png`` and ``name.json``.
         plot: The figure.
-        table: The table to print.
+        table: The table to print, or several.
         numbers: Any value that JSON can hold. It is saved under the key ``"results"``.
         device: The device that the numbers were measured on.
 
@@ -79,4 +82,5 @@ def publish(out: Path, name: str, plot: Figure, table: Table, numbers: object, d
     record = {"format_version": 1, "environment": environment(torch.device(device)), "results": numbers}
     (out / f"{name}.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
     plot.savefig(out / f"{name}.png", dpi=90)
-    print(as_text([table, f"Saved {name}.png and {name}.json in {out}"], width=120))
+    tables = [table] if isinstance(table, Table) else table
+    print(as_text([*tables, f"Saved {name}.png and {name}.json in {out}"], width=120))

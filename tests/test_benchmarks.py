@@ -1,5 +1,6 @@
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ from benchmarks import (
     scoring,
     steps,
     trainers,
+    unrolling,
 )
-from tests import awkward, oracles
+from tests import awkward, games, oracles
 from tests.test_compiled import compilations, fused, traced  # noqa: F401
 
 
@@ -48,9 +50,29 @@ def test_the_compiled_benchmark_runs_the_compiled_backend(tmp_path, traced, capl
 @pytest.mark.filterwarnings("ignore")
 def test_the_curvature_benchmark_finds_the_peers_largest_eigenvalue(tmp_path):
     pytest.importorskip("pyhessian")
-    flags = "--networks", "dcgan-critic", "--backends", "fast", "--products", "20"
+    flags = "--networks", "dcgan-critic", "--backends", "fast", "--products", "20", "--peers", "PyHessian"
     [(peer, ours)] = run(curvature, tmp_path, *flags).values()
     assert ours["largest node"] == pytest.approx(peer["largest node"], rel=0.02)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_curvature_benchmark_takes_the_peers_gauss_newton_product(tmp_path):
+    pytest.importorskip("curvlinops")
+    [rows] = run(curvature, tmp_path, "--backends", "fast", "--peers", "curvlinops").values()
+    assert [row["difference"] < 1e-4 for row in rows] == [True] * 6
+
+
+def test_the_unrolling_benchmarks_contestants_take_the_same_step():
+    G, D, batch = games.mini_pair()
+    moves = []
+    for name in (unrolling.BY_HAND, "Unrolled"):
+        made = []
+        with mock.patch.object(
+            torch.optim, "Adam", lambda own, _, made=made: made.extend(own) or torch.optim.SGD(made, 1)
+        ):
+            unrolling.CONTESTANTS[name]((G, D), 3)(*batch)
+        moves.append(oracles.flat(made) - oracles.flat([*G.parameters(), *D.parameters()]))
+    assert oracles.error(*(move.detach() for move in moves)) < 1e-10
 
 
 @pytest.mark.slow

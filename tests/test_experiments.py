@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("tyro")
 
@@ -44,3 +45,15 @@ def test_the_notebook_goes_the_whole_way(tmp_path, monkeypatch):
     }
     runs = json.loads((out / "comparison/compare.json").read_text())["runs"]
     assert [run["status"] for run in runs] == ["finished"] * 2 * (3 + 3 * 2)
+
+
+@pytest.mark.parametrize("model", ["small", "dcgan-plain"])
+def test_the_old_and_the_new_formulas_give_the_terms_of_pytorchs_double_backward(model):
+    slow_hvp = importlib.import_module("experiments.slow_hvp")
+    for layer in slow_hvp.layers_of(model, 2, torch.device("cpu")).values():
+        x, weight = (torch.zeros_like(own, requires_grad=True) for own in (layer.input_vector, layer.weight_vector))
+        output = torch.nn.functional.conv2d(x, weight, None, layer.stride, layer.padding)
+        first = torch.autograd.grad(output, (x, weight), layer.gradient, create_graph=True)
+        of_input, of_weight = torch.autograd.grad(first, (x, weight), (layer.input_vector, layer.weight_vector))
+        for label, term in slow_hvp.TERMS.items():
+            torch.testing.assert_close(term(layer), of_input if "input" in label else of_weight, rtol=1e-3, atol=1e-3)

@@ -59,7 +59,7 @@ def _scale(summary: Summary, values: Sequence[float]) -> Normalize:
     KID's unbiased estimate can fall below zero, and the scale is then linear around zero.
     """
     low = min(values, default=0.0)
-    high = max(values, default=1.0)
+    high = max(values, default=0.0)
     if is_signed(summary["measure"], values) or high <= 10 * abs(low):
         return Normalize(low, high)
     if low > 0:
