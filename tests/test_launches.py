@@ -206,3 +206,14 @@ def test_a_penalty_after_an_augmentation_takes_one_pullback_whichever_thread_is_
         with gpu.counting() as counts:
             step()
         assert (counts.launches["replay"], len(replayed), traces(caplog)) == (3, 20, 0)
+
+
+def test_a_compiled_unrolled_step_launches_as_little_as_any_other(gpu):
+    G, D, real, z = dcgan()
+    game = curvgan.Game({"G": G, "D": D}, lambda x, z: losses.non_saturating(D(x), D(G(z))))
+    optimizer = optim.Unrolled(game, torch.optim.Adam(game.parameters(), 1e-4), steps=3, inner_lr=1e-3)
+    optimizer.compile(strict=True)
+    counts = counts_when_warm(gpu, lambda: optimizer.step(real, z))
+    assert counts.launches.total() <= 20
+    assert counts.launches["replay"] == 4
+    assert counts.waits.total() == 2

@@ -210,3 +210,24 @@ def test_a_player_that_begins_with_a_norm_whose_input_needs_no_gradient(norm, fr
     with game.linearize() as point:
         block = point.block("D", "G")
         assert error(block @ torch.eye(9).double(), oracles.dense_jacobian(game)[9:, :9]) < 1e-11
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
+@pytest.mark.parametrize("backend", ["fast", "func", "compiled"])
+def test_a_gpu_gives_what_the_cpu_gives(backend):
+    def results(device, backend):
+        torch.manual_seed(0)
+        game, batch = games.general_sum(backend, device=device)
+        found = []
+        with game.linearize(*batch) as point:
+            fisher = point.block("D", "D", kind="gauss-newton")
+            found += [fisher @ point.grad("D"), point.block("G.3", "D.0") @ point.grad("D.0")]
+            found += [analysis.diagonal(fisher, 2).value, torch.from_numpy(analysis.coupling(point, probes=2).norms)]
+        method = curvgan.optim.Unrolled(game, torch.optim.SGD(game.parameters(), 0.1), steps=2)
+        optimizer = curvgan.optim.Alternating(game, method)
+        for _ in range(3):
+            optimizer.step(*batch)
+        return [own.cpu() for own in (*found, oracles.weights(game))]
+
+    torch.testing.assert_close(results("cuda", backend), results("cpu", "autograd"))

@@ -58,6 +58,9 @@ def from_the_table(kind):
 
 OPTIMIZERS = {name: from_the_table(method.kind) for name, method in optim.METHODS.items() if name != "follow-the-ridge"}
 OPTIMIZERS |= RELEASED | {"optimistic in updates": over(optim.Optimistic, extrapolate="updates")}
+OPTIMIZERS["sga in turns"] = lambda game, *more, **options: optim.Alternating(
+    game, OPTIMIZERS["sga"](game, *more, **options)
+)
 ZERO_SUM_ONLY = "gdn", "complete-newton"
 WITH_MOMENTUM = "lead", "optimistic in updates"  # they keep moving at a rate of zero
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)

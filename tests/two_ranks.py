@@ -58,6 +58,13 @@ for _ in range(2):
     with wrapped.linearize(*share) as point:
         assert oracles.error(point.jacobian().to_dense(), oracles.dense_jacobian(build(), *whole)) < 1e-10
 
+for names, kind in ((("D", "D"), "gauss-newton"), (("G.0", "D.2"), "hessian")):
+    with build(distributed=False).linearize(*whole) as alone, build().linearize(*share) as joint:
+        assert oracles.error(*(point.block(*names, kind=kind).to_dense() for point in (joint, alone))) < 1e-10
+game = build()
+with pytest.raises(curvgan.CurvganError, match="distributed=False"):
+    curvgan.mixed_hvp(lambda: game.loss(*share), *games.modules(game), create_graph=True)
+
 with pytest.raises(curvgan.CurvganError, match="different weights"):
     build(seed=rank).linearize(*share)
 

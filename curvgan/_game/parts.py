@@ -49,8 +49,8 @@ def _parameters_of(name: object, members: Players) -> list[Tensor]:
     if name not in known:
         close = difflib.get_close_matches(str(name), known, 1)
         raise CurvganError(
-            f"Unknown player {name!r}, and no layer has that path. Name one of {', '.join(map(repr, members.names))}, or "
-            "a module inside one by its dotted path" + (f", such as {close[0]!r}." if close else ".")
+            f"Unknown player {name!r}, and no layer has that path. Name one of {', '.join(map(repr, members.names))}, "
+            "or a module inside one by its dotted path" + (f", such as {close[0]!r}." if close else ".")
         )
     found = known[str(name)]
     return list(found.parameters()) if isinstance(found, nn.Module) else [found]
