@@ -8,9 +8,12 @@ import torch
 pytest.importorskip("tyro")
 
 
-@pytest.mark.parametrize("name", ["toy_games", "ring", "poisson", "discriminator_step", "cyclegan", "slow_hvp"])
+WITH_WORKERS = "toy_games", "ring", "unrolled_ring", "poisson"
+
+
+@pytest.mark.parametrize("name", [*WITH_WORKERS, "discriminator_step", "cyclegan", "slow_hvp"])
 def test_quick_mode_writes_a_figure_and_its_numbers(name, tmp_path):
-    workers = {"workers": 1} if name in ("toy_games", "ring", "poisson") else {}
+    workers = {"workers": 1} if name in WITH_WORKERS else {}
     importlib.import_module(f"experiments.{name}").main(quick=True, out=tmp_path, **workers)
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((tmp_path / f"{name}.json").read_text(), parse_constant=pytest.fail)["results"]
