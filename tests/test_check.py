@@ -30,6 +30,18 @@ class NumpyTimes(torch.autograd.Function):
         return tuple(NumpyTimes.apply(grad, other) for other in reversed(ctx.saved_tensors))
 
 
+class ChangesWhatItUsed(nn.Module):
+    """The first call's backward pass reads the second call's gain."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(1))
+
+    def forward(self, x):
+        self.gain.data = self.gain.data + 1
+        return x * self.gain
+
+
 def usual(*middle, fake=lambda x: x, **options):
     """In float32, with captured data, noise and dropout."""
     G, D, real, _ = awkward.images(nn.BatchNorm2d(4), nn.LeakyReLU(0.2), nn.Dropout(0.3), *middle)
@@ -76,6 +88,7 @@ def test_a_wrong_second_derivative_is_traced_to_its_layer(other):
         ("log in layer D.0.4", lambda: usual(Apply(torch.log))),
         ("in layer D.0.4", lambda: usual(Apply(lambda x: (x * 0).pow(1.5)))),
         ("hooks that change gradients", lambda: usual(Apply(reversed_gradient))),
+        ("changed through .data", lambda: usual(ChangesWhatItUsed())),
     ],
 )
 def test_an_unsound_game_fails_with_its_cause(message, make):

@@ -147,7 +147,8 @@ def _why_wrong(game: Game, batch: Sequence[object], wrong: Sequence[Trial]) -> s
         f"Look at {', '.join(suspects)}: a custom backward must be the true derivative, written in differentiable "
         "operations on saved inputs and outputs."
         if suspects
-        else "Look for hooks that change gradients, and for a loss so ill-conditioned that it needs float64."
+        else "Look for hooks that change gradients, for a tensor that is changed through .data after the loss has used "
+        "it (use a clone() of it), and for a loss so ill-conditioned that it needs float64."
     )
     what = "losses" if any((t.loss_error or 0) > (t.tolerance or 0) for t in wrong) else "products"
     what = (
