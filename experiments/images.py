@@ -42,7 +42,9 @@ def main(
 ) -> None:
     """Run one study, or continue it if it was stopped. ``data`` is as for curvgan train."""
     options = STUDIES["quick" if quick else study]
-    print(curvgan.compare(**options, data=data, jobs=workers, out=out / "images" / study))
+    comparison = curvgan.compare(**options, data=data, jobs=workers, out=out / "images" / study)
+    comparison.save_figures(comparison.path, "png")
+    print(comparison)
 
 
 if __name__ == "__main__":
