@@ -37,7 +37,7 @@ def test_a_run_opens_whole_and_goes_on_in_todays_format(name):
     assert train(name, run.step + 1, "--resume") == 0
     Path(name, "config.json").write_bytes(old_config)  # as after a kill between the two files
     assert train(name, run.step + 2, "--resume") == 0
-    assert (checkpoint(name)["format_version"], config(name)["format_version"]) == (3, 3)
+    assert (checkpoint(name)["format_version"], config(name)["format_version"]) == (4, 4)
     assert [line["step"] for line in metrics(name)] == list(range(1, run.step + 3))
     assert train("fork", 1, "--init-from", name) == 0
 
@@ -84,8 +84,15 @@ def test_a_stored_average_gets_spectral_vectors_that_fit(name):
     assert torch.linalg.matrix_norm(layer.weight, 2).item() == pytest.approx(1, abs=1e-6)
 
 
+def first_curve(comparison):
+    """Return the stored numbers under today's name for their measure."""
+    curve = json.loads(Path(comparison, "compare.json").read_text())["runs"][0]["curve"]
+    assert {point["measure"] for point in curve} == {"KID on pixels features"}
+    return [point | {"measure": "KID on raw values"} for point in curve]
+
+
 def test_a_comparison_keeps_its_trials_and_may_grow(capsys):
-    before = json.loads(Path("comparison_v1/compare.json").read_text())["runs"][0]["curve"]
+    before = first_curve("comparison_v1")
     words = "compare --model own.py:build --batch-size 4 --methods sgd --steps 2 --evaluations 1 --count 20"
     command = [*words.split(), "--out", "comparison_v1", "--seeds", "2"]
     source = Path("own.py").read_text()
@@ -98,7 +105,7 @@ def test_a_comparison_keeps_its_trials_and_may_grow(capsys):
 
 
 def test_a_comparison_of_points_keeps_its_ranking_until_another_is_named():
-    before = json.loads(Path("comparison_v2/compare.json").read_text())["runs"][0]["curve"]
+    before = first_curve("comparison_v2")
     options = {"data": "ring", "steps": 2, "evaluations": 1, "count": 20, "out": "comparison_v2", "quiet": True}
     kept = curvgan.compare(None, ["adam"], seeds=2, **options)
     assert (kept.runs[0]["curve"], kept.runs[1]["curve"][0]["measure"]) == (before, before[0]["measure"])
