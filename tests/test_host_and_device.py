@@ -95,8 +95,12 @@ WHOLE = {
 def test_what_the_host_contributes_is_replayed_and_each_result_lies_where_it_would(name, generate):
     report, replays = compared(lambda: Around(WHOLE[name]), generate=generate, strict=True)
     assert report.obstacles == []
-    # A result on the host gets its gradient in another thread, which may come too late for the first pullback.
-    assert replays == 3 or (replays > 3 and name == "a result of that scalar alone")
+    if name == "a result of that scalar alone":
+        # A result on the host gets its gradient in another thread, so a race decides which pullbacks run. The values
+        # must agree whoever wins, but the count is fixed only in one thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            _, replays = compared(lambda: Around(WHOLE[name]), generate=generate, strict=True)
+    assert replays == 3
 
 
 @pytest.mark.parametrize(
