@@ -21,6 +21,7 @@ from curvgan._training.in_memory import builtin_trainer
 from curvgan._training.optimizers import make_optimizer
 from curvgan._training.settings import Settings
 from curvgan._training.trainer import Trainer
+from curvgan.data._mixtures import shares_of_modes
 from curvgan.measure import environment
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "picture_of",
     "publish",
     "run_jobs",
+    "shares_of_modes",
 ]
 
 

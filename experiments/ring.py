@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 import tyro
 
 import curvgan
@@ -54,7 +53,7 @@ def train_and_measure(job: tuple[str, int, int]) -> dict[str, Any]:
         run = curvgan.load_run(folder)
         points = run.sample(2048)
         seconds = run.metrics[-1]["time"]
-    shares = (torch.cdist(points, curvgan.data.mixture_modes("ring")) < 0.1).float().mean(0)
+    shares = studies.shares_of_modes("ring", points)
     return {
         "method": method,
         "seed": seed,

@@ -69,10 +69,6 @@ def train(job: Job) -> list[Tensor]:
     return looks
 
 
-def shares_of_modes(points: Tensor) -> Tensor:
-    return (torch.cdist(points, curvgan.data.mixture_modes("ring")) < 0.1).float().mean(0)
-
-
 def main(steps: int = 5000, quick: bool = False, workers: int = 2, out: Path = Path("out")) -> None:
     """A mode is held if 2% of the samples lie within 0.1 of it. The pictures are of the first seed."""
     steps, seeds = (LOOKS, UNSEEN_SEEDS[:1]) if quick else (steps, UNSEEN_SEEDS)
@@ -89,7 +85,7 @@ def main(steps: int = 5000, quick: bool = False, workers: int = 2, out: Path = P
             axes.scatter(*points[:600].T, s=2)
             axes.set(xlim=(-1.6, 1.6), ylim=(-1.6, 1.6), xticks=[], yticks=[], aspect=1)
         row[0].set_ylabel(method)
-        shares = torch.stack([shares_of_modes(looks[-1]) for looks in runs])
+        shares = torch.stack([studies.shares_of_modes("ring", looks[-1]) for looks in runs])
         modes = (shares >= 0.02).sum(1).tolist()
         near = shares.sum(1)
         numbers[method] = {"modes": modes, "near_a_mode": near.tolist()}

@@ -46,8 +46,25 @@ def mixture(name: str, count: int) -> Tensor:
     return modes[torch.randint(len(modes), (count,))] + _DEVIATIONS[name] * torch.randn(count, 2)
 
 
+def shares_of_modes(name: str, points: Tensor) -> Tensor:
+    """Return the share of the points that lies within 0.1 of each centre of a mixture.
+
+    Args:
+        name: ``"ring"`` or ``"grid"``.
+        points: A tensor of shape ``(count, 2)``.
+
+    Returns:
+        A tensor with one share for each centre.
+
+    Examples:
+        >>> from curvgan import studies
+        >>> studies.shares_of_modes("ring", curvgan.data.mixture_modes("ring")[:2]).tolist()
+        [0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
+    """
+    return (torch.cdist(points.float().cpu(), mixture_modes(name)) < 0.1).float().mean(0)
+
+
 def modes_held(name: str, points: Tensor) -> int:
     """Count the Gaussians that have, within 0.1 of their centre, at least a sixth of their share of these points."""
-    modes = mixture_modes(name)
-    shares = (torch.cdist(points.float().cpu(), modes) < 0.1).float().mean(0)
-    return int((shares >= 1 / (6 * len(modes))).sum())
+    shares = shares_of_modes(name, points)
+    return int((shares >= 1 / (6 * len(shares))).sum())
