@@ -3,9 +3,10 @@ BIN := .venv/bin
 # For the targets that test another release of PyTorch. Each gets an environment of its own, of several gigabytes.
 TORCH ?= 2.11.0
 OTHER := .venvs/torch-$(TORCH)
-CPP_TESTS := -m "not slow" $(addprefix tests/test_,kernels.py windows.py code_generator.py generated_operators.py toolchains.py)
-CAPTURE_TESTS := $(addprefix tests/test_,custom_functions.py bound_functions.py torch_internals.py plain_results.py \
-	departures.py compiled_modules.py around_compiled_calls.py subclasses.py torchscript.py explain.py)
+CPP_TESTS := -m "not slow" $(addprefix tests/kernels/test_,kernels.py windows.py toolchains.py) \
+	$(addprefix tests/compiler/test_,code_generator.py generated_operators.py)
+CAPTURE_TESTS := tests/torch tests/rules/test_bound_functions.py $(addprefix tests/compiler/test_,custom_functions.py \
+	plain_results.py departures.py compiled_modules.py around_compiled_calls.py subclasses.py torchscript.py explain.py)
 
 .PHONY: run test test-slow test-cuda-on-host test-compilers test-capture test-torch test-triton lint docs
 
@@ -21,13 +22,13 @@ test-slow: .venv/ready
 
 # These run on a `cuda` device in the host's memory, which needs g++ and the CPU build of torch. docs/gpu.md has more.
 test-cuda-on-host: .venv/ready
-	$(BIN)/python -m pytest -p tests.host_cuda.installed -n 2 --dist worksteal -m cuda
-	$(BIN)/python -m tests.host_cuda curvgan doctor --device cuda
+	$(BIN)/python -m pytest -p tests.helpers.host_cuda.installed -n 2 --dist worksteal -m cuda
+	$(BIN)/python -m tests.helpers.host_cuda curvgan doctor --device cuda
 
 # Clang; clang as on a Mac, with no OpenMP and 128-bit vectors; and GCC for AVX2. These name x86 processors.
 test-compilers: .venv/ready
 	CXX=clang++ $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
-	CXX="'$(CURDIR)/tests/clang_without_openmp' -march=x86-64-v2" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
+	CXX="'$(CURDIR)/tests/helpers/clang_without_openmp' -march=x86-64-v2" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
 	CXX="g++ -march=haswell" $(BIN)/pytest -n 2 --dist worksteal $(CPP_TESTS)
 
 # The tests of all that patches PyTorch or reads its internals.

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 __all__ = [
     "Wager",

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from curvgan._memory import pool, replayed_pools
-from curvgan._torch_internals.profiler import profiler_events
+from curvgan._torch.memory import pool, replayed_pools
+from curvgan._torch.private.profiler import profiler_events
 
 __all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
 

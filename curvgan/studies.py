@@ -14,13 +14,13 @@ import tyro
 from matplotlib.figure import Figure
 
 from curvgan._cli.compare import Compare
-from curvgan._comparison.jobs import run_jobs
-from curvgan._plots import draw_spectra, figure, picture_of
-from curvgan._text import Table, as_text
-from curvgan._training.in_memory import builtin_trainer
-from curvgan._training.optimizers import make_optimizer
-from curvgan._training.settings import Settings
-from curvgan._training.trainer import Trainer
+from curvgan._core.plots import draw_spectra, figure, picture_of
+from curvgan._core.text import Table, as_text
+from curvgan._runs.comparison.jobs import run_jobs
+from curvgan._runs.loop.in_memory import builtin_trainer
+from curvgan._runs.loop.trainer import Trainer
+from curvgan._runs.recipes.optimizers import make_optimizer
+from curvgan._runs.settings.fields import Settings
 from curvgan.data._mixtures import shares_of_modes
 from curvgan.measure import environment
 

@@ -3,9 +3,9 @@ import os
 import pytest
 import torch
 
-from curvgan._backends.compiled import shared_compiler
-from curvgan._compiler import cuda_graphs
-from tests import host_cuda
+from curvgan._backends.compiled.backend import shared_compiler
+from curvgan._torch import cuda_graphs
+from tests.helpers import compiling, host_cuda
 
 SLOW = {
     *("benchmarks", "comparison", "compiled", "cuda_graphs", "devices", "distributed", "doctor", "experiments"),
@@ -24,7 +24,7 @@ def _seeded():
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    monkeypatch.setattr("curvgan._training.loop._Writer.draw", lambda _: None)
+    monkeypatch.setattr("curvgan._runs.loop.training._Writer.draw", lambda _: None)
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def gpu():
     """The device in the host's memory, whose launches a test can count and whose graphs it can break."""
     if not host_cuda.is_installed():
         pytest.skip("looks inside the device of `make test-cuda-on-host`")
-    from tests.host_cuda.graphs import gpu
+    from tests.helpers.host_cuda.graphs import gpu
 
     shared_compiler.cache_clear()
     cuda_graphs._stream_of.cache_clear()
@@ -65,3 +65,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU, or `make test-cuda-on-host`")
     if (marker := item.get_closest_marker("real_gpu")) and host_cuda.is_installed():
         pytest.skip(f"needs a real GPU: {marker.kwargs['reason']}")
+
+
+@pytest.fixture
+def fused():
+    shared_compiler.cache_clear()
+
+
+@pytest.fixture
+def traced(fused, monkeypatch, request):
+    if not request.config.getoption("--full"):
+        compiling.without_machine_code(monkeypatch)

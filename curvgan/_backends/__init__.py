@@ -3,12 +3,12 @@
 from functools import partial
 
 from curvgan import _rules
-from curvgan._backends.compiled import Compiled
+from curvgan._backends.compiled.backend import Compiled
 from curvgan._backends.eager import Eager
-from curvgan._backends.finite_difference import FiniteDifference
-from curvgan._backends.forward_mode import forward_over_reverse
 from curvgan._backends.protocol import Backend
-from curvgan._errors import CurvganError
+from curvgan._backends.replayed.finite_difference import FiniteDifference
+from curvgan._backends.replayed.forward_mode import forward_over_reverse
+from curvgan._core.errors import CurvganError
 from curvgan._rules.speed.convolution import MEASURED_RULES
 
 _REGISTRY = {

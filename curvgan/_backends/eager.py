@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._backends.evaluation.closure import Evaluation
+from curvgan._backends.evaluation.layers import Layer
 from curvgan._backends.gauss_newton import Head, Split, split_of
-from curvgan._errors import CurvganError, UnsupportedError
-from curvgan._evaluation.closure import Evaluation
-from curvgan._evaluation.layers import Layer
-from curvgan._layout import Pieces
+from curvgan._core.errors import CurvganError, UnsupportedError
+from curvgan._core.types import Gradients
 from curvgan._rules.graph import nodes_behind
 from curvgan._rules.marks import Kind, marks_on
 from curvgan._rules.penalties import custom_nodes, function_name, is_once_differentiable, watch_backward, why_not_twice
 from curvgan._rules.routing import Rules
-from curvgan._types import Gradients
+from curvgan._torch.layout import Pieces
 
 _FIRST_ORDER_ONLY = "This method sets second_order = False, so its points have no products. Remove that line."
 _LAYER_BY_LAYER = ContextVar("layer_by_layer", default=False)

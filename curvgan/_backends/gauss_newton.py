@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from curvgan._evaluation.closure import Evaluation
-from curvgan._layout import Pieces
+from curvgan._backends.evaluation.closure import Evaluation
+from curvgan._core.types import Gradients
 from curvgan._rules.graph import blocking, reached
-from curvgan._types import Gradients
+from curvgan._torch.layout import Pieces
 
 Head = Tensor | GradientEdge
 # This takes outputs, their seeds, inputs, and whether the gradients get a graph. It keeps the outputs' graph.

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from curvgan._backends.evaluation.closure import Evaluation
 from curvgan._backends.gauss_newton import Flaw
-from curvgan._evaluation.closure import Evaluation
-from curvgan._layout import Pieces
 from curvgan._rules.routing import Rules
+from curvgan._torch.layout import Pieces
 
 
 class GaussNewton(Protocol):

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from curvgan._check.verdict import run_check
 from curvgan._cli.options import GameOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._training.usage import require_backends
+from curvgan._runs.settings.usage import require_backends
+from curvgan._tools.check.entry import run_check
 
 
 @dataclass(kw_only=True)

@@ -14,12 +14,12 @@ import tyro
 from curvgan._cli.extra_flags import typed_names
 from curvgan._cli.output import write_json
 from curvgan._cli.train import Train
-from curvgan._comparison.grid import Method
-from curvgan._comparison.report import Comparison
-from curvgan._comparison.study import Study
-from curvgan._errors import UsageError
-from curvgan._training.scores import Ranking
-from curvgan._training.usage import require_writable
+from curvgan._core.errors import UsageError
+from curvgan._runs.comparison.grid import Contestant
+from curvgan._runs.comparison.report import Comparison
+from curvgan._runs.comparison.study import Study
+from curvgan._runs.results.scorer import Ranking
+from curvgan._runs.settings.usage import require_writable
 
 
 @dataclass(kw_only=True)
@@ -95,7 +95,7 @@ class Compare:
         print(f"\nThe table, the pictures and the runs are in {comparison.path}.")
         return comparison
 
-    def _methods(self) -> list[Method]:
+    def _methods(self) -> list[Contestant]:
         typed = [" ".join(method.split()) for method in self.methods]
         if self.names and len(self.names) != len(typed):
             raise UsageError(
@@ -103,13 +103,13 @@ class Compare:
             )
         return [self._method(*pair) for pair in dict.fromkeys(zip(typed, self.names or typed, strict=True))]
 
-    def _method(self, typed: str, name: str) -> Method:
+    def _method(self, typed: str, name: str) -> Contestant:
         optimizer, *own = re.split(r" (?=--)", typed, maxsplit=1)
         try:
             words = [word for word in (*self.unknown, *shlex.split("".join(own))) if word != "--resume"]
         except ValueError as error:
             raise UsageError(f"Cannot read the flags of {typed}: {error}. Check its quotes.") from error
-        return Method(name, typed, optimizer, Train.parsed(words).asked(), typed_names(typed.split()))
+        return Contestant(name, typed, optimizer, Train.parsed(words).asked(), typed_names(typed.split()))
 
 
 def _axis_of(word: str) -> tuple[str, list[object]]:

@@ -6,8 +6,8 @@ from pathlib import Path
 import tyro
 
 from curvgan._cli.output import progress, write_json
-from curvgan._doctor.trials import doctor
-from curvgan._training.usage import require_writable
+from curvgan._runs.settings.usage import require_writable
+from curvgan._tools.doctor.entry import doctor
 
 
 @dataclass(kw_only=True)

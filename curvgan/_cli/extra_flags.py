@@ -6,7 +6,7 @@ from dataclasses import field, make_dataclass
 
 import tyro
 
-from curvgan._training.option_types import flag_type, with_paths_as_text
+from curvgan._runs.sources.option_types import flag_type, with_paths_as_text
 
 
 def typed_names(words: Sequence[str]) -> frozenset[str]:

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from curvgan._backends import EAGER_BACKENDS, resolve
 from curvgan._cli.options import TableOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._profiler.backends import BlockComparison, Row, compare_backends
-from curvgan._text import Block, Table, as_csv, as_text, milliseconds, number
-from curvgan._training.usage import require_backends, require_count
+from curvgan._core.text import Block, Table, as_csv, as_text, milliseconds, number
+from curvgan._runs.settings.usage import require_backends, require_count
+from curvgan._tools.profiler.backends import BackendRow, BlockComparison, compare_backends
 
 _HEADERS = (
     "backend",
@@ -65,7 +65,7 @@ def _describe(block: BlockComparison) -> Iterator[Block]:
     yield from (f"{row.backend} refused: {row.refusal}" for row in block.backends if row.refusal)
 
 
-def _cells(row: Row, block: BlockComparison) -> list[str]:
+def _cells(row: BackendRow, block: BlockComparison) -> list[str]:
     return [
         row.backend,
         milliseconds(row.setup_ms),

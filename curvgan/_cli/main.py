@@ -20,8 +20,8 @@ from curvgan._cli.profile import Profile
 from curvgan._cli.sample import Sample, Score
 from curvgan._cli.spectrum import Spectrum
 from curvgan._cli.train import Train
-from curvgan._errors import CurvganError, UsageError, is_out_of_memory
-from curvgan._training.calls import IN_A_COMMAND
+from curvgan._core.errors import CurvganError, UsageError, is_out_of_memory
+from curvgan._runs.settings.calls import IN_A_COMMAND
 
 COMMANDS: dict[str, Any] = {
     "hvp": Hvp,

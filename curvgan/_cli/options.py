@@ -9,18 +9,18 @@ from typing import Any, Literal
 import tyro
 
 from curvgan._cli import extra_flags
-from curvgan._errors import UsageError
+from curvgan._core.errors import UsageError
+from curvgan._core.ranks import Ranks
+from curvgan._core.types import Batch
 from curvgan._game.game import Game
-from curvgan._ranks import Ranks
-from curvgan._training import user_files
-from curvgan._training.building import basics, device_named, function_of, own_defaults
-from curvgan._training.builtin import MODELS, builtin_game
-from curvgan._training.loading import open_run
-from curvgan._training.run import Run
-from curvgan._training.setup import seed_everything
-from curvgan._training.stream import BatchStream
-from curvgan._training.usage import blamed_on_flags, require_count, require_writable
-from curvgan._types import Batch
+from curvgan._runs.model.setup import seed_everything
+from curvgan._runs.model.stream import BatchStream
+from curvgan._runs.recipes.building import basics, device_named, function_of, own_defaults
+from curvgan._runs.recipes.builtin import MODELS, builtin_game
+from curvgan._runs.results.loading import open_run
+from curvgan._runs.results.run import Run
+from curvgan._runs.settings.usage import blamed_on_flags, require_count, require_writable
+from curvgan._runs.sources import user_files
 from curvgan.data._sample import SAMPLE_SIZE
 from curvgan.measure import environment
 

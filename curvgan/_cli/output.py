@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from curvgan._files import writing
+from curvgan._core.files import writing
 
 
 @contextmanager

@@ -7,10 +7,10 @@ import tyro
 
 from curvgan._cli.options import TableOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._errors import UsageError
-from curvgan._files import writing
-from curvgan._profiler.entry import profile
-from curvgan._training.usage import require_backends, require_count, require_image, require_writable
+from curvgan._core.errors import UsageError
+from curvgan._core.files import writing
+from curvgan._runs.settings.usage import require_backends, require_count, require_image, require_writable
+from curvgan._tools.profiler.entry import profile
 
 
 @dataclass(kw_only=True)

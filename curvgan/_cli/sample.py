@@ -8,16 +8,16 @@ from typing import Annotated
 import tyro
 from torch import Tensor
 
-from curvgan import _plots
 from curvgan._cli.output import write_json
-from curvgan._errors import UsageError
-from curvgan._files import writing
-from curvgan._text import as_csv
-from curvgan._training.loading import load_run
-from curvgan._training.run import Run
-from curvgan._training.scores import USUAL_COUNT
-from curvgan._training.settings import absolute
-from curvgan._training.usage import blamed_on_flags, require_writable
+from curvgan._core import plots
+from curvgan._core.errors import UsageError
+from curvgan._core.files import writing
+from curvgan._core.text import as_csv
+from curvgan._runs.results.loading import load_run
+from curvgan._runs.results.run import Run
+from curvgan._runs.results.scorer import USUAL_COUNT
+from curvgan._runs.settings.fields import absolute
+from curvgan._runs.settings.usage import blamed_on_flags, require_writable
 
 MAX_IN_A_GRID = 4096
 _FOR_PAPERS = ".pdf", ".svg"
@@ -82,9 +82,9 @@ class Sample(_OnARun):
             require_writable("--out", self.out)
             with writing(self.out):
                 if self.out.suffix.lower() in _FOR_PAPERS:
-                    _plots.figure_of(samples).savefig(self.out)
+                    plots.figure_of(samples).savefig(self.out)
                 else:
-                    _plots.picture_of(samples).convert("RGB").save(self.out)
+                    plots.picture_of(samples).convert("RGB").save(self.out)
         else:
             self._write_singly(samples[:count])
         print(f"Saved {len(samples) if as_grid else count:,} samples of step {run.step} in {self.out}")
@@ -95,7 +95,7 @@ class Sample(_OnARun):
         if taken := next(filter(Path.exists, paths), None):
             raise UsageError(f"{taken} exists already. Choose another --out or --seed.")
         require_writable("--out", paths[0])
-        for path, tile in zip(paths, _plots.tiles_of(samples), strict=True):
+        for path, tile in zip(paths, plots.tiles_of(samples), strict=True):
             with writing(path):
                 tile.save(path)
 

@@ -9,10 +9,16 @@ import tyro
 from curvgan import analysis
 from curvgan._cli.options import TableOptions
 from curvgan._cli.output import heading, progress, write_json
-from curvgan._errors import UsageError
-from curvgan._files import writing
-from curvgan._training.curvature import drawn, points_at
-from curvgan._training.usage import blamed_on_flags, require_backends, require_count, require_image, require_writable
+from curvgan._core.errors import UsageError
+from curvgan._core.files import writing
+from curvgan._runs.results.curvature import drawn, points_at
+from curvgan._runs.settings.usage import (
+    blamed_on_flags,
+    require_backends,
+    require_count,
+    require_image,
+    require_writable,
+)
 from curvgan.analysis import _survey
 from curvgan.analysis._verdicts import require_tolerance
 

@@ -9,10 +9,10 @@ from typing import Any
 import tyro
 
 from curvgan._cli import extra_flags
-from curvgan._training.asked import FIELDS, Asked, Flags
-from curvgan._training.launch import Launch
-from curvgan._training.optimizers import NAMES
-from curvgan._training.settings import Settings
+from curvgan._runs.launch import Launch
+from curvgan._runs.options.asked import FIELDS, Asked, Flags
+from curvgan._runs.recipes.optimizers import NAMES
+from curvgan._runs.settings.fields import Settings
 
 INTERRUPTED = 130
 

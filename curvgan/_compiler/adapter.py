@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from curvgan._compiler.entry import CompiledFunction
-from curvgan._errors import CurvganError
-from curvgan._torch_internals.compilers import holds_subgraphs, leave_frame_to_python
+from curvgan._core.errors import CurvganError
+from curvgan._torch.private.compilers import holds_subgraphs, leave_frame_to_python
 
 
 def backend(module: fx.GraphModule, _examples: Sequence[Tensor], **settings: Any) -> Callable[..., Any]:

@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from curvgan import _rules
-from curvgan._compiler import obstacles
-from curvgan._compiler.timing import is_switched_off
-from curvgan._errors import warn
-from curvgan._intercept import OnEachCall, Welcoming
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.timing import is_switched_off
+from curvgan._core.errors import warn
+from curvgan._core.types import Args, Kwargs, Result
 from curvgan._rules.penalties import NO_GRAPH
 from curvgan._rules.routing import Uncompiled
 from curvgan._rules.saving import is_checkpointing
-from curvgan._switches.interrupts import interruptible
-from curvgan._torch_internals.engine import in_backward
-from curvgan._torch_internals.modes import function_modes, in_trace, replace_function_modes
-from curvgan._types import Args, Kwargs, Result
+from curvgan._torch.intercept import OnEachCall, Welcoming
+from curvgan._torch.private.engine import in_backward
+from curvgan._torch.private.modes import function_modes, in_trace, replace_function_modes
+from curvgan._torch.switches.interrupts import interruptible
 
 if TYPE_CHECKING:
     from curvgan._compiler.capture.mode import Capture
-    from curvgan._compiler.runtime.invocation import Compiler
+    from curvgan._compiler.invocation import Compiler
 
 
 def new_compiler(**options: Any) -> Compiler:
     # These are imported here, since they register operators and take a second to load.
+    from curvgan._compiler.invocation import Compiler
     from curvgan._compiler.runtime.compiled_graph import Options
-    from curvgan._compiler.runtime.invocation import Compiler
 
     return Compiler(Options(**options))
 

@@ -3,8 +3,8 @@
 from torch import nn
 
 from curvgan._compiler.calling import Compilation
-from curvgan._torch_internals.compilers import hidden_from_dynamo
-from curvgan._torch_internals.modules import calling_module, module_call_of, plain_module_call, replace_module_call
+from curvgan._torch.private.compilers import hidden_from_dynamo
+from curvgan._torch.private.modules import calling_module, module_call_of, plain_module_call, replace_module_call
 
 _WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
 

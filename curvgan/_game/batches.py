@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.definition import GameDefinition
-from curvgan._torch_internals.threads import is_any_autocast_on
+from curvgan._torch.private.threads import is_any_autocast_on
 
 # The length of each tensor, array and list in a batch, by its place there.
 Lengths = dict[str, int]

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 
-from curvgan._errors import warn
+from curvgan._core.errors import warn
 from curvgan._game.players import Players
-from curvgan._layout import Layout
+from curvgan._torch.layout import Layout
 
 RECONNECT = (
     "If the loss calls fake.detach() or makes fakes under no_grad, remove that: curvgan separates the players itself."

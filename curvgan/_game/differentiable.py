@@ -9,14 +9,14 @@ from curvgan._backends import REPLAYING, resolve
 from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Backend
 from curvgan._compiler.calling import Compilation, running_capture
-from curvgan._errors import CurvganError, UnsupportedError
+from curvgan._core.errors import CurvganError, UnsupportedError
 from curvgan._game import outputs
 from curvgan._game.batches import bind
 from curvgan._game.game import Game
 from curvgan._game.point import Point
-from curvgan._layout import Pieces
-from curvgan._state.snapshot import Snapshot
-from curvgan._switches.interrupts import interruptible
+from curvgan._torch.layout import Pieces
+from curvgan._torch.switches.interrupts import interruptible
+from curvgan._torch.undo.snapshot import Snapshot
 
 # Stock BatchNorm has a wrong third derivative, and the rule for ReLUs would cut off parameters that the caller's own
 # autograd.grad may ask for. So neither backend can use its usual rules.

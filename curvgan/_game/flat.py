@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from curvgan._backends.protocol import Derivatives, GaussNewton, Movable, Splittable
-from curvgan._layout import Layout, Pieces
-from curvgan._torch_internals.modes import in_trace
+from curvgan._torch.layout import Layout, Pieces
+from curvgan._torch.private.modes import in_trace
 from curvgan.linalg._solvers import length
 
 HESSIAN = "hessian"

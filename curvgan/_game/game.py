@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from curvgan._backends import BackendChoice, resolve, with_timed_kernels
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.batches import SeparateLosses, bind
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player, Players
-from curvgan._intercept import on_each_module
-from curvgan._state.snapshot import Snapshot
-from curvgan._switches.interrupts import interruptible
+from curvgan._torch.intercept import on_each_module
+from curvgan._torch.switches.interrupts import interruptible
+from curvgan._torch.undo.snapshot import Snapshot
 
 
 class Game:

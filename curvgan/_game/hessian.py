@@ -6,13 +6,13 @@ from typing import Self
 from torch import Tensor, nn
 
 from curvgan._backends import BackendChoice
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.flat import GAUSS_NEWTON
 from curvgan._game.game import Game
 from curvgan._game.linearization import Kind, Linearization
 from curvgan._game.outputs import scalar_of
 from curvgan._game.players import Player
-from curvgan._state.snapshot import Snapshot
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.linalg._operator import Operator
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from torch import Tensor
 
 from curvgan._backends import BackendChoice
-from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._core.errors import CurvganError, NotFiniteError
 from curvgan._game.batches import Loss
 from curvgan._game.definition import GameDefinition
 from curvgan._game.finite import all_finite, extremes_of, values_of
@@ -16,8 +16,8 @@ from curvgan._game.flat import GAUSS_NEWTON, HESSIAN, Flat, Formula, Indices, Na
 from curvgan._game.mean_loss import MeanLoss
 from curvgan._game.parts import Name, Part, part_named
 from curvgan._game.players import Roster
-from curvgan._state.snapshot import Snapshot
-from curvgan._switches.interrupts import interruptible
+from curvgan._torch.switches.interrupts import interruptible
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.linalg._operator import Operator
 
 Kind = Literal["hessian", "gauss-newton"]

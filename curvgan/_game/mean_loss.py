@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER, BackendChoice, resolve
+from curvgan._backends.evaluation.closure import Evaluation
 from curvgan._backends.gauss_newton import Flaw
 from curvgan._backends.protocol import Derivatives, Fusing
-from curvgan._errors import CurvganError, NotFiniteError
-from curvgan._evaluation.closure import Evaluation
+from curvgan._core.errors import CurvganError, NotFiniteError
+from curvgan._core.ranks import Ranks
 from curvgan._game import outputs
 from curvgan._game.batches import Loss, ranks_weights
 from curvgan._game.connections import Connections
@@ -22,11 +23,10 @@ from curvgan._game.finite import all_finite
 from curvgan._game.flat import GAUSS_NEWTON, Flat, Formula, Indices, Names, Task
 from curvgan._game.players import Roster
 from curvgan._game.results import Results, why_not_split
-from curvgan._ranks import Ranks
 from curvgan._rules.marks import Kind, Mark
-from curvgan._state.checksum import Fingerprint
-from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals.tensors import scale_each
+from curvgan._torch.private.tensors import scale_each
+from curvgan._torch.undo.checksum import Fingerprint
+from curvgan._torch.undo.snapshot import Snapshot
 
 
 class _Evaluated(NamedTuple):

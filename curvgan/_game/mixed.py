@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor
 
 from curvgan._backends import BackendChoice, with_timed_kernels
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.batches import bind
 from curvgan._game.differentiable import product_with_graph
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import Player
 from curvgan._game.point import Point
-from curvgan._layout import Layout, Pieces
-from curvgan._state.snapshot import Snapshot
-from curvgan._switches.interrupts import interruptible
+from curvgan._torch.layout import Layout, Pieces
+from curvgan._torch.switches.interrupts import interruptible
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.linalg._operator import require_like
 
 

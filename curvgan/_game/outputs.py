@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from curvgan._compiler.capture.placeholders import class_of
-from curvgan._errors import CurvganError
-from curvgan._torch_internals.trees import tree_leaves, tree_map_only
+from curvgan._core.errors import CurvganError
+from curvgan._torch.private.trees import tree_leaves, tree_map_only
 
 _DETACH = methodcaller("detach")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.players import Players, Roster
 
 # This is a player's name, the path of a module or a parameter inside one, or several such paths.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError
-from curvgan._evaluation.modules import KnownModules
-from curvgan._layout import Layout
-from curvgan._ranks import Ranks
-from curvgan._torch_internals.modules import families_of
+from curvgan._backends.evaluation.modules import KnownModules
+from curvgan._core.errors import CurvganError
+from curvgan._core.ranks import Ranks
+from curvgan._torch.layout import Layout
+from curvgan._torch.private.modules import families_of
 
 Player = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 

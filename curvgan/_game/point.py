@@ -9,13 +9,13 @@ from torch import Tensor
 
 from curvgan._backends.eager import Eager
 from curvgan._backends.protocol import Derivatives, Fusing
+from curvgan._core.ranks import Ranks
 from curvgan._game.connections import Connections
 from curvgan._game.finite import all_finite
 from curvgan._game.flat import Flat, Names, Pattern, Task
 from curvgan._game.linearization import Linearization
-from curvgan._layout import Layout, Pieces
-from curvgan._ranks import Ranks
 from curvgan._rules.marks import Mark
+from curvgan._torch.layout import Layout, Pieces
 from curvgan.linalg._solvers import length
 
 

@@ -15,8 +15,8 @@ from curvgan._compiler.calling import running_capture
 from curvgan._compiler.capture.placeholders import Placeholder
 from curvgan._game.outputs import map_tensors
 from curvgan._game.players import Players
-from curvgan._torch_internals.modes import without_function_modes
-from curvgan._torch_internals.transforms import in_transform
+from curvgan._torch.private.modes import without_function_modes
+from curvgan._torch.private.transforms import in_transform
 
 _NOTING: ContextVar["Results | None"] = ContextVar("noting_results", default=None)
 

@@ -9,9 +9,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from curvgan import _cache
-from curvgan._cache_folder import cache_folder
-from curvgan._toolchain import BuildError, Compiler, NoCompilerError, compiler
+from curvgan._kernels import disk_cache
+from curvgan._kernels.cache_folder import cache_folder
+from curvgan._kernels.toolchain import BuildError, CppCompiler, NoCompilerError, compiler
 
 # This probe builds and loads only where OpenMP's runtime can be found.
 _USES_THREADS = """
@@ -55,7 +55,7 @@ def described_compiler() -> str:
     return f"{' '.join([*own.version.splitlines()[:1], *own.options])}, {threads} OpenMP"
 
 
-def ways_to_thread(own: Compiler) -> list[Threading]:
+def ways_to_thread(own: CppCompiler) -> list[Threading]:
     """List the ways to build OpenMP's directives, best first.
 
     With clang, no runtime is linked and PyTorch's is used, since a second one would slow both down or abort the
@@ -70,7 +70,7 @@ def ways_to_thread(own: Compiler) -> list[Threading]:
 
 
 @cache
-def threading_of(own: Compiler) -> Threading:
+def threading_of(own: CppCompiler) -> Threading:
     for way in ways_to_thread(own):
         with suppress(BuildError):
             _library(own, way, _USES_THREADS)
@@ -79,13 +79,13 @@ def threading_of(own: Compiler) -> Threading:
 
 
 @cache
-def _library(own: Compiler, threading: Threading, *texts: str) -> ctypes.CDLL:
+def _library(own: CppCompiler, threading: Threading, *texts: str) -> ctypes.CDLL:
     flags = [*own.flags(), *threading.flags]
     sources = [*texts, *(files(__package__).joinpath(name).read_text("utf-8") for name in threading.files)]
     try:
         # The library is loaded from the cache's folder, since the system's temporary one may forbid running code.
         with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
-            code = _cache.remembered("library", (flags, sources), partial(own.build, sources, flags, Path(folder)))
+            code = disk_cache.remembered("library", (flags, sources), partial(own.build, sources, flags, Path(folder)))
             (path := Path(folder, "checked.so")).write_bytes(code)
             return ctypes.CDLL(str(path))
     except OSError as error:

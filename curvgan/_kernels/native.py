@@ -14,12 +14,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from curvgan._errors import warn_once
+from curvgan._core.errors import warn_once
 from curvgan._kernels import winograd
 from curvgan._kernels.building import has_threads, load_cpp
 from curvgan._kernels.problem import Problem
-from curvgan._memory import with_huge_pages
-from curvgan._toolchain import BuildError, NoCompilerError, usable_cores
+from curvgan._kernels.toolchain import BuildError, NoCompilerError, usable_cores
+from curvgan._torch.memory import with_huge_pages
 
 # A kernel takes the large image, the small one and the weight, and fills the one that the problem asks for.
 Kernel = Callable[[Tensor, Tensor, Tensor], object]

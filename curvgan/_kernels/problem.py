@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from curvgan._text import shape
+from curvgan._core.text import shape
 
 Pair = tuple[int, int]
 Direction = Literal["to_small", "to_large", "to_weight"]

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from curvgan import _cache
-from curvgan._kernels import native
+from curvgan._kernels import disk_cache, native
 
 STOCK = "pytorch"
 # A kernel gets each further turn only while its time is within this factor of the best. The first turn is slow for
@@ -28,7 +27,7 @@ class Times(NamedTuple):
     was_quiet: bool
 
 
-class _Verdict(NamedTuple):
+class _Winner(NamedTuple):
     name: str
     expires: float  # In the seconds of `time.time`.
 
@@ -59,22 +58,22 @@ def winner(key: object, measure: Callable[[], Times], stock_margin: float) -> st
         own = _judged(measure(), verdict, stock_margin)
         meanwhile = _stored(key)
         verdict = meanwhile if meanwhile and meanwhile != verdict else own
-        _cache.write("kernel", (key, native.shortcomings()), json.dumps(verdict).encode())
+        disk_cache.write("kernel", (key, native.shortcomings()), json.dumps(verdict).encode())
     _expiries.get([]).append(verdict.expires)
     return verdict.name
 
 
-def _stored(key: object) -> _Verdict | None:
-    content = _cache.read("kernel", (key, native.shortcomings()))
-    return _Verdict(*json.loads(content)) if content else None
+def _stored(key: object) -> _Winner | None:
+    content = disk_cache.read("kernel", (key, native.shortcomings()))
+    return _Winner(*json.loads(content)) if content else None
 
 
-def _judged(times: Times, before: _Verdict | None, stock_margin: float) -> _Verdict:
+def _judged(times: Times, before: _Winner | None, stock_margin: float) -> _Winner:
     def score(name: str) -> float:
         is_incumbent = before is not None and name == before.name
         return times.seconds[name] * (stock_margin if name == STOCK else 1) * (_INCUMBENT if is_incumbent else 1)
 
-    return _Verdict(min(times.seconds, key=score), time.time() + (_QUIET_LIFE if times.was_quiet else _BUSY_LIFE))
+    return _Winner(min(times.seconds, key=score), time.time() + (_QUIET_LIFE if times.was_quiet else _BUSY_LIFE))
 
 
 def timed(contestants: Mapping[str, Callable[[], object]]) -> Times:

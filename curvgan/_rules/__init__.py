@@ -10,15 +10,15 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from curvgan._errors import warn
-from curvgan._intercept import Handler, Welcoming, on_each_module
+from curvgan._core.errors import warn
+from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._rules.penalties import NO_GRAPH, Penalties
 from curvgan._rules.routing import Direct, Replicas, Routing, Rule, Rules, Uncompiled
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
-from curvgan._torch_internals.hooks import saved_tensor_hooks
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._torch.intercept import Handler, Welcoming, on_each_module
+from curvgan._torch.private.hooks import saved_tensor_hooks
 
 
 def _joined(*tables: Rules) -> Rules:

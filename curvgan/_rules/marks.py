@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from curvgan._errors import UnsupportedError
+from curvgan._core.errors import UnsupportedError
 from curvgan._rules.graph import notes_on
 
 

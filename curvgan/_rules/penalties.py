@@ -10,17 +10,17 @@ from torch.autograd.function import BackwardCFunction, once_differentiable
 from torch.autograd.graph import Node
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from curvgan._intercept import Handler
+from curvgan._core.types import Args, Gradients, Kwargs, TorchFunction
 from curvgan._rules.cures import matrices
-from curvgan._rules.functions.trial import Verdict
-from curvgan._rules.functions.verdicts import Finding, finding_on, why_stale
+from curvgan._rules.functions.judging import FunctionVerdict
+from curvgan._rules.functions.verdicts import Judged, judged_on, why_stale
 from curvgan._rules.graph import nodes_behind, notes_on
 from curvgan._rules.marks import broken
-from curvgan._torch_internals.custom_functions import function_of
-from curvgan._torch_internals.engine import next_node_number, node_number
-from curvgan._torch_internals.transforms import in_transform, is_batched
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Gradients, Kwargs, TorchFunction
+from curvgan._torch.intercept import Handler
+from curvgan._torch.private.custom_functions import function_of
+from curvgan._torch.private.engine import next_node_number, node_number
+from curvgan._torch.private.transforms import in_transform, is_batched
+from curvgan._torch.private.trees import tensors_in
 
 NO_GRAPH = (
     "The loss adds a penalty on a gradient that was taken without create_graph=True, so the penalty is a constant and "
@@ -63,7 +63,7 @@ def watch_backward(node: Any, name: str) -> None:
     message = why_not_twice(node, name)
     once = is_once_differentiable(node)
     alive = weakref.ref(node)
-    finding = finding_on(node) or Finding(name, Verdict())
+    finding = judged_on(node) or Judged(name, FunctionVerdict())
     is_stale = finding.verdict.is_stale and not once
 
     def before(received: Gradients) -> Gradients | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._torch_internals.engine import engine_needs
+from curvgan._torch.private.engine import engine_needs
 
 
 def apply(function: type[torch.autograd.Function], *args: object) -> Any:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from curvgan._intercept import Handler, OnEachCall
+from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.saving import keep_saved_tensors, recompute_within
-from curvgan._switches.shared import Hold, SharedSetting
-from curvgan._torch_internals.compilers import compiler_stance, set_compiler_stance
-from curvgan._torch_internals.hooks import Hooks, saved_tensor_hooks
-from curvgan._torch_internals.modes import overriding_subclass
-from curvgan._torch_internals.threads import is_script_fusing, set_script_fusion
-from curvgan._torch_internals.transforms import in_transform
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._torch.intercept import Handler, OnEachCall
+from curvgan._torch.private.compilers import compiler_stance, set_compiler_stance
+from curvgan._torch.private.hooks import Hooks, saved_tensor_hooks
+from curvgan._torch.private.modes import overriding_subclass
+from curvgan._torch.private.threads import is_script_fusing, set_script_fusion
+from curvgan._torch.private.transforms import in_transform
+from curvgan._torch.switches.holds import Hold, SharedSetting
 
 
 class Direct(NamedTuple):

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor
 
-from curvgan._torch_internals.hooks import Hooks, replace_saved_tensor_hooks, saved_tensor_hooks
-from curvgan._torch_internals.modes import without_function_modes
-from curvgan._torch_internals.tensors import version
+from curvgan._torch.private.hooks import Hooks, replace_saved_tensor_hooks, saved_tensor_hooks
+from curvgan._torch.private.modes import without_function_modes
+from curvgan._torch.private.tensors import version
 
 
 def recompute_within(scope: Callable[[], AbstractContextManager[object]]) -> None:

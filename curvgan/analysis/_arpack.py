@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.linalg._operator import Operator
 
 # Sorting by one of these puts the wanted eigenvalues first.

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from curvgan._core.text import Block, Record, Table, TableReport
 from curvgan._game.linearization import Linearization
 from curvgan._game.parts import Name
-from curvgan._text import Block, Record, Table, TableReport
 from curvgan.analysis._probes import at_least_float32, layer_of, random_signs, require_whole
 from curvgan.analysis._spectrum import average
 from curvgan.analysis._verdicts import Points, listed
 from curvgan.linalg._solvers import length
 
 if TYPE_CHECKING:
-    from curvgan._plots import Plot
+    from curvgan._core.plots import Plot
 
 _SHOWN_PAIRS = 10
 _MOST_SEED = 2**63 - 1

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
-from curvgan._text import Block, Record, Table, TableReport
+from curvgan._core.errors import CurvganError
+from curvgan._core.text import Block, Record, Table, TableReport
 from curvgan.analysis._probes import at_least_float32, not_finite, random_signs, require_whole
 from curvgan.analysis._spectrum import side_of
 from curvgan.linalg._operator import Map, Operator, as_operator
 from curvgan.linalg._solvers import length
 
 if TYPE_CHECKING:
-    from curvgan._plots import Plot
+    from curvgan._core.plots import Plot
 
 MOST_STEPS = 2000
 # Up to this many entries, the whole Lanczos basis is kept and each new vector is made orthogonal to it. Beyond that,

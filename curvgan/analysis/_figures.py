@@ -13,7 +13,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.ticker import MaxNLocator
 
-from curvgan._plots import Plot, draw_spectra, figure, plain
+from curvgan._core.plots import Plot, draw_spectra, figure, plain
 
 if TYPE_CHECKING:
     from curvgan.analysis._density import Density

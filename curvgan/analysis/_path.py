@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.game import Game
-from curvgan._layout import Layout, laid_out_as
-from curvgan._state.snapshot import Snapshot
+from curvgan._torch.layout import Layout, laid_out_as
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.linalg._operator import require_like
 from curvgan.linalg._solvers import norm
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._core.errors import CurvganError, NotFiniteError
 from curvgan.linalg._operator import Operator
 
 MOST_PROBES = 100_000

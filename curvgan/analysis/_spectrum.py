@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.analysis._arpack import FOR_LANCZOS, ORDERS, NotConvergedError, by_arpack, require_symmetric
 from curvgan.linalg._operator import Map, Operator, as_operator
 

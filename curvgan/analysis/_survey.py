@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from curvgan._text import Block, Record, Table, TableReport
+from curvgan._core.text import Block, Record, Table, TableReport
 from curvgan.analysis._density import GameDensity, game_density
 from curvgan.analysis._probes import MOST_PROBES, require_whole
 from curvgan.analysis._spectrum import DENSE_SIDE, StepSize, average, edges, eigenvalues, ordered, step_size_from
@@ -15,7 +15,7 @@ from curvgan.analysis._trace import Trace, trace
 from curvgan.analysis._verdicts import Points, Verdict, is_local_minimax, is_local_nash, listed, require_tolerance
 
 if TYPE_CHECKING:
-    from curvgan._plots import Plot
+    from curvgan._core.plots import Plot
 
 _MEANINGS = {
     f"{end[0].upper()}{part[0].upper()}": f"{end} {part}"

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
-from curvgan._text import Block, Record, Table, TableReport
+from curvgan._core.errors import CurvganError
+from curvgan._core.text import Block, Record, Table, TableReport
 from curvgan.analysis._probes import at_least_float32, layer_of, not_finite, random_signs
 from curvgan.analysis._spectrum import side_of
 from curvgan.linalg._operator import Map, as_operator
 
 if TYPE_CHECKING:
-    from curvgan._plots import Plot
+    from curvgan._core.plots import Plot
 
 _SHOWN_LAYERS = 20
 

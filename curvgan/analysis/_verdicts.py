@@ -8,10 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.linearization import Linearization
 from curvgan._game.players import require_player
-from curvgan.analysis._spectrum import DENSE_SIDE, NotConvergedError, average, eigenvalues, rounding
+from curvgan.analysis._arpack import NotConvergedError
+from curvgan.analysis._spectrum import DENSE_SIDE, average, eigenvalues, rounding
 from curvgan.linalg._operator import Operator
 from curvgan.linalg._solvers import conjugate_gradients, norm
 

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError, NotFiniteError, warn
+from curvgan._core.errors import CurvganError, NotFiniteError, warn
 from curvgan._game.finite import all_finite
 from curvgan._game.linearization import Linearization
 from curvgan._game.mixed import linearize
 from curvgan._game.players import Player, Players
-from curvgan._state.snapshot import Snapshot
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.linalg import Solution
 from curvgan.optim._competitive import competitive
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE

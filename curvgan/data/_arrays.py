@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from curvgan._errors import CurvganError, is_out_of_memory
+from curvgan._core.errors import CurvganError, is_out_of_memory
 from curvgan.data._images import MAX_PIXELS, Images
 from curvgan.data._listing import require_fitting, spread
 from curvgan.data._ranges import BYTES, DIM, SURVEYED, Guess, Range, obvious, range_of, require_visible, to_bytes

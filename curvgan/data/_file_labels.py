@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.data._class_folders import from_folders
 from curvgan.data._images import Labels
 from curvgan.data._label_tables import TABLE_SUFFIXES, LabelTable

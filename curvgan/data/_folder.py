@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 from PIL import Image
 
-from curvgan._errors import CurvganError, warn
+from curvgan._core.errors import CurvganError, warn
 from curvgan.data._file_labels import labels_of_files
 from curvgan.data._images import Images
 from curvgan.data._listing import Entry, spread

@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.data._images import Labels
 from curvgan.data._labels import numbered
 from curvgan.data._names import ImageNames

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.data import _arrays
 from curvgan.data._images import Labels
 

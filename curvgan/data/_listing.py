@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple, TypeVar
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 Item = TypeVar("Item")
 

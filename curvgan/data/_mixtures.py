@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 _DEVIATIONS = {"ring": 0.01, "grid": 0.02}
 

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 Parts = tuple[str, ...]
 

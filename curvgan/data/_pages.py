@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.data._images import MAX_PIXELS
 from curvgan.data._listing import Entry
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 Range = tuple[float, float]
 # From the least and the greatest value and the dtype, the range, if there is an obvious one.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan.data import _arrays, _folder, _labels, _listing
 from curvgan.data._file_labels import LABEL_SUFFIXES
 from curvgan.data._images import Images

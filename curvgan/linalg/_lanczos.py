@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError, NotFiniteError
+from curvgan._core.errors import CurvganError, NotFiniteError
 from curvgan.linalg._operator import Map, Operator, as_product, require_vector
 from curvgan.linalg._solvers import extend, norm
 

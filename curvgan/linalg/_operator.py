@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError, warn
-from curvgan._torch_internals.modes import in_trace
+from curvgan._core.errors import CurvganError, warn
+from curvgan._torch.private.modes import in_trace
 from curvgan.linalg._operator import (
     Map,
     Operator,

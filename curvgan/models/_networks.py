@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 
 SIZES = (16, 32, 64, 128)
 _LABEL_WIDTH = 32

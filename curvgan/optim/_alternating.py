@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from curvgan._errors import CurvganError
-from curvgan._evaluation.audit import FrozenError
+from curvgan._backends.evaluation.audit import FrozenError
+from curvgan._core.errors import CurvganError
+from curvgan._core.types import Result
 from curvgan._game.batches import Loss, Microbatches, bind
 from curvgan._game.game import Game
 from curvgan._game.point import Point
-from curvgan._torch_internals.trees import tree_map_only
-from curvgan._types import Result
+from curvgan._torch.private.trees import tree_map_only
 from curvgan.optim._base import CLIPPING, DirectionOptimizer, WrappingOptimizer
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import COUNT, SWITCH

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from curvgan import linalg
 from curvgan._compiler.calling import new_compiler
-from curvgan._errors import CurvganError, warn
+from curvgan._core.errors import CurvganError, warn
+from curvgan._core.types import Result
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.point import Point
-from curvgan._layout import Layout, laid_out_as
-from curvgan._switches.blocks import PlainState
-from curvgan._switches.interrupts import interruptible
-from curvgan._torch_internals.trees import tensors_in, tree_map_only
-from curvgan._types import Result
+from curvgan._torch.layout import Layout, laid_out_as
+from curvgan._torch.private.trees import tensors_in, tree_map_only
+from curvgan._torch.switches.blocks import PlainState
+from curvgan._torch.switches.interrupts import interruptible
 from curvgan.linalg._operator import Map, require_like
 from curvgan.linalg._solvers import length
 from curvgan.optim import _frameworks

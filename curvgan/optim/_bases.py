@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.game import Game
 from curvgan.optim._settings import NOT_NEGATIVE, Strength, per_player
 

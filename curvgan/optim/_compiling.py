@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from curvgan import _rules
 from curvgan._backends import FIRST_ORDER, REPLAYING
-from curvgan._backends.compiled import evaluate
+from curvgan._backends.compiled.backend import evaluate
+from curvgan._backends.evaluation.closure import Evaluation
 from curvgan._backends.protocol import Backend, Derivatives, Fusing
-from curvgan._evaluation.closure import Evaluation
 from curvgan._rules.routing import Rules
 
 if TYPE_CHECKING:
-    from curvgan._compiler.runtime.invocation import Compiler
+    from curvgan._compiler.invocation import Compiler
 
 
 class CompiledSteps:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
-from curvgan._state.snapshot import Snapshot
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.optim._base import CLIPPING, DirectionOptimizer, tensors_of_states
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import one_of

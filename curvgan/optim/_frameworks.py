@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from curvgan._errors import CurvganError
-from curvgan._torch_internals.hooks import is_step_observed
-from curvgan._types import Result
+from curvgan._core.errors import CurvganError
+from curvgan._core.types import Result
+from curvgan._torch.private.hooks import is_step_observed
 
 NO_CLOSURE = "step() takes the batch, not a closure: the game calls its own loss. Use step(*batch)."
 FORWARDED = "curvgan_batch"

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan.linalg import diagonal, minres

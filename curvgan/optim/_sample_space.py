@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvgan._errors import CurvganError, first_line
+from curvgan._core.errors import CurvganError, first_line
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan.linalg import Solution

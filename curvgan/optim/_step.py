@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from curvgan._backends import FIRST_ORDER, REPLAYING, resolve
-from curvgan._errors import NotFiniteError
+from curvgan._core.errors import NotFiniteError
 from curvgan._game.batches import Loss, bind
 from curvgan._game.finite import extremes_of
 from curvgan._game.game import Game
 from curvgan._game.point import Point
-from curvgan._state.snapshot import Snapshot
-from curvgan._torch_internals.tensors import flattened
+from curvgan._torch.private.tensors import flattened
+from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.optim._compiling import CompiledSteps
 from curvgan.optim._updates import Update
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
 from curvgan._game.game import Game
-from curvgan._torch_internals.hooks import optimizer_hooks
-from curvgan._torch_internals.trees import tree_map_only
+from curvgan._torch.private.hooks import optimizer_hooks
+from curvgan._torch.private.trees import tree_map_only
 from curvgan.optim._bases import Subtract, name_of
 from curvgan.optim._settings import Check, storable
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._game.point import Point
-from curvgan._layout import laid_out_as
+from curvgan._torch.layout import laid_out_as
 from curvgan.optim._base import CLIPPING, DirectionOptimizer, leader_and_follower
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import NOT_NEGATIVE, PLAYER, WHOLE

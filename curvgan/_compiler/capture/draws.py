@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from curvgan._compiler import cuda_graphs
-from curvgan._compiler.cuda_graphs import Captured
-from curvgan._compiler.graph import Call, Draw, TensorForm, overwrite
-from curvgan._compiler.replay import Drawing
-from curvgan._switches.blocks import PlainState
+from curvgan._compiler.eager.replay import Drawing
+from curvgan._compiler.ir.graph import Call, Draw, TensorForm, overwrite
+from curvgan._torch import cuda_graphs
+from curvgan._torch.cuda_graphs import Captured
+from curvgan._torch.switches.blocks import PlainState
 
 # A replay takes three launches itself: it sets the generator, runs the graph and copies the results.
 _FEWEST_REPLAYED = 3
@@ -129,7 +129,7 @@ def _numbers_of(series: Sequence[_Booking]) -> Sequence[Tensor]:
 def _graph_of(made: Callable[[], list[Tensor]], first: _Booking, expected: Sequence[Tensor]) -> Captured | None:
     """Capture a series of draws as a CUDA graph. Return ``None`` unless its replay gives the very same numbers."""
     try:
-        graph = cuda_graphs.capture(made, first.blank.device, cuda_graphs.Pool())
+        graph = cuda_graphs.capture(made, first.blank.device, cuda_graphs.GraphPool())
         first.rewind()
         if all(map(torch.equal, graph.replay(), expected)):
             return graph

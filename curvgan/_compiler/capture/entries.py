@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Protocol
 
-from curvgan._ranks import has_process_group
+from curvgan._core.ranks import has_process_group
+from curvgan._core.types import Args, Kwargs, Result
 from curvgan._rules.functions.applying import WatchingFunctions
-from curvgan._switches.shared import SharedSetting, replaced_entries
-from curvgan._torch_internals.modes import FUNCTIONAL_ENTRY, function_modes, straight_to, unannounced_entries
-from curvgan._torch_internals.scripts import SCRIPT_ENTRIES, Script
-from curvgan._types import Args, Kwargs, Result
+from curvgan._torch.private.modes import FUNCTIONAL_ENTRY, function_modes, straight_to, unannounced_entries
+from curvgan._torch.private.scripts import SCRIPT_ENTRIES, Script
+from curvgan._torch.switches.holds import SharedSetting, replaced_entries
 
 
 class Listener(Protocol):

@@ -7,17 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._compiler import obstacles
-from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import Function, name_of
-from curvgan._compiler.obstacles import Reason
-from curvgan._evaluation.program import family
-from curvgan._state.writes import Writes, writes_of
-from curvgan._torch_internals.modes import SET_GRAD_MODE
-from curvgan._torch_internals.operators import AtenOperator
-from curvgan._torch_internals.tensors import REQUIRES_GRAD
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import CustomFunction
+from curvgan._compiler.ir.graph import Function, name_of
+from curvgan._compiler.ir.obstacles import Reason
+from curvgan._core.types import Args, Kwargs
+from curvgan._torch.private.modes import SET_GRAD_MODE
+from curvgan._torch.private.operators import AtenOperator, family
+from curvgan._torch.private.tensors import REQUIRES_GRAD
+from curvgan._torch.private.trees import tensors_in
+from curvgan._torch.undo.writes import Writes, writes_of
 
 _FORM_PROPERTIES = """
     shape ndim dtype device layout requires_grad itemsize nbytes is_cpu is_cuda is_mps is_xpu is_xla is_meta is_nested

@@ -6,20 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._compiler import obstacles
 from curvgan._compiler.capture.functions import SWITCHES, is_shaped_by_values
 from curvgan._compiler.capture.probing import probe
-from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import Call, Draw, Function, Launches, Modes, Ref, TensorForm, map_arguments, name_of
-from curvgan._compiler.obstacles import NotDeferrableError, Reason
-from curvgan._compiler.rehearsal import Rehearsal, Storage
-from curvgan._compiler.replay import is_draw
-from curvgan._evaluation.program import family, is_alias
-from curvgan._intercept import on_each_operator
-from curvgan._state.snapshot import rewinder_of, storage_of
-from curvgan._torch_internals.operators import AtenOperator, arguments_of, written_tensors
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs
+from curvgan._compiler.eager.rehearsal import Rehearsal, Storage
+from curvgan._compiler.eager.replay import is_draw
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import CustomFunction
+from curvgan._compiler.ir.graph import Call, Draw, Function, Launches, Modes, Ref, TensorForm, map_arguments, name_of
+from curvgan._compiler.ir.obstacles import NotDeferrableError, Reason
+from curvgan._core.types import Args, Kwargs
+from curvgan._torch.intercept import on_each_operator
+from curvgan._torch.private.operators import AtenOperator, arguments_of, family, is_alias, written_tensors
+from curvgan._torch.private.trees import tensors_in
+from curvgan._torch.undo.snapshot import rewinder_of, storage_of
 
 aten = torch.ops.aten
 
@@ -52,7 +51,7 @@ def learn(
     operands = {ref.number: rehearsal.values[ref.number] for ref in refs if type(ref) is Ref}
     if type(function) is CustomFunction:
         probe(function, *rehearsal.resolved((args, kwargs)))
-    before = {number: _State(tensor) for number, tensor in operands.items()}
+    before = {number: _Before(tensor) for number, tensor in operands.items()}
     flags = {number: value.requires_grad for number, value in rehearsal.values.items()}
     watcher = _Watcher(rehearsal, function, first_free)
     modes = Modes.current()
@@ -120,7 +119,7 @@ def _device_of(operands: Sequence[Tensor], results: Sequence[Tensor]) -> torch.d
     return devices.pop()
 
 
-class _State:
+class _Before:
     def __init__(self, tensor: Tensor) -> None:
         self._window = (tensor.shape, tensor.stride(), storage_of(tensor))
         self.node = tensor.grad_fn

@@ -20,13 +20,13 @@ from curvgan._compiler.capture.operands import Operands, token_of
 from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, link_of
 from curvgan._compiler.capture.tree import Test
-from curvgan._torch_internals.tensors import form_check
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._core.types import Args, Kwargs, TorchFunction
+from curvgan._torch.private.tensors import form_check
 
 
 def write_test(pending: Pending, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands) -> Test:
     """Return the test for a call that has been read into ``operands``, and has not yet joined the graph."""
-    writer = _Writer(pending)
+    writer = _TestWriter(pending)
     writer.require(f"func == {writer.name_for(func)}")
     writer.require(f"len(args) == {len(args)}")
     writer.require(f"kwargs and tuple(kwargs) == {writer.name_for(tuple(kwargs))}" if kwargs else "not kwargs")
@@ -37,7 +37,7 @@ def write_test(pending: Pending, func: TorchFunction, args: Args, kwargs: Kwargs
     return writer.finished(list(operands.fresh.values()))
 
 
-class _Writer:
+class _TestWriter:
     """Collects the conditions of one test. Their text holds only names of our own, and no value of the user's."""
 
     def __init__(self, pending: Pending) -> None:

@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from curvgan._compiler import obstacles
 from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of
@@ -39,19 +38,19 @@ from curvgan._compiler.capture.substitutes import (
 )
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.capture.volatile import Volatile
-from curvgan._compiler.custom_functions import CustomFunction, are_current, as_recorded
-from curvgan._compiler.graph import Call, Function, alike, map_arguments, name_of
-from curvgan._compiler.obstacles import NotDeferrableError, Reason, users_place
-from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
-from curvgan._memory import give_back_free_memory
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import CustomFunction, are_current, as_recorded
+from curvgan._compiler.ir.graph import Call, Function, alike, map_arguments, name_of
+from curvgan._compiler.ir.obstacles import NotDeferrableError, Reason, users_place
+from curvgan._core.types import Args, Kwargs, Result, TorchFunction
 from curvgan._rules.functions.applying import apply_with_verdict
 from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
-from curvgan._state.writes import write_targets
-from curvgan._switches.blocks import OutsideModes
-from curvgan._torch_internals.custom_functions import apply_custom_function, only_saves_checkpoint_inputs
-from curvgan._torch_internals.hooks import saved_tensor_hooks
-from curvgan._torch_internals.modes import (
+from curvgan._torch.intercept import is_user_watching_operators, unseen_by_the_user
+from curvgan._torch.memory import give_back_free_memory
+from curvgan._torch.private.custom_functions import apply_custom_function, only_saves_checkpoint_inputs
+from curvgan._torch.private.hooks import saved_tensor_hooks
+from curvgan._torch.private.modes import (
     are_function_modes_off,
     function_modes,
     has_operator_modes,
@@ -59,13 +58,14 @@ from curvgan._torch_internals.modes import (
     without_innermost_mode,
     without_subclass_overrides,
 )
-from curvgan._torch_internals.modules import is_batch_norms_counter
-from curvgan._torch_internals.scripts import Script
-from curvgan._torch_internals.tensors import DATA, REQUIRES_GRAD
-from curvgan._torch_internals.threads import thread_state
-from curvgan._torch_internals.transforms import in_transform
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs, Result, TorchFunction
+from curvgan._torch.private.modules import is_batch_norms_counter
+from curvgan._torch.private.scripts import Script
+from curvgan._torch.private.tensors import DATA, REQUIRES_GRAD
+from curvgan._torch.private.threads import thread_state
+from curvgan._torch.private.transforms import in_transform
+from curvgan._torch.private.trees import tensors_in
+from curvgan._torch.switches.blocks import OutsideModes
+from curvgan._torch.undo.writes import write_targets
 
 # A call gets at most this many branches that differ only in Python numbers which cannot become inputs.
 MOST_VARIANTS = 4

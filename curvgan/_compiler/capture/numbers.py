@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._compiler.graph import Function
-from curvgan._types import Args, Kwargs
+from curvgan._compiler.ir.graph import Function
+from curvgan._core.types import Args, Kwargs
 
 NUMBER_TYPES = frozenset({int, float, np.float64, np.float32, np.int64, np.int32})
 

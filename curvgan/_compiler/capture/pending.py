@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curvgan._compiler import obstacles
 from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
 from curvgan._compiler.capture.operands import CONSTANT_TYPES, Operands, address_of, token_of
@@ -18,18 +17,19 @@ from curvgan._compiler.capture.stock import Stock, held_elsewhere, marked
 from curvgan._compiler.capture.subclasses import class_of_results, override_in
 from curvgan._compiler.capture.substitutes import alias
 from curvgan._compiler.capture.tree import Branch
-from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import Call, Function, Ref, TensorForm, map_arguments
-from curvgan._compiler.obstacles import NotDeferrableError
-from curvgan._compiler.rehearsal import Rehearsal
-from curvgan._compiler.timing import STOPWATCH
-from curvgan._errors import CurvganError
+from curvgan._compiler.eager.rehearsal import Rehearsal
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import CustomFunction
+from curvgan._compiler.ir.graph import Call, Function, Ref, TensorForm, map_arguments
+from curvgan._compiler.ir.obstacles import NotDeferrableError
+from curvgan._compiler.ir.timing import STOPWATCH
+from curvgan._core.errors import CurvganError
+from curvgan._core.types import Args, Kwargs
 from curvgan._rules.graph import nodes_behind
-from curvgan._state.checksum import Checksum
-from curvgan._torch_internals.hooks import has_any_hook, hooks_of
-from curvgan._torch_internals.modes import without_subclass_overrides
-from curvgan._torch_internals.tensors import dispatch_keys, version
-from curvgan._types import Args, Kwargs
+from curvgan._torch.private.hooks import has_any_hook, hooks_of
+from curvgan._torch.private.modes import without_subclass_overrides
+from curvgan._torch.private.tensors import dispatch_keys, version
+from curvgan._torch.undo.checksum import Checksum
 
 
 def _is_bare_leaf(tensor: Tensor) -> bool:

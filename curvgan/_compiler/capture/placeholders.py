@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from curvgan._compiler.capture.functions import FACTS
-from curvgan._compiler.graph import TensorForm
-from curvgan._errors import CurvganError
-from curvgan._torch_internals.modes import without_function_modes, without_subclass_overrides
-from curvgan._torch_internals.operators import written_tensors
-from curvgan._torch_internals.tensors import blank_subclass, exchange
-from curvgan._torch_internals.trees import tensors_in, tree_map_only
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._compiler.ir.graph import TensorForm
+from curvgan._core.errors import CurvganError
+from curvgan._core.types import Args, Kwargs, TorchFunction
+from curvgan._torch.private.modes import without_function_modes, without_subclass_overrides
+from curvgan._torch.private.operators import written_tensors
+from curvgan._torch.private.tensors import blank_subclass, exchange
+from curvgan._torch.private.trees import tensors_in, tree_map_only
 
 LINK = "_curvgan_link"
 _NEVER_COMPUTED = "This tensor has no values, since the compiled call that was to compute it raised an error."

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._compiler import obstacles
 from curvgan._compiler.capture.functions import FACTS, is_shaped_by_values, traits_of
-from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import alike, map_arguments
-from curvgan._compiler.obstacles import NotDeferrableError
-from curvgan._compiler.replay import is_draw
-from curvgan._intercept import OnEachCall, on_each_operator
+from curvgan._compiler.eager.replay import is_draw
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import CustomFunction
+from curvgan._compiler.ir.graph import alike, map_arguments
+from curvgan._compiler.ir.obstacles import NotDeferrableError
+from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.functions.applying import verdict_for_call
 from curvgan._rules.graph import nodes_behind, with_history_of
 from curvgan._rules.penalties import custom_nodes
-from curvgan._state.snapshot import storage_of
-from curvgan._torch_internals.engine import next_node_number, node_number, node_output_forms
-from curvgan._torch_internals.hooks import SET_HOOKS
-from curvgan._torch_internals.operators import AtenOperator, written_tensors
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._torch.intercept import OnEachCall, on_each_operator
+from curvgan._torch.private.engine import next_node_number, node_number, node_output_forms
+from curvgan._torch.private.hooks import SET_HOOKS
+from curvgan._torch.private.operators import AtenOperator, written_tensors
+from curvgan._torch.private.trees import tensors_in
+from curvgan._torch.undo.snapshot import storage_of
 
 _ORDERS = 3  # Derivatives are tried up to this order.
 _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new
@@ -34,7 +34,7 @@ def probe(function: CustomFunction, args: Args, kwargs: Kwargs) -> None:
     # Such a Function runs eagerly, where a second derivative through it can be refused.
     if verdict is not None and verdict.is_stale:
         raise NotDeferrableError(obstacles.STALE_FUNCTION)
-    watcher = _Watcher()
+    watcher = _TraceCheck()
     try:
         first = next_node_number()
         with on_each_operator(watcher), OnEachCall(_vetted_call):
@@ -57,7 +57,7 @@ def _copy(value: object) -> object:
     return with_history_of(value.detach().requires_grad_(), alike(value)) if value.requires_grad else alike(value)
 
 
-def _backward_of(node: Any, watcher: "_Watcher") -> Sequence[Tensor]:
+def _backward_of(node: Any, watcher: "_TraceCheck") -> Sequence[Tensor]:
     """Call a node's backward directly, since the engine would hide its calls from a function mode."""
     seeds = [_seed(form) for form in node_output_forms(node)]
     with torch.enable_grad(), on_each_operator(watcher), OnEachCall(_vetted_call):
@@ -83,7 +83,7 @@ def _vetted_call(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     return func(*args, **kwargs)
 
 
-class _Watcher:
+class _TraceCheck:
     """Refuses the operators that a trace cannot follow, and writes into the storages in ``guarded``."""
 
     def __init__(self) -> None:

@@ -17,12 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from curvgan import _rules
-from curvgan._compiler import obstacles
 from curvgan._compiler.capture.placeholders import class_of
-from curvgan._compiler.obstacles import NotDeferrableError, Reason
-from curvgan._torch_internals.modes import spreads_to_results, without_function_modes
-from curvgan._torch_internals.operators import AtenOperator, schema_names
-from curvgan._torch_internals.scripts import (
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.obstacles import NotDeferrableError, Reason
+from curvgan._core.types import Args, Kwargs
+from curvgan._torch.private.modes import spreads_to_results, without_function_modes
+from curvgan._torch.private.operators import AtenOperator, schema_names
+from curvgan._torch.private.scripts import (
     Block,
     Script,
     Statement,
@@ -31,9 +32,8 @@ from curvgan._torch_internals.scripts import (
     script_arguments,
     takes_tensors,
 )
-from curvgan._torch_internals.threads import is_any_autocast_on
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs
+from curvgan._torch.private.threads import is_any_autocast_on
+from curvgan._torch.private.trees import tensors_in
 
 Variables = dict[int, Any]
 Action = Callable[..., Any]
@@ -129,7 +129,7 @@ _FORM_READING = "prim::dtype", "prim::layout", "prim::is_nested", "aten::is_cont
 _OF_AUTOGRAD = "aten::backward", "aten::retain_grad", "aten::detach_"
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     """A statement that is ready to run. ``dead`` are the variables that nothing reads after it."""
 
     action: Action
@@ -145,7 +145,7 @@ class _Routine:
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        self._steps: list[_Step] = []
+        self._steps: list[_Instruction] = []
         # A placeholder that is still held when its graph ends becomes an output, so each is dropped after its last use.
         unread = {number for statement in block.statements for number in statement.results}.difference(block.results)
         for statement in reversed(block.statements):
@@ -153,7 +153,7 @@ class _Routine:
             dead = unread & used.union(statement.results)
             unread -= dead
             gives_many = len(statement.results) != 1 or bool(statement.blocks) or statement.name in _UNPACKING
-            step = _Step(
+            step = _Instruction(
                 _action(statement), statement.operands, statement.results, bool(statement.blocks), gives_many, [*dead]
             )
             self._steps.insert(0, step)
@@ -165,7 +165,7 @@ class _Routine:
         return [variables[number] for number in self._block.results]
 
 
-def _take(step: _Step, variables: Variables) -> None:
+def _take(step: _Instruction, variables: Variables) -> None:
     operands = map(variables.__getitem__, step.operands)
     found = step.action(variables, *operands) if step.takes_variables else step.action(*operands)
     if step.results:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Size, Tensor, nn
 
-from curvgan._types import TorchFunction
+from curvgan._core.types import TorchFunction
 
 FREE_SIZES = 3  # This many need no proof, which serves a batch, a last batch and a test batch.
 # While a layer has met at most this many further sizes, one is learned when it has come back twice.

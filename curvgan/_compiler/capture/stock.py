@@ -9,7 +9,7 @@ from itertools import compress
 from torch import Tensor
 
 from curvgan._compiler.capture.placeholders import Link, placeholder
-from curvgan._compiler.graph import TensorForm
+from curvgan._compiler.ir.graph import TensorForm
 
 
 @dataclass(eq=False, slots=True)

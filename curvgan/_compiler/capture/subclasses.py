@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from torch import Tensor, nn
 
-from curvgan._torch_internals.modes import spreads_to_results
+from curvgan._torch.private.modes import spreads_to_results
 
 # A subclass may define these names of Tensor's anew, since they make, move, store or describe a tensor.
 _NOT_ARITHMETIC = """

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from curvgan._compiler.capture.placeholders import as_subclass
 from curvgan._compiler.capture.subclasses import class_of_results, override_in
-from curvgan._compiler.graph import Function
-from curvgan._torch_internals.modes import without_subclass_overrides
-from curvgan._types import Args, Kwargs
+from curvgan._compiler.ir.graph import Function
+from curvgan._core.types import Args, Kwargs
+from curvgan._torch.private.modes import without_subclass_overrides
 
 
 def _one_hot(input: Tensor, num_classes: int) -> Tensor:
@@ -53,7 +53,7 @@ def with_usual_sizes(function: Function, args: Args, is_known: Callable[[Tensor]
     A size that is a tensor of known value becomes an integer. An index that is a list or a NumPy array becomes a
     tensor, so that its entries may change from call to call.
     """
-    rewriter = _Rewriter(is_known, args)
+    rewriter = _UsualSizes(is_known, args)
     if function in (Tensor.__getitem__, Tensor.__setitem__):
         changed = args[0], rewriter.usual(args[1], is_index=True), *args[2:]
     else:
@@ -61,7 +61,7 @@ def with_usual_sizes(function: Function, args: Args, is_known: Callable[[Tensor]
     return changed if rewriter.has_changed else None
 
 
-class _Rewriter:
+class _UsualSizes:
     """Rewrites nested arguments.
 
     It is a class because a recursive closure would form a reference cycle, which would keep placeholders alive and so

@@ -17,11 +17,11 @@ from torch.autograd import Function
 
 from curvgan._compiler.capture.sizes import FREE_SIZES, Sizes, SizeWatch
 from curvgan._compiler.capture.stock import Made, Stock
-from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import Call
-from curvgan._compiler.obstacles import STATEFUL_FUNCTION, Reason
-from curvgan._compiler.purity import ImpureError
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._compiler.ir.custom_functions import CustomFunction
+from curvgan._compiler.ir.graph import Call
+from curvgan._compiler.ir.obstacles import STATEFUL_FUNCTION, Reason
+from curvgan._compiler.ir.purity import ImpureError
+from curvgan._core.types import Args, Kwargs, TorchFunction
 
 MOST_GRAPHS = 512
 # This many calls of the function may add to the tree. After that, new work must first show that it recurs.

@@ -14,9 +14,9 @@ from curvgan._compiler.capture.functions import traits_of
 from curvgan._compiler.capture.operands import address_of
 from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder
-from curvgan._state.writes import write_targets
-from curvgan._torch_internals.tensors import DATA
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._core.types import Args, Kwargs, TorchFunction
+from curvgan._torch.private.tensors import DATA
+from curvgan._torch.undo.writes import write_targets
 
 
 class Volatile:

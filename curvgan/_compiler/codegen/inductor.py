@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._cache_folder import inductor_in_a_safe_folder
 from curvgan._compiler.codegen.splitting import part
-from curvgan._compiler.graph import alike
-from curvgan._evaluation.program import is_alias
-from curvgan._torch_internals.compilers import code_as_bytes, code_from_bytes, compile_graph
+from curvgan._compiler.ir.graph import alike
+from curvgan._kernels.cache_folder import inductor_in_a_safe_folder
+from curvgan._torch.private.compilers import code_as_bytes, code_from_bytes, compile_graph
+from curvgan._torch.private.operators import is_alias
 
 
 class PhaseFunction:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from curvgan._compiler.phases import Phase, earliest_phases
-from curvgan._evaluation.program import family, is_alias
-from curvgan._torch_internals.trees import tensors_in
+from curvgan._compiler.ir.phases import Phase, earliest_phases
+from curvgan._torch.private.operators import family, is_alias
+from curvgan._torch.private.trees import tensors_in
 
 _LARGE = 4096  # A tensor with more entries than this is recomputed and not kept, if that is cheap.
 

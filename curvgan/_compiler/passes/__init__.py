@@ -10,10 +10,10 @@ from curvgan._compiler.passes.merge_repeats import merge_repeats
 from curvgan._compiler.passes.partition import partition
 from curvgan._compiler.passes.share_sweeps import share_sweeps
 from curvgan._compiler.passes.to_one_device import to_one_device
-from curvgan._compiler.passes.trace import Job, Trace
+from curvgan._compiler.passes.trace import Job, TracedGraph
 
 # The first pass, ``differentiate``, makes the trace that these change.
-PASSES: tuple[Callable[[Trace], Trace], ...] = (
+PASSES: tuple[Callable[[TracedGraph], TracedGraph], ...] = (
     to_one_device,
     functionalize,
     drop_zeros,
@@ -24,7 +24,7 @@ PASSES: tuple[Callable[[Trace], Trace], ...] = (
 )
 
 
-def run_passes(job: Job, show: Callable[[str, object], None]) -> Trace:
+def run_passes(job: Job, show: Callable[[str, object], None]) -> TracedGraph:
     show(differentiate.__name__, trace := differentiate(job))
     for change in PASSES:
         show(change.__name__, trace := change(trace))

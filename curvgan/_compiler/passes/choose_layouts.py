@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.aliasing import owner_of
-from curvgan._compiler.graph import in_order_of
+from curvgan._compiler.ir.aliasing import owner_of
+from curvgan._compiler.ir.graph import in_order_of
+from curvgan._compiler.ir.sources import KeepingSources
 from curvgan._compiler.passes import volumes
 from curvgan._compiler.passes.convolutions import convolution, weight_gradient
 from curvgan._compiler.passes.recording import retraced
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.sources import KeepingSources
-from curvgan._evaluation.program import family
+from curvgan._compiler.passes.trace import TracedGraph
+from curvgan._core.types import Args, Kwargs
 from curvgan._kernels.choice import LAST
 from curvgan._kernels.problem import as_image, in_the_plane, result_shape
-from curvgan._torch_internals.operators import is_view_operator
-from curvgan._types import Args, Kwargs
+from curvgan._torch.private.operators import family, is_view_operator
 
 aten = torch.ops.aten
 # From this many multiplications on, a matrix product may gain more from our kernels than the call costs.
@@ -38,7 +37,7 @@ _ANY_LAYOUT = (
 )
 
 
-def choose_layouts(trace: Trace) -> Trace:
+def choose_layouts(trace: TracedGraph) -> TracedGraph:
     """Rewrite a trace's convolutions and layouts. Each derivative keeps the strides that the eager one has."""
     rewriter = _Rewriter(trace)
 
@@ -112,7 +111,7 @@ def _ragged_average_backward(backward: Any, grad: Tensor, x: Tensor, kernel: Any
 
 
 class _Rewriter(KeepingSources):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TracedGraph) -> None:
         super().__init__(trace.module, garbage_collect_values=False)  # A view may need its owner much later.
         self._product_dtype = trace.product_dtype
         self._dtype: torch.dtype | None = None

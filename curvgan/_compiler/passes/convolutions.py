@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from curvgan._core.types import Args
 from curvgan._kernels.choice import blank, solve
 from curvgan._kernels.problem import problem_of
-from curvgan._types import Args
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from curvgan._torch_internals.operators import FUSED_GRU_CELL, FUSED_GRU_CELL_BACKWARD, UNCHECKED_PUT, AtenOperator
+from curvgan._torch.private.operators import FUSED_GRU_CELL, FUSED_GRU_CELL_BACKWARD, UNCHECKED_PUT, AtenOperator
 
 aten = torch.ops.aten
 

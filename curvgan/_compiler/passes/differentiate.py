@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from curvgan import _rules
-from curvgan._compiler import cuda_graphs
-from curvgan._compiler.graph import Call, alike, in_order_of
+from curvgan._compiler.eager.replay import Replay, pull_back
+from curvgan._compiler.ir.graph import Call, alike, in_order_of
+from curvgan._compiler.ir.sources import Marker
 from curvgan._compiler.passes.recording import recorded
-from curvgan._compiler.passes.trace import Answer, Job, Signature, Trace
-from curvgan._compiler.replay import Replay, pull_back
-from curvgan._compiler.sources import Marker
+from curvgan._compiler.passes.trace import Answer, Job, Signature, TracedGraph
+from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.routing import Routing, apply_rule
 from curvgan._rules.speculation import speculating
-from curvgan._torch_internals.tensors import views_by_their_operators
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._torch import cuda_graphs
+from curvgan._torch.private.tensors import views_by_their_operators
+from curvgan._torch.private.trees import tensors_in
 
 
-def differentiate(job: Job) -> Trace:
+def differentiate(job: Job) -> TracedGraph:
     graph = job.graph
     contract = job.contract
     # The inputs are copied, since the tracer would take two identical tensors for one input.
@@ -68,7 +68,7 @@ def differentiate(job: Job) -> Trace:
     devices = [form.device for form in contract.results.values()]
     devices += [graph.device] * signature.assumes + [answer.device for answer in answers]
     on_host = [device != graph.device and cuda_graphs.has_graphs(graph.device) for device in devices]
-    return Trace(module, [*inputs, *vectors], signature, strides, job.product_dtype, graph.device, on_host)
+    return TracedGraph(module, [*inputs, *vectors], signature, strides, job.product_dtype, graph.device, on_host)
 
 
 def _signature(job: Job, *, assumes: bool) -> Signature:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import Argument
 
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.sources import copy_source, source_of
-from curvgan._compiler.timing import Stage
-from curvgan._evaluation.program import family
+from curvgan._compiler.ir.sources import copy_source, source_of
+from curvgan._compiler.ir.timing import Stage
+from curvgan._compiler.passes.trace import TracedGraph
+from curvgan._torch.private.operators import family
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ _LINEAR_IN_FIRST = {*_MOVING.split(), *(f"{name}_backward" for name in _GRADIENT
 _BILINEAR = "mul", "mm", "bmm", "convolution"
 
 
-def drop_zeros(trace: Trace) -> Trace:
+def drop_zeros(trace: TracedGraph) -> TracedGraph:
     graph = trace.module.graph
     for node in list(graph.nodes):
         if not isinstance(value := node.meta.get("val"), Tensor):

@@ -5,15 +5,15 @@ from operator import getitem
 import torch
 from torch import fx
 
+from curvgan._compiler.ir.sources import KeepingSources
 from curvgan._compiler.passes.recording import retraced
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.sources import KeepingSources
-from curvgan._evaluation.program import is_alias
+from curvgan._compiler.passes.trace import TracedGraph
+from curvgan._torch.private.operators import is_alias
 
 aten = torch.ops.aten
 
 
-def functionalize(trace: Trace) -> Trace:
+def functionalize(trace: TracedGraph) -> TracedGraph:
     _loosen_views(trace.module.graph)
     interpreter = KeepingSources(trace.module)
     module = retraced(torch.func.functionalize(interpreter.run), trace.examples, interpreter.mark)

@@ -7,14 +7,14 @@ all the others. Both need the same forward sweep of the vector.
 import torch
 from torch import fx
 
+from curvgan._compiler.ir.phases import phases_that_need
 from curvgan._compiler.passes.partition import partition
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.phases import phases_that_need
+from curvgan._compiler.passes.trace import TracedGraph
 
 _ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 
 
-def merge_repeats(trace: Trace) -> Trace:
+def merge_repeats(trace: TracedGraph) -> TracedGraph:
     """Merge equal work on the same vectors. Other work is cheap to repeat, and would take memory to keep."""
     graph = trace.module.graph
     phases = partition(trace).phases

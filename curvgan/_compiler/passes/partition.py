@@ -3,11 +3,11 @@
 from itertools import islice
 from typing import Any
 
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.phases import Phase
+from curvgan._compiler.ir.phases import Phase
+from curvgan._compiler.passes.trace import TracedGraph
 
 
-def partition(trace: Trace) -> Trace:
+def partition(trace: TracedGraph) -> TracedGraph:
     graph = trace.module.graph
     signature = trace.signature
     inputs = zip(graph.find_nodes(op="placeholder"), trace.examples, strict=True)

@@ -13,10 +13,10 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from curvgan._compiler.passes.decompositions import DECOMPOSITIONS
-from curvgan._intercept import on_each_operator
-from curvgan._torch_internals.compilers import graph_module, without_memory
-from curvgan._torch_internals.operators import AtenOperator
-from curvgan._types import Args, Kwargs
+from curvgan._core.types import Args, Kwargs
+from curvgan._torch.intercept import on_each_operator
+from curvgan._torch.private.compilers import graph_module, without_memory
+from curvgan._torch.private.operators import AtenOperator
 
 aten = torch.ops.aten
 Note = Callable[[fx.Node], object]

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from curvgan._compiler.ir.sources import copy_source
 from curvgan._compiler.passes.drop_zeros import is_zeros
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.sources import copy_source
-from curvgan._evaluation.program import family
+from curvgan._compiler.passes.trace import TracedGraph
+from curvgan._torch.private.operators import family
 
 aten = torch.ops.aten
 
@@ -48,7 +48,7 @@ class _Multiple(NamedTuple):
     places: tuple[int, ...]
 
 
-def share_sweeps(trace: Trace) -> Trace:
+def share_sweeps(trace: TracedGraph) -> TracedGraph:
     multiples = _multiples(graph := trace.module.graph)
     uses = Counter(multiple.unit for multiple in multiples.values())
     shared = Counter(m.seed for node, m in multiples.items() if uses[m.unit] > 1 and family(node.target) in _HEAVY)

@@ -4,11 +4,11 @@ A CUDA graph can hold no copy from the host, and generated code for the host wou
 takes and returns only tensors on the GPU, and the runtime moves those that the user has on the host.
 """
 
-from curvgan._compiler import cuda_graphs
-from curvgan._compiler.passes.trace import Trace
+from curvgan._compiler.passes.trace import TracedGraph
+from curvgan._torch import cuda_graphs
 
 
-def to_one_device(trace: Trace) -> Trace:
+def to_one_device(trace: TracedGraph) -> TracedGraph:
     device = trace.device
     if not cuda_graphs.has_graphs(device):
         return trace

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.contract import Contract
-from curvgan._compiler.graph import Graph, Request
-from curvgan._compiler.phases import Phase
+from curvgan._compiler.eager.contract import Contract
+from curvgan._compiler.ir.graph import Graph, Request
+from curvgan._compiler.ir.phases import Phase
 
 
 class Example(NamedTuple):
@@ -64,7 +64,7 @@ class Signature(NamedTuple):
     answers: Mapping[Hashable, Answer]
 
 
-class Trace(NamedTuple):
+class TracedGraph(NamedTuple):
     """The ATen operators of a graph's forward pass and of all its requests.
 
     Attributes:

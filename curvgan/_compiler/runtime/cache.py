@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from curvgan import _cache
-from curvgan._compiler.graph import name_of
+from curvgan._compiler.ir.graph import name_of
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
+from curvgan._core.types import TorchFunction
+from curvgan._kernels import disk_cache
 from curvgan._kernels.native import shortcomings
 from curvgan._kernels.races import noting_expiries
-from curvgan._torch_internals.compilers import kernel_choices
-from curvgan._torch_internals.operators import AtenOperator
-from curvgan._types import TorchFunction
+from curvgan._torch.private.compilers import kernel_choices
+from curvgan._torch.private.operators import AtenOperator
 
 
 def plan_for(job: Job, target: Target) -> Plan:
     if not target.generate or shows_stages():
         return build_plan(job, target)
-    if stored := _cache.read("plan", _key(job, target)):
+    if stored := disk_cache.read("plan", _key(job, target)):
         # Unpickling is safe, since only this user can write to the cache. It fails if PyTorch has dropped a part from
         # its own cache, and the plan is then built again.
         with COMPILING, suppress(Exception):
@@ -35,7 +35,7 @@ def plan_for(job: Job, target: Target) -> Plan:
         plan = build_plan(job, target)
     with COMPILING, suppress(pickle.PicklingError):
         _Pickler(file := io.BytesIO()).dump((min(expiries, default=math.inf), plan))
-        _cache.write("plan", _key(job, target), file.getvalue())
+        disk_cache.write("plan", _key(job, target), file.getvalue())
     return plan
 
 

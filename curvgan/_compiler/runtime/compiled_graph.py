@@ -9,22 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._compiler import obstacles
-from curvgan._compiler.contract import Contract
-from curvgan._compiler.custom_functions import CustomFunction
-from curvgan._compiler.graph import Graph, Request
-from curvgan._compiler.lessons import note_lesson
-from curvgan._compiler.obstacles import Place, Reason
+from curvgan._compiler.eager.contract import Contract
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import CustomFunction
+from curvgan._compiler.ir.graph import Graph, Request
+from curvgan._compiler.ir.obstacles import Place, Reason
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.cache import plan_for
 from curvgan._compiler.runtime.cures import cures_in
+from curvgan._compiler.runtime.lessons import note_lesson
 from curvgan._compiler.runtime.plan import Plan, Target
 from curvgan._compiler.runtime.pullbacks import Pullbacks
 from curvgan._compiler.runtime.report import Ledger
-from curvgan._compiler.runtime.verification import NotedRequest, Trial, VectorKind
-from curvgan._errors import DisagreementWarning, warn
-from curvgan._memory import give_back_free_memory
-from curvgan._torch_internals.compilers import kernel_choices
+from curvgan._compiler.runtime.verification import EagerReference, NotedRequest, VectorKind
+from curvgan._core.errors import DisagreementWarning, warn
+from curvgan._torch.memory import give_back_free_memory
+from curvgan._torch.private.compilers import kernel_choices
 
 MOST_REQUESTS = 48
 _MOST_PLANS = 8
@@ -190,7 +190,7 @@ class CompiledGraph:
         return self._verified(self._kept[0], inputs, keys, trial)
 
     def _verified(
-        self, kept: _Kept, inputs: Mapping[int, Tensor], keys: Collection[Hashable], trial: Trial | None
+        self, kept: _Kept, inputs: Mapping[int, Tensor], keys: Collection[Hashable], trial: EagerReference | None
     ) -> Plan | None:
         give_back_free_memory()
         try:
@@ -221,8 +221,10 @@ class CompiledGraph:
             return self._new_plan(inputs, keys, kept.settings, generate=False)
         return self._give_up(obstacles.DISAGREED)
 
-    def _trial(self, inputs: Mapping[int, Tensor], keys: Collection[Hashable]) -> Trial:
-        return Trial(self.graph, self.contract, inputs, [own for key, own in self.requests.items() if key in keys])
+    def _trial(self, inputs: Mapping[int, Tensor], keys: Collection[Hashable]) -> EagerReference:
+        return EagerReference(
+            self.graph, self.contract, inputs, [own for key, own in self.requests.items() if key in keys]
+        )
 
     def _give_up(self, reason: Reason) -> Plan | None:
         self.failure = reason

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from curvgan import _rules
-from curvgan._compiler.graph import Function, Graph, name_of
-from curvgan._compiler.runtime.verification import Trial
+from curvgan._compiler.ir.graph import Function, Graph, name_of
+from curvgan._compiler.runtime.verification import EagerReference
 
 
 class Cure(NamedTuple):
@@ -40,7 +40,7 @@ class Cure(NamedTuple):
         return f"PyTorch's own derivatives of {self.function} would {harm}. curvgan corrects them."
 
 
-def cures_in(graph: Graph, trial: Trial) -> Iterator[Cure]:
+def cures_in(graph: Graph, trial: EagerReference) -> Iterator[Cure]:
     """Yield each cure that matters on the trial's inputs. Usually none does, which takes one eager run to tell."""
     first_calls = {call.function: call for call in reversed(graph.calls) if call.function in _rules.CORRECTED}
 

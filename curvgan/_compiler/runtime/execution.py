@@ -7,25 +7,25 @@ from typing import Any
 
 from torch import Tensor
 
-from curvgan._compiler import obstacles
-from curvgan._compiler.custom_functions import are_current, as_recorded
-from curvgan._compiler.graph import Request, all_alike
-from curvgan._compiler.rehearsal import Rehearsal
+from curvgan._compiler.eager.rehearsal import Rehearsal
+from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.custom_functions import are_current, as_recorded
+from curvgan._compiler.ir.graph import Request, all_alike
+from curvgan._compiler.ir.timing import STOPWATCH
 from curvgan._compiler.runtime.compiled_graph import CompiledGraph
 from curvgan._compiler.runtime.plan import Plan, PlanCall
-from curvgan._compiler.runtime.steps import Step, StepsInEffect
-from curvgan._compiler.timing import STOPWATCH
-from curvgan._intercept import is_user_watching_operators, unseen_by_the_user
-from curvgan._switches.blocks import OutsideModes, PlainState
-from curvgan._torch_internals.tensors import bare, version
-from curvgan._torch_internals.transforms import in_transform, is_batched
+from curvgan._compiler.runtime.steps import QueriesInEffect, Query
+from curvgan._torch.intercept import is_user_watching_operators, unseen_by_the_user
+from curvgan._torch.private.tensors import bare, version
+from curvgan._torch.private.transforms import in_transform, is_batched
+from curvgan._torch.switches.blocks import OutsideModes, PlainState
 
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: a {dtype} tensor "
     "of shape {shape} that a compiled function used. Change it after the backward pass, or out of place."
 )
 _PLAIN = frozenset([Tensor])
-_NO_STEPS = StepsInEffect()  # An execution shares this empty record until it has run.
+_NO_STEPS = QueriesInEffect()  # An execution shares this empty record until it has run.
 
 
 class Execution:
@@ -76,7 +76,7 @@ class Execution:
         self._plan = plan
         self._call = call
         self._rehearsal = None
-        self._in_call = StepsInEffect()
+        self._in_call = QueriesInEffect()
         self.results = dict(zip(compiled.contract.results, call.results, strict=True))
         compiled.ledger.count_compiled_call()
         if plan is not None and (why := plan.why_uncaptured()):
@@ -88,7 +88,7 @@ class Execution:
         self.copy_exposed()
         requests = [noted.request for noted in self.compiled.requests.values()]
         self._rehearsal = rehearsal or Rehearsal.of(self.compiled.graph, self.unchanged_inputs(), requests)
-        self._in_rehearsal = StepsInEffect()
+        self._in_rehearsal = QueriesInEffect()
         self.results = {number: self._rehearsal.values[number].detach() for number in self.compiled.contract.results}
 
     def output(self, number: int) -> Tensor:
@@ -134,11 +134,11 @@ class Execution:
         self.require_unchanged(number for number, tensor in self._inputs.items() if tensor is self._aliases[number])
         return self._inputs
 
-    def derivative(self, request: Request, vectors: Sequence[Tensor], after: Sequence[Step] = ()) -> Sequence[Any]:
+    def derivative(self, request: Request, vectors: Sequence[Tensor], after: Sequence[Query] = ()) -> Sequence[Any]:
         """Answer a request. If it has no vectors, the results may be the very tensors that its last call gave."""
-        return self.take(Step(request, vectors, after))
+        return self.take(Query(request, vectors, after))
 
-    def take(self, step: Step) -> Sequence[Any]:
+    def take(self, step: Query) -> Sequence[Any]:
         """Answer a step. Its results may lie in memory that later steps read, so they must not be changed."""
         compiled = self.compiled
         request = step.request
@@ -161,14 +161,14 @@ class Execution:
                     self.note(request, vectors)
         return found
 
-    def rehearsal_in_this_thread(self, steps: Sequence[Step]) -> Rehearsal:
+    def rehearsal_in_this_thread(self, steps: Sequence[Query]) -> Rehearsal:
         """Return a rehearsal that belongs to this thread and has taken these steps."""
         if self._rehearsal is not None and self._rehearsal.thread != threading.get_ident():
             self._rehearsal = None
         with PlainState(self.compiled.device):
             return self._rehearsed(steps)
 
-    def _rehearsed(self, steps: Sequence[Step]) -> Rehearsal:
+    def _rehearsed(self, steps: Sequence[Query]) -> Rehearsal:
         with as_recorded(self.compiled.functions), unseen_by_the_user():
             if self._rehearsal is None:
                 self.rehearse()
@@ -216,7 +216,7 @@ class Execution:
     def is_planned_for(self, key: Hashable) -> bool:
         return self._plan is not None and key in self._plan.signature.answers
 
-    def _planned_answer(self, step: Step) -> Sequence[object]:
+    def _planned_answer(self, step: Query) -> Sequence[object]:
         assert self._plan is not None
         self._tell_layers()
         call = self._call
@@ -226,7 +226,7 @@ class Execution:
             self.compiled.repeats |= call is not None
             call = self._plan.start(list(self.unchanged_inputs().values()))
             self._call = call
-            self._in_call = StepsInEffect()
+            self._in_call = QueriesInEffect()
             due = [*step.after, step]
         if len(due) > 2:
             due[:-1] = sorted(due[:-1], key=lambda own: call.plan.signature.answers[own.request.key].phase)

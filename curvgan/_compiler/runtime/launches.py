@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from curvgan._compiler.graph import Graph, TensorForm
-from curvgan._copies import is_dense
+from curvgan._compiler.ir.graph import Graph, TensorForm
+from curvgan._torch.copies import is_dense
 
 # A backward pass copies its vectors in, replays a graph and copies its results out. It may have to make a vector
 # contiguous first, and it joins and compares the weights to see that they are unchanged.

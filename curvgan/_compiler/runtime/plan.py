@@ -14,13 +14,13 @@ from torch import Tensor
 from curvgan._compiler.codegen.cpp.linking import program_of
 from curvgan._compiler.codegen.cpp.lowering import is_supported
 from curvgan._compiler.codegen.cpp.program import Program, ProgramCall
-from curvgan._compiler.graph import with_copies
+from curvgan._compiler.ir.graph import with_copies
 from curvgan._compiler.passes import run_passes
-from curvgan._compiler.passes.trace import Job, Signature, Trace
+from curvgan._compiler.passes.trace import Job, Signature, TracedGraph
 from curvgan._compiler.runtime.split_code import SplitCall, SplitCode
-from curvgan._compiler.runtime.steps import Step
-from curvgan._errors import NoMachineCodeWarning, first_line, warn
-from curvgan._toolchain import BuildError, builds_here
+from curvgan._compiler.runtime.steps import Query
+from curvgan._core.errors import NoMachineCodeWarning, first_line, warn
+from curvgan._kernels.toolchain import BuildError, builds_here
 
 SHOW_STAGES = "CURVGAN_SHOW_STAGES"
 # Tracing and code generation change settings of the whole process, so only one thread compiles at a time.
@@ -75,7 +75,7 @@ class PlanCall:
         self.results = call.first[: plan.signature.results]
         self.holds = not plan.signature.assumes or bool(call.first[plan.signature.results])
 
-    def is_spent_for(self, steps: Sequence[Step]) -> bool:
+    def is_spent_for(self, steps: Sequence[Query]) -> bool:
         """Whether one of these steps needs memory that the call has reused."""
         for step in steps:
             if (phase := self.plan.signature.answers[step.request.key].phase) and self._call.is_spent_for(phase):
@@ -128,7 +128,7 @@ def _unguarded_rereads(job: Job, code: Program | SplitCode, signature: Signature
     return frozenset(found)
 
 
-def _code_for(trace: Trace, target: Target, writes: int) -> Program | SplitCode:
+def _code_for(trace: TracedGraph, target: Target, writes: int) -> Program | SplitCode:
     # The new values of written inputs go straight back into those, so they need no copies of their own.
     lent = range(trace.signature.results - writes, trace.signature.results)
     if target.generate:

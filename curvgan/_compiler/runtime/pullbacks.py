@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._compiler.contract import Groups, History
-from curvgan._compiler.graph import Ref, Request, TensorForm
-from curvgan._compiler.replay import Replay, pull_back
+from curvgan._compiler.eager.contract import Groups, History
+from curvgan._compiler.eager.replay import Replay, pull_back
+from curvgan._compiler.ir.graph import Ref, Request, TensorForm
 
 _MOST_KEPT = 256
 

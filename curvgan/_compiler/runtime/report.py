@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from curvgan._compiler.obstacles import RARE_SHAPES, Obstacle, Place, Reason
+from curvgan._compiler.ir.obstacles import RARE_SHAPES, Obstacle, Place, Reason
 from curvgan._compiler.runtime.cures import Cure
 from curvgan._compiler.runtime.rationing import Rations
-from curvgan._errors import CurvganError
-from curvgan._text import Block, Report
+from curvgan._core.errors import CurvganError
+from curvgan._core.text import Block, Report
 
 _MOST_OBSTACLES = 256
 

@@ -11,16 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.graph import Ref, map_arguments
+from curvgan._compiler.ir.graph import Ref, map_arguments
+from curvgan._compiler.ir.sources import source_of
+from curvgan._compiler.ir.timing import Share, Source, Workload
 from curvgan._compiler.passes.convolutions import flops_of
-from curvgan._compiler.sources import source_of
-from curvgan._compiler.timing import Share, Source, Work
-from curvgan._evaluation.program import family, is_alias
-from curvgan._torch_internals.operators import flop_formula
+from curvgan._torch.private.operators import family, flop_formula, is_alias
 from curvgan.measure import timed
 
 
-class _Operation(NamedTuple):
+class _Timed(NamedTuple):
     """One operator. ``arguments`` are its positional and named ones, with a ``Ref`` for each earlier value."""
 
     operator: Callable[..., object]
@@ -38,7 +37,7 @@ class OneByOne:
         self._inputs = [numbers[node] for node in numbers if node.op == "placeholder"]
         self._constants = {numbers[n]: attrgetter(str(n.target))(module) for n in numbers if n.op == "get_attr"}
         self._operations = {
-            numbers[node]: _Operation(
+            numbers[node]: _Timed(
                 # Eager kernels do not always choose the strides that the trace foresaw.
                 torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else node.target,
                 _with_references((node.args, node.kwargs), numbers),
@@ -55,7 +54,7 @@ class OneByOne:
         total = sum(ms for _, ms in laps)
         return [Share(work, ms / total) for work, ms in laps]
 
-    def _laps(self, inputs: Sequence[Tensor], device: torch.device) -> list[tuple[Work, float]]:
+    def _laps(self, inputs: Sequence[Tensor], device: torch.device) -> list[tuple[Workload, float]]:
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         laps = []
         for number, (operator, arguments, source, freed) in self._operations.items():
@@ -64,7 +63,7 @@ class OneByOne:
             if hasattr(operator, "tags") and not is_alias(operator):
                 count = flop_formula(operator)
                 flops = count(*args, **kwargs, out_val=values[number]) if count else flops_of(operator, args)
-                laps.append((Work("pytorch", family(operator), flops, 0, (source,)), ms))
+                laps.append((Workload("pytorch", family(operator), flops, 0, (source,)), ms))
             for operand in freed:
                 del values[operand]
         return laps

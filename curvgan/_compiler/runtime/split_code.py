@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from curvgan._compiler import cuda_graphs
 from curvgan._compiler.codegen.inductor import PhaseFunction
 from curvgan._compiler.codegen.splitting import Handed, split
-from curvgan._compiler.graph import with_copies
-from curvgan._compiler.passes.trace import Trace
-from curvgan._compiler.phases import Rereads
-from curvgan._compiler.runtime.replaying import Capturable, Replayed, first_run, obstacle_in
+from curvgan._compiler.ir.graph import with_copies
+from curvgan._compiler.ir.phases import Rereads
+from curvgan._compiler.ir.timing import STOPWATCH, Stopwatch
+from curvgan._compiler.passes.trace import TracedGraph
+from curvgan._compiler.runtime.captured_phases import Capturable, CapturedPhase, first_run, obstacle_in
 from curvgan._compiler.runtime.shares import OneByOne
-from curvgan._compiler.timing import STOPWATCH, Stopwatch
 from curvgan._kernels.native import workspace
-from curvgan._torch_internals.trees import tensors_in
+from curvgan._torch import cuda_graphs
+from curvgan._torch.private.trees import tensors_in
 from curvgan.measure import timed
 
 _MOST_LANES = 3  # A critic may see real, fake and interpolated samples before one backward pass.
@@ -31,8 +31,8 @@ class Lane:
     """
 
     def __init__(self) -> None:
-        self.graphs: dict[int, Replayed] = {}
-        self.pool = cuda_graphs.Pool()
+        self.graphs: dict[int, CapturedPhase] = {}
+        self.pool = cuda_graphs.GraphPool()
         self.holder: weakref.ref[SplitCall] | None = None
 
     @property
@@ -50,7 +50,7 @@ class SplitCode:
         lent: The positions of the first phase's results that are not copied out, and so last only as long as the call.
     """
 
-    def __init__(self, trace: Trace, lent: range, *, generate: bool) -> None:
+    def __init__(self, trace: TracedGraph, lent: range, *, generate: bool) -> None:
         phases = trace.phases
         parts = split(trace.module, phases)
         self.device = trace.device
@@ -176,7 +176,7 @@ class SplitCall:
                 return lane.graphs[number](inputs), True
             if phase.may_be_captured():
                 # What a later phase hands on must outlast the replays of others, so it shares no pool with them.
-                pool = cuda_graphs.Pool() if number and number in code.givers else lane.pool
+                pool = cuda_graphs.GraphPool() if number and number in code.givers else lane.pool
                 outputs, graph = first_run(phase, _picked(self._outputs, handed), inputs, code.device, pool)
                 if graph is not None:
                     lane.graphs[number] = graph

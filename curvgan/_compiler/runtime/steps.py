@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from curvgan._compiler.graph import Request
+from curvgan._compiler.ir.graph import Request
 
 
 @dataclass(eq=False)
-class Step:
+class Query:
     """A request with its vectors, which are kept so that it can be answered again.
 
     Attributes:
@@ -21,24 +21,24 @@ class Step:
 
     request: Request
     vectors: Sequence[Tensor]
-    after: Sequence[Step]
+    after: Sequence[Query]
 
 
-def with_all_before(steps: Iterable[Step]) -> tuple[Step, ...]:
+def with_all_before(steps: Iterable[Query]) -> tuple[Query, ...]:
     return tuple({earlier: None for step in steps for earlier in (*step.after, step)})
 
 
-class StepsInEffect:
+class QueriesInEffect:
     """Knows which step's values each request holds at present. That is the step that asked it last."""
 
     def __init__(self) -> None:
-        self._steps: dict[Hashable, weakref.ref[Step]] = {}
+        self._steps: dict[Hashable, weakref.ref[Query]] = {}
         self._builders: dict[Hashable, set[Hashable]] = {}  # These are the keys of the steps that build on each.
 
-    def missing(self, steps: Sequence[Step]) -> list[Step]:
+    def missing(self, steps: Sequence[Query]) -> list[Query]:
         return [step for step in steps if (held := self._steps.get(step.request.key)) is None or held() is not step]
 
-    def note(self, step: Step) -> None:
+    def note(self, step: Query) -> None:
         key = step.request.key
         for stale in self._builders.pop(key, ()):
             self._steps.pop(stale, None)

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from curvgan import _rules
-from curvgan._compiler.contract import Contract
-from curvgan._compiler.graph import Graph, Request, TensorForm
+from curvgan._compiler.eager.contract import Contract
+from curvgan._compiler.eager.rehearsal import Rehearsal
+from curvgan._compiler.ir.graph import Graph, Request, TensorForm
 from curvgan._compiler.passes.trace import Example
-from curvgan._compiler.rehearsal import Rehearsal
-from curvgan._compiler.runtime.distances import distances, lengths, relative_distance
 from curvgan._compiler.runtime.plan import PlanCall
+from curvgan._core.agreement import distances, lengths, relative_distance
 from curvgan._rules.routing import Rules
-from curvgan._torch_internals.compilers import kernel_choices
-from curvgan._torch_internals.trees import tensors_in
+from curvgan._torch.private.compilers import kernel_choices
+from curvgan._torch.private.trees import tensors_in
 
 _TF32_EPS = 2.0**-10
 # Inputs are moved by this many units of rounding. In float32 that is about the error of Winograd's kernel.
@@ -56,7 +56,7 @@ class NotedRequest(NamedTuple):
     vectors: Sequence[VectorKind]
 
 
-class Trial:
+class EagerReference:
     """Eager reference results for a graph, against which plans are verified.
 
     Attributes:

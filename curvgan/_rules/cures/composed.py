@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._core.types import Args, Kwargs, RuleResult, TorchFunction
 from curvgan._rules.cures.grafting import cure, grafted
 from curvgan._rules.cures.roots import vector_norm
 from curvgan._rules.routing import Direct
 from curvgan._rules.speculation import usually
-from curvgan._torch_internals.operators import fused_weight_norm
-from curvgan._torch_internals.transforms import in_transform
-from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
+from curvgan._torch.private.operators import fused_weight_norm
+from curvgan._torch.private.transforms import in_transform
 
 # Within these bounds on a filter's squared norm, its third derivatives neither overflow nor vanish in float32.
 _LEAST_SQUARES = 1e-8

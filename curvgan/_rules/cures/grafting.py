@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._core.types import Args, Kwargs, RuleResult, TorchFunction
 from curvgan._rules.graph import with_history_of
 from curvgan._rules.routing import Direct, Rule, call_rule
 from curvgan._rules.speculation import is_speculating
-from curvgan._torch_internals.transforms import in_transform
-from curvgan._torch_internals.trees import tensors_in, tree_map_only
-from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
+from curvgan._torch.private.transforms import in_transform
+from curvgan._torch.private.trees import tensors_in, tree_map_only
 
 # Tells from PyTorch's result and the call's arguments whether PyTorch's own derivatives are right for this call.
 IsSound = Callable[[Any, Any, Any], bool]

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._core.types import RuleResult
 from curvgan._rules.cures.grafting import cure
 from curvgan._rules.routing import Rule, Rules
-from curvgan._types import RuleResult
 
 
 def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:

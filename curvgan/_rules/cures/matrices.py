@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from curvgan._core.types import Args, Gradients, Kwargs, TorchFunction
 from curvgan._rules.cures.grafting import cure
 from curvgan._rules.marks import broken
 from curvgan._rules.routing import Direct, Rules
-from curvgan._torch_internals.engine import saved_spectrum
-from curvgan._torch_internals.transforms import in_forward_mode
-from curvgan._types import Args, Gradients, Kwargs, TorchFunction
+from curvgan._torch.private.engine import saved_spectrum
+from curvgan._torch.private.transforms import in_forward_mode
 
 TIED = (
     "has singular values or eigenvalues that are equal to within rounding, as an orthogonal or a rank-deficient matrix "

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._core.types import Args, Dims, Kwargs, RuleResult, TorchFunction
 from curvgan._rules.cures.grafting import cure, in_place
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.routing import Direct, Rules
 from curvgan._rules.speculation import usually
-from curvgan._torch_internals.transforms import in_transform, is_batched
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Dims, Kwargs, RuleResult, TorchFunction
+from curvgan._torch.private.transforms import in_transform, is_batched
+from curvgan._torch.private.trees import tensors_in
 
 _LARGEST_DIRECT_DISTANCES = 2**26
 _probing: set[int] = set()  # The threads that are inside _AtZero's own call of autograd.

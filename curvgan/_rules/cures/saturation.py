@@ -19,18 +19,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._errors import warn
+from curvgan._core.errors import warn
+from curvgan._core.types import RuleResult
 from curvgan._rules.cures.criteria import reduced
 from curvgan._rules.graph import notes_on
 from curvgan._rules.marks import Kind, mark
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.routing import Rules
 from curvgan._rules.speculation import usually
-from curvgan._torch_internals.hooks import hooks_of
-from curvgan._torch_internals.tensors import version
-from curvgan._torch_internals.transforms import is_batched
-from curvgan._torch_internals.trees import tensors_in, tree_map_only
-from curvgan._types import RuleResult
+from curvgan._torch.private.hooks import hooks_of
+from curvgan._torch.private.tensors import version
+from curvgan._torch.private.transforms import is_batched
+from curvgan._torch.private.trees import tensors_in, tree_map_only
 
 _MOVES = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t contiguous clone expand

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.cures.grafting import all_grafted, cure, plain_value
 from curvgan._rules.routing import Direct
-from curvgan._switches.shared import SharedSetting
-from curvgan._torch_internals.trees import tensors_in
-from curvgan._types import Args, Kwargs, TorchFunction
+from curvgan._torch.private.trees import tensors_in
+from curvgan._torch.switches.holds import SharedSetting
 
 _cuda: object = torch.backends.cuda
 _KERNELS = "flash", "mem_efficient", "cudnn", "math"

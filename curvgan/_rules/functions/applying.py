@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.overrides import BaseTorchFunctionMode
 
-from curvgan._errors import CurvganError
+from curvgan._core.errors import CurvganError
+from curvgan._core.types import Args, Kwargs
 from curvgan._rules.functions import bound
-from curvgan._rules.functions.trial import Verdict
-from curvgan._rules.functions.verdicts import Finding, is_trusted, note, verdict_on
-from curvgan._switches.shared import Hold, SharedSetting, replaced_entries
-from curvgan._torch_internals.custom_functions import apply_custom_function, custom_function_entry, is_apply_native
-from curvgan._torch_internals.engine import in_backward
-from curvgan._torch_internals.modes import function_modes, in_trace, without_function_modes
-from curvgan._torch_internals.tensors import base_of, is_autograd_view
-from curvgan._torch_internals.transforms import in_transform
-from curvgan._types import Args, Kwargs
+from curvgan._rules.functions.judging import FunctionVerdict
+from curvgan._rules.functions.verdicts import Judged, is_trusted, note, verdict_on
+from curvgan._torch.private.custom_functions import apply_custom_function, custom_function_entry, is_apply_native
+from curvgan._torch.private.engine import in_backward
+from curvgan._torch.private.modes import function_modes, in_trace, without_function_modes
+from curvgan._torch.private.tensors import base_of, is_autograd_view
+from curvgan._torch.private.transforms import in_transform
+from curvgan._torch.switches.holds import Hold, SharedSetting, replaced_entries
 
 _IS_WATCHING = ContextVar("is_watching", default=False)
 
@@ -103,7 +103,7 @@ def _require_calls_to_be_seen() -> None:
         )
 
 
-def verdict_for_call(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict | None:
+def verdict_for_call(function: type[Function], args: Args, kwargs: Kwargs) -> FunctionVerdict | None:
     """Return the verdict on a Function, or ``None`` if the call needs none or its tensors have no values."""
     if is_trusted(function) or not _IS_WATCHING.get() or not torch.is_grad_enabled() or in_trace() or in_transform():
         return None
@@ -130,5 +130,5 @@ def apply_with_verdict(function: type[Function], args: Args, kwargs: Kwargs) -> 
             # A change in place to a view enters the history of its base, in a node that hides the Function's own.
             is_hidden = is_autograd_view(result) and any(result is argument for argument in args)
             if (node := (base_of(result) if is_hidden else result).grad_fn) is not None:
-                note(node, Finding(function.__name__, verdict, inputs))
+                note(node, Judged(function.__name__, verdict, inputs))
     return found

@@ -15,19 +15,19 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
-from curvgan._errors import UnsupportedError
-from curvgan._rules.functions.trial import Verdict
-from curvgan._rules.functions.verdicts import Finding, note
-from curvgan._torch_internals.custom_functions import (
+from curvgan._core.errors import UnsupportedError
+from curvgan._core.types import Result
+from curvgan._rules.functions.judging import FunctionVerdict
+from curvgan._rules.functions.verdicts import Judged, note
+from curvgan._torch.private.custom_functions import (
     ASKED_BEFORE_THE_ARGUMENTS,
     ASKED_FOR_THE_NODE,
     apply_custom_function,
 )
-from curvgan._torch_internals.modes import function_modes, without_function_modes
-from curvgan._torch_internals.tensors import is_autograd_view, version
-from curvgan._types import Result
+from curvgan._torch.private.modes import function_modes, without_function_modes
+from curvgan._torch.private.tensors import is_autograd_view, version
 
-Judge = Callable[[type[Function], Any, Any], Verdict | None]
+Judge = Callable[[type[Function], Any, Any], FunctionVerdict | None]
 
 _call = threading.local()  # This holds the call that has made its node and is about to look up its ``forward``.
 
@@ -79,7 +79,7 @@ def _forward(
 
 
 def _noting(
-    verdict: Verdict, function: type[Function], node: Node, tensors: list[Tensor], forward: Callable[[], Result]
+    verdict: FunctionVerdict, function: type[Function], node: Node, tensors: list[Tensor], forward: Callable[[], Result]
 ) -> Result:
     with without_function_modes():
         versions = list(map(version, tensors))
@@ -93,5 +93,5 @@ def _noting(
             f"{function.__name__} changes a view in place, has no true second derivative, and is called through an "
             f"`apply` that was bound earlier. Write {function.__name__}.apply(...) where it is called."
         )
-    note(node, Finding(function.__name__, verdict, unchanged if verdict.is_stale else ()))
+    note(node, Judged(function.__name__, verdict, unchanged if verdict.is_stale else ()))
     return found

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node, get_gradient_edge
 
-from curvgan._rules.functions.trial import Verdict
+from curvgan._rules.functions.judging import FunctionVerdict
 from curvgan._rules.functions.verdicts import verdict_on
-from curvgan._torch_internals.custom_functions import function_of
-from curvgan._torch_internals.engine import node_output_forms
-from curvgan._torch_internals.trees import tensors_in
+from curvgan._torch.private.custom_functions import function_of
+from curvgan._torch.private.engine import node_output_forms
+from curvgan._torch.private.trees import tensors_in
 
 
-def guessed_verdict(node: Any) -> Verdict:
+def guessed_verdict(node: Any) -> FunctionVerdict:
     """Any call that the Function accepts will do for its trial, so one is put together from what the node holds."""
     function = function_of(node)
     held = tensors_in((node.saved_tensors, vars(node)))
@@ -27,7 +27,7 @@ def guessed_verdict(node: Any) -> Verdict:
     # The node may hold more constants than the call was given. Masks and signs have no derivative, but any other such
     # value should have had one.
     smooth = [tensor for tensor in constants if tensor.is_floating_point() and len(tensor.unique()) > 3]
-    return Verdict(is_stale=len(smooth) > sum(source is None for source, _ in node.next_functions))
+    return FunctionVerdict(is_stale=len(smooth) > sum(source is None for source, _ in node.next_functions))
 
 
 def _arguments(node: Any, function: type[Function], held: list[Tensor], constants: list[Tensor]) -> list[object] | None:

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
-from curvgan._origins import is_users_module
-from curvgan._rules.functions.trial import Verdict, judge
+from curvgan._core.origins import is_users_module
+from curvgan._core.types import Args, Kwargs
+from curvgan._rules.functions.judging import FunctionVerdict, judge
 from curvgan._rules.graph import notes_on
-from curvgan._state.reachable import names_in
-from curvgan._torch_internals.custom_functions import apply_custom_function
-from curvgan._torch_internals.engine import in_backward
-from curvgan._torch_internals.modules import registries
-from curvgan._types import Args, Kwargs
+from curvgan._torch.private.custom_functions import apply_custom_function
+from curvgan._torch.private.engine import in_backward
+from curvgan._torch.private.modules import registries
+from curvgan._torch.undo.reachable import names_in
 
 # A number may start at a harmless value, such as 0 or 1, and then be annealed. So a Function is tested again for this
 # many sets of values. After that it is tested once more only when another of its numbers moves, or one changes sign.
@@ -29,18 +29,18 @@ _MOST_LISTED = 4
 _DEPTH = 4
 
 Variant = tuple[Hashable, ...]
-_verdicts: dict[Hashable, dict[Variant, Verdict]] = {}
-_last_readings: dict[Hashable, "_Reading"] = {}
+_verdicts: dict[Hashable, dict[Variant, FunctionVerdict]] = {}
+_last_readings: dict[Hashable, "_Circumstances"] = {}
 
 
-class Finding(NamedTuple):
+class Judged(NamedTuple):
     """The verdict that is stored on a node.
 
     For a stale Function it includes the ``inputs``, on which the gradients really depend.
     """
 
     name: str
-    verdict: Verdict
+    verdict: FunctionVerdict
     inputs: Sequence[Tensor] = ()
 
 
@@ -53,17 +53,17 @@ def is_trusted(function: type[Function]) -> bool:
     return home.startswith(("curvgan.", "torch.")) and not home.startswith("torch._library")
 
 
-def verdict_on(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict:
+def verdict_on(function: type[Function], args: Args, kwargs: Kwargs) -> FunctionVerdict:
     """Return the verdict on a call, testing the Function if needed. At least one argument must require a gradient."""
     arguments = [*args, *kwargs.values()]
     steps = function.forward, function.backward
     # A Function is recognised by its code, since a factory may define the same class again for every call.
-    given = _Reading((*steps, *arguments), steps, follows_names=False)
+    given = _Circumstances((*steps, *arguments), steps, follows_names=False)
     call = function.__qualname__, given.kind
     # A flag may be switched for the time of one backward pass, as StyleGAN's for weight gradients is. The Functions
     # that run in that pass are then meant to leave terms out, so the flag does not count.
     if not in_backward() or call not in _last_readings:
-        _last_readings[call] = _Reading((*steps, *arguments), steps, follows_names=True)
+        _last_readings[call] = _Circumstances((*steps, *arguments), steps, follows_names=True)
     reading = _last_readings[call]
     kind = call, reading.kind
     numbers = *given.numbers, *reading.numbers
@@ -82,7 +82,7 @@ def verdict_on(function: type[Function], args: Args, kwargs: Kwargs) -> Verdict:
     return variants[variant]
 
 
-class _Reading:
+class _Circumstances:
     """The present state of whatever may select among a Function's formulas.
 
     That is its arguments and its closures and, with ``follows_names``, the globals and attributes that its code names.
@@ -147,11 +147,11 @@ class _Reading:
         return found
 
 
-def note(node: Node, finding: Finding) -> None:
+def note(node: Node, finding: Judged) -> None:
     notes_on(node)[__name__] = finding
 
 
-def finding_on(node: Node) -> Finding | None:
+def judged_on(node: Node) -> Judged | None:
     return notes_on(node).get(__name__)
 
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._core.types import Gradients
 from curvgan._rules.cures.grafting import grafted, plain_value
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.speculation import is_speculating
-from curvgan._torch_internals.modes import in_trace
-from curvgan._torch_internals.operators import batch_norm_with_statistics
-from curvgan._torch_internals.transforms import in_transform, is_batched
-from curvgan._types import Gradients
+from curvgan._torch.private.modes import in_trace
+from curvgan._torch.private.operators import batch_norm_with_statistics
+from curvgan._torch.private.transforms import in_transform, is_batched
 
 # The running mean, the running variance and the momentum. The first two are None if the layer keeps no statistics.
 Running = tuple[Any, Any, float]

@@ -13,16 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._core.types import RuleResult
 from curvgan._kernels import stock
 from curvgan._kernels.choice import Solver, solve_eagerly
 from curvgan._kernels.problem import as_image, in_the_plane, problem_of, result_shape
-from curvgan._memory import is_in_memory
 from curvgan._rules.pruning import apply, wanted
 from curvgan._rules.routing import Rules
-from curvgan._torch_internals.engine import in_backward
-from curvgan._torch_internals.modes import has_operator_modes, in_trace
-from curvgan._torch_internals.transforms import in_transform, is_batched
-from curvgan._types import RuleResult
+from curvgan._torch.memory import is_in_memory
+from curvgan._torch.private.engine import in_backward
+from curvgan._torch.private.modes import has_operator_modes, in_trace
+from curvgan._torch.private.transforms import in_transform, is_batched
 
 Size = int | Sequence[int]
 _MANY = 1 << 14  # From this many entries on, testing a gradient for zero costs little compared with its convolutions.

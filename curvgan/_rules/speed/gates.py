@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._core.types import RuleResult
 from curvgan._rules.routing import Rule, Sparing
-from curvgan._types import RuleResult
 
 _FEW = 1 << 16  # Up to this many activations in a layer, the zeros cost less than this rule's Python code.
 

@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curvgan._errors import UnsupportedError
+from curvgan._core.errors import UnsupportedError
+from curvgan._core.types import RuleResult
 from curvgan._rules.cures.grafting import cure, grafted, plain_value
 from curvgan._rules.routing import Direct, Rule, Rules
 from curvgan._rules.speculation import is_speculating
 from curvgan._rules.speed.batch_norm import batch_norm
 from curvgan._rules.speed.sample_norms import Extent, standardised, standardised_channels
-from curvgan._torch_internals.operators import native_norms
-from curvgan._torch_internals.transforms import in_forward_mode
-from curvgan._types import RuleResult
+from curvgan._torch.private.operators import native_norms
+from curvgan._torch.private.transforms import in_forward_mode
 
 
 def _batch_norm(

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curvgan._core.types import RuleResult
 from curvgan._rules.routing import Rules
-from curvgan._torch_internals.transforms import is_batched
-from curvgan._types import RuleResult
+from curvgan._torch.private.transforms import is_batched
 
 _FEW = 1 << 16  # Below this many entries in the larger image, this rule's Python code costs more than it saves.
 _TWO = 2, (2, 2), [2, 2]

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvgan._core.types import Args, Kwargs, RuleResult, TorchFunction
 from curvgan._rules.cures import composed
 from curvgan._rules.routing import Direct, Rules
-from curvgan._torch_internals.operators import fused_weight_norm, weight_norm_gradients, weight_norm_with_norms
-from curvgan._torch_internals.transforms import is_batched
-from curvgan._types import Args, Kwargs, RuleResult, TorchFunction
+from curvgan._torch.private.operators import fused_weight_norm, weight_norm_gradients, weight_norm_with_norms
+from curvgan._torch.private.transforms import is_batched
 
 
 class _WeightNorm(torch.autograd.Function):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvgan._compiler import cuda_graphs
-from curvgan._layout import Layout
-from curvgan._torch_internals.hooks import has_step_hooks
+from curvgan._torch import cuda_graphs
+from curvgan._torch.layout import Layout
+from curvgan._torch.private.hooks import has_step_hooks
 from curvgan.optim._bases import Several
 from curvgan.optim._updates import joined, native
-from curvgan.optim._updates.listing import Entry, Group, Table, Update, state_keys
+from curvgan.optim._updates.listing import Entry, Group, Update, UpdateTable, state_keys
 
 # On a CPU, above this many entries, joining the tensors costs more than updating each with a call of its own.
 _MOST_JOINED = 1 << 18
@@ -27,7 +27,7 @@ class Updates:
     def __init__(self) -> None:
         # The table for each set of players that takes a turn. The listed objects are held too, so that their ids cannot
         # be reused.
-        self._known: dict[Sequence[str], tuple[object, list[object], Table]] = {}
+        self._known: dict[Sequence[str], tuple[object, list[object], UpdateTable]] = {}
         self._replayed = 0
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -67,7 +67,7 @@ class Updates:
             self._known[players] = mark, held, table
         return table.update(groups, direction, unread)
 
-    def _table(self, entries: Sequence[Entry], size: int, natively: bool, replays: bool) -> Table | None:
+    def _table(self, entries: Sequence[Entry], size: int, natively: bool, replays: bool) -> UpdateTable | None:
         weight = entries[0].weight
         fits_a_graph = weight.element_size() >= 4 and size * weight.element_size() <= cuda_graphs.MOST_BYTES
         if replays and cuda_graphs.has_graphs(weight.device) and fits_a_graph and self._replayed < _MOST_REPLAYED:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._torch_internals.compilers import allow_uncaptured_steps
-from curvgan._torch_internals.tensors import add_to_each, copy_each, flattened, unflattened
+from curvgan._torch.private.compilers import allow_uncaptured_steps
+from curvgan._torch.private.tensors import add_to_each, copy_each, flattened, unflattened
 from curvgan.optim._updates.listing import BareCall, Entry, Group, Update
 
 _MOST_KEPT = 1 << 16  # Flat tensors of up to this size are kept between steps, since making their views is slow.

@@ -65,7 +65,7 @@ class Update:
         return self.is_made
 
 
-class Table(Protocol):
+class UpdateTable(Protocol):
     def is_current(self) -> bool:
         """Whether the table still describes its tensors, given that they are the same objects."""
 

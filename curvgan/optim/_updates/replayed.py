@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._compiler import cuda_graphs
-from curvgan._compiler.cuda_graphs import Captured
-from curvgan._compiler.runtime import replaying
+from curvgan._compiler.runtime import captured_phases
 from curvgan._game.finite import extremes_of
-from curvgan._switches.blocks import OutsideModes, PlainState
-from curvgan._torch_internals.tensors import add_to_each, copy_each
+from curvgan._torch import cuda_graphs
+from curvgan._torch.cuda_graphs import Captured
+from curvgan._torch.private.tensors import add_to_each, copy_each
+from curvgan._torch.switches.blocks import OutsideModes, PlainState
 from curvgan.optim._bases import Subtract
 from curvgan.optim._updates.joined import FlatGroup, Joined, Joint
 from curvgan.optim._updates.listing import BareCall, Entry, Group, Update
@@ -28,7 +28,7 @@ _MOST_GRAPHS = 3  # Each pair of graphs keeps several copies of the weights.
 
 
 class _Graphs(NamedTuple):
-    advance: replaying.Replayed
+    advance: captured_phases.CapturedPhase
     write: Captured
 
 
@@ -98,9 +98,9 @@ class ReplayedTable(Joined):
     def _capture(self, key: Hashable, groups: Mapping[int, Group], given: Sequence[Tensor]) -> Sequence[Tensor]:
         """Do what ``_advanced`` does, and try to capture both graphs."""
         self._graphs[key] = None
-        code = replaying.Capturable(partial(self._advanced, groups), results=1 + len(self._olds), obstacle=None)
-        pool = cuda_graphs.Pool()
-        outputs, advance = replaying.first_run(code, [], given, self._device, pool)
+        code = captured_phases.Capturable(partial(self._advanced, groups), results=1 + len(self._olds), obstacle=None)
+        pool = cuda_graphs.GraphPool()
+        outputs, advance = captured_phases.first_run(code, [], given, self._device, pool)
         if advance is not None:
             calls = self._writing(outputs[1:])
             with code.giving_up_on_failure():

@@ -23,9 +23,9 @@ from curvgan._compiler.codegen.cpp.values import (
     views_in,
     working_type,
 )
-from curvgan._compiler.timing import OUR_OWN
+from curvgan._compiler.ir.timing import OUR_OWN
+from curvgan._core.text import shape as as_text
 from curvgan._kernels.native import Library, transposition
-from curvgan._text import shape as as_text
 
 _UNROLLED = 4  # A sum of up to this many terms is written out as a formula, and needs no loop.
 _LEAST_SIDE = 16

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from curvgan._compiler.codegen.cpp.values import Sizes, Value, View, restrided, views_in
-from curvgan._compiler.timing import Source
+from curvgan._compiler.ir.timing import Source
+from curvgan._core.types import Args, Kwargs
 from curvgan._kernels.native import Library
-from curvgan._types import Args, Kwargs
 
 
 class Origin(NamedTuple):

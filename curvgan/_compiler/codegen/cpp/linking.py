@@ -23,10 +23,10 @@ from curvgan._compiler.codegen.cpp.operators.products import build_kernels_for
 from curvgan._compiler.codegen.cpp.ordering import postponed
 from curvgan._compiler.codegen.cpp.program import CLOCK, KEPT, SCRATCH, Operation, PhaseCode, Program, Segment, Window
 from curvgan._compiler.codegen.cpp.values import C_TYPES, Buffer, View
-from curvgan._compiler.phases import Phase
-from curvgan._compiler.timing import Work
+from curvgan._compiler.ir.phases import Phase
+from curvgan._compiler.ir.timing import Workload
+from curvgan._core.text import shape
 from curvgan._kernels.native import Library
-from curvgan._text import shape
 
 _LEAST_IN_A_FILE = 6000  # This many characters of loops take longer to build than a compiler takes to start.
 _MOST_FILES = 8
@@ -154,14 +154,14 @@ class _Linker:
         return Window(slot, None if is_all else view.form, offset)
 
 
-def _work_of(instruction: Routine | KernelCall | OperatorCall) -> Work:
+def _work_of(instruction: Routine | KernelCall | OperatorCall) -> Workload:
     views = [*instruction.reads, *instruction.writes]
     traffic = sum(view.footprint * view.dtype.itemsize for view in views)
     if isinstance(instruction, KernelCall):
-        return Work("kernel", instruction.title, instruction.flops, traffic, instruction.origin.sources[:1])
+        return Workload("kernel", instruction.title, instruction.flops, traffic, instruction.origin.sources[:1])
     if isinstance(instruction, OperatorCall):
-        return Work("pytorch", instruction.title, instruction.flops, traffic, instruction.origin.sources[:1])
+        return Workload("pytorch", instruction.title, instruction.flops, traffic, instruction.origin.sources[:1])
     names = list(dict.fromkeys(origin.operator for origin in instruction.origins))
     sources = tuple(dict.fromkeys(source for origin in instruction.origins for source in origin.sources))
     listed = "+".join(names[:_MOST_NAMES]) + "+..." * (len(names) > _MOST_NAMES)
-    return Work("loop", f"{listed} {shape(max(views, key=lambda view: view.footprint).shape)}", 0, traffic, sources)
+    return Workload("loop", f"{listed} {shape(max(views, key=lambda view: view.footprint).shape)}", 0, traffic, sources)

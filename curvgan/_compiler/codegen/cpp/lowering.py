@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.aliasing import owner_of, shares_memory
 from curvgan._compiler.codegen.cpp.builder import Builder, Declined, natural_form
 from curvgan._compiler.codegen.cpp.instructions import OperatorCall, Origin, arguments_in
 from curvgan._compiler.codegen.cpp.operators import FUSING, RULES
@@ -26,14 +25,14 @@ from curvgan._compiler.codegen.cpp.values import (
     viewed,
     views_in,
 )
-from curvgan._compiler.graph import without_repeats
-from curvgan._compiler.phases import Phase, earliest_phases
-from curvgan._compiler.sources import source_of
-from curvgan._compiler.timing import Source
-from curvgan._evaluation.program import family
-from curvgan._text import shape
-from curvgan._torch_internals.operators import arguments_of
-from curvgan._torch_internals.trees import tree_leaves
+from curvgan._compiler.ir.aliasing import owner_of, shares_memory
+from curvgan._compiler.ir.graph import without_repeats
+from curvgan._compiler.ir.phases import Phase, earliest_phases
+from curvgan._compiler.ir.sources import source_of
+from curvgan._compiler.ir.timing import Source
+from curvgan._core.text import shape
+from curvgan._torch.private.operators import arguments_of, family
+from curvgan._torch.private.trees import tree_leaves
 
 _MOST_TERMS = 64  # A formula with more terms than this is stored.
 _RESHAPING = "aten::view", "aten::_unsafe_view", "aten::reshape"

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from curvgan._compiler.codegen.cpp.values import Form
-from curvgan._compiler.graph import without_repeats
-from curvgan._compiler.phases import Rereads
-from curvgan._compiler.timing import STOPWATCH, Stopwatch, Work
+from curvgan._compiler.ir.graph import without_repeats
+from curvgan._compiler.ir.phases import Rereads
+from curvgan._compiler.ir.timing import STOPWATCH, Stopwatch, Workload
+from curvgan._core.types import Args
 from curvgan._kernels.building import load_cpp
 from curvgan._kernels.native import Library
-from curvgan._memory import HUGE_PAGE, is_in_memory, pool, with_huge_pages
-from curvgan._torch_internals.operators import AtenOperator
-from curvgan._torch_internals.tensors import form_check
-from curvgan._types import Args
+from curvgan._torch.memory import HUGE_PAGE, is_in_memory, pool, with_huge_pages
+from curvgan._torch.private.operators import AtenOperator
+from curvgan._torch.private.tensors import form_check
 
 KEPT = 0
 SCRATCH = 1  # KEPT and SCRATCH are the slots of the arena's two parts in the table of addresses.
@@ -57,7 +57,7 @@ class Segment(NamedTuple):
     symbol: str | None
     fresh: Sequence[tuple[int, Form]]
     freed: Sequence[int]
-    work: Sequence[Work]
+    work: Sequence[Workload]
 
 
 class Operation(NamedTuple):
@@ -66,7 +66,7 @@ class Operation(NamedTuple):
     kwargs: dict[str, object]
     results: Sequence[tuple[int, int, Form]]  # This has each result's position, slot and form.
     freed: Sequence[int]
-    work: Work
+    work: Workload
 
 
 class PhaseCode(NamedTuple):

@@ -11,10 +11,10 @@ from curvgan._compiler.codegen.cpp.builder import Builder, Declined, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule, arithmetic, finished, step
 from curvgan._compiler.codegen.cpp.operators.windows import padded
 from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Sizes, Value, View, cast, viewed, views_in, working_type
+from curvgan._core.text import shape
 from curvgan._kernels import choice, native
 from curvgan._kernels.native import Library
 from curvgan._kernels.problem import Problem, problem_of
-from curvgan._text import shape
 
 # From this many multiplications on, an earlier pass has turned a float32 product into a convolution, whose kernel is
 # chosen by timing.

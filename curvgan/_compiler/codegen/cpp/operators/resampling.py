@@ -26,7 +26,7 @@ from curvgan._compiler.codegen.cpp.values import (
     views_in,
     working_type,
 )
-from curvgan._torch_internals.operators import schema_names
+from curvgan._torch.private.operators import schema_names
 
 _MOST_TAPS = 6  # A *tap* is one weighted source entry of a result. One pass over several axes takes at most this many.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from curvgan._compiler.codegen.cpp.builder import Builder, require
 from curvgan._compiler.codegen.cpp.operators.formulas import Rule
 from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Value, View, constant, restrided, viewed, views_in
-from curvgan._torch_internals.operators import AtenOperator
+from curvgan._torch.private.operators import AtenOperator
 
 Window = Callable[[Tensor], Tensor]
 

@@ -1,0 +1,1 @@
+"""The ``compiled`` backend, which hands a game's loss to the compiler."""

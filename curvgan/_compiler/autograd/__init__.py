@@ -1,0 +1,1 @@
+"""Hands a graph's results to autograd, and answers the backward passes that reach them."""

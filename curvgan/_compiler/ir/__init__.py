@@ -1,0 +1,1 @@
+"""The records that all of the compiler's stages share."""

@@ -1,0 +1,1 @@
+"""Takes the steps of a run, and resumes one."""

@@ -1,0 +1,1 @@
+"""From the keywords or flags that a caller gives to the complete settings of a run."""

@@ -1,0 +1,1 @@
+"""The built-in models, data and methods, with their defaults."""

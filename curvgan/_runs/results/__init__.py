@@ -1,0 +1,1 @@
+"""A run that has been trained: its samples, its scores and its curvature."""

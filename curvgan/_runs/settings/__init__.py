@@ -1,0 +1,1 @@
+"""A run's settings, their limits, and the names that messages give them."""

@@ -1,0 +1,1 @@
+"""Tools that examine a game, a step or a machine."""

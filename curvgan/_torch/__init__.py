@@ -1,0 +1,1 @@
+"""All that reaches into PyTorch: its private API, patches, interception, global switches and undoing."""
