@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from curvgan._core.types import Result
 from curvgan._torch.memory import pool, replayed_pools
 from curvgan._torch.private.profiler import profiler_events
 
 __all__ = ["environment", "interleaved", "peak_bytes", "relative_error", "timed"]
 
 Key = TypeVar("Key")
-Result = TypeVar("Result")
+HOST = torch.device("cpu")
 
 
 def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
@@ -43,6 +44,32 @@ def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, flo
     result = work()
     synchronize(device)
     return result, (time.perf_counter() - start) * 1e3
+
+
+class Clock:
+    """Times many short intervals without waiting for the device.
+
+    On a GPU a stamp is an event in the stream, so an interval covers the kernels launched within it.
+    """
+
+    def __init__(self, device: torch.device = HOST) -> None:
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._origin = self.stamp()
+
+    def stamp(self) -> Any:
+        if self._stream is None:
+            return time.perf_counter()
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def ms(self, stamp: Any) -> float:
+        """Milliseconds from the clock's start. Read stamps only after the work."""
+        if self._stream is None:
+            return (stamp - self._origin) * 1e3
+        stamp.synchronize()
+        return self._origin.elapsed_time(stamp)
+
+    def elapsed_ms(self) -> float:
+        return self.ms(self.stamp())
 
 
 def interleaved(

@@ -16,6 +16,7 @@ from curvgan._backends.gauss_newton import Head, Split, split_of
 from curvgan._core.errors import CurvganError, UnsupportedError
 from curvgan._core.types import Gradients
 from curvgan._rules.graph import nodes_behind
+from curvgan._rules.kept_gradients import KeptGradients
 from curvgan._rules.marks import Kind, marks_on
 from curvgan._rules.penalties import custom_nodes, function_name, is_once_differentiable, watch_backward, why_not_twice
 from curvgan._rules.routing import Rules
@@ -35,7 +36,7 @@ def layer_by_layer() -> Iterator[None]:
         _LAYER_BY_LAYER.reset(token)
 
 
-class Eager:
+class Eager(KeptGradients):
     """The derivatives of an evaluation whose closure has been called.
 
     With ``twice``, each gradient keeps its graph, so that a Hessian-vector product is one more backward pass.
@@ -45,10 +46,10 @@ class Eager:
 
     def __init__(self, evaluation: Evaluation, *, way_out: str = "finite-difference", twice: bool = True) -> None:
         """``way_out`` names the backend that an error suggests if PyTorch lacks a derivative."""
+        super().__init__()
         self._evaluation = evaluation
         self._way_out = way_out
         self._twice = twice
-        self.kept: dict[int, tuple[set[int], Pieces]] = {}
         self._splits: dict[tuple[int, int], Split] = {}
         self.custom = custom_nodes(evaluation.inspect())
         self.is_vetted = evaluation.vet_graphs(twice=twice)
@@ -81,8 +82,7 @@ class Eager:
             # With one loss there is one pass, which may free the graph as it goes.
             several = len(self._evaluation.losses) > 1
             return self.backward([output], [torch.ones_like(output)], reached, False, several) if reached else {}
-        gradient = self.kept_gradient(loss, wrt)
-        return {index: gradient[index].detach() for index in wrt if index in gradient}
+        return super().gradient(loss, wrt)
 
     def prepare(self, loss: int, rows: Sequence[int], columns: Sequence[int]) -> None:
         self.kept_gradient(loss, columns)
@@ -90,14 +90,7 @@ class Eager:
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         if not self._twice:
             raise CurvganError(_FIRST_ORDER_ONLY)
-        outputs = []
-        seeds = []
-        for loss, vector in vectors.items():
-            gradient = self.kept_gradient(loss, vector)
-            for index, piece in vector.items():
-                if index in gradient and gradient[index].requires_grad:
-                    outputs.append(gradient[index])
-                    seeds.append(piece)
+        outputs, seeds = self.heads_and_seeds(vectors)
         self.require_right_products()
         keeps_graph = not (self.is_last_pass and self._evaluation.owns_its_graph)
         product = self.backward(outputs, seeds, wrt, create_graph=False, retain_graph=keeps_graph) if outputs else {}
@@ -110,14 +103,12 @@ class Eager:
     ) -> Pieces:
         """Return a Hessian's product with a graph. Without a ``vector``, it takes the gradient in the ``columns``."""
         gradient = self.kept_gradient(loss, columns)
-        seeds = gradient if vector is None else vector
-        moving = [index for index in seeds if index in gradient and gradient[index].requires_grad]
-        outputs = [gradient[index] for index in moving]
+        outputs, seeds = self.heads_and_seeds({loss: gradient if vector is None else vector})
         self.require_right_products()
         # The backward of a custom Function may itself call one, whose backward is now differentiated in turn.
         for node in custom_nodes(nodes_behind(outputs)):
             watch_backward(node, function_name(node))
-        product = self.backward(outputs, [seeds[index] for index in moving], wrt, create_graph=True) if moving else {}
+        product = self.backward(outputs, seeds, wrt, create_graph=True) if outputs else {}
         self.require_right_products()
         return product
 
@@ -144,26 +135,16 @@ class Eager:
         self.require_right_products()
         return found
 
-    def kept_gradient(self, loss: int, wrt: Iterable[int]) -> Pieces:
-        covered, gradient = self.kept.get(loss, (set(), {}))
-        needed = self._evaluation.reach[loss].intersection(wrt)
-        if not needed <= covered:
-            # One graph covers all the parameters that were asked for. With a graph for each player, a product would
-            # cross their shared layers twice.
-            covered = covered | needed
-            self.kept.pop(loss, None)
-            del gradient
-            output = self._evaluation.losses[loss]
-            with self._evaluation.differentiating():
-                gradient = self.backward(
-                    [output],
-                    [torch.ones((), dtype=output.dtype, device=output.device)],
-                    sorted(covered),
-                    create_graph=True,
-                )
-            for _, mark in marks_on(nodes_behind(gradient.values())) if self.custom else ():
-                self._refusal = self._refusal or (mark.text if mark.kind is Kind.BROKEN else None)
-            self.kept[loss] = covered, gradient
+    def kept_gradient(self, scalar: int, wrt: Iterable[int]) -> Pieces:
+        return super().kept_gradient(scalar, self._evaluation.reach[scalar].intersection(wrt))
+
+    def _new_gradient(self, scalar: int, wrt: Sequence[int]) -> Pieces:
+        output = self._evaluation.losses[scalar]
+        with self._evaluation.differentiating():
+            seed = torch.ones((), dtype=output.dtype, device=output.device)
+            gradient = self.backward([output], [seed], wrt, create_graph=True)
+        for _, mark in marks_on(nodes_behind(gradient.values())) if self.custom else ():
+            self._refusal = self._refusal or (mark.text if mark.kind is Kind.BROKEN else None)
         return gradient
 
     def backward(

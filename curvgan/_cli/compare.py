@@ -16,9 +16,9 @@ from curvgan._cli.output import write_json
 from curvgan._cli.train import Train
 from curvgan._core.errors import UsageError
 from curvgan._runs.comparison.grid import Contestant
+from curvgan._runs.comparison.measures import Ranking
 from curvgan._runs.comparison.report import Comparison
 from curvgan._runs.comparison.study import Study
-from curvgan._runs.results.scorer import Ranking
 from curvgan._runs.settings.usage import require_writable
 
 

@@ -3,13 +3,10 @@
 import io
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
 import tyro
 
 from curvgan._cli.check import Check
@@ -21,7 +18,8 @@ from curvgan._cli.sample import Sample, Score
 from curvgan._cli.spectrum import Spectrum
 from curvgan._cli.train import Train
 from curvgan._core.errors import CurvganError, UsageError, is_out_of_memory
-from curvgan._runs.settings.calls import IN_A_COMMAND
+from curvgan._core.flags import spelled_as
+from curvgan._core.origins import users_frame_in
 
 COMMANDS: dict[str, Any] = {
     "hvp": Hvp,
@@ -34,7 +32,6 @@ COMMANDS: dict[str, Any] = {
     "spectrum": Spectrum,
     "doctor": Doctor,
 }
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -57,9 +54,8 @@ def main(args: Sequence[str] | None = None) -> int:
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name must not end a run whose log is not in UTF-8.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), spelled_as("flags"):
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        token = IN_A_COMMAND.set(True)
         try:
             return command.run()
         except KeyboardInterrupt:
@@ -70,8 +66,6 @@ def main(args: Sequence[str] | None = None) -> int:
                 raise
             print(f"error: {_summary(error)}", file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 1
-        finally:
-            IN_A_COMMAND.reset(token)
 
 
 def _summary(error: Exception) -> str:
@@ -79,6 +73,6 @@ def _summary(error: Exception) -> str:
         return str(error)
     if is_out_of_memory(error):
         return "The memory has run out. Lower --batch-size, or the model's --width or --image-size."
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*_LIBRARIES, "<"))]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    frame = users_frame_in(error)
+    place = "" if frame is None else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}. Add --traceback to see more."

@@ -15,7 +15,7 @@ from curvgan._core.files import writing
 from curvgan._core.text import as_csv
 from curvgan._runs.results.loading import load_run
 from curvgan._runs.results.run import Run
-from curvgan._runs.results.scorer import USUAL_COUNT
+from curvgan._runs.scores.scorer import USUAL_COUNT
 from curvgan._runs.settings.fields import absolute
 from curvgan._runs.settings.usage import blamed_on_flags, require_writable
 

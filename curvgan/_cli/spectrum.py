@@ -19,7 +19,7 @@ from curvgan._runs.settings.usage import (
     require_image,
     require_writable,
 )
-from curvgan.analysis import _survey
+from curvgan.analysis._survey import require_probes
 from curvgan.analysis._verdicts import require_tolerance
 
 
@@ -63,9 +63,9 @@ class Spectrum(TableOptions):
             raise UsageError(f"--rtol must lie between 0 and 1, not {self.rtol}.")
         with blamed_on_flags():
             require_tolerance(self.gradient_tol)
-            _survey.require_probes(self.probes)
+            require_probes(self.probes)
         options: dict[str, object] = {"k": self.k, "which": self.which, "rtol": self.rtol, "probes": self.probes}
-        result: _survey.Spectrum | _survey.SpectrumHistory | analysis.Coupling
+        result: analysis.Spectrum | analysis.SpectrumHistory | analysis.Coupling
         if self.coupling:
             header, result = self._between_layers()
         elif self.block:
@@ -80,7 +80,7 @@ class Spectrum(TableOptions):
         print(f"\nSaved {self.plot}")
         return 0
 
-    def _at_one_point(self, options: dict[str, Any]) -> tuple[dict[str, object], _survey.Spectrum]:
+    def _at_one_point(self, options: dict[str, Any]) -> tuple[dict[str, object], analysis.Spectrum]:
         game, draw = self.open()
         with progress() as report, points_at(game, drawn(draw, self.batches), self.backend, self.seed) as points:
             report("eigenvalues", 0)
@@ -97,7 +97,7 @@ class Spectrum(TableOptions):
             report("coupling", 0)
             return self.header(game), analysis.coupling(points, row, column, 4 * self.probes, seed=self.seed)
 
-    def _over_training(self, options: dict[str, object]) -> tuple[dict[str, object], _survey.SpectrumHistory]:
+    def _over_training(self, options: dict[str, object]) -> tuple[dict[str, object], analysis.SpectrumHistory]:
         if self.checkpoint is None or self.step is not None:
             raise UsageError("--history follows a whole run. Give --checkpoint RUN, and no --step.")
         require_count("batch_size", self.batch_size)

@@ -1,7 +1,7 @@
 """``curvgan train``."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ import tyro
 
 from curvgan._cli import extra_flags
 from curvgan._runs.launch import Launch
-from curvgan._runs.options.asked import FIELDS, Asked, Flags
+from curvgan._runs.options.asked import Asked, Flags
 from curvgan._runs.recipes.optimizers import NAMES
-from curvgan._runs.settings.fields import Settings
+from curvgan._runs.settings.fields import FIELDS, Settings
 
 INTERRUPTED = 130
 
@@ -45,6 +45,7 @@ class Train(Settings):
     class_names: tyro.conf.Suppress[tuple[str, ...] | None] = None
     class_counts: tyro.conf.Suppress[tuple[int, ...] | None] = None
     withheld_flags: tyro.conf.Suppress[tuple[str, ...]] = ()
+    given_objects: tyro.conf.Suppress[Mapping[str, Any]] = field(default_factory=dict)
     typed: tyro.conf.Suppress[Sequence[str]] = ()
     unknown: tyro.conf.Suppress[Sequence[str]] = ()  # These are the flags that the optimizer or the model may declare.
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from curvgan import _rules
 from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.caller import THE_USER
 from curvgan._compiler.ir.timing import is_switched_off
 from curvgan._core.errors import warn
 from curvgan._core.types import Args, Kwargs, Result
 from curvgan._rules.penalties import NO_GRAPH
-from curvgan._rules.routing import Uncompiled
 from curvgan._rules.saving import is_checkpointing
-from curvgan._torch.intercept import OnEachCall, Welcoming
+from curvgan._torch.intercept import OnEachCall, Welcoming, has_handlers, listeners
+from curvgan._torch.patches import Uncompiled
 from curvgan._torch.private.engine import in_backward
 from curvgan._torch.private.modes import function_modes, in_trace, replace_function_modes
 from curvgan._torch.switches.interrupts import interruptible
@@ -35,8 +36,7 @@ def new_compiler(**options: Any) -> Compiler:
 
 def running_capture() -> Capture | None:
     """Return the capture of the compiled function that this thread is inside, if there is one."""
-    modes: Sequence[Any] = function_modes()
-    return next((mode for mode in modes if hasattr(type(mode), "take_guest")), None)
+    return next((cast("Capture", mode) for mode in listeners() if mode.defers_calls), None)
 
 
 class Compilation:
@@ -50,12 +50,11 @@ class Compilation:
             return _run_cured(function, args, kwargs)
         modes = function_modes()
         ledger = self.compiler.ledger
-        for mode in modes:
+        if modes and (capture := running_capture()) is not None:
             # A compiled caller is capturing, and collects this function's work with its own.
-            if hasattr(type(mode), "take_guest"):
-                mode.take_guest(ledger)
-                return function(*args, **kwargs)
-        if modes and in_backward() and any(isinstance(mode, OnEachCall) for mode in modes):
+            capture.take_guest(ledger)
+            return function(*args, **kwargs)
+        if modes and in_backward() and has_handlers():
             # Activation checkpointing is repeating an eager call, and needs the same tensors to be saved again.
             return function(*args, **kwargs)
         ledger.count_call()
@@ -78,14 +77,15 @@ class Compilation:
     def _run_as_guest(
         self, modes: Sequence[Any], function: Callable[..., Result], args: Args, kwargs: Kwargs
     ) -> Result:
-        """Run inside a game or ``fast_double_backward()``. Its handler then makes the calls that are not deferred."""
+        """Run under a ``Welcoming`` mode. Its handler then makes the calls that are not deferred."""
         *outer, host = modes
+        caller = host.caller or THE_USER
         try:
             replace_function_modes(outer)
-            if host.game is None and is_checkpointing():
+            if not caller.keeps_saved_tensors and is_checkpointing():
                 self.compiler.ledger.note(obstacles.WATCHED, obstacles.users_place())
             elif self.compiler.can_capture():
-                return self.compiler.invocation(host.handler, host.game, is_guest=True).call(function, args, kwargs)
+                return self.compiler.invocation(host.handler, caller, is_guest=True).call(function, args, kwargs)
         finally:
             replace_function_modes(modes)
         return function(*args, **kwargs)
@@ -94,9 +94,8 @@ class Compilation:
 @interruptible
 def _run_cured(function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
     """Make a call eagerly, with the derivatives that compiled code would give."""
-    has_rules = any(isinstance(mode, OnEachCall) for mode in function_modes())
     # A tracer would record the branch that a cure takes for these values, and replay it for all others.
-    if has_rules or in_trace() or torch.jit.is_tracing():
+    if has_handlers() or in_trace() or torch.jit.is_tracing():
         return function(*args, **kwargs)
     with OnEachCall(_rules.cures_alone()):
         return function(*args, **kwargs)

@@ -14,13 +14,13 @@ from torch import nn
 from curvgan._compiler.calling import Compilation
 from curvgan._compiler.modules import compilation_of, compile_in_place
 from curvgan._core.errors import CurvganError
+from curvgan._core.types import Result
 
 if TYPE_CHECKING:
     from curvgan._compiler.invocation import Compiler
     from curvgan._compiler.runtime.report import Explanation
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 Network = TypeVar("Network", bound=nn.Module)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -11,13 +11,10 @@ import torch
 from torch import Tensor
 
 from curvgan import _rules
-from curvgan._backends.evaluation.closure import GameHooks
 from curvgan._compiler.autograd.backward import Backward
 from curvgan._compiler.autograd.outputs import deliver
-from curvgan._compiler.capture.entries import announcing_entries
 from curvgan._compiler.capture.mode import Capture
 from curvgan._compiler.capture.naming import UNNAMED, name_of_class_in
-from curvgan._compiler.capture.operands import address_of
 from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, become, link_of
 from curvgan._compiler.capture.subclasses import override_in
@@ -25,6 +22,7 @@ from curvgan._compiler.capture.tree import Tree
 from curvgan._compiler.eager.contract import contract_of
 from curvgan._compiler.eager.replay import Replay
 from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.caller import THE_USER, Caller
 from curvgan._compiler.ir.graph import Call, Graph
 from curvgan._compiler.ir.obstacles import Reason, users_place
 from curvgan._compiler.ir.timing import is_switched_off
@@ -33,11 +31,14 @@ from curvgan._compiler.runtime.execution import Execution
 from curvgan._compiler.runtime.launches import launches_saved
 from curvgan._compiler.runtime.report import Ledger
 from curvgan._core.errors import CurvganError
+from curvgan._core.ranks import has_process_group
 from curvgan._core.types import Args, Kwargs, Result
 from curvgan._rules.cures.saturation import has_saturated
+from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._rules.penalties import Penalties
 from curvgan._torch import cuda_graphs
 from curvgan._torch.intercept import Handler, is_user_watching_operators
+from curvgan._torch.patches import for_captures, for_distribution
 from curvgan._torch.private.hooks import hooks_of
 from curvgan._torch.private.modes import function_modes, in_trace, is_device_context
 from curvgan._torch.private.tensors import requires_grad
@@ -74,8 +75,8 @@ class Compiler:
     def __reduce__(self) -> tuple[type["Compiler"], tuple[Options]]:
         return type(self), (self.options,)
 
-    def invocation(self, eager: Handler, game: GameHooks | None = None, *, is_guest: bool = False) -> "Invocation":
-        return Invocation(self, eager, game, is_guest)
+    def invocation(self, eager: Handler, caller: Caller = THE_USER, *, is_guest: bool = False) -> "Invocation":
+        return Invocation(self, eager, caller, is_guest)
 
     def can_capture(self) -> bool:
         """Whether a capture can start here. If not, the reason is noted as an obstacle."""
@@ -98,7 +99,7 @@ class Compiler:
 
 
 class WholeLoss(NamedTuple):
-    """A game's losses as one graph, whose derivatives need no autograd around it.
+    """Some losses as one graph, whose derivatives need no autograd around it.
 
     Attributes:
         losses: Each loss's number in the graph, or ``None`` for a constant.
@@ -115,21 +116,19 @@ class WholeLoss(NamedTuple):
 class Invocation:
     """Runs the graphs of one call.
 
-    ``eager`` makes the calls that are not deferred. A *guest* is a call inside a game or ``fast_double_backward()``,
-    where that same handler also serves the code around it.
+    ``eager`` makes the calls that are not deferred. A *guest* is a call under a ``Welcoming`` mode, where that
+    same handler also serves the code around it.
     """
 
-    def __init__(self, compiler: Compiler, eager: Handler, game: GameHooks | None, is_guest: bool) -> None:
+    def __init__(self, compiler: Compiler, eager: Handler, caller: Caller, is_guest: bool) -> None:
         self._compiler = compiler
-        self._game = game
+        self.caller = caller
         self._is_guest = is_guest
         self.eager: Handler = eager
-        self.is_game = game is not None
         self.has_obstacles = False
         self._has_ended_a_graph = False
         self._has_a_heavy_graph = False
         self._is_divided = False  # This is true once there has been an obstacle other than a backward pass.
-        self._made: set[int] = set()  # These are the addresses of the storages that this call has made.
         # These are the ledgers of the compiled functions that the pending graph has called.
         self._guests: list[Ledger] = []
         self._name_of: Callable[[type[Tensor]], str] = lambda _: UNNAMED
@@ -142,13 +141,13 @@ class Invocation:
         return self._captured(Capture(self._compiler.tree, self), function, args, kwargs)
 
     def call_loss(self, closure: Callable[[], Sequence[Tensor]]) -> WholeLoss | None:
-        """Do the same for a game's losses. Return them as one graph, if their derivatives all lie in the last one."""
+        """Do the same for some losses. Return them as one graph, if their derivatives all lie in the last one."""
         capture = Capture(self._compiler.tree, self)
         return self._captured(capture, self._whole_loss, (capture, closure), {})
 
     def _captured(self, capture: Capture, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
         try:
-            with announcing_entries(), capture:
+            with _patched(), capture:
                 result = function(*args, **kwargs)
         except BaseException as error:
             capture.end_graph(directly=True)  # If this raises, a plain run would have raised the same error first.
@@ -171,8 +170,7 @@ class Invocation:
             self._compiler.ledger.note(reason, users_place())
             if reason in self._classes.values():
                 self._told.add(reason)
-        if self._game is not None:
-            self._game.on_obstacle()
+        self.caller.on_obstacle()
 
     def reason_for_class(self, tensor: Tensor) -> Reason:
         """Return the one reason that serves all of this call's work on tensors of this class."""
@@ -183,7 +181,7 @@ class Invocation:
 
     def give_up(self) -> None:
         """Leave the speed rules out, since they would time kernels for shapes that will not come back."""
-        if isinstance(self.eager, Penalties) and not (self._is_guest or self.is_game):
+        if isinstance(self.eager, Penalties) and not self._is_guest:
             self.eager.inner = _rules.cures_alone()
 
     def take_guest(self, ledger: Ledger) -> None:
@@ -192,26 +190,9 @@ class Invocation:
             ledger.count_call()
             self._guests.append(ledger)
 
-    def before_write(self, tensors: Sequence[Tensor], copies: Iterable[Tensor | None] = ()) -> None:
-        """Keep these tensors' values for a game's rollback, except for the tensors that this very call has made.
-
-        ``copies`` may hold a copy of each that exists already.
-        """
-        if self._game is not None:
-            known = {id(tensor): copy for tensor, copy in zip(tensors, copies, strict=False) if copy is not None}
-            self._game.snapshot.keep([tensor for tensor in tensors if address_of(tensor) not in self._made], known)
-
-    def before_draw(self, generator: torch.Generator) -> None:
-        if self._game is not None:
-            self._game.snapshot.keep_generator(generator)
-
-    def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None:
-        if self._game is not None and (address := address_of(result)) not in map(address_of, operands):
-            self._made.add(address)
-
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
         self._has_ended_a_graph = True
-        directly = directly or (self._game is not None and self._game.needs_every_node)
+        directly = directly or self.caller.needs_every_node
         directly = directly or not self._is_worth_a_plan(pending, blanks)
         execution = self._run(pending, blanks, lambda: None if directly else self._unsaturated(pending, blanks))
         if execution is not None:
@@ -264,10 +245,9 @@ class Invocation:
             compiled = self._compiled(pending, blanks, is_whole=True)
             execution = Execution(compiled, pending.inputs, pending.layers)
             pending.rehearsal = None
-            if not compiled.is_vetted and self._game is not None:
-                self._game.unvetted.append(compiled)
+            is_admitted = self.caller.admits(compiled)
             try:
-                return execution if compiled.visit() and compiled.is_vetted and execution.run_plan() else None
+                return execution if compiled.visit() and is_admitted and execution.run_plan() else None
             finally:
                 execution.copy_exposed()
 
@@ -309,7 +289,7 @@ class Invocation:
             self._run_directly(pending, blanks)
         else:
             if pending.written:
-                self.before_write(list(pending.written.values()), map(execution.copy_of, pending.written))
+                self.caller.before_write(list(pending.written.values()), map(execution.copy_of, pending.written))
             for ledger in guests if execution.is_planned else ():
                 ledger.count_compiled_call()
         # The eager calls have succeeded, so the failure was not due to a value such as an index out of range.
@@ -321,7 +301,7 @@ class Invocation:
         compiler = self._compiler
         pending.draws.settle()
         endings = pending.branch.endings
-        ending = tuple(blanks), self._game and self._game.purpose, is_whole, torch.get_default_dtype()
+        ending = tuple(blanks), self.caller.purpose, is_whole, torch.get_default_dtype()
         if ending not in endings:
             graph = Graph(pending.calls, tuple(blanks))
             options = compiler.options if is_whole else compiler.options._replace(on_demand=False, product_dtype=None)
@@ -347,8 +327,7 @@ class Invocation:
 
     def _execution(self, pending: Pending, blanks: Mapping[int, Tensor]) -> Execution | None:
         compiled = self._compiled(pending, blanks, is_whole=False)
-        if self._game is not None and not compiled.is_vetted:
-            self._game.unvetted.append(compiled)
+        if not self.caller.admits(compiled):
             return None
         execution = Execution(compiled, pending.inputs, pending.layers)
         if compiled.visit():
@@ -362,7 +341,7 @@ class Invocation:
     def _run_directly(self, pending: Pending, blanks: Mapping[int, Tensor]) -> None:
         if not pending.branch.endings:  # This registers the branch, so that it is dropped in time like any other.
             self._compiler.tree.use(pending.path, None)
-        self.before_write(list(pending.written.values()))
+        self.caller.before_write(list(pending.written.values()))
         pending.rehearsal = None
         calls = pending.calls
         replay = Replay(self.eager, pending.draws.for_eager_calls(calls))
@@ -376,6 +355,10 @@ class Invocation:
             for number, blank in blanks.items():
                 if number in replay.values and isinstance(blank, Placeholder):
                     become(blank, replay.values[number])
+
+
+def _patched() -> WatchingFunctions:
+    return WatchingFunctions(for_captures(), *([for_distribution()] if has_process_group() else []))
 
 
 def _backward(execution: Execution, pending: Pending) -> Backward:

@@ -1,12 +1,46 @@
-"""How far apart two lists of results are."""
+"""Decides whether two lists of results agree.
+
+How far rounding moves a result depends on its dtype, on TF32, on atomic sums and on the kinks before it. So where two
+results are not plainly equal, that noise is measured, by further runs of the reference.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from curvgan._core.precision import widened
+
+_MARGIN = 10
+
+
+def agree(
+    found: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    *,
+    share: float,
+    floor: Callable[[Tensor], Tensor],
+    reruns: Iterable[Sequence[Tensor]],
+    most_noise: float = math.inf,
+) -> bool:
+    """Whether each result is within rounding of the one that is expected.
+
+    Args:
+        share: The error that is allowed without more ado, as a share of that result's length.
+        floor: Takes all lengths, and gives a further allowance for the results that are nothing but noise.
+        reruns: Other results that are as right as the expected ones. They are read only if they are needed.
+        most_noise: The largest allowance that one of those may add, as a share of the longest result.
+    """
+    if not expected:
+        return True
+    gaps = distances(found, expected)
+    sizes = lengths(expected)
+    allowed = share * sizes + floor(sizes)
+    for rerun in reruns if (gaps > allowed).any() else ():
+        noise = _MARGIN * distances(rerun, expected).nan_to_num(posinf=0.0)
+        allowed += noise.clamp(max=most_noise * sizes.max()) if most_noise < math.inf else noise
+    return not (gaps > allowed).any()
 
 
 def distances(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:

@@ -1,16 +1,12 @@
 """The package's error and warning types."""
 
-import contextlib
 import errno
-import inspect
 import warnings
 from functools import cache
-from pathlib import Path
 
 import torch
 
-# Between the user's line and a warning there may be our own frames, PyTorch's, and those of a context manager.
-_BETWEEN = str(Path(__file__).parent), str(Path(torch.__file__).parent), contextlib.__file__
+from curvgan._core.origins import files_up_to_the_users
 
 
 class CurvganError(Exception):
@@ -68,12 +64,7 @@ def first_line(error: BaseException) -> str:
 
 def warn(message: str, kind: type[CurvganWarning] = CurvganWarning) -> None:
     """Warn at the caller's line outside this package."""
-    frame = inspect.currentframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, kind, stacklevel=level)
+    warnings.warn(message, kind, stacklevel=len(files_up_to_the_users()))
 
 
 @cache

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from curvgan._core.errors import UsageError
+from curvgan._core.flags import flag
 
 
 def dtype_on(device: torch.device, name: str) -> torch.dtype:
     if name == "float64" and device.type == "mps":
-        raise UsageError("Apple's MPS has no float64. Use --dtype float32, or --device cpu.")
+        raise UsageError(f"Apple's MPS has no float64. Use {flag('dtype')} float32, or {flag('device')} cpu.")
     return getattr(torch, name)
 
 

@@ -133,7 +133,7 @@ def library_for(p: Problem, dtype: torch.dtype, strides: Sequence[Sequence[int]]
         given = [operand.to(dtype) for place, operand in enumerate(operands) if place != p.place]
         kernels = {name: native.bound(own, p, *operands) for name, own in native.built(candidates).items()}
         ours = {name: partial(kernel, *operands) for name, kernel in kernels.items()}
-        return races.timed({STOCK: partial(by_pytorch, p, *given), **ours})
+        return races.race({STOCK: partial(by_pytorch, p, *given), **ours})
 
     margin = _FRESH_PAGES if dtype == wide else _FRESH_PAGES / _WIDENING
     return _fastest((p, dtype, strides, torch.get_num_threads()), candidates, times, margin)
@@ -146,7 +146,7 @@ def _chosen(p: Problem, first: Tensor, second: Tensor, plain: Solver, ours: Call
 
         def times() -> Times:
             solvers = {name: ours(own, p, first, second) for name, own in native.built(candidates).items()}
-            return races.timed({name: partial(own, first, second) for name, own in {STOCK: plain, **solvers}.items()})
+            return races.race({name: partial(own, first, second) for name, own in {STOCK: plain, **solvers}.items()})
 
         library = _fastest(key, candidates, times, margin=_MARGIN)
         _solvers[key] = library and ours(library, p, first, second)

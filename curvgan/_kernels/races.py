@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from curvgan._kernels import disk_cache, native
+from curvgan.measure import HOST, Clock, timed
 
 STOCK = "pytorch"
 # A kernel gets each further turn only while its time is within this factor of the best. The first turn is slow for
@@ -76,19 +77,17 @@ def _judged(times: Times, before: _Winner | None, stock_margin: float) -> _Winne
     return _Winner(min(times.seconds, key=score), time.time() + (_QUIET_LIFE if times.was_quiet else _BUSY_LIFE))
 
 
-def timed(contestants: Mapping[str, Callable[[], object]]) -> Times:
+def race(contestants: Mapping[str, Callable[[], object]]) -> Times:
     """Time each kernel a few times and keep its best time. Kernels that lag behind get no further turns."""
     turns = {name: [math.inf] for name in contestants}
     _held = native.workspace()
-    wall = time.perf_counter()
+    clock = Clock()
     own = time.thread_time()
     for lag in _ALLOWED_LAGS:
         for name, work in contestants.items():
             if min(turns[name]) <= lag * min(map(min, turns.values())):
-                start = time.perf_counter()
-                work()
-                turns[name].append(time.perf_counter() - start)
-    share = (time.thread_time() - own) / (time.perf_counter() - wall)
+                turns[name].append(timed(work, HOST)[1] / 1e3)
+    share = (time.thread_time() - own) / (clock.elapsed_ms() / 1e3)
     best, second, *_ = min(map(sorted, turns.values()))
     return Times(
         {name: min(own) for name, own in turns.items()}, share >= _LEAST_SHARE and second <= _MOST_SPREAD * best

@@ -15,9 +15,10 @@ from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.cures import composed, criteria, indexing, matrices, roots, sampling, saturation, unfused
 from curvgan._rules.functions.applying import WatchingFunctions
 from curvgan._rules.penalties import NO_GRAPH, Penalties
-from curvgan._rules.routing import Direct, Replicas, Routing, Rule, Rules, Uncompiled
+from curvgan._rules.routing import Direct, Routing, Rule, Rules
 from curvgan._rules.speed import convolution, gates, normalization, resampling, weight_norm
-from curvgan._torch.intercept import Handler, Welcoming, on_each_module
+from curvgan._torch.intercept import Handler, Welcoming
+from curvgan._torch.patches import Uncompiled
 from curvgan._torch.private.hooks import saved_tensor_hooks
 
 
@@ -92,13 +93,7 @@ def fast_double_backward() -> Iterator[None]:
         >>> (penalty + scores.mean()).backward()
     """
     penalties = added_line()
-    with (
-        Uncompiled(),
-        WatchingFunctions(),
-        Replicas() as replicas,
-        on_each_module(replicas.notice),
-        Welcoming(penalties),
-    ):
+    with Uncompiled(), WatchingFunctions(), Welcoming(penalties):
         yield
     if penalties.adds_a_constant:
         warn(NO_GRAPH)

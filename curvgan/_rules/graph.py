@@ -1,7 +1,9 @@
 """Reads autograd graphs, and attaches tensors to them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import reduce
+from operator import or_
 from typing import Any, cast
 
 import torch
@@ -25,6 +27,23 @@ def reached(nodes: Iterable[Node], parameters: Sequence[Tensor]) -> set[int]:
     """The indices of the parameters whose leaves are among ``nodes``."""
     leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     return {index for index, parameter in enumerate(parameters) if id(parameter) in leaves}
+
+
+def add_leaves_behind(node: Node, behind: dict[Node | None, int], bits: Mapping[int, int]) -> int:
+    """Return a bit mask of the leaves behind a node. ``bits`` has each leaf's mask, by its id.
+
+    The masks of all nodes on the way are added to ``behind``, and those that it holds already are used.
+    """
+    behind[None] = 0
+    pending = [] if node in behind else [node]
+    while pending:
+        children = [child for child, _ in pending[-1].next_functions]
+        if unknown := [child for child in children if child is not None and child not in behind]:
+            pending += unknown
+            continue
+        own = bits.get(id(getattr(pending[-1], "variable", None)), 0)
+        behind[pending.pop()] = reduce(or_, map(behind.__getitem__, children), own)
+    return behind[node]
 
 
 def blocking(node: Node, place: int) -> AbstractContextManager[object]:

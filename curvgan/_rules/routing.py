@@ -1,10 +1,8 @@
 """Sends calls of PyTorch's functions to our rules."""
 
 import inspect
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +11,9 @@ from torch import Tensor, nn
 from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.saving import keep_saved_tensors, recompute_within
 from curvgan._torch.intercept import Handler, OnEachCall
-from curvgan._torch.private.compilers import compiler_stance, set_compiler_stance
 from curvgan._torch.private.hooks import Hooks, saved_tensor_hooks
 from curvgan._torch.private.modes import overriding_subclass
-from curvgan._torch.private.threads import is_script_fusing, set_script_fusion
 from curvgan._torch.private.transforms import in_transform
-from curvgan._torch.switches.holds import Hold, SharedSetting
 
 
 class Direct(NamedTuple):
@@ -40,7 +35,6 @@ Rules = Mapping[Any, Rule | Direct | Sparing]
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "A": "input", "self": "input"}
 _PLAIN = Tensor, nn.Parameter
-_EAGER = SharedSetting(compiler_stance, set_compiler_stance, "force_eager")
 
 
 class Routing:
@@ -122,45 +116,3 @@ def _differentiable(tensors: list[Tensor]) -> bool:
         and any(t.requires_grad for t in tensors)
         and all(t.layout == torch.strided and not t.is_nested for t in tensors)
     )
-
-
-class Uncompiled(Hold):
-    """Turns ``torch.compile`` and TorchScript's fusion off in a block, since neither has a second derivative."""
-
-    def __init__(self) -> None:
-        # No compiled module exists before Dynamo, a slow import, is loaded.
-        self._settings = (_EAGER,) if "torch._dynamo" in sys.modules else ()
-
-    def __enter__(self) -> None:
-        self._was_fusing = is_script_fusing()
-        super().__enter__()
-        set_script_fusion(False)
-
-    def __exit__(self, *_: object) -> None:
-        set_script_fusion(self._was_fusing)
-        super().__exit__()
-
-
-class Replicas(ExitStack):
-    """Runs the replicas of ``DataParallel`` in this thread, since its own threads would have no rules.
-
-    Kernel launches do not block, so one thread keeps all devices busy.
-    """
-
-    def notice(self, module: nn.Module, *_: object) -> None:
-        if isinstance(module, nn.DataParallel) and "parallel_apply" not in vars(module):
-            self.callback(vars(module).pop, "parallel_apply", None)
-            vars(module)["parallel_apply"] = partial(_in_turn, module.device_ids)
-
-
-def _in_turn(
-    devices: Sequence[int | torch.device],
-    replicas: Sequence[nn.Module],
-    inputs: Sequence[Args],
-    keywords: Sequence[Kwargs],
-) -> list[object]:
-    results = []
-    for device, replica, args, kwargs in zip(devices, replicas, inputs, keywords, strict=False):
-        with torch.accelerator.device_index(device if isinstance(device, int) else None):
-            results.append(replica(*args, **kwargs))
-    return results

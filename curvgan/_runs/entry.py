@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from curvgan._core.errors import UsageError
+from curvgan._core.flags import flag
 from curvgan._runs.model.setup import Setup
 from curvgan._runs.options.asked import Asked
 from curvgan._runs.results.loading import remember_model
@@ -55,7 +56,7 @@ def train(
     parts = {name: own for name, own in (("model", model), ("optimizer", optimizer)) if own is not None}
     with as_a_python_call():
         if out is None and (resume or has_several_ranks()):
-            raise UsageError("To resume, and under torchrun, the run's folder must be named. Give --out.")
+            raise UsageError(f"To resume, and under torchrun, the run's folder must be named. Give {flag('out')}.")
         run = Launch(
             asked=Asked().having(parts | settings),
             out=fresh_folder("run") if out is None else Path(out),
@@ -65,7 +66,7 @@ def train(
             new_code=new_code,
             quiet=quiet,
         ).run()
-    remember_model(run.path, run.settings.model)
+    remember_model(run.path, run.settings)
     # The interrupted run is saved, but the code after this call must not take it for a finished one.
     if run.step < run.settings.steps:
         raise KeyboardInterrupt

@@ -11,24 +11,23 @@ import torch
 import torch.distributed as dist
 
 from curvgan._core.errors import UsageError
+from curvgan._core.flags import flag
 from curvgan._core.metrics import Metrics
 from curvgan._core.progress import counting
 from curvgan._core.ranks import Ranks
 from curvgan._runs.loop.resuming import resume
 from curvgan._runs.loop.trainer import Trainer
 from curvgan._runs.loop.training import train
-from curvgan._runs.model.setup import Setup
 from curvgan._runs.options.asked import Asked
 from curvgan._runs.options.resolving import Resolved, new_settings, resumed_settings, validate
-from curvgan._runs.recipes.building import changed_files, device_named, digest_of, digests_of_files, setup_for
+from curvgan._runs.recipes.building import built_for_a_run, device_named
 from curvgan._runs.recipes.builtin import BuiltinSetup
 from curvgan._runs.recipes.defaults import expect_loose_solves
-from curvgan._runs.recipes.optimizers import OWN_SETTINGS
 from curvgan._runs.results.run import Run
-from curvgan._runs.settings.fields import Settings
+from curvgan._runs.settings.fields import METHOD_FLAGS, Settings
 from curvgan._runs.settings.usage import blamed_on_flags
 from curvgan._runs.sources import user_files
-from curvgan._runs.sources.user_files import edits_since
+from curvgan._runs.sources.fingerprints import changed_files, edits_since
 from curvgan._runs.store.checkpoint import Checkpoint
 from curvgan._runs.store.folder import RunFolder
 from curvgan._runs.store.formats import read_whole
@@ -49,7 +48,7 @@ class Launch:
     def run(self) -> Run:
         """Train, and return the run. If it was interrupted, its step is lower than the one in its settings."""
         if self.resume and self.overwrite:
-            raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
+            raise UsageError(f"{flag('resume')} continues a run and {flag('overwrite')} deletes it. Choose one.")
         folder = RunFolder(self.out.expanduser())
         with ExitStack() as stack:
             # Every rank must learn the stored device before it can join the others.
@@ -86,43 +85,33 @@ class Launch:
             validate(resolved.settings, ranks.size, folder.path)
             self._require_room(folder, ranks)
             with blamed_on_flags():
-                files = digests_of_files(resolved.settings, resolved.file_flags)
-                setup = setup_for(resolved.settings, ranks, resolved.function)
-                settings = self._with_what_was_read(setup, resolved.settings)
-                data = digest_of(setup, settings)
+                built = built_for_a_run(resolved.settings, ranks, resolved.function, resolved.file_flags)
+                for dataset in built.setup.datasets if isinstance(built.setup, BuiltinSetup) and not self.quiet else ():
+                    self._say(dataset.describe())
         with blamed_on_flags():
-            trainer = Trainer(setup, settings)
+            trainer = Trainer(*built)
             with ranks.together():
                 self._say(None if self.resume else trainer.start_from_stored())
-        trainer.data = data
-        trainer.files = files
         return trainer
-
-    def _with_what_was_read(self, setup: Setup, settings: Settings) -> Settings:
-        if not isinstance(setup, BuiltinSetup):
-            return settings
-        for dataset in () if self.quiet else setup.datasets:
-            self._say(dataset.describe())
-        return setup.with_what_was_read()
 
     def _fitting(self, state: Checkpoint, trainer: Trainer) -> Checkpoint:
         if state["step"] > trainer.settings.steps:
-            raise UsageError(f"The run is already at step {state['step']}. Give a larger --steps.")
+            raise UsageError(f"The run is already at step {state['step']}. Give a larger {flag('steps')}.")
         if state["data"] not in (None, trainer.data) and not self.new_data:
             raise UsageError(
-                f"The data in {trainer.settings.data} is not what this run trained on: files or labels were "
-                "added, removed or changed, or an earlier curvgan read them differently (see its changelog). "
-                "Restore the data, or add --new-data to continue with it as it is."
+                f"The data in {trainer.settings.data} is not what this run trained on: files or labels were added, "
+                "removed or changed, or an earlier curvgan read them differently (see its changelog). Restore the "
+                f"data, or add {flag('new_data')} to continue with it as it is."
             )
         if (changed := changed_files(state["files"], trainer.files)) and not self.new_data:
             raise UsageError(
-                f"Since this run trained, {' and '.join(changed)} has changed. Restore it, or add --new-data to "
-                "continue with it as it is."
+                f"Since this run trained, {' and '.join(changed)} has changed. Restore it, or add {flag('new_data')} "
+                "to continue with it as it is."
             )
         if (edited := edits_since(state["code"], trainer.settings)) and not self.new_code:
             raise UsageError(
-                f"This run trained on other code: {', '.join(edited)} changed since. Undo that, or add --new-code to "
-                "go on with it."
+                f"This run trained on other code: {', '.join(edited)} changed since. Undo that, or add "
+                f"{flag('new_code')} to go on with it."
             )
         if state["code"] is None and trainer.code:
             self._say("The checkpoint has no record of your code, so it is taken to be unchanged.")
@@ -131,7 +120,8 @@ class Launch:
     def _require_room(self, folder: RunFolder, ranks: Ranks) -> None:
         if ranks.rank == 0 and not self.resume and folder.own_files() and not self.overwrite:
             raise UsageError(
-                f"{folder.path} already holds a run. Add --resume or --overwrite, or choose another --out."
+                f"{folder.path} already holds a run. Add {flag('resume')} or {flag('overwrite')}, or choose another "
+                f"{flag('out')}."
             )
 
 
@@ -140,7 +130,7 @@ def _losses(record: Metrics) -> str:
 
 
 def _described(settings: Settings, function: Callable[..., object] | None) -> str:
-    names = "model", "width", "loss", "r1", "r2", "lr", *OWN_SETTINGS, "batch_size", "ema", "steps"
+    names = "model", "width", "loss", "r1", "r2", "lr", *METHOD_FLAGS, "batch_size", "ema", "steps"
     values = {name: getattr(settings, name) for name in names} | (settings.options or {})
     if function is not None and not user_files.accepted(function, {"batch_size": None}):
         del values["batch_size"]

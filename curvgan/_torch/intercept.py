@@ -8,18 +8,23 @@ from functools import cache
 from typing import Any
 
 from torch import nn
+from torch.autograd import Function
+from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from curvgan._core.types import Args, Kwargs, TorchFunction
+from curvgan._core.types import Args, Kwargs, Result, TorchFunction
+from curvgan._torch.private.custom_functions import apply_custom_function
 from curvgan._torch.private.modes import (
     dispatch_mode,
     dispatch_modes,
+    function_modes,
     has_operator_modes,
     without_dispatch_modes,
     without_function_modes,
 )
 from curvgan._torch.private.operators import AtenOperator
+from curvgan._torch.private.scripts import Script
 
 # A handler takes ``(func, args, kwargs)``, makes the call itself, and returns its result.
 Handler = Callable[[Any, Args, Kwargs], Any]
@@ -45,12 +50,56 @@ class OnEachCall(TorchFunctionMode):
 class Welcoming(OnEachCall):
     """A mode under which compiled functions stay compiled. Its handler then gets only the calls that they make eagerly.
 
-    ``game`` has what a game needs of their captures.
+    Their captures serve the ``caller``, if there is one.
     """
 
-    def __init__(self, handler: Handler, game: object = None) -> None:
+    def __init__(self, handler: Handler, caller: object = None) -> None:
         super().__init__(handler)
-        self.game = game
+        self.caller = caller
+
+
+class Listener(TorchFunctionMode):
+    """A function mode that also hears of what PyTorch shows to no mode. ``patches`` reports those events.
+
+    Each method here does what PyTorch would do without a listener.
+
+    Attributes:
+        defers_calls: Whether this is the compiler's capture.
+    """
+
+    defers_calls = False
+
+    def custom_function(self, function: type[Function], args: Args, kwargs: Kwargs) -> object:
+        return apply_custom_function(function, *args, **kwargs)
+
+    def before_bound_function(self, function: type[Function]) -> None:
+        """Hear of a call through an ``apply`` that was bound earlier, before PyTorch reads the arguments' histories."""
+
+    def bound_function(
+        self, node: Node, function: type[Function], verdict: Any, forward: Callable[[], Result]
+    ) -> Result:
+        """Run the forward pass of such a call."""
+        return forward()
+
+    def before_transform(self) -> None:
+        """Hear that a ``torch.func`` transform is about to wrap its inputs."""
+
+    def between_graphs(self, work: Callable[[], Result]) -> Result:
+        """Do work that needs real tensors and their autograd graph."""
+        return work()
+
+    def script(self, script: Script, args: Args, kwargs: Kwargs, natively: Callable[[], object]) -> object:
+        return natively()
+
+
+def listeners() -> list[Listener]:
+    """Return this thread's listeners, outermost first. One is missing from the list while it handles a call."""
+    return [mode for mode in function_modes() if isinstance(mode, Listener)]
+
+
+def has_handlers() -> bool:
+    """Whether this thread's calls of PyTorch pass through one of our handlers."""
+    return any(isinstance(mode, OnEachCall) for mode in function_modes())
 
 
 def on_each_operator(handler: Handler, *, is_trace: bool = False) -> AbstractContextManager[object]:

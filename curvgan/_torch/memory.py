@@ -16,6 +16,7 @@ from operator import attrgetter, call
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 HUGE_PAGE = 2 << 20
 _MOST_MISSES = 256
@@ -153,3 +154,15 @@ def give_back_free_memory() -> None:
 # The pools of the CUDA graphs that were replayed since this was last cleared. A replay allocates nothing, so the
 # allocator's peak does not show the memory that it works in.
 replayed_pools: set[tuple[int, int]] = set()
+
+
+def address_of(tensor: Tensor) -> int:
+    """Return the address of the tensor's whole storage, or zero if it has none of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, ValueError):  # A lazy module's parameter raises the ValueError.
+        return 0
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef | None:
+    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None

@@ -4,8 +4,8 @@ from curvgan.analysis._coupling import Coupling, coupling
 from curvgan.analysis._density import Density, GameDensity, density, game_density
 from curvgan.analysis._diagonal import Diagonal, diagonal
 from curvgan.analysis._path import PathAngle, path_angle, weights
+from curvgan.analysis._reports import Spectrum, SpectrumHistory, spectrum
 from curvgan.analysis._spectrum import Eigenpairs, StepSize, average, eigenvalues, stable_step_size
-from curvgan.analysis._survey import Spectrum, SpectrumHistory, spectrum
 from curvgan.analysis._trace import Trace, trace
 from curvgan.analysis._verdicts import Verdict, is_local_minimax, is_local_nash
 

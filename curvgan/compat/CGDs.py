@@ -10,7 +10,6 @@ wrong derivatives.
 
 import copy
 import math
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +23,7 @@ from curvgan._game.mixed import linearize
 from curvgan._game.players import Player, Players
 from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.linalg import Solution
+from curvgan.measure import Clock
 from curvgan.optim._competitive import competitive
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
 
@@ -101,13 +101,13 @@ class _Competitive:
 
     def _take(self, point: Linearization, rtol: float, max_iter: int | None) -> None:
         state = self.state | {"step": self.state["step"] + 1}
-        start = time.perf_counter()
+        clock = Clock()
         with point, torch.no_grad(), torch.autocast(point.field().device.type, enabled=False):
             xi = point.field()
             rates = self._rates(point, xi, state)
             limits = {"rtol": max(rtol, torch.finfo(xi.dtype).eps), "max_iter": max_iter or max(len(xi), 100)}
             solution = competitive(point, xi, rates, restart=None, solver=None, **limits)
-            info = {"iter_num": solution.iterations, "time": time.perf_counter() - start}
+            info = {"iter_num": solution.iterations, "time": clock.elapsed_ms() / 1e3}
             info |= self._report(point, xi, rates, solution)
             step = self._adjusted(point, solution.value, state)
             if not all_finite([step, *(value for value in state.values() if isinstance(value, Tensor))]):

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from curvgan._core.errors import CurvganError, is_out_of_memory
+from curvgan._core.flags import flag
 from curvgan.data._images import MAX_PIXELS, Images
 from curvgan.data._listing import require_fitting, spread
 from curvgan.data._ranges import BYTES, DIM, SURVEYED, Guess, Range, obvious, range_of, require_visible, to_bytes
@@ -153,7 +154,8 @@ def from_array(
     if keeps_all and channels not in (None, count):
         raise CurvganError(
             f"{name} has {count} channels, and the model takes {channels}. If the last is transparency, add "
-            f"--alpha-channel. Else train on all of them, with --channels {count} and a model that allows it."
+            f"{flag('alpha_channel')}. Else train on all of them, with {flag('channels')} {count} and a model that "
+            "allows it."
         )
 
     def read(index: int) -> Image.Image | np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan.data._images import Labels
 from curvgan.data._labels import WAYS, numbered
 
@@ -34,7 +35,7 @@ def from_folders(images: Sequence[PurePath], root: PurePath) -> Labels:
         if _IS_SPLIT.fullmatch(name) and len(own) > level + 1:
             raise CurvganError(
                 f"{root.joinpath(*own[: level + 1])} looks like a split with classes of its own, and "
-                f"{min(set(names) - {name})!r} beside it like a class. Give the split as --data, or rename it."
+                f"{min(set(names) - {name})!r} beside it like a class. Give the split as {flag('data')}, or rename it."
             )
     _refuse_differing_splits(names, [own[:level] for own in folders], root)
     return numbered(np.array(names), len(images), f"the folders of {root}")
@@ -43,11 +44,12 @@ def from_folders(images: Sequence[PurePath], root: PurePath) -> Labels:
 def _refuse_strays(images: Sequence[PurePath], folders: Sequence[Sequence[str]], level: int, root: PurePath) -> None:
     strays = list(dict.fromkeys(image for image, own in zip(images, folders, strict=True) if len(own) <= level))
     if len(strays) == len(set(images)):
-        raise CurvganError(f"--labels needs 2 classes or more, and {root} has no folders for them. {WAYS}")
+        raise CurvganError(f"{flag('labels')} needs 2 classes or more, and {root} has no folders for them. {WAYS}")
     if strays:
         more = f" and {len(strays) - 1:,} more images lie" if len(strays) > 1 else " lies"
         raise CurvganError(
-            f"{strays[0]}{more} in no class's folder. Move each into one or away, or give a subfolder as --data."
+            f"{strays[0]}{more} in no class's folder. Move each into one or away, or give a subfolder as "
+            f"{flag('data')}."
         )
 
 
@@ -64,5 +66,5 @@ def _refuse_differing_splits(names: Sequence[str], splits: Sequence[Sequence[str
         if extra := own - classes[fullest]:
             raise CurvganError(
                 f"{root.joinpath(*split)} has the folder {min(extra)!r}, and {root.joinpath(*fullest)} has no such "
-                "class. Give one split as --data, or give them the same classes."
+                f"class. Give one split as {flag('data')}, or give them the same classes."
             )

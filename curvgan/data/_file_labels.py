@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan.data._class_folders import from_folders
 from curvgan.data._images import Labels
 from curvgan.data._label_tables import TABLE_SUFFIXES, LabelTable
@@ -43,8 +44,8 @@ def labels_of_files(images: Sequence[PurePath], files: Sequence[Entry], root: Pu
         return from_folders(images, root)
     if not tables[0].is_meant_as_labels and len({image.parent for image in images}) > 1:
         raise CurvganError(
-            f"{root} has folders, and also {tables[0].path.name}, which lists its images. Say which gives the classes: "
-            f"--labels-from folders, or --labels-from {tables[0].path}:COLUMN."
+            f"{root} has folders, and also {tables[0].path.name}, which lists its images. Say which gives the "
+            f"classes: {flag('labels_from')} folders, or {flag('labels_from')} {tables[0].path}:COLUMN."
         )
     return tables[0].labels(images)
 
@@ -66,7 +67,7 @@ def _from_named_file(chosen: str, images: Sequence[PurePath], root: PurePath) ->
 def _require_one(paths: Sequence[PurePath], root: PurePath) -> None:
     if len(paths) > 1:
         raise CurvganError(
-            f"{root} holds several files of labels: {', '.join(map(str, paths))}. Name one with --labels-from."
+            f"{root} holds several files of labels: {', '.join(map(str, paths))}. Name one with {flag('labels_from')}."
         )
 
 
@@ -100,7 +101,7 @@ def _from_listing(
     """
     pairs = listing.get("labels")
     if not pairs:
-        raise CurvganError(f"{entry.path} says that these images have no labels. Leave out --labels.")
+        raise CurvganError(f"{entry.path} says that these images have no labels. Leave out {flag('labels')}.")
     pairs = list(pairs.items()) if isinstance(pairs, dict) else pairs
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise CurvganError(f'{entry.path} must hold pairs, as in {{"labels": [["00000/img00000000.png", 6], ...]}}.')

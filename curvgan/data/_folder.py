@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from curvgan._core.errors import CurvganError, warn
+from curvgan._core.flags import flag
 from curvgan.data._file_labels import labels_of_files
 from curvgan.data._images import Images
 from curvgan.data._listing import Entry, spread
@@ -40,7 +41,7 @@ def from_files(files: Sequence[Entry], root: PurePath, size: int, channels: int 
         of_bytes = rule if not callable(rule) else (0, 1) if brightest == 1 else BYTES
         if of_bytes != BYTES and ("high" in by_depth or min(of_bytes) < 0 or max(of_bytes) > 255):
             raise CurvganError(
-                f"--pixel-range does not fit the images in {root}, which are read as bytes. Leave it out."
+                f"{flag('pixel_range')} does not fit the images in {root}, which are read as bytes. Leave it out."
             )
         ranges = dict.fromkeys(by_depth, of_bytes)
     # A set that is dim throughout is reported as such when the run describes its data.

@@ -10,6 +10,7 @@ from pathlib import PurePath
 import numpy as np
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan.data._images import Labels
 from curvgan.data._labels import numbered
 from curvgan.data._names import ImageNames
@@ -25,7 +26,6 @@ _FILE = re.compile(r"file|image|img|path|name|(^|[^a-z])id$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SUFFIX = re.compile(r"\.(png|jpe?g|bmp|gif|tiff?|webp|avif|p[bgpn]m|tga)$", re.IGNORECASE)
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "-"})
-_OR_FOLDERS = "If the folders are the classes, add --labels-from folders."
 
 Rows = list[list[str]]
 
@@ -67,11 +67,13 @@ class LabelTable:
 
     def labels(self, images: Sequence[PurePath], column: str | None = None) -> Labels:
         if self._unreadable is not None:
-            raise CurvganError(f"Cannot read {self.path} ({self._unreadable}). Save it as CSV in UTF-8. {_OR_FOLDERS}")
+            raise CurvganError(
+                f"Cannot read {self.path} ({self._unreadable}). Save it as CSV in UTF-8. {_or_folders()}"
+            )
         if not self.listed:
             raise CurvganError(
                 f"No column of {self.path} has the names of the images, such as {images[0].name}. It needs one of "
-                f"those and one of labels, with commas, semicolons or tabs between them. {_OR_FOLDERS}"
+                f"those and one of labels, with commas, semicolons or tabs between them. {_or_folders()}"
             )
         named = self._column_of_names()
         rows = [row for row in self._rows if self._names.find(row[named])]
@@ -122,7 +124,11 @@ class LabelTable:
             found = [c for c in found if re.fullmatch("labels?|class", self._header[c], re.IGNORECASE)] or found
         if len(found) != 1:
             titles = ", ".join(repr(title) for title in self._header if title)
-            fix = f"Name one of {titles}, as in --labels-from {self.path}:COLUMN." if titles else "Add a header row."
+            fix = (
+                f"Name one of {titles}, as in {flag('labels_from')} {self.path}:COLUMN."
+                if titles
+                else "Add a header row."
+            )
             raise CurvganError(
                 f"{self.path} has {'several columns' if found else 'no filled column'} for the labels. {fix}"
             )
@@ -160,3 +166,7 @@ def _header_among(rows: Rows, width: int) -> list[str]:
 
 def _counts_rows(cells: Sequence[str]) -> bool:
     return len(set(cells)) == len(cells) and all(cell.isdecimal() for cell in cells)
+
+
+def _or_folders() -> str:
+    return f"If the folders are the classes, add {flag('labels_from')} folders."

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan.data import _arrays
 from curvgan.data._images import Labels
 
@@ -20,7 +21,7 @@ _LABEL_KEY = r"label|class|target|^y($|_)|_y$"
 
 def from_packed(files: Sequence[Path], key: str | None, count: int, source: str, chosen: str | None) -> Labels:
     if chosen is not None:
-        raise CurvganError(f"--labels-from is for image files, and {source} is an array. Leave it out.")
+        raise CurvganError(f"{flag('labels_from')} is for image files, and {source} is an array. Leave it out.")
     return numbered(np.concatenate([_stored_with(file, key, count) for file in files]), count, source)
 
 
@@ -51,7 +52,7 @@ def numbered(labels: np.ndarray, count: int, source: str) -> Labels:
     if labels.dtype.kind == "f" and (fractions := labels[(labels != labels.round()) | np.isinf(labels)]).size:
         raise CurvganError(
             f"The labels of {source} are continuous, such as {fractions[0]:g}, and not one class for each image. "
-            "Store integers, names or one-hot rows, or train without --labels."
+            f"Store integers, names or one-hot rows, or train without {flag('labels')}."
         )
     if labels.size != count:
         raise CurvganError(
@@ -61,7 +62,7 @@ def numbered(labels: np.ndarray, count: int, source: str) -> Labels:
     classes, numbers = np.unique(labels.ravel(), return_inverse=True)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise CurvganError(
-            f"--labels needs 2 to {MAX_CLASSES:,} classes, and finds {len(classes):,} in {source}. {WAYS}"
+            f"{flag('labels')} needs 2 to {MAX_CLASSES:,} classes, and finds {len(classes):,} in {source}. {WAYS}"
         )
     names = classes.astype(np.int64) if classes.dtype.kind == "f" else classes
     return Labels(numbers, tuple(names.astype(str).tolist()), source)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 
 Range = tuple[float, float]
 # From the least and the greatest value and the dtype, the range, if there is an obvious one.
@@ -38,13 +39,6 @@ def obvious(low: float, high: float, dtype: np.dtype) -> Range | None:
     return None
 
 
-def narrowest(low: float, high: float, _: np.dtype) -> Range | None:
-    """The range that a run of format 1 used and did not store."""
-    return next(
-        ((b, w) for b, w in ((0, 1), (-1, 1), (0, 255), (0, 65535)) if b - 0.01 <= low and high <= w + 0.01), None
-    )
-
-
 def range_of(low: float, high: float, dtype: np.dtype, name: object, rule: Range | Guess) -> Range:
     if not (math.isfinite(low) and math.isfinite(high)):
         raise CurvganError(f"{name} has pixels that are NaN or infinite. Replace them, or leave those images out.")
@@ -52,7 +46,7 @@ def range_of(low: float, high: float, dtype: np.dtype, name: object, rule: Range
     if found is None:
         raise CurvganError(
             f"{name} has values from {low:g} to {high:g}, which is no usual range. Say which are black and white, as "
-            f"in --pixel-range {low:g} {high:g}, or scale them to [0, 1], [-1, 1] or [0, 255]."
+            f"in {flag('pixel_range')} {low:g} {high:g}, or scale them to [0, 1], [-1, 1] or [0, 255]."
         )
     return found
 
@@ -75,7 +69,8 @@ def require_visible(samples: Iterable[np.ndarray], limits: Range, name: object) 
     if is_mixed or is_outshone:
         raise CurvganError(
             f"The brightest values in {name} suggest that {white:g} is white, but other images would then be black. "
-            "Bring all images to one range, or say which values are black and white with --pixel-range BLACK WHITE."
+            f"Bring all images to one range, or say which values are black and white with {flag('pixel_range')} BLACK "
+            "WHITE."
         )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan.data import _arrays, _folder, _labels, _listing
 from curvgan.data._file_labels import LABEL_SUFFIXES
 from curvgan.data._images import Images
@@ -57,7 +58,9 @@ def open_images(
         )
         images.read_labels = partial(_labels.from_packed, files, keys[0], len(images), source)
     if images.channels in (2, 4) and "channels" not in images.reading:
-        raise CurvganError(f"--channels {channels} is for an array with as many, and {source} is none. Use 1 or 3.")
+        raise CurvganError(
+            f"{flag('channels')} {channels} is for an array with as many, and {source} is none. Use 1 or 3."
+        )
     images.source = source
     images.files = files
     return images

@@ -1,6 +1,7 @@
 """What differs on a device: its threads, its precision, its waits, and where tensors lie."""
 
 import json
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def test_data_parallels_replicas_get_the_rules():
     curvgan.mixed_hvp(lambda: wrapped(G(z)).sin().mean(), G, wrapped)
     curvgan.fast_double_backward()(wrapped)(G(z))
     assert nodes == ["_ConvolutionBackward"] * 4
-    assert "parallel_apply" not in vars(wrapped)
+    assert sys.modules["torch.nn.parallel.data_parallel"].parallel_apply is nn.parallel.parallel_apply
 
 
 @pytest.mark.cuda

@@ -188,7 +188,7 @@ def test_a_change_of_layout_is_pytorchs(shape, dtype):
 
 
 def fix_times(monkeypatch, seconds, was_quiet=True):
-    monkeypatch.setattr(races, "timed", lambda contestants: races.Times(seconds(contestants), was_quiet))
+    monkeypatch.setattr(races, "race", lambda contestants: races.Times(seconds(contestants), was_quiet))
 
 
 @pytest.fixture
@@ -238,7 +238,7 @@ def test_a_race_is_quiet_only_if_the_thread_had_its_core(share, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(time, "thread_time", lambda: share * clock[0])
     contestants = {name: lambda cost=cost: clock.__setitem__(0, clock[0] + cost) for name, cost in (("a", 2), ("b", 5))}
-    assert races.timed(contestants) == ({"a": 2, "b": 5}, share == 1)
+    assert races.race(contestants) == ({"a": 2, "b": 5}, share == 1)
 
 
 def test_a_stored_plan_expires_with_its_kernels(fresh_cache, monkeypatch):

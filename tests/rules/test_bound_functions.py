@@ -105,6 +105,6 @@ def test_so_is_a_penalty_through_a_stale_one_in_a_compiled_module():
 
 
 def test_a_release_of_pytorch_that_hides_its_functions_is_refused(monkeypatch):
-    monkeypatch.setattr(applying, "_ENTRY", replaced_entries([], []))
+    monkeypatch.setattr(applying, "_ENTRY", replaced_entries({}))
     with pytest.raises(curvgan.CurvganError, match="cannot see custom autograd Functions"):
         applying._require_calls_to_be_seen.__wrapped__()

@@ -43,8 +43,7 @@ def test_our_time_is_told_from_the_users(monkeypatch):
     monkeypatch.setattr(Pending, "require_unchanged", taking(2000, Pending.require_unchanged))
     loss = curvgan.compile(taking(3000, lambda: layer(x).tanh().sum()), strict=True)
     clock = SimpleNamespace(perf_counter=lambda: now[0])
-    for module in ("compiled", "sides"):
-        monkeypatch.setattr(f"curvgan._tools.profiler.{module}.time", clock)
+    monkeypatch.setattr("curvgan.measure.time", clock)
     profile = curvgan.profile_compiled(taking(4000, lambda: loss().backward()))
     kernels_ms = sum(kernel.ms for kernel in profile.kernels)
     assert (profile.curvgan_ms + kernels_ms, profile.user_ms) == pytest.approx((2000, 7000))

@@ -20,7 +20,7 @@ from tests.helpers import games
 def scripted(monkeypatch, module, times, *, skipped):
     """Let the timed calls take these milliseconds in turn, after some that belong to the set-up."""
     times = itertools.chain([1.0] * skipped, times)
-    clock = SimpleNamespace(seconds=0.0, perf_counter=lambda: clock.seconds)
+    clock = SimpleNamespace(seconds=0.0, elapsed_ms=lambda: 1e3 * (clock.seconds - clock.start))
 
     def timed(work, _):
         ms = next(times)
@@ -28,7 +28,7 @@ def scripted(monkeypatch, module, times, *, skipped):
         return work(), ms
 
     monkeypatch.setattr(module, "timed", timed)
-    monkeypatch.setattr(rounds, "time", clock)
+    monkeypatch.setattr(rounds, "Clock", lambda: setattr(clock, "start", clock.seconds) or clock)
 
 
 def report_of(monkeypatch, times, **options):

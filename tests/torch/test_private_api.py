@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 from curvgan._torch import private as internals
+from curvgan._torch.patches import EachBackward
 
 SOURCES = {
     module.name: inspect.getsource(pkgutil.resolve_name(f"{internals.__name__}.{module.name}"))
@@ -38,7 +39,10 @@ def test_the_engine_tells_which_gradients_it_needs():
         def backward(ctx, grad):
             seen.append(
                 (
-                    [internals.engine.engine_needs(node) for node, _ in ctx.next_functions],
+                    [
+                        internals.engine.engine_need_of(node) is not internals.engine.Need.NONE
+                        for node, _ in ctx.next_functions
+                    ],
                     internals.engine.in_backward(),
                 )
             )
@@ -125,9 +129,7 @@ def test_backward_passes_and_their_nodes_can_be_watched():
     x, seen = torch.ones(1, requires_grad=True), []
     y = x.sin()
     y.grad_fn.register_prehook(lambda _: seen.append(internals.engine.running_autograd_node()))
-    with internals.engine.around_each_backward(
-        lambda run, outputs, _, creates: seen.append((outputs[0], creates)) or run()
-    ):
+    with EachBackward(lambda run, outputs, _, creates: seen.append((outputs[0], creates)) or run()):
         (slope,) = torch.autograd.grad(y, x, create_graph=True)
         slope.backward()
     x.sum().backward()
@@ -242,7 +244,7 @@ def test_custom_functions_and_transforms_pass_the_unannounced_entries(monkeypatc
         forward = backward = staticmethod(lambda ctx, x: x.clone())
 
     apply, seen, x = Same.apply, set(), torch.ones(2, requires_grad=True)
-    (owner, name), others = internals.custom_functions.custom_function_entry(), internals.modes.unannounced_entries()[0]
+    (owner, name), others = internals.custom_functions.custom_function_entry(), internals.modes.transform_entries()
     announced = classmethod(lambda *args: seen.add(name) or internals.custom_functions.apply_custom_function(*args))
     monkeypatch.setattr(owner, name, announced, raising=False)
     for module, entry in others:
@@ -360,7 +362,7 @@ def test_the_innermost_mode_can_step_aside():
 
 def test_the_entries_of_distributed_data_parallel_surround_its_module():
     source = inspect.getsource(torch.nn.parallel.DistributedDataParallel.forward)
-    assert [f"self.{name}(" in source for _, name in internals.modes.unannounced_entries()[1]] == [True, True]
+    assert [f"self.{name}(" in source for _, name in internals.modes.DISTRIBUTED_ENTRIES] == [True, True]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
@@ -563,8 +565,10 @@ def test_a_threads_settings_are_read_and_put_back():
 def test_the_compilers_stance_is_read_and_set():
     with torch.compiler.set_stance("force_eager"):
         eager = internals.compilers.compiler_stance()
-        internals.compilers.set_compiler_stance("default")
-        assert (eager.stance, internals.compilers.compiler_stance().stance) == ("force_eager", "default")
+    with torch.compiler.set_stance("default"):
+        internals.compilers.set_compiler_stance(internals.compilers.eager_stance())
+        assert eager.stance == internals.compilers.compiler_stance().stance == "force_eager"
+    assert internals.compilers.compiler_stance().stance == "default"
 
 
 def test_our_own_forward_mode_does_not_count_as_the_users():
@@ -683,7 +687,9 @@ def test_a_python_function_reaches_its_mode_straight(is_wanted, monkeypatch):
         seen.append("the long way")
         return torch.overrides.handle_torch_function(*args, **kwargs)
 
-    monkeypatch.setattr(*internals.modes.FUNCTIONAL_ENTRY, internals.modes.straight_to(lambda _: is_wanted, entry))
+    monkeypatch.setattr(
+        *internals.modes.FUNCTIONAL_ENTRY, internals.modes.straight_to(Mode if is_wanted else int, entry)
+    )
     x = torch.tensor(-1.0)
     with Mode() as mode:
         result, modes = torch.nn.functional.relu(x), internals.modes.function_modes()

@@ -77,10 +77,9 @@ def evaluate(
     """
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
-    hooks = evaluation.hooks((purpose, twice), evaluation.watch_modules)
-    if evaluation.results:
-        hooks = hooks._replace(needs_every_node=True)
-    invocation = compiler.invocation(evaluation.eager, hooks)
+    caller = evaluation.caller((purpose, twice), evaluation.watch_modules)
+    caller.needs_every_node = bool(evaluation.results)
+    invocation = compiler.invocation(evaluation.eager, caller)
     whole = evaluation.run_by(partial(invocation.call_loss, evaluation.call), rules, hooked=hooked)
     if whole is not None and whole.execution.is_planned:
         return _OneGraph(whole, evaluation, None)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, filterfalse
 from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,11 @@ from torch.autograd.graph import GradientEdge, Node
 
 from curvgan._backends.evaluation import guards
 from curvgan._backends.evaluation.audit import Audit
+from curvgan._backends.evaluation.guarded_caller import GuardedCaller
 from curvgan._backends.evaluation.hooks import GradientHooks
 from curvgan._backends.evaluation.layers import LayerTracker, describe
 from curvgan._backends.evaluation.modules import KnownModules, ModuleWatch
+from curvgan._compiler.ir.caller import Vettable
 from curvgan._core.errors import CurvganError, UnsupportedError, warn
 from curvgan._core.types import Args, Gradients, Kwargs, Result, TorchFunction
 from curvgan._rules import UNCURED, UNDER_TRANSFORMS
@@ -27,9 +29,10 @@ from curvgan._rules.functions.verdicts import Judged, is_trusted, judged_on, not
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.marks import Kind, Mark, marks_on
 from curvgan._rules.penalties import NO_GRAPH, Penalties, custom_nodes, function_name
-from curvgan._rules.routing import Routing, Rules, Uncompiled
+from curvgan._rules.routing import Routing, Rules
 from curvgan._rules.saving import KEEP
 from curvgan._torch.intercept import Handler, OnEachCall, Welcoming
+from curvgan._torch.patches import Uncompiled
 from curvgan._torch.private.custom_functions import function_of
 from curvgan._torch.private.engine import gradients, holds_a_spectrum, next_node_number, node_number
 from curvgan._torch.private.tensors import requires_grad
@@ -38,29 +41,6 @@ from curvgan._torch.undo.snapshot import Snapshot
 
 _NOTES = attrgetter("metadata")
 _NAME = methodcaller("name")
-
-
-class Vettable(Protocol):
-    is_vetted: bool
-
-
-class GameHooks(NamedTuple):
-    """What a game needs of a compiler's capture.
-
-    Attributes:
-        purpose: Graphs with different purposes are compiled apart, so that no player's turn computes another's
-            gradients.
-        snapshot: Keeps the user's tensors and generators that are about to change.
-        on_obstacle: Is called before anything runs eagerly.
-        unvetted: Collects the graphs that have not yet passed the game's checks, and so run eagerly under them.
-        needs_every_node: Whether a loss that is not one graph must run eagerly, for the sake of its nodes.
-    """
-
-    purpose: Hashable
-    snapshot: Snapshot
-    on_obstacle: Callable[[], None]
-    unvetted: list[Vettable]
-    needs_every_node: bool = False
 
 
 class _Guards:
@@ -145,7 +125,7 @@ class Evaluation:
         That code is checked for this game.
         """
         purpose = twice, hash(tuple(map(id, self.parameters)))
-        mode = Welcoming(self._handler(), self.hooks(purpose))
+        mode = Welcoming(self._handler(), self.caller(purpose))
         self.run_by(partial(self._call_under, mode, None), rules, hooked=self.needs_the_hook)
 
     def run_by(self, caller: Callable[[], Result], rules: Rules, *, hooked: bool) -> Result:
@@ -203,8 +183,8 @@ class Evaluation:
             self._modules = ModuleWatch(self._known, self.layers, self.snapshot, Evaluation.run_by.__code__)
         return self._modules
 
-    def hooks(self, purpose: Hashable, on_obstacle: Callable[[], None] = lambda: None) -> GameHooks:
-        return GameHooks(purpose, self.snapshot, on_obstacle, self._unvetted)
+    def caller(self, purpose: Hashable, on_obstacle: Callable[[], None] | None = None) -> GuardedCaller:
+        return GuardedCaller(purpose, self.snapshot, self._unvetted, on_obstacle)
 
     def vet_graphs(self, *, twice: bool) -> bool:
         """Tell whether compiled code may stand in for the graphs that have run eagerly. Call this after ``inspect``."""

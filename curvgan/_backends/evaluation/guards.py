@@ -1,12 +1,9 @@
 """Turns what would be an obscure error or a wrong number into a message with the cause and the fix."""
 
-import os
 import re
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd.function import BackwardCFunction
@@ -14,13 +11,14 @@ from torch.autograd.graph import Node
 
 from curvgan._backends.evaluation.layers import LayerTracker
 from curvgan._core.errors import CurvganError, UnsupportedError
+from curvgan._core.origins import users_frame_in
+from curvgan._core.ranks import has_process_group
 from curvgan._torch.private.custom_functions import in_custom_forward
 
 # The second derivatives of these take the saved statistics as constants, so a third derivative is wrong.
 _STOCK_NORM_GRADIENT = re.compile(r"(Batch|Layer)Norm\w*BackwardBackward")
 _REENTRANT = "Reentrant checkpointing has no second derivative. Pass use_reentrant=False to checkpoint()."
 
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
 _SLIPS = {
     "modified by an inplace operation": (
         "A tensor that the loss used was changed in place, inside the loss or after it ran. Use an out-of-place "
@@ -43,7 +41,7 @@ _SLIPS = {
 
 
 def vet_module(module: nn.Module, layers: LayerTracker) -> None:
-    if isinstance(module, nn.SyncBatchNorm) and module.training and dist.is_initialized() and dist.get_world_size() > 1:
+    if isinstance(module, nn.SyncBatchNorm) and module.training and has_process_group() and dist.get_world_size() > 1:
         raise CurvganError(
             f"{layers.place('Sharing statistics between ranks')} has no second derivative. Use plain BatchNorm, "
             "which normalises each rank's share, or GroupNorm."
@@ -98,14 +96,10 @@ def _explain_slip(error: RuntimeError) -> None:
 
 
 def explain_backward(error: Exception, way_out: str) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        frame for frame in frames if not frame.filename.startswith(_LIBRARIES) and "contextlib" not in frame.filename
-    ]
-    if not own:
+    if (own := users_frame_in(error)) is None:
         return f"Double backward failed: {error}\nIf plain PyTorch has this gradient, use backend={way_out!r}."
     return (
-        f"{own[-1].name} ({own[-1].filename}, line {own[-1].lineno}) raised {type(error).__name__}: {error}\n"
+        f"{own.name} ({own.filename}, line {own.lineno}) raised {type(error).__name__}: {error}\n"
         "It runs as a hook or a custom backward, and second derivatives take several backward passes for one forward "
         "pass. Remove hooks that count on a single one, as those for per-sample gradients do."
     )

@@ -14,7 +14,6 @@ from torch import nn
 
 from curvgan._backends.evaluation import guards
 from curvgan._backends.evaluation.layers import LayerTracker
-from curvgan._rules.routing import Replicas
 from curvgan._torch.private.custom_functions import in_custom_forward
 from curvgan._torch.private.modules import innermost_module, running_modules
 from curvgan._torch.undo.snapshot import Snapshot
@@ -54,13 +53,13 @@ class ModuleWatch(ExitStack):
         self._snapshot = snapshot
         self._since = since
         self._innermost: nn.Module | None = None
-        self._replicas: Replicas | None = None
+        self._is_hooked = False
         self.called: set[int] = set()
 
     def add_the_hook(self) -> None:
         """See every module from now until this block ends, and take note of those that are running already."""
-        if self._replicas is None:
-            self._replicas = self.enter_context(Replicas())
+        if not self._is_hooked:
+            self._is_hooked = True
             self.enter_context(self._layers.tracking(self._on_call))
             self._layers.move_to(None, False)
             # The hook does not see these modules end, so later calls of the loss have it from their start.
@@ -71,7 +70,7 @@ class ModuleWatch(ExitStack):
 
     def look(self) -> None:
         """Without the hook, find out which module makes the present PyTorch call. A handler must call this itself."""
-        if self._replicas is None and (module := innermost_module(self._since, 3)) is not self._innermost:
+        if not self._is_hooked and (module := innermost_module(self._since, 3)) is not self._innermost:
             self._innermost = module
             is_in_function = in_custom_forward()
             self._layers.move_to(module, is_in_function)
@@ -90,5 +89,3 @@ class ModuleWatch(ExitStack):
         guards.vet_module(module, self._layers)
         self.called.add(id(module))
         self._snapshot.keep_module(module)
-        assert self._replicas is not None
-        self._replicas.notice(module)

@@ -12,11 +12,11 @@ from torch.autograd import Function
 from curvgan._core.types import Args, Kwargs, Result
 from curvgan._rules.functions.applying import apply_with_verdict, verdict_for_call
 from curvgan._rules.functions.judging import FunctionVerdict
-from curvgan._torch.intercept import Handler, OnEachCall
+from curvgan._torch.intercept import Handler, Listener, OnEachCall
 from curvgan._torch.private.engine import in_backward
 
 
-class GoingRound(OnEachCall):
+class GoingRound(OnEachCall, Listener):
     """A mode that leads gradients around such Functions. ``refuse`` is told of one that cannot be recorded so."""
 
     def __init__(self, handler: Handler, refuse: Callable[[str], None]) -> None:

@@ -21,13 +21,13 @@ from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.graph import nodes_behind, reached
 from curvgan._rules.saving import KEEP
 from curvgan._torch.intercept import on_each_operator
+from curvgan._torch.memory import storage_of
 from curvgan._torch.private.custom_functions import in_custom_forward
 from curvgan._torch.private.engine import in_backward
 from curvgan._torch.private.hooks import replace_saved_tensor_hooks, saved_tensor_hooks
 from curvgan._torch.private.operators import AtenOperator, family, is_alias, reads_a_number, written_tensors
 from curvgan._torch.private.transforms import in_transform
 from curvgan._torch.private.trees import tensors_in, tree_map_only
-from curvgan._torch.undo.snapshot import storage_of
 
 aten = torch.ops.aten
 

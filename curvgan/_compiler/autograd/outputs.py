@@ -8,9 +8,10 @@ from torch import Tensor
 from curvgan._compiler.autograd.backward import Backward
 from curvgan._compiler.autograd.nodes import Ports, edge_to
 from curvgan._compiler.capture.placeholders import become
-from curvgan._compiler.ir.graph import Call, Ref, map_arguments
+from curvgan._compiler.ir.graph import Call, Ref
 from curvgan._compiler.runtime.execution import Execution
 from curvgan._torch.copies import copy_all
+from curvgan._torch.private.trees import tree_map_only
 
 
 def deliver(
@@ -115,11 +116,7 @@ class _Outputs:
     def _view(self, number: int, operand: Callable[[int], Tensor], *, is_tracked: bool) -> Tensor:
         call = self._contract.views[number]
         if (call, is_tracked) not in self._views:
-
-            def resolve(argument: object) -> object:
-                return operand(argument.number) if type(argument) is Ref else argument
-
-            args, kwargs = map_arguments(resolve, (call.args, call.kwargs))
+            args, kwargs = tree_map_only(Ref, lambda ref: operand(ref.number), (call.args, call.kwargs))
             found = call.function(*args, **kwargs)
             results = [found] if call.container is None else found
             self._views[call, is_tracked] = dict(zip(call.results, results, strict=True))

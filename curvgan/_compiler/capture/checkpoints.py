@@ -11,9 +11,9 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from curvgan._compiler.capture.operands import address_of
 from curvgan._compiler.capture.tree import Tree
 from curvgan._rules.saving import KEEP, checkpoint_now
+from curvgan._torch.memory import address_of
 
 
 class Checkpoints:

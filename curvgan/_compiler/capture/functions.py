@@ -106,7 +106,7 @@ def _is_pytorchs(function: Function) -> bool:
 
 
 def _traits_by_name(function: Function) -> Traits:
-    name = name_of(function).partition(".")[0]
+    name = name_of(function)
     access = function.__name__
     if function in SWITCHES:
         return Traits(None)

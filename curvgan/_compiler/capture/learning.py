@@ -12,13 +12,15 @@ from curvgan._compiler.eager.rehearsal import Rehearsal, Storage
 from curvgan._compiler.eager.replay import is_draw
 from curvgan._compiler.ir import obstacles
 from curvgan._compiler.ir.custom_functions import CustomFunction
-from curvgan._compiler.ir.graph import Call, Draw, Function, Launches, Modes, Ref, TensorForm, map_arguments, name_of
+from curvgan._compiler.ir.graph import Call, Draw, Function, Launches, Modes, Ref, TensorForm, name_of
 from curvgan._compiler.ir.obstacles import NotDeferrableError, Reason
 from curvgan._core.types import Args, Kwargs
 from curvgan._torch.intercept import on_each_operator
-from curvgan._torch.private.operators import AtenOperator, arguments_of, family, is_alias, written_tensors
-from curvgan._torch.private.trees import tensors_in
-from curvgan._torch.undo.snapshot import rewinder_of, storage_of
+from curvgan._torch.memory import storage_of
+from curvgan._torch.private.operators import AtenOperator, family, is_alias
+from curvgan._torch.private.trees import tensors_in, tree_leaves
+from curvgan._torch.undo.generators import rewinder_of
+from curvgan._torch.undo.writes import advanced_statistics, operator_targets
 
 aten = torch.ops.aten
 
@@ -28,7 +30,6 @@ _FREE_BACKWARD = {"add", "sub", "cat", "stack", "clone", "copy", "sum"}
 # These operators are never deferred. The first two raise errors that the user's code may catch, and the others'
 # derivatives must be refused where singular values or eigenvalues tie.
 _CHECKING = "_assert", "_linalg_check_errors", "_linalg_svd", "_linalg_eig", "linalg_eig"
-_ADVANCING_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 # Our rules for these functions declare their writes to running statistics in a trace.
 _RULED_NORMS = {"batch_norm", "instance_norm", "_batch_norm"}
 
@@ -46,8 +47,7 @@ def learn(
     The arguments hold a ``Ref`` in place of each tensor. ``inputs`` are the graph's new inputs, which the rehearsal has
     taken already. The random generators are left as they were. After an error the rehearsal is of no further use.
     """
-    refs: list[object] = []
-    map_arguments(refs.append, (args, kwargs))
+    refs = tree_leaves((args, kwargs))
     operands = {ref.number: rehearsal.values[ref.number] for ref in refs if type(ref) is Ref}
     if type(function) is CustomFunction:
         probe(function, *rehearsal.resolved((args, kwargs)))
@@ -140,7 +140,7 @@ def _is_view(
         return False
     given = set(map(storage_of, operands))
     returned = {storage_of(result) for result in results if result is not None}
-    name = name_of(function).partition(".")[0]  # An ATen operator's name ends in that of its overload.
+    name = name_of(function)
     takes_a_form = name.endswith("_as") or name == "to"
     read = operands[:1] if takes_a_form else operands[1:] if name in ("new", "new_tensor") else operands
     _require(all(storage_of(t) in watcher.read or storage_of(t) in returned for t in read), obstacles.READS_VALUES)
@@ -180,7 +180,9 @@ class _Watcher:
             operands = tensors_in((args, kwargs))
             self._count_launches(name, operands)
             self.read.update(map(storage_of, operands))
-        for target in (*written_tensors(operator, args, kwargs), *self._statistics(operator, args, kwargs)):
+        _require(name != "batch_norm_update_stats")
+        _require(name_of(self._function) in _RULED_NORMS or not advanced_statistics(operator, args, kwargs))
+        for target in operator_targets(operator, args, kwargs):
             self._note_write(target)
         return self._draw(operator, args, kwargs) if is_draw(operator, args, kwargs) else operator(*args, **kwargs)
 
@@ -189,15 +191,6 @@ class _Watcher:
             self.launches += 1
             trained = sum(operand.requires_grad for operand in operands)
             self.backward_launches += trained if name in _HEAVY else trained and name not in _FREE_BACKWARD
-
-    def _statistics(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> list[Tensor]:
-        if family(operator) not in _ADVANCING_STATISTICS:
-            return []
-        _require(family(operator) != "batch_norm_update_stats")
-        _, _, _, mean, variance, is_training, *_ = arguments_of(operator, args, kwargs)
-        advanced = tensors_in([mean, variance]) if is_training else []
-        _require(not advanced or name_of(self._function) in _RULED_NORMS)
-        return advanced
 
     def _note_write(self, target: Tensor) -> None:
         number = self._rehearsal.owners.get(storage_of(target))

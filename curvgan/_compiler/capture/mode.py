@@ -17,13 +17,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.overrides import TorchFunctionMode
 
 from curvgan._compiler.capture import numbers
 from curvgan._compiler.capture.checkpoints import Checkpoints
 from curvgan._compiler.capture.functions import FACTS, SWITCHES, Traits, traits_of
 from curvgan._compiler.capture.matching import write_test
-from curvgan._compiler.capture.operands import Operands, address_of
+from curvgan._compiler.capture.operands import Operands
 from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder, abandon, as_subclass, settle_shells
 from curvgan._compiler.capture.scripts import interpreted
@@ -39,15 +38,16 @@ from curvgan._compiler.capture.substitutes import (
 from curvgan._compiler.capture.tree import Branch, Tree
 from curvgan._compiler.capture.volatile import Volatile
 from curvgan._compiler.ir import obstacles
+from curvgan._compiler.ir.caller import Caller
 from curvgan._compiler.ir.custom_functions import CustomFunction, are_current, as_recorded
-from curvgan._compiler.ir.graph import Call, Function, alike, map_arguments, name_of
+from curvgan._compiler.ir.graph import Call, Function, alike, name_of
 from curvgan._compiler.ir.obstacles import NotDeferrableError, Reason, users_place
 from curvgan._core.types import Args, Kwargs, Result, TorchFunction
 from curvgan._rules.functions.applying import apply_with_verdict
 from curvgan._rules.penalties import custom_nodes, watch_backward
 from curvgan._rules.saving import is_checkpointing
-from curvgan._torch.intercept import is_user_watching_operators, unseen_by_the_user
-from curvgan._torch.memory import give_back_free_memory
+from curvgan._torch.intercept import Listener, is_user_watching_operators, unseen_by_the_user
+from curvgan._torch.memory import address_of, give_back_free_memory
 from curvgan._torch.private.custom_functions import apply_custom_function, only_saves_checkpoint_inputs
 from curvgan._torch.private.hooks import saved_tensor_hooks
 from curvgan._torch.private.modes import (
@@ -63,7 +63,7 @@ from curvgan._torch.private.scripts import Script
 from curvgan._torch.private.tensors import DATA, REQUIRES_GRAD
 from curvgan._torch.private.threads import thread_state
 from curvgan._torch.private.transforms import in_transform
-from curvgan._torch.private.trees import tensors_in
+from curvgan._torch.private.trees import tensors_in, tree_map_only
 from curvgan._torch.switches.blocks import OutsideModes
 from curvgan._torch.undo.writes import write_targets
 
@@ -77,19 +77,13 @@ _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 class Host(Protocol):
     """The part of the runtime that runs the graphs, and the eager calls between them."""
 
-    is_game: bool
+    caller: Caller
     has_obstacles: bool
 
     def eager(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object: ...
 
     def finish(self, pending: Pending, blanks: Mapping[int, Tensor], *, directly: bool) -> None:
         """Give every placeholder its tensor. ``directly`` asks for plain eager calls in place of compiled code."""
-
-    def before_write(self, tensors: Sequence[Tensor]) -> None: ...
-
-    def before_draw(self, generator: torch.Generator) -> None: ...
-
-    def after_making(self, result: Tensor, operands: Sequence[Tensor]) -> None: ...
 
     def note(self, reason: Reason) -> None: ...
 
@@ -101,13 +95,16 @@ class Host(Protocol):
     def take_guest(self, ledger: Any) -> None: ...
 
 
-class Capture(TorchFunctionMode):
+class Capture(Listener):
     """The function mode that intercepts PyTorch's calls during one call of the user's function."""
+
+    defers_calls = True
 
     def __init__(self, tree: Tree, host: Host) -> None:
         super().__init__()
         self._tree = tree
         self._host = host
+        self._caller = host.caller
         self._lock = threading.RLock()  # Another thread may ask a placeholder for its values.
         self._may_learn = False
         self._is_eager = False
@@ -216,7 +213,7 @@ class Capture(TorchFunctionMode):
                 if (result := self.__torch_function__(known, (), args, kwargs)) is not NotImplemented:
                     return result
         result = self.between_graphs(partial(apply_with_verdict, function, args, kwargs))
-        if not self._host.is_game:  # A game watches these nodes itself, since it knows their layers.
+        if not self._caller.reads_autograd:
             with without_function_modes():
                 for node in custom_nodes(tensor.grad_fn for tensor in tensors_in(result)):
                     watch_backward(node, function.__name__)
@@ -228,7 +225,7 @@ class Capture(TorchFunctionMode):
 
     def bound_function(self, node: Node, function: type, _: object, forward: Callable[[], Result]) -> Result:
         result = self.between_graphs(forward)
-        if not (self._host.is_game or self._is_eager):
+        if not (self._caller.reads_autograd or self._is_eager):
             with without_function_modes():
                 watch_backward(node, function.__name__)
         return result
@@ -244,8 +241,8 @@ class Capture(TorchFunctionMode):
         return self.between_graphs(natively)
 
     def _save_checkpoint_inputs(self, function: type, args: Args) -> object:
-        if self._host.is_game:
-            # This tensor has no history, so the region keeps its saved tensors, as it would under any game.
+        if self._caller.keeps_saved_tensors:
+            # This tensor has no history, so the region keeps its saved tensors.
             return args[0]
         return self.between_graphs(partial(apply_custom_function, function, *args))
 
@@ -279,7 +276,7 @@ class Capture(TorchFunctionMode):
         if type(func) is CustomFunction:
             return NotImplemented
         if targets := write_targets(traits_of(func).writes, args, kwargs):
-            self._host.before_write(targets)
+            self._caller.before_write(targets)
         if self._checkpoints.region is None:
             return self._host.eager(func, args, kwargs)
         with self._checkpoints.saving():
@@ -289,11 +286,8 @@ class Capture(TorchFunctionMode):
         return result
 
     def _follow_checkpoints(self) -> None:
-        """End the graph where a checkpointed region begins or ends.
-
-        A game needs no such break, since it keeps the tensors that a checkpoint would compute again.
-        """
-        if not self._host.is_game and self._checkpoints.has_moved():
+        """End the graph where a checkpointed region begins or ends, unless the caller keeps its tensors anyway."""
+        if not self._caller.keeps_saved_tensors and self._checkpoints.has_moved():
             self.end_graph()
             self._checkpoints.move()
             self._may_follow = self._checkpoints.region is None and not self._volatile.exist
@@ -346,7 +340,7 @@ class Capture(TorchFunctionMode):
         if (reason := traits.barrier or self._barrier_here(func, args, kwargs, operands)) is not None:
             return self._eagerly(func, args, kwargs, operands, reason)
         if (generator := kwargs.get("generator")) is not None:
-            self._host.before_draw(generator)
+            self._caller.before_draw(generator)
         for tensor in operands.exposed:
             # Running statistics must not be copied, since the call writes into them.
             if not traits.is_norm or (args and tensor is args[0]):
@@ -411,8 +405,8 @@ class Capture(TorchFunctionMode):
             self._new_leaves.append(id(tensor))
         if is_written:
             self._break(obstacles.NEEDS_AUTOGRAD.about("requires_grad_"))
-        if tensor.requires_grad and not flag and self._host.is_game:
-            # A game has to see every later call, to tell whether the frozen tensor is used.
+        if tensor.requires_grad and not flag and self._caller.reads_autograd:
+            # The caller has to see every later call, to tell whether the frozen tensor is used.
             self._break(obstacles.FREEZES, directly=True)
             self._is_eager = True
         elif flag != tensor.requires_grad and self._pending.holds(tensor):
@@ -451,7 +445,7 @@ class Capture(TorchFunctionMode):
         self.read_eagerly.update(map(id, operands.real))
         result = self._unwatched(func, args, kwargs)
         if reason is None and type(result) is Tensor and not operands.is_unusual:
-            self._host.after_making(result, operands.real)
+            self._caller.after_making(result, operands.real)
         if reason is None and is_produced and isinstance(result, Tensor):
             self._produced[id(result)] = weakref.ref(result)
         elif reason is not None and not is_noted and (traits.is_heavy or _has_history(result)):
@@ -468,7 +462,9 @@ class Capture(TorchFunctionMode):
         if any(target is shared for target in write_targets(traits_of(func).writes, args, kwargs)):
             return self._eagerly(func, args, kwargs, operands, obstacles.SHARED_MEMORY)
         copy = alike(shared)
-        return self._handle(func, *map_arguments(lambda value: copy if value is shared else value, (args, kwargs)))
+        return self._handle(
+            func, *tree_map_only(Tensor, lambda value: copy if value is shared else value, (args, kwargs))
+        )
 
     def _append(self, branch: Branch, func: TorchFunction, args: Args, kwargs: Kwargs, operands: Operands) -> object:
         pending = self._pending

@@ -52,14 +52,6 @@ class Operands:
         return any(isinstance(tensor, nn.Parameter) or tensor.requires_grad for tensor in self.real)
 
 
-def address_of(tensor: Tensor) -> int:
-    """Return the address of the tensor's whole storage, or zero if it has none of its own."""
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, ValueError):  # A lazy module's parameter raises the ValueError.
-        return 0
-
-
 def token_of(constant: Any) -> tuple[type, object]:
     """Return a constant's part of a key. A number is keyed as text where equality would mislead, since 0.0 equals -0.0
     and NaN differs from itself.

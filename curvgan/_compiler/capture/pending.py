@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from curvgan._compiler.capture.draws import Draws
 from curvgan._compiler.capture.learning import learn
-from curvgan._compiler.capture.operands import CONSTANT_TYPES, Operands, address_of, token_of
+from curvgan._compiler.capture.operands import CONSTANT_TYPES, Operands, token_of
 from curvgan._compiler.capture.placeholders import Placeholder, class_of, link_of, settle
 from curvgan._compiler.capture.stock import Stock, held_elsewhere, marked
 from curvgan._compiler.capture.subclasses import class_of_results, override_in
@@ -20,15 +20,17 @@ from curvgan._compiler.capture.tree import Branch
 from curvgan._compiler.eager.rehearsal import Rehearsal
 from curvgan._compiler.ir import obstacles
 from curvgan._compiler.ir.custom_functions import CustomFunction
-from curvgan._compiler.ir.graph import Call, Function, Ref, TensorForm, map_arguments
+from curvgan._compiler.ir.graph import Call, Function, Ref, TensorForm
 from curvgan._compiler.ir.obstacles import NotDeferrableError
 from curvgan._compiler.ir.timing import STOPWATCH
 from curvgan._core.errors import CurvganError
 from curvgan._core.types import Args, Kwargs
 from curvgan._rules.graph import nodes_behind
+from curvgan._torch.memory import address_of
 from curvgan._torch.private.hooks import has_any_hook, hooks_of
 from curvgan._torch.private.modes import without_subclass_overrides
 from curvgan._torch.private.tensors import dispatch_keys, version
+from curvgan._torch.private.trees import tree_map_only
 from curvgan._torch.undo.checksum import Checksum
 
 
@@ -243,9 +245,7 @@ class Pending:
         numbers = self.numbers | {id(tensor): number for number, tensor in operands.fresh.items()}
         given: dict[int | None, Tensor] = {}
 
-        def as_ref(value: object) -> object:
-            if not isinstance(value, Tensor):
-                return value
+        def as_ref(value: Tensor) -> Ref:
             number = link_of(value).number if isinstance(value, Placeholder) else numbers[id(value)]
             given[number] = value
             return Ref(number)
@@ -256,7 +256,7 @@ class Pending:
         forms = {number: TensorForm.of(tensor) for number, tensor in operands.fresh.items()}
         for number, tensor in operands.fresh.items():
             rehearsal.stand_in(number, tensor, forms[number])
-        args, kwargs = map_arguments(as_ref, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, as_ref, (args, kwargs))
         call = learn(rehearsal, function, args, kwargs, inputs=forms, first_free=self._count() + len(forms))
         if call.device is not None and self.device not in (None, call.device):
             raise NotDeferrableError(obstacles.OTHER_DEVICE)

@@ -10,18 +10,18 @@ from curvgan._compiler.capture.functions import FACTS, is_shaped_by_values, trai
 from curvgan._compiler.eager.replay import is_draw
 from curvgan._compiler.ir import obstacles
 from curvgan._compiler.ir.custom_functions import CustomFunction
-from curvgan._compiler.ir.graph import alike, map_arguments
+from curvgan._compiler.ir.graph import alike
 from curvgan._compiler.ir.obstacles import NotDeferrableError
 from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._rules.functions.applying import verdict_for_call
 from curvgan._rules.graph import nodes_behind, with_history_of
 from curvgan._rules.penalties import custom_nodes
 from curvgan._torch.intercept import OnEachCall, on_each_operator
+from curvgan._torch.memory import storage_of
 from curvgan._torch.private.engine import next_node_number, node_number, node_output_forms
 from curvgan._torch.private.hooks import SET_HOOKS
 from curvgan._torch.private.operators import AtenOperator, written_tensors
-from curvgan._torch.private.trees import tensors_in
-from curvgan._torch.undo.snapshot import storage_of
+from curvgan._torch.private.trees import tensors_in, tree_map_only
 
 _ORDERS = 3  # Derivatives are tried up to this order.
 _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new
@@ -29,7 +29,7 @@ _FROM_DATA = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Te
 
 def probe(function: CustomFunction, args: Args, kwargs: Kwargs) -> None:
     """Raise ``NotDeferrableError`` unless the Function is all PyTorch operators, and its backward is differentiable."""
-    args, kwargs = map_arguments(_copy, (args, kwargs))
+    args, kwargs = tree_map_only(Tensor, _copy, (args, kwargs))
     verdict = verdict_for_call(function.kind, args, kwargs)
     # Such a Function runs eagerly, where a second derivative through it can be refused.
     if verdict is not None and verdict.is_stale:
@@ -51,9 +51,7 @@ def probe(function: CustomFunction, args: Args, kwargs: Kwargs) -> None:
         raise NotDeferrableError(obstacles.OPAQUE_FUNCTION) from None
 
 
-def _copy(value: object) -> object:
-    if not isinstance(value, Tensor):
-        return value
+def _copy(value: Tensor) -> Tensor:
     return with_history_of(value.detach().requires_grad_(), alike(value)) if value.requires_grad else alike(value)
 
 

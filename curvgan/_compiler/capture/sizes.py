@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Size, Tensor, nn
 
+from curvgan._compiler.ir.notes import Notes
 from curvgan._core.types import TorchFunction
 
 FREE_SIZES = 3  # This many need no proof, which serves a batch, a last batch and a test batch.
@@ -20,7 +21,6 @@ _RETURNS = 2
 _SIGHTINGS = 16
 _FURTHER_SIGHTINGS = 4
 _RAREST = 32  # Its count starts again when it has come in less than one of this many calls.
-_MOST_TALLIES = 4096
 
 
 class Sizes(NamedTuple):
@@ -48,7 +48,7 @@ class SizeWatch:
     """Counts the sizes that one layer meets, and that have not been learned."""
 
     def __init__(self) -> None:
-        self._tallies: dict[Sizes, _Tally] = {}
+        self._tallies = Notes[_Tally]()
         self._met = 0
 
     def admits(self, sizes: Sizes, call: int, learned: int) -> bool:
@@ -57,10 +57,8 @@ class SizeWatch:
         self._met += tally is None
         if tally is None or call - tally.first > _RAREST * tally.sightings:
             tally = _Tally(call, call)
-        if len(self._tallies) >= _MOST_TALLIES:
-            self._tallies.clear()
         tally = _Tally(tally.first, call, tally.sightings + 1, tally.returns + (call > tally.last + 1))
-        self._tallies[sizes] = tally
+        self._tallies.note(sizes, tally)
         if self._met <= _FEW_SIZES and tally.returns >= _RETURNS:
             return True
         return tally.sightings >= _SIGHTINGS + _FURTHER_SIGHTINGS * max(learned - FREE_SIZES, 0)

@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -19,6 +19,7 @@ from curvgan._compiler.capture.sizes import FREE_SIZES, Sizes, SizeWatch
 from curvgan._compiler.capture.stock import Made, Stock
 from curvgan._compiler.ir.custom_functions import CustomFunction
 from curvgan._compiler.ir.graph import Call
+from curvgan._compiler.ir.notes import Notes
 from curvgan._compiler.ir.obstacles import STATEFUL_FUNCTION, Reason
 from curvgan._compiler.ir.purity import ImpureError
 from curvgan._core.types import Args, Kwargs, TorchFunction
@@ -28,11 +29,9 @@ MOST_GRAPHS = 512
 FREELY_LEARNED_CALLS = 16
 SIGHTINGS_TO_LEARN = 3
 _MOST_CHANGES = 3
-_MOST_NOTES = 4096
 _MOST_STOCKED = 1 << 15
 _MOST_TESTS = 6  # Beyond this many, trying each test would take longer than the look-up by key does.
 
-Value = TypeVar("Value")
 # A test takes the pending graph and a call. It returns the tensors that become inputs, or `None` for another call.
 Test = Callable[[Any, TorchFunction, Args, Kwargs | None], tuple[Tensor, ...] | None]
 _serials = count()
@@ -99,15 +98,6 @@ class Branch:
         if self.children.get(child.key) is child:
             del self.children[child.key]
         self.recurring = tuple(other for other in self.recurring if other is not child)
-
-
-class Notes(dict[Hashable, Value]):
-    """A bounded table of facts that can be found out again. When it is full, it starts afresh."""
-
-    def note(self, key: Hashable, value: Value) -> None:
-        if len(self) >= _MOST_NOTES:
-            self.clear()
-        self[key] = value
 
 
 class _Version(NamedTuple):

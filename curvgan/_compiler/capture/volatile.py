@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from curvgan._compiler.capture.functions import traits_of
-from curvgan._compiler.capture.operands import address_of
 from curvgan._compiler.capture.pending import Pending
 from curvgan._compiler.capture.placeholders import Placeholder
 from curvgan._core.types import Args, Kwargs, TorchFunction
+from curvgan._torch.memory import address_of
 from curvgan._torch.private.tensors import DATA
 from curvgan._torch.undo.writes import write_targets
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,10 +11,10 @@ from torch.autograd.graph import Node
 from curvgan._compiler.eager.rehearsal import Rehearsal
 from curvgan._compiler.ir.graph import Call, Graph, TensorForm
 from curvgan._rules.cures.saturation import remembers_logits
-from curvgan._rules.graph import nodes_behind
+from curvgan._rules.graph import add_leaves_behind, nodes_behind
+from curvgan._torch.memory import storage_of
 from curvgan._torch.private.engine import node_number
 from curvgan._torch.private.tensors import version
-from curvgan._torch.undo.snapshot import storage_of
 
 Groups = Mapping[int, Sequence[tuple[int, ...]]]
 _SMALL = 1 << 18  # An input with more entries is copied only if it is written, or if a later phase reads it.
@@ -241,9 +240,12 @@ def _histories(
     values = rehearsal.values
     sources = {id(rehearsal.source(number)): number for number in (*rehearsal.sources, *leaves)}
     holders = {storage_of(values[number]): number for number in results} | rehearsal.owners
-    behind = _sources_behind(nodes_behind(values[number] for number in owned), sources)
+    bits = {key: 1 << number for key, number in sources.items()}
+    behind: dict[Node | None, int] = {}
     histories = {}
     for number in owned:
+        head = values[number].grad_fn
+        reached = 0 if head is None else add_leaves_behind(head, behind, bits)
         nodes = {node_number(node): node for node in nodes_behind([values[number]])}
         edges: set[tuple[Node | None, int]] = {edge for node in nodes.values() for edge in node.next_functions}
         saved = {
@@ -252,7 +254,6 @@ def _histories(
             for place, own in enumerate(in_order)
             if own.node in nodes
         }
-        reached = behind[values[number].grad_fn]
         histories[number] = History(
             sources=tuple(sorted(source for source in sources.values() if reached >> source & 1)),
             feeders=tuple(other for other in feeding if (values[other].grad_fn, values[other].output_nr) in edges),
@@ -261,18 +262,3 @@ def _histories(
             nodes=_as_bits(saved),
         )
     return histories
-
-
-def _sources_behind(nodes: Sequence[Node], sources: Mapping[int, int]) -> dict[Node | None, int]:
-    """Return a bit mask of the sources behind each node. ``sources`` maps each source's id to its number."""
-    behind: dict[Node | None, int] = {None: 0}
-    pending = list(nodes)
-    while pending:
-        node = pending[-1]
-        children = [child for child, _ in node.next_functions]
-        if unknown := [child for child in children if child is not None and child not in behind]:
-            pending += unknown
-            continue
-        own = sources.get(id(getattr(node, "variable", None)))
-        behind[pending.pop()] = reduce(or_, map(behind.__getitem__, children), 0 if own is None else 1 << own)
-    return behind

@@ -20,9 +20,9 @@ from curvgan._core.types import Args, Kwargs
 from curvgan._rules.graph import with_history_of
 from curvgan._rules.routing import Routing, Rules
 from curvgan._rules.saving import Box
+from curvgan._torch.memory import storage_of
 from curvgan._torch.private.engine import next_node_number
 from curvgan._torch.private.tensors import bare, is_autograd_view, version
-from curvgan._torch.undo.snapshot import storage_of
 
 Storage = StorageWeakRef | None
 BASE = -1  # This number names the graph itself, where other numbers name its extensions.

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from curvgan._compiler.ir.graph import Call, Function, Graph, Modes, Ref, Request, alike, map_arguments
+from curvgan._compiler.ir.graph import Call, Function, Graph, Modes, Ref, Request, alike
 from curvgan._core.types import Args, Kwargs
 from curvgan._rules.graph import blocking
+from curvgan._rules.kept_gradients import KeptGradients
 from curvgan._torch.intercept import Handler, OnEachCall, on_each_operator
 from curvgan._torch.layout import Pieces
 from curvgan._torch.private.operators import AtenOperator, arguments_of, family, schema_names
 from curvgan._torch.private.tensors import version
+from curvgan._torch.private.trees import tree_map_only
 
 aten = torch.ops.aten
 Drawing = Callable[[Call], AbstractContextManager[object]]
@@ -43,7 +45,7 @@ class Log(NamedTuple):
     found: list[dict[int, State]]
 
 
-class Replay:
+class Replay(KeptGradients):
     """Makes a graph's calls, each through ``handler``, which applies the rules.
 
     The calls' random numbers are among the inputs, unless ``drawing`` returns a block in which a call draws its own.
@@ -58,6 +60,7 @@ class Replay:
     log: Log | None = None
 
     def __init__(self, handler: Handler, drawing: Drawing | None = None) -> None:
+        super().__init__()
         self._handler = handler
         self._drawing = drawing
         self.values: dict[int, Tensor] = {}
@@ -66,7 +69,6 @@ class Replay:
         self.assumed: list[Tensor] = []
         self._viewed: set[int] = set()
         self._inputs: set[int] = set()
-        self._gradients: dict[int, tuple[set[int], Pieces]] = {}
         self.differentiates_twice = True
 
     def take(self, number: int, value: Tensor, source: Tensor | None = None) -> None:
@@ -156,38 +158,18 @@ class Replay:
 
     def resolved(self, arguments: object) -> Any:
         """Return the arguments with a tensor in the place of each ``Ref``."""
-        return map_arguments(self._resolve, arguments)
+        return tree_map_only(Ref, self._resolve, arguments)
 
-    def _resolve(self, argument: object) -> object:
-        if type(argument) is not Ref:
-            return argument
-        return self.source(argument.number) if argument.is_source else self.values[argument.number]
-
-    def gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
-        """Return the gradient of a scalar output. A derivative that is known to be zero is left out."""
-        gradient = self.kept_gradient(output, wrt := list(wrt))
-        return {number: gradient[number].detach() for number in wrt if number in gradient}
+    def _resolve(self, ref: Ref) -> Tensor:
+        return self.source(ref.number) if ref.is_source else self.values[ref.number]
 
     def hessian_product(self, vectors: Mapping[int, Pieces], wrt: Sequence[int]) -> Pieces:
         """Return the rows ``wrt`` of the sum of each scalar output's Hessian times its vector."""
-        heads = []
-        seeds = []
-        for output, vector in vectors.items():
-            gradient = self.kept_gradient(output, vector)
-            heads += [gradient[number] for number in vector if number in gradient]
-            seeds += [piece for number, piece in vector.items() if number in gradient]
-        return _present(wrt, pull_back(heads, seeds, [self.source(number) for number in wrt]))
+        return _present(wrt, pull_back(*self.heads_and_seeds(vectors), [self.source(number) for number in wrt]))
 
-    def kept_gradient(self, output: int, wrt: Iterable[int]) -> Pieces:
-        covered, gradient = self._gradients.get(output, (set(), {}))
-        if not covered.issuperset(wrt):
-            # One graph covers all that was asked for. With a graph for each player, a product would cross their shared
-            # layers twice.
-            numbers = sorted(covered.union(wrt))
-            with torch.set_grad_enabled(self.differentiates_twice):
-                gradient = gradient_of(self.values[output], {number: self.source(number) for number in numbers})
-            self._gradients[output] = set(numbers), gradient
-        return gradient
+    def _new_gradient(self, scalar: int, wrt: Sequence[int]) -> Pieces:
+        with torch.set_grad_enabled(self.differentiates_twice):
+            return gradient_of(self.values[scalar], {number: self.source(number) for number in wrt})
 
 
 def gradient_of(head: Tensor, sources: Mapping[int, Tensor]) -> Pieces:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from curvgan._compiler.eager.replay import Replay, State
-from curvgan._compiler.ir.graph import Call, Ref, alike, map_arguments
+from curvgan._compiler.ir.graph import Call, Ref, alike
+from curvgan._torch.private.trees import tree_leaves
 
 
 class Reruns:
@@ -71,10 +72,7 @@ class Reruns:
 
 def _targets_in(calls: Sequence[Call]) -> set[int]:
     """Return the values that the graph's own calls of ``autograd.grad`` differentiate in."""
-    targets: list[object] = []
-    for call in calls:
-        if call.function is torch.autograd.grad:
-            map_arguments(targets.append, call.args[1])
+    targets = tree_leaves([call.args[1] for call in calls if call.function is torch.autograd.grad])
     return {target.number for target in targets if isinstance(target, Ref)}
 
 

@@ -124,16 +124,6 @@ class Ref:
         return f"{'source ' if self.is_source else ''}%{self.number}"
 
 
-def map_arguments(function: Callable[[object], object], value: Any) -> Any:
-    """Apply ``function`` to everything that nested arguments hold."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([map_arguments(function, entry) for entry in value])
-    if kind is dict:
-        return {name: map_arguments(function, entry) for name, entry in value.items()}
-    return function(value)
-
-
 class Modes(NamedTuple):
     """The switches of the calling thread that change what a call computes."""
 
@@ -235,8 +225,8 @@ class Call:
 
 
 def name_of(function: Function) -> str:
-    """Return a function's name. For a property's ``__get__`` or ``__set__``, that is the property's name."""
-    name = getattr(function, "__name__", type(function).__name__)
+    """Return a function's name, without an operator's overload. A ``__get__`` or ``__set__`` has its property's."""
+    name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
     return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
 
 

@@ -1,22 +1,13 @@
 """Why something ran eagerly, and where in the user's code."""
 
-import inspect
-import sys
-import sysconfig
-import traceback
-from functools import lru_cache
-from itertools import takewhile
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
-import numpy
 import torch
 
-_PACKAGE = Path(__file__).parent.parent
-_LIBRARIES = _PACKAGE, Path(torch.__file__).parent, Path(numpy.__file__).parent
+from curvgan._core.origins import files_up_to_the_users, is_plumbing
+
 _OPTIMIZERS = str(Path(torch.optim.__file__).parent)
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 class Reason(NamedTuple):
@@ -25,7 +16,6 @@ class Reason(NamedTuple):
 
     def about(self, name: str, **others: str) -> "Reason":
         """Return this reason with a function's name filled in."""
-        name = name.partition(".")[0]  # An ATen operator's name ends in that of its overload.
         name = name.strip("_") if name.startswith("_") else name
         return self._replace(cause=self.cause.format(name=name, **others))
 
@@ -69,27 +59,14 @@ class NotDeferrableError(Exception):
 
 
 def users_place() -> Place:
-    """Return the innermost running line that is not PyTorch's, NumPy's, Python's or ours."""
-    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
-    while frame is not None:
-        if not _is_library(frame.f_code.co_filename):
-            return Place(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return Place("<unknown>", 0)
+    """Return the innermost running line of the user's."""
+    place = Place(*files_up_to_the_users()[-1])
+    return Place("<unknown>", 0) if is_plumbing(place.file) else place
 
 
 def is_in_an_optimizer() -> bool:
     """Whether the running line of the user's has called one of PyTorch's optimizers."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(file.startswith(_OPTIMIZERS) for file in takewhile(_is_library, files))
-
-
-@lru_cache(1024)
-def _is_library(file: str) -> bool:
-    path = Path(file)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_standard = file.startswith("<frozen") or (path.is_relative_to(_STANDARD_LIBRARY) and not is_installed)
-    return is_standard or any(path.is_relative_to(library) for library in _LIBRARIES)
+    return any(file.startswith(_OPTIMIZERS) for file, _ in files_up_to_the_users())
 
 
 _ELSEWHERE = "Move it before or after the compiled function if you can."

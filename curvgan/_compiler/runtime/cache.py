@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from curvgan._compiler.ir.graph import name_of
 from curvgan._compiler.passes.trace import Job
 from curvgan._compiler.runtime.plan import COMPILING, Plan, Target, build_plan, shows_stages
 from curvgan._core.types import TorchFunction
@@ -56,8 +55,9 @@ def _key(job: Job, target: Target) -> object:
     )
 
 
-def _full_name(function: TorchFunction) -> str:
-    return getattr(function, "__qualname__", name_of(function))
+def _full_name(function: TorchFunction) -> tuple[str, ...]:
+    """An operator's overload is in its ``__name__``, and a custom Function's digest in its ``__qualname__``."""
+    return tuple(getattr(function, name, "") for name in ("__qualname__", "__name__"))
 
 
 class _Pickler(pickle.Pickler):

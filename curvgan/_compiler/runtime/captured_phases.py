@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from curvgan._compiler.ir.graph import all_alike, blanks_like, overwrite
-from curvgan._core.agreement import distances, lengths
+from curvgan._core.agreement import agree
 from curvgan._core.errors import CurvganWarning, DisagreementWarning, first_line, warn
 from curvgan._torch import cuda_graphs
 from curvgan._torch.cuda_graphs import Captured, GraphPool
@@ -117,11 +117,5 @@ def _is_replay_of(found: Sequence[Tensor], expected: Sequence[Tensor], rerun: Ca
     Some results are nothing but such noise, as is the gradient of a bias in front of a norm. So where the runs are not
     plainly equal, another run without the graph measures the noise.
     """
-    if not expected:
-        return True
-    gaps = distances(found, expected)
-    sizes = lengths(expected)
-    allowed = 1e-2 * sizes + 1e-4 * sizes.median()
-    if (gaps > allowed).any():
-        allowed += (10 * distances(rerun(), expected)).clamp(max=1e-2 * sizes.max())
-    return bool((gaps <= allowed).all())
+    reruns = (rerun() for _ in range(1))
+    return agree(found, expected, share=1e-2, floor=lambda sizes: 1e-4 * sizes.median(), reruns=reruns, most_noise=1e-2)

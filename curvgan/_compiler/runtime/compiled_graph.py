@@ -64,7 +64,7 @@ class CompiledGraph:
         place: The user's line at which the graph ended.
         failure: Why it will never have a plan, once that is known.
         repeats: Whether one call's requests have come twice, or out of their first order.
-        is_vetted: Whether a game has run it under all its checks, and found nothing to refuse.
+        is_vetted: Whether its caller has run it under all its checks, and found nothing to refuse.
         last_asked: The keys of the requests of the last execution that made any.
         first_backward: The ``Backward`` of its first execution, until a backward pass has taken a last derivative.
         named_leaves: The inputs that are leaves, and that a call of ``autograd.grad`` has named.
@@ -87,7 +87,7 @@ class CompiledGraph:
         self.blank_vector = torch.zeros(1, device=self.device)
         self.named_leaves: set[int] = set()
         self.last_asked: Collection[Hashable] = ()
-        # The compiled backend serves every game of the process, so there each architecture gets its own allowance of
+        # A compiler that works on demand serves the whole process, so there each architecture gets its own allowance of
         # compilations.
         weights = [form for form in contract.inputs.values() if form.requires_grad]
         self._account = hash((*(call.function for call in graph.calls), *weights)) if options.on_demand else None

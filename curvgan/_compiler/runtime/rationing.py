@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from curvgan._compiler.capture.tree import Notes
+from curvgan._compiler.ir.notes import Notes
 
 _FREE_COMPILATIONS = 8
 _FIRST_PRICE = 8

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from curvgan._compiler.ir.graph import Ref, map_arguments
+from curvgan._compiler.ir.graph import Ref
 from curvgan._compiler.ir.sources import source_of
 from curvgan._compiler.ir.timing import Share, Source, Workload
 from curvgan._compiler.passes.convolutions import flops_of
 from curvgan._torch.private.operators import family, flop_formula, is_alias
+from curvgan._torch.private.trees import tree_map_only
 from curvgan.measure import timed
 
 
@@ -40,7 +41,7 @@ class OneByOne:
             numbers[node]: _Timed(
                 # Eager kernels do not always choose the strides that the trace foresaw.
                 torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else node.target,
-                _with_references((node.args, node.kwargs), numbers),
+                tree_map_only(fx.Node, lambda operand: Ref(numbers[operand]), (node.args, node.kwargs)),
                 source_of(node),
                 [numbers[operand] for operand in node.all_input_nodes if last_use[operand] is node],
             )
@@ -58,7 +59,7 @@ class OneByOne:
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         laps = []
         for number, (operator, arguments, source, freed) in self._operations.items():
-            args, kwargs = map_arguments(lambda own: values[own.number] if type(own) is Ref else own, arguments)
+            args, kwargs = tree_map_only(Ref, lambda own: values[own.number], arguments)
             values[number], ms = timed(partial(operator, *args, **kwargs), device)
             if hasattr(operator, "tags") and not is_alias(operator):
                 count = flop_formula(operator)
@@ -67,11 +68,3 @@ class OneByOne:
             for operand in freed:
                 del values[operand]
         return laps
-
-
-def _with_references(value: object, numbers: dict[fx.Node, int]) -> object:
-    if isinstance(value, dict):
-        return {name: _with_references(entry, numbers) for name, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_references(entry, numbers) for entry in value]
-    return Ref(numbers[value]) if isinstance(value, fx.Node) else value

@@ -1,12 +1,10 @@
 """Tries a plan against the user's own calls, run eagerly on the same inputs and on random vectors.
 
-How far rounding moves a result depends on its dtype, on TF32, and on the kinks before it. So where two results are not
-plainly equal, that is measured, by eager runs on inputs that differ in their last digits.
+The noise of rounding is measured by eager runs on inputs that differ in their last digits.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +16,7 @@ from curvgan._compiler.eager.rehearsal import Rehearsal
 from curvgan._compiler.ir.graph import Graph, Request, TensorForm
 from curvgan._compiler.passes.trace import Example
 from curvgan._compiler.runtime.plan import PlanCall
-from curvgan._core.agreement import distances, lengths, relative_distance
+from curvgan._core.agreement import agree, relative_distance
 from curvgan._rules.routing import Rules
 from curvgan._torch.private.compilers import kernel_choices
 from curvgan._torch.private.trees import tensors_in
@@ -26,7 +24,6 @@ from curvgan._torch.private.trees import tensors_in
 _TF32_EPS = 2.0**-10
 # Inputs are moved by this many units of rounding. In float32 that is about the error of Winograd's kernel.
 _NUDGE = 256
-_MARGIN = 10
 _LEAST_DIFFERENCE = 1e-6
 
 
@@ -90,16 +87,17 @@ class EagerReference:
         if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
             return False
         eps = self._eps(product_dtype)
-        gaps = distances(found, expected)
-        sizes = lengths(expected)
-        allowed = eps**0.6 * sizes + (10 * eps * sizes.max() if expected else 0)
-        for nudged in self._nudged_inputs(eps) if (gaps > allowed).any() else ():
-            with suppress(RuntimeError, ValueError):  # The nudge may have moved an input out of a function's domain.
-                results, others = self._eager_run(nudged)
-                by_key = dict(zip(answers, others, strict=True))
-                noise = distances(tensors_in([results, [by_key[key] for key in keys]]), expected)
-                allowed = allowed + _MARGIN * noise.nan_to_num(posinf=0.0)
-        return not (gaps > allowed).any()
+        reruns = self._nudged_runs(eps, keys)
+        return agree(found, expected, share=eps**0.6, floor=lambda sizes: 10 * eps * sizes.max(), reruns=reruns)
+
+    def _nudged_runs(self, eps: float, keys: Sequence[Hashable]) -> Iterator[list[Tensor]]:
+        for nudged in self._nudged_inputs(eps):
+            try:
+                results, answers = self._eager_run(nudged)
+            except (RuntimeError, ValueError):  # The nudge may have moved an input out of a function's domain.
+                continue
+            by_key = {example.request.key: answer for example, answer in zip(self.examples, answers, strict=True)}
+            yield tensors_in([results, [by_key[key] for key in keys]])
 
     def difference_under(self, rules: Rules) -> float | None:
         """Return the largest relative change in an answer under other rules, or zero if rounding explains it.

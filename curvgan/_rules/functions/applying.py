@@ -18,12 +18,14 @@ from curvgan._core.types import Args, Kwargs
 from curvgan._rules.functions import bound
 from curvgan._rules.functions.judging import FunctionVerdict
 from curvgan._rules.functions.verdicts import Judged, is_trusted, note, verdict_on
-from curvgan._torch.private.custom_functions import apply_custom_function, custom_function_entry, is_apply_native
+from curvgan._torch.intercept import Listener, listeners
+from curvgan._torch.patches import for_the_rules
+from curvgan._torch.private.custom_functions import apply_custom_function
 from curvgan._torch.private.engine import in_backward
-from curvgan._torch.private.modes import function_modes, in_trace, without_function_modes
+from curvgan._torch.private.modes import in_trace, without_function_modes
 from curvgan._torch.private.tensors import base_of, is_autograd_view
 from curvgan._torch.private.transforms import in_transform
-from curvgan._torch.switches.holds import Hold, SharedSetting, replaced_entries
+from curvgan._torch.switches.holds import Hold, SharedSetting
 
 _IS_WATCHING = ContextVar("is_watching", default=False)
 
@@ -31,8 +33,7 @@ _IS_WATCHING = ContextVar("is_watching", default=False)
 class WatchingFunctions(Hold):
     """In this block and thread, each Function is tried at its first call, and its nodes carry the verdict.
 
-    A function mode with a method ``custom_function(function, args, kwargs)`` gets the calls first. ``others`` are
-    further settings to hold.
+    A ``Listener`` gets the calls first. ``others`` are further settings to hold.
     """
 
     def __init__(self, *others: SharedSetting) -> None:
@@ -52,9 +53,8 @@ class WatchingFunctions(Hold):
 def _apply(function: type[Function], *args: Any, **kwargs: Any) -> object:
     # PyTorch removes a mode from the stack while it handles a call, so the Functions of our own rules are not reported
     # to it.
-    for mode in function_modes():
-        if hasattr(type(mode), "custom_function"):
-            return mode.custom_function(function, args, kwargs)
+    if found := listeners():
+        return found[0].custom_function(function, args, kwargs)
     return apply_with_verdict(function, args, kwargs)
 
 
@@ -62,11 +62,7 @@ def _attribute(function: type[Function], name: str) -> object:
     return bound.attribute_of(verdict_for_call, function, name)
 
 
-_ENTRY = (
-    replaced_entries([custom_function_entry(), (type(Function), "__getattribute__")], [classmethod(_apply), _attribute])
-    if is_apply_native()
-    else replaced_entries([custom_function_entry()], [classmethod(_apply)])
-)
+_ENTRY = for_the_rules(_apply, _attribute)
 
 
 @cache
@@ -76,20 +72,20 @@ def _require_calls_to_be_seen() -> None:
     class Probe(Function):
         forward = staticmethod(lambda ctx, x: x.clone())
 
-    class Listener(BaseTorchFunctionMode):
+    class Witness(Listener, BaseTorchFunctionMode):
         def custom_function(self, *_: object) -> None:
             seen.append("call")
 
         def before_bound_function(self, _: object) -> None:
             seen.append("start")
 
-        def bound_function(self, *told: Any) -> object:
+        def bound_function(self, *told: Any) -> Any:
             seen.append("forward")
             return told[-1]()
 
     def call_both_ways(bound_earlier: Any = Probe.apply) -> None:
         x = torch.zeros(1, device="cpu")
-        with _ENTRY.held(), Listener():
+        with _ENTRY.held(), Witness():
             Probe.apply(x)
             bound_earlier(x)
 

@@ -19,12 +19,13 @@ from curvgan._core.errors import UnsupportedError
 from curvgan._core.types import Result
 from curvgan._rules.functions.judging import FunctionVerdict
 from curvgan._rules.functions.verdicts import Judged, note
+from curvgan._torch.intercept import listeners
 from curvgan._torch.private.custom_functions import (
     ASKED_BEFORE_THE_ARGUMENTS,
     ASKED_FOR_THE_NODE,
     apply_custom_function,
 )
-from curvgan._torch.private.modes import function_modes, without_function_modes
+from curvgan._torch.private.modes import without_function_modes
 from curvgan._torch.private.tensors import is_autograd_view, version
 
 Judge = Callable[[type[Function], Any, Any], FunctionVerdict | None]
@@ -38,11 +39,7 @@ def read_unnoticed(owner: object, name: str, default: object = None) -> Any:
 
 
 def attribute_of(judge: Judge, function: type[Function], name: str) -> object:
-    """The ``__getattribute__`` of every Function's class.
-
-    A function mode may have the methods ``before_bound_function(function)``, which is called before PyTorch reads the
-    arguments' histories, and ``bound_function(node, function, verdict, forward)``, which must call ``forward``.
-    """
+    """The ``__getattribute__`` of every Function's class. It tells each ``Listener`` of the call."""
     value = type.__getattribute__(function, name)
     if name == "forward" and (made := vars(_call).pop("made", None)) is not None:
         return partial(_forward, judge, function, value, *made)
@@ -52,9 +49,8 @@ def attribute_of(judge: Judge, function: type[Function], name: str) -> object:
         return value
     if name == ASKED_FOR_THE_NODE:
         return partial(_node, value)
-    for mode in function_modes():
-        if hasattr(type(mode), "before_bound_function"):
-            mode.before_bound_function(function)
+    for listener in listeners():
+        listener.before_bound_function(function)
     return value
 
 
@@ -72,9 +68,8 @@ def _forward(
     work = partial(forward, *given, **kwargs)
     if verdict is not None:
         work = partial(_noting, verdict, function, node, [own for own in args if isinstance(own, Tensor)], work)
-    for mode in function_modes():
-        if hasattr(type(mode), "bound_function"):
-            work = partial(mode.bound_function, node, function, verdict, work)
+    for listener in listeners():
+        work = partial(listener.bound_function, node, function, verdict, work)
     return work()
 
 

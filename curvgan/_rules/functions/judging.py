@@ -12,11 +12,13 @@ from torch import Tensor
 from curvgan._core.precision import widened
 from curvgan._core.types import Args
 from curvgan._torch.intercept import on_each_operator
-from curvgan._torch.private.operators import AtenOperator, is_a_cast, written_tensors
+from curvgan._torch.patches import Uncompiled
+from curvgan._torch.private.operators import AtenOperator, is_a_cast
 from curvgan._torch.private.trees import tensors_in, tree_map_only
 from curvgan._torch.switches.precision import FULL_PRECISION
 from curvgan._torch.undo.reachable import Reachable
 from curvgan._torch.undo.snapshot import Snapshot
+from curvgan._torch.undo.writes import operator_targets
 
 _MOST_TRIED = 8  # At most this many of a Function's differentiable arguments are tested, and as many of its results.
 # A backward must be linear in the gradient that it receives. Clipping, or a test of the sign, shows only at some of
@@ -79,14 +81,15 @@ def _judge(
 ) -> FunctionVerdict:
     others = [argument for argument in arguments if not isinstance(argument, Tensor)]
     with (
+        Uncompiled(),
         torch.autograd.set_multithreading_enabled(False),
         torch.accelerator.device_index(None if device.type == "cpu" else device.index),
     ):
-        restore = Reachable({"function": function, "arguments": others}).keep()
+        Reachable({"function": function, "arguments": others}, reachable := Snapshot())
         for dtype in _PRECISIONS:
             # The Function may not take this dtype or a displaced input, or may talk to other ranks.
             with suppress(Exception):
-                return _Experiment(apply, arguments, dtype, device, restore).verdict()
+                return _Experiment(apply, arguments, dtype, device, reachable).verdict()
     return FunctionVerdict()
 
 
@@ -99,12 +102,12 @@ class _Experiment:
         arguments: Sequence[object],
         dtype: torch.dtype,
         device: torch.device,
-        restore: Callable[[], object],
+        reachable: Snapshot,
     ) -> None:
         self._apply = apply
         self._dtype = dtype
         self._device = device
-        self._restore = restore
+        self._reachable = reachable
         self._generator = torch.Generator().manual_seed(0)
         self._dtypes = {dtype}
         self._arguments = tree_map_only(Tensor, partial(_cast, dtype=dtype), list(arguments))
@@ -262,12 +265,12 @@ class _Experiment:
 
         Copy any results that must outlive it.
         """
-        with Snapshot(device=self._device) as snapshot:
-            try:
-                with on_each_operator(partial(self._watch, snapshot)):
-                    yield
-            finally:
-                self._restore()
+        with (
+            Snapshot(device=self._device) as snapshot,
+            self._reachable,
+            on_each_operator(partial(self._watch, snapshot)),
+        ):
+            yield
 
     def _watch(self, snapshot: Snapshot, operator: AtenOperator, args: Args, kwargs: dict[str, object]) -> object:
         if "c10d" in operator.namespace:
@@ -275,7 +278,7 @@ class _Experiment:
         if is_a_cast(operator) and getattr(kwargs.get("dtype"), "is_floating_point", False):
             # A cast to lower precision inside the Function would blur the differences.
             kwargs = kwargs | {"dtype": self._dtype}
-        snapshot.keep(written_tensors(operator, args, kwargs))
+        snapshot.keep(operator_targets(operator, args, kwargs))
         result = operator(*args, **kwargs)
         self._dtypes.update(t.dtype.to_real() for t in tensors_in(result) if t.is_floating_point() or t.is_complex())
         return result

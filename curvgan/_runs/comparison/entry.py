@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from curvgan._core.errors import UsageError
 from curvgan._runs.comparison.grid import Contestant, as_flags, as_words
+from curvgan._runs.comparison.measures import Ranking
 from curvgan._runs.entry import Model
 from curvgan._runs.options.asked import Asked, as_plain, optimizer_of
-from curvgan._runs.results.scorer import Ranking
 from curvgan._runs.scores.features import FeatureChoice, name_of
 from curvgan._runs.settings.calls import as_a_python_call, fresh_folder
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.sources.objects import Given
 
 if TYPE_CHECKING:
     from curvgan._runs.comparison.report import Comparison
@@ -87,7 +87,7 @@ def compare(
             steps=as_plain(steps),
             jobs=as_plain(jobs),
             evaluations=as_plain(evaluations),
-            features=Live.of(features, name_of(features)) if callable(features) else str(features),
+            features=Given(features, name_of(features)) if callable(features) else str(features),
             count=as_plain(count),
             rank_by=rank_by,
             threshold=as_plain(threshold),
@@ -109,12 +109,13 @@ def _method_of(name: str | None, choice: MethodChoice, shared: Asked) -> Contest
     own: dict[str, Any] = dict(choice) if isinstance(choice, Mapping) else {"optimizer": choice}
     grid = own.pop("grid", {})
     optimizer, bound = optimizer_of(own.pop("optimizer", "adam"))
-    if " --" in optimizer:
-        raise UsageError(f"{optimizer.split()[0]} has flags. Give a dict, as in {{'optimizer': 'sga', 'lam': 0.1}}.")
+    label = str(optimizer)
+    if " --" in label:
+        raise UsageError(f"{label.split()[0]} has flags. Give a dict, as in {{'optimizer': 'sga', 'lam': 0.1}}.")
     asked = shared.having(own := bound | own)
     values = {key: value for key, value in {**asked.settings, **asked.options}.items() if key in own}
     # Two objects may have one name, as classes from one factory do, so the user's name then tells them apart.
-    has_objects = any(isinstance(part, Live) for part in (optimizer, *values.values()))
-    words = (f"<{name}>" if name and has_objects else optimizer) + as_flags(values)
-    shown = ", ".join([optimizer.strip("<>"), *(f"{key} {as_words(value)}" for key, value in values.items())])
+    has_objects = isinstance(optimizer, Given) or not asked.objects.keys().isdisjoint(own)
+    words = (f"<{name}>" if name and has_objects else label) + as_flags(values)
+    shown = ", ".join([label.strip("<>"), *(f"{key} {as_words(value)}" for key, value in values.items())])
     return Contestant(shown if name is None else name, words, optimizer, asked, frozenset(own), grid)

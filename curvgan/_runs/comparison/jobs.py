@@ -1,6 +1,7 @@
 """Runs many jobs, several at a time."""
 
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -11,15 +12,17 @@ from contextlib import contextmanager, nullcontext
 from multiprocessing import active_children, get_context, parent_process
 from multiprocessing.process import BaseProcess
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 
 from curvgan._core.errors import CurvganError
 from curvgan._core.progress import counting
+from curvgan._core.types import Result
 
 Job = TypeVar("Job")
-Result = TypeVar("Result")
+_received: list[Any] = []  # In a worker, these are the function and all jobs.
 
 
 def run_jobs(
@@ -57,10 +60,13 @@ def run_jobs(
                 report(len(results), "")
             return results
         others = set(active_children())
-        with ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (threads,)) as pool:
+        # Each worker gets all jobs at once, so that what they share is sent only once. Without the script, a notebook's
+        # or a script's code has to travel by value.
+        pickled = (pickle if needs_the_script else cloudpickle).dumps((work, jobs))
+        with ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (threads, pickled)) as pool:
             try:
                 with nullcontext() if needs_the_script else _script_hidden():
-                    futures = [pool.submit(work, job) for job in jobs]
+                    futures = [pool.submit(_run_job, number) for number in range(len(jobs))]
                 for done, future in enumerate(as_completed(futures), 1):
                     future.result()
                     report(done, "")
@@ -89,8 +95,14 @@ def _script_hidden() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
-def _start_worker(threads: int) -> None:
+def _run_job(number: int) -> Any:
+    work, jobs = _received
+    return work(jobs[number])
+
+
+def _start_worker(threads: int, pickled: bytes) -> None:
     torch.set_num_threads(threads)
+    _received[:] = pickle.loads(pickled)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and then ends the workers.
     threading.Thread(target=_end_with, args=(parent_process(),), daemon=True).start()
 

@@ -8,11 +8,10 @@ import torch
 
 from curvgan._runs.loop.trainer import Trainer
 from curvgan._runs.model.weights import weights_of
-from curvgan._runs.recipes.building import changed_files, digests_of_files
 from curvgan._runs.scores.features import is_a_file
 from curvgan._runs.settings.fields import Settings
-from curvgan._runs.sources.objects import Live
-from curvgan._runs.sources.user_files import Code, edits_since, live_code_of
+from curvgan._runs.sources.fingerprints import Code, changed_files, digests_of_files, edits_since, live_code_of
+from curvgan._runs.sources.objects import Given, holds_its_players
 from curvgan._runs.store.folder import RunFolder
 from curvgan._torch.private.trees import tensors_in
 from curvgan.data._listing import digest
@@ -34,18 +33,19 @@ class Origin(NamedTuple):
     features: str | None
 
     @classmethod
-    def of(cls, trainer: Trainer, features: str) -> "Origin":
+    def of(cls, trainer: Trainer, features: str | Given) -> "Origin":
         """Take the digests from a trainer that has not yet taken a step or loaded a checkpoint."""
-        files = [Path(name).expanduser() for name in (features, features.rpartition(":")[0]) if is_a_file(name)]
+        names = str(features), str(features).rpartition(":")[0]
+        files = [Path(name).expanduser() for name in names if is_a_file(name)]
         code = trainer.code | ({_FILES: trainer.files} if trainer.files else {})
         return cls(trainer.data, _digest_of_start(trainer), code, digest(files) if files else None)
 
-    def with_live_code(self, settings: Settings, features: str) -> "Origin":
+    def with_live_code(self, settings: Settings, features: str | Given) -> "Origin":
         """Add the digests of models and methods that were given as objects, before the origin is stored.
 
         Objects cannot be edited while a comparison runs, so only a later comparison needs those.
         """
-        own = {_LIVE_FEATURES: features.steady_digests()} if isinstance(features, Live) else {}
+        own = {_LIVE_FEATURES: features.steady_digests()} if isinstance(features, Given) else {}
         return self._replace(code=self.code | live_code_of(settings) | own)
 
     def without_outputs(self, settings: Settings) -> "Origin":
@@ -56,25 +56,21 @@ class Origin(NamedTuple):
         steady = {name: own for name, own in self.code[_FILES].items() if now.get(name) == own}
         return self._replace(code=self.code | {_FILES: steady})
 
-    def changes_since(self, earlier: "Origin", settings: Settings, features: str) -> list[str]:
+    def changes_since(self, earlier: "Origin", settings: Settings, features: str | Given) -> list[str]:
         changes = [] if earlier.data == self.data else ["the data"]
         changes += [] if earlier.start == self.start else [settings.init_from or "the networks' starting weights"]
-        changes += [] if earlier.features == self.features else [features]
+        changes += [] if earlier.features == self.features else [str(features)]
         changes += changed_files(earlier.code.get(_FILES, {}), self.code.get(_FILES, {}))
-        if isinstance(features, Live):
+        if isinstance(features, Given):
             changes += features.changes_since(earlier.code.get(_LIVE_FEATURES, {}))
         return changes + edits_since(earlier.code, settings)
-
-
-def shares_its_players(trainer: Trainer) -> bool:
-    return isinstance(model := trainer.settings.model, Live) and model.holds(trainer.game)
 
 
 def _digest_of_start(trainer: Trainer) -> str | None:
     if trainer.settings.init_from is not None:
         path = Path(trainer.settings.init_from)
         return digest([RunFolder(path).current().checkpoint if path.is_dir() else path])
-    if not shares_its_players(trainer):
+    if not holds_its_players(trainer.settings, trainer.game):
         return None
     found = hashlib.sha256()
     for tensor in tensors_in(weights_of(trainer.game)):

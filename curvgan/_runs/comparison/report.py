@@ -17,7 +17,7 @@ from curvgan._runs.comparison.summary import FAILURES, best_cells, blocks_of, ru
 from curvgan._runs.results.loading import open_run, remember_model
 from curvgan._runs.results.run import Run
 from curvgan._runs.settings.fields import Settings
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.sources.objects import Given, name_or_object
 
 FIGURES = "curves", "rates", "sensitivity", "samples"
 
@@ -42,7 +42,7 @@ class Comparison(TableReport):
         self.table: list[Cell] = copy.deepcopy(summary["table"])
         self.runs: list[RunRecord] = copy.deepcopy(summary["runs"])
         for folder, own in settings.items():
-            remember_model(folder, own.model)
+            remember_model(folder, own)
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything that ``compare.json`` holds.
@@ -79,7 +79,8 @@ class Comparison(TableReport):
             raise CurvganError(f"No run of seed {seed} ended well. Choose among {sorted(run['seed'] for run in runs)}.")
         middle = min(cells[0]["runs"] // 2, len(chosen) - 1)
         settings = self._settings[folder := Path(chosen[middle]["folder"])]
-        model = settings.model.target if isinstance(settings.model, Live) else None
+        source = name_or_object(settings, "model")
+        model = source.target if isinstance(source, Given) else None
         return open_run(folder, None, None, device=settings.device, model=model)
 
     def figure(self, kind: Literal["curves", "rates", "sensitivity", "samples"] = "curves") -> Plot:

@@ -13,22 +13,24 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 
-from curvgan._core.errors import CurvganError, UsageError
+from curvgan._core.errors import CurvganError, UsageError, first_line
 from curvgan._core.files import write_atomically
+from curvgan._core.flags import flag
 from curvgan._runs.comparison.grid import MAX_RUNS, Contestant, Place, axes_of, count_of, places_in
 from curvgan._runs.comparison.jobs import run_jobs
-from curvgan._runs.comparison.origin import Origin, shares_its_players
+from curvgan._runs.comparison.measures import Ranking
+from curvgan._runs.comparison.origin import Origin
 from curvgan._runs.comparison.report import FIGURES, Comparison
 from curvgan._runs.comparison.summary import summarise
 from curvgan._runs.comparison.trials import Rules, Trial, require_equal_starts, run_trial, stored_ranking, trainer_for
 from curvgan._runs.options.resolving import new_settings, validate
 from curvgan._runs.results.run import Run
-from curvgan._runs.results.scorer import Ranking
 from curvgan._runs.settings.fields import MODEL_FLAGS, Settings
 from curvgan._runs.settings.usage import blamed_on_flags, require_count, require_writable
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.sources.objects import Given, holds_its_players
 from curvgan._runs.store.folder import RunFolder
 from curvgan.measure import environment
 
@@ -59,7 +61,7 @@ class Study:
     steps: int | None
     jobs: int
     evaluations: int
-    features: str
+    features: str | Given
     count: int
     rank_by: Ranking
     threshold: float | None
@@ -113,7 +115,8 @@ class Study:
             names = dict.fromkeys(trial.name for trial in costly)
             raise UsageError(
                 f"{', '.join(causes[:8])} changed since {len(costly)} of these {len(trials)} runs were made: those of "
-                f"{', '.join(names)}. Add --redo to make those again, or undo the change, or choose another --out."
+                f"{', '.join(names)}. Add {flag('redo')} to make those again, or undo the change, or choose another "
+                f"{flag('out')}."
             )
         self._claim_folder()
         for trial in trials:
@@ -138,7 +141,10 @@ class Study:
                     raise UsageError(f"Two methods are both {text}. Leave one out, or give each a name of its own.")
         all_axes = axes_of(self.methods, self._whole_grid())
         if not 1 <= (count := len(seeds) * sum(map(count_of, all_axes))) <= MAX_RUNS:
-            raise UsageError(f"That makes {count:,} runs. Give --methods, --grid and --seeds for 1 to {MAX_RUNS:,}.")
+            raise UsageError(
+                f"That makes {count:,} runs. Give {flag('methods')}, {flag('grid')} and {flag('seeds')} for 1 to "
+                f"{MAX_RUNS:,}."
+            )
         vetted = [
             self._vetted(method, place, axes.get("lr", []), rules)
             for method, axes in zip(self.methods, all_axes, strict=True)
@@ -148,8 +154,8 @@ class Study:
         trials = [self._trial(own, rate, seed, rules) for seed in seeds for own in vetted for rate in own.rates]
         if len({trial.path for trial in trials}) < len(trials):
             raise UsageError(
-                "One combination of values in --grid is also a method of its own, so two runs are the same. Leave "
-                "one out."
+                f"One combination of values in {flag('grid')} is also a method of its own, so two runs are the same. "
+                "Leave one out."
             )
         if self.jobs > 1:
             self._require_portable(vetted)
@@ -161,14 +167,15 @@ class Study:
         folder += "" if folder == words else f"-{hashlib.blake2b(words.encode(), digest_size=3).hexdigest()}"
         settings = dataclasses.replace(vetted.settings, lr=rate, seed=seed)
         path = self.out / folder / f"lr{rate!r}-seed{seed}"
-        return Trial(words, settings, rules, path, vetted.origin, vetted.method.name, vetted.place)
+        options = {name: own.name if isinstance(own, Given) else own for name, own in vetted.place.items()}
+        return Trial(words, settings, rules, path, vetted.origin, vetted.method.name, options)
 
     def _whole_grid(self) -> Mapping[str, Iterable[object]]:
         if not isinstance(self.grid, Mapping):
-            raise UsageError("--grid must be a dict of lists, such as {'lr': [1e-3, 3e-3]}.")
+            raise UsageError(f"{flag('grid')} must be a dict of lists, such as {{'lr': [1e-3, 3e-3]}}.")
         rates = list(islice(self.rates, MAX_RUNS + 1)) if isinstance(self.rates, Iterable) else [self.rates]
         if rates and "lr" in self.grid:
-            raise UsageError("--rates is the same as lr in --grid. Give one of them.")
+            raise UsageError(f"{flag('rates')} is the same as lr in {flag('grid')}. Give one of them.")
         return {**self.grid, "lr": rates} if rates else self.grid
 
     def _seeds(self) -> Sequence[int]:
@@ -176,18 +183,20 @@ class Study:
             return range(self.seeds)
         seeds: list[Any] = list(islice(self.seeds, MAX_RUNS + 1)) if isinstance(self.seeds, Iterable) else [None]
         if not all(isinstance(seed, Integral) for seed in seeds):
-            raise UsageError(f"--seeds must be a count or a list of integers, not {self.seeds!r}.")
+            raise UsageError(f"{flag('seeds')} must be a count or a list of integers, not {self.seeds!r}.")
         return list(dict.fromkeys(map(int, seeds)))
 
     def _rules(self) -> Rules:
         if self.seconds is not None and self.steps is not None:
-            raise UsageError("--seconds compares at equal time, and --steps at equal steps. Choose one.")
+            raise UsageError(
+                f"{flag('seconds')} compares at equal time, and {flag('steps')} at equal steps. Choose one."
+            )
         for name in ("steps", "jobs", "evaluations"):
             require_count(name, getattr(self, name))
         if self.threshold is not None and not math.isfinite(self.threshold):
-            raise UsageError(f"--threshold must be a finite number, not {self.threshold}.")
+            raise UsageError(f"{flag('threshold')} must be a finite number, not {self.threshold}.")
         if self.seconds is not None and not 0 < self.seconds < math.inf:
-            raise UsageError(f"--seconds must be a finite number above zero, not {self.seconds}.")
+            raise UsageError(f"{flag('seconds')} must be a finite number above zero, not {self.seconds}.")
         seconds = None if self.steps else float(self.seconds or 60)
         evaluations = min(self.evaluations, self.steps or self.evaluations)
         return Rules(seconds, self.steps, evaluations, self.features, self.count, self._ranking())
@@ -196,7 +205,10 @@ class Study:
         """Return the score that counts. Unless one is named, a comparison that has begun keeps its own."""
         stored = stored_ranking(self.out) if self.rank_by == "auto" else None
         if stored not in (None, "auto"):
-            self._say(f"This comparison began with --rank-by {stored}, and goes on with it. Name another to change it.")
+            self._say(
+                f"This comparison began with {flag('rank_by')} {stored}, and goes on with it. Name another to change "
+                "it."
+            )
         return stored or self.rank_by
 
     def _vetted(self, method: Contestant, place: Place, rates: Sequence[float], rules: Rules) -> _Vetted:
@@ -205,15 +217,15 @@ class Study:
         try:
             settings = validate(new_settings(method.asked_at(place | first_rate)).settings, 1, self.out)
             model = repr([getattr(settings, key) for key in ("model", "model_options", *MODEL_FLAGS)])
-            if isinstance(settings.model, Live) and model not in self._measures:
+            if "model" in settings.given_objects and model not in self._measures:
                 require_equal_starts(settings)
             with trainer_for(settings) as trainer:
                 origin = Origin.of(trainer, rules.features)
-                self._shares_players |= shares_its_players(trainer)
+                self._shares_players |= holds_its_players(trainer.settings, trainer.game)
                 self._device = trainer.game.members.device()
                 trainer.start_from_stored()
                 if model not in self._measures:
-                    point = rules.scorer()(Run.of(trainer, RunFolder(self.out)), trainer.setup)
+                    point = rules.measurer()(Run.of(trainer, RunFolder(self.out)), trainer.setup)
                     self._measures[model] = method.name, point["measure"]
         except CurvganError as error:
             raise UsageError(f"For {method.name}: {error}") from error
@@ -233,18 +245,22 @@ class Study:
         if self._shares_players:
             raise UsageError(
                 "The networks were built outside the model's function, so other processes cannot build them. Build "
-                "them inside a function that returns the Setup, or leave out --jobs."
+                f"them inside a function that returns the Setup, or leave out {flag('jobs')}."
             )
-        for spec in (self.features, *(part for own in vetted for part in (own.settings.model, own.settings.optimizer))):
-            if isinstance(spec, Live):
-                spec.pickled()
+        for given in {self.features, *(part for own in vetted for part in own.settings.given_objects.values())}:
+            try:
+                cloudpickle.dumps(given)
+            except Exception as error:
+                raise UsageError(
+                    f"{given} cannot be sent to other processes ({first_line(error)}). Leave out {flag('jobs')}."
+                ) from error
 
     def _claim_folder(self) -> None:
         taken = [path for name in _REPORTS if (path := self.out / name).exists()]
         if taken and not any(self.out.glob("*/*/trial.json")):
             raise UsageError(
                 f"{taken[0]} is not of a comparison: another program wrote it. It is not replaced, so choose another "
-                "--out."
+                f"{flag('out')}."
             )
         with blamed_on_flags():
-            require_writable("--out", self.out / _REPORTS[0])
+            require_writable(f"{flag('out')}", self.out / _REPORTS[0])

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from curvgan._core.text import Block, Table, number
 from curvgan._runs.comparison.grid import as_words
+from curvgan._runs.comparison.measures import SLICED
 from curvgan._runs.comparison.records import Cell, CurvePoint, RunRecord, Summary
 from curvgan._runs.comparison.trials import Trial
-from curvgan._runs.results.scorer import SLICED
 
 FAILURES = "diverged", "error"
 _FACTOR = 10
@@ -46,7 +46,7 @@ def summarise(trials: Sequence[Trial], records: Sequence[Mapping[str, object]], 
         seconds=rules.seconds,
         steps=rules.steps,
         evaluations=rules.evaluations,
-        features=rules.features,
+        features=str(rules.features),
         samples=rules.samples,
         rank_by=rules.rank_by,
         measure=measure,

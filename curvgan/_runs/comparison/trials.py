@@ -4,10 +4,10 @@ import dataclasses
 import hashlib
 import json
 import math
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,28 +16,29 @@ import torch
 from curvgan._core import plots
 from curvgan._core.errors import CurvganError, CurvganWarning, NotFiniteError, UsageError
 from curvgan._core.files import write_atomically
+from curvgan._core.flags import flag
+from curvgan._core.metrics import Metrics
 from curvgan._core.ranks import Ranks
+from curvgan._runs.comparison.measures import SLICED, Measurer, Ranking
 from curvgan._runs.comparison.origin import Origin
 from curvgan._runs.comparison.shown import keep_for_the_figure
-from curvgan._runs.loop.health import Health
 from curvgan._runs.loop.resuming import Gap, gap_to, resume, rounding_of
+from curvgan._runs.loop.stepping import Keeper, advance_until
 from curvgan._runs.loop.trainer import Trainer
 from curvgan._runs.loop.training import write_picture
 from curvgan._runs.model.setup import seed_everything
 from curvgan._runs.model.standing import left_as_found
-from curvgan._runs.recipes.building import copied_function, device_named, digest_of, digests_of_files, setup_for
-from curvgan._runs.recipes.builtin import BuiltinSetup
+from curvgan._runs.recipes.building import built_for_a_run, copied_function, device_named
 from curvgan._runs.recipes.defaults import expect_loose_solves
-from curvgan._runs.recipes.optimizers import OWN_SETTINGS
 from curvgan._runs.results.run import Run
-from curvgan._runs.results.scorer import SLICED, Ranking, Scorer
 from curvgan._runs.scores.features import BUILT_IN
-from curvgan._runs.settings.fields import Settings
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.settings.fields import METHOD_FLAGS, Settings, as_stored
+from curvgan._runs.sources.objects import Given
 from curvgan._runs.sources.user_files import file_of
 from curvgan._runs.store.folder import RunFolder
 from curvgan._runs.store.formats import read_whole
 from curvgan._runs.store.witness import WITNESSED_STEPS
+from curvgan.measure import Clock
 
 FORMAT_VERSION = 2
 SAVE_SECONDS = 20
@@ -49,12 +50,13 @@ class Rules(NamedTuple):
     seconds: float | None
     steps: int | None
     evaluations: int
-    features: str
+    features: str | Given
     samples: int
     rank_by: Ranking = "auto"
 
-    def scorer(self) -> Scorer:
-        return Scorer(self.features, self.samples, by=self.rank_by)
+    def measurer(self) -> Measurer:
+        features = self.features.target if isinstance(self.features, Given) else self.features
+        return Measurer(features, self.samples, self.rank_by)
 
 
 class Trial(NamedTuple):
@@ -80,13 +82,13 @@ class Trial(NamedTuple):
 
     def plan(self) -> dict[str, object]:
         """Return what identifies this trial. Two trials with the same plan are the same trial."""
-        plan = {"method": self.method, **dataclasses.asdict(self.settings), **self.rules._asdict()}
-        return json.loads(json.dumps(plan))
+        plan = {"method": self.method, **as_stored(self.settings), **self.rules._asdict()}
+        return json.loads(json.dumps(plan | {"features": str(self.rules.features)}))
 
     def stored(self) -> dict[str, object] | None:
         if not self.file.exists():
             if RunFolder(self.path).own_files():
-                raise UsageError(f"{self.path} holds a run that is not of a comparison. Choose another --out.")
+                raise UsageError(f"{self.path} holds a run that is not of a comparison. Choose another {flag('out')}.")
             return None
         try:
             record = json.loads(self.file.read_bytes())
@@ -103,7 +105,9 @@ class Trial(NamedTuple):
             plan["rank_by"] = "sliced"
         for key in (key for key, value in self.plan().items() if plan.get(key, value) != value):
             cause = f"{key} {plan[key]}, not {self.plan()[key]}"
-            raise UsageError(f"The run in {self.path} was made with {cause}. Undo that, or choose another --out.")
+            raise UsageError(
+                f"The run in {self.path} was made with {cause}. Undo that, or choose another {flag('out')}."
+            )
         return record
 
     def changes_since(self, record: Mapping[str, Any]) -> list[str]:
@@ -118,8 +122,9 @@ class Trial(NamedTuple):
         files = [file for spec in (self.settings.model, self.settings.optimizer) if (file := file_of(spec))]
         joint = hashlib.blake2b(repr([self.origin.data, *map(Path.read_bytes, files)]).encode(), digest_size=16)
         changes = [] if record["plan"]["files"] == joint.hexdigest() else [" or ".join(["the data", *map(str, files)])]
-        is_pretrained = self.rules.features not in BUILT_IN and self.rules.features in str(record["curve"][:1])
-        return changes + [f"the way in which {self.rules.features} sees images"] * is_pretrained
+        features = str(self.rules.features)
+        is_pretrained = features not in BUILT_IN and features in str(record["curve"][:1])
+        return changes + [f"the way in which {features} sees images"] * is_pretrained
 
     def write(self, record: Mapping[str, object]) -> None:
         """Store the record in the current format. The caller must have checked that ``changes_since`` is empty."""
@@ -150,14 +155,10 @@ def trainer_for(settings: Settings, function: Callable[..., object] | None = Non
     A model from a file is built anew each time. A model that was given as an object may share its networks between
     trials, so their state is put back afterwards.
     """
-    files = digests_of_files(settings)
     seed_everything(settings.seed)
-    setup = setup_for(settings, Ranks(device_named(settings.device), enabled=False), function)
-    with left_as_found(setup) if isinstance(settings.model, Live) else nullcontext():
-        trainer = Trainer(setup, setup.with_what_was_read() if isinstance(setup, BuiltinSetup) else settings)
-        trainer.data = digest_of(setup, trainer.settings)
-        trainer.files = files
-        yield trainer
+    built = built_for_a_run(settings, Ranks(device_named(settings.device), enabled=False), function)
+    with left_as_found(built.setup) if "model" in settings.given_objects else nullcontext():
+        yield Trainer(*built)
 
 
 def require_equal_starts(settings: Settings) -> None:
@@ -165,8 +166,8 @@ def require_equal_starts(settings: Settings) -> None:
 
     That is found out on a copy, by beginning the same plain run twice.
     """
-    function = copied_function(settings.model or "", settings.seed)
-    plain: dict[str, Any] = dict.fromkeys((*OWN_SETTINGS, "options")) | {"optimizer": "simultaneous"}
+    function = copied_function(settings)
+    plain: dict[str, Any] = dict.fromkeys((*METHOD_FLAGS, "options")) | {"optimizer": "simultaneous"}
     settings = dataclasses.replace(settings, compile=False, backend="fast", **plain)
     outcomes = []
     gap = None
@@ -223,39 +224,47 @@ def _train(trial: Trial, trainer: Trainer, curve: list[dict[str, Any]], save: Ca
         resume(trainer, state, is_exact=state["step"] > 0)
     else:
         trainer.start_from_stored()
-    health = Health(trainer)
-    scorer = rules.scorer()
-    for record in folder.cut(trainer.step):
-        health.note(record)
+    keeper = _TrialKeeper(trainer, folder, rules, save)
+    measurer = rules.measurer()
     curve[:] = [point for point in curve if point["step"] <= trainer.step]
     # Code is traced and generated during a loss's first uses. That is paid once, whatever the length of a run, so those
     # steps are not timed.
     compiles = trainer.settings.compile or trainer.settings.backend == "compiled"
     first_timed = trainer.step + (2 * trainer.settings.penalty_every + 1) * compiles
-
-    def checkpoint() -> float:
-        save()  # The scores are saved first, since a resume drops those that are newer than the checkpoint.
-        trainer.settings.steps = rules.steps or max(trainer.step, 1)
-        folder.write_state(folder.checkpoint, trainer.state())
-        folder.write_settings(trainer.settings)
-        return time.monotonic()
-
-    saved_at = checkpoint()
+    keeper.save()
     for stage in range(len(curve), rules.evaluations + 1):
-        while _share_done(trainer, rules) < stage / rules.evaluations:
-            folder.add_metrics(record := trainer.advance(counts_time=trainer.step >= first_timed))
-            health.note(record)
-            saved_at = checkpoint() if time.monotonic() - saved_at > SAVE_SECONDS else saved_at
-        scores = scorer(Run.of(trainer, folder), trainer.setup)
+        advance_until(partial(_has_done, stage / rules.evaluations, trainer, rules), trainer, keeper, first_timed)
+        scores = measurer(Run.of(trainer, folder), trainer.setup)
         if not math.isfinite(scores["score"]):
             raise NotFiniteError(f"The score is not finite at step {trainer.step}.")
         curve.append({"step": trainer.step, "seconds": trainer.seconds, **scores})
-    checkpoint()
+    keeper.save()
     if plots.is_drawable(samples := trainer.sample()):
         write_picture(folder.sample_at(trainer.step), torch.as_tensor(samples))
         keep_for_the_figure(Run.of(trainer, folder), torch.as_tensor(samples))
-    return next(iter(health.faults()), "finished")
+    return next(iter(keeper.health.faults()), "finished")
 
 
-def _share_done(trainer: Trainer, rules: Rules) -> float:
-    return trainer.seconds / rules.seconds if rules.seconds else trainer.step / (rules.steps or 1)
+def _has_done(share: float, trainer: Trainer, rules: Rules) -> bool:
+    return share <= (trainer.seconds / rules.seconds if rules.seconds else trainer.step / (rules.steps or 1))
+
+
+class _TrialKeeper(Keeper):
+    """Saves by the clock, and the trial's scores with each checkpoint."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, rules: Rules, save_scores: Callable[[], None]) -> None:
+        super().__init__(trainer, folder)
+        self._rules = rules
+        self._save_scores = save_scores
+
+    def keep(self, record: Metrics) -> None:
+        super().keep(record)
+        if self._since_saving.elapsed_ms() > 1e3 * SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        self._save_scores()  # These go first, since a resume drops scores that are newer than the checkpoint.
+        self.trainer.settings.steps = self._rules.steps or max(self.trainer.step, 1)
+        super().save()
+        self.folder.write_settings(self.trainer.settings)
+        self._since_saving = Clock()

@@ -6,6 +6,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from curvgan._core.flags import flag
 from curvgan._core.metrics import Metrics
 from curvgan._runs.loop.trainer import Trainer
 from curvgan._runs.recipes.games import GAMES
@@ -55,12 +56,14 @@ class Health:
         if is_telling and (loss := statistics.median(self._losses)) < SATURATED_LOSS:
             found["saturated"] = (
                 f"At step {step} the discriminator is saturated: its loss is {loss:.1g}, so the generator may learn "
-                "little. Lower --lr-d, add a penalty such as --r1 1, or use a discriminator without BatchNorm."
+                f"little. Lower {flag('lr_d')}, add a penalty such as {flag('r1')} 1, or use a discriminator without "
+                "BatchNorm."
             )
         if step >= WINDOW and (variety := self._variety()) is not None and variety < COLLAPSED_VARIETY:
             found["collapsed"] = (
-                f"At step {step} the generator has collapsed: its samples differ from each other {variety:.0%} as much "
-                "as the data's do. Lower --lr, or a method's --gamma or --lam, or add a penalty such as --r1 1."
+                f"At step {step} the generator has collapsed: its samples differ from each other {variety:.0%} as "
+                f"much as the data's do. Lower {flag('lr')}, or a method's {flag('gamma')} or {flag('lam')}, or add a "
+                f"penalty such as {flag('r1')} 1."
             )
         return found
 

@@ -8,13 +8,15 @@ import dataclasses
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, auto
 
 from curvgan._compiler.runtime.lessons import lessons_so_far
 from curvgan._core.errors import CurvganError, CurvganWarning
+from curvgan._core.flags import flag
 from curvgan._runs.loop.trainer import Trainer
 from curvgan._runs.model.stream import are_alike
 from curvgan._runs.recipes.building import copied_function, setup_for
+from curvgan._runs.sources.objects import name_or_object
 from curvgan._runs.sources.user_files import is_users
 from curvgan._runs.store.checkpoint import Checkpoint
 from curvgan._runs.store.witness import Outcome
@@ -27,19 +29,24 @@ _COARSE_ROUNDING = 2e-2
 
 
 class Gap(Enum):
-    """The way in which a resumed copy differs. Each value is the message that refuses the resume."""
+    """The way in which a resumed copy differs."""
 
-    BATCHES = (
-        "A resumed run would get other batches than one that was not stopped, even if all earlier batches are drawn "
-        "again. Draw them from PyTorch's, NumPy's or Python's global generator, or put what they depend on into "
-        "Setup's state. Or add --new-data to go on with other batches."
-    )
-    LOSSES = (
-        "A resumed run would compute other losses than one that was not stopped, so the loss or the method carries "
-        "something from step to step that the checkpoint lacks, such as a counter, a running mean or a generator. "
-        "Give it to Setup, as in Setup(game, batches, state={'name': it}), or keep it in the method's memory. Then add "
-        "--new-code to go on with it starting afresh."
-    )
+    BATCHES = auto()
+    LOSSES = auto()
+
+    def refusal(self) -> CurvganError:
+        if self is Gap.BATCHES:
+            return CurvganError(
+                "A resumed run would get other batches than one that was not stopped, even if all earlier batches "
+                "are drawn again. Draw them from PyTorch's, NumPy's or Python's global generator, or put what they "
+                f"depend on into Setup's state. Or add {flag('new_data')} to go on with other batches."
+            )
+        return CurvganError(
+            "A resumed run would compute other losses than one that was not stopped, so the loss or the method "
+            "carries something from step to step that the checkpoint lacks, such as a counter, a running mean or a "
+            "generator. Give it to Setup, as in Setup(game, batches, state={'name': it}), or keep it in the "
+            f"method's memory. Then add {flag('new_code')} to go on with it starting afresh."
+        )
 
 
 def resume(trainer: Trainer, checkpoint: Checkpoint, *, is_exact: bool = True) -> None:
@@ -51,7 +58,7 @@ def resume(trainer: Trainer, checkpoint: Checkpoint, *, is_exact: bool = True) -
     with trainer.ranks.together():
         is_same_batch = trainer.load(checkpoint, from_the_start=from_the_start, keeps_witness=is_exact)
     if is_tried and trainer.ranks.any(not is_same_batch):
-        raise CurvganError(Gap.BATCHES.value)
+        raise Gap.BATCHES.refusal()
 
 
 def _must_read_from_the_start(trainer: Trainer, checkpoint: Checkpoint) -> bool:
@@ -62,8 +69,8 @@ def _must_read_from_the_start(trainer: Trainer, checkpoint: Checkpoint) -> bool:
         if gap is None:
             return from_the_start
         if gap is Gap.LOSSES:
-            raise CurvganError(gap.value)
-    raise CurvganError(Gap.BATCHES.value)
+            raise gap.refusal()
+    raise Gap.BATCHES.refusal()
 
 
 def _gap_to_the_witness(trainer: Trainer, checkpoint: Checkpoint, from_the_start: bool) -> Gap | None:
@@ -147,9 +154,9 @@ def _copy_of(trainer: Trainer, *, is_compiled: bool = False) -> Trainer:
     """Return a trainer of a newly built model. Only if the model cannot be copied is that the trainer itself."""
     settings = trainer.settings
     setup = trainer.setup  # A built-in model has no state but what a checkpoint brings back.
-    if is_users(settings.model):
+    if is_users(name_or_object(settings, "model")):
         with trainer.ranks.together():
-            setup = setup_for(settings, trainer.ranks, copied_function(settings.model or "", settings.seed))
+            setup = setup_for(settings, trainer.ranks, copied_function(settings))
         if setup is trainer.setup:
             return trainer
     if not is_compiled:

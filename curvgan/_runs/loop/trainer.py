@@ -13,14 +13,17 @@ from torch import Tensor
 from curvgan._backends import resolve
 from curvgan._compiler.runtime.lessons import lessons_so_far
 from curvgan._core.errors import CurvganError, NotFiniteError, warn
+from curvgan._core.flags import flag
 from curvgan._core.metrics import Metrics
 from curvgan._runs.loop.average import Average
 from curvgan._runs.model.setup import Setup, seed_everything
 from curvgan._runs.model.stream import BatchStream, Position
 from curvgan._runs.model.weights import load_plain, load_weights, weights_of
 from curvgan._runs.recipes.optimizers import make_optimizer, with_optimizer_defaults
-from curvgan._runs.settings.fields import Settings
-from curvgan._runs.sources.user_files import code_of, is_users, live_code_of
+from curvgan._runs.settings.fields import Settings, as_stored
+from curvgan._runs.sources.fingerprints import code_of, live_code_of
+from curvgan._runs.sources.objects import name_or_object
+from curvgan._runs.sources.user_files import is_users
 from curvgan._runs.store.checkpoint import Checkpoint
 from curvgan._runs.store.reading import read_start
 from curvgan._runs.store.witness import Outcome, Witnesses
@@ -49,7 +52,9 @@ class Trainer:
         (0, ['G', 'D'])
     """
 
-    def __init__(self, setup: Setup, settings: Settings) -> None:
+    def __init__(
+        self, setup: Setup, settings: Settings, data: str | None = None, files: Mapping[str, str] = {}
+    ) -> None:
         self.setup = setup
         self.game = setup.game
         self.ranks = self.game.members.ranks(self.game.distributed)
@@ -59,7 +64,7 @@ class Trainer:
         named = resolve(backend).name if isinstance(backend, str) else None
         settings = dataclasses.replace(with_optimizer_defaults(settings), backend=named)
         self.settings = settings
-        self.is_users = is_users(settings.model) or is_users(settings.optimizer)
+        self.is_users = is_users(name_or_object(settings, "model")) or is_users(name_or_object(settings, "optimizer"))
         self.stream = BatchStream(setup, settings.seed, self.ranks, is_sketched=self.is_users)
         self._optimizer = make_optimizer(self.game, settings, self.stream)
         if settings.compile:
@@ -76,8 +81,8 @@ class Trainer:
         self._position = self.stream.position  # This is the position after the last complete step.
         self.step = 0
         self.seconds = 0.0
-        self.data: str | None = None  # A digest of the files that it trains on.
-        self.files: dict[str, str] = {}  # Digests of those that the model's own flags name.
+        self.data = data  # A digest of the files that it trains on.
+        self.files = dict(files)  # Digests of those that the model's own flags name.
 
     def advance(self, *, counts_time: bool = True) -> Metrics:
         """Take one step. A batch that gives a loss or a gradient that is not finite is skipped.
@@ -138,8 +143,8 @@ class Trainer:
                 self._kept.load(before)
                 warn("A batch gave a loss, gradient or step that is not finite. It is skipped; see skipped_batches.")
         raise CurvganError(
-            f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. Start a run with a lower --lr, or "
-            f"find the layer with curvgan check --checkpoint. The last said: {cause}"
+            f"{MAX_SKIPS} batches in a row were not finite after step {self.step}. Start a run with a lower "
+            f"{flag('lr')}, or find the layer with curvgan check --checkpoint. The last said: {cause}"
         ) from cause
 
     def _autocast(self) -> torch.autocast:
@@ -178,7 +183,7 @@ class Trainer:
         # A snapshot holds exactly these entries.
         self._kept.require_loadable(self._kept_values)
         return {
-            "settings": dataclasses.asdict(self.settings),
+            "settings": as_stored(self.settings),
             "step": self.step,
             "seconds": self.seconds,
             "data": self.data,

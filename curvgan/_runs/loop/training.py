@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from curvgan._core import plots
-from curvgan._core.errors import CurvganError, warn
+from curvgan._core.errors import warn
 from curvgan._core.files import write_atomically
 from curvgan._core.metrics import Metrics
-from curvgan._runs.loop.health import Health
+from curvgan._runs.loop.stepping import Keeper, advance_until
 from curvgan._runs.loop.trainer import Trainer
 from curvgan._runs.recipes.builtin import BuiltinSetup
 from curvgan._runs.store.folder import EVENTS_SUFFIX, RunFolder
@@ -41,23 +41,10 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
                 if first is not None:
                     with folder.replacing() as unfinished:
                         _begin(trainer, unfinished, start, first)
-                writer = stack.enter_context(closing(_Writer(trainer, folder, is_new)))
+                writer = stack.enter_context(closing(_Writer(trainer, folder, on_step, is_new)))
                 if first is not None:
                     writer.show(first)
-                    on_step(first)
-        try:
-            while trainer.step < settings.steps and not ranks.any(stop.is_set()):
-                record = trainer.advance()
-                with ranks.together():
-                    if writer is not None:
-                        writer.keep(record)
-                        writer.show(record)
-                        on_step(record)
-        except Exception:
-            if writer is not None:
-                with suppress(CurvganError):  # The first error is the more informative one.
-                    writer.save()
-            raise
+        advance_until(lambda: trainer.step >= settings.steps or ranks.any(stop.is_set()), trainer, writer)
         with ranks.together():
             if writer is not None:
                 writer.save()
@@ -82,18 +69,17 @@ def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, object] | No
         folder.write_state(folder.snapshot_at(1), trainer.weights())
 
 
-class _Writer:
-    def __init__(self, trainer: Trainer, folder: RunFolder, is_new: bool) -> None:
-        self._trainer = trainer
-        self._folder = folder
+class _Writer(Keeper):
+    """Also keeps snapshots, pictures and TensorBoard's log."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, on_step: OnStep, is_new: bool) -> None:
+        self._on_step = on_step
         self._board: Any = None
-        self._health = Health(trainer)
         self._drawn_at: int | None = None
         # Only every n-th record is plotted, so that redrawing costs the same however long the run is.
         self._plotted: list[Metrics] = []
         self._stride = 1
-        for record in folder.cut(trainer.step):
-            self._remember(record)
+        super().__init__(trainer, folder)
         if not is_new:
             self.save()
             folder.write_settings(trainer.settings)
@@ -107,8 +93,8 @@ class _Writer:
             first = trainer.step + 1 - is_new
             self._board = SummaryWriter(str(folder.tensorboard), purge_step=first, filename_suffix=EVENTS_SUFFIX)
 
-    def _remember(self, record: Metrics) -> None:
-        self._health.note(record)
+    def remember(self, record: Metrics) -> None:
+        super().remember(record)
         if record["step"] % self._stride == 0:
             self._plotted.append(record)
         if len(self._plotted) > plots.MOST_PLOTTED:
@@ -117,43 +103,41 @@ class _Writer:
             self._plotted = [kept for kept in self._plotted if kept["step"] % self._stride == 0]
 
     def keep(self, record: Metrics) -> None:
-        step = self._trainer.step
-        settings = self._trainer.settings
-        self._folder.add_metrics(record)
-        self._remember(record)
+        step = self.trainer.step
+        settings = self.trainer.settings
+        super().keep(record)
         if settings.snapshot_every and step % settings.snapshot_every == 0:
-            self._folder.write_state(self._folder.snapshot_at(step), self._trainer.weights())
+            self.folder.write_state(self.folder.snapshot_at(step), self.trainer.weights())
         if step % settings.checkpoint_every == 0:
             self.save()
+        self.show(record)
 
     def show(self, record: Metrics) -> None:
-        step = self._trainer.step
-        settings = self._trainer.settings
+        step = self.trainer.step
+        settings = self.trainer.settings
         for key, value in record.items() if self._board else ():
             for name, number in value.items() if isinstance(value, dict) else [("", value)]:
                 if number is not None:
                     self._board.add_scalar(f"{key}/{name}".rstrip("/"), number, step)
         if not self._has_data_picture:
-            self._draw_data(next(filter(plots.is_drawable, tensors_in(self._trainer.stream.last)), None))
+            self._draw_data(next(filter(plots.is_drawable, tensors_in(self.trainer.stream.last)), None))
         if step % settings.sample_every == 0:
             self.draw()
-        for message in self._health.news():
+        for message in self.health.news():
             warn(message)
-
-    def save(self) -> None:
-        self._folder.write_state(self._folder.checkpoint, self._trainer.state())
+        self._on_step(record)
 
     def draw(self) -> None:
-        step = self._trainer.step
+        step = self.trainer.step
         if step != self._drawn_at:
             self._drawn_at = step
-            write_atomically(self._folder.curves, plots.loss_curves(self._plotted).savefig)
-            if (samples := self._trainer.sample()) is not None:
-                write_picture(self._folder.sample_at(step), samples)
+            write_atomically(self.folder.curves, plots.loss_curves(self._plotted).savefig)
+            if (samples := self.trainer.sample()) is not None:
+                write_picture(self.folder.sample_at(step), samples)
 
     def _draw_data(self, real: Tensor | None) -> None:
         if real is not None:
-            write_picture(self._folder.data_picture, real if real.dim() == 2 else real[:64])
+            write_picture(self.folder.data_picture, real if real.dim() == 2 else real[:64])
         self._has_data_picture = True
 
     def close(self) -> None:

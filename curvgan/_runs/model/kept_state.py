@@ -17,7 +17,7 @@ from curvgan._core.errors import CurvganError, warn
 from curvgan._core.origins import is_users_module
 from curvgan._torch.private.modules import is_module_plumbing
 from curvgan._torch.private.trees import tree_map_only
-from curvgan._torch.undo.reachable import OtherGenerator, generator_state, set_generator_state
+from curvgan._torch.undo.generators import OtherGenerator, generator_state, set_generator_state
 
 # Tensors, plain values, dicts, lists and tuples are stored as they are. Anything else is a dict with this key.
 _KIND = "curvgan kind"

@@ -1,7 +1,7 @@
 """Where a setup stands in its training: its players' weights and its state."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -42,14 +42,10 @@ class Standing(NamedTuple):
         return all(torch.equal(now, own.to(now)) for now, own in pairs if now.data_ptr() in parameters)
 
 
-@contextmanager
-def left_as_found(setup: Setup) -> Iterator[None]:
-    """Restore the players after this block, since the user holds them too."""
-    before = Standing.of(setup)
-    with Snapshot() as attributes:
-        attributes.keep_attribute([setup.game], "backend")
-        attributes.keep_attribute(setup.game.parameters(), "grad")
-        try:
-            yield
-        finally:
-            before.put_into(setup)
+def left_as_found(setup: Setup) -> Snapshot:
+    """Return a block after which the players are restored, since the user holds them too."""
+    snapshot = Snapshot()
+    snapshot.keep_attribute([setup.game], "backend")
+    snapshot.keep_attribute(setup.game.parameters(), "grad")
+    snapshot.on_restore(partial(Standing.of(setup).put_into, setup))
+    return snapshot

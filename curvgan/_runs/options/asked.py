@@ -13,15 +13,14 @@ import torch
 
 from curvgan import optim
 from curvgan._core.errors import UsageError
+from curvgan._core.flags import flag
 from curvgan._game.game import Game
 from curvgan._runs.model.setup import Setup
 from curvgan._runs.scores.features import name_of
-from curvgan._runs.settings.fields import Settings, settings_checker
-from curvgan._runs.settings.usage import flag
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.settings.fields import FIELDS, PARTS, Settings, settings_checker
+from curvgan._runs.sources.objects import Given
 from curvgan._runs.sources.option_types import flag_type, with_paths_as_text
 
-FIELDS = frozenset(field.name for field in dataclasses.fields(Settings))
 # A run works these out by itself.
 _FILLED_IN = "options", "model_options", "classes", "class_names", "class_counts", "withheld_flags"
 _SIMPLE = bool, int, float, str, type(None)
@@ -46,11 +45,21 @@ class Flags(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """``settings`` has fields of ``Settings``, and ``options`` has keywords for the model or the method."""
+    """``settings`` has fields of ``Settings``, and ``options`` has keywords for the model or the method.
+
+    ``objects`` has a model or a method that was given as an object. Its name is among the settings.
+    """
 
     settings: Values = {}
     options: Values = {}
     flags: Flags = Flags()
+    objects: Mapping[str, Given] = {}
+
+    def over(self, settings: Settings) -> Settings:
+        return dataclasses.replace(settings, **self.settings, given_objects=self.objects)
+
+    def value_of(self, name: str) -> object:
+        return {**self.settings, **self.options, **self.objects}[name]
 
     def names(self) -> set[str]:
         return {*self.settings, *self.options, *self.flags.names}
@@ -67,9 +76,12 @@ class Asked(NamedTuple):
             raise UsageError(
                 f"{name} is filled in by the run. Give each option as a keyword of its own, as in lam=0.1."
             )
+        objects = {part: own for part, own in self.objects.items() if part not in given}
+        objects |= {part: own for part in PARTS if isinstance(own := given.get(part), Given)}
+        given |= {part: own.name for part, own in objects.items() if part in given}
         settings = _validated({name: as_plain(value) for name, value in given.items() if name in FIELDS})
         options = {name: _storable(name, value) for name, value in given.items() if name not in FIELDS}
-        return Asked({**self.settings, **settings}, {**self.options, **options}, self.flags)
+        return Asked({**self.settings, **settings}, {**self.options, **options}, self.flags, objects)
 
     def values_of(self, declared: Sequence[inspect.Parameter], known: Values) -> dict[str, object]:
         """The value of each declared option: as asked, or else as ``known``, or else its default."""
@@ -83,8 +95,8 @@ class Asked(NamedTuple):
         return self.flags.read(declared, {**known, **self.options}) | dict(self.options)
 
 
-def _model_of(model: object) -> str | None:
-    if model is None or isinstance(model, str):
+def _model_of(model: object) -> str | Given | None:
+    if model is None or isinstance(model, str | Given):
         return model
     is_pair = isinstance(model, tuple) and len(model) == 2 and isinstance(model[0], Game)
     if isinstance(model, torch.nn.Module) or not (is_pair or isinstance(model, Setup) or callable(model)):
@@ -92,12 +104,12 @@ def _model_of(model: object) -> str | None:
             f"The model is a {type(model).__name__}. Give a curvgan.Setup(game, batches), a function that returns one, "
             "or a built-in model's name."
         )
-    return Live.of(model, name_of(model) if callable(model) else "<Setup>")
+    return Given(model, name_of(model) if callable(model) else "<Setup>")
 
 
-def optimizer_of(given: object) -> tuple[str, dict[str, object]]:
+def optimizer_of(given: object) -> tuple[str | Given, dict[str, object]]:
     """Return the optimizer's name, and those options bound by a ``partial`` that a run can store."""
-    if isinstance(given, str):
+    if isinstance(given, str | Given):
         return given, {}
     kind: Any = given.func if isinstance(given, partial) and not given.args else given
     bound = dict(given.keywords) if isinstance(given, partial) else {}
@@ -117,9 +129,9 @@ def optimizer_of(given: object) -> tuple[str, dict[str, object]]:
     if objects:
         members = {"__init__": partialmethod(kind.__init__, **objects), "__module__": "__main__"}
         with_objects = type(kind.__name__, (kind,), members)  # This subclass counts as the user's own class.
-        return Live.of(with_objects, name_of(kind)), stored
+        return Given(with_objects, name_of(kind)), stored
     built_in = (name for name, method in optim.METHODS.items() if method.kind is kind)
-    return next(built_in, None) or Live.of(kind, name_of(kind)), stored
+    return next(built_in, None) or Given(kind, name_of(kind)), stored
 
 
 def _is_a_method(kind: object) -> bool:
@@ -158,4 +170,4 @@ def _validated(settings: dict[str, object]) -> dict[str, object]:
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         raise UsageError(f"{flag(name)} cannot be {settings[name]!r}. {error.errors()[0]['msg']}.") from None
-    return {name: value if isinstance(value, Live) else getattr(checked, name) for name, value in settings.items()}
+    return {name: getattr(checked, name) for name in settings}

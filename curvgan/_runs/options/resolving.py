@@ -1,6 +1,5 @@
 """From what was asked for, and from an earlier run, to the settings of this one."""
 
-import dataclasses
 import importlib.util
 import inspect
 import math
@@ -9,15 +8,27 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from curvgan._core.errors import UsageError
-from curvgan._runs.options.asked import FIELDS, Asked
+from curvgan._core.flags import flag
+from curvgan._runs.options.asked import Asked
 from curvgan._runs.recipes.building import function_of, is_builtin, own_defaults
 from curvgan._runs.recipes.builtin import refuse_unused
 from curvgan._runs.recipes.defaults import recipe_for
-from curvgan._runs.recipes.optimizers import OWN_SETTINGS, keyword_options, kind_of
-from curvgan._runs.settings.fields import ADJUSTABLE, FOUND, MODEL_FLAGS, PATHS, DTypeName, Settings, absolute
-from curvgan._runs.settings.usage import blamed_on_flags, flag, require_backends, require_count
+from curvgan._runs.recipes.optimizers import keyword_options, kind_of
+from curvgan._runs.settings.fields import (
+    ADJUSTABLE,
+    FIELDS,
+    FOUND,
+    METHOD_FLAGS,
+    MODEL_FLAGS,
+    PATHS,
+    DTypeName,
+    Settings,
+    absolute,
+    as_stored,
+)
+from curvgan._runs.settings.usage import blamed_on_flags, require_backends, require_count
 from curvgan._runs.sources import user_files
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.sources.objects import name_or_object
 from curvgan._runs.store.folder import RunFolder
 from curvgan._runs.store.formats import read_settings, read_whole
 from curvgan._runs.store.reading import read_start
@@ -51,7 +62,7 @@ class Resolved(NamedTuple):
 
 
 def new_settings(asked: Asked) -> Resolved:
-    settings = Settings(**asked.settings)
+    settings = asked.over(Settings())
     parent = None
     with blamed_on_flags():
         if settings.init_from is not None:
@@ -63,18 +74,20 @@ def new_settings(asked: Asked) -> Resolved:
 
 def resumed_settings(asked: Asked, folder: RunFolder) -> Resolved:
     if not (folder.config.is_file() or folder.checkpoint.exists()):
-        raise UsageError(f"There is no run in {folder.path} to resume. Check --out, or leave out --resume.")
+        raise UsageError(
+            f"There is no run in {folder.path} to resume. Check {flag('out')}, or leave out {flag('resume')}."
+        )
     if not folder.checkpoint.exists():
         raise UsageError(
             f"The run in {folder.path} has no checkpoint.pt, so it cannot resume. Restore that file, start another "
-            "run with --init-from one of its snapshots, or start again with --overwrite."
+            f"run with {flag('init_from')} one of its snapshots, or start again with {flag('overwrite')}."
         )
     state = read_whole(folder.checkpoint)
     with blamed_on_flags():
         stored = read_settings(folder.config, state["settings"]) if folder.config.exists() else state["settings"]
         # The user may edit the paths in config.json when files move, but no other setting that affects the run.
         require_same(stored, state["settings"], *PATHS, *FOUND)
-        settings = dataclasses.replace(stored, **asked.settings)
+        settings = asked.over(stored)
         if asked.settings.get("init_from"):
             settings.init_from = str(Path(asked.settings["init_from"]).expanduser().resolve())
         resolved = _resolved(settings, asked, None, new=False)
@@ -96,9 +109,9 @@ def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new:
         typed = typed | {name for name in inherited if getattr(parent, name) != getattr(Settings, name)}
     for name, value in (recipe_for(settings, typed.union(inherited)) if new else {}).items():
         setattr(settings, *((name, value) if name in FIELDS else ("options", (settings.options or {}) | {name: value})))
-    declared = keyword_options(kind_of(settings.optimizer))
+    declared = keyword_options(kind_of(settings))
     of_method = [parameter for parameter in declared if parameter.name not in FIELDS]
-    function = None if is_builtin(settings.model) else function_of(settings.model or "", settings.seed)
+    function = None if is_builtin(settings.model) else function_of(name_or_object(settings, "model"), settings.seed)
     if function and new:
         function = _keep_own_defaults(function, settings, typed.union(inherited), asked)
     of_model = _model_parameters(function, settings, typed, new) if function else []
@@ -106,13 +119,13 @@ def _resolved(settings: Settings, asked: Asked, parent: Settings | None, *, new:
     extra = [*of_method, *(p for p in of_model if p.name not in FIELDS)]
     values = asked.values_of(extra, (settings.options or {}) | (settings.model_options or {})) | shared
     settings.options = {
-        p.name: values[p.name] for p in declared if p.name in values and p.name not in OWN_SETTINGS
+        p.name: values[p.name] for p in declared if p.name in values and p.name not in METHOD_FLAGS
     } or None
     if of_model:
         settings.model_options = (settings.model_options or {}) | {
             p.name: values[p.name] for p in of_model if p.name in values
         }
-        for name in {p.name for p in of_model}.intersection(OWN_SETTINGS).difference(p.name for p in declared):
+        for name in {p.name for p in of_model}.intersection(METHOD_FLAGS).difference(p.name for p in declared):
             setattr(settings, name, None)  # This flag was meant for the model, and not for the optimizer.
     return Resolved(settings, function)
 
@@ -129,12 +142,12 @@ def _keep_own_defaults(
             setattr(settings, name, default)
     offered = dict.fromkeys(("batch_size", "device", "dtype"))
     for name in sorted(offered.keys() - user_files.accepted(function, offered)):
-        if isinstance(settings.model, Live) and name in asked.settings:
+        if "model" in asked.objects and name in asked.settings:
             raise UsageError(
                 f"{settings.model} does not take {name}, so that would change nothing. Leave {flag(name)} out, or give "
                 "as the model a function with that parameter."
             )
-    return function if seed == settings.seed else function_of(settings.model or "", settings.seed)
+    return function if seed == settings.seed else function_of(name_or_object(settings, "model"), settings.seed)
 
 
 def _model_parameters(
@@ -152,14 +165,14 @@ def _model_parameters(
 
 
 def require_same(settings: Settings, stored: Settings, *free: str) -> None:
-    now, then = (vars(s) | (s.options or {}) | (s.model_options or {}) for s in (settings, stored))
+    now, then = (as_stored(s) | (s.options or {}) | (s.model_options or {}) for s in (settings, stored))
     for key, value in then.items():
         found: Any = now.get(key)
         same = list(found) == list(value) if {type(found), type(value)} <= {tuple, list} else found == value
         if not same and key not in (*ADJUSTABLE, *free, "options", "model_options"):
             raise UsageError(
                 f"The run has {flag(key)} {value}, not {found}. Leave that as it was to resume, or start another run "
-                "from this one with --init-from."
+                f"from this one with {flag('init_from')}."
             )
 
 
@@ -169,20 +182,24 @@ def validate(settings: Settings, ranks: int, out: Path | None) -> Settings:
         require_count(key, getattr(settings, key))
     require_backends([settings.backend or "auto"])
     if settings.batch_size % ranks:
-        raise UsageError(f"--batch-size {settings.batch_size} is the total for {ranks} ranks. Make it a multiple.")
+        raise UsageError(
+            f"{flag('batch_size')} {settings.batch_size} is the total for {ranks} ranks. Make it a multiple."
+        )
     if settings.ema is not None and not 0 <= settings.ema < 1:
-        raise UsageError(f"--ema must be from 0 up to 1, such as 0.999, not {settings.ema}.")
+        raise UsageError(f"{flag('ema')} must be from 0 up to 1, such as 0.999, not {settings.ema}.")
     for name in (name for name in ("r1", "r2") if not 0 <= getattr(settings, name) < math.inf):
         raise UsageError(f"{flag(name)} must be a finite number, zero or more, not {getattr(settings, name)}.")
     if (
         isinstance(settings.pixel_range, tuple)
         and not 0 < abs(settings.pixel_range[1] - settings.pixel_range[0]) < math.inf
     ):
-        raise UsageError("--pixel-range takes two different numbers, those of black and of white.")
+        raise UsageError(f"{flag('pixel_range')} takes two different numbers, those of black and of white.")
     if settings.amp and settings.dtype != "float32":
-        raise UsageError("--amp runs a float32 model in bfloat16. Leave out --dtype.")
+        raise UsageError(f"{flag('amp')} runs a float32 model in bfloat16. Leave out {flag('dtype')}.")
     if out is not None and str(out.resolve()) in (settings.data, settings.data_b):
-        raise UsageError("--out is the data's own folder, so samples would become training images. Choose another.")
+        raise UsageError(
+            f"{flag('out')} is the data's own folder, so samples would become training images. Choose another."
+        )
     if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs that package. Run: pip install tensorboard")
+        raise UsageError(f"{flag('tensorboard')} needs that package. Run: pip install tensorboard")
     return settings

@@ -1,5 +1,6 @@
 """The catalogue of built-in networks, each with its data."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from curvgan import models
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan._core.precision import dtype_on
 from curvgan._core.ranks import Ranks
 from curvgan._core.types import Batch
@@ -20,6 +22,7 @@ from curvgan._runs.recipes.datasets import Dataset, Pick, at_random, in_order
 from curvgan._runs.recipes.objectives import adversarial_game, translation_game
 from curvgan._runs.recipes.optimizers import kind_of, takes_a_base
 from curvgan._runs.settings.fields import MIXTURES, MODEL_FLAGS, Channels, Settings
+from curvgan.data._listing import digest
 from curvgan.models._networks import SIZES
 
 SNEAKER = 7
@@ -86,6 +89,11 @@ class BuiltinSetup(Setup):
             found |= {"class_names": dataset.class_names, "class_counts": dataset.class_counts}
         return replace(self.settings, **found)
 
+    def digest_of_data(self) -> str:
+        files = digest([path for dataset in self.datasets for path in dataset.files()])
+        labels = f"-{zlib.crc32(self.datasets[0].labels.numpy().tobytes()):08x}" if self.settings.labels else ""
+        return files + labels + "".join(dataset.images.reading for dataset in self.datasets if dataset.is_own)
+
     def keywords_at(self, step: int) -> dict[str, object]:
         every = self.settings.penalty_every
         return {} if every == 1 else {"penalty": 0.0 if step % every else float(every)}
@@ -141,39 +149,42 @@ def _with_model_defaults(settings: Settings) -> Settings:
     name = settings.model or ("mlp" if settings.data in MIXTURES else "dcgan")
     model = MODELS[name]
     if (name == "mlp") != (settings.data in MIXTURES):
-        raise CurvganError("--data ring and grid go with --model mlp, and images with the others.")
-    refuse_unused(settings, name, *(flag for flag in MODEL_FLAGS if flag not in model.defaults))
+        raise CurvganError(f"{flag('data')} ring and grid go with {flag('model')} mlp, and images with the others.")
+    refuse_unused(settings, name, *(key for key in MODEL_FLAGS if key not in model.defaults))
     settings = replace(
         settings, model=name, **{k: v for k, v in model.defaults.items() if getattr(settings, k) is None}
     )
     settings.labels = settings.labels or settings.labels_from is not None
     if "loss" in model.defaults and settings.loss is None:
-        settings.loss = "non-saturating" if takes_a_base(kind_of(settings.optimizer)) else "minimax"
+        settings.loss = "non-saturating" if takes_a_base(kind_of(settings)) else "minimax"
     size = settings.image_size or 1
     own_size = model.defaults.get("image_size")
     if "width" not in model.defaults and (size, settings.channels) != (own_size, 3):
-        raise CurvganError(f"{name} is for colour images of side {own_size}. Use --model dcgan for others.")
+        raise CurvganError(f"{name} is for colour images of side {own_size}. Use {flag('model')} dcgan for others.")
     if settings.penalty_every > 1 and not (settings.r1 or settings.r2):
-        raise CurvganError("--penalty-every spaces out the R1 and R2 penalties. Add --r1 or --r2, or leave it out.")
+        raise CurvganError(
+            f"{flag('penalty_every')} spaces out the R1 and R2 penalties. Add {flag('r1')} or {flag('r2')}, or leave "
+            "it out."
+        )
     if model.defaults is _SCALABLE and size not in SIZES:
-        raise CurvganError(f"{name} has no --image-size {size}. Choose one of {SIZES}.")
+        raise CurvganError(f"{name} has no {flag('image_size')} {size}. Choose one of {SIZES}.")
     if name == "cyclegan" and (size < 16 or size % 4):
-        raise CurvganError(f"cyclegan needs an --image-size from 16 that is a multiple of 4, not {size}.")
-    for flag in ("pixel_range", "alpha_channel", "labels_from"):
-        if getattr(settings, flag) and settings.data == "sample" and settings.data_b is None:
-            raise CurvganError(f"--{flag.replace('_', '-')} does not apply to the shipped images. Leave it out.")
+        raise CurvganError(f"cyclegan needs an {flag('image_size')} from 16 that is a multiple of 4, not {size}.")
+    for key in ("pixel_range", "alpha_channel", "labels_from"):
+        if getattr(settings, key) and settings.data == "sample" and settings.data_b is None:
+            raise CurvganError(f"{flag(key)} does not apply to the shipped images. Leave it out.")
     with torch.device("meta"):
         weights = sum(
             p.numel() for network in model.networks(replace(settings, channels=3)) for p in network.parameters()
         )
     if weights > MAX_WEIGHTS:
         raise CurvganError(
-            f"--width {settings.width} gives {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower it."
+            f"{flag('width')} {settings.width} gives {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower it."
         )
     if (entries := settings.batch_size * size**2 * (settings.width or 64)) > MAX_MAP_ENTRIES:
         raise CurvganError(
-            f"--batch-size, times the square of --image-size, times --width is {entries:,}, and the limit is "
-            f"{MAX_MAP_ENTRIES:,}. Lower one of them."
+            f"{flag('batch_size')}, times the square of {flag('image_size')}, times {flag('width')} is {entries:,}, "
+            f"and the limit is {MAX_MAP_ENTRIES:,}. Lower one of them."
         )
     return settings
 
@@ -181,7 +192,7 @@ def _with_model_defaults(settings: Settings) -> Settings:
 def refuse_unused(settings: Settings, model: str, *names: str) -> None:
     for name in names:
         if getattr(settings, name) != getattr(Settings, name):
-            raise CurvganError(f"--{name.replace('_', '-')} does not apply to --model {model}. Leave it out.")
+            raise CurvganError(f"{flag(name)} does not apply to {flag('model')} {model}. Leave it out.")
 
 
 def _domains(settings: Settings, pick: Pick) -> list[Dataset]:
@@ -190,6 +201,8 @@ def _domains(settings: Settings, pick: Pick) -> list[Dataset]:
     if settings.data_b is None and first != "sample":
         names = [str(Path(first, domain)) for domain in ("trainA", "trainB")]
         if Path(first).exists() and not all(Path(name).is_dir() for name in names):
-            raise CurvganError("cyclegan needs two domains. Add --data-b, or give a folder with trainA and trainB.")
+            raise CurvganError(
+                f"cyclegan needs two domains. Add {flag('data_b')}, or give a folder with trainA and trainB."
+            )
     settings.channels = settings.channels or (1 if names == ["sample"] * 2 else 3)
     return [Dataset(name, settings, pick, label) for name, label in zip(names, (SNEAKER, ANKLE_BOOT), strict=True)]

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from curvgan import data
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan._runs.settings.fields import MIXTURES, Settings
+from curvgan._runs.store.migrations import range_rule_of
 from curvgan.data import _ranges
 from curvgan.data._listing import spread
 from curvgan.data._sample import CLASS_NAMES, resized
@@ -50,7 +52,7 @@ class Dataset:
         from curvgan.data._sources import open_images
 
         settings = self._settings
-        rule = _ranges.narrowest if settings.pixel_range == "narrowest" else settings.pixel_range or _ranges.obvious
+        rule = range_rule_of(settings) or _ranges.obvious
         return open_images(self._name, self._size, settings.channels, rule, has_alpha=settings.alpha_channel)
 
     @cached_property
@@ -122,7 +124,7 @@ class Dataset:
             f"{white:g} white. They become {self.channels}x{self._size}x{self._size}."
         )
         if self.is_own and white == 255 and 0 < (brightest := self.images.brightest or 0) < _ranges.DIM:
-            text += f" They are nearly black. If they are maps of classes, add --pixel-range 0 {brightest:g}."
+            text += f" They are nearly black. If they are maps of classes, add {flag('pixel_range')} 0 {brightest:g}."
         return f"{text}\n{self._described_classes()}" if self._settings.labels else text
 
     def _described_classes(self) -> str:

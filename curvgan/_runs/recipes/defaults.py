@@ -76,7 +76,7 @@ def expect_loose_solves(settings: Settings) -> None:
 def recipe_for(settings: Settings, given: set[str]) -> Recipe:
     """Values for the settings and options that are not ``given``. Other models keep the classes' defaults."""
     name = settings.optimizer
-    kind = kind_of(settings.optimizer)
+    kind = kind_of(settings)
     model = settings.model or (None if settings.data in MIXTURES else DEFAULT_MODEL)
     if model in _GAMES:
         recipe = _GAMES[model][0] | _GAMES[model][1].get(name, {})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from curvgan import losses, models
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan._game.game import Game
 from curvgan._runs.model.setup import Setup
 
@@ -33,7 +34,7 @@ def prisoners(device: torch.device, dtype: torch.dtype, discount: float = 0.96) 
     Each player has five logits of cooperating: one for the start, and one after each outcome as that player sees it.
     """
     if not 0 <= discount < 1:
-        raise CurvganError(f"--discount must be from 0 up to 1, not {discount}.")
+        raise CurvganError(f"{flag('discount')} must be from 0 up to 1, not {discount}.")
     x, y = (nn.Parameter(torch.randn(5).to(device, dtype)) for _ in range(2))
     # The columns are the outcomes: both cooperate, only x does, only y does, neither does.
     years = x.new_tensor([[1, 3, 0, 2], [1, 0, 3, 2]])
@@ -56,7 +57,7 @@ def gaussian(device: torch.device, dtype: torch.dtype, points: int = 10_000, var
     """
     _require_points(points)
     if not 0 < variance < torch.inf:
-        raise CurvganError(f"--variance must be a finite number above zero, not {variance}.")
+        raise CurvganError(f"{flag('variance')} must be a finite number above zero, not {variance}.")
     deviations = torch.tensor([1, variance**0.5], dtype=torch.float64)
     real, noise = (torch.randn(2, points, 2) * deviations).to(device, dtype)
     shift, weight = (nn.Parameter((0.03 * torch.randn(2)).to(device, dtype)) for _ in range(2))
@@ -72,7 +73,7 @@ def gaussian(device: torch.device, dtype: torch.dtype, points: int = 10_000, var
 
 def _require_points(points: int) -> None:
     if not 8 <= points <= MAX_POINTS:
-        raise CurvganError(f"--points must be from 8 to {MAX_POINTS:,}, not {points}.")
+        raise CurvganError(f"{flag('points')} must be from 8 to {MAX_POINTS:,}, not {points}.")
 
 
 GAMES: dict[str, Callable[..., Setup]] = {"poisson": poisson, "ipd": prisoners, "gaussian": gaussian}

@@ -22,7 +22,7 @@ def adversarial_game(G: nn.Module, D: nn.Module, settings: Settings) -> Game:
     players = {"G": G, "D": D}
     if settings.loss in _ZERO_SUM and not settings.r2:
         return Game(players, objective.of_critic, maximize="G")
-    takes_turns = kind_of(settings.optimizer) is optim.Alternating
+    takes_turns = kind_of(settings) is optim.Alternating
     return Game(players, {"G": objective.of_generator, "D": objective.of_critic} if takes_turns else objective.of_both)
 
 

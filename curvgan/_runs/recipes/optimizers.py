@@ -10,10 +10,11 @@ import torch
 
 from curvgan import optim
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan._game.game import Game
-from curvgan._runs.settings.fields import Settings
+from curvgan._runs.settings.fields import METHOD_FLAGS, Settings
 from curvgan._runs.sources import imports, user_files
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.sources.objects import Given, name_or_object
 from curvgan._torch.undo.snapshot import Snapshot
 from curvgan.optim._bases import Base
 from curvgan.optim._settings import FRACTION, NOT_NEGATIVE
@@ -23,10 +24,6 @@ BASES = ("adam", "rmsprop", "sgd")
 _BETAS = 0.5, 0.999
 _INNER_STEPS = "inner_steps"  # This is the flag for the `steps` of Unrolled, since --steps is the length of the run.
 NAMES = (*BASES, *optim.METHODS)
-# The flags of Settings that go to the optimizer. Its other keyword options are in Settings.options.
-OWN_SETTINGS = (
-    "base betas critic_steps max_grad_norm gamma lam align eta beta eps damping rtol max_iter restart".split()  # noqa: SIM905
-)
 
 
 class _Loaded(NamedTuple):
@@ -42,11 +39,12 @@ def roles(game: Game) -> tuple[str, str]:
     return "G" if "G" in game.players else game.players[0], "D" if "D" in game.players else game.players[-1]
 
 
-def kind_of(name: str) -> type[optim.DirectionOptimizer]:
+def kind_of(settings: Settings) -> type[optim.DirectionOptimizer]:
+    name = name_or_object(settings, "optimizer")
+    if isinstance(name, Given):
+        return name.target
     if name in NAMES:
         return optim.METHODS["alternating" if name in BASES else name].kind
-    if isinstance(name, Live):
-        return name.target
     path, attribute = user_files.locate(name, "optimizer", NAMES)
     known = _loaded.get((path, attribute))
     if known is None or imports.edited_files(path, known.digests):
@@ -74,7 +72,7 @@ def keyword_options(kind: type[optim.DirectionOptimizer]) -> list[inspect.Parame
 
 
 def takes_turns(settings: Settings) -> bool:
-    return settings.in_turns or kind_of(settings.optimizer) is optim.Alternating
+    return settings.in_turns or kind_of(settings) is optim.Alternating
 
 
 def default_base(name: str) -> str:
@@ -84,8 +82,8 @@ def default_base(name: str) -> str:
 def with_optimizer_defaults(settings: Settings) -> Settings:
     """Return the settings with the optimizer's defaults in place of ``None``."""
     name = settings.optimizer
-    kind = kind_of(settings.optimizer)
-    defaults = {p.name: p.default for p in keyword_options(kind) if p.name in OWN_SETTINGS and p.default is not p.empty}
+    kind = kind_of(settings)
+    defaults = {p.name: p.default for p in keyword_options(kind) if p.name in METHOD_FLAGS and p.default is not p.empty}
     defaults |= {"lr_g": settings.lr, "lr_d": settings.lr} | ({"critic_steps": 1} if takes_turns(settings) else {})
     if takes_a_base(kind):
         defaults |= {} if name in BASES else {"base": default_base(name)}
@@ -110,9 +108,9 @@ def make_optimizer(
         0.5
     """
     name = settings.optimizer
-    kind = kind_of(settings.optimizer)
+    kind = kind_of(settings)
     generator, critic = roles(game)
-    given = {key: getattr(settings, key) for key in OWN_SETTINGS if getattr(settings, key) is not None}
+    given = {key: getattr(settings, key) for key in METHOD_FLAGS if getattr(settings, key) is not None}
     rates = dict.fromkeys(game.players, settings.lr)
     for player, rate in ((generator, settings.lr_g), (critic, settings.lr_d), *(settings.player_lr or {}).items()):
         rates[game.members.require(player)] = rates.get(player, 0.0) if rate is None else rate
@@ -134,13 +132,16 @@ def make_optimizer(
     if takes_turns(settings):
         turns = {"steps": {critic: given.pop("critic_steps", 1)}, "next_batch": next_batch}
     elif "critic_steps" in given and all(p.name != "critic_steps" for p in keyword_options(kind)):
-        raise CurvganError(f"--critic-steps does not apply to this --optimizer ({name}) without --in-turns. Add that.")
+        raise CurvganError(
+            f"{flag('critic_steps')} does not apply to this {flag('optimizer')} ({name}) without {flag('in_turns')}. "
+            "Add that."
+        )
     given |= settings.options or {}
     declared = keyword_options(kind)
     for key in given.keys() - {parameter.name for parameter in declared}:
-        raise CurvganError(f"--{key.replace('_', '-')} does not apply to this --optimizer ({name}). Leave it out.")
+        raise CurvganError(f"{flag(key)} does not apply to this {flag('optimizer')} ({name}). Leave it out.")
     for key in (p.name for p in declared if p.default is p.empty and p.name not in given):
-        raise CurvganError(f"{name} needs a value for {key!r}. Add --{key.replace('_', '-')}, or give it a default.")
+        raise CurvganError(f"{name} needs a value for {key!r}. Add {flag(key)}, or give it a default.")
     if issubclass(kind, optim.Unrolled) and _INNER_STEPS in given and "steps" in inspect.signature(kind).parameters:
         given["steps"] = given.pop(_INNER_STEPS)
     build: Any = kind

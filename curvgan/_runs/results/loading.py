@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from curvgan._core.errors import CurvganError, warn
+from curvgan._core.flags import flag
 from curvgan._core.ranks import Ranks
 from curvgan._runs.loop.average import with_fitting_vectors
 from curvgan._runs.model.setup import Setup
@@ -18,9 +19,9 @@ from curvgan._runs.model.weights import load_weights
 from curvgan._runs.options.asked import Asked
 from curvgan._runs.recipes.building import device_named, setup_for
 from curvgan._runs.results.run import Run
-from curvgan._runs.settings.fields import names_an_object
-from curvgan._runs.sources.objects import Live
-from curvgan._runs.sources.user_files import edits_since
+from curvgan._runs.settings.fields import Settings, names_an_object
+from curvgan._runs.sources.fingerprints import edits_since
+from curvgan._runs.sources.objects import Given, holds_its_players, name_or_object
 from curvgan._runs.store.reading import folder_of, read_run
 from curvgan._torch.undo.snapshot import Snapshot
 
@@ -28,9 +29,9 @@ from curvgan._torch.undo.snapshot import Snapshot
 _models: WeakValueDictionary[tuple[Path, str], object] = WeakValueDictionary()
 
 
-def remember_model(folder: Path, model: str | None) -> None:
-    if isinstance(model, Live) and not isinstance(model.target, tuple):
-        _models[folder.resolve(), str(model)] = model.target
+def remember_model(folder: Path, settings: Settings) -> None:
+    if isinstance(model := name_or_object(settings, "model"), Given) and not isinstance(model.target, tuple):
+        _models[folder.resolve(), model.name] = model.target
 
 
 def load_run(
@@ -66,20 +67,24 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
     """Open a run, with those ``changes`` to its settings that are not ``None``."""
     state, steps = read_run(path, step)
     if average and not state["averaged_players"]:
-        raise CurvganError(f"The run in {path} keeps no moving average. Train one with --ema, or use the raw weights.")
+        raise CurvganError(
+            f"The run in {path} keeps no moving average. Train one with {flag('ema')}, or use the raw weights."
+        )
     settings = state["settings"]
     folder = folder_of(path.expanduser())
     model = changes.pop("model", None) or _models.get((folder.path.resolve(), settings.model or ""))
     if model is not None and not isinstance(model, str):
-        model = Asked().having({"model": model}).settings["model"]
-    if isinstance(model, Live) or (model and names_an_object(settings.model or "")):
+        settings = Asked().having({"model": model}).over(settings)
+    elif model and names_an_object(settings.model or ""):
         settings = dataclasses.replace(settings, model=model)
-    changes = {key: value for key, value in (changes | {"model": model}).items() if value is not None}
+    else:
+        changes["model"] = model
+    changes = {key: value for key, value in changes.items() if value is not None}
     built = dataclasses.replace(settings, **changes)
     place = device_named(built.device)
     with Snapshot(device=place):
         setup = setup_for(built, Ranks(place, enabled=False))
-    is_shared = isinstance(model, Live) and model.holds(setup.game)
+    is_shared = holds_its_players(settings, setup.game)
     with left_as_found(setup) if is_shared else nullcontext():
         Standing(state["players"], state["state"]).put_into(setup)
         averaged = {} if average is False else with_fitting_vectors(setup.game, state["averaged_players"])
@@ -88,6 +93,6 @@ def open_run(path: Path, step: int | None, average: bool | None, **changes: Any)
         run = Run(setup, settings, state | {"averaged_players": {} if average else averaged}, folder)
     run.steps = steps
     run.edited_files = edits_since(state["code"], built, ["model"])
-    if isinstance(model, Live) and run.edited_files and not is_shared:
+    if settings.given_objects and run.edited_files and not is_shared:
         warn(f"{', '.join(run.edited_files)} changed since this run trained, and its model is built as they are now.")
     return run

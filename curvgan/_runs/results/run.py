@@ -12,6 +12,7 @@ from torch import Tensor
 
 from curvgan._backends import BackendChoice
 from curvgan._core.errors import CurvganError, UsageError
+from curvgan._core.flags import flag
 from curvgan._core.metrics import Metrics
 from curvgan._core.ranks import Ranks
 from curvgan._core.text import Block, Record, Table, TableReport
@@ -24,16 +25,17 @@ from curvgan._runs.model.stream import BatchStream
 from curvgan._runs.model.weights import substituted
 from curvgan._runs.results.curvature import drawn, points_at
 from curvgan._runs.results.interpolation import walking
-from curvgan._runs.results.scorer import USUAL_COUNT, Scorer
 from curvgan._runs.scores.features import FeatureChoice
 from curvgan._runs.scores.reference import Scores
+from curvgan._runs.scores.scorer import USUAL_COUNT, Scorer
 from curvgan._runs.settings.calls import as_a_python_call
 from curvgan._runs.settings.fields import Settings
-from curvgan._runs.sources.objects import Live
+from curvgan._runs.sources.objects import holds_its_players
 from curvgan._runs.store.folder import RunFolder
 from curvgan._runs.store.reading import read_run
 from curvgan._torch.undo.snapshot import Snapshot
-from curvgan.analysis._survey import Spectrum, SpectrumHistory, spectrum, survey
+from curvgan.analysis._reports import Spectrum, SpectrumHistory, spectrum
+from curvgan.analysis._survey import survey
 
 if TYPE_CHECKING:
     from curvgan._core.plots import Plot
@@ -66,8 +68,7 @@ class Run(TableReport):
         self._setup = setup
         self._averaged = stored["averaged_players"]
         # If the user also holds the networks, their weights may change later. The run then keeps a copy of its own.
-        is_shared = isinstance(settings.model, Live) and settings.model.holds(setup.game)
-        self._own = Standing.of(setup) if is_shared else None
+        self._own = Standing.of(setup) if holds_its_players(settings, setup.game) else None
 
     @classmethod
     def of(cls, trainer: Trainer, folder: RunFolder) -> "Run":
@@ -186,7 +187,7 @@ class Run(TableReport):
             >>> kid = run.score(count=200).kid
         """
         with self._at_its_step():
-            return Scorer(features, count, seed, real_count=real_count).of_samples(self, self._setup)
+            return Scorer(features, count, seed, real_count=real_count)(self, self._setup)
 
     def own_score(self) -> float | None:
         """Return the value of the ``score`` function in the model's ``Setup``, or ``None`` if it has none.
@@ -272,7 +273,7 @@ class Run(TableReport):
             >>> figure = run.spectrum_history(probes=0).figure()
         """
         if len(self.steps) < 2:
-            raise UsageError(f"The run in {self.path} has kept one step only. Train with --snapshot-every.")
+            raise UsageError(f"The run in {self.path} has kept one step only. Train with {flag('snapshot_every')}.")
         arguments = drawn(self.batches(seed), batches)
         surveys = {}
         with left_as_found(self._setup):

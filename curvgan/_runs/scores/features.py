@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from curvgan._core.errors import CurvganError, first_line
+from curvgan._core.flags import flag
 from curvgan._runs.scores import pretrained
 from curvgan._runs.scores.pretrained import Features
 from curvgan._torch.intercept import on_each_module
@@ -41,7 +42,9 @@ def feature_network(choice: FeatureChoice, like: Tensor) -> FeatureNetwork:
     if callable(choice):
         return FeatureNetwork(name_of(choice), partial(_features_by, choice))
     if not isinstance(choice, str | Path):
-        raise CurvganError(f"--features takes a name, a TorchScript file or a function, not a {type(choice).__name__}.")
+        raise CurvganError(
+            f"{flag('features')} takes a name, a TorchScript file or a function, not a {type(choice).__name__}."
+        )
     name = str(choice)
     if name not in (*BUILT_IN, INCEPTION) and (is_a_file(name) or name.endswith((".pt", ".pth"))):
         return _scripted(name, like.device)
@@ -51,8 +54,8 @@ def feature_network(choice: FeatureChoice, like: Tensor) -> FeatureNetwork:
         return FeatureNetwork(name, partial(_in_colour, _random_features(like.device)), has_no_scale=True)
     if like.dim() != 4 or (name == INCEPTION and like.shape[1] not in (1, 3)):
         raise CurvganError(
-            f"--features {name} is for grey or colour images with their channels first, and each sample has the shape "
-            f"{tuple(like.shape[1:])}. Use pixels, or a function of your own."
+            f"{flag('features')} {name} is for grey or colour images with their channels first, and each sample has "
+            f"the shape {tuple(like.shape[1:])}. Use pixels, or a function of your own."
         )
     network = pretrained.inception(like.device) if name == INCEPTION else pretrained.from_the_hub(name, like.device)
     return FeatureNetwork(name, partial(_in_colour, network), needs_pixels=True)
@@ -107,7 +110,7 @@ def _features_by(function: Callable[[Tensor], object], samples: Tensor) -> Tenso
     if not isinstance(found, Tensor) or not found.dim() or len(found) != len(samples):
         what = f"the shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
         raise CurvganError(
-            f"--features returned {what} for {len(samples)} samples. Return a tensor with a row for each."
+            f"{flag('features')} returned {what} for {len(samples)} samples. Return a tensor with a row for each."
         )
     return found.reshape(len(samples), -1)
 
@@ -119,7 +122,7 @@ def _scripted(name: str, device: torch.device) -> FeatureNetwork:
             network = torch.jit.load(Path(name).expanduser(), map_location=device).eval()
     except (RuntimeError, ValueError) as error:
         raise CurvganError(
-            f"Cannot load --features {name} ({first_line(error)}). Name a file that torch.jit.save wrote."
+            f"Cannot load {flag('features')} {name} ({first_line(error)}). Name a file that torch.jit.save wrote."
         ) from error
     if "return_features" not in network.code.partition("->")[0]:
         return FeatureNetwork(name, partial(_features_by, network))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from curvgan._core.errors import CurvganError, first_line, warn
+from curvgan._core.flags import flag
 
 Features = Callable[[Tensor], Tensor]
 
@@ -24,7 +25,7 @@ def inception(device: torch.device) -> Features:
         import torch_fidelity.feature_extractor_inceptionv3 as library  # type: ignore[import-untyped]
     except ImportError as error:
         raise CurvganError(
-            f"--features inception needs a package that is missing ({first_line(error)}). Install curvgan[fid]."
+            f"{flag('features')} inception needs a package that is missing ({first_line(error)}). Install curvgan[fid]."
         ) from error
     address = library.URL_INCEPTION_V3
     file = Path(torch.hub.get_dir(), "checkpoints", address.rpartition("/")[2])
@@ -51,12 +52,12 @@ def from_the_hub(name: str, device: torch.device) -> Features:
         network = transformers.AutoModel.from_pretrained(name).to(device, torch.float32).eval()
     except ImportError as error:
         raise CurvganError(
-            f"--features {name} needs a package that is missing ({first_line(error)}). Install curvgan[scores]."
+            f"{flag('features')} {name} needs a package that is missing ({first_line(error)}). Install curvgan[scores]."
         ) from error
     except (OSError, ValueError) as error:
         raise CurvganError(
-            f"Cannot load --features {name} ({first_line(error)}). Use random, pixels, inception, or a vision model "
-            "with its image processor, such as facebook/dinov2-small."
+            f"Cannot load {flag('features')} {name} ({first_line(error)}). Use random, pixels, inception, or a vision "
+            "model with its image processor, such as facebook/dinov2-small."
         ) from error
     network = getattr(network, "vision_model", network)  # A model such as CLIP has a second part for text.
     has_class_token = any(own.endswith(("cls_token", "class_embedding")) for own, _ in network.named_parameters())
@@ -69,8 +70,8 @@ def from_the_hub(name: str, device: torch.device) -> Features:
             hidden = output.last_hidden_state
         except (TypeError, ValueError, AttributeError) as error:
             raise CurvganError(
-                f"--features {name} gives no features of an image alone ({first_line(error)}). Use a vision encoder, "
-                "such as facebook/dinov2-small."
+                f"{flag('features')} {name} gives no features of an image alone ({first_line(error)}). Use a vision "
+                "encoder, such as facebook/dinov2-small."
             ) from error
         if hidden.dim() == 4:
             return hidden.mean((2, 3))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from curvgan._backends import resolve
 from curvgan._core.errors import CurvganError, UsageError
+from curvgan._core.flags import flag
 
 LIMITS = {"batch_size": 65_536, "width": 4096, "image_size": 1024, "k": 200, "batches": 256, "repeats": 10_000}
 
@@ -16,10 +17,6 @@ def blamed_on_flags() -> Iterator[None]:
         yield
     except CurvganError as error:
         raise UsageError(error) from error
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def require_count(name: str, value: int | None) -> None:

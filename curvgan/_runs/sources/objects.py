@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from curvgan import losses
-from curvgan._core.errors import UsageError, first_line
 from curvgan._core.origins import is_users_module
-from curvgan._core.types import Batch
 from curvgan._game.game import Game
 from curvgan._runs.model.setup import Setup
+from curvgan._runs.settings.fields import Settings
 from curvgan._runs.sources.imports import Digests
 from curvgan._torch.undo.reachable import Reachable, Route
 
@@ -33,29 +32,22 @@ _BOOKKEEPING = frozenset(
 )
 
 
-class Live(str):
-    """An object's name, such as ``<build>``, which carries the object along. It takes the place of a file's path in the
-    settings.
-
-    Only the name is stored with a run.
+class Given:
+    """An object that takes the place of a file, with a name such as ``<build>``. Only the name is stored with a run.
 
     Attributes:
         target: The object.
         digests: For each variable that the object could reach when it was given, a digest of its code or value.
     """
 
-    target: Any
-    digests: Digests
-    _in_this_process: Digests
-    _pickled = b""
+    def __init__(self, target: Any, name: str, digests: Digests | None = None) -> None:
+        self.target = target
+        self.name = name
+        self._in_this_process = self._present_digests()
+        self.digests = self._in_this_process if digests is None else digests
 
-    @classmethod
-    def of(cls, target: object, name: str) -> "Live":
-        live = cls(name)
-        live.target = target
-        live.digests = live._present_digests()
-        live._in_this_process = live.digests
-        return live
+    def __str__(self) -> str:
+        return self.name
 
     def steady_digests(self) -> Digests:
         """Return the digests of what has not changed during training.
@@ -76,7 +68,7 @@ class Live(str):
         return not found.isdisjoint(map(id, [*game.members.values(), *game.parameters()]))
 
     def _reachable(self) -> Reachable:
-        return Reachable({self.strip("<>"): self.target}, contents=_contents)
+        return Reachable({self.name.strip("<>"): self.target}, contents=_contents)
 
     def _present_digests(self) -> Digests:
         reachable = self._reachable()
@@ -86,32 +78,19 @@ class Live(str):
                 hashes[_variable_of(route)].update(route.label.encode() + _bytes_of(value))
         return {name: own.hexdigest()[:16] for name, own in hashes.items()}
 
-    def pickled(self) -> bytes:
-        """Pickle the object for another process. Code from a notebook or a script is included by value."""
-        import cloudpickle  # type: ignore[import-untyped]
-
-        try:
-            self._pickled = self._pickled or cloudpickle.dumps(self.target)
-        except Exception as error:
-            raise UsageError(
-                f"{self} cannot be sent to other processes ({first_line(error)}). Leave out --jobs."
-            ) from error
-        return self._pickled
-
-    def __reduce__(self) -> Batch:
-        return _received, (str(self), self.pickled(), self.digests)
-
-    def __deepcopy__(self, _: object) -> str:
-        """Return the plain name. That is how ``dataclasses.asdict`` gets a value that a checkpoint can hold."""
-        return str(self)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Given, (self.target, self.name, self.digests)
 
 
-def _received(name: str, pickled: bytes, digests: Digests) -> Live:
-    import cloudpickle
+def name_or_object(settings: Settings, part: str) -> str | Given:
+    """Return the model or the optimizer: the object if it was given as one, and else its name or its file."""
+    name = getattr(settings, part) or ""
+    given = settings.given_objects.get(part)
+    return given if given is not None and given.name == name else name
 
-    live = Live.of(cloudpickle.loads(pickled), name)
-    live.digests = digests
-    return live
+
+def holds_its_players(settings: Settings, game: Game) -> bool:
+    return isinstance(model := name_or_object(settings, "model"), Given) and model.holds(game)
 
 
 def _contents(found: object) -> Mapping[str, object]:

@@ -11,14 +11,12 @@ from types import ModuleType
 from typing import Any, get_args
 
 from curvgan._core.errors import UsageError
+from curvgan._core.flags import flag
 from curvgan._game.game import Game
 from curvgan._runs.model.setup import Setup
-from curvgan._runs.settings.fields import Settings, names_an_object
+from curvgan._runs.settings.fields import names_an_object
 from curvgan._runs.sources import imports
-from curvgan._runs.sources.objects import Live
-
-Code = dict[str, imports.Digests]  # The digests of the user's files, under "model" and "optimizer".
-_PARTS = "model", "optimizer"
+from curvgan._runs.sources.objects import Given
 
 _numbers = count()
 
@@ -35,7 +33,7 @@ def locate(spec: str, what: str, built_in: Iterable[str]) -> tuple[Path, str]:
         raise UsageError(f"Unknown {what} {spec!r}. Choose one of {', '.join(built_in)}, or give {form}.")
     path = Path(file).expanduser().resolve()
     if not path.is_file():
-        raise UsageError(f"There is no file {file}. --{what} takes {form}.")
+        raise UsageError(f"There is no file {file}. {flag(what)} takes {form}.")
     return path, name
 
 
@@ -96,9 +94,7 @@ def build(function: Callable[..., object], basics: Mapping[str, object], given: 
         elif parameter.name in given:
             arguments[parameter.name] = None
         elif parameter.default is parameter.empty:
-            raise UsageError(
-                f"{spec} requires {parameter.name!r}. Add --{parameter.name.replace('_', '-')}, or give it a default."
-            )
+            raise UsageError(f"{spec} requires {parameter.name!r}. Add {flag(parameter.name)}, or give it a default.")
     file = file_of(spec)
     with nullcontext() if file is None else imports.importing_for(file):
         return as_setup(function(**arguments), spec)
@@ -111,36 +107,9 @@ def file_of(spec: str | None) -> Path | None:
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
 
 
-def is_users(spec: str | None) -> bool:
+def is_users(source: str | Given) -> bool:
     """Whether a model or an optimizer is the user's own."""
-    return isinstance(spec, Live) or file_of(spec) is not None
-
-
-def code_of(settings: Settings) -> Code:
-    """Return the digests of the model's and the optimizer's files. Call this after both are built."""
-    files = {part: file_of(getattr(settings, part)) for part in _PARTS}
-    return {part: imports.digests_of(file) for part, file in files.items() if file is not None}
-
-
-def live_code_of(settings: Settings) -> Code:
-    """Return the digests of a model and an optimizer that were given as objects, leaving out whatever training has
-    changed.
-    """
-    specs = {part: getattr(settings, part) for part in _PARTS}
-    return {f"live {part}": spec.steady_digests() for part, spec in specs.items() if isinstance(spec, Live)}
-
-
-def edits_since(code: Code | None, settings: Settings, parts: Iterable[str] = _PARTS) -> list[str]:
-    """The files, or the variables of an object, that are no longer as ``code_of`` and ``live_code_of`` found them."""
-    edited = []
-    for part in parts:
-        spec = getattr(settings, part)
-        if code and isinstance(spec, Live):
-            edited += spec.changes_since(code.get(f"live {part}", {}))
-        elif code and part in code:
-            file = file_of(spec)
-            edited += [f"the {part}"] if file is None else imports.edited_files(file, code[part])
-    return list(dict.fromkeys(edited))
+    return isinstance(source, Given) or file_of(source) is not None
 
 
 def takes_a_path(parameter: inspect.Parameter) -> bool:

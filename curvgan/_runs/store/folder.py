@@ -1,6 +1,5 @@
 """A run's folder. Each file is replaced in one step, so a kill at any moment leaves a run that resumes."""
 
-import dataclasses
 import json
 import os
 import re
@@ -15,8 +14,9 @@ import torch
 
 from curvgan._core.errors import CurvganError, UsageError
 from curvgan._core.files import write_atomically, writing
+from curvgan._core.flags import flag
 from curvgan._core.metrics import Metrics
-from curvgan._runs.settings.fields import Settings
+from curvgan._runs.settings.fields import Settings, as_stored
 from curvgan._runs.store import formats
 
 EVENTS_SUFFIX = ".curvgan"
@@ -59,8 +59,8 @@ class RunFolder:
         foreign = [path for path, ours in ((run.config, config), (run.checkpoint, checkpoint)) if ours is False]
         if foreign := foreign or ([] if config or checkpoint else files):
             raise UsageError(
-                f"{foreign[0]} was not written by curvgan train, so it is neither replaced nor deleted. Choose another "
-                "--out, or move it away."
+                f"{foreign[0]} was not written by curvgan train, so it is neither replaced nor deleted. Choose "
+                f"another {flag('out')}, or move it away."
             )
         return files
 
@@ -118,16 +118,18 @@ class RunFolder:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise CurvganError(
-                f"Another process is training in {self.path}. Stop it, or choose another --out."
+                f"Another process is training in {self.path}. Stop it, or choose another {flag('out')}."
             ) from None
         except OSError as error:
-            raise CurvganError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
+            raise CurvganError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another {flag('out')}."
+            ) from error
         with lock:
             self._finish_replacing()
             yield
 
     def write_settings(self, settings: Settings) -> None:
-        text = json.dumps({"format_version": formats.FORMAT_VERSION, **dataclasses.asdict(settings)}, indent=2) + "\n"
+        text = json.dumps({"format_version": formats.FORMAT_VERSION, **as_stored(settings)}, indent=2) + "\n"
         write_atomically(self.config, lambda file: file.write(text.encode()))
 
     def write_state(self, path: Path, state: Mapping[str, object]) -> None:

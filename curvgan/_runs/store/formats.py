@@ -1,6 +1,5 @@
 """Reads ``config.json``, checkpoints and snapshots, of this format and of earlier ones."""
 
-import dataclasses
 import json
 import pickle
 import zipfile
@@ -11,9 +10,10 @@ from typing import Any, Literal, cast
 import torch
 
 from curvgan._core.errors import CurvganError, is_out_of_memory
-from curvgan._runs.settings.fields import PATHS, Settings, absolute, settings_checker
+from curvgan._core.flags import flag
+from curvgan._runs.settings.fields import FIELDS, PATHS, Settings, absolute, settings_checker
 from curvgan._runs.store.checkpoint import Checkpoint
-from curvgan._runs.store.migrations import migrated_checkpoint, migrated_settings
+from curvgan._runs.store.migrations import migrated_checkpoint, migrated_config
 
 FORMAT_VERSION = 4  # Format 4 adds the setting in_turns, whose default is what the earlier formats did.
 
@@ -54,7 +54,7 @@ def read_whole(path: Path) -> Checkpoint:
     if not {"position", "optimizer", "average"} <= checkpoint.keys():
         raise CurvganError(
             f"{path} is a snapshot, which lacks the optimizer's state, so the run cannot resume from it. Restore the "
-            "checkpoint, or start another run from this file with --init-from."
+            f"checkpoint, or start another run from this file with {flag('init_from')}."
         )
     return checkpoint
 
@@ -74,11 +74,7 @@ def read_settings(path: Path, trained: Settings) -> Settings:
     values = _read_json(path)
     _require_known(values, path, "optimizer")
     version = values.pop("format_version")
-    values = migrated_settings(values, version, trained.channels)
-    # The process may have been killed after it migrated the checkpoint and before it migrated this file.
-    if version < 3:
-        values["model_options"] = values.get("model_options") or trained.model_options
-        values |= {"pixel_range": trained.pixel_range} if values.get("pixel_range") in (None, "narrowest") else {}
+    values = migrated_config(values, version, trained)
     _as_settings(values, path)
     try:
         settings = settings_checker().validate_python(values)
@@ -120,7 +116,7 @@ def _require_known(stored: Any, path: Path, key: str) -> None:
 
 
 def _as_settings(values: Mapping[str, Any], path: Path) -> Settings:
-    if unknown := set(values) - {field.name for field in dataclasses.fields(Settings)}:
+    if unknown := set(values) - FIELDS:
         raise CurvganError(
             f"{path} has unknown settings: {', '.join(sorted(unknown))}. Remove them, or upgrade curvgan."
         )

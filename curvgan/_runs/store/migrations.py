@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from curvgan._runs.settings.fields import MIXTURES, MODEL_FLAGS
+import numpy as np
+
+from curvgan._runs.settings.fields import MIXTURES, MODEL_FLAGS, Settings
+from curvgan.data._ranges import Guess, Range
 
 # What a null meant in format 1. These tables never change, whatever becomes of the defaults.
 _SOLVE_1 = {"rtol": 1e-3, "max_iter": 100, "restart": 20}
@@ -46,6 +49,28 @@ def migrated_checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     absent: dict[str, object] = {"data": None, "code": None, "state": {}, "averaged_players": _averaged_in(stored)}
     absent |= {"files": {}, "stream": (), "witness": None, "lessons": []}
     return {**absent, **stored, "settings": settings}
+
+
+def migrated_config(values: Mapping[str, object], version: int, trained: Settings) -> dict[str, object]:
+    """Return the contents of ``config.json`` in today's format. ``trained`` holds the checkpoint's settings."""
+    result = migrated_settings(values, version, trained.channels)
+    # The process may have been killed after it migrated the checkpoint and before it migrated this file.
+    if version < 3:
+        result["model_options"] = result.get("model_options") or trained.model_options
+        result |= {"pixel_range": trained.pixel_range} if result.get("pixel_range") in (None, "narrowest") else {}
+    return result
+
+
+def range_rule_of(settings: Settings) -> Range | Guess | None:
+    """Return the range of the pixels. A run of format 1 has only a rule for it, until its data has been read."""
+    return _narrowest if settings.pixel_range == "narrowest" else settings.pixel_range
+
+
+def _narrowest(low: float, high: float, _: np.dtype) -> Range | None:
+    """The range that a run of format 1 used and did not store."""
+    return next(
+        ((b, w) for b, w in ((0, 1), (-1, 1), (0, 255), (0, 65535)) if b - 0.01 <= low and high <= w + 0.01), None
+    )
 
 
 def _from_format_2(values: Mapping[str, Any]) -> dict[str, object]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from curvgan._core.errors import CurvganError
+from curvgan._core.flags import flag
 from curvgan._runs.settings.fields import PATHS
 from curvgan._runs.store import formats
 from curvgan._runs.store.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ def read_run(path: Path, step: int | None = None) -> tuple[Checkpoint, list[int]
             shown = steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-5:]]
             raise CurvganError(
                 f"The run in {folder.path} has kept the steps {', '.join(map(str, shown))}, and not {step}. "
-                "--snapshot-every keeps more."
+                f"{flag('snapshot_every')} keeps more."
             )
         state = formats.read_checkpoint(kept[step])
     if formats.owner_of(folder.config) is not False and folder.config.exists():

@@ -13,10 +13,11 @@ from curvgan._core.errors import CurvganError
 from curvgan._core.types import Args, Kwargs
 from curvgan._game.game import Game
 from curvgan._game.point import Point
-from curvgan._tools.profiler.attribution import Attribution, Clock
+from curvgan._tools.profiler.attribution import Attribution
 from curvgan._torch.intercept import on_each_module, on_each_operator
 from curvgan._torch.private.operators import AtenOperator, family
 from curvgan._torch.private.trees import tensors_in, tree_map_only
+from curvgan.measure import Clock
 
 
 def first_non_finite(game: Game, batch: Sequence[object]) -> str | None:

@@ -10,12 +10,12 @@ from curvgan._backends.evaluation.layers import LayerTracker, describe
 from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._game import outputs
 from curvgan._game.game import Game
-from curvgan._rules.graph import nodes_behind
-from curvgan._rules.routing import Uncompiled
+from curvgan._rules.graph import add_leaves_behind, nodes_behind
 from curvgan._torch.intercept import OnEachCall
+from curvgan._torch.memory import storage_of
+from curvgan._torch.patches import Uncompiled
 from curvgan._torch.private.transforms import in_transform
 from curvgan._torch.private.trees import tensors_in
-from curvgan._torch.undo.snapshot import storage_of
 
 # These functions take only a shape or a dtype from the tensors after their first.
 _SHAPED_AS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
@@ -23,9 +23,10 @@ _SHAPED_AS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 
 class _Flow:
     def __init__(self, game: Game) -> None:
-        self._owners = {id(p): player for player in game.players for p in game.parameters(player)}
-        self._sources = {storage_of(p): {self._owners[id(p)]} for p in game.parameters()}
-        self._reach: dict[Node, set[str]] = {}
+        self._players = game.players
+        self._bits = {id(p): 1 << place for place, player in enumerate(game.players) for p in game.parameters(player)}
+        self._sources = {storage_of(p): {player} for player in game.players for p in game.parameters(player)}
+        self._behind: dict[Node | None, int] = {}
         self.cuts: list[tuple[Node, str]] = []
 
     def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
@@ -43,17 +44,8 @@ class _Flow:
         return result
 
     def reach(self, tensor: Tensor) -> set[str]:
-        if tensor.grad_fn is not None and tensor.grad_fn not in self._reach:
-            pending = [tensor.grad_fn]
-            while pending:
-                node: Node = pending[-1]
-                children = [child for child, _ in node.next_functions if child is not None]
-                if unknown := [child for child in children if child not in self._reach]:
-                    pending += unknown
-                    continue
-                owner = self._owners.get(id(getattr(pending.pop(), "variable", None)))
-                self._reach[node] = ({owner} if owner else set()).union(*map(self._reach.__getitem__, children))
-        return set() if tensor.grad_fn is None else self._reach[tensor.grad_fn]
+        mask = 0 if tensor.grad_fn is None else add_leaves_behind(tensor.grad_fn, self._behind, self._bits)
+        return {player for place, player in enumerate(self._players) if mask >> place & 1}
 
 
 def cut_terms(game: Game, loss: Callable[[], object]) -> Iterator[str]:

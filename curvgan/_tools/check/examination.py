@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import product
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from curvgan import _rules
 from curvgan._backends import AUTO, BackendChoice, resolve
 from curvgan._backends.compiled.backend import Compiled
 from curvgan._core.errors import CurvganError
+from curvgan._core.types import Result
 from curvgan._game.game import Game
 from curvgan._game.point import Point
 from curvgan._rules.marks import Kind
@@ -23,8 +24,6 @@ from curvgan._tools.check.report import BackendCheck, BlockCheck
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _DIFFERENCES_SLACK = 10
 _STEPS = 1e-5, 2e-6  # The loss is differenced at both of these steps, and their disagreement estimates the error.
-
-Result = TypeVar("Result")
 
 
 class _LossSlope(NamedTuple):

@@ -16,11 +16,13 @@ from curvgan._backends.replayed.finite_difference import Differences, difference
 from curvgan._core.types import Args, Kwargs, Result, TorchFunction
 from curvgan._game import outputs
 from curvgan._game.game import Game
-from curvgan._rules.routing import Rules, Uncompiled
+from curvgan._rules.routing import Rules
 from curvgan._torch.intercept import OnEachCall
 from curvgan._torch.layout import Pieces
+from curvgan._torch.patches import Uncompiled
 from curvgan._torch.private.trees import tensors_in, tree_map_only
 from curvgan._torch.undo.snapshot import Snapshot
+from curvgan._torch.undo.writes import Writes, writes_of
 
 
 class Values(NamedTuple):
@@ -122,8 +124,7 @@ def _widened(tree: object) -> Any:
 
 def _promoting(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     """Cast to float64 whatever meets a float64 tensor. That also reaches the data that a loss has closed over."""
-    in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
     if any(t.dtype == torch.float64 for t in tensors_in((args, kwargs))) and func is not torch.autograd.grad:
         wide, kwargs = _widened((args, kwargs))
-        args = (args[0], *wide[1:]) if in_place or func is Tensor.__setitem__ else wide
+        args = (args[0], *wide[1:]) if writes_of(func) is Writes.FIRST else wide
     return func(*args, **kwargs)

@@ -3,7 +3,6 @@
 import copy
 import math
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,7 +26,7 @@ from curvgan._tools.profiler.entry import profile
 from curvgan._torch import cuda_graphs
 from curvgan._torch.private.trees import tensors_in
 from curvgan._torch.undo.snapshot import Snapshot
-from curvgan.measure import environment, interleaved, relative_error
+from curvgan.measure import environment, interleaved, relative_error, timed
 
 Examine = Callable[[torch.device, Checkup], None]
 
@@ -53,11 +52,11 @@ def _compared(task: Task, device: torch.device, finding: Checkup) -> None:
         reference.renew(turn)
         expected = exactly()
         own.renew(turn)
-        start = time.perf_counter()
         replays = cuda_graphs.Captured.replays
-        errors.append(_largest_error(ours(), expected))
+        found, call_ms = timed(ours, device)
+        errors.append(_largest_error(found, expected))
         stock_errors.append(_largest_error(plain, expected))
-        finding.first_call_s = finding.first_call_s or time.perf_counter() - start
+        finding.first_call_s = finding.first_call_s or call_ms / 1e3
         if task.is_compiled and cuda_graphs.has_graphs(device):
             finding.replays = cuda_graphs.Captured.replays - replays
     # TF32 alone can move a result by several per cent, so plain PyTorch's own error sets the scale.

@@ -4,7 +4,6 @@ An autograd node belongs to the layer that was current when it was made, and tha
 node runs. So the nodes of a double backward lead back to the forward pass.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +11,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -22,10 +20,12 @@ from curvgan._compiler.ir.timing import Shares, Stage, Stopwatch, Workload
 from curvgan._core.types import Args, Gradients, Kwargs, Result, TorchFunction
 from curvgan._rules.graph import nodes_behind, notes_on
 from curvgan._torch.intercept import OnEachCall
+from curvgan._torch.patches import EachBackward
 from curvgan._torch.private.custom_functions import in_custom_forward
-from curvgan._torch.private.engine import around_each_backward, in_backward, next_node_number, node_number
+from curvgan._torch.private.engine import in_backward, next_node_number, node_number
 from curvgan._torch.private.modes import in_trace
 from curvgan._torch.private.trees import tensors_in
+from curvgan.measure import Clock
 
 LOSS = Layer("(loss)", "Python")
 STEP = Layer("(step)", "Python")
@@ -34,26 +34,6 @@ FLAT_VECTORS = Layer("(flat vectors)", "curvgan")
 UNATTRIBUTED = Layer("(unattributed)", "unknown")
 # The profiler's own time is recorded under this layer and left out of the results.
 _INSTRUMENT = Layer("(instrument)", "curvgan")
-
-
-class Clock:
-    """On a GPU a stamp is an event in the stream, so an interval covers the kernels launched within it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._origin = self.stamp()
-
-    def stamp(self) -> Any:
-        if self._stream is None:
-            return time.perf_counter()
-        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
-
-    def ms(self, stamp: Any) -> float:
-        """Milliseconds from the clock's start. Read stamps only after the work."""
-        if self._stream is None:
-            return (stamp - self._origin) * 1e3
-        stamp.synchronize()
-        return self._origin.elapsed_time(stamp)
 
 
 class Span(NamedTuple):
@@ -130,7 +110,7 @@ class Attribution(LayerTracker):
     def _timeline(self, outer: Layer | None, spans: list[Span]) -> Iterator[None]:
         self._changes.clear()
         watching = OnEachCall(self._on_call) if self._stopwatch.shares is None else self._stopwatch.running()
-        with around_each_backward(self._on_backward), watching, self.inside(outer):
+        with EachBackward(self._on_backward), watching, self.inside(outer):
             yield
         times = [self._clock.ms(change.stamp) for change in self._changes]
         for change, (start, end) in zip(self._changes, pairwise(times), strict=False):

@@ -1,7 +1,6 @@
 """Where the time of a compiled step goes, kernel by kernel."""
 
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from curvgan._tools.profiler.machine import measure_peaks
 from curvgan._tools.profiler.records import Peaks
 from curvgan._tools.profiler.sides import Sides
 from curvgan._tools.profiler.warming import MOST_WARMUPS, warm_up
+from curvgan.measure import HOST, timed
 
 _ROWS = 20
 _KINDS = {"kernel": "curvgan's kernels", "loop": "generated loops", "pytorch": "PyTorch's operators"}
@@ -139,16 +139,12 @@ def profile_compiled(step: Callable[[], object], *, steps: int = 5) -> CompiledP
             "Call `optimizer.compile()` or `curvgan.compile` first; `curvgan.explain` tells why a call is not "
             "compiled. On a GPU, use curvgan.profile or torch.profiler."
         )
-    times = []
     laps: list[tuple[Workload, float]] = []
     sides = Sides()
     with Stopwatch(lambda work, ms: laps.append((work, ms))).running(), sides.counting():
-        for _ in range(steps):
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-    curvgan_ms = max(sides.seconds * 1e3 - sum(ms for _, ms in laps), 0.0) / steps
-    return CompiledProfile(statistics.fmean(times) * 1e3, _summed_up(laps, steps), measure_peaks(), curvgan_ms)
+        times = [timed(step, HOST)[1] for _ in range(steps)]
+    curvgan_ms = max(sides.ms - sum(ms for _, ms in laps), 0.0) / steps
+    return CompiledProfile(statistics.fmean(times), _summed_up(laps, steps), measure_peaks(), curvgan_ms)
 
 
 def _summed_up(laps: Sequence[tuple[Workload, float]], steps: int) -> list[KernelTime]:

@@ -14,12 +14,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from curvgan._backends.evaluation.layers import Layer
 from curvgan._compiler.ir.timing import Stage
 from curvgan._core.types import Args, Kwargs
-from curvgan._tools.profiler.attribution import Attribution, Clock
+from curvgan._tools.profiler.attribution import Attribution
 from curvgan._tools.profiler.records import SWAPPED, TimedConvolution
 from curvgan._torch.intercept import on_each_operator
 from curvgan._torch.private.engine import saved_weight
 from curvgan._torch.private.operators import AtenOperator, family, flop_formula, is_alias, written_tensors
 from curvgan._torch.private.trees import tensors_in
+from curvgan.measure import Clock
 
 aten = torch.ops.aten
 Storages = set[StorageWeakRef]

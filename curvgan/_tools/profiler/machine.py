@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from curvgan._tools.profiler.records import Machine, Peaks
 from curvgan._tools.profiler.rounds import Estimate
-from curvgan.measure import interleaved, timed
+from curvgan.measure import HOST, interleaved, timed
 
 _CHAIN = 200
 # A convolution of this batch, number of channels and side keeps a device busy.
@@ -53,13 +53,12 @@ def measure_peaks() -> Peaks:
     The matrix product is also timed as a convolution, since PyTorch's library for either one may be slow on this
     processor.
     """
-    cpu = torch.device("cpu")
     side = 1024
-    a, b, result = torch.ones(3, side, side, dtype=torch.float32, device=cpu)
+    a, b, result = torch.ones(3, side, side, dtype=torch.float32, device=HOST)
     image = a.view(1, 32, 32, side).permute(0, 3, 1, 2)
     kernel = b.view(side, side, 1, 1)
     with torch.autocast("cpu", enabled=False):
         products = {"matrix": lambda: torch.mm(a, b, out=result), "convolution": lambda: F.conv2d(image, kernel)}
-        product_ms = min(interleaved(products, cpu, rounds=5).values())
-        sum_ms = interleaved({"sum": lambda: torch.add(a, b, out=result)}, cpu, rounds=20)["sum"]
+        product_ms = min(interleaved(products, HOST, rounds=5).values())
+        sum_ms = interleaved({"sum": lambda: torch.add(a, b, out=result)}, HOST, rounds=20)["sum"]
     return Peaks(2 * side**3 / product_ms * 1e3, 3 * a.nbytes / sum_ms * 1e3)

@@ -16,7 +16,7 @@ from curvgan._game.flat import Pattern
 from curvgan._game.game import Game
 from curvgan._game.point import Point
 from curvgan._tools.profiler import kernels
-from curvgan._tools.profiler.attribution import Attribution, Clock, Span
+from curvgan._tools.profiler.attribution import Attribution, Span
 from curvgan._tools.profiler.findings import PRODUCT, diagnose
 from curvgan._tools.profiler.machine import Yardstick
 from curvgan._tools.profiler.records import Machine, Measurement
@@ -25,7 +25,7 @@ from curvgan._tools.profiler.rounds import Budget
 from curvgan._tools.profiler.rows import DIVIDED, fill_rows
 from curvgan._tools.profiler.timeline import Timeline
 from curvgan._tools.profiler.warming import warm_up
-from curvgan.measure import timed
+from curvgan.measure import Clock, timed
 
 USUAL_BLOCK = ("G", "D")
 

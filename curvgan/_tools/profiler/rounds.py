@@ -2,9 +2,10 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from curvgan.measure import Clock
 
 STEADY = 0.05  # A median is steady if its interval reaches no further from it than this share.
 LEAST_ROUNDS = 3
@@ -48,11 +49,11 @@ class Budget(NamedTuple):
 
     def spend(self, turns: Sequence[Callable[[], object]], times: Sequence[Sequence[float]]) -> None:
         """Take the turns round after round. They append to the ``times``, which are to become steady."""
-        start = time.perf_counter()
+        clock = Clock()
         for done in range(1, (self.repeats or _MOST_ROUNDS) + 1):
             for turn in turns:
                 turn()
-            is_late = done >= LEAST_ROUNDS and time.perf_counter() - start >= self.seconds
+            is_late = done >= LEAST_ROUNDS and clock.elapsed_ms() >= 1e3 * self.seconds
             if self.repeats is None and (is_late or all(map(is_steady, times))):
                 return
 

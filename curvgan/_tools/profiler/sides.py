@@ -5,7 +5,6 @@ profile pays for it.
 """
 
 import threading
-import time
 from collections.abc import Callable
 
 from curvgan._backends.evaluation.closure import Evaluation
@@ -14,16 +13,19 @@ from curvgan._core.types import Args, Kwargs, Result
 from curvgan._game.game import Game
 from curvgan._game.linearization import Linearization
 from curvgan._rules.routing import Routing
+from curvgan._torch.private.modes import Entry
 from curvgan._torch.switches.holds import Hold, replaced_entries
+from curvgan.measure import Clock
 from curvgan.optim._base import DirectionOptimizer
 from curvgan.optim._step import Step
 
 
 class Sides:
-    """Counts the seconds in which this thread runs curvgan's code, which includes all compiled code."""
+    """Counts the milliseconds in which this thread runs curvgan's code, which includes all compiled code."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.ms = 0.0
+        self._clock = Clock()
         self._thread = threading.get_ident()
         self._is_ours = False
         self._since = 0.0
@@ -41,13 +43,15 @@ class Sides:
         ]
         # The last two make the operators and the backward passes that run eagerly.
         into_theirs = [(Evaluation, "call"), (Routing, "__call__"), (Evaluation, "gradients")]
-        wrappers = [self._on_side(getattr(*entry), entry in into_ours) for entry in (*into_ours, *into_theirs)]
+        wrappers: dict[Entry, object] = {
+            entry: self._on_side(getattr(*entry), entry in into_ours) for entry in (*into_ours, *into_theirs)
+        }
         call = Invocation.call
 
         def calling_theirs(host: Invocation, function: Callable[..., Result], args: Args, kwargs: Kwargs) -> Result:
             return call(host, self._on_side(function, False), args, kwargs)
 
-        return replaced_entries([*into_ours, *into_theirs, (Invocation, "call")], [*wrappers, calling_theirs]).held()
+        return replaced_entries(wrappers | {(Invocation, "call"): calling_theirs}).held()
 
     def _on_side(self, function: Callable[..., Result], is_ours: bool) -> Callable[..., Result]:
         def counted(*args: object, **kwargs: object) -> Result:
@@ -63,10 +67,10 @@ class Sides:
 
     def _change_to(self, is_ours: bool) -> bool:
         """Book the time since the last change, and return the side that was running."""
-        now = time.perf_counter()
+        now = self._clock.elapsed_ms()
         was_ours = self._is_ours
         if was_ours:
-            self.seconds += now - self._since
+            self.ms += now - self._since
         self._is_ours = is_ours
         self._since = now
         return was_ours

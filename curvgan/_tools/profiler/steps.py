@@ -15,9 +15,8 @@ from curvgan._compiler.modules import compile_in_place
 from curvgan._core.errors import CurvganError, first_line
 from curvgan._core.types import Result
 from curvgan._rules import fast_double_backward
-from curvgan._rules.routing import Uncompiled
 from curvgan._tools.profiler import kernels
-from curvgan._tools.profiler.attribution import STEP, Attribution, Clock, Span
+from curvgan._tools.profiler.attribution import STEP, Attribution, Span
 from curvgan._tools.profiler.findings import WHOLE_STEP, diagnose
 from curvgan._tools.profiler.machine import Yardstick
 from curvgan._tools.profiler.records import Measurement
@@ -27,9 +26,10 @@ from curvgan._tools.profiler.rows import DIVIDED, fill_rows
 from curvgan._tools.profiler.surroundings import Surroundings
 from curvgan._tools.profiler.timeline import Timeline
 from curvgan._tools.profiler.warming import warm_up
-from curvgan._torch.private.engine import around_each_backward, in_backward
+from curvgan._torch.patches import EachBackward, Uncompiled
+from curvgan._torch.private.engine import in_backward
 from curvgan._torch.private.trees import tensors_in, tree_map_only
-from curvgan.measure import timed
+from curvgan.measure import Clock, timed
 
 if TYPE_CHECKING:
     from curvgan._compiler.invocation import Compiler
@@ -91,7 +91,7 @@ class _StepSession:
             return run()
 
         watching = self._surroundings.watching()
-        with self._one_call(), switched_off() as asked, Uncompiled(), watching, around_each_backward(note):
+        with self._one_call(), switched_off() as asked, Uncompiled(), watching, EachBackward(note):
             loss = _loss_in(self._step(*self._batch))
             if loss is not None and not has_finished:
                 loss.backward()
@@ -101,12 +101,9 @@ class _StepSession:
 
     @contextmanager
     def _one_call(self) -> Iterator[None]:
-        try:
-            # A GPU's own backward thread would hide its work from the instruments.
-            with torch.autograd.set_multithreading_enabled(False):
-                yield
-        finally:
-            self._surroundings.restore()
+        # A GPU's own backward thread would hide its work from the instruments.
+        with self._surroundings.snapshot, torch.autograd.set_multithreading_enabled(False):
+            yield
 
     def profile(self, wanted: Sequence[str] | None, budget: Budget) -> StepProfile:
         names = wanted or (AS_WRITTEN, "autograd" if self._has_compiled_parts else "compiled")

@@ -13,12 +13,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._game.game import Game
 from curvgan._torch.intercept import OnEachCall, on_each_module, on_each_operator
+from curvgan._torch.memory import storage_of
 from curvgan._torch.private.modes import without_function_modes
-from curvgan._torch.private.operators import AtenOperator, written_tensors
+from curvgan._torch.private.operators import AtenOperator
 from curvgan._torch.private.transforms import in_transform
 from curvgan._torch.private.trees import tensors_in
 from curvgan._torch.undo.reachable import Reachable
-from curvgan._torch.undo.snapshot import Snapshot, rewinder_of, storage_of
+from curvgan._torch.undo.snapshot import Snapshot
+from curvgan._torch.undo.writes import operator_targets
 from curvgan.optim import DirectionOptimizer
 
 
@@ -26,29 +28,23 @@ class Surroundings:
     """All that the step's closure, globals and arguments lead to, and all that one watched call was seen to touch.
 
     Attributes:
+        snapshot: All that it takes to undo a call.
         methods: The game optimizers among those.
         parameters: Those of the modules that the watched call ran.
     """
 
     def __init__(self, step: Callable[..., object], batch: Sequence[object]) -> None:
-        self._snapshot = Snapshot(device=torch.device("cpu"), whole=True)
-        self._undos: list[Callable[[], object]] = []
+        self.snapshot = Snapshot(device=torch.device("cpu"), whole=True)
         self._variables: dict[int, str] = {}  # The name of the variable that holds each module, by the module's id.
         self._called: dict[nn.Module, None] = {}
-        # The storages that are already saved, or that the step made itself.
-        self._storages: set[StorageWeakRef | None] = set()
+        self._made: set[StorageWeakRef | None] = set()  # These are the storages that the step made itself.
         self._seen: dict[int, object] = {}
         self.methods: list[DirectionOptimizer] = []
         self.parameters: list[Tensor] = []
-        if torch.cuda.is_initialized():
-            self._undos += [rewinder_of(torch.device("cuda", number)) for number in range(torch.cuda.device_count())]
+        for number in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+            self.snapshot.keep_generators(torch.device("cuda", number))
         own_name = type(step).__name__ if isinstance(step, nn.Module) else "self"
         self._keep_reachable({own_name: step, **_arguments_by_name(step, batch)})
-
-    def restore(self) -> None:
-        for undo in reversed(self._undos):
-            undo()
-        self._snapshot.restore()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -83,8 +79,7 @@ class Surroundings:
         return names
 
     def _keep_reachable(self, roots: dict[str, object]) -> None:
-        reachable = Reachable(roots)
-        self._undos.append(reachable.keep())
+        reachable = Reachable(roots, self.snapshot)
         for tensor in tensors_in(list(reachable.values.values())):
             self._keep_leaf(tensor)
         for route, found in reachable.objects:
@@ -99,7 +94,7 @@ class Surroundings:
         with without_function_modes():
             if isinstance(found, nn.Module):
                 for part in found.modules():
-                    self._snapshot.keep_module(part)
+                    self.snapshot.keep_module(part)
             elif isinstance(found, Game):
                 self._variables |= {id(member): path for path, member in found.members.items()}
                 self._keep_reachable({**found.members, "loss": found.loss})
@@ -107,7 +102,7 @@ class Surroundings:
                 self._keep_optimizer(found)
             # This is a scheduler or a gradient scaler.
             elif hasattr(type(found), "state_dict") and hasattr(found, "__dict__"):
-                self._snapshot.keep_entries(vars(found))
+                self.snapshot.keep_entries(vars(found))
 
     def _keep_optimizer(self, optimizer: Optimizer) -> None:
         """Save an optimizer so that it is restored in place.
@@ -115,9 +110,9 @@ class Surroundings:
         ``load_state_dict`` would replace tensors that the user may still hold.
         """
         states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-        self._snapshot.keep_entries(vars(optimizer), optimizer.state, *states, *optimizer.param_groups)
+        self.snapshot.keep_entries(vars(optimizer), optimizer.state, *states, *optimizer.param_groups)
         for tensor in tensors_in([states, optimizer.param_groups]):
-            self._snapshot.keep([tensor])
+            self.snapshot.keep([tensor])
             self._keep_leaf(tensor)
         if isinstance(optimizer, DirectionOptimizer):
             self.methods.append(optimizer)
@@ -131,8 +126,8 @@ class Surroundings:
         if tensor.is_leaf and id(tensor) not in self._seen and not nn.parameter.is_lazy(tensor):
             self._seen[id(tensor)] = tensor
             for attribute in ("requires_grad", "grad", "data"):
-                self._snapshot.keep_attribute([tensor], attribute)
-            self._snapshot.keep([] if tensor.grad is None else [tensor.grad])
+                self.snapshot.keep_attribute([tensor], attribute)
+            self.snapshot.keep([] if tensor.grad is None else [tensor.grad])
 
     def _on_module(self, module: nn.Module, _: object) -> None:
         if module not in self._called:
@@ -146,25 +141,17 @@ class Surroundings:
             if sets_an_attribute or tensor.requires_grad:
                 self._keep_leaf(tensor)
         if (generator := kwargs.get("generator")) is not None:
-            self._snapshot.keep_generator(generator)
+            self.snapshot.keep_generator(generator)
         return func(*args, **kwargs)
 
     def _on_operator(self, operator: AtenOperator, args: Args, kwargs: Kwargs) -> object:
-        for target in written_tensors(operator, args, kwargs):
-            if (key := storage_of(target)) is not None and key not in self._storages:
-                self._storages.add(key)
-                self._undos.append(_keep_memory(target))
+        for target in operator_targets(operator, args, kwargs):
+            if storage_of(target) not in self._made:
+                self.snapshot.keep_storage(target)
         result = operator(*args, **kwargs)
         given = set(map(storage_of, tensors_in((args, kwargs))))
-        self._storages.update(set(map(storage_of, tensors_in(result))) - given)
+        self._made.update(set(map(storage_of, tensors_in(result))) - given)
         return result
-
-
-def _keep_memory(tensor: Tensor) -> Callable[[], object]:
-    """Save the tensor's whole storage, since the step may later write to it through other views."""
-    memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-    values = memory.clone()
-    return lambda: memory.data.copy_(values)
 
 
 def _arguments_by_name(step: Callable[..., object], batch: Sequence[object]) -> dict[str, object]:

@@ -37,13 +37,12 @@ def compiler_stance() -> object:
 
 
 def set_compiler_stance(stance: Any) -> None:
-    """Set a stance that ``compiler_stance`` has returned, or one by its name."""
-    torch._dynamo.eval_frame._set_stance(_stance_named(stance) if isinstance(stance, str) else stance)
+    torch._dynamo.eval_frame._set_stance(stance)
 
 
 @cache
-def _stance_named(name: str) -> Any:
-    return torch._dynamo.eval_frame.DynamoStance(name)
+def eager_stance() -> object:
+    return torch._dynamo.eval_frame.DynamoStance("force_eager")
 
 
 def kernel_choices() -> tuple[bool | str, ...]:

@@ -1,10 +1,7 @@
 """The autograd engine: the backward pass that is running, and the nodes of its graph."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -22,11 +19,6 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
-def engine_needs(node: Node) -> bool:
-    """Whether the running backward pass will use a gradient sent to this non-leaf node."""
-    return torch._C._will_engine_execute_node(node)
-
-
 class Need(Enum):
     NONE = auto()
     GRADIENT = auto()
@@ -34,7 +26,7 @@ class Need(Enum):
 
 
 def engine_need_of(node: Node | None) -> Need:
-    """Do what ``engine_needs`` does for any node. For a named leaf, that takes a hundred times as long."""
+    """Tell if the running pass will use a gradient sent to this node. A named leaf takes a hundred times as long."""
     try:
         return Need.GRADIENT if node is not None and torch._C._will_engine_execute_node(node) else Need.NONE
     except RuntimeError as error:
@@ -96,35 +88,6 @@ def node_output_forms(node: Node) -> Sequence[Any]:
 
 def running_autograd_node() -> Node | None:
     return torch._C._current_autograd_node()
-
-
-@contextmanager
-def around_each_backward(handler: Callable[[Callable[[], Any], Any, Any, bool], Any]) -> Iterator[None]:
-    """Pass this thread's calls of ``backward`` and ``grad`` to a handler. A function mode would see them too, but
-    nothing is compiled under one.
-
-    The handler gets a function that runs the pass, the pass's outputs, their gradients, and whether it creates a graph.
-    """
-    owner: Any = torch.autograd
-    run = owner._engine_run_backward
-    thread = threading.get_ident()
-
-    def handled(
-        outputs: Sequence[Tensor],
-        seeds: Sequence[Tensor],
-        retain_graph: bool,
-        create_graph: bool,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        work = partial(run, outputs, seeds, retain_graph, create_graph, *args, **kwargs)
-        return handler(work, outputs, seeds, create_graph) if threading.get_ident() == thread else work()
-
-    owner._engine_run_backward = handled
-    try:
-        yield
-    finally:
-        owner._engine_run_backward = run
 
 
 def set_node_number(node: Any, number: int) -> None:

@@ -93,9 +93,16 @@ def without_innermost_mode() -> AbstractContextManager[object]:
 # Each function of `torch.nn.functional` that is written in Python reaches a function mode through this one.
 FUNCTIONAL_ENTRY: Entry = torch.nn.functional, "handle_torch_function"
 
+# Every backward pass starts in this function.
+ENGINE_ENTRY: Entry = torch.autograd, "_engine_run_backward"
+# This starts a thread for each replica of `DataParallel`.
+REPLICAS_ENTRY: Entry = importlib.import_module("torch.nn.parallel.data_parallel"), "parallel_apply"
+# `DistributedDataParallel` runs these around its module.
+DISTRIBUTED_ENTRIES = [(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")]
 
-def straight_to(is_wanted: Callable[[object], bool], entry: Callable[..., object]) -> Callable[..., object]:
-    """Return a replacement for the ``FUNCTIONAL_ENTRY`` that is quicker for the modes which ignore ``types``.
+
+def straight_to(kind: type[TorchFunctionMode], entry: Callable[..., object]) -> Callable[..., object]:
+    """Return a replacement for the ``FUNCTIONAL_ENTRY`` that is quicker for modes of a kind that ignores ``types``.
 
     PyTorch's own takes as long to sort the arguments' classes as a capture takes for the whole call.
     """
@@ -105,7 +112,7 @@ def straight_to(is_wanted: Callable[[object], bool], entry: Callable[..., object
         if C._is_torch_function_mode_enabled():
             mode = C._pop_torch_function_stack()
             try:
-                if is_wanted(mode):
+                if isinstance(mode, kind):
                     return mode.__torch_function__(func, (), args, kwargs)
             finally:
                 C._push_on_torch_function_stack(mode)
@@ -114,15 +121,8 @@ def straight_to(is_wanted: Callable[[object], bool], entry: Callable[..., object
     return handle
 
 
-def unannounced_entries() -> tuple[list[Entry], list[Entry]]:
-    """Return the functions through which a tensor reaches C++ unseen by function modes.
-
-    The first list has those that run before a ``torch.func`` transform wraps its inputs. The second has those that
-    ``DistributedDataParallel`` runs around its module.
-    """
+def transform_entries() -> list[Entry]:
+    """Return the functions that run before a ``torch.func`` transform wraps its inputs, unseen by function modes."""
     transforms, vmap = (importlib.import_module(f"torch._functorch.{name}") for name in ("eager_transforms", "vmap"))
     nestings = [(transforms, f"{name}_increment_nesting") for name in ("grad", "jvp", "_func")]
-    return (
-        [*nestings, (vmap, "vmap_increment_nesting")],
-        [(torch.nn.parallel.DistributedDataParallel, name) for name in ("_pre_forward", "_post_forward")],
-    )
+    return [*nestings, (vmap, "vmap_increment_nesting")]

@@ -1,42 +1,50 @@
 """Switches of the whole process, which several threads may hold at once."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from curvgan._torch.private.modes import Entry
 
-_UNSET = object()
 _INHERITED = object()
 _lock = threading.RLock()
 _open: dict["Hold", int] = {}  # Each open hold, with its thread.
 
 
 class SharedSetting:
-    """A switch of the whole process. The first holder sets it, and the last one, in whatever thread, puts it back."""
+    """A switch of the whole process. The first holder sets it, and the last one, in whatever thread, puts it back.
+
+    Attributes:
+        before: The value that it had when it was last taken.
+    """
 
     def __init__(self, read: Callable[[], object], write: Callable[[Any], object], value: object) -> None:
         self._read = read
         self._write = write
         self._value = value
-        self._before = _UNSET
-        self._holds: set[Hold] = set()
+        self.before: object = None
+        self._is_set = False
+        self._holds: dict[Hold, None] = {}
 
     def held(self) -> "Hold":
         return Hold(self)
 
+    def holds_of_this_thread(self) -> list["Hold"]:
+        return [hold for hold in list(self._holds) if _open.get(hold) == threading.get_ident()]
+
     def take(self, hold: "Hold") -> None:
-        self._holds.add(hold)
-        if self._before is _UNSET:
-            self._before = self._read()
+        self._holds[hold] = None
+        if not self._is_set:
+            self.before = self._read()
+            self._is_set = True
         self._write(self._value)
 
     def release(self, hold: "Hold") -> None:
         """End a hold. This may be repeated, and may follow a ``take`` that Ctrl-C has cut short."""
-        self._holds.discard(hold)
-        if not self._holds and self._before is not _UNSET:
-            self._write(self._before)
-            self._before = _UNSET
+        self._holds.pop(hold, None)
+        if not self._holds and self._is_set:
+            self._write(self.before)
+            self._is_set = False
 
 
 class Hold:
@@ -74,8 +82,9 @@ def release_holds_since(earlier: set[Hold]) -> None:
             hold.__exit__()
 
 
-def replaced_entries(entries: Sequence[Entry], replacements: Sequence[object]) -> SharedSetting:
-    """While it is held, these functions of PyTorch's are replaced."""
+def replaced_entries(replacements: Mapping[Entry, object]) -> SharedSetting:
+    """While it is held, these functions are replaced."""
+    entries = list(replacements)
     tables = [(vars(owner), name) for owner, name in entries]
 
     def read() -> list[object]:
@@ -88,4 +97,4 @@ def replaced_entries(entries: Sequence[Entry], replacements: Sequence[object]) -
             elif name in vars(owner):  # Ctrl-C may have interrupted an earlier write.
                 delattr(owner, name)
 
-    return SharedSetting(read, write, replacements)
+    return SharedSetting(read, write, list(replacements.values()))

@@ -5,13 +5,13 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec
 
+from curvgan._core.types import Result
 from curvgan._torch.private.threads import thread_settings
 from curvgan._torch.switches.holds import current_holds, release_holds_since
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -4,11 +4,11 @@ import dis
 import random
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from curvgan._core.origins import is_users_module
 from curvgan._torch.private.modules import is_module_plumbing, registries
-from curvgan._torch.undo.snapshot import Snapshot, rewinder_of
+from curvgan._torch.undo.generators import OtherGenerator, generator_state
+from curvgan._torch.undo.snapshot import Snapshot
 
 # A loss may close over a whole data set. Only so many items of a container are followed, and only so many entries of
 # a tensor, evenly spread, stand for its value. A tensor is restored whole or, above the last limit, not at all.
@@ -27,10 +28,6 @@ _MOST_OBJECTS = 200_000
 _MOST_KEPT_BYTES = 64 << 20
 _ABSENT = object()
 _PLAIN = bool, int, float, complex, str, type(None), np.generic
-
-Undo = Callable[[], object]
-# The random generators other than PyTorch's.
-OtherGenerator = np.random.Generator | np.random.RandomState | random.Random
 
 
 class Route(NamedTuple):
@@ -67,41 +64,38 @@ Found = Iterator[tuple[Route, object]]
 
 
 class Reachable:
-    """The tensors, numbers and random generators that ``roots`` lead to now, apart from the ``ignored`` tensors.
+    """The tensors, numbers and random generators that ``roots`` lead to now.
 
     Inside a library's object it follows only tensors and modules, since the rest is that library's own business, and
-    whatever else ``contents`` gives for that object.
+    whatever else ``contents`` gives for that object. Each place that it passes is saved in the ``snapshot``, if given.
     """
 
     def __init__(
         self,
         roots: Mapping[str, object],
-        ignored: Collection[Tensor] = (),
+        snapshot: Snapshot | None = None,
         contents: Callable[[object], Mapping[str, object]] = lambda _: {},
     ) -> None:
         self.values: dict[Route, object] = {}  # These are live tensors, plain values, and the states of generators.
-        self._keepers: list[Callable[[], Undo]] = []
+        self._snapshot = snapshot
         self.objects: list[tuple[Route, object]] = []  # These are all other objects, with the nearest first.
         seen: set[int] = set()
-        ignored_ids = set(map(id, ignored))
         waiting = deque((Route((name,), name), root) for name, root in roots.items())
         while waiting and len(seen) < _MOST_OBJECTS:
             route, found = waiting.popleft()
             if isinstance(found, _PLAIN):
                 self.values[route] = found
             elif isinstance(found, Tensor | np.ndarray):
-                if id(found) not in ignored_ids:
-                    self._note_tensor(route, found)
+                self._note_tensor(route, found)
             elif id(found) not in seen:
                 seen.add(id(found))
                 self.objects.append((route, found))
                 waiting.extend(self._inside(route, found))
                 waiting.extend((route.then(f".{name}"), part) for name, part in contents(found).items())
 
-    def keep(self) -> Undo:
-        """A function that returns all these places to what they hold at this call."""
-        undos = [keeper() for keeper in self._keepers]
-        return lambda: [undo() for undo in undos]
+    def _keep(self, method: Callable[..., None], *place: object) -> None:
+        if self._snapshot is not None:
+            method(self._snapshot, *place)
 
     def _note_tensor(self, route: Route, found: Tensor | np.ndarray) -> None:
         if isinstance(found, np.ndarray):
@@ -113,7 +107,7 @@ class Reachable:
         if type(found) not in (Tensor, nn.Parameter) or found.layout != torch.strided or found.is_meta:
             return
         if found.nbytes <= _MOST_KEPT_BYTES:
-            self._keepers.append(partial(_keep_tensor, found))
+            self._keep(Snapshot.keep, [found])
         if found.numel() > _MOST_ENTRIES:
             if not found.is_contiguous():
                 return
@@ -143,14 +137,14 @@ class Reachable:
     def _note_generator(self, route: Route, generator: torch.Generator | OtherGenerator) -> None:
         if isinstance(generator, torch.Generator):
             self.values[route] = generator.get_state().numpy().tobytes()
-            self._keepers.append(partial(rewinder_of, generator))
+            self._keep(Snapshot.keep_generator, generator)
         elif not isinstance(generator, random.SystemRandom):
             self.values[route] = repr(generator_state(generator))
-            self._keepers.append(lambda: partial(set_generator_state, generator, generator_state(generator)))
+            self._keep(Snapshot.keep_generator, generator)
 
     def _items(self, route: Route, container: Any) -> Found:
         if not isinstance(container, tuple):
-            self._keepers.append(partial(_keep_items, container))
+            self._keep(Snapshot.keep_items, container)
         if isinstance(container, set):  # The order of a set differs between processes.
             container = sorted(
                 islice(container, _MOST_ITEMS), key=lambda own: repr(own) if isinstance(own, _PLAIN) else ""
@@ -170,7 +164,7 @@ class Reachable:
             with suppress(ValueError):  # The variable has no value yet.
                 if is_users or callable(cell.cell_contents):
                     yield route.variable(name), cell.cell_contents
-                    self._keepers.append(partial(_keep_cell, cell))
+                    self._keep(Snapshot.keep_attribute, [cell], "cell_contents")
         if is_users:
             yield route.then(".__defaults__"), function.__defaults__
             yield route.then(".__kwdefaults__"), function.__kwdefaults__
@@ -183,7 +177,7 @@ class Reachable:
         """
         seen.add(id(table))
         for name in names.attributes if prefix else names.variables:
-            self._keepers.append(partial(_keep_entry, table, name))
+            self._keep(Snapshot.keep_entry, table, name)
             value = table.get(name, _ABSENT)
             if isinstance(value, ModuleType):
                 if id(vars(value)) not in seen and is_users_module(value.__name__):
@@ -193,7 +187,7 @@ class Reachable:
 
     def _class_attributes(self, route: Route, kind: type) -> Found:
         if is_users_module(kind.__module__):
-            self._keepers.append(partial(_keep_class, kind))
+            self._keep(Snapshot.keep_class, kind)
             own = route.variable(kind.__name__)
             yield from ((own.then(f".{name}"), value) for name, value in list(vars(kind).items()))
             yield from ((own.then(f".{base.__name__}"), base) for base in kind.__bases__)
@@ -209,30 +203,15 @@ class Reachable:
             is_ours = type(owner).__module__.startswith("curvgan.")
             for name, value in list(tables[0].items()):
                 if isinstance(value, Tensor | nn.Module) or (is_ours and name in ("__wrapped__", "functions")):
-                    self._keepers.append(partial(_keep_entry, tables[0], name))
+                    self._keep(Snapshot.keep_entry, tables[0], name)
                     yield route.then(f".{name}"), value
             return
         for table in tables:
-            self._keepers.append(partial(_keep_items, table))
+            self._keep(Snapshot.keep_items, table)
             for name, value in list(table.items()):
                 if not (isinstance(owner, nn.Module) and is_module_plumbing(name)):
                     yield route.then(f".{name}"), value
         yield route.then(".__class__"), type(owner)
-
-
-def generator_state(generator: OtherGenerator) -> object:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
-
-
-def set_generator_state(generator: OtherGenerator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 @lru_cache(4096)
@@ -248,55 +227,3 @@ def names_in(code: CodeType) -> Names:
         variables += inner.variables
         attributes += inner.attributes
     return Names(list(dict.fromkeys(variables)), list(dict.fromkeys(attributes)))
-
-
-def _keep_tensor(tensor: Tensor) -> Undo:
-    snapshot = Snapshot()
-    snapshot.keep([tensor])
-    return snapshot.restore
-
-
-def _keep_cell(cell: CellType) -> Undo:
-    return partial(setattr, cell, "cell_contents", cell.cell_contents)
-
-
-def _keep_entry(table: dict[str, Any], name: str) -> Undo:
-    return partial(table.__setitem__, name, table[name]) if name in table else partial(table.pop, name, None)
-
-
-def _keep_class(kind: type) -> Undo:
-    attributes = dict(vars(kind))
-
-    def undo() -> None:
-        for name in vars(kind).keys() - attributes.keys():
-            delattr(kind, name)
-        for name, value in attributes.items():
-            if vars(kind).get(name, _ABSENT) is not value:
-                setattr(kind, name, value)
-
-    return undo
-
-
-def _keep_items(container: Any) -> Undo:
-    """Return a function that restores which objects a container holds.
-
-    It does not restore the objects' own contents.
-    """
-
-    def listed() -> list[object]:
-        return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
-
-    items = listed()
-
-    def undo() -> None:
-        if list(map(id, listed())) == list(map(id, items)):
-            return
-        container.clear()
-        if isinstance(container, dict):
-            container.update(dict(zip(items[::2], items[1::2], strict=True)))
-        elif isinstance(container, set):
-            container.update(items)
-        else:
-            container.extend(items)
-
-    return undo

@@ -1,6 +1,7 @@
-"""Snapshots of what a forward pass changes."""
+"""The one undo log. Whatever takes back a change of the user's code notes the old state here."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat
@@ -16,10 +17,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from curvgan._core.types import Args, Kwargs, TorchFunction
 from curvgan._torch.copies import clones
 from curvgan._torch.intercept import Handler
+from curvgan._torch.memory import storage_of
 from curvgan._torch.private.modes import without_function_modes
 from curvgan._torch.private.modules import registries
 from curvgan._torch.private.tensors import DATA
 from curvgan._torch.private.transforms import in_transform
+from curvgan._torch.undo.generators import OtherGenerator, rewinder_of
 from curvgan._torch.undo.writes import Writes, write_targets, writes_of
 
 _HOST = torch.device("cpu")
@@ -60,10 +63,13 @@ class Snapshot:
         kept("python", partial(random.setstate, random.getstate()))
         kept("numpy", partial(np.random.set_state, np.random.get_state()))
         if device.type != "cpu":
-            kept("device", rewinder_of(device))
+            kept(device, rewinder_of(device))
 
-    def keep_generator(self, generator: torch.Generator) -> None:
+    def keep_generator(self, generator: torch.Generator | OtherGenerator) -> None:
         self._undo.setdefault(id(generator), rewinder_of(generator))
+
+    def on_restore(self, undo: Callable[[], object]) -> None:
+        self._undo[undo] = undo
 
     def keep_module(self, module: nn.Module) -> None:
         if id(vars(module)) not in self._tables:
@@ -110,7 +116,7 @@ class Snapshot:
     def nested(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> "Snapshot":
         """Return a later snapshot, which can be restored alone and is also restored along with this one."""
         inner = Snapshot(roots, device)
-        self._undo[id(inner)] = inner.restore
+        self.on_restore(inner.restore)
         return inner
 
     def keep_hooks(self, module: nn.Module) -> None:
@@ -122,6 +128,25 @@ class Snapshot:
         if new:
             self._undo[id(new)] = partial(_refill, new, _copies_of(new))
             self._tables.update(map(id, new))
+
+    def keep_entry(self, table: dict[str, Any], name: str) -> None:
+        """Save what one key of a dict holds, or that it is absent."""
+        undo = partial(table.__setitem__, name, table[name]) if name in table else partial(table.pop, name, None)
+        self._undo.setdefault((id(table), name), undo)
+
+    def keep_items(self, container: dict[Any, Any] | list[Any] | deque[Any] | set[Any]) -> None:
+        """Do what ``keep_entries`` does for any container, and also save the order."""
+        self._undo.setdefault(id(container), partial(_put_items_back, container, _items_of(container)))
+
+    def keep_class(self, kind: type) -> None:
+        self._undo.setdefault(id(kind), partial(_put_attributes_back, kind, dict(vars(kind))))
+
+    def keep_storage(self, tensor: Tensor) -> None:
+        """Save a tensor's whole storage, since it may later be written through other views."""
+        if (key := storage_of(tensor)) is not None and key not in self._undo:
+            memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            values = memory.clone()
+            self._undo[key] = lambda: memory.data.copy_(values)
 
     def keep(self, tensors: Iterable[Tensor], copies: Mapping[int, Tensor] = _NO_COPIES) -> None:
         """Save these tensors' values. ``copies`` has those that somebody has saved for good, by the tensors' ids."""
@@ -176,20 +201,6 @@ class Snapshot:
             undo()
 
 
-def rewinder_of(source: torch.Generator | torch.device) -> Callable[[], object]:
-    """A function that returns this generator, or this device's global one, to its present state."""
-    if isinstance(source, torch.Generator):
-        return partial(source.set_state, source.get_state())
-    if source.type == "cpu":
-        return partial(torch.set_rng_state, torch.get_rng_state())
-    library = torch.get_device_module(source)
-    return partial(library.set_rng_state, library.get_rng_state(source), source)
-
-
-def storage_of(tensor: Tensor) -> StorageWeakRef | None:
-    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
-
-
 def _tensors_among(tables: Iterable[dict[object, object]]) -> list[Tensor]:
     """Return the tensors in these dicts. They are picked by type, since ``isinstance`` is slow for tensors."""
     values = list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
@@ -210,6 +221,30 @@ def _refill(tables: Sequence[dict[object, object]], copies: Sequence[dict[object
                 table[key] = value
         for key in set(table.keys()).difference(entries):
             del table[key]
+
+
+def _items_of(container: Any) -> list[object]:
+    return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+
+
+def _put_items_back(container: Any, items: list[object]) -> None:
+    if list(map(id, _items_of(container))) == list(map(id, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(zip(items[::2], items[1::2], strict=True)))
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+def _put_attributes_back(kind: type, attributes: Mapping[str, object]) -> None:
+    for name in vars(kind).keys() - attributes.keys():
+        delattr(kind, name)
+    for name, value in attributes.items():
+        if name not in vars(kind) or vars(kind)[name] is not value:
+            setattr(kind, name, value)
 
 
 def _put_back(tensor: Tensor, storage: Tensor, value: Tensor) -> None:

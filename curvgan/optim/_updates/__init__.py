@@ -12,7 +12,7 @@ from curvgan._torch.layout import Layout
 from curvgan._torch.private.hooks import has_step_hooks
 from curvgan.optim._bases import Several
 from curvgan.optim._updates import joined, native
-from curvgan.optim._updates.listing import Entry, Group, Update, UpdateTable, state_keys
+from curvgan.optim._updates.listing import Group, Update, UpdateEntry, UpdateTable, state_keys
 
 # On a CPU, above this many entries, joining the tensors costs more than updating each with a call of its own.
 _MOST_JOINED = 1 << 18
@@ -67,7 +67,7 @@ class Updates:
             self._known[players] = mark, held, table
         return table.update(groups, direction, unread)
 
-    def _table(self, entries: Sequence[Entry], size: int, natively: bool, replays: bool) -> UpdateTable | None:
+    def _table(self, entries: Sequence[UpdateEntry], size: int, natively: bool, replays: bool) -> UpdateTable | None:
         weight = entries[0].weight
         fits_a_graph = weight.element_size() >= 4 and size * weight.element_size() <= cuda_graphs.MOST_BYTES
         if replays and cuda_graphs.has_graphs(weight.device) and fits_a_graph and self._replayed < _MOST_REPLAYED:
@@ -84,7 +84,7 @@ class Updates:
 
 def _entries(
     base: torch.optim.Optimizer, groups: Sequence[Group], layout: Layout, players: Sequence[str], used: set[int]
-) -> list[Entry] | None:
+) -> list[UpdateEntry] | None:
     numbers = {id(weight): number for number, group in enumerate(groups) for weight in group.settings["params"]}
     entries = []
     start = 0
@@ -95,7 +95,7 @@ def _entries(
             state: Any = {key: base.state.get(weight, {}).get(key) for key in groups[number].keys or ()}
             if type(weight) not in _PLAIN or not all(_fits(key, value, weight) for key, value in state.items()):
                 return None
-            entries.append(Entry(weight, start, number, state))
+            entries.append(UpdateEntry(weight, start, number, state))
         start += weight.numel()
     return entries
 

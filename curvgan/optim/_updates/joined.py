@@ -10,13 +10,13 @@ from torch import Tensor
 
 from curvgan._torch.private.compilers import allow_uncaptured_steps
 from curvgan._torch.private.tensors import add_to_each, copy_each, flattened, unflattened
-from curvgan.optim._updates.listing import BareCall, Entry, Group, Update
+from curvgan.optim._updates.listing import BareCall, Group, Update, UpdateEntry
 
 _MOST_KEPT = 1 << 16  # Flat tensors of up to this size are kept between steps, since making their views is slow.
 
 
 class Joined:
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[UpdateEntry]) -> None:
         numbers = dict.fromkeys(entry.group for entry in entries)
         self.joints = {number: Joint([entry for entry in entries if entry.group == number]) for number in numbers}
 
@@ -51,7 +51,7 @@ class FlatGroup(NamedTuple):
 class Joint:
     """The weights of one group, with their state."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[UpdateEntry]) -> None:
         self.tensors = {"": [entry.weight for entry in entries]}
         self.tensors |= {key: [entry.state[key] for entry in entries] for key in entries[0].state}
         self.counts = self.tensors.pop("step", [])

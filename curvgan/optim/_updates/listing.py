@@ -19,7 +19,7 @@ class Group(NamedTuple):
     keys: tuple[str, ...] | None
 
 
-class Entry(NamedTuple):
+class UpdateEntry(NamedTuple):
     weight: Tensor
     start: int  # The weight's offset in the flat direction.
     group: int

@@ -10,7 +10,7 @@ from torch import Tensor, optim
 
 from curvgan._kernels.native import library_of
 from curvgan.optim._bases import Subtract
-from curvgan.optim._updates.listing import Entry, Group, Update
+from curvgan.optim._updates.listing import Group, Update, UpdateEntry
 
 _SGD, _RMSPROP, _ADAM = range(3)
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
@@ -18,14 +18,14 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, *[ctypes.c_i
 _POINTERS = ("momentum_buffer", "exp_avg"), ("square_avg", "exp_avg_sq"), ("grad_avg", "max_exp_avg_sq"), ("step",)
 
 
-def table_of(entries: Sequence[Entry]) -> "Native | None":
+def table_of(entries: Sequence[UpdateEntry]) -> "Native | None":
     weight = entries[0].weight
     library = library_of("update", weight.dtype) if weight.is_cpu else None
     return table if library is not None and (table := Native(library, entries)).is_current() else None
 
 
 class Native:
-    def __init__(self, library: ctypes.CDLL, entries: Sequence[Entry]) -> None:
+    def __init__(self, library: ctypes.CDLL, entries: Sequence[UpdateEntry]) -> None:
         self._kernel = _SIGNATURE(("update", library))
         self.weights = [entry.weight for entry in entries]
         self._tensors = [t for entry in entries for t in (entry.weight, *entry.state.values())]

@@ -22,7 +22,7 @@ from curvgan._torch.private.tensors import add_to_each, copy_each
 from curvgan._torch.switches.blocks import OutsideModes, PlainState
 from curvgan.optim._bases import Subtract
 from curvgan.optim._updates.joined import FlatGroup, Joined, Joint
-from curvgan.optim._updates.listing import BareCall, Entry, Group, Update
+from curvgan.optim._updates.listing import BareCall, Group, Update, UpdateEntry
 
 _MOST_GRAPHS = 3  # Each pair of graphs keeps several copies of the weights.
 
@@ -48,7 +48,7 @@ class _Number:
 
 
 class ReplayedTable(Joined):
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[UpdateEntry]) -> None:
         super().__init__(entries)
         self._device = entries[0].weight.device
         self._olds = [old for joint in self.joints.values() for old in joint.olds]

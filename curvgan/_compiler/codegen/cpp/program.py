@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import math
-import time
 from array import array
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, fields
@@ -24,6 +23,7 @@ from curvgan._kernels.native import Library
 from curvgan._torch.memory import HUGE_PAGE, is_in_memory, pool, with_huge_pages
 from curvgan._torch.private.operators import AtenOperator
 from curvgan._torch.private.tensors import form_check
+from curvgan.measure import HOST, timed
 
 KEPT = 0
 SCRATCH = 1  # KEPT and SCRATCH are the slots of the arena's two parts in the table of addresses.
@@ -230,9 +230,7 @@ class ProgramCall:
 
     def _run_timed(self, part: _Part, stopwatch: Stopwatch) -> None:
         if isinstance(part.code, Operation):
-            start = time.perf_counter_ns()
-            self._run(part)
-            stopwatch.on_lap(part.code.work, (time.perf_counter_ns() - start) / 1e6)
+            stopwatch.on_lap(part.code.work, timed(partial(self._run, part), HOST)[1])
             return
         clock = array("q", [0] * (len(part.code.work) + 1))
         self._table[CLOCK] = clock.buffer_info()[0]
