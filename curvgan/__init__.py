@@ -24,7 +24,7 @@ from curvgan._tools.profiler.compiled import profile_compiled
 from curvgan._tools.profiler.entry import profile
 from curvgan.linalg._operator import Operator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _replace_an_impossible_folder()
 

@@ -1,7 +1,7 @@
 """Double backward, run by PyTorch's engine."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -46,12 +46,12 @@ class Eager(KeptGradients):
 
     def __init__(self, evaluation: Evaluation, *, way_out: str = "finite-difference", twice: bool = True) -> None:
         """``way_out`` names the backend that an error suggests if PyTorch lacks a derivative."""
-        super().__init__()
         self._evaluation = evaluation
         self._way_out = way_out
         self._twice = twice
         self._splits: dict[tuple[int, int], Split] = {}
         self.custom = custom_nodes(evaluation.inspect())
+        super().__init__(evaluation.reach)
         self.is_vetted = evaluation.vet_graphs(twice=twice)
         # This says why second derivatives would be wrong. Gradients are still right, so only a product raises it.
         self._refusal: str | None = None
@@ -134,9 +134,6 @@ class Eager(KeptGradients):
         found = self._evaluation.gradients(outputs, inputs, seeds, self._way_out, **options)
         self.require_right_products()
         return found
-
-    def kept_gradient(self, scalar: int, wrt: Iterable[int]) -> Pieces:
-        return super().kept_gradient(scalar, self._evaluation.reach[scalar].intersection(wrt))
 
     def _new_gradient(self, scalar: int, wrt: Sequence[int]) -> Pieces:
         output = self._evaluation.losses[scalar]

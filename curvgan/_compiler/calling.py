@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -36,7 +37,7 @@ def new_compiler(**options: Any) -> Compiler:
 
 def running_capture() -> Capture | None:
     """Return the capture of the compiled function that this thread is inside, if there is one."""
-    return next((cast("Capture", mode) for mode in listeners() if mode.defers_calls), None)
+    return cast("Capture | None", next(filter(attrgetter("defers_calls"), listeners()), None))
 
 
 class Compilation:

@@ -4,7 +4,7 @@ import ctypes
 import sys
 import tempfile
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -85,7 +85,7 @@ def _library(own: CppCompiler, threading: Threading, *texts: str) -> ctypes.CDLL
     try:
         # The library is loaded from the cache's folder, since the system's temporary one may forbid running code.
         with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
-            code = disk_cache.remembered("library", (flags, sources), partial(own.build, sources, flags, Path(folder)))
+            code = disk_cache.remembered("library", (flags, sources), lambda _: own.build(sources, flags, Path(folder)))
             (path := Path(folder, "checked.so")).write_bytes(code)
             return ctypes.CDLL(str(path))
     except OSError as error:

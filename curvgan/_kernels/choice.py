@@ -13,6 +13,9 @@ from curvgan._kernels.races import STOCK, Times
 Solver = Callable[[Tensor, Tensor], Tensor]
 
 LEAST_FLOPS = 2_000_000  # Below this many FLOPs, no kernel is worth building.
+# From this many multiplications on, the compiler turns a float32 matrix product into a convolution, since it may gain
+# more from our kernels than their call costs.
+LARGE_PRODUCT = 4_000_000
 LEAST_EAGER_FLOPS = 20_000_000  # The limit is higher for eager code, whose caller has not asked to wait for a compiler.
 # Below the first limit, generated code takes the first of these kernels that fits, without timing it.
 _UNMEASURED = "spread", "matrix", "direct", "depthwise"
@@ -77,9 +80,7 @@ def by_pytorch(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     _, channels, height, width = p.result
     if p.direction == "to_weight" and first.is_cpu:
         return result.contiguous().as_strided(p.result, (channels * height * width, height * width, width, 1))
-    return result.contiguous(memory_format=LAST).as_strided(
-        p.result, (height * width * channels, 1, width * channels, channels)
-    )
+    return result.contiguous(memory_format=LAST).as_strided(p.result, stock.channels_last_strides(p.result))
 
 
 def solver_from(library: native.Library, p: Problem, first: Tensor, second: Tensor) -> Solver:

@@ -76,9 +76,17 @@ def trim(kind: str, most_bytes: int) -> None:
                 path.unlink(missing_ok=True)
 
 
-def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
-    """Return an entry, and make it if it is missing. If another process finishes first, its answer is used."""
-    if (content := read(kind, key)) is None:
-        own = make()
-        write(kind, key, content := read(kind, key) or own)
+def remembered(
+    kind: str, key: object, make: Callable[[bytes | None], bytes], holds: Callable[[bytes], bool] = bool
+) -> bytes:
+    """Return an entry, and ``make`` it from the old one if that is missing or no longer ``holds``.
+
+    If another process finishes first, its answer is used.
+    """
+    old = read(kind, key)
+    if old is not None and holds(old):
+        return old
+    own = make(old)
+    meanwhile = read(kind, key)
+    write(kind, key, content := meanwhile if meanwhile and meanwhile != old else own)
     return content

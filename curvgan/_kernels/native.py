@@ -34,7 +34,7 @@ _HEADERS = {
 }
 _MOST_PIXELS = 2**30  # The kernels count pixels in 32 bits.
 _MOST_PADDING = 1.45  # Padding the channels may raise the number of multiplications by at most this factor.
-_LEAST_SIDE = 16  # A matrix with a shorter side is not worth transposing by vectors.
+LEAST_SIDE = 16  # A matrix with a shorter side is not worth transposing by vectors.
 
 
 class Workspace(list[Tensor]):
@@ -185,7 +185,7 @@ def laid_out(image: Tensor, layout: torch.memory_format) -> Tensor:
     pixels = math.prod(image.shape[2:])
     is_dense = image.is_contiguous() or image.is_contiguous(memory_format=torch.channels_last)
     library = Library("layout", image.dtype)
-    if not is_dense or min(channels, pixels) < _LEAST_SIDE or library.load() is None:
+    if not is_dense or min(channels, pixels) < LEAST_SIDE or library.load() is None:
         return image.contiguous(memory_format=layout)
     result = with_huge_pages(torch.empty_like(image, memory_format=layout))
     fields = transposition((count, channels, pixels), *(own.flatten(2).stride() for own in (image, result)))

@@ -50,23 +50,19 @@ def noting_expiries() -> Iterator[list[float]]:
 
 
 def winner(key: object, measure: Callable[[], Times], stock_margin: float) -> str:
-    """Return the name of the fastest kernel, measuring only if needed.
+    """Return the name of the fastest kernel, measuring only if needed."""
 
-    If another process stores a winner first, that one is used.
-    """
-    verdict = _stored(key)
-    if verdict is None or verdict.expires <= time.time():
-        own = _judged(measure(), verdict, stock_margin)
-        meanwhile = _stored(key)
-        verdict = meanwhile if meanwhile and meanwhile != verdict else own
-        disk_cache.write("kernel", (key, native.shortcomings()), json.dumps(verdict).encode())
-    _expiries.get([]).append(verdict.expires)
-    return verdict.name
+    def judged(old: bytes | None) -> bytes:
+        return json.dumps(_judged(measure(), _read(old) if old else None, stock_margin)).encode()
+
+    key = key, native.shortcomings()
+    found = _read(disk_cache.remembered("kernel", key, judged, lambda old: time.time() < _read(old).expires))
+    _expiries.get([]).append(found.expires)
+    return found.name
 
 
-def _stored(key: object) -> _Winner | None:
-    content = disk_cache.read("kernel", (key, native.shortcomings()))
-    return _Winner(*json.loads(content)) if content else None
+def _read(content: bytes) -> _Winner:
+    return _Winner(*json.loads(content))
 
 
 def _judged(times: Times, before: _Winner | None, stock_margin: float) -> _Winner:

@@ -31,14 +31,18 @@ def solve(p: Problem, first: Tensor, second: Tensor) -> Tensor:
     return torch.convolution(first, second, None, *geometry, True, unreached, p.groups)
 
 
+def channels_last_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
+
+
 def _unambiguous(image: Tensor) -> Tensor:
     """Return a channels-last tensor with the usual stride along each axis of size 1 too.
 
     A view from a batch to groups leaves another stride there. PyTorch then takes the tensor for row-major in one place
     and for channels-last in the next, and the weight gradient of a grouped convolution comes out wrong.
     """
-    _, channels, height, width = image.shape
-    usual = height * width * channels, 1, width * channels, channels
+    usual = channels_last_strides(image.shape)
     is_last = image.is_contiguous(memory_format=torch.channels_last) and not image.is_contiguous()
     return image.as_strided(image.shape, usual) if is_last and image.stride() != usual else image
 

@@ -9,9 +9,13 @@ from curvgan._torch.layout import Pieces
 
 
 class KeptGradients(ABC):
-    """The gradients of some scalars. Both the scalars and what they are differentiated in are known by number."""
+    """The gradients of some scalars. Both the scalars and what they are differentiated in are known by number.
 
-    def __init__(self) -> None:
+    ``reach`` has all that each scalar depends on, if that is known.
+    """
+
+    def __init__(self, reach: Sequence[set[int]] = ()) -> None:
+        self._reach = reach
         self._kept: dict[int, tuple[set[int], Pieces]] = {}
 
     @abstractmethod
@@ -20,7 +24,8 @@ class KeptGradients(ABC):
 
     def kept_gradient(self, scalar: int, wrt: Iterable[int]) -> Pieces:
         covered, gradient = self._kept.get(scalar, (set(), {}))
-        if needed := set(wrt) - covered:
+        wanted = self._reach[scalar].intersection(wrt) if self._reach else set(wrt)
+        if needed := wanted - covered:
             # One graph covers all that was asked for. With a graph for each part, a product would cross their shared
             # layers twice. The old graph is freed first.
             self._kept.pop(scalar, None)

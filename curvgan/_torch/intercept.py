@@ -94,12 +94,12 @@ class Listener(TorchFunctionMode):
 
 def listeners() -> list[Listener]:
     """Return this thread's listeners, outermost first. One is missing from the list while it handles a call."""
-    return [mode for mode in function_modes() if isinstance(mode, Listener)]
+    return list(filter(Listener.__instancecheck__, function_modes()))
 
 
 def has_handlers() -> bool:
     """Whether this thread's calls of PyTorch pass through one of our handlers."""
-    return any(isinstance(mode, OnEachCall) for mode in function_modes())
+    return any(map(OnEachCall.__instancecheck__, function_modes()))
 
 
 def on_each_operator(handler: Handler, *, is_trace: bool = False) -> AbstractContextManager[object]:

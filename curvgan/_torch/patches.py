@@ -12,6 +12,7 @@ A patch is in place while any thread holds it, and in all other threads it does 
 """
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, cast
@@ -22,7 +23,7 @@ from torch.autograd import Function
 
 from curvgan._core.types import Args, Kwargs
 from curvgan._torch.intercept import Listener, has_handlers, listeners
-from curvgan._torch.private.compilers import compiler_stance, eager_stance, set_compiler_stance
+from curvgan._torch.private.compilers import compiler_stance, set_compiler_stance, stance_named
 from curvgan._torch.private.custom_functions import custom_function_entry, is_apply_native
 from curvgan._torch.private.modes import (
     DISTRIBUTED_ENTRIES,
@@ -149,24 +150,26 @@ class Uncompiled(Hold):
 
     def __enter__(self) -> None:
         self._was_fusing = is_script_fusing()
+        self._was_eager = bool(vars(_BY_THREAD)) and bool(_STANCE.holds_of_this_thread())
         super().__enter__()
         set_script_fusion(False)
+        if self._settings:
+            vars(_BY_THREAD).update(vars(stance_named("force_eager")))
 
     def __exit__(self, *_: object) -> None:
+        if not self._was_eager:
+            vars(_BY_THREAD).clear()
         set_script_fusion(self._was_fusing)
         super().__exit__()
 
 
-class _StanceByThread:
-    """Dynamo has one stance for the whole process. This one is eager for the holders, and as it was for all others."""
+class _StanceByThread(threading.local):
+    """Dynamo has one stance for the whole process. This one is as it was, except where a thread has set its fields."""
 
     def __getattr__(self, name: str) -> object:
-        return getattr(eager_stance() if _STANCE.holds_of_this_thread() else _STANCE.before, name)
+        # A block of the user's that began during an earlier hold may have put this very object back at its end.
+        return getattr(stance_named("default") if _STANCE.before is self else _STANCE.before, name)
 
 
-def _users_stance() -> object:
-    # A block of the user's that began during an earlier hold has put our stance back at its end.
-    return _STANCE.before if isinstance(stance := compiler_stance(), _StanceByThread) else stance
-
-
-_STANCE: SharedSetting = SharedSetting(_users_stance, set_compiler_stance, _StanceByThread())
+_BY_THREAD = _StanceByThread()
+_STANCE: SharedSetting = SharedSetting(compiler_stance, set_compiler_stance, _BY_THREAD)

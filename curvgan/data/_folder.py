@@ -12,11 +12,10 @@ from curvgan._core.errors import CurvganError, warn
 from curvgan._core.flags import flag
 from curvgan.data._file_labels import labels_of_files
 from curvgan.data._images import Images
-from curvgan.data._listing import Entry, spread
+from curvgan.data._listing import SUFFIXES, Entry, spread
 from curvgan.data._pages import Page, PageReader, pages_of
 from curvgan.data._ranges import BYTES, DIM, SURVEYED, Guess, Range, obvious, range_of, require_visible, to_bytes
 
-SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .tga".split())  # noqa: SIM905
 _UNREADABLE = frozenset(".heic .heif .jxl .svg .dng .cr2 .cr3 .nef .arw .psd .exr .dcm".split())  # noqa: SIM905
 _SCANNED = 2000  # This many images with more than 8 bits are scanned to find their range.
 

@@ -13,6 +13,7 @@ from curvgan._core.errors import CurvganError
 from curvgan._core.flags import flag
 from curvgan.data._images import Labels
 from curvgan.data._labels import numbered
+from curvgan.data._listing import SUFFIXES
 from curvgan.data._names import ImageNames
 
 TABLE_SUFFIXES = ".csv", ".tsv"
@@ -24,7 +25,7 @@ _LABEL_TITLE = re.compile(
 )
 _FILE = re.compile(r"file|image|img|path|name|(^|[^a-z])id$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_SUFFIX = re.compile(r"\.(png|jpe?g|bmp|gif|tiff?|webp|avif|p[bgpn]m|tga)$", re.IGNORECASE)
+_SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "-"})
 
 Rows = list[list[str]]

@@ -14,6 +14,8 @@ from typing import IO, NamedTuple, TypeVar
 
 from curvgan._core.errors import CurvganError
 
+SUFFIXES = frozenset(".png .jpg .jpeg .jpe .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .tga".split())  # noqa: SIM905
+
 Item = TypeVar("Item")
 
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -12,6 +12,7 @@ from curvgan._core.flags import flag
 from curvgan.data import _arrays, _folder, _labels, _listing
 from curvgan.data._file_labels import LABEL_SUFFIXES
 from curvgan.data._images import Images
+from curvgan.data._listing import SUFFIXES
 from curvgan.data._ranges import Guess, Range, obvious
 
 # The training files of CIFAR and of the MNIST family, as they lie in a downloaded folder.
@@ -39,14 +40,14 @@ def open_images(
     files = _chosen(path, _listing.list_files(path)) if path.is_dir() else [path]
     source = str(files[0] if len(files) == 1 else path)
     if files[0].name.lower().endswith(_listing.ARCHIVES):
-        entries = _listing.list_archive(files[0], [*_folder.SUFFIXES, *LABEL_SUFFIXES])
-        if not any(entry.path.suffix.lower() in _folder.SUFFIXES for entry in entries):
+        entries = _listing.list_archive(files[0], [*SUFFIXES, *LABEL_SUFFIXES])
+        if not any(entry.path.suffix.lower() in SUFFIXES for entry in entries):
             pickled = any(_PICKLED.fullmatch(entry.path.name) for entry in entries)
             raise CurvganError(
                 f"{source} {_arrays.CIFAR_PICKLES}" if pickled else f"{source} holds no image files. Unpack it first."
             )
         images = _folder.from_files(entries, files[0], size, channels, rule)
-    elif pictures := [file for file in files if file.suffix.lower() in _folder.SUFFIXES]:
+    elif pictures := [file for file in files if file.suffix.lower() in SUFFIXES]:
         root = path if path.is_dir() else path.parent
         images = _folder.from_files(_listing.on_disk(files), root, size, channels, rule)
         files = pictures
@@ -70,7 +71,7 @@ def _chosen(folder: Path, files: Sequence[Path]) -> Sequence[Path]:
     """Choose a folder's data: its image files, or else its one packed data set, if any images beside that are only a
     few strays.
     """
-    pictures = [file for file in files if file.suffix.lower() in _folder.SUFFIXES]
+    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
     sets: dict[Path, dict[str, Path]] = {}
     for file in files:
         plain = file.name.removesuffix(".gz")  # A file often lies beside its own zipped copy.

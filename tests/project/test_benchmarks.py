@@ -77,10 +77,11 @@ def test_the_unrolling_benchmarks_contestants_take_the_same_step():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
-def test_the_narrow_benchmark_compiles_each_way(tmp_path, traced, caplog):
+def test_the_narrow_benchmark_compiles_each_way(tmp_path, traced, caplog, monkeypatch):
+    baseline_takes_three_times_as_long(monkeypatch, narrow)
     narrow.main(["--families", "ring", "--rounds", "1", "--json", str(path := tmp_path / "narrow.json")])
     [consensus], [penalty] = json.loads(path.read_text())["tables"].values()
-    assert min(consensus["compiled, speed-up"], penalty["critic compiled, speed-up"]) > 0
+    assert consensus["compiled, speed-up"] == penalty["critic compiled, speed-up"] == 3
     assert compilations(caplog) >= 3
 
 
@@ -124,11 +125,12 @@ def test_the_steps_benchmark_runs(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
-def test_the_trainers_benchmark_runs(tmp_path):
+def test_the_trainers_benchmark_runs(tmp_path, monkeypatch):
+    baseline_takes_three_times_as_long(monkeypatch, trainers)
     flags = "--iterations", "--habits", "tiny", "--rounds", "1", "--warmup", "3"
     trainers.main([*flags, "--json", str(path := tmp_path / "t.json")])
     [row] = json.loads(path.read_text())["tables"]["trainers"]
-    assert min(row[f"{way}, speed-up"] for way in ("networks", "step", "eager")) > 0
+    assert [row[f"{way}, speed-up"] for way in ("networks", "step", "eager")] == [3, 3, 3]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
@@ -188,3 +190,13 @@ def test_the_peer_in_jax_takes_the_same_step(name):
     steps.consensus_by_hand(families.wagered_residual if name == "pinn" else families.minimax, (G, D, *batch))()
     found = [torch.tensor(weight.tolist(), dtype=torch.float64) for player in theirs for weight in player]
     torch.testing.assert_close(found, [*G.parameters(), *D.parameters()], rtol=0, atol=1e-10)
+
+
+def baseline_takes_three_times_as_long(monkeypatch, benchmark):
+    """Every contestant still runs, but its time is made up."""
+
+    def scripted(contestants, *args, **options):
+        times = curvgan.measure.interleaved(contestants, *args, **options)
+        return {name: 6.0 if name in (trainers.PLAIN, steps.BY_HAND) else 2.0 for name in times}
+
+    monkeypatch.setattr(benchmark, "interleaved", scripted)

@@ -92,10 +92,10 @@ def test_a_kill_in_the_middle_of_a_write_loses_only_the_last_steps(monkeypatch):
 def test_ctrl_c_saves_first(monkeypatch):
     advance = Trainer.advance
 
-    def interrupted(self):
+    def interrupted(self, **options):
         if self.step == 2:
             signal.raise_signal(signal.SIGINT)
-        return advance(self)
+        return advance(self, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "advance", interrupted)

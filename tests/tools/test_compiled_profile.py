@@ -44,6 +44,7 @@ def test_our_time_is_told_from_the_users(monkeypatch):
     loss = curvgan.compile(taking(3000, lambda: layer(x).tanh().sum()), strict=True)
     clock = SimpleNamespace(perf_counter=lambda: now[0])
     monkeypatch.setattr("curvgan.measure.time", clock)
+    monkeypatch.setattr("curvgan._tools.profiler.compiled.measure_peaks", lambda: None)
     profile = curvgan.profile_compiled(taking(4000, lambda: loss().backward()))
     kernels_ms = sum(kernel.ms for kernel in profile.kernels)
     assert (profile.curvgan_ms + kernels_ms, profile.user_ms) == pytest.approx((2000, 7000))

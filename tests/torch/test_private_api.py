@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import json
 import pkgutil
 import re
 import subprocess
@@ -430,17 +431,41 @@ def test_no_other_module_imports_a_private_name_of_pytorch():
     assert {name for name in imported if name.startswith("torch.") and "._" in name} == set()
 
 
-def test_every_function_of_the_package_is_pinned_here():
+RUN_AND_LIST_CALLS = """
+import json, sys, threading, pytest
+called = set()
+def note(frame, event, _):
+    if event == "call" and "private" in frame.f_code.co_filename:
+        called.add(frame.f_code)
+sys.setprofile(note), threading.setprofile(note)
+assert pytest.main([sys.argv[1], "-k", "not every_function_of_the_package", "-p", "no:cacheprovider"]) == 0
+print(json.dumps([[code.co_filename, code.co_name] for code in called]))
+"""
+
+
+@pytest.mark.slow
+def test_every_function_of_the_package_is_run_here():
     """A name that is reached through an object, such as a tensor's, is found missing only by running its function."""
-    here = Path(__file__).read_text()
+    run = subprocess.run(
+        [sys.executable, "-c", RUN_AND_LIST_CALLS, __file__], capture_output=True, text=True, check=True
+    )
+    called = {f"{Path(file).stem}.{name}" for file, name in json.loads(run.stdout.splitlines()[-1])}
     functions = {
         f"{module}.{node.name}"
         for module, source in SOURCES.items()
         for node in ast.parse(source).body
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
     }
-    in_the_triton_tests = {"compilers.stop_allocating_to_pool"}
-    assert {name for name in functions if f"internals.{name}" not in here} == in_the_triton_tests
+    needs_a_gpu = {"compilers.stop_allocating_to_pool", "compilers.allow_uncaptured_steps"}
+    assert functions - called <= needs_a_gpu
+
+
+def test_an_operator_has_a_family_and_may_be_an_alias():
+    aten = torch.ops.aten
+    assert [internals.operators.family(own) for own in (aten.add_.Tensor, aten.add.Scalar)] == ["add", "add"]
+    x = torch.ones(4)
+    for operator in (aten.view.default, aten._unsafe_view.default, aten.view_copy.default):
+        assert internals.operators.is_alias(operator) == (operator(x, [2, 2]).data_ptr() == x.data_ptr())
 
 
 def test_batch_norms_kernels_give_its_statistics():
@@ -566,7 +591,7 @@ def test_the_compilers_stance_is_read_and_set():
     with torch.compiler.set_stance("force_eager"):
         eager = internals.compilers.compiler_stance()
     with torch.compiler.set_stance("default"):
-        internals.compilers.set_compiler_stance(internals.compilers.eager_stance())
+        internals.compilers.set_compiler_stance(internals.compilers.stance_named("force_eager"))
         assert eager.stance == internals.compilers.compiler_stance().stance == "force_eager"
     assert internals.compilers.compiler_stance().stance == "default"
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from curvgan._backends.compiled.wiring import wiring_of
 from curvgan._backends.eager import Eager
 from curvgan._backends.evaluation.closure import Evaluation
+from curvgan._backends.evaluation.guarded_caller import GuardedCaller
 from curvgan._backends.evaluation.guards import ExplainingSlips
 from curvgan._backends.protocol import Derivatives, Fusing, Work
 from curvgan._compiler.calling import new_compiler
@@ -77,7 +78,7 @@ def evaluate(
     """
     if not compiler.can_capture():
         return Eager.run(evaluation, rules, twice=twice)
-    caller = evaluation.caller((purpose, twice), evaluation.watch_modules)
+    caller = GuardedCaller((purpose, twice), evaluation.snapshot, evaluation.unvetted, evaluation.watch_modules)
     caller.needs_every_node = bool(evaluation.results)
     invocation = compiler.invocation(evaluation.eager, caller)
     whole = evaluation.run_by(partial(invocation.call_loss, evaluation.call), rules, hooked=hooked)

@@ -1,6 +1,6 @@
 """One run of the user's loss."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, filterfalse
@@ -65,6 +65,7 @@ class Evaluation:
             A result of compiled code is a tensor, and any other is its place in the autograd graph.
         called: The ids of the modules that may have run.
         dtypes: The dtypes of the results that are differentiated.
+        unvetted: The compiler's graphs that have run eagerly, so that the guards could see them.
         marks: The marks that rules have left on the graph.
         owns_its_graph: Whether the closure made the whole graph, so that nobody else may need a part of it.
     """
@@ -94,7 +95,7 @@ class Evaluation:
         self._known = known
         self.parameters = parameters
         self.snapshot = snapshot
-        self._unvetted: list[Vettable] = []
+        self.unvetted: list[Vettable] = []
 
     @cached_property
     def layers(self) -> LayerTracker:
@@ -125,8 +126,8 @@ class Evaluation:
         That code is checked for this game.
         """
         purpose = twice, hash(tuple(map(id, self.parameters)))
-        mode = Welcoming(self._handler(), self.caller(purpose))
-        self.run_by(partial(self._call_under, mode, None), rules, hooked=self.needs_the_hook)
+        mode = Welcoming(self._handler(), GuardedCaller(purpose, self.snapshot, self.unvetted))
+        self.run_by(partial(self._call_under, mode, None), rules, hooked=self._known.need_the_hook)
 
     def run_by(self, caller: Callable[[], Result], rules: Rules, *, hooked: bool) -> Result:
         """Set up everything that the closure runs under. ``caller`` must call ``call``, and pass each eager PyTorch
@@ -183,14 +184,11 @@ class Evaluation:
             self._modules = ModuleWatch(self._known, self.layers, self.snapshot, Evaluation.run_by.__code__)
         return self._modules
 
-    def caller(self, purpose: Hashable, on_obstacle: Callable[[], None] | None = None) -> GuardedCaller:
-        return GuardedCaller(purpose, self.snapshot, self._unvetted, on_obstacle)
-
     def vet_graphs(self, *, twice: bool) -> bool:
         """Tell whether compiled code may stand in for the graphs that have run eagerly. Call this after ``inspect``."""
         is_vetted = not twice or self.is_twice_differentiable
-        while self._unvetted:
-            self._unvetted.pop().is_vetted = is_vetted
+        while self.unvetted:
+            self.unvetted.pop().is_vetted = is_vetted
         return is_vetted
 
     def inspect(self) -> list[Node]:

@@ -20,7 +20,11 @@ class GuardedCaller(Caller):
     keeps_saved_tensors = True
 
     def __init__(
-        self, purpose: Hashable, snapshot: Snapshot, unvetted: list[Vettable], on_obstacle: Callable[[], None] | None
+        self,
+        purpose: Hashable,
+        snapshot: Snapshot,
+        unvetted: list[Vettable],
+        on_obstacle: Callable[[], None] | None = None,
     ) -> None:
         self.purpose = purpose
         self._snapshot = snapshot

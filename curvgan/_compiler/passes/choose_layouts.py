@@ -14,13 +14,11 @@ from curvgan._compiler.passes.convolutions import convolution, weight_gradient
 from curvgan._compiler.passes.recording import retraced
 from curvgan._compiler.passes.trace import TracedGraph
 from curvgan._core.types import Args, Kwargs
-from curvgan._kernels.choice import LAST
+from curvgan._kernels.choice import LARGE_PRODUCT, LAST
 from curvgan._kernels.problem import as_image, in_the_plane, result_shape
 from curvgan._torch.private.operators import family, is_view_operator
 
 aten = torch.ops.aten
-# From this many multiplications on, a matrix product may gain more from our kernels than the call costs.
-_LARGE_PRODUCT = 4_000_000
 _WEIGHT_ALONE = [False, True, False]
 _RESAMPLING = tuple(f"{name}_backward" for name in ("avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"))
 # Each backward operator has its forward operator and its number of axes.
@@ -69,7 +67,7 @@ def _laid_out_as(argument: Any, traced: object) -> Any:
 
 
 def _is_large_product(a: Tensor, b: Tensor) -> bool:
-    return a.is_cpu and a.dtype in (torch.float32, torch.bfloat16) and a.numel() * b.shape[1] >= _LARGE_PRODUCT
+    return a.is_cpu and a.dtype in (torch.float32, torch.bfloat16) and a.numel() * b.shape[1] >= LARGE_PRODUCT
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
     ranks = trainer.ranks
     with ExitStack() as stack:
         stop = stack.enter_context(_deferred_interrupts())
-        start = _copied(trainer.weights()) if is_new and settings.snapshot_every else None
+        start = tree_map_only(Tensor, Tensor.clone, trainer.weights()) if is_new and settings.snapshot_every else None
         first = trainer.advance() if is_new else None
         writer = None
         with ranks.together():
@@ -50,10 +50,6 @@ def train(trainer: Trainer, folder: RunFolder, on_step: OnStep, *, is_new: bool)
                 writer.save()
                 writer.draw()
     return trainer.step >= settings.steps
-
-
-def _copied(state: dict[str, object]) -> dict[str, object]:
-    return tree_map_only(Tensor, Tensor.clone, state)
 
 
 def _begin(trainer: Trainer, folder: RunFolder, start: Mapping[str, object] | None, first: Metrics) -> None:

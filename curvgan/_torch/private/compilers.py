@@ -41,8 +41,8 @@ def set_compiler_stance(stance: Any) -> None:
 
 
 @cache
-def eager_stance() -> object:
-    return torch._dynamo.eval_frame.DynamoStance("force_eager")
+def stance_named(name: str) -> object:
+    return torch._dynamo.eval_frame.DynamoStance(name)
 
 
 def kernel_choices() -> tuple[bool | str, ...]:

@@ -116,7 +116,7 @@ class Snapshot:
     def nested(self, roots: Iterable[nn.Module] = (), device: torch.device | None = None) -> "Snapshot":
         """Return a later snapshot, which can be restored alone and is also restored along with this one."""
         inner = Snapshot(roots, device)
-        self.on_restore(inner.restore)
+        self._undo[id(inner)] = inner.restore
         return inner
 
     def keep_hooks(self, module: nn.Module) -> None:

@@ -25,10 +25,9 @@ from curvgan._compiler.codegen.cpp.values import (
 )
 from curvgan._compiler.ir.timing import OUR_OWN
 from curvgan._core.text import shape as as_text
-from curvgan._kernels.native import Library, transposition
+from curvgan._kernels.native import LEAST_SIDE, Library, transposition
 
 _UNROLLED = 4  # A sum of up to this many terms is written out as a formula, and needs no loop.
-_LEAST_SIDE = 16
 _LEAST_TURNED = 1 << 16  # From this many entries on, a matrix is worth transposing with a kernel of its own.
 
 
@@ -183,7 +182,7 @@ def _can_be_turned(view: View) -> bool:
         return False
     contiguous = [axis for axis, stride in enumerate(view.strides) if stride == 1]
     is_transposed = len(contiguous) == 1 and view.strides[-1] != 1
-    is_large = is_transposed and min(view.shape[contiguous[0]], view.shape[-1]) >= _LEAST_SIDE
+    is_large = is_transposed and min(view.shape[contiguous[0]], view.shape[-1]) >= LEAST_SIDE
     return is_large and Library("layout", view.dtype).load() is not None
 
 

@@ -13,12 +13,10 @@ from curvgan._compiler.codegen.cpp.operators.windows import padded
 from curvgan._compiler.codegen.cpp.values import FLOATS, Form, Sizes, Value, View, cast, viewed, views_in, working_type
 from curvgan._core.text import shape
 from curvgan._kernels import choice, native
+from curvgan._kernels.choice import LARGE_PRODUCT
 from curvgan._kernels.native import Library
 from curvgan._kernels.problem import Problem, problem_of
 
-# From this many multiplications on, an earlier pass has turned a float32 product into a convolution, whose kernel is
-# chosen by timing.
-_LARGE_PRODUCT = 4_000_000
 _LARGE_IN_A_BATCH = 1 << 26
 _THIN = 4
 
@@ -38,7 +36,7 @@ def _matrix_product(out: Builder, form: Form, a: Value, b: Value) -> Value:
     columns = b.shape[1]
     if 1 in (rows, columns) or depth <= 2:
         return _contraction(out, form, a, b)
-    require(rows * depth * columns < _LARGE_PRODUCT)
+    require(rows * depth * columns < LARGE_PRODUCT)
     stacks = (viewed(own, lambda tensor: tensor[None]) for own in (a, b))
     return viewed(
         _batch_of_products(out, Form.ordered((1, *form.shape), form.dtype), *stacks), lambda tensor: tensor[0]
