@@ -52,6 +52,8 @@ nav:
       - reference/linalg.md
       - reference/analysis.md
       - reference/training.md
+      - reference/data.md
+      - reference/resuming.md
       - reference/losses.md
       - reference/models.md
       - reference/tools.md

@@ -38,8 +38,8 @@ def compile(target: Any, /, *, generate: bool = True, strict: bool = False) -> A
     """Compile a module in place, or compile a function such as a loss or a whole training step.
 
     Call it as before, and differentiate its results to any order. Its Python runs at every call, and its tensor work
-    runs as compiled code from the second step on. It gives what the plain one gives. What cannot be compiled runs as
-    under ``fast_double_backward()``, and ``explain`` names it.
+    runs as compiled code from the second step on. It gives what the plain one gives, with PyTorch's wrong derivatives
+    corrected. What cannot be compiled runs as under ``fast_double_backward()``, and ``explain`` names it.
 
     Args:
         target: A module or a function.

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -276,3 +277,14 @@ def test_training_under_amp_is_near_training_without(flags, tmp_path):
     )
     assert amp["losses"] != plain["losses"]
     assert amp["losses"] == pytest.approx(plain["losses"], rel=0.02)
+
+
+@pytest.mark.cuda
+def test_the_replicas_of_the_function_data_parallel_get_the_rules():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+    layer, seen = nn.Conv2d(2, 2, 3).cuda(), []
+    layer.register_forward_hook(lambda _, __, y: seen.append((threading.get_ident(), y.grad_fn.name())))
+    with curvgan.fast_double_backward():
+        nn.parallel.data_parallel(layer, torch.randn(4, 2, 5, 5, device="cuda"), [0, 1])
+    assert seen == [(threading.get_ident(), "_ConvolutionBackward")] * 2

@@ -49,22 +49,39 @@ def compile_all():
 
 def support_matrix():
     run = json.loads(COMPILED.read_text(encoding="utf-8"))
-    rows = [["Game", *(f"`{backend}`" for backend in curvgan.BACKENDS)], ["---"] * (1 + len(curvgan.BACKENDS))]
-    rows += [
-        [name, *(verdict(name, b) if b in BACKENDS else run["verdicts"].get(name, "not run") for b in curvgan.BACKENDS)]
+    cells = {
+        name: [verdict(name, b) if b in BACKENDS else run["verdicts"].get(name, "not run") for b in curvgan.BACKENDS]
         for name in CASES
-    ]
-    introduction = f"""# Support matrix
+    }
+    refused = [name for name, own in cells.items() if not all(cell.startswith("✓") for cell in own)]
+    in_parts = [name for name, own in cells.items() if name not in refused and set(own) != {"✓"}]
+    rest = [name for name in cells if name not in refused and name not in in_parts]
+    rows = [["Game", *(f"`{backend}`" for backend in curvgan.BACKENDS)], ["---"] * (1 + len(curvgan.BACKENDS))]
+    rows += [[name, *cells[name]] for name in sorted(refused, key=lambda name: verdict(name, "fast") != "refuses")]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"""# What each backend supports
 
-For each of these {len(CASES)} games, both mixed products are compared with finite differences in float64, on freshly
-built models. A tick means that the backend's products are right to 1e-6. "Refuses" means that it raises a
-`CurvganError` which says what to do instead. The default backend, `auto`, is the same as `fast`.
+Of the {len(CASES)} awkward games in the tests, {len(refused)} are refused by some backend. A refusal is a `CurvganError` that says
+what to do instead. The default backend, `auto`, is the same as `fast`. [Correctness](correctness.md#refused) lists what else is refused.
 
-Every test run covers the first four backends. The `compiled` column records one run with generated code, on a CPU
-with torch {run["torch"]}. [Development](development.md) gives the command. "In parts" means that some of the game
-runs eagerly, between compiled graphs.
+## Refused by some backend
+
+{table}
+
+## Compiled only in parts
+
+Every backend is right on these, but under `compiled` some of the game runs eagerly, between compiled graphs: {"; ".join(in_parts)}.
+
+## Right on every backend
+
+{"; ".join(rest)}.
+
+## Method
+
+Both mixed products of each game are compared with finite differences in float64, on freshly built models. A tick means that the
+products are right to 1e-6. Every test run covers the first four backends. The `compiled` column records one run with generated code,
+on a CPU with torch {run["torch"]}. [Development](development.md) gives the command.
 """
-    return "\n".join([introduction, *(f"| {' | '.join(row)} |" for row in rows), ""])
 
 
 def methods():

@@ -305,3 +305,8 @@ def test_a_slip_is_refused_before_anything_is_written(call, message):
     with pytest.raises(curvgan.CurvganError, match=message):
         call()
     assert not list(Path().iterdir())
+
+
+def test_an_error_names_keywords_and_leaves_the_users_own_text_alone():
+    with pytest.raises(curvgan.CurvganError, match=r"no run in my --old run to resume\. Check `out`, or leave out resume=True"):
+        curvgan.train(out="my --old run", resume=True)
