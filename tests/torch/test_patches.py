@@ -8,6 +8,8 @@ import torch
 
 import curvgan
 from curvgan._torch.patches import EachBackward
+from curvgan._torch.switches import holds
+from curvgan._torch.switches.interrupts import interruptible
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 
@@ -73,3 +75,14 @@ def test_watches_of_backward_passes_may_end_in_any_order():
     second.join()
     assert seen == ["first", "second"]
     assert torch.autograd._engine_run_backward is original
+
+
+def test_ctrl_c_leaves_the_lock_of_the_switches_free():
+    @interruptible
+    def cut_short():
+        holds._lock.acquire()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cut_short()
+    assert in_another_thread(lambda: holds._lock.acquire(timeout=1) and not holds._lock.release())

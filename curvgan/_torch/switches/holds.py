@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from curvgan._torch.private.modes import Entry
@@ -80,6 +81,10 @@ def release_holds_since(earlier: set[Hold]) -> None:
     for hold, thread in reversed(_open.copy().items()):
         if hold not in earlier and thread == threading.get_ident():
             hold.__exit__()
+    # The interrupt may have landed just before the lock's release, and every other thread would then wait for ever.
+    with suppress(RuntimeError):
+        while True:
+            _lock.release()
 
 
 def replaced_entries(replacements: Mapping[Entry, object]) -> SharedSetting:
