@@ -294,12 +294,12 @@ class Backward:
             self._known_extensions[question] = weakref.ref(part)
             part.results = found if len(before) == 1 and _is_worth_sharing(part, vectors, found) else None
 
-        wiring = Ports(self, part, pullback.groups)
+        ports = Ports(self, part, pullback.groups)
         results: list[Tensor | None] = []
         for number, values in zip(pullback.results, found, strict=True):
             result = None if values is None else pullback.forms[number].filled(values)
             if result is not None and number in part.histories:
-                result = wiring.port(number, result, [self._stand_in(n, sweep) for n in part.histories[number].feeders])
+                result = ports.port(number, result, [self._stand_in(n, sweep) for n in part.histories[number].feeders])
             results.append(result)
         return results
 

@@ -58,7 +58,7 @@ class _Outputs:
         self._contract = contract
         self._histories = {} if backward is None else contract.histories
         self._backward = backward
-        self._wiring = None if backward is None else Ports(backward, backward.base, contract.groups)
+        self._ports = None if backward is None else Ports(backward, backward.base, contract.groups)
         self._plain: dict[int, Tensor] = {}
         self._tracked: dict[int, Tensor] = {}
         self._views: dict[tuple[Call, bool], dict[int | None, Tensor]] = {}
@@ -105,13 +105,13 @@ class _Outputs:
 
     def _port(self, number: int, memory: Tensor) -> Tensor:
         assert self._backward is not None
-        assert self._wiring is not None
+        assert self._ports is not None
         history = self._histories[number]
         sources = self._backward.base.sources
         for leaf in history.sources if self._contract.leaves else ():
             if leaf not in sources:
                 sources[leaf] = edge_to(self.tracked(leaf), is_named=True)
-        return self._wiring.port(number, memory, [self.tracked(feeder) for feeder in history.feeders])
+        return self._ports.port(number, memory, [self.tracked(feeder) for feeder in history.feeders])
 
     def _view(self, number: int, operand: Callable[[int], Tensor], *, is_tracked: bool) -> Tensor:
         call = self._contract.views[number]

@@ -102,9 +102,9 @@ def _run_job(number: int) -> Any:
 
 def _start_worker(threads: int, pickled: bytes) -> None:
     torch.set_num_threads(threads)
-    _received[:] = pickle.loads(pickled)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and then ends the workers.
     threading.Thread(target=_end_with, args=(parent_process(),), daemon=True).start()
+    _received[:] = pickle.loads(pickled)  # This comes last, since it may take long.
 
 
 def _end_with(parent: BaseProcess) -> None:

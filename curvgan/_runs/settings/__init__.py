@@ -1,1 +1,1 @@
-"""A run's settings, their limits, and the names that messages give them."""
+"""A run's settings and their limits."""
